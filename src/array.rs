@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ebbtide_runtime_core::client::{self, Buffer, Span};
 use ebbtide_runtime_core::process::Uninherited;
-use ebbtide_runtime_core::{Shape, ensure, error};
+use ebbtide_runtime_core::{ValueType, ensure, error};
 
 use crate::registry::Slot;
 use crate::{Client, DType, Device, Future, Memory, Result};
@@ -27,26 +27,30 @@ pub(crate) struct View {
 /// How a view reads its buffer.
 #[derive(Clone)]
 pub(crate) struct Layout {
-    pub(crate) dtype: DType,
-    shape: Shape,
+    pub(crate) value_type: ValueType,
     offset: u64,
     pub(crate) writable: bool,
 }
 
 impl Layout {
     pub(crate) fn new(dtype: DType, dims: &[usize]) -> Result<Self> {
-        Ok(Self { dtype, shape: Shape::new(dims, dtype)?, offset: 0, writable: true })
+        ValueType::new(dtype, dims).map(Self::whole)
+    }
+
+    #[inline]
+    pub(crate) fn whole(value_type: ValueType) -> Self {
+        Self { value_type, offset: 0, writable: true }
     }
 
     #[inline]
     pub(crate) fn bytes(&self) -> usize {
-        self.shape.elements() * self.dtype.size()
+        self.value_type.size_in_bytes()
     }
 }
 
 impl fmt::Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{:?}", self.dtype, self.shape)
+        self.value_type.fmt(f)
     }
 }
 
@@ -78,19 +82,19 @@ impl Array {
     /// Its dimensions, outermost first.
     #[inline]
     pub fn shape(&self) -> &[usize] {
-        self.0.layout.shape.dims()
+        self.0.layout.value_type.shape()
     }
 
     /// The type of its elements.
     #[inline]
     pub fn dtype(&self) -> DType {
-        self.0.layout.dtype
+        self.0.layout.value_type.dtype()
     }
 
     /// How many elements it has.
     #[inline]
     pub fn size(&self) -> usize {
-        self.0.layout.shape.elements()
+        self.0.layout.value_type.size()
     }
 
     /// How many bytes its elements take.
@@ -126,15 +130,16 @@ impl Array {
         if buffer.is_deleted() {
             return Err(client::deleted());
         }
-        let Layout { dtype, offset, writable, .. } = self.0.layout;
-        let (shape, offset) = (Shape::new(dims, dtype)?, offset + skipped_bytes as u64);
-        Self::new(self.memory(), buffer.clone(), Layout { dtype, shape, offset, writable })
+        let Layout { offset, writable, .. } = self.0.layout;
+        let (value_type, offset) =
+            (ValueType::new(self.dtype(), dims)?, offset + skipped_bytes as u64);
+        Self::new(self.memory(), buffer.clone(), Layout { value_type, offset, writable })
     }
 
     /// A view of the same elements with another shape.
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
         let (shape, size) = (shape.as_ref(), self.size());
-        let wanted = Shape::new(shape, self.dtype())?.elements();
+        let wanted = ValueType::new(self.dtype(), shape)?.size();
         ensure!(
             wanted == size,
             InvalidArgument,

@@ -36,7 +36,7 @@ enum Backend {
 #[must_use]
 pub struct ClientBuilder {
     backend: Backend,
-    engine: Options,
+    pub(crate) engine: Options,
     /// Whether any option of the engine was given.
     tuned: bool,
     threshold: Option<Threshold>,
@@ -86,7 +86,7 @@ impl ClientBuilder {
         self
     }
 
-    fn tune(mut self, change: impl FnOnce(&mut Self)) -> Self {
+    pub(crate) fn tune(mut self, change: impl FnOnce(&mut Self)) -> Self {
         self.tuned = true;
         change(&mut self);
         self

@@ -9,9 +9,12 @@ mod execution;
 mod kernel;
 mod launch;
 mod numbers;
+mod profile;
 mod put;
 mod readback;
 mod registry;
+mod relocation;
+mod stablehlo;
 mod stream;
 
 pub use array::{Array, Export};
@@ -33,6 +36,8 @@ pub use numbers::{Bf16, Complex, F16};
 pub use put::HostData;
 pub use readback::Readback;
 pub use stream::Stream;
+#[allow(unused_imports, unreachable_pub)]
+pub use {profile::*, relocation::*, stablehlo::*};
 
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]

@@ -76,7 +76,8 @@ impl Stream {
             wanted / size,
             given / size
         );
-        Array::new(self.memory(), self.backend()?.put(self.memory().kind(), data)?, layout)
+        let buffer = self.backend()?.put(self.memory().kind(), &layout.value_type, data)?;
+        Array::new(self.memory(), buffer, layout)
     }
 
     /// A new array with a copy of `data`, which is in row-major order. Changing the source

@@ -100,7 +100,7 @@ impl Stream {
     /// Like [`empty`](Self::empty), for a dtype known only at run time.
     pub fn empty_of(&self, dtype: DType, shape: impl AsRef<[usize]>) -> Result<Array> {
         let layout = Layout::new(dtype, shape.as_ref())?;
-        let buffer = self.backend()?.allocate(self.memory.kind(), layout.bytes() as u64)?;
+        let buffer = self.backend()?.allocate(self.memory.kind(), &layout.value_type)?;
         Array::new(&self.memory, buffer, layout)
     }
 

@@ -55,6 +55,7 @@ unsafe impl Driver for CpuDriver {
     type Slab = HostSlab;
     type Kernel = HostKernel;
     type Queue = CpuQueue;
+    type Recording = ();
 
     fn info(&self) -> PlatformInfo {
         let capacity = HostSlab::capacity();
@@ -107,13 +108,7 @@ unsafe impl Driver for CpuDriver {
     }
 
     #[inline]
-    fn check_launch(
-        &self,
-        _: usize,
-        _: &HostKernel,
-        grid: Grid,
-        _: &[Arg<HostSlab>],
-    ) -> Result<()> {
+    fn check_launch<S>(&self, _: usize, _: &HostKernel, grid: Grid, _: &[Arg<S>]) -> Result<()> {
         let Grid::Items(items) = grid else {
             return Err(error!(Unsupported, "the cpu backend has no workgroups; give a size"));
         };

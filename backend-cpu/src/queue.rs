@@ -5,6 +5,7 @@ use std::{fmt, mem, ptr};
 
 use ebbtide_runtime_core::driver::{Arg, Command, Progress, Queue, SharedKernel};
 use ebbtide_runtime_core::kernel::{Access, Grid};
+use ebbtide_runtime_core::replay::SharedSequence;
 use ebbtide_runtime_core::sync::{
     self, AtomicBool, Condvar, JoinHandle, Mutex, Ordering, Padded, Rank,
 };
@@ -24,8 +25,13 @@ enum Step {
     Launch {
         tick: Tick,
         kernel: SharedKernel<CpuDriver>,
-        items: usize,
+        grid: Grid,
         args: usize,
+    },
+    Replay {
+        tick: Tick,
+        sequence: SharedSequence<CpuDriver>,
+        bindings: usize,
     },
     Barrier(Tick),
 }
@@ -106,10 +112,12 @@ impl Queue<CpuDriver> for CpuQueue {
                 Step::Copy(tick)
             }
             Command::Launch { kernel, grid, args: given } => {
-                let Grid::Items(items) = grid else { unreachable!("`check_launch` refuses it") };
                 args.extend_from_slice(given);
-                let (kernel, items, args) = (kernel.clone(), items as usize, given.len());
-                Step::Launch { tick, kernel, items, args }
+                Step::Launch { tick, kernel: kernel.clone(), grid, args: given.len() }
+            }
+            Command::Replay { sequence, bindings } => {
+                args.extend_from_slice(bindings);
+                Step::Replay { tick, sequence: sequence.clone(), bindings: bindings.len() }
             }
             Command::Barrier => Step::Barrier(tick),
         });
@@ -183,32 +191,59 @@ impl Runner {
         let (tick, count) = match step {
             Step::Wait(point) => return point.wait(None),
             Step::Fill(tick) | Step::Copy(tick) => (tick, 2),
-            Step::Launch { tick, args, .. } => (tick, args),
+            Step::Launch { tick, args, .. } | Step::Replay { tick, bindings: args, .. } => {
+                (tick, args)
+            }
             Step::Barrier(tick) => (tick, 0),
         };
         let args = args.split_off(..count).expect("queued with the step");
-        // SAFETY (all three): `submit`'s caller keeps the regions valid and free of conflicts until
-        // the tick is reported, and the command's waits are over.
-        match (&step, args) {
-            _ if self.progress.is_doomed(tick) => {}
-            // SAFETY: see above.
-            (Step::Fill(_), &[Arg::Array(dst, _), Arg::Scalar(value)]) => unsafe {
-                dst.fill(value);
-            },
-            // SAFETY: see above.
-            (Step::Copy(_), [Arg::Array(src, _), Arg::Array(dst, _)]) => unsafe {
-                ptr::copy_nonoverlapping(src.start(), dst.start(), dst.len as usize);
-            },
-            (Step::Launch { kernel, items, .. }, _) => {
-                // SAFETY: see above.
-                if let Err(error) = unsafe { self.cores.launch(kernel, *items, args) } {
-                    self.progress.fail(tick, error);
-                }
+        let command = match (&step, args) {
+            _ if self.progress.is_doomed(tick) => Command::Barrier,
+            (Step::Fill(_), &[Arg::Array(dst, _), Arg::Scalar(value)]) => {
+                Command::Fill { dst, value }
             }
-            _ => {}
+            (Step::Copy(_), &[Arg::Array(src, _), Arg::Array(dst, _)]) => {
+                Command::Copy { src, dst }
+            }
+            (Step::Launch { kernel, grid, .. }, _) => Command::Launch { kernel, grid: *grid, args },
+            (Step::Replay { sequence, .. }, bindings) => Command::Replay { sequence, bindings },
+            _ => Command::Barrier,
+        };
+        // SAFETY: `submit`'s caller keeps the regions valid and free of conflicts until the tick is
+        // reported, and the command's waits are over.
+        if let Err(error) = unsafe { self.perform(command) } {
+            self.progress.fail(tick, error);
         }
         self.progress.complete(tick);
         self.shared.done.complete(tick);
+        Ok(())
+    }
+
+    /// # Safety
+    /// The command's regions are valid, and nothing else makes a conflicting access.
+    #[inline]
+    unsafe fn perform(&self, command: Command<'_, CpuDriver>) -> Result<()> {
+        // SAFETY: the caller's promise. A step's regions lie within the bindings.
+        unsafe {
+            match command {
+                Command::Fill { dst, value } => dst.fill(value),
+                Command::Copy { src, dst } => {
+                    ptr::copy_nonoverlapping(src.start(), dst.start(), dst.len as usize);
+                }
+                Command::Launch { kernel, grid, args } => {
+                    let Grid::Items(items) = grid else {
+                        unreachable!("`check_launch` refuses it")
+                    };
+                    self.cores.launch(kernel, items as usize, args)?;
+                }
+                Command::Replay { sequence, bindings } => {
+                    for step in sequence.steps() {
+                        step.bind(bindings, |command| self.perform(command))?;
+                    }
+                }
+                Command::Barrier => {}
+            }
+        }
         Ok(())
     }
 }

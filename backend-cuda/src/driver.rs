@@ -113,6 +113,7 @@ unsafe impl Driver for CudaDriver {
     type Slab = CudaSlab;
     type Kernel = CudaKernel;
     type Queue = CudaQueue;
+    type Recording = ();
 
     fn info(&self) -> PlatformInfo {
         let devices = self.gpus.iter().map(|gpu| gpu.adapter.describe());
@@ -194,12 +195,12 @@ unsafe impl Driver for CudaDriver {
     }
 
     #[inline]
-    fn check_launch(
+    fn check_launch<S: Copy + PartialEq>(
         &self,
         device: usize,
         kernel: &CudaKernel,
         grid: Grid,
-        _: &[Arg<CudaSlab>],
+        _: &[Arg<S>],
     ) -> Result<()> {
         let device = self.device(device)?;
         kernel.geometry(&device.adapter, kernel.function(device)?, grid).map(drop)

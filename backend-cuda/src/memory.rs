@@ -11,14 +11,14 @@ use crate::api::call;
 use crate::device::Device;
 
 /// An allocation of a [`CudaDriver`](crate::CudaDriver).
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct CudaSlab {
     /// In the address space that the host and all devices share.
     pub(crate) address: u64,
     pub(crate) origin: Origin,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Origin {
     /// With the device's id.
     Device(u32),

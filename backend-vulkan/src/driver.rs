@@ -75,6 +75,7 @@ unsafe impl Driver for VulkanDriver {
     type Slab = VulkanSlab;
     type Kernel = VulkanKernel;
     type Queue = VulkanQueue;
+    type Recording = ();
 
     fn info(&self) -> PlatformInfo {
         let version = self.adapters[0].api_version;
@@ -123,12 +124,12 @@ unsafe impl Driver for VulkanDriver {
     }
 
     #[inline]
-    fn check_launch(
+    fn check_launch<S: Copy + PartialEq>(
         &self,
         device: usize,
         kernel: &VulkanKernel,
         grid: Grid,
-        args: &[Arg<VulkanSlab>],
+        args: &[Arg<S>],
     ) -> Result<()> {
         kernel.check_launch(&self.adapters[device], grid, args)
     }

@@ -12,8 +12,8 @@ use ebbtide_runtime_core::{Result, ensure, error};
 
 use crate::adapter::Adapter;
 use crate::device::Device;
+use crate::failed;
 use crate::shader::{Binding, Shader};
-use crate::{VulkanSlab, failed};
 
 /// A kernel of the [`VulkanDriver`](crate::VulkanDriver).
 pub struct VulkanKernel {
@@ -109,9 +109,9 @@ impl Drop for Pipeline {
 /// Whether an argument has to be bound as a copy: its offset is not aligned, or some drivers would
 /// round its length up to a word and let the kernel write past it.
 #[inline]
-pub(crate) fn needs_stand_in(
+pub(crate) fn needs_stand_in<S>(
     limits: &vk::PhysicalDeviceLimits,
-    at: Region<VulkanSlab>,
+    at: Region<S>,
     access: Access,
 ) -> bool {
     at.offset & (limits.min_storage_buffer_offset_alignment - 1) != 0
@@ -149,11 +149,11 @@ impl VulkanKernel {
     }
 
     #[inline]
-    pub(crate) fn check_launch(
+    pub(crate) fn check_launch<S: Copy + PartialEq>(
         &self,
         adapter: &Adapter,
         grid: Grid,
-        args: &[Arg<VulkanSlab>],
+        args: &[Arg<S>],
     ) -> Result<()> {
         let (name, limits) = (&self.shader.entry, &adapter.limits);
         for (groups, most) in
@@ -183,10 +183,10 @@ impl VulkanKernel {
                 "argument {argument} of `{name}` has {len} bytes, and needs {min_size}"
             );
             if needs_stand_in(limits, region, access) {
-                let conflicts = |(index, other): (usize, &Arg<VulkanSlab>)| {
+                let conflicts = |(index, other): (usize, &Arg<S>)| {
                     matches!(other, Arg::Array(at, how) if index != argument
                         && (access.writes() || how.writes())
-                        && at.slab.buffer == region.slab.buffer
+                        && at.slab == region.slab
                         && at.offset.max(region.offset) < (at.offset + at.len).min(region.offset + len))
                 };
                 ensure!(

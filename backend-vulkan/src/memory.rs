@@ -14,7 +14,7 @@ use crate::device::Device;
 use crate::failed;
 
 /// A slab of the [`VulkanDriver`](crate::VulkanDriver).
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct VulkanSlab {
     pub(crate) buffer: vk::Buffer,
     memory: vk::DeviceMemory,

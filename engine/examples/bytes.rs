@@ -5,13 +5,14 @@ use std::mem::MaybeUninit;
 use ebbtide_backend_cpu::{CpuDriver, CpuOptions};
 use ebbtide_engine::{Engine, Options};
 use ebbtide_runtime_core::client::{Client, HostData, Span};
-use ebbtide_runtime_core::{HostMemory, MemoryKind, Result};
+use ebbtide_runtime_core::{HostMemory, MemoryKind, Result, ValueType};
 
 fn main() -> Result<()> {
     let engine = Engine::new(CpuDriver::new(&CpuOptions::default())?, &Options::default())?;
     let (upload, compute) = (engine.new_stream(0)?, engine.new_stream(0)?);
-    let src = upload.put(MemoryKind::Device, HostData::Lent(HostMemory::read_only(*b"ebbtide")))?;
-    let dst = compute.allocate(MemoryKind::Device, 4)?;
+    let name = HostData::Lent(HostMemory::read_only(*b"ebbtide"));
+    let src = upload.put(MemoryKind::Device, &ValueType::of::<u8>([7])?, name)?;
+    let dst = compute.allocate(MemoryKind::Device, &ValueType::of::<u8>([4])?)?;
 
     let tail = Span { buffer: &*src, offset: 3, len: 4 };
     // SAFETY: both spans lie within buffers of this engine, and have one length.

@@ -6,6 +6,7 @@ use std::{fmt, slice};
 
 use ebbtide_gc::{CollectorKind, Settings};
 use ebbtide_runtime_core::client::{self, Client};
+use ebbtide_runtime_core::compiler::Compiler;
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::kernel::Source;
 use ebbtide_runtime_core::{
@@ -67,6 +68,15 @@ unsafe impl<D: Driver> Client for Engine<D> {
         let (loaded, signature) = self.0.workers.run_abandonable(load)?;
         let loaded = Arc::new(Offloaded::new(loaded, &self.0.workers));
         Ok(Arc::new(Kernel::<D> { loaded, signature }))
+    }
+
+    fn compiler(&self) -> Option<Arc<dyn Compiler>> {
+        self.0.driver.compiler()
+    }
+
+    fn check_target(&self, device: usize, target: &str) -> Result<()> {
+        self.0.check_usable(device)?;
+        self.0.driver.check_target(device, target)
     }
 
     fn native_handle(&self, device: usize, name: &str) -> Result<Option<u64>> {

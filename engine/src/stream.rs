@@ -8,8 +8,8 @@ use ebbtide_runtime_core::client::{self, Arg, Callback, HostData, Span};
 use ebbtide_runtime_core::driver::{Driver, Queue, SharedKernel};
 use ebbtide_runtime_core::kernel::{Access, Grid, Signature};
 use ebbtide_runtime_core::{
-    ErrorKind, Future, HostMemory, MemoryId, MemoryKind, Offloaded, Reach, Result, Scalar, ensure,
-    error,
+    ErrorKind, Future, HostMemory, MemoryId, MemoryKind, Offloaded, Reach, Result, Scalar,
+    ValueType, ensure, error,
 };
 
 use crate::buffer::{Backing, Buffer};
@@ -142,11 +142,16 @@ impl<D: Driver> Stream<D> {
 }
 
 impl<D: Driver> client::Stream for Stream<D> {
-    fn allocate(&self, memory: MemoryKind, bytes: u64) -> Result<Arc<dyn client::Buffer>> {
-        Ok(Arc::new(self.new_buffer(self.memory(memory), bytes)?))
+    fn allocate(&self, memory: MemoryKind, of: &ValueType) -> Result<Arc<dyn client::Buffer>> {
+        Ok(Arc::new(self.new_buffer(self.memory(memory), of.size_in_bytes() as u64)?))
     }
 
-    fn put(&self, memory: MemoryKind, data: HostData<'_>) -> Result<Arc<dyn client::Buffer>> {
+    fn put(
+        &self,
+        memory: MemoryKind,
+        _: &ValueType,
+        data: HostData<'_>,
+    ) -> Result<Arc<dyn client::Buffer>> {
         let memory = self.memory(memory);
         Ok(Arc::new(match data {
             HostData::Borrowed(data) => self.put_bytes(memory, data),

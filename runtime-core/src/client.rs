@@ -1,18 +1,21 @@
 //! The client level: what the facade needs from a runtime.
 //!
 //! `ebbtide-engine` implements it over any [driver](crate::driver). A runtime that orders work and
-//! allocates memory by itself implements it directly. It deals in bytes: shapes, dtypes and the
-//! validation of arguments belong to the facade.
+//! allocates memory by itself implements it directly. It deals in bytes, and is told a buffer's
+//! type only when it makes one. Views and the validation of arguments belong to the facade.
 
 use std::any::Any;
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::Instant;
 
+use crate::compiler::Compiler;
+use crate::executable::{Executable, Schedule};
 use crate::kernel::{Access, Grid, Signature, Source};
+use crate::module::Modules;
 use crate::{
     BoxError, Error, Future, HostMemory, MemoryId, MemoryKind, MemoryStats, PlatformInfo, Result,
-    Scalar, error,
+    Scalar, ValueType, error,
 };
 
 /// A host callback.
@@ -58,6 +61,35 @@ pub unsafe trait Client: Send + Sync + 'static {
     /// # Safety
     /// Loading may run code from `source`.
     unsafe fn load(&self, source: Source) -> Result<Arc<dyn Kernel>>;
+
+    /// The compiler for all its devices, if [`load`](Self::load) takes binaries.
+    fn compiler(&self) -> Option<Arc<dyn Compiler>> {
+        None
+    }
+
+    /// Refuses a [`Compiler`]'s target whose binaries `device` cannot run, and says why.
+    fn check_target(&self, _device: usize, _target: &str) -> Result<()> {
+        Err(error!(Unsupported, "{} loads no compiled kernels", self.info().name))
+    }
+
+    /// Makes a graph ready to run on each of `devices`, which differ.
+    ///
+    /// # Safety
+    /// The kernels are this client's. Every region lies within its binding, and each step keeps the
+    /// contract of its [`Stream`] method, where only fresh outputs, the scratch memory and donated
+    /// inputs are writable.
+    unsafe fn load_schedule(
+        &self,
+        _schedule: Schedule,
+        _devices: &[usize],
+    ) -> Result<Arc<dyn Executable>> {
+        Err(error!(Unsupported, "{} cannot run graphs of kernels", self.info().name))
+    }
+
+    /// The ability to compile StableHLO.
+    fn modules(&self) -> Option<&dyn Modules> {
+        None
+    }
 
     /// The native object that goes by `name` for `device`, or none if there is no such thing.
     fn native_handle(&self, _device: usize, _name: &str) -> Result<Option<u64>> {
@@ -117,12 +149,17 @@ pub enum HostData<'a> {
 ///
 /// The unsafe methods share a contract: every span lies within a buffer of this client, and a
 /// written span is writable and overlaps no other, unless the kernel allows it.
-pub trait Stream: Send + Sync + 'static {
+pub trait Stream: Any + Send + Sync {
     /// A buffer with stale contents.
-    fn allocate(&self, memory: MemoryKind, bytes: u64) -> Result<Arc<dyn Buffer>>;
+    fn allocate(&self, memory: MemoryKind, value_type: &ValueType) -> Result<Arc<dyn Buffer>>;
 
-    /// A buffer that holds `data`.
-    fn put(&self, memory: MemoryKind, data: HostData<'_>) -> Result<Arc<dyn Buffer>>;
+    /// A buffer that holds `data`, which has the type's size.
+    fn put(
+        &self,
+        memory: MemoryKind,
+        value_type: &ValueType,
+        data: HostData<'_>,
+    ) -> Result<Arc<dyn Buffer>>;
 
     /// Repeats `value` over `dst`, which is on this device.
     ///

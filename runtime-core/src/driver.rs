@@ -5,7 +5,9 @@
 
 use std::sync::Arc;
 
+use crate::compiler::Compiler;
 use crate::kernel::{Access, Grid, Signature, Source};
+use crate::replay::SharedSequence;
 use crate::{Error, MemoryId, Offloaded, PlatformInfo, Result, Scalar, Tick, error};
 
 /// A range of a slab.
@@ -37,6 +39,17 @@ pub enum Arg<S> {
     Scalar(Scalar),
 }
 
+impl<S: Copy> Arg<S> {
+    /// Its region and access, if it is an array.
+    #[inline]
+    pub fn array(&self) -> Option<(Region<S>, Access)> {
+        match *self {
+            Self::Array(region, access) => Some((region, access)),
+            Self::Scalar(_) => None,
+        }
+    }
+}
+
 /// A kernel that a queue may keep for as long as it needs, and drop anywhere.
 pub type SharedKernel<D> = Arc<Offloaded<<D as Driver>::Kernel>>;
 
@@ -65,6 +78,13 @@ pub enum Command<'a, D: Driver> {
         /// They match the kernel's signature.
         args: &'a [Arg<D::Slab>],
     },
+    /// Runs the steps of a sequence as one command. It may stop at a step that fails.
+    Replay {
+        /// The sequence, which is for this queue's device.
+        sequence: &'a SharedSequence<D>,
+        /// Arrays, perhaps empty, in spaces of full reach. One that is written overlaps no other.
+        bindings: &'a [Arg<D::Slab>],
+    },
     /// Does nothing but wait.
     Barrier,
 }
@@ -85,13 +105,10 @@ impl<D: Driver> Command<'_, D> {
             Self::Copy { src, dst } => {
                 ([Some((src, Access::Read)), Some((dst, Access::Overwrite))], &[])
             }
-            Self::Launch { args, .. } => ([None, None], args),
+            Self::Launch { args, .. } | Self::Replay { bindings: args, .. } => ([None, None], args),
             Self::Barrier => ([None, None], &[]),
         };
-        fixed.into_iter().flatten().chain(args.iter().filter_map(|arg| match *arg {
-            Arg::Array(region, access) => Some((region, access)),
-            Arg::Scalar(_) => None,
-        }))
+        fixed.into_iter().flatten().chain(args.iter().filter_map(Arg::array))
     }
 }
 
@@ -102,11 +119,13 @@ impl<D: Driver> Command<'_, D> {
 /// reports a tick while its work may still touch memory. A new slab's bytes are initialised.
 pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// Names an allocation, until it is freed.
-    type Slab: Copy + Send + Sync + 'static;
+    type Slab: Copy + PartialEq + Send + Sync + 'static;
     /// A loaded kernel.
     type Kernel: Send + Sync + 'static;
     /// A queue.
     type Queue: Queue<Self>;
+    /// What it keeps with a [`Sequence`](crate::replay::Sequence), to replay it cheaply.
+    type Recording: Default + Send + Sync + 'static;
 
     /// The platform and its devices.
     fn info(&self) -> PlatformInfo;
@@ -138,19 +157,30 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
     /// Loading may run code from `source`.
     unsafe fn load(&self, source: Source) -> Result<(Self::Kernel, Signature)>;
 
+    /// The compiler for all its devices, if [`load`](Self::load) takes binaries.
+    fn compiler(&self) -> Option<Arc<dyn Compiler>> {
+        None
+    }
+
+    /// Refuses a [`Compiler`]'s target whose binaries `device` cannot run, and says why.
+    fn check_target(&self, _device: usize, target: &str) -> Result<()> {
+        Err(error!(Unsupported, "this backend loads no compiled kernels, for {target} or at all"))
+    }
+
     /// Makes `kernel` ready on `device`. It precedes every launch under no lock, so the first call
     /// may be slow.
     fn prepare(&self, _device: usize, _kernel: &Self::Kernel) -> Result<()> {
         Ok(())
     }
 
-    /// Refuses a launch that passes a limit of the device, before it takes a tick.
-    fn check_launch(
+    /// Refuses a launch that passes a limit of the device, before it takes a tick. `S` is a slab,
+    /// or for a step of a sequence the index of a binding.
+    fn check_launch<S: Copy + PartialEq>(
         &self,
         device: usize,
         kernel: &Self::Kernel,
         grid: Grid,
-        args: &[Arg<Self::Slab>],
+        args: &[Arg<S>],
     ) -> Result<()>;
 
     /// Makes a queue on `device` that reports to `progress`.

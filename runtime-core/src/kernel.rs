@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
+use std::sync::Arc;
 
 use crate::DType;
 
@@ -41,6 +42,24 @@ impl Source {
     pub fn new(code: Code) -> Self {
         Self { code, entry: None, flags: Vec::new(), params: None, around: None }
     }
+
+    /// A copy, unless it holds an object of this process.
+    pub fn try_clone(&self) -> Option<Self> {
+        let Self { code, entry, flags, params, around: None } = self else { return None };
+        let code = match code {
+            Code::C(text) => Code::C(text.clone()),
+            Code::Wgsl(text) => Code::Wgsl(text.clone()),
+            Code::Glsl(text) => Code::Glsl(text.clone()),
+            Code::SpirV(bytes) => Code::SpirV(bytes.clone()),
+            Code::Cuda(text) => Code::Cuda(text.clone()),
+            Code::Ptx(text) => Code::Ptx(text.clone()),
+            Code::Cubin(bytes) => Code::Cubin(bytes.clone()),
+            Code::Binary(bytes) => Code::Binary(bytes.clone()),
+            Code::Native(..) => return None,
+        };
+        let (entry, flags, params) = (entry.clone(), flags.clone(), params.clone());
+        Some(Self { code, entry, flags, params, around: None })
+    }
 }
 
 /// The forms that a kernel comes in.
@@ -61,8 +80,11 @@ pub enum Code {
     Ptx(String),
     /// A CUDA binary for one architecture.
     Cubin(Vec<u8>),
+    /// What the backend's own [`Compiler`](crate::compiler::Compiler) has made. It needs no entry,
+    /// flags or parameters.
+    Binary(Arc<[u8]>),
     /// An object of a type that some backend knows, and what to call it in errors.
-    Native(&'static str, Box<dyn Any + Send>),
+    Native(&'static str, Box<dyn Any + Send + Sync>),
 }
 
 impl fmt::Display for Code {
@@ -75,6 +97,7 @@ impl fmt::Display for Code {
             Self::Cuda(_) => "CUDA C++",
             Self::Ptx(_) => "PTX",
             Self::Cubin(_) => "a cubin",
+            Self::Binary(_) => "a compiled kernel",
             Self::Native(description, _) => description,
         })
     }
@@ -146,7 +169,7 @@ impl Param {
 }
 
 /// What a loaded kernel takes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Signature {
     /// Its name, for errors.

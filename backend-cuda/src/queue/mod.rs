@@ -100,6 +100,9 @@ impl Queue<CudaDriver> for CudaQueue {
                     Command::Launch { kernel, grid, args } => {
                         commands::launch(device, stream.0, (kernel, grid), args)
                     }
+                    Command::Replay { .. } => {
+                        Err(ebbtide_runtime_core::error!(Unsupported, "no replay"))
+                    }
                     Command::Barrier => Ok(()),
                 }
             })

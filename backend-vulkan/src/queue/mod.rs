@@ -85,6 +85,9 @@ impl Queue<VulkanDriver> for VulkanQueue {
                 Command::Fill { dst, value } => recorder.fill(dst, value)?,
                 Command::Copy { src, dst } => recorder.copy(src, dst),
                 Command::Launch { kernel, grid, args } => recorder.launch(kernel, grid, args)?,
+                Command::Replay { .. } => {
+                    return Err(ebbtide_runtime_core::error!(Unsupported, "no replay"));
+                }
                 Command::Barrier => {}
             }
             Ok(())

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ebbtide_backend_cpu::HostKernel;
+use ebbtide_runtime_core::compiler::Compiler;
 use ebbtide_runtime_core::driver::{
     Arg, Command, Driver, Exporter, Importer, Progress, Queue, Region,
 };
@@ -53,6 +54,7 @@ unsafe impl Driver for SimDriver {
     /// With its name.
     type Kernel = (String, HostKernel);
     type Queue = SimQueue;
+    type Recording = ();
 
     fn info(&self) -> PlatformInfo {
         let options = &self.sim.0.options;
@@ -99,14 +101,22 @@ unsafe impl Driver for SimDriver {
         Ok(((signature.name.clone(), kernel), signature))
     }
 
-    fn check_launch(
+    fn check_launch<S: Copy + PartialEq>(
         &self,
         device: usize,
         kernel: &Self::Kernel,
         grid: Grid,
-        _: &[Arg<SimSlab>],
+        args: &[Arg<S>],
     ) -> Result<()> {
-        self.sim.0.host.check_launch(device, &kernel.1, grid, &[])
+        self.sim.0.host.check_launch(device, &kernel.1, grid, args)
+    }
+
+    fn compiler(&self) -> Option<Arc<dyn Compiler>> {
+        self.sim.0.host.compiler()
+    }
+
+    fn check_target(&self, device: usize, target: &str) -> Result<()> {
+        self.sim.0.host.check_target(device, target)
     }
 
     fn queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<SimQueue> {

@@ -1,5 +1,6 @@
 //! A simulated platform: its controls and its clock.
 
+mod action;
 mod driver;
 mod world;
 

@@ -8,14 +8,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ebbtide_backend_cpu::HostSlab;
-use ebbtide_runtime_core::driver::{Arg, Command, Progress, Region, SharedKernel};
-use ebbtide_runtime_core::kernel::{Access, Grid};
-use ebbtide_runtime_core::{MemoryId, Reach, Result, Scalar, Tick, ensure};
+use ebbtide_runtime_core::driver::{Command, Progress, Region};
+use ebbtide_runtime_core::kernel::Access;
+use ebbtide_runtime_core::{MemoryId, Reach, Result, Tick, ensure};
 
+use super::action::Action;
 use super::{Fault, SimDriver};
 
 /// A slab of the simulator.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SimSlab {
     pub(super) id: usize,
     pub(super) host: HostSlab,
@@ -29,19 +30,11 @@ pub(super) struct SlabInfo {
 
 type Touch = (Region<SimSlab>, Access);
 
-#[derive(Clone)]
-enum Action {
-    Nothing,
-    Fill(Scalar),
-    Copy,
-    Launch(SharedKernel<SimDriver>, usize, Vec<Arg<HostSlab>>),
-}
-
 pub(super) struct Pending {
     tick: Tick,
     clock: Vec<Tick>,
     touches: Vec<Touch>,
-    action: Action,
+    actions: Vec<Action>,
 }
 
 struct QueueState {
@@ -77,8 +70,7 @@ pub(super) struct Started {
     pub(super) queue: usize,
     pub(super) tick: Tick,
     pub(super) progress: Arc<dyn Progress>,
-    touches: Vec<Touch>,
-    action: Action,
+    actions: Vec<Action>,
     faulty: bool,
 }
 
@@ -95,25 +87,9 @@ fn conflict((a, how_a): &Touch, (b, how_b): &Touch) -> bool {
 impl Started {
     pub(super) fn execute(self) -> Result<()> {
         ensure!(!self.faulty, Driver, "an injected fault at execution");
-        let bytes = |index: usize| {
-            let region = self.touches[index].0;
-            let first = region.slab.host.address().wrapping_add(region.offset as usize);
-            std::ptr::slice_from_raw_parts_mut(first, region.len as usize)
-        };
         // SAFETY: the slabs were live when the command started, and a submitter that keeps the
         // driver contract keeps them so, and free of conflicting accesses.
-        unsafe {
-            match &self.action {
-                Action::Nothing => {}
-                Action::Fill(value) => {
-                    let elements = (*bytes(0)).chunks_exact_mut(value.bytes().len());
-                    elements.for_each(|element| element.copy_from_slice(value.bytes()));
-                }
-                Action::Copy => (*bytes(1)).copy_from_slice(&*bytes(0)),
-                Action::Launch(kernel, items, args) => kernel.1.run(0..*items, *items, args)?,
-            }
-        }
-        Ok(())
+        self.actions.iter().try_for_each(|action| unsafe { action.perform() })
     }
 }
 
@@ -234,23 +210,21 @@ impl World {
             (Command::Fill { .. }, &[dst]) => dst == Reach::Full,
             (Command::Copy { .. }, &[src, dst]) => src.copies_with(dst),
             (Command::Launch { .. }, all) => !all.contains(&Reach::None),
+            (Command::Replay { .. }, all) => all.iter().all(|&it| it == Reach::Full),
             _ => true,
         };
         self.check(able, || format!("{} is past the device's reach", who()));
-        let action = match command {
-            Command::Barrier => Action::Nothing,
-            Command::Fill { value, .. } => Action::Fill(value),
-            Command::Copy { .. } => Action::Copy,
-            Command::Launch { kernel, grid, args } => {
-                let Grid::Items(items) = grid else { unreachable!("`check_launch` refuses it") };
-                let convert = |arg: &Arg<SimSlab>| match *arg {
-                    Arg::Array(region, access) => Arg::Array(on_host(region), access),
-                    Arg::Scalar(value) => Arg::Scalar(value),
-                };
-                Action::Launch(kernel.clone(), items as usize, args.iter().map(convert).collect())
-            }
-        };
-        self.queues[queue].pending.push_back(Pending { tick, clock, touches, action });
+        if let Command::Replay { sequence, bindings } = command {
+            let steps = sequence.steps().iter().flat_map(|step| step.accesses());
+            let declared = |(at, access): (Region<usize>, Access)| {
+                bindings.get(at.slab).and_then(|it| it.array()).is_some_and(|(binding, allowed)| {
+                    at.offset + at.len <= binding.len && (allowed.writes() || !access.writes())
+                })
+            };
+            self.check({ steps }.all(declared), || format!("{} oversteps its bindings", who()));
+        }
+        let actions = Action::of(command);
+        self.queues[queue].pending.push_back(Pending { tick, clock, touches, actions });
         self.queues[queue].submitted = tick;
         self.submissions += 1;
         self.waits += waits.len();
@@ -260,7 +234,9 @@ impl World {
         let waits_over = |command: &Pending| {
             command.clock.iter().zip(&self.queues).all(|(&tick, other)| other.completed >= tick)
         };
-        let blocked = |command: &Pending| matches!(&command.action, Action::Launch(kernel, ..) if self.blocked.contains(&kernel.0));
+        let blocked = |command: &Pending| {
+            command.actions.iter().any(|action| matches!(action, Action::Launch(kernel, ..) if self.blocked.contains(&kernel.0)))
+        };
         !queue.running
             && !self.lost.contains(&queue.device)
             && queue.pending.front().is_some_and(|first| waits_over(first) && !blocked(first))
@@ -280,19 +256,12 @@ impl World {
         let faulty = self.take_fault(Fault::Execute);
         let queue = &mut self.queues[index];
         queue.running = true;
-        let Pending { tick, touches, action, .. } = queue.pending.front()?;
+        let Pending { tick, touches, actions, .. } = queue.pending.front()?;
         // `remove_slab` or `submit` has reported it.
         let freed = touches.iter().any(|(region, _)| self.slabs[region.slab.id].is_none());
-        let action = if freed { Action::Nothing } else { action.clone() };
+        let actions = if freed { Vec::new() } else { actions.clone() };
         let progress = queue.progress.clone()?;
-        Some(Started {
-            queue: index,
-            tick: *tick,
-            progress,
-            touches: touches.clone(),
-            action,
-            faulty,
-        })
+        Some(Started { queue: index, tick: *tick, progress, actions, faulty })
     }
 
     pub(super) fn finish(&mut self, queue: usize) -> Option<Pending> {

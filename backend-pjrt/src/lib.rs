@@ -1,0 +1,1 @@
+//! Any PJRT plugin as a client.

@@ -1,0 +1,3 @@
+//! Executables against eager launches.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Moving buffers: defragmenting and spilling.

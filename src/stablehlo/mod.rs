@@ -1,0 +1,1 @@
+//! StableHLO, through PJRT plugins.
