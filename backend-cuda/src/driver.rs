@@ -1,31 +1,32 @@
 //! The driver.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::{fmt, ptr};
 
+use ebbtide_runtime_core::compiler::Compiler;
 use ebbtide_runtime_core::driver::{Arg, Driver, Exporter, Importer, Progress, Region};
-use ebbtide_runtime_core::kernel::{Code, Grid, Signature, Source};
+use ebbtide_runtime_core::kernel::{Grid, Signature, Source};
 use ebbtide_runtime_core::{
-    ErrorKind, HostSlab, MemoryId, MemoryKind, PlatformInfo, Result, ensure, error,
+    ErrorKind, HostSlab, MemoryId, MemoryKind, PlatformInfo, Result, ensure,
 };
 
 use crate::adapter::Adapter;
-use crate::api::Api;
+use crate::compiler::CudaCompiler;
 use crate::device::Device;
+use crate::machine::Machine;
 use crate::memory::{Origin, host_address};
-use crate::{CudaKernel, CudaQueue, CudaSlab, Nvrtc, image};
+use crate::{CudaKernel, CudaQueue, CudaSlab, target};
 
 /// The options of a [`CudaDriver`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct CudaOptions {
-    library_folders: Vec<PathBuf>,
+    pub(crate) library_folders: Vec<PathBuf>,
 }
 
 impl CudaOptions {
-    /// Adds a folder to look for NVRTC in first. See [`Nvrtc::find_in`].
+    /// Adds a folder to look for NVRTC in first. See [`Nvrtc::find_in`](crate::Nvrtc::find_in).
     ///
     /// # Safety
     /// A library there that is named like NVRTC is NVIDIA's.
@@ -36,73 +37,22 @@ impl CudaOptions {
 
 /// Every CUDA device of the machine. Each gets its context when it is first used.
 pub struct CudaDriver {
-    api: Api,
-    options: CudaOptions,
-    gpus: Vec<Gpu>,
-    nvrtc: OnceLock<Nvrtc>,
-}
-
-struct Gpu {
-    adapter: Adapter,
-    device: OnceLock<Arc<Device>>,
-    /// Whether it can read each other device's memory.
-    reaches: Vec<OnceLock<bool>>,
+    machine: Arc<Machine>,
+    compiler: Arc<CudaCompiler>,
 }
 
 impl CudaDriver {
     /// Loads CUDA. Fails as unavailable if there is no driver or no GPU.
     pub fn new(options: CudaOptions) -> Result<Self> {
-        let api = Api::load()?;
-        let adapters = Adapter::all()?;
-        let reaches = vec![OnceLock::new(); adapters.len()];
-        let gpu = |adapter| Gpu { adapter, device: OnceLock::new(), reaches: reaches.clone() };
-        Ok(Self {
-            api,
-            options,
-            gpus: adapters.into_iter().map(gpu).collect(),
-            nvrtc: OnceLock::new(),
-        })
+        let machine = Arc::new(Machine::new()?);
+        let capabilities = machine.gpus.iter().map(|gpu| gpu.adapter.capability).collect();
+        let compiler = CudaCompiler::new(target::distinct(capabilities), options, Some(&machine));
+        Ok(Self { machine, compiler: Arc::new(compiler) })
     }
 
     #[inline]
     fn device(&self, id: usize) -> Result<&Arc<Device>> {
-        let Gpu { adapter, device, .. } = &self.gpus[id];
-        if let Some(device) = device.get() {
-            return Ok(device);
-        }
-        let opened = Device::open(id, adapter)?;
-        Ok(device.get_or_init(|| opened))
-    }
-
-    /// The devices that have a context, or else the first.
-    fn devices_in_use(&self) -> Result<Vec<&Arc<Device>>> {
-        let opened: Vec<_> = self.gpus.iter().filter_map(|gpu| gpu.device.get()).collect();
-        if opened.is_empty() { Ok(vec![self.device(0)?]) } else { Ok(opened) }
-    }
-
-    fn compile(&self, code: &str, entry: Option<&str>, flags: &[String]) -> Result<CudaKernel> {
-        let capabilities = self.gpus.iter().map(|gpu| gpu.adapter.capability);
-        if self.nvrtc.get().is_none() {
-            let oldest = capabilities.clone().min().unwrap_or_default();
-            let (folders, major) = (&self.options.library_folders, self.api.version / 1000);
-            // SAFETY: whoever added the folders has vouched for them.
-            let found = unsafe { Nvrtc::find_in(folders, major, oldest) }?;
-            self.nvrtc.get_or_init(|| found);
-        }
-        let (nvrtc, mut built) = (self.nvrtc.get().expect("set above"), HashMap::new());
-        for capability in capabilities.clone() {
-            if let std::collections::hash_map::Entry::Vacant(slot) = built.entry(capability) {
-                slot.insert(Arc::new(nvrtc.compile(code, entry, flags, capability)?));
-            }
-        }
-        let first = &built[&self.gpus[0].adapter.capability];
-        ensure!(
-            built.values().all(|it| (&it.signature.params, it.takes_items)
-                == (&first.signature.params, first.takes_items)),
-            Compile,
-            "the kernel's parameters differ between the architectures of this machine's GPUs"
-        );
-        Ok(CudaKernel::new(capabilities.map(|capability| built[&capability].clone()).collect()))
+        self.machine.device(id)
     }
 }
 
@@ -116,9 +66,9 @@ unsafe impl Driver for CudaDriver {
     type Recording = ();
 
     fn info(&self) -> PlatformInfo {
-        let devices = self.gpus.iter().map(|gpu| gpu.adapter.describe());
-        PlatformInfo::new("cuda", &self.api.name(), devices.collect())
-            .with("driver_version", self.api.version.into())
+        let devices = self.machine.gpus.iter().map(|gpu| gpu.adapter.describe());
+        PlatformInfo::new("cuda", &self.machine.api.name(), devices.collect())
+            .with("driver_version", self.machine.api.version.into())
     }
 
     fn allocate(&self, memory: MemoryId, bytes: u64) -> Result<CudaSlab> {
@@ -155,38 +105,36 @@ unsafe impl Driver for CudaDriver {
     }
 
     unsafe fn load(&self, source: Source) -> Result<(CudaKernel, Signature)> {
-        let Source { code, entry, flags, params, .. } = source;
-        let binary = |image, entry| {
-            ensure!(flags.is_empty(), InvalidArgument, "PTX and cubins take no compiler flags");
-            let devices = (self.devices_in_use()?[0], self.gpus.len());
-            // SAFETY: `image` has checked it.
-            unsafe {
-                CudaKernel::from_image(
-                    image,
-                    (entry, params),
-                    devices,
-                    self.api.reflection.as_ref(),
-                )
-            }
-        };
-        let kernel = match code {
-            Code::Cuda(code) => self.compile(&code, entry.as_deref(), &flags),
-            Code::Ptx(text) => binary(image::from_ptx(&text)?, entry),
-            Code::Cubin(bytes) => binary(image::from_cubin(bytes)?, entry),
-            other => Err(error!(
-                Unsupported,
-                "the cuda backend runs CUDA C++, PTX and cubins, not {other}"
-            )),
-        }?;
-        let signature = kernel.signature()?;
+        let binary = self.compiler.build(&source)?;
+        let signature = binary.signature.clone();
+        let kernel = CudaKernel::new(binary, &self.machine)?;
         // A cubin may be for only some of the devices, and a launch on another says so. A launch also
         // makes room, if that is what is missing.
         let load = |device| match kernel.function(device) {
             Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error),
             _ => Ok(()),
         };
-        self.devices_in_use()?.into_iter().map(load).reduce(Result::or).unwrap_or(Ok(()))?;
+        self.machine
+            .devices_in_use()?
+            .into_iter()
+            .map(load)
+            .reduce(Result::or)
+            .unwrap_or(Ok(()))?;
         Ok((kernel, signature))
+    }
+
+    fn compiler(&self) -> Option<Arc<dyn Compiler>> {
+        Some(self.compiler.clone())
+    }
+
+    fn check_target(&self, device: usize, target: &str) -> Result<()> {
+        let Adapter { name, capability, .. } = &self.machine.gpus[device].adapter;
+        ensure!(
+            target::parse(target)?.into_iter().any(|it| target::runs_on(it, *capability)),
+            InvalidArgument,
+            "code for {target} cannot run on cuda:{device} ({name}); compile it for sm_{capability}"
+        );
+        Ok(())
     }
 
     #[inline]
@@ -228,7 +176,7 @@ unsafe impl Driver for CudaDriver {
 
     fn native_handle(&self, device: usize, name: &str) -> Result<Option<u64>> {
         Ok(match name {
-            "CUdevice" => Some(self.gpus[device].adapter.raw as u64),
+            "CUdevice" => Some(self.machine.gpus[device].adapter.raw as u64),
             "CUcontext" => Some(self.device(device)?.context.number()),
             _ => None,
         })
@@ -239,7 +187,7 @@ unsafe impl Driver for CudaDriver {
             return memory.kind == MemoryKind::PinnedHost;
         }
         let enable = || self.device(device)?.enable_access(self.device(memory.device)?);
-        *self.gpus[device].reaches[memory.device].get_or_init(|| enable().unwrap_or(false))
+        *self.machine.gpus[device].reaches[memory.device].get_or_init(|| enable().unwrap_or(false))
     }
 
     fn importer(&self) -> Option<&dyn Importer<CudaSlab>> {
@@ -274,8 +222,8 @@ impl Importer<CudaSlab> for CudaDriver {
     }
 
     fn locate(&self, address: usize) -> Result<Option<MemoryId>> {
-        let found = self.devices_in_use()?[0].locate(address as u64)?;
-        Ok(found.filter(|memory| memory.device < self.gpus.len()))
+        let found = self.machine.devices_in_use()?[0].locate(address as u64)?;
+        Ok(found.filter(|memory| memory.device < self.machine.gpus.len()))
     }
 }
 
@@ -291,6 +239,6 @@ impl Exporter<CudaSlab> for CudaDriver {
 
 impl fmt::Debug for CudaDriver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.gpus.iter().map(|gpu| &gpu.adapter.name)).finish()
+        f.debug_list().entries(self.machine.gpus.iter().map(|gpu| &gpu.adapter.name)).finish()
     }
 }

@@ -1,7 +1,7 @@
 //! Code in a form that the driver loads. The driver is given no length, so it has to be whole.
 
 use ebbtide_runtime_core::{Result, ensure, error};
-use elf::abi::SHT_NOBITS;
+use elf::abi::{ELFMAGIC, SHT_NOBITS};
 use elf::endian::LittleEndian;
 use elf::{ElfBytes, ParseError};
 
@@ -29,10 +29,10 @@ pub(crate) fn from_ptx(text: &str) -> Result<Vec<u8>> {
     Ok([text.as_bytes(), &[0]].concat())
 }
 
-pub(crate) fn from_cubin(bytes: Vec<u8>) -> Result<Vec<u8>> {
+pub(crate) fn from_cubin(bytes: &[u8]) -> Result<Vec<u8>> {
     check_size("a cubin", bytes.len())?;
     let parse = || -> Result<u16, ParseError> {
-        let file = ElfBytes::<LittleEndian>::minimal_parse(&bytes)?;
+        let file = ElfBytes::<LittleEndian>::minimal_parse(bytes)?;
         for section in file.section_headers().into_iter().flatten() {
             if section.sh_type != SHT_NOBITS && section.sh_type < SHT_LOPROC {
                 file.section_data(&section)?;
@@ -42,5 +42,14 @@ pub(crate) fn from_cubin(bytes: Vec<u8>) -> Result<Vec<u8>> {
     };
     let machine = parse().map_err(|cause| error!(Compile, "this is not a whole cubin: {cause}"))?;
     ensure!(machine == EM_CUDA, Compile, "this is not a cubin, but a binary for machine {machine}");
-    Ok(bytes)
+    Ok(bytes.to_vec())
+}
+
+/// A cubin or PTX, whichever it is.
+pub(crate) fn from_either(bytes: &[u8]) -> Result<Vec<u8>> {
+    if bytes.starts_with(&ELFMAGIC) {
+        from_cubin(bytes)
+    } else {
+        from_ptx(&String::from_utf8_lossy(bytes))
+    }
 }

@@ -3,14 +3,16 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use ebbtide_runtime_core::kernel::{Grid, Param, Signature};
-use ebbtide_runtime_core::{DType, Result, ensure, error};
+use ebbtide_runtime_core::kernel::{Grid, Signature};
+use ebbtide_runtime_core::{Result, ensure, error};
 
 use crate::adapter::Adapter;
 use crate::api::Reflection;
+use crate::binary::{Binary, Image};
 use crate::device::Device;
+use crate::machine::Machine;
 use crate::module::{Function, Module};
-use crate::nvrtc::Compiled;
+use crate::target;
 
 /// The threads of a block in a launch by size.
 const BLOCK: u32 = 256;
@@ -18,8 +20,9 @@ const WARP: u64 = 32;
 
 /// A kernel of a [`CudaDriver`](crate::CudaDriver).
 pub struct CudaKernel {
+    binary: Binary,
+    reflection: Option<Reflection>,
     /// By device.
-    code: Vec<Arc<Compiled>>,
     functions: Vec<OnceLock<Function>>,
 }
 
@@ -51,67 +54,18 @@ pub(crate) fn only_entry(mut entries: Vec<String>) -> Result<String> {
 }
 
 impl CudaKernel {
-    /// `code` has an element for each device.
-    pub(crate) fn new(code: Vec<Arc<Compiled>>) -> Self {
-        Self { functions: code.iter().map(|_| OnceLock::new()).collect(), code }
-    }
-
-    /// A kernel for `count` devices from a binary or PTX, which `device` is asked to describe.
-    ///
-    /// # Safety
-    /// The image is a whole cubin, or PTX with a terminator.
-    pub(crate) unsafe fn from_image(
-        image: Vec<u8>,
-        (entry, declared): (Option<String>, Option<Vec<Param>>),
-        (device, count): (&Arc<Device>, usize),
-        reflection: Option<&Reflection>,
-    ) -> Result<Self> {
-        let too_old = |what| {
-            error!(
-                Unsupported,
-                "a driver before CUDA 12.4 cannot tell a kernel's {what}; give that with the source"
-            )
-        };
-        // SAFETY: the caller's promise.
-        let module = unsafe { Module::load(device, &image) }?;
-        let symbol = match entry {
-            Some(entry) => entry,
-            None => only_entry(module.entries(reflection.ok_or_else(|| too_old("entry"))?)?)?,
-        };
-        let function = module.function(&symbol)?;
-        let sizes = reflection.map(|it| function.param_sizes(it)).transpose()?;
-        let params = match (declared, sizes) {
-            (None, None) => return Err(too_old("params")),
-            (None, Some(sizes)) => sizes.into_iter().map(Param::Opaque).collect(),
-            (Some(declared), sizes) => {
-                let given: Vec<_> = declared.iter().map(|param| param.size()).collect();
-                let real = sizes.as_ref().unwrap_or(&given);
-                ensure!(
-                    given == *real,
-                    InvalidArgument,
-                    "`{symbol}` has parameters of {real:?} bytes, not {given:?}"
-                );
-                declared
-            }
-        };
-        let signature = Signature::new(&symbol, params);
-        let code = Arc::new(Compiled { image, symbol, signature, takes_items: false });
-        let kernel = Self::new(vec![code; count]);
-        kernel.functions[device.id].get_or_init(|| function);
-        Ok(kernel)
-    }
-
-    /// What it takes, unless some parameter is of a size that no argument has.
-    pub(crate) fn signature(&self) -> Result<Signature> {
-        let signature @ Signature { name, params, .. } = &self.code[0].signature;
-        for (index, size) in params.iter().map(|param| param.size()).enumerate() {
-            ensure!(
-                DType::ALL.iter().any(|dtype| dtype.size() == size),
-                Unsupported,
-                "argument {index} of `{name}` would need {size} bytes; pass its members one by one"
-            );
-        }
-        Ok(signature.clone())
+    pub(crate) fn new(binary: Binary, Machine { api, gpus }: &Machine) -> Result<Self> {
+        let nvrtc = binary.nvrtc.unwrap_or_default();
+        ensure!(
+            nvrtc <= api.version / 1000,
+            Unsupported,
+            "`{}` was compiled by NVRTC {nvrtc}, and the driver is for {}; upgrade the driver, or \
+             compile it with an earlier NVRTC",
+            binary.signature.name,
+            api.name()
+        );
+        let functions = gpus.iter().map(|_| OnceLock::new()).collect();
+        Ok(Self { binary, reflection: api.reflection, functions })
     }
 
     /// Loads it on `device`, the first time.
@@ -120,10 +74,35 @@ impl CudaKernel {
         if let Some(function) = self.functions[device.id].get() {
             return Ok(function);
         }
-        let Compiled { image, symbol, .. } = &*self.code[device.id];
-        // SAFETY: the image is NVRTC's, or has been checked.
-        let function = unsafe { Module::load(device, image) }?.function(symbol)?;
+        let function = self.load(device)?;
         Ok(self.functions[device.id].get_or_init(|| function))
+    }
+
+    #[cold]
+    fn load(&self, device: &Arc<Device>) -> Result<Function> {
+        let Binary { signature, nvrtc, images, .. } = &self.binary;
+        let Adapter { name, capability, .. } = &device.adapter;
+        let Image { symbol, code, .. } = self.binary.image(*capability).ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "`{}` was compiled for {}, and cannot run on {name}; compile it for sm_{capability}",
+                signature.name,
+                target::name(images.iter().filter_map(|image| image.capability))
+            )
+        })?;
+        // SAFETY: the code is NVRTC's, or has been checked.
+        let function = unsafe { Module::load(device, code) }?.function(symbol)?;
+        // Unless NVRTC told the parameters, the user may have.
+        if let (None, Some(reflection)) = (nvrtc, &self.reflection) {
+            let given: Vec<_> = signature.params.iter().map(|param| param.size()).collect();
+            let real = function.param_sizes(reflection)?;
+            ensure!(
+                given == real,
+                InvalidArgument,
+                "`{symbol}` has parameters of {real:?} bytes, not {given:?}"
+            );
+        }
+        Ok(function)
     }
 
     #[inline]
@@ -133,7 +112,7 @@ impl CudaKernel {
         function: &Function,
         grid: Grid,
     ) -> Result<Geometry> {
-        let Compiled { signature: Signature { name, .. }, takes_items, .. } = &*self.code[0];
+        let Binary { signature: Signature { name, .. }, takes_items, .. } = &self.binary;
         let (grid, block, shared_bytes, items) = match grid {
             Grid::Items(items) => {
                 let threads =
@@ -198,6 +177,6 @@ fn check_blocks(
 
 impl fmt::Debug for CudaKernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("CudaKernel").field(&self.code[0].signature).finish()
+        f.debug_tuple("CudaKernel").field(&self.binary.signature).finish()
     }
 }

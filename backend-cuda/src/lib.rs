@@ -3,15 +3,20 @@
 
 mod adapter;
 mod api;
+mod binary;
+mod compiler;
 mod device;
 mod driver;
 mod image;
 mod kernel;
+mod machine;
 mod memory;
 mod module;
 mod nvrtc;
 mod queue;
+mod target;
 
+pub use compiler::compiler_for;
 pub use driver::{CudaDriver, CudaOptions};
 pub use kernel::CudaKernel;
 pub use memory::CudaSlab;

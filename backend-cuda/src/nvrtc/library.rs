@@ -1,7 +1,7 @@
 //! NVRTC's functions. We open it ourselves, since cudarc looks only on the loader's path.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::ptr;
 
 use ebbtide_runtime_core::process::{self, NativeCall};
@@ -23,6 +23,8 @@ type Getters = (
 
 pub(super) struct Library {
     pub(super) version: (u32, u32),
+    /// Where it was loaded from, if that is known.
+    pub(super) file: Option<PathBuf>,
     pub(super) architectures: Vec<u32>,
     create:
         unsafe extern "C" fn(*mut Program, Text, Text, c_int, *const Text, *const Text) -> c_int,
@@ -57,6 +59,22 @@ fn open(path: &Path) -> Result<&'static libloading::Library, String> {
     Ok(Box::leak(Box::new(library)))
 }
 
+/// The library that `function` is in.
+#[cfg(target_os = "linux")]
+fn file_of(function: *const c_void) -> Option<PathBuf> {
+    // SAFETY: zeros are a valid `Dl_info`, and a name lives as long as its library.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(function, &raw mut found) != 0 && !found.dli_fname.is_null()).then_some(())?;
+        CStr::from_ptr(found.dli_fname).to_str().ok().map(PathBuf::from)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn file_of(_function: *const c_void) -> Option<PathBuf> {
+    None
+}
+
 impl Library {
     pub(super) fn open(path: &Path) -> Result<Self, String> {
         find::companions(path).iter().for_each(|companion| _ = open(companion));
@@ -75,6 +93,7 @@ impl Library {
         let list: unsafe extern "C" fn(*mut u32) -> c_int = get!("nvrtcGetSupportedArchs")?;
         let mut this = Self {
             version: (0, 0),
+            file: file_of(version as _).or_else(|| Some(path.to_owned())),
             architectures: Vec::new(),
             create: get!("nvrtcCreateProgram")?,
             destroy: get!("nvrtcDestroyProgram")?,

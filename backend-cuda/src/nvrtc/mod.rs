@@ -1,5 +1,6 @@
 //! Kernels from CUDA C++, compiled by NVRTC.
 
+mod dependencies;
 mod find;
 mod library;
 #[cfg(target_os = "linux")]
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 
 use ebbtide_runtime_core::kernel::Signature;
 use ebbtide_runtime_core::process::NativeCall;
+use ebbtide_runtime_core::wire::Writer;
 use ebbtide_runtime_core::{Result, ensure, error};
 
 use self::library::Library;
@@ -22,6 +24,8 @@ const MAX_SOURCE: usize = 16 << 20;
 pub struct Nvrtc {
     library: Library,
     path: PathBuf,
+    /// The state of its file when it was loaded, if that is known.
+    stamp: Option<Vec<u8>>,
 }
 
 /// One kernel, compiled for one architecture.
@@ -66,7 +70,12 @@ impl Nvrtc {
                 Ok(library) if library.architectures.iter().all(|&it| it > capability) => {
                     format!("it cannot compile for sm_{capability}")
                 }
-                Ok(library) => return Ok(Self { library, path }),
+                Ok(library) => {
+                    let mut stamp = Writer::default();
+                    let known =
+                        library.file.as_ref().and_then(|it| dependencies::stamp(it, &mut stamp));
+                    return Ok(Self { library, path, stamp: known.map(|_| stamp.0) });
+                }
                 Err(_) if !path.is_file() => continue,
                 Err(cause) => cause,
             };
@@ -120,6 +129,20 @@ impl Nvrtc {
         );
         let image = if output.cubin.is_empty() { output.ptx } else { output.cubin };
         Ok(Compiled { image, symbol: output.names.swap_remove(0), signature, takes_items })
+    }
+
+    pub(crate) fn major_version(&self) -> u32 {
+        self.library.version.0
+    }
+
+    /// See [`Compiler::dependencies`](ebbtide_runtime_core::compiler::Compiler::dependencies).
+    pub(crate) fn dependencies(&self, code: &str, flags: &[String]) -> Option<Vec<u8>> {
+        (code.len() <= MAX_SOURCE).then_some(())?;
+        let mut out = Writer(self.stamp.clone()?);
+        out.put(&self.library.version).put(&signature::with_prelude(""));
+        out.bytes(env!("CARGO_PKG_VERSION").as_bytes());
+        dependencies::headers((code, flags), find::headers(&self.path), &mut out)?;
+        Some(out.0)
     }
 
     /// A `binary` is asked for where NVRTC knows the architecture, since a driver of an earlier

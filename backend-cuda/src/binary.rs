@@ -1,0 +1,104 @@
+//! A compiled kernel, and its stored form.
+//!
+//! Serialized executables hold that form, so every release must go on reading it. Version 1 is, in
+//! the encoding of [`wire`](ebbtide_runtime_core::wire): `MAGIC`, the version, and then the fields
+//! of [`Binary`] in order.
+
+use ebbtide_runtime_core::kernel::{MAX_PARAMS, Signature};
+use ebbtide_runtime_core::wire::{Reader, Wire, Writer, malformed};
+use ebbtide_runtime_core::{DType, Result, ensure};
+
+use crate::{image, target};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"ebb-cuda");
+const VERSION: u64 = 1;
+
+pub(crate) struct Binary {
+    pub(crate) signature: Signature,
+    /// Whether a parameter for the launch's size comes before those of the signature.
+    pub(crate) takes_items: bool,
+    /// The major version of the NVRTC that made it, or none for the user's own PTX or cubin.
+    pub(crate) nvrtc: Option<u32>,
+    pub(crate) images: Vec<Image>,
+}
+
+pub(crate) struct Image {
+    /// As in `sm_90`, or none if only the driver can tell where it runs.
+    pub(crate) capability: Option<u32>,
+    /// The kernel's name in the code.
+    pub(crate) symbol: String,
+    /// A whole cubin, or PTX with a terminator.
+    pub(crate) code: Vec<u8>,
+}
+
+impl Binary {
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        let mut out = Writer::default();
+        out.put(&MAGIC).put(&VERSION).put(&self.signature).put(&self.takes_items);
+        out.put(&self.nvrtc).list(&self.images);
+        out.0
+    }
+
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let input = &mut Reader(bytes);
+        ensure!(
+            input.get::<u64>().is_ok_and(|magic| magic == MAGIC),
+            InvalidArgument,
+            "this is not a kernel that was compiled for the cuda backend"
+        );
+        let version: u64 = input.get()?;
+        ensure!(
+            version == VERSION,
+            Unsupported,
+            "the compiled kernel has format {version}, and this release reads {VERSION}; \
+             upgrade Ebbtide, or compile it again"
+        );
+        let (signature, takes_items, nvrtc) = (input.get()?, input.get()?, input.get()?);
+        let this = Self { signature, takes_items, nvrtc, images: input.get()? };
+        input.finish()?;
+        if this.images.is_empty() {
+            return Err(malformed("the kernel has no code"));
+        }
+        this.check().map(|()| this)
+    }
+
+    /// Refuses parameters that no arguments would fit.
+    pub(crate) fn check(&self) -> Result<()> {
+        let Signature { name, params, .. } = &self.signature;
+        let count = params.len();
+        ensure!(
+            count <= MAX_PARAMS,
+            LimitExceeded,
+            "`{name}` has {count} parameters; the limit is {MAX_PARAMS}"
+        );
+        for (index, size) in params.iter().map(|param| param.size()).enumerate() {
+            ensure!(
+                DType::ALL.iter().any(|dtype| dtype.size() == size),
+                Unsupported,
+                "argument {index} of `{name}` would need {size} bytes; pass its members one by one"
+            );
+        }
+        Ok(())
+    }
+
+    /// The best code for a GPU of `capability`.
+    pub(crate) fn image(&self, capability: u32) -> Option<&Image> {
+        let runs = |it: &&Image| it.capability.is_none_or(|it| target::runs_on(it, capability));
+        self.images.iter().filter(runs).max_by_key(|image| image.capability)
+    }
+}
+
+impl Wire for Image {
+    fn write(&self, out: &mut Writer) {
+        out.put(&self.capability).put(&self.symbol).bytes(&self.code);
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self> {
+        let (capability, symbol) = (input.get()?, input.get()?);
+        Ok(Self {
+            capability,
+            symbol,
+            code: image::from_either(input.bytes()?).map_err(malformed)?,
+        })
+    }
+}
