@@ -8,7 +8,9 @@ use ebbtide_gc::{Block, Garbage, StreamOrder};
 use ebbtide_runtime_core::client::{self, Export, Span};
 use ebbtide_runtime_core::driver::{Driver, Region};
 use ebbtide_runtime_core::sync::{Mutex, MutexGuard, Rank};
-use ebbtide_runtime_core::{Frontier, Future, HostMemory, MemoryId, Point, Reach, Result, error};
+use ebbtide_runtime_core::{
+    Frontier, Future, HostMemory, MemoryId, Point, Reach, Result, ensure, error,
+};
 
 use crate::hazards::Hazards;
 use crate::read::Reading;
@@ -55,6 +57,17 @@ impl<D: Driver> Drop for Imported<D> {
     fn drop(&mut self) {
         // SAFETY: a collector drops this only once its uses have completed.
         unsafe { self.driver.free(self.slab) }
+    }
+}
+
+impl<D: Driver> State<D> {
+    pub(crate) fn check_donation(&self) -> Result<()> {
+        ensure!(
+            self.pins == 0 && !matches!(self.backing, Backing::Imported(_)),
+            InvalidArgument,
+            "cannot donate an array that is exported or aliases other code's memory; donate a copy"
+        );
+        Ok(())
     }
 }
 
@@ -156,6 +169,15 @@ impl<D: Driver> Buffer<D> {
     #[inline]
     pub(crate) fn lock_live(&self) -> Result<MutexGuard<'_, State<D>>> {
         Some(self.lock()).filter(|state| !state.deleted).ok_or_else(client::deleted)
+    }
+
+    /// Deletes this buffer, whose `state` allows a donation, and returns a new one with its memory and
+    /// its uses.
+    pub(crate) fn bequeath(&self, state: &mut State<D>) -> Self {
+        let (hazards, backing) = (Hazards::default(), Backing::Nothing);
+        let deleted = State { hazards, backing, deleted: true, ..*state };
+        let state = Mutex::new(Rank::Buffer, mem::replace(state, deleted));
+        Self { runtime: self.runtime.clone(), state, ..*self }
     }
 
     /// Hands the memory to its collector if the buffer is deleted and no export pins it.

@@ -8,6 +8,7 @@ use ebbtide_gc::{CollectorKind, Settings};
 use ebbtide_runtime_core::client::{self, Client};
 use ebbtide_runtime_core::compiler::Compiler;
 use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::executable::{Executable, Schedule};
 use ebbtide_runtime_core::kernel::Source;
 use ebbtide_runtime_core::{
     Future, MemoryId, MemoryStats, Offloaded, PlatformInfo, Result, wait_any,
@@ -77,6 +78,14 @@ unsafe impl<D: Driver> Client for Engine<D> {
     fn check_target(&self, device: usize, target: &str) -> Result<()> {
         self.0.check_usable(device)?;
         self.0.driver.check_target(device, target)
+    }
+
+    unsafe fn load_schedule(
+        &self,
+        schedule: Schedule,
+        devices: &[usize],
+    ) -> Result<Arc<dyn Executable>> {
+        Ok(Arc::new(crate::executable::Loaded::new(&self.0, schedule, devices)?))
     }
 
     fn native_handle(&self, device: usize, name: &str) -> Result<Option<u64>> {

@@ -3,6 +3,7 @@
 
 mod buffer;
 mod client;
+mod executable;
 mod export;
 mod foreign;
 mod hazards;

@@ -13,6 +13,21 @@ use crate::runtime::Handle;
 use crate::sequencer::{Job, Sequencer, Work};
 use crate::staging::Staging;
 
+/// A command that has a worker call `job` with its arguments.
+pub(crate) fn job<'a, D: Driver>(
+    runtime: &Handle<D>,
+    job: impl FnOnce(&Handle<D>, &[driver::Arg<D::Slab>]) -> Result<()> + Send + 'static,
+) -> Work<'a, D> {
+    // The loss of the device does not stop the job, so the shutdown has to wait for it.
+    let (running, own) = (Promise::new(&runtime.workers, &[]), runtime.clone());
+    runtime.track(running.point());
+    let job: Job<D> = Box::new(move |args| {
+        let _running = running;
+        job(&own, args)
+    });
+    Work::Job(Offloaded::new(job, &runtime.workers))
+}
+
 /// Issues `job`, which gets the regions of `spans` once nothing else conflicts with their accesses.
 fn issue<D: Driver, const N: usize>(
     runtime: &Handle<D>,
@@ -20,19 +35,10 @@ fn issue<D: Driver, const N: usize>(
     spans: [(Span<'_>, Access); N],
     job: impl FnOnce(&Handle<D>, [Region<D::Slab>; N]) -> Result<()> + Send + 'static,
 ) -> Result<Future> {
-    // The loss of the device does not stop the job, so the shutdown has to wait for it.
-    let (running, own) = (Promise::new(&runtime.workers, &[]), runtime.clone());
-    runtime.track(running.point());
-    let job: Job<D> = Box::new(move |args| {
-        let _running = running;
-        let regions = std::array::from_fn(|index| match args[index] {
-            driver::Arg::Array(region, _) => region,
-            driver::Arg::Scalar(_) => unreachable!("it was given only arrays"),
-        });
-        job(&own, regions)
+    let work = self::job(runtime, move |runtime, args| {
+        job(runtime, std::array::from_fn(|index| args[index].array().expect("all are arrays").0))
     });
-    let args = spans.map(|(span, access)| Arg::Array(span, access));
-    stream.issue(Work::Job(Offloaded::new(job, &runtime.workers)), &args, &[])
+    stream.issue(work, &spans.map(|(span, access)| Arg::Array(span, access)), &[])
 }
 
 /// A region of a space that is not of full reach, as the host sees it.
@@ -64,39 +70,71 @@ pub(crate) fn copy<D: Driver>(
     let (from, to) = (Buffer::<D>::of(&src)?.memory, Buffer::<D>::of(&dst)?.memory);
     let spans = [(src, Access::Read), (dst, Access::Overwrite)];
     issue(runtime, stream, spans, move |runtime, [src, dst]| {
-        let mut last = None;
-        // SAFETY: the job may read the one and write the other, until it has waited for `last`.
-        let started = unsafe { transfer(runtime, (from, src), (to, dst), &mut last) };
-        let ended = last.map_or(Ok(()), |last| last.wait());
-        started.and(ended)
+        if dst.len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the job may read the one and write the other, and they have one length.
+        unsafe {
+            if runtime.known_space(to).info.reach == Reach::Full {
+                let src = on_host(runtime, src)?.start();
+                write(runtime, slice::from_raw_parts(src, dst.len as usize), (to, dst))
+            } else {
+                read(runtime, (from, src), on_host(runtime, dst)?.start())
+            }
+        }
     })
 }
 
+/// Waits for the last copy of a staged transfer, which may go on after an error.
+fn staged<D: Driver>(
+    runtime: &Handle<D>,
+    device: usize,
+    transfer: impl FnOnce(Staging<'_, D>) -> Result<()>,
+) -> Result<()> {
+    let mut last = None;
+    let started = transfer(Staging::new(runtime, device, &mut last));
+    let ended = last.map_or(Ok(()), |last| last.wait());
+    started.and(ended)
+}
+
+/// Copies a region of any space to the host, from a job.
+///
 /// # Safety
-/// Nothing else writes `src` or uses `dst`, until the copy that is left in `last` has ended.
-unsafe fn transfer<D: Driver>(
+/// Nothing else writes `src`, and `dst` has room for it.
+pub(crate) unsafe fn read<D: Driver>(
     runtime: &Handle<D>,
     (from, src): (MemoryId, Region<D::Slab>),
-    (to, dst): (MemoryId, Region<D::Slab>),
-    last: &mut Option<Future>,
+    dst: *mut u8,
 ) -> Result<()> {
-    let info = |memory| runtime.known_space(memory).info;
-    let staging = Staging::new(runtime, to.device, last);
-    // SAFETY: the caller's promise, and the regions have one length.
+    // SAFETY: the caller's promise.
     unsafe {
-        if dst.len == 0 {
+        if src.len == 0 {
             Ok(())
-        } else if info(to).reach == Reach::Full {
-            let src = on_host(runtime, src)?.start();
-            if info(to).host_visible {
-                return runtime.driver.write(src, dst);
-            }
-            let data = slice::from_raw_parts(src, dst.len as usize);
-            staging.upload(data, &Buffer::unordered(runtime, to, dst))
-        } else if info(from).host_visible {
-            runtime.driver.read(src, on_host(runtime, dst)?.start())
+        } else if runtime.known_space(from).info.host_visible {
+            runtime.driver.read(src, dst)
         } else {
-            staging.download(&Buffer::unordered(runtime, from, src), on_host(runtime, dst)?.start())
+            let src = Buffer::unordered(runtime, from, src);
+            staged(runtime, from.device, |staging| staging.download(&src, dst))
         }
+    }
+}
+
+/// Copies `data` to a region of any space, from a job.
+///
+/// # Safety
+/// Nothing else uses `dst`, which is as long as the data.
+pub(crate) unsafe fn write<D: Driver>(
+    runtime: &Handle<D>,
+    data: &[u8],
+    (to, dst): (MemoryId, Region<D::Slab>),
+) -> Result<()> {
+    if dst.len == 0 {
+        Ok(())
+    } else if runtime.known_space(to).info.host_visible {
+        // SAFETY: the caller's promise.
+        unsafe { runtime.driver.write(data.as_ptr(), dst) }
+    } else {
+        let dst = Buffer::unordered(runtime, to, dst);
+        staged(runtime, to.device, |staging| staging.upload(data, &dst))
     }
 }

@@ -8,8 +8,8 @@ use ebbtide_gc::{Block, Collector, Policy, Settings, StreamOrder, Streams};
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::sync::{Mutex, Rank, Swap};
 use ebbtide_runtime_core::{
-    Frontier, Future, MemoryId, MemoryKind, Offloaded, PlatformInfo, Point, Reach, Result, Workers,
-    catch_panic, ensure, error,
+    ErrorKind, Frontier, Future, MemoryId, MemoryKind, Offloaded, PlatformInfo, Point, Reach,
+    Result, Workers, catch_panic, ensure, error,
 };
 
 use crate::Options;
@@ -204,6 +204,15 @@ impl<D: Driver> Runtime<D> {
 
     pub(crate) fn trim(&self) -> Result<u64> {
         self.spaces().map(|space| space.collector.expedite().map(|()| space.pool.trim())).sum()
+    }
+
+    /// A driver needs memory of its own for queues and kernels, which our caches may hold.
+    #[inline]
+    pub(crate) fn making_room<R>(&self, attempt: impl Fn() -> Result<R>) -> Result<R> {
+        match attempt() {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.trim()? > 0 => attempt(),
+            result => result,
+        }
     }
 
     pub(crate) fn track(&self, read: Point) {

@@ -22,6 +22,15 @@ pub(crate) struct Kernel<D: Driver> {
     pub(crate) signature: Signature,
 }
 
+impl<D: Driver> Kernel<D> {
+    #[inline]
+    pub(crate) fn of(kernel: &dyn client::Kernel) -> Result<&Self> {
+        (kernel as &dyn Any)
+            .downcast_ref()
+            .ok_or_else(|| error!(InvalidArgument, "the kernel belongs to another backend"))
+    }
+}
+
 impl<D: Driver> client::Kernel for Kernel<D> {
     fn signature(&self) -> &Signature {
         &self.signature
@@ -52,7 +61,7 @@ impl<D: Driver> Stream<D> {
         MemoryId { device: self.sequencer.device, kind }
     }
 
-    fn new_buffer(&self, memory: MemoryId, bytes: u64) -> Result<Buffer<D>> {
+    pub(crate) fn new_buffer(&self, memory: MemoryId, bytes: u64) -> Result<Buffer<D>> {
         Buffer::allocate(&self.runtime, memory, bytes, Some(&*self.sequencer), Backing::Pooled)
     }
 
@@ -62,17 +71,6 @@ impl<D: Driver> Stream<D> {
             self.sequencer.issue(Work::Device(Op::Barrier), &[], &[])?;
         }
         Ok(())
-    }
-
-    /// A driver needs memory of its own for queues and kernels, which our caches may hold.
-    #[inline]
-    fn making_room(&self, attempt: impl Fn() -> Result<Future>) -> Result<Future> {
-        match attempt() {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && self.runtime.trim()? > 0 => {
-                attempt()
-            }
-            result => result,
-        }
     }
 
     fn put_bytes(&self, memory: MemoryId, data: &[u8]) -> Result<Buffer<D>> {
@@ -127,7 +125,7 @@ impl<D: Driver> Stream<D> {
         let local = from.memory.device == device;
         if from.reach.copies_with(to.reach) {
             if local || runtime.driver.reaches_peer(device, from.memory) {
-                return self.making_room(|| self.sequencer.copy(src, dst));
+                return self.runtime.making_room(|| self.sequencer.copy(src, dst));
             }
         } else if local || runtime.known_space(from.memory).info.host_visible {
             self.follow_foreign_work()?;
@@ -167,7 +165,7 @@ impl<D: Driver> client::Stream for Stream<D> {
             return on_host::fill(&self.runtime, &self.sequencer, dst, value);
         }
         let args = [Arg::Array(dst, Access::Overwrite), Arg::Scalar(value)];
-        self.making_room(|| self.sequencer.issue(Work::Device(Op::Fill), &args, &[]))
+        self.runtime.making_room(|| self.sequencer.issue(Work::Device(Op::Fill), &args, &[]))
     }
 
     unsafe fn copy(&self, src: Span<'_>, dst: Span<'_>) -> Result<Future> {
@@ -180,10 +178,8 @@ impl<D: Driver> client::Stream for Stream<D> {
         grid: Grid,
         args: &[Arg<'_>],
     ) -> Result<Future> {
-        let kernel: &Kernel<D> = (kernel as &dyn Any)
-            .downcast_ref()
-            .ok_or_else(|| error!(InvalidArgument, "the kernel belongs to another backend"))?;
-        self.making_room(|| {
+        let kernel = Kernel::<D>::of(kernel)?;
+        self.runtime.making_room(|| {
             self.runtime.driver.prepare(self.sequencer.device, &kernel.loaded)?;
             self.sequencer.issue(Work::Device(Op::Launch(&kernel.loaded, grid)), args, &[])
         })
@@ -212,10 +208,12 @@ impl<D: Driver> client::Stream for Stream<D> {
 
     fn synchronize(&self, deadline: Option<Instant>) -> Result<()> {
         // A closed client has no more work to wait for, and a loss is reported below.
-        self.follow_foreign_work().or_else(|error| match error.kind() {
-            ErrorKind::Closed | ErrorKind::DeviceLost => Ok(()),
-            _ => Err(error),
-        })?;
+        if self.sequencer.is_shared()
+            && let Err(error) = self.sequencer.fence()
+            && !matches!(error.kind(), ErrorKind::Closed | ErrorKind::DeviceLost)
+        {
+            return Err(error);
+        }
         let latest = self.sequencer.timeline.latest();
         latest.wait(deadline)?;
         let loss = self.sequencer.timeline.lost();

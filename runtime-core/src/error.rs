@@ -78,10 +78,17 @@ impl Error {
     }
 
     /// The failure of a host callback that returned `cause`.
-    pub(crate) fn from_callback(cause: BoxError, workers: &Workers) -> Self {
-        let message = format!("a host callback failed: {cause}");
+    pub(crate) fn from_callback(name: &str, cause: BoxError, workers: &Workers) -> Self {
+        let message = format!("{name} failed: {cause}");
         let cause = Some(Offloaded::new(cause, workers));
         Self(Arc::new(Inner { kind: ErrorKind::CallbackFailed, message, cause }))
+    }
+
+    /// The same kind of error, with `context` before its message.
+    #[cold]
+    #[doc(hidden)]
+    pub fn within(&self, context: impl fmt::Display) -> Self {
+        Self::new(self.kind(), format!("{context}: {self}"))
     }
 
     /// What went wrong.

@@ -64,9 +64,19 @@ impl Point {
     /// its error or panic into the point's failure.
     pub fn run_callback(&self, callback: impl FnOnce() -> Result<(), BoxError>) -> Result<()> {
         let workers = self.timeline().workers();
-        let run = || callback().map_err(|cause| Error::from_callback(cause, workers));
-        scope::as_task(Some(self), || catch_panic(run)).unwrap_or_else(|panic| {
-            Err(error!(CallbackFailed, "a host callback panicked: {panic}"))
-        })
+        scope::as_task(Some(self), || workers.run_callback("a host callback", callback))
+    }
+}
+
+impl Workers {
+    /// Runs a host callback on the current thread, one of these, and turns its error or panic into a
+    /// failure that has its `name`.
+    pub fn run_callback<R>(
+        &self,
+        name: &str,
+        callback: impl FnOnce() -> Result<R, BoxError>,
+    ) -> Result<R> {
+        catch_panic(|| callback().map_err(|cause| Error::from_callback(name, cause, self)))
+            .unwrap_or_else(|panic| Err(error!(CallbackFailed, "{name} panicked: {panic}")))
     }
 }

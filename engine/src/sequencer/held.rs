@@ -9,12 +9,13 @@ use std::mem;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::client::Callback;
-use ebbtide_runtime_core::driver::{Arg, Driver, SharedKernel};
+use ebbtide_runtime_core::driver::{Arg, Driver};
 use ebbtide_runtime_core::{
     Error, ErrorKind, Notify, Offloaded, Point, Promise, Result, Tick, Until, notify_all, scope,
 };
 
-use super::{Job, Op, Sequencer, State, Wait};
+use super::work::OwnedOp;
+use super::{Job, Sequencer, State, Wait, Work};
 
 pub(super) struct Held<D: Driver> {
     pub(super) tick: Tick,
@@ -23,15 +24,26 @@ pub(super) struct Held<D: Driver> {
 }
 
 pub(super) enum Step<D: Driver> {
-    Submit(Op<SharedKernel<D>>, Vec<Arg<D::Slab>>),
+    Submit(OwnedOp<D>, Arc<[Arg<D::Slab>]>),
     Call(Offloaded<Callback>),
-    Run(Offloaded<Job<D>>, Vec<Arg<D::Slab>>),
+    Run(Offloaded<Job<D>>, Arc<[Arg<D::Slab>]>),
     /// The callback or job is running.
     Busy,
     /// It has failed, but nobody knows yet.
     Fail(Error),
     /// Nothing is left to do but to complete the tick, after all that it follows.
     Retire,
+}
+
+impl<D: Driver> Step<D> {
+    pub(super) fn new(work: Work<'_, D>, args: impl FnOnce() -> Arc<[Arg<D::Slab>]>) -> Self {
+        match work {
+            Work::Device(op) => Self::Submit(op.map(|&it| it.clone(), |&it| it.clone()), args()),
+            Work::Host(callback) => Self::Call(callback),
+            Work::Job(job) => Self::Run(job, args()),
+            Work::Marker => Self::Retire,
+        }
+    }
 }
 
 /// What the pump does after unlocking.
@@ -108,7 +120,7 @@ impl<D: Driver> Sequencer<D> {
                     continue;
                 }
                 Step::Submit(op, args) => {
-                    if let Err(error) = self.submit(tick, waits, op.map(|kernel| kernel), &args) {
+                    if let Err(error) = self.submit(tick, waits, op.map(|it| it, |it| it), &args) {
                         *step = Step::Fail(error);
                         continue;
                     }

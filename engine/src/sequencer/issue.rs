@@ -7,17 +7,17 @@
 use std::ptr;
 use std::sync::Arc;
 
-use ebbtide_runtime_core::client::{Arg, Callback, Span};
-use ebbtide_runtime_core::driver::{self, Driver, SharedKernel};
+use ebbtide_runtime_core::client::{Arg, Span};
+use ebbtide_runtime_core::driver::{self, Driver};
 use ebbtide_runtime_core::kernel::Access;
 use ebbtide_runtime_core::sync::MutexGuard;
 use ebbtide_runtime_core::{
-    Failure, Frontier, Future, Offloaded, Outcome, Point, Reach, Result, Tick, ensure, scope,
+    Failure, Frontier, Future, Outcome, Point, Reach, Result, Tick, ensure, scope,
 };
 use smallvec::SmallVec;
 
 use super::held::{Held, Step};
-use super::{Duty, Op, Sequencer, State, Wait};
+use super::{Duty, Op, OpRef, Sequencer, State, Wait, Work};
 use crate::buffer::{self, Buffer};
 
 /// Launches with more arguments than this allocate.
@@ -26,20 +26,8 @@ const INLINE_ARGS: usize = 16;
 /// However far a stream may run ahead, it forgets finished commands this often.
 const TIDY_EVERY: Tick = 1024;
 
-/// The runtime's own work on the host, which gets the command's arguments.
-pub(crate) type Job<D> = Box<dyn FnOnce(&[driver::Arg<<D as Driver>::Slab>]) -> Result<()> + Send>;
-
-/// What a command does.
-pub(crate) enum Work<'a, D: Driver> {
-    Device(Op<&'a SharedKernel<D>>),
-    Host(Offloaded<Callback>),
-    Job(Offloaded<Job<D>>),
-    /// Completes on the host when its waits have. Issuing it neither blocks nor calls the driver.
-    Marker,
-}
-
 /// What a command does with one buffer, over all its arguments.
-struct Use<'a, D: Driver> {
+pub(super) struct Use<'a, D: Driver> {
     buffer: &'a Buffer<D>,
     writes: bool,
     /// Some argument may depend on the old contents.
@@ -48,16 +36,28 @@ struct Use<'a, D: Driver> {
     replaces: bool,
 }
 
-type Uses<'a, D> = SmallVec<[Use<'a, D>; INLINE_ARGS]>;
-type Locked<'a, D> = SmallVec<[MutexGuard<'a, buffer::State<D>>; INLINE_ARGS]>;
+pub(super) type Uses<'a, D> = SmallVec<[Use<'a, D>; INLINE_ARGS]>;
+pub(super) type Locked<'a, D> = SmallVec<[MutexGuard<'a, buffer::State<D>>; INLINE_ARGS]>;
+pub(super) type Resolved<D> = SmallVec<[driver::Arg<<D as Driver>::Slab>; INLINE_ARGS]>;
+pub(super) type Waits<D> = SmallVec<[Wait<D>; 4]>;
+
+/// Where among `uses` the buffer at `address` is, or belongs.
+#[inline]
+pub(super) fn position<D: Driver>(uses: &Uses<'_, D>, address: *const Buffer<D>) -> usize {
+    let is_before = |it: &Use<'_, D>| ptr::from_ref(it.buffer) < address;
+    match uses.spilled() {
+        true => uses.partition_point(is_before),
+        false => uses.iter().take_while(|it| is_before(it)).count(),
+    }
+}
 
 /// Fills `uses` with the buffers of `args`, each once, in the order that they are locked in.
 #[inline]
-fn gather_uses<'a, D: Driver>(args: &[Arg<'a>], uses: &mut Uses<'a, D>) -> Result<()> {
+pub(super) fn gather_uses<'a, D: Driver>(args: &[Arg<'a>], uses: &mut Uses<'a, D>) -> Result<()> {
     for arg in args {
         let Arg::Array(span, access) = arg else { continue };
         let buffer = Buffer::<D>::of(span)?;
-        let index = uses.iter().take_while(|it| ptr::from_ref(it.buffer) < buffer).count();
+        let index = position(uses, buffer);
         if !uses.get(index).is_some_and(|it| ptr::eq(it.buffer, buffer)) {
             uses.insert(index, Use { buffer, writes: false, reads: false, replaces: false });
         }
@@ -67,6 +67,25 @@ fn gather_uses<'a, D: Driver>(args: &[Arg<'a>], uses: &mut Uses<'a, D>) -> Resul
         it.replaces |= *access == Access::Overwrite && span.len == buffer.len;
     }
     Ok(())
+}
+
+/// Fills `resolved` with `args` as the driver takes them.
+#[inline]
+pub(super) fn resolve<D: Driver>(
+    args: &[Arg<'_>],
+    uses: &Uses<'_, D>,
+    buffers: &Locked<'_, D>,
+    resolved: &mut Resolved<D>,
+) {
+    for arg in args {
+        resolved.push(match *arg {
+            Arg::Scalar(value) => driver::Arg::Scalar(value),
+            Arg::Array(Span { buffer, offset, len }, access) => {
+                let region = buffers[position(uses, ptr::from_ref(buffer).cast())].region;
+                driver::Arg::Array(region.part(offset, len), access)
+            }
+        });
+    }
 }
 
 impl<D: Driver> Sequencer<D> {
@@ -86,69 +105,87 @@ impl<D: Driver> Sequencer<D> {
         let mut uses = Uses::new();
         gather_uses(args, &mut uses)?;
         let mut buffers = Locked::new();
-        let (mut state, charge) = self.admit(&work, &uses, &mut buffers)?;
-
-        let mut resolved = SmallVec::<[_; INLINE_ARGS]>::new();
-        for arg in args {
-            resolved.push(match *arg {
-                Arg::Scalar(value) => driver::Arg::Scalar(value),
-                Arg::Array(Span { buffer, offset, len }, access) => {
-                    let index = uses.iter().position(|it| ptr::addr_eq(it.buffer, buffer));
-                    let region = buffers[index.expect("gathered above")].region;
-                    driver::Arg::Array(region.part(offset, len), access)
-                }
-            });
-        }
+        let (mut state, charge) = self.admit(!matches!(work, Work::Marker), &uses, &mut buffers)?;
+        let mut resolved = Resolved::<D>::new();
+        resolve(args, &uses, &buffers, &mut resolved);
         if let Work::Device(op) = &work {
             self.prepare(op, &uses, &resolved)?;
         }
 
         // Nothing fails from here on.
-        let tick = state.issued + 1;
-        let outcome = state.failures.ledger.open(tick);
-        let mut waits = SmallVec::<[_; 4]>::new();
-        self.gather_waits(&mut state, &uses, &buffers, after, &mut waits);
-        let failure = self.link_inputs(&mut state, tick, &uses, &mut buffers);
-        let doomed = failure.map(|cause| self.doom_locked(&mut state.failures, tick, cause));
-        let direct = match &work {
-            Work::Device(op) if doomed.is_none() && state.held.is_empty() => {
-                Some(*op).filter(|_| waits.iter().all(Wait::driver_can_take))
-            }
-            _ => None,
-        };
-        if direct.is_none() && !waits.is_empty() {
-            self.timeline.hold(tick, waits.iter().map(|wait| wait.point.clone()));
-        }
+        let mut waits = Waits::new();
+        let (outcome, direct) =
+            self.open(&mut state, &work, (&uses, &mut buffers), after, &mut waits);
         record(&outcome, &uses, &mut buffers, &waits);
-        state.window.charge(tick, charge);
-        state.issued = tick;
-        self.timeline.set_issued(tick);
+        self.announce(&mut state, outcome.tick(), charge);
         buffers.clear();
 
-        let step = match direct.map(|op| self.submit(tick, &waits, op, &resolved)) {
-            Some(Ok(())) => return Ok(outcome.into()),
-            Some(Err(error)) => Step::Fail(error),
-            None => match work {
-                Work::Device(op) => Step::Submit(op.map(|&it| it.clone()), resolved.to_vec()),
-                Work::Host(callback) => Step::Call(callback),
-                Work::Job(job) => Step::Run(job, resolved.to_vec()),
-                Work::Marker => Step::Retire,
-            },
-        };
-        state.held.push_back(Held { tick, waits: waits.into_vec(), step });
-        if state.held.len() == 1 {
-            drop(state);
-            self.pump();
+        if let Some(held) = self.start(outcome.tick(), (work, direct), &mut waits, &resolved) {
+            state.held.push_back(held);
+            if state.held.len() == 1 {
+                drop(state);
+                self.pump();
+            }
         }
         Ok(outcome.into())
     }
 
-    /// Takes the locks once the stream has room, and returns the command's charge in bytes. It
+    /// Gives `work` the next tick, and finds its waits and the failures of its inputs. Also says
+    /// whether the driver can have it at once.
+    #[inline]
+    pub(super) fn open(
+        &self,
+        state: &mut State<D>,
+        work: &Work<'_, D>,
+        (uses, buffers): (&Uses<'_, D>, &mut Locked<'_, D>),
+        after: &[Point],
+        waits: &mut Waits<D>,
+    ) -> (Outcome, bool) {
+        let tick = state.issued + 1;
+        let outcome = state.failures.ledger.open(tick);
+        self.gather_waits(state, uses, buffers, after, waits);
+        let failure = self.link_inputs(state, tick, uses, buffers);
+        let doomed = failure.map(|cause| self.doom_locked(&mut state.failures, tick, cause));
+        let direct = matches!(work, Work::Device(_))
+            && doomed.is_none()
+            && state.held.is_empty()
+            && waits.iter().all(Wait::driver_can_take);
+        if !direct && !waits.is_empty() {
+            self.timeline.hold(tick, waits.iter().map(|wait| wait.point.clone()));
+        }
+        (outcome, direct)
+    }
+
+    /// Counts the ticks up to `tick` as issued.
+    #[inline]
+    pub(super) fn announce(&self, state: &mut State<D>, tick: Tick, charge: u64) {
+        state.window.charge(tick, charge);
+        state.issued = tick;
+        self.timeline.set_issued(tick);
+    }
+
+    /// Submits work that is direct, and returns what has to be held otherwise.
+    #[inline]
+    pub(super) fn start(
+        &self,
+        tick: Tick,
+        (work, direct): (Work<'_, D>, bool),
+        waits: &mut Waits<D>,
+        args: &[driver::Arg<D::Slab>],
+    ) -> Option<Held<D>> {
+        let step = match work {
+            Work::Device(op) if direct => Step::Fail(self.submit(tick, waits, op, args).err()?),
+            work => Step::new(work, || args.into()),
+        };
+        Some(Held { tick, waits: waits.drain(..).collect(), step })
+    }
+
+    /// Takes the locks once the stream has room, if it is `bounded`, and returns the command's charge in bytes. It
     /// holds no lock while it waits.
     #[inline]
-    fn admit<'a>(
+    pub(super) fn admit<'a>(
         &self,
-        work: &Work<'_, D>,
+        bounded: bool,
         uses: &Uses<'a, D>,
         buffers: &mut Locked<'a, D>,
     ) -> Result<(MutexGuard<'_, State<D>>, u64)> {
@@ -171,7 +208,7 @@ impl<D: Driver> Sequencer<D> {
                 blocker = state.window.blocker(next, charge, limits);
             }
             match blocker {
-                Some(tick) if !matches!(work, Work::Marker) && !scope::in_runtime_code() => {
+                Some(tick) if bounded && !scope::in_runtime_code() => {
                     buffers.clear();
                     drop(state);
                     self.timeline.point(tick).wait(None)?;
@@ -183,9 +220,9 @@ impl<D: Driver> Sequencer<D> {
 
     /// The last steps that can refuse a command.
     #[inline]
-    fn prepare(
+    pub(super) fn prepare(
         &self,
-        op: &Op<&SharedKernel<D>>,
+        op: &OpRef<'_, D>,
         uses: &Uses<'_, D>,
         args: &[driver::Arg<D::Slab>],
     ) -> Result<()> {
@@ -222,7 +259,7 @@ impl<D: Driver> Sequencer<D> {
         uses: &Uses<'_, D>,
         buffers: &Locked<'_, D>,
         after: &[Point],
-        waits: &mut SmallVec<[Wait<D>; 4]>,
+        waits: &mut Waits<D>,
     ) {
         let mut needed = Frontier::new();
         let mut consider = |point: &Point| {
@@ -272,7 +309,7 @@ impl<D: Driver> Sequencer<D> {
 
 /// Enters the command among its buffers' hazards.
 #[inline]
-fn record<D: Driver>(
+pub(super) fn record<D: Driver>(
     command: &Outcome,
     uses: &Uses<'_, D>,
     buffers: &mut Locked<'_, D>,

@@ -3,23 +3,24 @@
 mod failures;
 mod held;
 mod issue;
+mod series;
 mod window;
+mod work;
 
 use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock, Weak};
 
 use ebbtide_gc::{SideStream, StreamOrder};
-use ebbtide_runtime_core::driver::{self, Command, Driver, Progress, Queue, SharedKernel};
-use ebbtide_runtime_core::kernel::Grid;
+use ebbtide_runtime_core::driver::{self, Command, Driver, Progress, Queue};
 use ebbtide_runtime_core::sync::{AtomicBool, AtomicU64, Mutex, Ordering, Padded, Rank};
 use ebbtide_runtime_core::{Error, Frontier, Notify, Point, Result, Tick, Timeline, TimelineOwner};
 use smallvec::SmallVec;
 
 use self::failures::Failures;
 use self::held::Held;
-pub(crate) use self::issue::{Job, Work};
 use self::window::Window;
+pub(crate) use self::work::{Job, Op, OpRef, Work};
 use crate::roster::Common;
 
 pub(crate) struct Sequencer<D: Driver> {
@@ -66,29 +67,6 @@ struct Wait<D: Driver> {
     /// The stream of the same device that it is on, for which the driver can wait. Any other point
     /// is a *gate*: the command stays on the host until it has completed.
     peer: Option<Arc<Sequencer<D>>>,
-}
-
-/// A command for the driver, less its arguments. `K` refers to a kernel.
-#[derive(Clone, Copy)]
-pub(crate) enum Op<K> {
-    /// Takes the destination and the value.
-    Fill,
-    /// Takes the source and the destination.
-    Copy,
-    Launch(K, Grid),
-    Barrier,
-}
-
-impl<K> Op<K> {
-    #[inline]
-    fn map<'a, L>(&'a self, convert: impl FnOnce(&'a K) -> L) -> Op<L> {
-        match self {
-            Self::Fill => Op::Fill,
-            Self::Copy => Op::Copy,
-            Self::Launch(kernel, grid) => Op::Launch(convert(kernel), *grid),
-            Self::Barrier => Op::Barrier,
-        }
-    }
 }
 
 impl<D: Driver> Sequencer<D> {
@@ -194,12 +172,13 @@ impl<D: Driver> Sequencer<D> {
         &self,
         tick: Tick,
         waits: &[Wait<D>],
-        op: Op<&SharedKernel<D>>,
+        op: OpRef<'_, D>,
         args: &[driver::Arg<D::Slab>],
     ) -> Result<()> {
         use driver::Arg::{Array, Scalar};
         let command = match (op, args) {
             (Op::Launch(kernel, grid), _) => Command::Launch { kernel, grid, args },
+            (Op::Replay(sequence), bindings) => Command::Replay { sequence, bindings },
             (Op::Fill, &[Array(dst, _), Scalar(value)]) if dst.len > 0 => {
                 Command::Fill { dst, value }
             }

@@ -141,7 +141,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "a command locks its buffers in argument order",
         file: "engine/src/sequencer/issue.rs",
-        edits: &[("ptr::from_ref(it.buffer) < buffer", "!ptr::eq(it.buffer, buffer)")],
+        edits: &[("ptr::from_ref(it.buffer) < address", "!ptr::eq(it.buffer, address)")],
         package: "testkit",
         model: "two_threads_submit_crosswise_on_two_streams",
         symptom: "deadlock",
@@ -157,7 +157,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "held work does not declare what it waits for",
         file: "engine/src/sequencer/issue.rs",
-        edits: &[("if direct.is_none() && !waits.is_empty() {", "if false {")],
+        edits: &[("if !direct && !waits.is_empty() {", "if false {")],
         package: "testkit",
         model: "a_callback_that_waits_for_work_being_queued_behind_it_is_told",
         symptom: "deadlock",

@@ -1,0 +1,85 @@
+//! Cutting a schedule around its work on the host, and checking the rest against each device.
+
+use std::sync::Arc;
+
+use ebbtide_runtime_core::client::Kernel as AnyKernel;
+use ebbtide_runtime_core::driver::{Driver, SharedKernel};
+use ebbtide_runtime_core::executable::{Schedule, Stage};
+use ebbtide_runtime_core::replay::{Sequence, Step};
+use ebbtide_runtime_core::{MemoryId, Offloaded, Reach, Result, ensure};
+
+use super::{Loaded, Part, Replica};
+use crate::buffer::Buffer;
+use crate::runtime::Handle;
+use crate::stream::Kernel;
+
+type Named<T> = Vec<(String, T)>;
+
+fn with_own_kernel<D: Driver>(step: Step<Arc<dyn AnyKernel>>) -> Result<Step<SharedKernel<D>>> {
+    Ok(match step {
+        Step::Fill { dst, value } => Step::Fill { dst, value },
+        Step::Copy { src, dst } => Step::Copy { src, dst },
+        Step::Launch { kernel, grid, args } => {
+            Step::Launch { kernel: Kernel::<D>::of(&*kernel)?.loaded.clone(), grid, args }
+        }
+    })
+}
+
+impl<D: Driver> Replica<D> {
+    fn new(
+        runtime: &Handle<D>,
+        device: usize,
+        runs: &[Named<Step<SharedKernel<D>>>],
+        constants: &[u8],
+    ) -> Result<Self> {
+        let (driver, space) = (&runtime.driver, runtime.device(device)?.spaces[0].info);
+        let name = &runtime.info.name;
+        ensure!(space.reach == Reach::Full, Unsupported, "{name}:{device} cannot run graphs");
+        for (node, step) in runs.iter().flatten() {
+            if let Step::Launch { kernel, grid, args } = step {
+                (runtime.making_room(|| driver.prepare(device, kernel)))
+                    .and_then(|()| driver.check_launch(device, kernel, *grid, args))
+                    .map_err(|error| error.within(node))?;
+            }
+        }
+        let sequence = |run: &Named<Step<_>>| {
+            let sequence = Sequence::new(run.iter().map(|(_, step)| step.clone()).collect());
+            Arc::new(Offloaded::new(sequence, &runtime.workers))
+        };
+        let memory = MemoryId { device, kind: space.kind };
+        let (constants, _) = Buffer::from_bytes(runtime, memory, constants)?;
+        Ok(Self { sequences: runs.iter().map(sequence).collect(), constants })
+    }
+}
+
+impl<D: Driver> Loaded<D> {
+    pub(crate) fn new(runtime: &Handle<D>, schedule: Schedule, devices: &[usize]) -> Result<Self> {
+        let Schedule { inputs, outputs, scratch_bytes, constants, stages, slots } = schedule;
+        let (mut parts, mut runs) = (Vec::new(), Vec::new());
+        let mut stages = stages.into_iter().peekable();
+        while stages.peek().is_some() {
+            let (mut on_device, mut on_host) = (Vec::new(), Vec::new());
+            while let Some((name, Stage::Device(step))) =
+                stages.next_if(|it| matches!(it.1, Stage::Device(_)))
+            {
+                on_device.push((name, with_own_kernel::<D>(step)?));
+            }
+            while let Some((name, Stage::Host(step))) =
+                stages.next_if(|it| matches!(it.1, Stage::Host(_)))
+            {
+                on_host.push((name, step));
+            }
+            if !on_device.is_empty() {
+                parts.push(Part::Replay(runs.len()));
+                runs.push(on_device);
+            }
+            if !on_host.is_empty() {
+                parts.push(Part::Host(Arc::new(Offloaded::new(on_host, &runtime.workers))));
+            }
+        }
+        let replica = |&device: &usize| Replica::new(runtime, device, &runs, &constants);
+        let replicas = devices.iter().map(replica).collect::<Result<_>>()?;
+        let runtime = runtime.clone();
+        Ok(Self { inputs, outputs, scratch_bytes, slots, parts, replicas, runtime })
+    }
+}

@@ -1,0 +1,184 @@
+//! Graphs: loading a schedule as replays and jobs on the host, and executing those.
+
+mod host;
+mod load;
+
+use std::any::Any;
+use std::sync::Arc;
+
+use ebbtide_runtime_core::client::{self, Arg};
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::executable::{Executable, Input, Output, Outputs, Shard};
+use ebbtide_runtime_core::kernel::Access;
+use ebbtide_runtime_core::replay::SharedSequence;
+use ebbtide_runtime_core::{MemoryId, Reach, Result, ensure, error};
+use smallvec::SmallVec;
+
+use self::host::{Execution, HostRun};
+use crate::buffer::Buffer;
+use crate::runtime::Handle;
+use crate::sequencer::{Op, Work};
+use crate::stream::Stream;
+
+pub(crate) struct Loaded<D: Driver> {
+    inputs: Vec<Input>,
+    outputs: Vec<Output>,
+    scratch_bytes: u64,
+    slots: usize,
+    /// What runs, in order.
+    parts: Vec<Part>,
+    /// In the order of the devices that it was loaded for.
+    replicas: Vec<Replica<D>>,
+    runtime: Handle<D>,
+}
+
+enum Part {
+    /// The index of one of each replica's sequences.
+    Replay(usize),
+    Host(HostRun),
+}
+
+struct Replica<D: Driver> {
+    sequences: Vec<SharedSequence<D>>,
+    constants: Buffer<D>,
+}
+
+/// One shard's memory, before anything is issued.
+struct Prepared<'a, D: Driver> {
+    shard: &'a Shard<'a>,
+    stream: &'a Stream<D>,
+    replica: &'a Replica<D>,
+    donors: Vec<&'a Buffer<D>>,
+    /// The fresh outputs.
+    fresh: SmallVec<[Arc<Buffer<D>>; 4]>,
+    scratch: Buffer<D>,
+}
+
+impl<D: Driver> Prepared<'_, D> {
+    fn bindings(&self, inputs: &[Input]) -> SmallVec<[Arg<'_>; 16]> {
+        let mut bindings = SmallVec::new();
+        bindings.extend(self.shard.args.iter().zip(inputs).map(|(&span, input)| match input {
+            Input::Read => Arg::Array(span, Access::Read),
+            Input::Donated => Arg::Array(span, Access::ReadWrite),
+        }));
+        let new = self.fresh.iter().map(|it| &**it).chain([&self.scratch]);
+        bindings.extend(new.map(|buffer| Arg::Array(buffer.whole(), Access::Overwrite)));
+        bindings.push(Arg::Array(self.replica.constants.whole(), Access::Read));
+        bindings
+    }
+}
+
+impl<D: Driver> Loaded<D> {
+    fn prepare<'a>(&'a self, shard: &'a Shard<'a>) -> Result<Prepared<'a, D>> {
+        let stream: &Stream<D> = (shard.stream as &dyn Any)
+            .downcast_ref()
+            .ok_or_else(|| error!(InvalidArgument, "the stream belongs to another backend"))?;
+        let mut donors = Vec::new();
+        for (index, (span, input)) in shard.args.iter().zip(&self.inputs).enumerate() {
+            let buffer = Buffer::<D>::of(span)?;
+            ensure!(
+                buffer.reach == Reach::Full,
+                InvalidArgument,
+                "argument {index} is in {} memory, which this device's executables cannot use; use \
+                 `copy_to` first",
+                buffer.memory.kind
+            );
+            if *input == Input::Donated {
+                ensure!(
+                    span.len == buffer.len,
+                    InvalidArgument,
+                    "argument {index} is donated, but is only a slice of its buffer; donate a copy"
+                );
+                donors.push(buffer);
+            }
+        }
+        let replica = &self.replicas[shard.index];
+        let memory = replica.constants.memory;
+        let scratch = stream.new_buffer(memory, self.scratch_bytes)?;
+        let mut fresh = SmallVec::new();
+        for output in &self.outputs {
+            if let Output::Fresh(bytes) = *output {
+                fresh.push(Arc::new(stream.new_buffer(memory, bytes)?));
+            }
+        }
+        Ok(Prepared { shard, stream, replica, donors, fresh, scratch })
+    }
+
+    fn issue(&self, prepared: Prepared<'_, D>, bounded: bool) -> Result<Outputs> {
+        let Prepared { shard, stream, replica, donors, .. } = &prepared;
+        let bindings = prepared.bindings(&self.inputs);
+        let (future, heirs) = self.runtime.making_room(|| {
+            let mut execution = None;
+            let works = self.parts.iter().map(|part| match part {
+                Part::Replay(index) => Work::Device(Op::Replay(&replica.sequences[*index])),
+                Part::Host(run) => {
+                    let start = || Execution::new(shard.index, self.slots, spaces::<D>(&bindings));
+                    execution.get_or_insert_with(start).job(&self.runtime, run)
+                }
+            });
+            // The host follows only our own ticks, so the first stands for other code's work too.
+            let needs_barrier = self
+                .parts
+                .first()
+                .is_none_or(|first| matches!(first, Part::Host(_)) && stream.sequencer.is_shared());
+            let barrier = needs_barrier.then_some(Work::Device(Op::Barrier));
+            stream.sequencer.issue_series(
+                barrier.into_iter().chain(works),
+                &bindings,
+                donors,
+                bounded,
+            )
+        })?;
+        drop(bindings);
+
+        let mut by_input = Vec::new();
+        if !heirs.is_empty() {
+            let mut heirs = heirs.into_iter();
+            let heir =
+                |input: &Input| heirs.by_ref().take((*input == Input::Donated).into()).next();
+            by_input.extend(self.inputs.iter().map(heir));
+        }
+        let mut fresh = prepared.fresh.into_iter();
+        let buffers = self.outputs.iter().map(|output| {
+            let buffer = match *output {
+                Output::Fresh(_) => fresh.next(),
+                Output::Donated(input) => by_input[input].take().map(Arc::new),
+            };
+            let buffer = buffer.expect("each output has memory of its own");
+            (buffer.memory.kind, buffer as Arc<dyn client::Buffer>)
+        });
+        Ok(Outputs { buffers: buffers.collect(), future })
+    }
+}
+
+fn spaces<D: Driver>(bindings: &[Arg<'_>]) -> Vec<MemoryId> {
+    let space = |binding: &Arg<'_>| match binding {
+        Arg::Array(span, _) => Buffer::<D>::of(span).ok().map(|buffer| buffer.memory),
+        Arg::Scalar(_) => None,
+    };
+    bindings.iter().map(|it| space(it).expect("a binding is a buffer of this engine")).collect()
+}
+
+impl<D: Driver> Executable for Loaded<D> {
+    unsafe fn execute(&self, shards: &[Shard<'_>]) -> Result<Vec<Outputs>> {
+        if let [shard] = shards {
+            return Ok(vec![self.issue(self.prepare(shard)?, true)?]);
+        }
+        // Whatever can be refused or interrupted comes before any replica has taken its donations.
+        let all = shards.iter().map(|shard| self.prepare(shard)).collect::<Result<Vec<_>>>()?;
+        for it in &all {
+            let bindings = it.bindings(&self.inputs);
+            self.runtime.making_room(|| it.stream.sequencer.await_series(&bindings, &it.donors))?;
+        }
+        all.into_iter().map(|prepared| self.issue(prepared, false)).collect()
+    }
+
+    fn is_idle(&self) -> bool {
+        let mut sequences = self.replicas.iter().flat_map(|replica| &replica.sequences);
+        sequences.all(|sequence| Arc::strong_count(sequence) == 1)
+            && self
+                .parts
+                .iter()
+                .all(|it| !matches!(it, Part::Host(run) if Arc::strong_count(run) > 1))
+    }
+}

@@ -1,0 +1,97 @@
+//! Issuing several commands as one use of their buffers.
+//!
+//! Note [A series]: an execution is cut into commands around its callbacks, yet nothing may come
+//! between them. So they take consecutive ticks in one step. The first has all the waits, each passes
+//! its failure to the next, and the buffers' hazards name the last. Donated buffers change hands in
+//! the same step, so every other use of one is either before the series or refused.
+
+use std::sync::Arc;
+
+use ebbtide_runtime_core::client::Arg;
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::{Future, Result};
+
+use super::held::{Held, Step};
+use super::issue::{Locked, Resolved, Uses, Waits, gather_uses, position, record, resolve};
+use super::{Op, Sequencer, Work};
+use crate::buffer::Buffer;
+
+fn check_donors<D: Driver>(
+    donors: &[&Buffer<D>],
+    uses: &Uses<'_, D>,
+    buffers: &Locked<'_, D>,
+) -> Result<()> {
+    donors.iter().try_for_each(|&donor| buffers[position(uses, donor)].check_donation())
+}
+
+impl<D: Driver> Sequencer<D> {
+    /// Issues a barrier, even if the stream is full. The caller then waits for it, in its own way.
+    pub(crate) fn fence(self: &Arc<Self>) -> Result<Future> {
+        self.issue_series([Work::Device(Op::Barrier)], &[], &[], false).map(|(future, _)| future)
+    }
+
+    /// Waits until the stream has room for a series, and fails if that would be refused now.
+    pub(crate) fn await_series(&self, args: &[Arg<'_>], donors: &[&Buffer<D>]) -> Result<()> {
+        let (mut uses, mut buffers) = (Uses::new(), Locked::new());
+        gather_uses(args, &mut uses)?;
+        let _state = self.admit(true, &uses, &mut buffers)?;
+        self.prepare(&Op::Barrier, &uses, &[])?;
+        let checked = check_donors(donors, &uses, &buffers);
+        buffers.clear();
+        checked
+    }
+
+    /// Issues `works`, at least one, which all get `args`. It deletes `donors`, which are among those,
+    /// and returns a new buffer over the memory of each. An error means that nothing has changed. See
+    /// Note [A series].
+    pub(crate) fn issue_series<'a>(
+        self: &Arc<Self>,
+        works: impl IntoIterator<Item = Work<'a, D>>,
+        args: &[Arg<'_>],
+        donors: &[&Buffer<D>],
+        bounded: bool,
+    ) -> Result<(Future, Vec<Buffer<D>>)> {
+        let mut works = works.into_iter();
+        let (first, rest): (_, Vec<_>) = (works.next().expect("there is one"), works.collect());
+        let (mut uses, mut buffers) = (Uses::new(), Locked::new());
+        gather_uses(args, &mut uses)?;
+        let (mut state, charge) = self.admit(bounded, &uses, &mut buffers)?;
+        check_donors(donors, &uses, &buffers)?;
+        self.prepare(&Op::Barrier, &uses, &[])?;
+        let mut resolved = Resolved::<D>::new();
+        resolve(args, &uses, &buffers, &mut resolved);
+
+        // Nothing fails from here on.
+        let mut waits = Waits::new();
+        let (mut outcome, direct) =
+            self.open(&mut state, &first, (&uses, &mut buffers), &[], &mut waits);
+        let start = outcome.tick();
+        for tick in (start + 1..).take(rest.len()) {
+            let previous = std::mem::replace(&mut outcome, state.failures.ledger.open(tick));
+            match previous.failure() {
+                Some(failure) => self.doom_locked(&mut state.failures, tick, failure),
+                None => state.failures.link(tick, &previous),
+            }
+        }
+        record(&outcome, &uses, &mut buffers, &waits);
+        self.announce(&mut state, outcome.tick(), charge);
+        let heirs =
+            donors.iter().map(|&donor| donor.bequeath(&mut buffers[position(&uses, donor)]));
+        let heirs = heirs.collect();
+        buffers.clear();
+
+        let was_clear = state.held.is_empty();
+        state.held.extend(self.start(start, (first, direct), &mut waits, &resolved));
+        let mut shared = None::<Arc<[_]>>;
+        for (tick, work) in (start + 1..).zip(rest) {
+            let step =
+                Step::new(work, || shared.get_or_insert_with(|| resolved[..].into()).clone());
+            state.held.push_back(Held { tick, waits: Vec::new(), step });
+        }
+        if was_clear && !state.held.is_empty() {
+            drop(state);
+            self.pump();
+        }
+        Ok((outcome.into(), heirs))
+    }
+}
