@@ -4,6 +4,7 @@ use std::num::NonZero;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
+use ebbtide_runtime_core::compiler::Compiler;
 use ebbtide_runtime_core::driver::{Arg, Driver, Exporter, Importer, Progress, Region};
 use ebbtide_runtime_core::kernel::{Code, Grid, Signature, Source};
 use ebbtide_runtime_core::{
@@ -92,19 +93,25 @@ unsafe impl Driver for CpuDriver {
     }
 
     unsafe fn load(&self, source: Source) -> Result<(HostKernel, Signature)> {
-        let foreign = error!(
-            Unsupported,
-            "the cpu backend runs Rust closures, C functions and C source, not {}", source.code
-        );
+        let foreign = c::foreign(&source.code);
         let kernel: HostKernel = match source.code {
-            // SAFETY: the caller's promise.
-            Code::C(code) => unsafe { c::build(&code, source.entry.as_deref(), &source.flags) }?,
             Code::Native(_, kernel) => *kernel.downcast().map_err(|_| foreign)?,
-            _ => return Err(foreign),
+            // SAFETY: the caller's promise.
+            Code::Binary(binary) => unsafe { c::load(&binary) }?,
+            // SAFETY: likewise.
+            _ => unsafe { c::load(&c::CCompiler::native().compile(&source)?.0) }?,
         };
         let kernel = source.around.into_iter().fold(kernel, HostKernel::wrapped);
         let signature = kernel.signature.clone();
         Ok((kernel, signature))
+    }
+
+    fn compiler(&self) -> Option<Arc<dyn Compiler>> {
+        Some(Arc::new(c::CCompiler::native()))
+    }
+
+    fn check_target(&self, _device: usize, target: &str) -> Result<()> {
+        c::check_target(target)
     }
 
     #[inline]

@@ -8,6 +8,7 @@ mod kernel;
 mod queue;
 mod spread;
 
+pub use c::compiler_for;
 pub use closure::KernelFn;
 pub use driver::{CpuDriver, CpuOptions};
 pub use ebbtide_runtime_core::HostSlab;

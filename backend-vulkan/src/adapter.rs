@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use ash::ext;
 use ash::vk::{self, MemoryPropertyFlags as Memory, PhysicalDeviceType as Type, QueueFlags};
 use ebbtide_runtime_core::{DeviceInfo, MemoryInfo, MemoryKind, Result};
-use naga::valid::{Capabilities, SubgroupOperationSet};
+use naga::valid::SubgroupOperationSet;
 
 use crate::instance::{Instance, no_device};
 use crate::{VulkanOptions, failed};
@@ -226,29 +226,6 @@ impl Adapter {
             Some(memory)
         };
         DeviceInfo::new(&self.name, MemoryKind::ALL.iter().filter_map(describe).collect())
-    }
-
-    /// What a shader may use here.
-    pub(crate) fn capabilities(&self) -> Capabilities {
-        let Features { float64, int64, int64_atomics, float16, .. } = self.features;
-        let optional = [
-            (float64, Capabilities::FLOAT64),
-            (int64, Capabilities::SHADER_INT64),
-            (
-                int64_atomics,
-                Capabilities::SHADER_INT64_ATOMIC_MIN_MAX
-                    | Capabilities::SHADER_INT64_ATOMIC_ALL_OPS,
-            ),
-            (float16, Capabilities::SHADER_FLOAT16),
-            (
-                !self.subgroup_operations.is_empty(),
-                Capabilities::SUBGROUP | Capabilities::SUBGROUP_BARRIER,
-            ),
-        ];
-        optional
-            .into_iter()
-            .filter(|(has, _)| *has)
-            .fold(Capabilities::IMMEDIATES, |all, (_, more)| all | more)
     }
 }
 

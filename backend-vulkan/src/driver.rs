@@ -4,14 +4,16 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use ash::vk::{self, Handle as _};
+use ebbtide_runtime_core::compiler::Compiler;
 use ebbtide_runtime_core::driver::{Arg, Driver, Exporter, Progress, Region};
-use ebbtide_runtime_core::kernel::{Grid, Signature, Source};
+use ebbtide_runtime_core::kernel::{Code, Grid, Signature, Source};
 use ebbtide_runtime_core::{MemoryId, PlatformInfo, Result, ensure};
 
 use crate::adapter::Adapter;
 use crate::device::Device;
 use crate::instance::{Instance, Listener};
-use crate::{Probe, VulkanKernel, VulkanQueue, VulkanSlab, shader};
+use crate::shader::{Naga, Shader};
+use crate::{Probe, VulkanKernel, VulkanQueue, VulkanSlab, compiler_for};
 
 /// The options of a [`VulkanDriver`].
 #[derive(Clone)]
@@ -107,15 +109,29 @@ unsafe impl Driver for VulkanDriver {
     }
 
     unsafe fn load(&self, source: Source) -> Result<(VulkanKernel, Signature)> {
-        let kernel = VulkanKernel::new(shader::compile(source, self.adapters.clone())?);
+        let shader = match &source.code {
+            Code::Binary(binary) => Shader::from_binary(binary)?,
+            // SAFETY: the caller's promise.
+            _ => Shader::from_binary(&unsafe { Naga.compile(&source) }?.0)?,
+        };
+        let kernel = VulkanKernel::new(shader, &self.adapters)?;
         // Making a pipeline is slow, and can be interrupted only here.
         for (id, device) in self.devices.iter().enumerate() {
-            if let (Some(device), Ok(())) = (device.get(), &kernel.shader.fitness[id]) {
+            if let (Some(device), Ok(())) = (device.get(), &kernel.fitness[id]) {
                 kernel.pipeline(id, device)?;
             }
         }
-        let signature = Signature::new(&kernel.shader.entry, kernel.shader.layout.params.clone());
+        let signature = kernel.shader.signature();
         Ok((kernel, signature))
+    }
+
+    fn compiler(&self) -> Option<Arc<dyn Compiler>> {
+        Some(Arc::new(Naga))
+    }
+
+    /// Every device has the only target. Loading a binary checks what more it needs.
+    fn check_target(&self, _device: usize, target: &str) -> Result<()> {
+        compiler_for(target).map(drop)
     }
 
     #[inline]

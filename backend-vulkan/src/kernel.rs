@@ -18,6 +18,8 @@ use crate::shader::{Binding, Shader};
 /// A kernel of the [`VulkanDriver`](crate::VulkanDriver).
 pub struct VulkanKernel {
     pub(crate) shader: Shader,
+    /// For each device, why the shader cannot run there, if it cannot.
+    pub(crate) fitness: Vec<Result<()>>,
     pipelines: Vec<OnceLock<Pipeline>>,
 }
 
@@ -119,8 +121,11 @@ pub(crate) fn needs_stand_in<S>(
 }
 
 impl VulkanKernel {
-    pub(crate) fn new(shader: Shader) -> Self {
-        Self { pipelines: shader.fitness.iter().map(|_| OnceLock::new()).collect(), shader }
+    /// Fails unless the shader can run on some device.
+    pub(crate) fn new(shader: Shader, adapters: &[Adapter]) -> Result<Self> {
+        let fitness: Vec<_> = adapters.iter().map(|adapter| shader.check_fit(adapter)).collect();
+        fitness.iter().find(|it| it.is_ok()).unwrap_or(&fitness[0]).clone()?;
+        Ok(Self { pipelines: adapters.iter().map(|_| OnceLock::new()).collect(), shader, fitness })
     }
 
     /// Its pipeline on the device with this id, made on first use.
@@ -129,7 +134,7 @@ impl VulkanKernel {
         if let Some(pipeline) = self.pipelines[id].get() {
             return Ok(pipeline);
         }
-        self.shader.fitness[id].clone()?;
+        self.fitness[id].clone()?;
         let pipeline = Pipeline::new(device, &self.shader)?;
         Ok(self.pipelines[id].get_or_init(|| pipeline))
     }

@@ -20,6 +20,7 @@ pub use memory::VulkanSlab;
 #[doc(hidden)]
 pub use probe::Probe;
 pub use queue::VulkanQueue;
+pub use shader::compiler_for;
 
 /// Turns the result of the Vulkan command `call` into an error of the right kind.
 fn failed(call: &'static str) -> impl Fn(vk::Result) -> Error {

@@ -1,5 +1,6 @@
 /* Appended to every C kernel. A parameter's code has its element's size in bits 0-7, the element's
- * family in bits 8-11, and from bit 12 on: 0 for a value, 1 for a pointer, 2 for one to const. */
+ * family in bits 8-11, and from bit 12 on: 0 for a value, 1 for a pointer, 2 for one to const.
+ * In `ebbtide_params` the codes follow a marker, so that they can be read without loading it. */
 
 #define EBBTIDE_VALUE(T) (*(T *)0)
 #define EBBTIDE_IS_POINTER(T) (__builtin_classify_type(EBBTIDE_VALUE(T)) == 5)

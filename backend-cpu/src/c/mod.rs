@@ -3,69 +3,108 @@
 //! We read only the entry's name and the extent of its parameters from the text. The compiler
 //! itself reports their types, in a table that `entry.h` makes, so typedefs and macros just work.
 
+mod binary;
 mod scan;
+mod target;
+mod tool;
 
 use std::fmt::Write as _;
-use std::fs::{self, File};
-use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::Duration;
-use std::{env, slice};
+use std::sync::Arc;
 
-use ebbtide_runtime_core::kernel::{Access, Param, Signature};
-use ebbtide_runtime_core::{DType, Result, check_interrupt, ensure, error, sync};
-use libloading::Library;
+use ebbtide_runtime_core::compiler::Compiler;
+use ebbtide_runtime_core::kernel::{Access, Code, Param, Signature, Source};
+use ebbtide_runtime_core::{DType, Error, ErrorKind, Result, ensure, error};
+use tempfile::TempDir;
 
+pub(crate) use self::binary::load;
 use self::scan::Function;
-use crate::{CFunction, HostKernel};
+use self::target::Target;
+pub(crate) use self::target::check as check_target;
+use self::tool::Job;
 
 const MAX_SOURCE: usize = 16 << 20;
-/// The most of the compiler's output that an error quotes.
-const MAX_LOG: usize = 16 << 10;
+/// What comes before the table of parameters, to find it in a library's bytes.
+const MARKER: [i32; 4] = [0x7462_6265, 0x3a65_6469, 0x6172_6170, 0x1d2e_736d];
 
-/// # Safety
-/// Loading the library runs its constructors.
-pub(crate) unsafe fn build(
-    code: &str,
-    entry: Option<&str>,
-    flags: &[String],
-) -> Result<HostKernel> {
-    let size = code.len();
-    ensure!(
-        size <= MAX_SOURCE,
-        LimitExceeded,
-        "C source of {size} bytes; the limit is {MAX_SOURCE}"
-    );
-    let code = code.trim_start_matches('\u{feff}');
-    let no_folder = |cause| error!(Unavailable, "no temporary folder to compile in: {cause}");
-    let folder = tempfile::Builder::new().prefix("ebbtide-").tempdir().map_err(no_folder)?;
-    let function = match scan::find_entry(code, entry) {
-        Ok(function) => function,
-        // If the text is not valid C at all, the compiler explains that better.
-        Err(error) => return compile(code, "", flags, folder.path()).and(Err(error)),
-    };
-    let path = compile(code, &glue(&function), flags, folder.path())?;
-
-    let unloadable = |cause: libloading::Error| {
-        let detail = std::error::Error::source(&cause).map(|it| format!(": {it}"));
-        error!(Compile, "the kernel could not be loaded: {cause}{}", detail.unwrap_or_default())
-    };
-    // SAFETY: the caller vouches for the code. `glue` defines both symbols with these types, and a
-    // code for each parameter.
-    let (library, entry, codes) = unsafe {
-        let library = Library::new(&path).map_err(unloadable)?;
-        let entry = *library.get::<CFunction>("ebbtide_entry").map_err(unloadable)?;
-        let codes = *library.get::<*const i32>("ebbtide_params").map_err(unloadable)?;
-        let codes = slice::from_raw_parts(codes, function.params.len()).to_vec();
-        (library, entry, codes)
-    };
-    Ok(HostKernel::c_function_in(library, signature(&function.name, &codes)?, entry))
+/// The compiler of C source for `target`, which needs no device.
+///
+/// The targets are `x86-64` and `x86-64-v2` to `x86-64-v4`, or `armv8-a`, as this machine's
+/// architecture has them, and the name of this very processor, which the driver's own compiler has.
+pub fn compiler_for(target: &str) -> Result<Arc<dyn Compiler>> {
+    Ok(Arc::new(CCompiler(Target::named(target)?)))
 }
 
-/// C code that describes `function`'s parameters, and calls it as a [`CFunction`].
+pub(crate) struct CCompiler(Target);
+
+impl CCompiler {
+    pub(crate) fn native() -> Self {
+        Self(Target::native())
+    }
+
+    /// The job for `source`, and its entry. If that is not found, the job has no glue.
+    fn job<'a>(&'a self, source: &'a Source) -> Result<(Job<'a>, Result<Function<'a>>)> {
+        let Code::C(code) = &source.code else { return Err(foreign(&source.code)) };
+        let size = code.len();
+        ensure!(
+            size <= MAX_SOURCE,
+            LimitExceeded,
+            "C source of {size} bytes; the limit is {MAX_SOURCE}"
+        );
+        let code = code.trim_start_matches('\u{feff}');
+        let function = scan::find_entry(code, source.entry.as_deref());
+        let glue = function.as_ref().map(glue).unwrap_or_default();
+        Ok((Job::new(code, &glue, &self.0, &source.flags)?, function))
+    }
+}
+
+impl Compiler for CCompiler {
+    fn target(&self) -> &str {
+        &self.0.name
+    }
+
+    unsafe fn dependencies(&self, source: &Source) -> Result<Option<Vec<u8>>> {
+        match self.job(source)?.0.dependencies() {
+            // Compiling it will explain, if it fails too.
+            Err(error) if error.kind() == ErrorKind::Compile => Ok(None),
+            other => other,
+        }
+    }
+
+    unsafe fn compile(&self, source: &Source) -> Result<(Vec<u8>, Signature)> {
+        let (job, function) = self.job(source)?;
+        // If the text is not valid C at all, the compiler explains that better than we do.
+        let (library, function) = (job.link()?, function?);
+        let signature = signature(&function.name, &table(&library, function.params.len())?)?;
+        let target = if job.asks_for_native() { &Target::native() } else { &self.0 };
+        Ok((binary::write(&target.name, &signature, &library), signature))
+    }
+}
+
+/// The error for code that this backend does not take.
+pub(crate) fn foreign(code: &Code) -> Error {
+    error!(Unsupported, "the cpu backend runs Rust closures, C functions and C source, not {code}")
+}
+
+fn temporary_folder() -> Result<TempDir> {
+    let folder = tempfile::Builder::new().prefix("ebbtide-").tempdir();
+    folder.map_err(|cause| error!(Unavailable, "no temporary folder for a C kernel: {cause}"))
+}
+
+/// The `count` codes that follow the marker.
+fn table(library: &[u8], count: usize) -> Result<Vec<i32>> {
+    let marker = MARKER.map(i32::to_ne_bytes);
+    let marker = marker.as_flattened();
+    let mut places = library.windows(marker.len() + 4 * count);
+    let codes = places.find_map(|place| place.strip_prefix(marker)).ok_or_else(|| {
+        error!(Compile, "the C compiler's output has no table of parameters; check the flags")
+    })?;
+    Ok(codes.as_chunks().0.iter().map(|code| i32::from_ne_bytes(*code)).collect())
+}
+
+/// C code that describes `function`'s parameters, and calls it as a [`CFunction`](crate::CFunction).
 fn glue(Function { name, params }: &Function) -> String {
     let mut text = format!("#line 1 \"<ebbtide>\"\n{}\n", include_str!("entry.h"));
-    let (mut codes, mut args) = (String::new(), String::new());
+    let (mut codes, mut args) = (MARKER.map(|word| format!("{word}, ")).concat(), String::new());
     for (index, param) in params.iter().enumerate() {
         let alias = format!("ebbtide_t{index}");
         let _ = writeln!(text, "typedef {};", param.declare(&alias));
@@ -105,56 +144,4 @@ fn signature(name: &str, codes: &[i32]) -> Result<Signature> {
     };
     ensure!(params.drain(..2).all(is_index), Compile, "`{name}` {}", scan::MUST_BEGIN);
     Ok(Signature::new(name, params))
-}
-
-fn compile(code: &str, glue: &str, flags: &[String], folder: &Path) -> Result<PathBuf> {
-    let [input, output, log] = ["entry.c", "kernel.so", "log"].map(|name| folder.join(name));
-    let compiler = env::var("CC").ok().filter(|it| !it.trim().is_empty());
-    let compiler = compiler.unwrap_or_else(|| "cc".to_owned());
-    let start = || {
-        // In a file of its own, a comment that the code leaves open cannot run on into the glue.
-        fs::write(folder.join("kernel.c"), format!("#line 1 \"kernel.c\"\n{code}\n"))?;
-        fs::write(&input, format!("#include \"kernel.c\"\n{glue}"))?;
-        let mut words = compiler.split_whitespace();
-        let mut command = Command::new(words.next().unwrap_or_default());
-        let native = if cfg!(target_arch = "x86_64") { "-march=native" } else { "-mcpu=native" };
-        command.args(words).args(["-O3", native, "-fPIC", "-shared", "-fvisibility=hidden"]);
-        if cfg!(target_os = "linux") {
-            // A function that is missing is then an error now, not an abort at the first launch.
-            command.arg("-Wl,-z,defs");
-        }
-        command.arg("-o").arg(&output).arg(&input).args(flags).arg("-lm");
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(File::create(&log)?).spawn()
-    };
-    let child = start().map_err(|cause| {
-        error!(
-            Unavailable,
-            "could not run the C compiler `{compiler}`: {cause}; install one or set CC"
-        )
-    })?;
-    let status = wait(child)?;
-    if !status.success() {
-        let log = fs::read(&log).unwrap_or_default();
-        let log = String::from_utf8_lossy(&log[..log.len().min(MAX_LOG)]);
-        return Err(error!(Compile, "the C compiler failed ({status}):\n{}", log.trim_end()));
-    }
-    Ok(output)
-}
-
-/// Waits for the compiler, and kills it if the wait is interrupted.
-fn wait(mut child: Child) -> Result<ExitStatus> {
-    let lost = |cause| error!(Unavailable, "could not wait for the C compiler: {cause}");
-    loop {
-        match check_interrupt() {
-            Ok(None) => return child.wait().map_err(lost),
-            Ok(Some(period)) => match child.try_wait().map_err(lost)? {
-                Some(status) => return Ok(status),
-                None => sync::sleep(period.min(Duration::from_millis(2))),
-            },
-            Err(interrupted) => {
-                let _ = child.kill().and_then(|()| child.wait());
-                return Err(interrupted);
-            }
-        }
-    }
 }

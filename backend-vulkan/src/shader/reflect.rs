@@ -35,9 +35,7 @@ pub(crate) struct Layout {
     pub(crate) bindings: Vec<(u32, Binding)>,
     pub(crate) push_constants: Option<Block>,
     pub(crate) workgroup: [u32; 3],
-    /// An index out of bounds is clamped, not skipped: naga can do nothing else for atomics.
-    pub(super) clamps: bool,
-    shared_bytes: u64,
+    pub(super) shared_bytes: u64,
 }
 
 fn dtype(scalar: naga::Scalar) -> Option<DType> {
@@ -100,11 +98,14 @@ fn fixed_size(module: &Module, ty: Handle<Type>, clamp: bool) -> u32 {
 impl Layout {
     /// Reads the bindings of an entry point: all the module's, or with several entry points those
     /// that it uses. With `renumber`, for a module that naga will write, it moves them all to set 0.
+    ///
+    /// It also says whether an index out of bounds must be clamped, not skipped: naga can do nothing
+    /// else for atomics.
     pub(super) fn reflect(
         module: &mut Module,
         entry: &FunctionInfo,
         renumber: bool,
-    ) -> Result<Self> {
+    ) -> Result<(Self, bool)> {
         let (only_entry, elements) = (module.entry_points.len() == 1, element_types(module));
         let globals = module
             .global_variables
@@ -116,7 +117,7 @@ impl Layout {
 
         let atomic = atomic_types(module);
         let clamps = renumber && globals.iter().any(|(_, global)| atomic[global.ty.index()]);
-        let mut layout = Self { clamps, ..Self::default() };
+        let mut layout = Self::default();
         for (handle, global) in globals {
             let name = global.name.as_deref().unwrap_or("(unnamed)");
             let is_many = matches!(module.types[global.ty].inner, TypeInner::BindingArray { .. });
@@ -128,7 +129,7 @@ impl Layout {
                     layout.params.push(Param::array(elements[global.ty.index()], access));
                     Binding::Storage {
                         argument: layout.params.len() - 1,
-                        min_size: fixed_size(module, global.ty, layout.clamps),
+                        min_size: fixed_size(module, global.ty, clamps),
                     }
                 }
                 AddressSpace::Uniform => Binding::Uniform(layout.block(module, global.ty, name)?),
@@ -153,7 +154,7 @@ impl Layout {
             ensure!(is_free, Unsupported, "`{name}` needs a binding of its own in set 0");
             layout.bindings.push((place.binding, binding));
         }
-        Ok(layout)
+        Ok((layout, clamps))
     }
 
     /// Adds a scalar parameter for each component of `ty`, in order.

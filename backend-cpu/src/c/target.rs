@@ -1,0 +1,171 @@
+//! The processors that a compiled kernel can be for.
+
+use std::env::consts::{ARCH, OS};
+
+use ebbtide_runtime_core::{Result, ensure, error};
+use sha2::{Digest, Sha256};
+
+/// A target of this machine's architecture.
+pub(super) struct Target {
+    pub(super) name: String,
+    /// What tells the compiler of it.
+    pub(super) flag: Option<&'static str>,
+}
+
+/// A target that many processors run, with the features that it adds to the one before it, and
+/// whether this processor has each.
+struct Level {
+    name: &'static str,
+    flag: &'static str,
+    features: Vec<(&'static str, bool)>,
+}
+
+#[cfg(target_arch = "x86_64")]
+mod arch {
+    use std::arch::x86_64::__cpuid_count;
+
+    use super::Level;
+
+    pub(super) const NATIVE: Option<&str> = Some("-march=native");
+
+    pub(super) fn levels() -> Vec<Level> {
+        macro_rules! level {
+            ($name:literal: $($feature:tt)*) => {
+                Level {
+                    name: $name,
+                    flag: concat!("-march=", $name),
+                    features: vec![$(($feature, is_x86_feature_detected!($feature))),*],
+                }
+            };
+        }
+        vec![
+            level!("x86-64":),
+            level!("x86-64-v2": "cmpxchg16b" "popcnt" "sse3" "ssse3" "sse4.1" "sse4.2"),
+            level!("x86-64-v3": "avx" "avx2" "bmi1" "bmi2" "f16c" "fma" "lzcnt" "movbe" "xsave"),
+            level!("x86-64-v4": "avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl"),
+        ]
+    }
+
+    /// CPUID's bits for instructions, less those that a hypervisor or new microcode changes.
+    pub(super) fn features() -> Vec<u32> {
+        let leaf = |leaf: u32, part| {
+            let exists = leaf <= __cpuid_count(leaf & 1 << 31, 0).eax;
+            let it = __cpuid_count(leaf, part);
+            if exists { [it.eax, it.ebx, it.ecx, it.edx] } else { [0; 4] }
+        };
+        let (basic, more, newer, amd) = (leaf(1, 0), leaf(7, 0), leaf(7, 1), leaf(0x8000_0001, 0));
+        // The operating system must have turned the wide registers on, too.
+        let wide = [is_x86_feature_detected!("avx"), is_x86_feature_detected!("avx512f")];
+        let words = [
+            basic[2] & 0x76d8_3203,
+            more[1],
+            more[2],
+            more[3] & 0x03c1_412c,
+            newer[0],
+            newer[3],
+            amd[2] & 0x2021_8961,
+        ];
+        words.into_iter().chain(wide.map(u32::from)).collect()
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod arch {
+    use super::Level;
+
+    pub(super) const NATIVE: Option<&str> = Some("-mcpu=native");
+
+    pub(super) fn levels() -> Vec<Level> {
+        vec![Level { name: "armv8-a", flag: "-march=armv8-a", features: Vec::new() }]
+    }
+
+    pub(super) fn features() -> Vec<u32> {
+        macro_rules! detect {
+            ($($feature:tt)*) => {
+                vec![$(std::arch::is_aarch64_feature_detected!($feature).into()),*]
+            };
+        }
+        detect!("aes" "bf16" "crc" "dotprod" "f32mm" "f64mm" "fcma" "fhm" "flagm" "fp16" "frintts"
+            "i8mm" "jsconv" "lse" "lse2" "paca" "rand" "rcpc" "rcpc2" "rdm" "sha2" "sha3" "sm4"
+            "sve" "sve2" "sve2-aes" "sve2-bitperm" "sve2-sha3" "sve2-sm4")
+    }
+}
+
+/// Where we cannot tell processors apart, kernels are built for the compiler's default one.
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod arch {
+    pub(super) const NATIVE: Option<&str> = None;
+
+    pub(super) fn levels() -> Vec<super::Level> {
+        Vec::new()
+    }
+
+    pub(super) fn features() -> Vec<u32> {
+        Vec::new()
+    }
+}
+
+impl Target {
+    /// This very processor.
+    pub(super) fn native() -> Self {
+        // CPUID is slow in a virtual machine. Threads that race here get the same answer.
+        static NAME: std::sync::OnceLock<String> = std::sync::OnceLock::new();
+        let name = NAME.get().cloned().unwrap_or_else(|| {
+            let words = arch::features().into_iter().map(u32::to_le_bytes);
+            let hash = words.fold(Sha256::new(), Sha256::chain_update).finalize();
+            let name = format!("{ARCH}-{OS}-{:016x}", u64::from_be_bytes(hash.as_chunks().0[0]));
+            let _ = NAME.set(name.clone());
+            name
+        });
+        Self { name, flag: arch::NATIVE }
+    }
+
+    pub(super) fn named(name: &str) -> Result<Self> {
+        let portable = arch::levels().into_iter();
+        let portable = portable.map(|it| Self { name: it.name.to_owned(), flag: Some(it.flag) });
+        let mut known: Vec<_> = portable.chain([Self::native()]).collect();
+        match known.iter().position(|it| it.name == name) {
+            Some(index) => Ok(known.swap_remove(index)),
+            None => {
+                let known: Vec<_> = known.iter().map(|it| &it.name).collect();
+                Err(error!(
+                    Unsupported,
+                    "the cpu backend has no target {name:?} on this machine; compile for one of {known:?}"
+                ))
+            }
+        }
+    }
+}
+
+/// Refuses a target whose binaries this processor cannot run.
+pub(crate) fn check(name: &str) -> Result<()> {
+    Target::named(name)?;
+    check_level(name, &arch::levels())
+}
+
+fn check_level(name: &str, levels: &[Level]) -> Result<()> {
+    let count = levels.iter().position(|it| it.name == name).map_or(0, |index| index + 1);
+    let features = levels[..count].iter().flat_map(|level| &level.features);
+    let missing: Vec<_> = features.filter(|(_, has)| !has).map(|(feature, _)| feature).collect();
+    ensure!(
+        missing.is_empty(),
+        Unsupported,
+        "{name} needs {missing:?}, which this processor lacks; compile for a lower target"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_level_needs_its_own_features_and_those_below_it() {
+        let level = |name, feature, has| Level { name, flag: "", features: vec![(feature, has)] };
+        let levels = [level("v1", "a", true), level("v2", "b", false), level("v3", "c", true)];
+        assert!(check_level("v1", &levels).is_ok());
+        for name in ["v2", "v3"] {
+            assert!(check_level(name, &levels).unwrap_err().to_string().contains(r#"["b"]"#));
+        }
+    }
+}

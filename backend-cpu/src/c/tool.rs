@@ -1,0 +1,194 @@
+//! Runs the system's C compiler.
+
+use std::env;
+use std::fs::{self, File};
+use std::io::{self, Read as _};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
+
+use ebbtide_runtime_core::{Error, Result, check_interrupt, error, sync};
+use sha2::{Digest, Sha256};
+use tempfile::TempDir;
+
+use super::target::Target;
+use super::temporary_folder;
+
+/// The most of the compiler's output that an error quotes.
+const MAX_LOG: usize = 16 << 10;
+
+const OPTIONS: [&str; 3] = ["-O3", "-fPIC", "-fvisibility=hidden"];
+
+/// One kernel's source, in a folder of its own, and how to compile it.
+pub(super) struct Job<'a> {
+    /// The program and its first arguments.
+    compiler: String,
+    target: &'a Target,
+    flags: &'a [String],
+    folder: TempDir,
+}
+
+fn no_files(cause: io::Error) -> Error {
+    error!(Unavailable, "could not use the temporary folder to compile in: {cause}")
+}
+
+impl<'a> Job<'a> {
+    pub(super) fn new(
+        code: &str,
+        glue: &str,
+        target: &'a Target,
+        flags: &'a [String],
+    ) -> Result<Self> {
+        let compiler = env::var("CC").ok().filter(|it| !it.trim().is_empty());
+        let compiler = compiler.unwrap_or_else(|| "cc".to_owned());
+        let job = Self { compiler, target, flags, folder: temporary_folder()? };
+        // In a file of its own, a comment that the code leaves open cannot run on into the glue.
+        fs::write(job.path("kernel.c"), format!("#line 1 \"kernel.c\"\n{code}\n"))
+            .and_then(|()| fs::write(job.path("entry.c"), format!("#include \"kernel.c\"\n{glue}")))
+            .map_err(no_files)?;
+        Ok(job)
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// The flags that the user gave, with the kernel or in `CC`.
+    fn user_flags(&self) -> impl Iterator<Item = &str> {
+        let words = self.compiler.split_whitespace().skip_while(|it| !it.starts_with(['-', '@']));
+        words.chain(self.flags.iter().map(String::as_str))
+    }
+
+    /// Whether the user's flags tie the library to this processor, whatever the target.
+    pub(super) fn asks_for_native(&self) -> bool {
+        self.user_flags().any(|flag| flag.ends_with("=native") || flag.contains("=native+"))
+    }
+
+    /// Runs the compiler, with its standard output in the file `stdout`.
+    fn run(&self, add: impl FnOnce(&mut Command) -> &mut Command) -> Result<()> {
+        let mut words = self.compiler.split_whitespace();
+        let mut command = Command::new(words.next().unwrap_or_default());
+        let [stdout, log] = ["stdout", "log"].map(|it| File::create(self.path(it)));
+        add(command.args(words)).stdin(Stdio::null());
+        command.stdout(stdout.map_err(no_files)?).stderr(log.map_err(no_files)?);
+        let child = command.spawn().map_err(|cause| {
+            error!(
+                Unavailable,
+                "could not run the C compiler `{}`: {cause}; install one or set CC", self.compiler
+            )
+        })?;
+        let status = wait(child)?;
+        if !status.success() {
+            let log = fs::read(self.path("log")).unwrap_or_default();
+            let log = String::from_utf8_lossy(&log[..log.len().min(MAX_LOG)]);
+            return Err(error!(Compile, "the C compiler failed ({status}):\n{}", log.trim_end()));
+        }
+        Ok(())
+    }
+
+    /// The bytes of the shared library.
+    pub(super) fn link(&self) -> Result<Vec<u8>> {
+        let output = self.path("kernel.so");
+        // A function that is missing is then an error now, not an abort at the first launch.
+        let strict = cfg!(target_os = "linux").then_some("-Wl,-z,defs");
+        self.run(|command| {
+            command.args(OPTIONS).args(self.target.flag).arg("-shared").args(strict);
+            command.arg("-o").arg(&output).arg(self.path("entry.c")).args(self.flags).arg("-lm")
+        })?;
+        fs::read(output).map_err(|cause| error!(Compile, "the C compiler made no library: {cause}"))
+    }
+
+    /// A hash of all that [`link`](Self::link) depends on, if that can be known.
+    pub(super) fn dependencies(&self) -> Result<Option<Vec<u8>>> {
+        if !are_self_contained(self.user_flags()) {
+            return Ok(None);
+        }
+        let processor = self.asks_for_native().then(|| Target::native().name);
+        let programs: Vec<_> = self.compiler.split_whitespace().map(identify).collect();
+        let release = env!("CARGO_PKG_VERSION");
+        let mut hash = Sha256::new();
+        hash.update(format!("{:?}", (release, OPTIONS, &self.compiler, programs, processor)));
+        self.run(|command| command.arg("--version"))?;
+        hash.update(Sha256::digest(fs::read(self.path("stdout")).map_err(no_files)?));
+        self.run(|command| {
+            command.args(OPTIONS).args(self.target.flag).args(["-E", "-P"]);
+            command.arg(self.path("entry.c")).args(self.flags)
+        })?;
+        const MAX_TEXT: u64 = 64 << 20;
+        let mut text = Vec::new();
+        File::open(self.path("stdout"))
+            .and_then(|file| file.take(MAX_TEXT).read_to_end(&mut text))
+            .map_err(no_files)?;
+        // The assembler can read files too.
+        let plain = String::from_utf8_lossy(&text);
+        let reads_files = [".incbin", ".include"].iter().any(|it| plain.contains(it));
+        let is_whole = (1..MAX_TEXT).contains(&(text.len() as u64));
+        Ok((is_whole && !reads_files).then(|| hash.chain_update(&text).finalize().to_vec()))
+    }
+}
+
+/// The file that a program's name stands for, with its size and age.
+fn identify(program: &str) -> Option<String> {
+    let folders = match program.contains('/') {
+        true => vec![PathBuf::new()],
+        false => env::split_paths(&env::var_os("PATH")?).collect(),
+    };
+    let path = folders.iter().map(|it| it.join(program)).find(|it| it.is_file())?;
+    let about = fs::metadata(&path).ok()?;
+    Some(format!("{:?}", (path.canonicalize().ok()?, about.len(), about.modified().ok())))
+}
+
+/// Whether flags are all known to bring in nothing but what the preprocessor shows.
+fn are_self_contained<'a>(mut flags: impl Iterator<Item = &'a str>) -> bool {
+    const WITH_VALUE: [&str; 7] =
+        ["-D", "-U", "-I", "-include", "-isystem", "-iquote", "-idirafter"];
+    const ALONE: [&str; 6] = ["-w", "-lm", "-pthread", "-pipe", "-ansi", "-pedantic"];
+    const FAMILIES: [&str; 6] = ["-O", "-std=", "-W", "-m", "-g", "-f"];
+    const FOR_FILES: [&str; 10] =
+        ["plugin", "profile", "list", "module", "use-ld", "llvm", "toolchain", "/", "Wl,", "Wa,"];
+    while let Some(flag) = flags.next() {
+        let begins = |prefixes: &[&str]| prefixes.iter().any(|it| flag.starts_with(it));
+        if WITH_VALUE.contains(&flag) {
+            flags.next();
+        } else if !begins(&WITH_VALUE[..3]) && !ALONE.contains(&flag) {
+            let names_files =
+                flag.starts_with("-Wp,") || FOR_FILES.iter().any(|it| flag.contains(it));
+            if names_files || !begins(&FAMILIES) {
+                return false;
+            }
+        }
+    }
+    true
+}
+
+/// Waits for the compiler, and kills it if the wait is interrupted.
+fn wait(mut child: Child) -> Result<ExitStatus> {
+    let lost = |cause| error!(Unavailable, "could not wait for the C compiler: {cause}");
+    loop {
+        match check_interrupt() {
+            Ok(None) => return child.wait().map_err(lost),
+            Ok(Some(period)) => match child.try_wait().map_err(lost)? {
+                Some(status) => return Ok(status),
+                None => sync::sleep(period.min(Duration::from_millis(2))),
+            },
+            Err(interrupted) => {
+                let _ = child.kill().and_then(|()| child.wait());
+                return Err(interrupted);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flags_that_name_other_inputs_are_told_from_those_that_do_not() {
+        let judge = |flags: &str| are_self_contained(flags.split_whitespace());
+        assert!(judge("-O2 -DA=b/c -I /x -include y.h -ffast-math -march=native -Wall -lm -g"));
+        let others =
+            ["-lz", "x.o", "@more", "-fplugin=p", "-Wl,-Tx", "-L.", "-fprofile-use", "-B."];
+        assert!(!others.iter().any(|flag| judge(&format!("-O2 {flag}"))));
+    }
+}
