@@ -1,10 +1,12 @@
 //! The driver's library: loading it without a panic, and its results as errors.
 
-use std::ffi::{CStr, c_char, c_uint};
+use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUfunction, CUmodule, CUresult};
+use cudarc::driver::sys::{
+    self, CUfunction, CUgraph, CUgraphExec, CUgraphNode, CUmodule, CUresult,
+};
 use ebbtide_runtime_core::process::{Generation, NativeCall};
 use ebbtide_runtime_core::{Error, ErrorKind, Result, ensure, error};
 
@@ -27,6 +29,49 @@ required! {
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery
     cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction
     cuFuncGetAttribute cuFuncSetAttribute cuLaunchKernel
+    cuGraphCreate cuGraphDestroy cuGraphAddMemcpyNode cuGraphAddMemsetNode
+    cuGraphInstantiateWithFlags cuGraphLaunch cuGraphExecDestroy
+    cuGraphExecMemcpyNodeSetParams cuGraphExecMemsetNodeSetParams
+}
+
+/// Required functions that cudarc leaves out when it is built beside a toolkit of CUDA 11.
+macro_rules! declared {
+    ($(fn $name:ident($($arg:ident: $type:ty),*);)*) => {
+        const DECLARED: &[&str] = &[$(stringify!($name)),*];
+        $(
+            /// # Safety
+            /// See `cuda.h`. An [`Api`] has been loaded.
+            #[allow(non_snake_case)]
+            pub(crate) unsafe fn $name($($arg: $type),*) -> CUresult {
+                static FOUND: OnceLock<unsafe extern "C" fn($($type),*) -> CUresult> = OnceLock::new();
+                // SAFETY: the caller's promise, and this is the type that `cuda.h` declares.
+                unsafe {
+                    let find = || *sys::culib().get(stringify!($name)).expect("`load` found it");
+                    FOUND.get_or_init(find)($($arg),*)
+                }
+            }
+        )*
+    };
+}
+
+declared! {
+    fn cuGraphAddKernelNode_v2(
+        out: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
+        launch: &KernelNode
+    );
+    fn cuGraphExecKernelNodeSetParams_v2(graph: CUgraphExec, node: CUgraphNode, launch: &KernelNode);
+}
+
+/// A launch as the driver takes it: `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+pub(crate) struct KernelNode {
+    pub(crate) function: CUfunction,
+    pub(crate) grid: [u32; 3],
+    pub(crate) block: [u32; 3],
+    pub(crate) shared_bytes: u32,
+    pub(crate) params: *mut *mut c_void,
+    /// `extra`, `kern` and `ctx`, which are null.
+    pub(crate) unused: [usize; 3],
 }
 
 /// Calls a required function, and turns its result into ours.
@@ -79,7 +124,7 @@ impl Api {
                 unsafe { library.get($name) }.ok().map(|symbol| *symbol)
             };
         }
-        for &name in REQUIRED {
+        for &name in REQUIRED.iter().chain(DECLARED) {
             let found: Option<*const ()> = find!(name);
             ensure!(found.is_some(), Unavailable, "libcuda has no function {name}; {INSTALL}");
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::{CUctx_st, CUresult, CUstream_st, CUstreamCaptureMode};
 use ebbtide_runtime_core::process::NativeCall;
+use ebbtide_runtime_core::sync::{AtomicU64, Ordering};
 use ebbtide_runtime_core::{Error, ErrorKind, Result, ensure, sync};
 
 use crate::adapter::Adapter;
@@ -20,6 +21,7 @@ pub(crate) struct Device {
     pub(crate) adapter: Adapter,
     pub(crate) context: Raw<CUctx_st>,
     loss: OnceLock<Error>,
+    slabs: AtomicU64,
 }
 
 /// While it lives, the device's context is current on this thread. Then the thread is as it was.
@@ -37,7 +39,18 @@ impl Device {
         let context =
             Raw::make(|out| unsafe { call!(cuDevicePrimaryCtxRetain(out, adapter.raw)) })?;
         NativeCall::precede_exit_handlers();
-        Ok(Arc::new(Self { id, adapter: adapter.clone(), context, loss: OnceLock::new() }))
+        Ok(Arc::new(Self {
+            id,
+            adapter: adapter.clone(),
+            context,
+            loss: OnceLock::new(),
+            slabs: AtomicU64::new(0),
+        }))
+    }
+
+    /// A number that no earlier slab has had.
+    pub(crate) fn next_serial(&self) -> u64 {
+        self.slabs.fetch_add(1, Ordering::SeqCst)
     }
 
     /// For calls that only queue work on a stream.

@@ -16,7 +16,7 @@ use crate::compiler::CudaCompiler;
 use crate::device::Device;
 use crate::machine::Machine;
 use crate::memory::{Origin, host_address};
-use crate::{CudaKernel, CudaQueue, CudaSlab, target};
+use crate::{CudaKernel, CudaQueue, CudaRecording, CudaSlab, target};
 
 /// The options of a [`CudaDriver`].
 #[derive(Clone, Debug, Default)]
@@ -63,7 +63,7 @@ unsafe impl Driver for CudaDriver {
     type Slab = CudaSlab;
     type Kernel = CudaKernel;
     type Queue = CudaQueue;
-    type Recording = ();
+    type Recording = CudaRecording;
 
     fn info(&self) -> PlatformInfo {
         let devices = self.machine.gpus.iter().map(|gpu| gpu.adapter.describe());
@@ -83,11 +83,11 @@ unsafe impl Driver for CudaDriver {
         // SAFETY: the caller's promise.
         unsafe {
             match slab.origin {
-                Origin::Device(id) | Origin::Pinned(id) => {
+                Origin::Device(id, _) | Origin::Pinned(id) => {
                     let _ = self.device(id as usize).and_then(|device| device.free(slab));
                 }
                 Origin::Pageable(slab) => slab.free(),
-                Origin::Foreign => {}
+                Origin::Foreign(_) => {}
             }
         }
     }

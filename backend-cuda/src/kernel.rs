@@ -1,16 +1,20 @@
 //! A kernel for every device, and the shape of its launches.
 
+use std::ffi::c_void;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use ebbtide_runtime_core::driver::Arg;
 use ebbtide_runtime_core::kernel::{Grid, Signature};
-use ebbtide_runtime_core::{Result, ensure, error};
+use ebbtide_runtime_core::{Result, Scalar, ensure, error};
+use smallvec::SmallVec;
 
 use crate::adapter::Adapter;
-use crate::api::Reflection;
+use crate::api::{KernelNode, Reflection};
 use crate::binary::{Binary, Image};
 use crate::device::Device;
 use crate::machine::Machine;
+use crate::memory::{CudaSlab, address};
 use crate::module::{Function, Module};
 use crate::target;
 
@@ -26,7 +30,7 @@ pub struct CudaKernel {
     functions: Vec<OnceLock<Function>>,
 }
 
-/// A launch as the driver takes it.
+/// The shape of a launch.
 pub(crate) struct Geometry {
     pub(crate) grid: [u32; 3],
     pub(crate) block: [u32; 3],
@@ -103,6 +107,32 @@ impl CudaKernel {
             );
         }
         Ok(function)
+    }
+
+    /// Gives `take` a launch, whose pointers are valid for that call.
+    #[inline]
+    pub(crate) fn with_launch(
+        &self,
+        device: &Arc<Device>,
+        grid: Grid,
+        args: &[Arg<CudaSlab>],
+        take: impl FnOnce(&KernelNode) -> Result<()>,
+    ) -> Result<()> {
+        let function = self.function(device)?;
+        let Geometry { grid, block, shared_bytes, items } =
+            self.geometry(&device.adapter, function, grid)?;
+        let mut values = SmallVec::<[Scalar; 17]>::new();
+        values.extend(items.map(Scalar::new));
+        for arg in args {
+            values.push(match arg {
+                Arg::Array(region, _) => Scalar::new(address(region)),
+                Arg::Scalar(value) => *value,
+            });
+        }
+        let mut params: SmallVec<[*mut c_void; 17]> =
+            values.iter().map(|value| value.bytes().as_ptr().cast_mut().cast()).collect();
+        let (function, params) = (function.raw.0, params.as_mut_ptr());
+        take(&KernelNode { function, grid, block, shared_bytes, params, unused: [0; 3] })
     }
 
     #[inline]

@@ -7,6 +7,7 @@ mod binary;
 mod compiler;
 mod device;
 mod driver;
+mod graph;
 mod image;
 mod kernel;
 mod machine;
@@ -18,6 +19,9 @@ mod target;
 
 pub use compiler::compiler_for;
 pub use driver::{CudaDriver, CudaOptions};
+pub use graph::CudaRecording;
+#[cfg(ebbtide_loom)]
+pub use graph::instances;
 pub use kernel::CudaKernel;
 pub use memory::CudaSlab;
 pub use nvrtc::{Compiled, Nvrtc};

@@ -5,7 +5,7 @@ use std::ptr;
 use cudarc::driver::sys::CUpointer_attribute::{self, *};
 use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CUmemorytype};
 use ebbtide_runtime_core::driver::Region;
-use ebbtide_runtime_core::{HostSlab, MemoryId, MemoryKind, Result, ensure};
+use ebbtide_runtime_core::{HostSlab, MemoryId, MemoryKind, Result, Scalar, ensure};
 
 use crate::api::call;
 use crate::device::Device;
@@ -20,12 +20,12 @@ pub struct CudaSlab {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Origin {
-    /// With the device's id.
-    Device(u32),
+    /// With the device's id, and a number that tells it from earlier slabs at the same address.
+    Device(u32, u64),
     Pinned(u32),
     Pageable(HostSlab),
-    /// Other code's, which we do not free.
-    Foreign,
+    /// Other code's, which we do not free, with such a number.
+    Foreign(u64),
 }
 
 impl From<HostSlab> for CudaSlab {
@@ -43,12 +43,23 @@ pub(crate) fn host_address(region: &Region<CudaSlab>) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address(region) as usize)
 }
 
+/// The shortest bytes that repeat to make `value`.
+pub(crate) fn fill_unit(value: &Scalar) -> &[u8] {
+    let mut unit = value.bytes();
+    while let (front @ [_, ..], back) = unit.split_at(unit.len() / 2)
+        && front == back
+    {
+        unit = front;
+    }
+    unit
+}
+
 impl Device {
     pub(crate) fn allocate(&self, bytes: u64) -> Result<CudaSlab> {
         let (_entered, mut address) = (self.enter()?, 0);
         // SAFETY: it writes one address.
         unsafe { call!(cuMemAlloc_v2(&raw mut address, bytes as usize)) }?;
-        Ok(CudaSlab { address, origin: Origin::Device(self.id as u32) })
+        Ok(CudaSlab { address, origin: Origin::Device(self.id as u32, self.next_serial()) })
     }
 
     pub(crate) fn allocate_pinned(&self, bytes: u64) -> Result<CudaSlab> {
@@ -108,6 +119,6 @@ impl Device {
             "the {bytes} bytes at {address:#x} are not {kind} memory of cuda:{}",
             self.id
         );
-        Ok(CudaSlab { address, origin: Origin::Foreign })
+        Ok(CudaSlab { address, origin: Origin::Foreign(self.next_serial()) })
     }
 }

@@ -1,8 +1,9 @@
-//! Models of a stream's events, which are numbers here. `cargo xtask loom` runs them.
+//! Models of a stream's events and a sequence's graphs, which are numbers here. `cargo xtask loom` runs them.
 #![cfg(ebbtide_loom)]
 
 use std::sync::Arc;
 
+use ebbtide_backend_cuda::instances::Instances;
 use ebbtide_backend_cuda::marks::Marks;
 use ebbtide_runtime_core::sync::{model, spawn};
 use loom::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -46,5 +47,26 @@ fn a_lookup_against_reuse_never_gives_an_event_before_the_tick() {
         }
         thread.unwrap().join().unwrap();
         assert_eq!(marks.behind(1), None);
+    });
+}
+
+/// Each instance is the number of the queue whose unfinished work uses it, or zero.
+#[test]
+fn a_queue_never_gets_an_instance_that_another_is_running_and_none_is_lost() {
+    model(4, || {
+        let instances = Arc::new(Instances::<usize>::default());
+        assert_eq!(instances.put(9, 0), None);
+        let queues = [1, 2].map(|queue| {
+            let instances = instances.clone();
+            let replay = move || {
+                let kept = instances.take(queue, |user| *user == 0);
+                assert!(kept.is_none_or(|user| user == 0 || user == queue));
+                let retired = instances.put(queue, queue);
+                i64::from(kept.is_none()) - i64::from(retired.is_some())
+            };
+            loom::thread::spawn(move || replay() + replay())
+        });
+        let gained: i64 = queues.into_iter().map(|queue| queue.join().unwrap()).sum();
+        assert_eq!(gained, 0);
     });
 }

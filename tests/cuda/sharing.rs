@@ -1,7 +1,7 @@
 //! Sharing a process with other CUDA code: contexts, streams and memory.
 
 use std::ptr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::CUstream;
 use ebbtide::ErrorKind::{Interrupted, InvalidArgument, Timeout, Unavailable, Unsupported};
@@ -236,4 +236,35 @@ fn adopted_streams_may_be_destroyed_at_once_and_do_not_pile_up() -> Result<()> {
         assert_eq!(x.to_vec::<u8>()?, [2; 4]);
         Ok(())
     })
+}
+
+#[test]
+fn a_timed_wait_ends_on_time_on_a_shared_or_adopted_stream_that_is_as_far_ahead_as_it_may_be() -> Result<()> {
+    const WINDOW: u64 = 8;
+    let (entered, theirs) = (enter(0), foreign_stream());
+    let client = Cuda.builder().run_ahead_commands(WINDOW).build()?;
+    // SAFETY: the stream outlives the client.
+    for stream in [client.stream()?, unsafe { client.device(0)?.adopt_stream(theirs as u64) }?] {
+        let x = stream.zeros::<u8>([4])?;
+        stream.native_handle()?;
+        let stall = Cuda.occupy(&stream)?;
+        // Fills until one would have to wait for room.
+        let (start, mut queued) = (Instant::now(), 0);
+        let fill = || (0..2 * WINDOW).try_for_each(|_| stream.fill(&x, 1u8).map(|_| queued += 1));
+        assert_fails(interruptible(|| start.elapsed() > 5 * BRIEFLY, fill), Interrupted, "");
+        assert!((1..=WINDOW).contains(&queued), "{queued}");
+        // Had it waited for room, the stall would have ended by itself and this would succeed.
+        for _ in 0..3 {
+            assert_fails(stream.synchronize_timeout(BRIEFLY), Timeout, "");
+        }
+        assert!(!x.is_ready()?);
+        drop(stall);
+        stream.synchronize()?;
+    }
+    client.close(ebbtide_testkit::PATIENCE)?;
+    drop(client);
+    cu!(cuStreamDestroy_v2(theirs));
+    drop(entered);
+    Cuda.verify();
+    Ok(())
 }

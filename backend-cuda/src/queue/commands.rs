@@ -1,7 +1,6 @@
 //! Commands as calls of the driver. The stream's context is current, and each caller promises that
 //! the regions stay valid and free of conflicts until the command has ended.
 
-use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
@@ -9,12 +8,10 @@ use cudarc::driver::sys::CUstream;
 use ebbtide_runtime_core::driver::{Arg, Region};
 use ebbtide_runtime_core::kernel::Grid;
 use ebbtide_runtime_core::{Result, Scalar};
-use smallvec::SmallVec;
 
-use crate::api::call;
+use crate::api::{KernelNode, call};
 use crate::device::Device;
-use crate::kernel::Geometry;
-use crate::memory::address;
+use crate::memory::{address, fill_unit};
 use crate::{CudaKernel, CudaSlab};
 
 /// # Safety
@@ -25,12 +22,7 @@ pub(super) unsafe fn fill(
     dst: Region<CudaSlab>,
     value: Scalar,
 ) -> Result<()> {
-    let (at, len, mut unit) = (address(&dst), dst.len as usize, value.bytes());
-    while let (front @ [_, ..], back) = unit.split_at(unit.len() / 2)
-        && front == back
-    {
-        unit = front;
-    }
+    let (at, len, unit) = (address(&dst), dst.len as usize, fill_unit(&value));
     // SAFETY: the caller's promise, and the region is made of whole, aligned units.
     unsafe {
         match *unit {
@@ -71,33 +63,14 @@ pub(super) unsafe fn launch(
     (kernel, grid): (&CudaKernel, Grid),
     args: &[Arg<CudaSlab>],
 ) -> Result<()> {
-    let function = kernel.function(device)?;
-    let Geometry { grid: [x, y, z], block: [u, v, w], shared_bytes, items } =
-        kernel.geometry(&device.adapter, function, grid)?;
-    let mut values = SmallVec::<[Scalar; 17]>::new();
-    values.extend(items.map(Scalar::new));
-    for arg in args {
-        values.push(match arg {
-            Arg::Array(region, _) => Scalar::new(address(region)),
-            Arg::Scalar(value) => *value,
-        });
-    }
-    let mut params: SmallVec<[*mut c_void; 17]> =
-        values.iter().map(|value| value.bytes().as_ptr().cast_mut().cast()).collect();
-    // SAFETY: the caller's promise. The driver only reads the values, and only during the call.
-    unsafe {
-        call!(cuLaunchKernel(
-            function.raw.0,
-            x,
-            y,
-            z,
-            u,
-            v,
-            w,
-            shared_bytes,
-            stream,
-            params.as_mut_ptr(),
-            ptr::null_mut()
-        ))
-    }
+    kernel.with_launch(device, grid, args, |launch| {
+        let KernelNode {
+            function, grid: [x, y, z], block: [u, v, w], shared_bytes, params, ..
+        } = *launch;
+        let extra = ptr::null_mut();
+        // SAFETY: the caller's promise. The driver only reads the values, and only during the call.
+        unsafe {
+            call!(cuLaunchKernel(function, x, y, z, u, v, w, shared_bytes, stream, params, extra))
+        }
+    })
 }

@@ -4,19 +4,21 @@ mod commands;
 #[cfg_attr(not(ebbtide_loom), allow(unreachable_pub))]
 pub mod marks;
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, ptr};
 
 use cudarc::driver::sys::{CUevent_flags, CUevent_st, CUresult, CUstream_flags, CUstream_st};
 use ebbtide_runtime_core::batching::{Batcher, Hardware};
 use ebbtide_runtime_core::driver::{Command, Progress, Queue, SharedKernel};
+use ebbtide_runtime_core::replay::SharedSequence;
 use ebbtide_runtime_core::{ErrorKind, Result, Tick, sync};
 
 use self::marks::Marks;
 use crate::CudaDriver;
 use crate::api::{self, Raw, call, check};
 use crate::device::Device;
+use crate::graph::{Graph, Prepared};
 
 /// The pause between looks at an event that someone waits for. Polling, unlike a blocking call,
 /// lets the thread leave the driver when the process exits.
@@ -30,6 +32,21 @@ struct Lane {
     stream: Raw<CUstream_st>,
     adopted: bool,
     marks: Marks<Raw<CUevent_st>>,
+}
+
+/// What has to live until a batch has ended. A graph goes before the kernels that it launches.
+#[derive(Default)]
+struct Batch {
+    graphs: Vec<Arc<Graph>>,
+    sequences: Vec<SharedSequence<CudaDriver>>,
+    kernels: Vec<SharedKernel<CudaDriver>>,
+}
+
+#[inline]
+fn keep<T>(kept: &mut Vec<Arc<T>>, used: &Arc<T>) {
+    if !kept.last().is_some_and(|last| Arc::ptr_eq(last, used)) {
+        kept.push(used.clone());
+    }
 }
 
 impl CudaQueue {
@@ -64,6 +81,39 @@ impl Lane {
         }
     }
 
+    /// Gives the stream `command`, and returns the graph of a replay.
+    ///
+    /// # Safety
+    /// As for [`Queue::submit`], and the context is current.
+    #[inline]
+    unsafe fn queue(
+        &self,
+        waits: &[(&CudaQueue, Tick)],
+        command: Command<'_, CudaDriver>,
+    ) -> Result<Option<Prepared>> {
+        let Self { device, stream, .. } = self;
+        // SAFETY: the caller's promise. A lane does not move while its queue lives.
+        unsafe {
+            let mut waits = waits.iter().map(|(queue, tick)| (queue.0.hardware(), *tick));
+            let mut wait = || waits.try_for_each(|(lane, tick)| lane.precede(tick, *stream));
+            if let Command::Replay { sequence, bindings } = command {
+                let replay =
+                    Prepared::new((device, ptr::from_ref(self).addr()), sequence, bindings)?;
+                return wait().and_then(|()| replay.launch(stream.0)).map(|()| Some(replay));
+            }
+            wait()?;
+            match command {
+                Command::Fill { dst, value } => commands::fill(device, stream.0, dst, value)?,
+                Command::Copy { src, dst } => commands::copy(stream.0, src, dst)?,
+                Command::Launch { kernel, grid, args } => {
+                    commands::launch(device, stream.0, (kernel, grid), args)?
+                }
+                Command::Replay { .. } | Command::Barrier => {}
+            }
+        }
+        Ok(None)
+    }
+
     fn poll(&self) -> Result<Tick> {
         self.device.check_alive()?;
         let _entered = self.device.enter()?;
@@ -82,7 +132,13 @@ impl Queue<CudaDriver> for CudaQueue {
         waits: &[(&Self, Tick)],
         command: Command<'_, CudaDriver>,
     ) -> Result<()> {
-        let Lane { device, stream, adopted, .. } = self.0.hardware();
+        if let Command::Replay { sequence, bindings } = command
+            && let [step] = sequence.steps()
+        {
+            // SAFETY: the caller's promise. A graph would only make one command slower.
+            return step.bind(bindings, |command| unsafe { self.submit(tick, waits, command) });
+        }
+        let lane @ Lane { device, adopted, .. } = self.0.hardware();
         device.check_alive()?;
         let _entered = device.enter_to_queue()?;
         if !waits.is_empty() {
@@ -91,30 +147,17 @@ impl Queue<CudaDriver> for CudaQueue {
         }
         // Outside the batcher's lock, since the driver blocks when its own queue is full.
         // SAFETY: the caller's promise, and the context is current.
-        let queued = unsafe {
-            let mut waits = waits.iter().map(|(queue, tick)| (queue.0.hardware(), *tick));
-            waits.try_for_each(|(lane, tick)| lane.precede(tick, *stream)).and_then(|()| {
-                match command {
-                    Command::Fill { dst, value } => commands::fill(device, stream.0, dst, value),
-                    Command::Copy { src, dst } => commands::copy(stream.0, src, dst),
-                    Command::Launch { kernel, grid, args } => {
-                        commands::launch(device, stream.0, (kernel, grid), args)
-                    }
-                    Command::Replay { .. } => {
-                        Err(ebbtide_runtime_core::error!(Unsupported, "no replay"))
-                    }
-                    Command::Barrier => Ok(()),
-                }
-            })
-        };
-        queued
+        let replay = unsafe { lane.queue(waits, command) }
             .map_err(|it| if it.kind() == ErrorKind::DeviceLost { device.lose(it) } else { it })?;
         // This fails only once the device is lost.
-        self.0.record(tick, false, |kernels, ()| {
-            if let Command::Launch { kernel, .. } = command
-                && !kernels.last().is_some_and(|last| Arc::ptr_eq(last, kernel))
-            {
-                kernels.push(kernel.clone());
+        self.0.record(tick, false, |batch, ()| {
+            if let Some(replay) = replay {
+                replay.into_graphs().for_each(|graph| keep(&mut batch.graphs, &graph));
+            }
+            match command {
+                Command::Launch { kernel, .. } => keep(&mut batch.kernels, kernel),
+                Command::Replay { sequence, .. } => keep(&mut batch.sequences, sequence),
+                _ => {}
             }
             Ok(())
         })?;
@@ -148,8 +191,7 @@ impl Queue<CudaDriver> for CudaQueue {
 }
 
 impl Hardware for Lane {
-    /// The kernels that it has launched, whose modules must stay loaded.
-    type Batch = Vec<SharedKernel<CudaDriver>>;
+    type Batch = Batch;
     type History = ();
 
     fn open(&self, spare: Option<Self::Batch>) -> Result<Self::Batch> {
@@ -202,7 +244,9 @@ impl Hardware for Lane {
     }
 
     fn clear(&self, batch: &mut Self::Batch) {
-        batch.clear();
+        batch.graphs.clear();
+        batch.sequences.clear();
+        batch.kernels.clear();
     }
 }
 

@@ -28,7 +28,7 @@ pub(crate) fn context_of(device: usize) -> usize {
 }
 
 impl World {
-    fn device_of(&self, context: usize) -> usize {
+    pub(crate) fn device_of(&self, context: usize) -> usize {
         let device = (0..2).find(|&it| context_of(it) == context && self.retained[it] > 0);
         device.unwrap_or_else(|| violation(format_args!("{context:#x} is no live context")))
     }
@@ -41,6 +41,7 @@ impl World {
                 self.streams.values().filter(|it| it.device == device && it.is_users()).count(),
             ),
             ("events", self.events.values().filter(|it| it.device == device).count()),
+            ("graphs", self.graphs.values().filter(|it| it.device == device).count()),
             ("modules", self.modules.values().filter(|it| it.device == device).count()),
         ];
         require!(

@@ -21,7 +21,71 @@ pub(crate) struct Module {
     allowed: Vec<u32>,
 }
 
+/// A launch, with copies of its arguments.
+#[derive(Clone)]
+pub(crate) struct Kernel {
+    function: usize,
+    shape: Shape,
+    values: Vec<Vec<u8>>,
+}
+
+/// A grid, a block, and its dynamic shared memory.
+type Shape = ([u32; 3], [u32; 3], u32);
+
 impl World {
+    /// # Safety
+    /// There is a value for each parameter of the function.
+    pub(crate) unsafe fn kernel(
+        &mut self,
+        function: usize,
+        shape: Shape,
+        params: *const *const u8,
+    ) -> Status<Kernel> {
+        let (grid @ [x, y, z], [u, v, w], shared_bytes) = shape;
+        let (entry, &mut allowed) = self.function(function);
+        let fits =
+            (1..=entry.max_threads).contains(&(u * v * w)) && w <= 64 && shared_bytes <= allowed;
+        if !fits || grid.contains(&0) || x > i32::MAX as u32 || y.max(z) > 65_535 {
+            return Err(INVALID_VALUE);
+        }
+        // SAFETY: the caller's promise.
+        let value =
+            |(index, &size)| unsafe { slice::from_raw_parts(*params.add(index), size) }.to_vec();
+        Ok(Kernel {
+            function,
+            shape,
+            values: entry.param_sizes.iter().enumerate().map(value).collect(),
+        })
+    }
+
+    pub(crate) fn launch_op(&mut self, kernel: &Kernel) -> Op {
+        let Kernel { function, shape: (grid, block, shared_bytes), mut values } = kernel.clone();
+        let (entry, device, mut touches) = (self.function(function).0, self.current(), Vec::new());
+        for value in &mut values {
+            let address = value[..].try_into().map(u64::from_ne_bytes).ok();
+            if let Some(address) = address.filter(|&it| self.find(it).is_some()) {
+                let touch = self.touch(address, 0, Use::Unknown);
+                *value = touch.backing().to_ne_bytes().to_vec();
+                touches.push(touch);
+            }
+        }
+        let action = move || {
+            let params: Vec<_> = values.iter().map(|value| value.as_ptr()).collect();
+            let launch = Launch {
+                grid,
+                block,
+                shared_bytes,
+                stop: &STICKY[device],
+                params: params.as_ptr(),
+            };
+            // SAFETY: it has a value for each parameter, and the test vouches for the kernel.
+            if unsafe { (entry.run)(&launch) } == 0 { Ok(()) } else { Err(719) }
+        };
+        let mut op = Op::new(touches, action);
+        op.module = Some(function & !0xfff);
+        op
+    }
+
     /// A function's handle is its module's, plus one more than its index.
     fn function(&mut self, handle: usize) -> (&'static Entry, &mut u32) {
         let (module, number) = (handle & !0xfff, handle & 0xfff);
@@ -153,30 +217,8 @@ exports! {
         world, function: usize, x: u32, y: u32, z: u32, u: u32, v: u32, w: u32, shared_bytes: u32,
         stream: usize, params: *const *const u8, extra: usize
     ) {
-        let (grid, block, device) = ([x, y, z], [u, v, w], world.current());
-        let (entry, &mut allowed) = world.function(function);
-        let fits = (1..=entry.max_threads).contains(&(u * v * w)) && w <= 64 && shared_bytes <= allowed;
-        if !fits || grid.contains(&0) || x > i32::MAX as u32 || y.max(z) > 65_535 {
-            return Err(INVALID_VALUE);
-        }
-        let (mut values, mut touches) = (Vec::new(), Vec::new());
-        for (index, &size) in entry.param_sizes.iter().enumerate() {
-            let mut value = slice::from_raw_parts(*params.add(index), size).to_vec();
-            let address = value[..].try_into().map(u64::from_ne_bytes).ok();
-            if let Some(address) = address.filter(|&it| world.find(it).is_some()) {
-                let touch = world.touch(address, 0, Use::Unknown);
-                value = touch.backing().to_ne_bytes().to_vec();
-                touches.push(touch);
-            }
-            values.push(value);
-        }
-        let action = move || {
-            let params: Vec<_> = values.iter().map(|value| value.as_ptr()).collect();
-            let launch = Launch { grid, block, shared_bytes, stop: &STICKY[device], params: params.as_ptr() };
-            if (entry.run)(&launch) == 0 { Ok(()) } else { Err(719) }
-        };
-        let mut op = Op::new(touches, action);
-        op.module = Some(function & !0xfff);
+        let kernel = world.kernel(function, ([x, y, z], [u, v, w], shared_bytes), params)?;
+        let op = world.launch_op(&kernel);
         world.count("launches");
         world.enqueue(stream, op)
     }

@@ -3,6 +3,7 @@
 #![allow(non_snake_case, clippy::too_many_arguments, reason = "the functions are those of cuda.h")]
 
 mod context;
+mod graph;
 mod guard;
 mod launch;
 mod memory;

@@ -17,7 +17,33 @@ pub(crate) struct Allocation {
     pub(crate) device: usize,
     pub(crate) pinned: bool,
     pub(crate) backing: usize,
+    /// Tells it from earlier ones at its address.
+    pub(crate) serial: usize,
     len: usize,
+}
+
+/// Rows of `width` units each.
+#[derive(Clone)]
+pub(crate) struct Fill {
+    pub(crate) address: u64,
+    pitch: usize,
+    rows: usize,
+    unit: Vec<u8>,
+    width: usize,
+}
+
+impl Fill {
+    pub(crate) fn new(
+        (address, pitch, rows): (u64, usize, usize),
+        unit: &[u8],
+        width: usize,
+    ) -> Self {
+        Self { address, pitch, rows, unit: unit.to_vec(), width }
+    }
+
+    pub(crate) fn shape(&self) -> [usize; 4] {
+        [self.pitch, self.rows, self.unit.len(), self.width]
+    }
 }
 
 fn map(len: usize, protection: i32, sharing: i32) -> Status<usize> {
@@ -51,7 +77,9 @@ impl World {
             false => map(len, PROT_NONE, MAP_PRIVATE)?,
         };
         require!(address != usize::MAX, "the second mapping of pinned memory failed");
-        self.allocations.insert(address as u64, Allocation { device, pinned, backing, len });
+        let serial = self.new_handle();
+        self.allocations
+            .insert(address as u64, Allocation { device, pinned, backing, serial, len });
         Ok(address as u64)
     }
 
@@ -78,13 +106,31 @@ impl World {
         Touch::new(base, allocation, offset..offset + len, how)
     }
 
+    pub(crate) fn copy_op(&self, dst: u64, src: u64, len: usize) -> Op {
+        let touches = vec![self.touch(src, len, Use::Read), self.touch(dst, len, Use::Write)];
+        require!(!touches.iter().all(|it| it.pinned), "a copy within host memory would block");
+        require!(src.abs_diff(dst) >= len as u64, "a copy overlaps itself");
+        let (from, to) = (touches[0].backing(), touches[1].backing());
+        let action = move || {
+            // SAFETY: the ranges were checked, and cannot be freed while they are in flight.
+            unsafe { ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len) };
+            Ok(())
+        };
+        Op::new(touches, action)
+    }
+
     fn fill(
         &mut self,
         stream: usize,
-        (address, pitch, rows): (u64, usize, usize),
+        rows: (u64, usize, usize),
         unit: &[u8],
         width: usize,
     ) -> Status {
+        self.enqueue(stream, self.fill_op(&Fill::new(rows, unit, width)))
+    }
+
+    pub(crate) fn fill_op(&self, fill: &Fill) -> Op {
+        let Fill { address, pitch, rows, unit, width } = fill.clone();
         require!(
             address.is_multiple_of(unit.len() as u64),
             "a fill at {address:#x} is not aligned"
@@ -92,7 +138,7 @@ impl World {
         require!(pitch >= width * unit.len() && rows > 0, "a fill's rows overlap");
         let touch = self.touch(address, (rows - 1) * pitch + width * unit.len(), Use::Write);
         require!(!touch.pinned, "a fill of pinned memory may block");
-        let (first, unit) = (touch.backing(), unit.to_vec());
+        let first = touch.backing();
         let action = move || {
             for row in 0..rows {
                 // SAFETY: the range was checked, and cannot be freed while it is in flight.
@@ -109,7 +155,7 @@ impl World {
             }
             Ok(())
         };
-        self.enqueue(stream, Op::new(vec![touch], action))
+        Op::new(vec![touch], action)
     }
 }
 
@@ -170,18 +216,11 @@ exports! {
     }
 
     fn cuMemcpyAsync(world, dst: u64, src: u64, len: usize, stream: usize) {
-        let touches = vec![world.touch(src, len, Use::Read), world.touch(dst, len, Use::Write)];
-        require!(!touches.iter().all(|it| it.pinned), "a copy within host memory would block");
-        require!(src.abs_diff(dst) >= len as u64, "a copy overlaps itself");
         if world.find(src).is_some_and(|(_, it)| !it.pinned && it.device != world.current()) {
             world.count("peer_copies");
         }
-        let (from, to) = (touches[0].backing(), touches[1].backing());
-        let action = move || {
-            ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len);
-            Ok(())
-        };
-        world.enqueue(stream, Op::new(touches, action))
+        let op = world.copy_op(dst, src, len);
+        world.enqueue(stream, op)
     }
 
     fn cuMemcpyDtoH_v2(world, dst: *mut u8, src: u64, len: usize) {

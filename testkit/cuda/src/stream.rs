@@ -11,7 +11,7 @@ use crate::world::{
 };
 
 /// A stream, and a count of its operations.
-type Position = (usize, u64);
+pub(crate) type Position = (usize, u64);
 
 pub(crate) struct Stream {
     pub(crate) device: usize,
@@ -30,7 +30,7 @@ pub(crate) struct Event {
 
 pub(crate) struct Op {
     touches: Vec<Touch>,
-    after: Option<Position>,
+    pub(crate) after: Option<Position>,
     pub(crate) module: Option<usize>,
     action: Option<Box<dyn FnOnce() -> Status + Send>>,
 }
@@ -94,7 +94,7 @@ impl World {
             .unwrap_or_else(|| violation(format_args!("{handle:#x} is no live event")))
     }
 
-    fn has_reached(&self, (stream, count): Position) -> bool {
+    pub(crate) fn has_reached(&self, (stream, count): Position) -> bool {
         self.streams.get(&stream).is_none_or(|stream| stream.done >= count)
     }
 

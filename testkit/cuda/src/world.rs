@@ -6,6 +6,7 @@ use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard};
 
+use crate::graph::Graph;
 use crate::launch::Module;
 use crate::memory::Allocation;
 use crate::stream::{Event, Stream};
@@ -29,6 +30,7 @@ pub(crate) struct World {
     pub(crate) streams: HashMap<usize, Stream>,
     pub(crate) events: HashMap<usize, Event>,
     pub(crate) modules: HashMap<usize, Module>,
+    pub(crate) graphs: HashMap<usize, Graph>,
 }
 
 static WORLD: LazyLock<Mutex<World>> = LazyLock::new(|| {
@@ -38,10 +40,21 @@ static WORLD: LazyLock<Mutex<World>> = LazyLock::new(|| {
         ("capability", 99),
         ("peer_access", 1),
         ("memory", 1 << 30),
+        ("refuse_updates", 0),
     ];
-    let counts = ["capturing", "launches", "records", "events", "peer_copies", "synchronizations"]
-        .map(|it| (it, 0));
-    let (retained, reads_peer, allocations, streams, events, modules) = Default::default();
+    let counts = [
+        "capturing",
+        "launches",
+        "records",
+        "events",
+        "peer_copies",
+        "synchronizations",
+        "instantiations",
+        "graph_launches",
+        "node_updates",
+    ]
+    .map(|it| (it, 0));
+    let (retained, reads_peer, allocations, streams, events, modules, graphs) = Default::default();
     let settings = settings.into_iter().chain(counts).collect();
     Mutex::new(World {
         settings,
@@ -52,6 +65,7 @@ static WORLD: LazyLock<Mutex<World>> = LazyLock::new(|| {
         streams,
         events,
         modules,
+        graphs,
     })
 });
 pub(crate) static CHANGED: Condvar = Condvar::new();
@@ -165,6 +179,7 @@ unsafe extern "C" fn ebbtide_stand_in(name: *const c_char, value: u64) -> u64 {
     let (name, mut world) = (unsafe { CStr::from_ptr(name) }.to_string_lossy(), lock());
     match &*name {
         "contexts" => world.retained.iter().sum::<u32>().into(),
+        "graphs" => world.graphs.len() as u64,
         "sticky" => STICKY[0].swap(value as u32, SeqCst).into(),
         name => match world.settings.get_mut(name) {
             Some(setting) => std::mem::replace(setting, value),

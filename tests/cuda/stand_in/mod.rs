@@ -1,5 +1,7 @@
 //! What needs the stand-in's settings: other drivers and machines, faults, and counts of calls.
 
+mod binaries;
+mod replay;
 mod strictness;
 
 use std::process::Command;

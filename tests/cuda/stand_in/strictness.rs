@@ -4,9 +4,10 @@ use std::ffi::c_void;
 use std::os::unix::process::ExitStatusExt;
 use std::ptr;
 
-use cudarc::driver::sys::CUstream;
+use cudarc::driver::sys::{CUDA_MEMSET_NODE_PARAMS, CUgraphExec, CUstream};
 use ebbtide_testkit::in_child;
 
+use crate::sharing::current_context;
 use crate::target::{cu, enter, foreign_stream, set};
 
 const LEN: usize = 1 << 16;
@@ -107,6 +108,42 @@ fn an_allocation_during_a_capture() {
     caught(Some("graph capture"), |_| {
         set(c"capturing", 1);
         cu!(cuMemAlloc_v2(&mut 0, 8));
+    });
+}
+
+/// A graph of `count` fills at `dst`, none of which follows another.
+fn graph_of_fills(dst: u64, count: usize) -> CUgraphExec {
+    let (mut graph, mut executable, mut node) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+    let fill = CUDA_MEMSET_NODE_PARAMS { dst, pitch: 0, value: 1, elementSize: 1, width: 1, height: 1 };
+    cu!(cuGraphCreate(&raw mut graph, 0));
+    for _ in 0..count {
+        cu!(cuGraphAddMemsetNode(&raw mut node, graph, ptr::null(), 0, &fill, current_context() as _));
+    }
+    cu!(cuGraphInstantiateWithFlags(&raw mut executable, graph, 0));
+    executable
+}
+
+#[test]
+fn nodes_in_no_order() {
+    caught(Some("would race"), |Busy(_, device, _)| _ = graph_of_fills(device, 2));
+}
+
+#[test]
+fn a_graph_destroyed_in_flight() {
+    caught(Some("destroyed while in flight"), |Busy(stream, device, _)| {
+        let graph = graph_of_fills(device, 1);
+        cu!(cuGraphLaunch(graph, stream));
+        cu!(cuGraphExecDestroy(graph));
+    });
+}
+
+#[test]
+fn a_graph_on_freed_memory() {
+    caught(Some("freed"), |Busy(stream, mut device, _)| {
+        let graph = graph_of_fills(device, 1);
+        cu!(cuMemFree_v2(device));
+        cu!(cuMemAlloc_v2(&raw mut device, LEN));
+        cu!(cuGraphLaunch(graph, stream));
     });
 }
 

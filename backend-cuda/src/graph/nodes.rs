@@ -1,0 +1,125 @@
+//! Commands as the nodes of a graph.
+
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUmemorytype::CU_MEMORYTYPE_DEVICE;
+use cudarc::driver::sys::{CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUgraphNode_st};
+use ebbtide_runtime_core::Result;
+use ebbtide_runtime_core::driver::Command;
+
+use super::Graph;
+use crate::CudaDriver;
+use crate::api::{KernelNode, Raw, call};
+use crate::device::Device;
+use crate::memory::{address, fill_unit};
+
+pub(super) type Node = Raw<CUgraphNode_st>;
+
+/// What one node does.
+pub(super) enum Work<'a> {
+    Fill(&'a CUDA_MEMSET_NODE_PARAMS),
+    Copy(&'a CUDA_MEMCPY3D),
+    Launch(&'a KernelNode),
+}
+
+/// Gives `take` the nodes of a step, in order. Their number does not depend on its bindings.
+pub(super) fn for_each(
+    device: &Arc<Device>,
+    step: Command<'_, CudaDriver>,
+    mut take: impl FnMut(Work<'_>) -> Result<()>,
+) -> Result<()> {
+    match step {
+        Command::Fill { dst, value } => {
+            let unit = fill_unit(&value);
+            let count = dst.len as usize / unit.len();
+            // The driver has no unit wider than a word, so each is a column of a narrow matrix.
+            let (width, height) = if unit.len() > 4 { (1, count) } else { (count, 1) };
+            (0..).zip(unit.chunks(4)).try_for_each(|(column, word)| {
+                take(Work::Fill(&CUDA_MEMSET_NODE_PARAMS {
+                    dst: address(&dst) + 4 * column,
+                    pitch: width * unit.len(),
+                    value: word.iter().rfold(0, |value, &byte| value << 8 | u32::from(byte)),
+                    elementSize: word.len() as u32,
+                    width,
+                    height,
+                }))
+            })
+        }
+        Command::Copy { src, dst } => take(Work::Copy(&row(address(&src), address(&dst), dst.len))),
+        Command::Launch { kernel, grid, args } => {
+            kernel.with_launch(device, grid, args, |launch| take(Work::Launch(launch)))
+        }
+        Command::Replay { .. } | Command::Barrier => unreachable!("no step is such a command"),
+    }
+}
+
+/// A copy within device memory, the only space of full reach.
+fn row(src: u64, dst: u64, len: u64) -> CUDA_MEMCPY3D {
+    CUDA_MEMCPY3D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcZ: 0,
+        srcLOD: 0,
+        srcMemoryType: CU_MEMORYTYPE_DEVICE,
+        srcHost: null(),
+        srcDevice: src,
+        srcArray: null_mut(),
+        reserved0: null_mut(),
+        srcPitch: 0,
+        srcHeight: 0,
+        dstXInBytes: 0,
+        dstY: 0,
+        dstZ: 0,
+        dstLOD: 0,
+        dstMemoryType: CU_MEMORYTYPE_DEVICE,
+        dstHost: null_mut(),
+        dstDevice: dst,
+        dstArray: null_mut(),
+        reserved1: null_mut(),
+        dstPitch: 0,
+        dstHeight: 0,
+        WidthInBytes: len as usize,
+        Height: 1,
+        Depth: 1,
+    }
+}
+
+impl Graph {
+    /// Adds a node that runs after `previous`.
+    ///
+    /// # Safety
+    /// The context is current, no other thread uses the graph, and `previous` is of this graph.
+    pub(super) unsafe fn add(&self, previous: Option<&Node>, work: Work<'_>) -> Result<Node> {
+        let (graph, context) = (self.template.0, self.device.context.0);
+        let (after, count) = previous.map_or((null(), 0), |node| (&raw const node.0, 1));
+        // SAFETY: the caller's promise. The driver copies the parameters, and runs nothing yet.
+        Raw::make(|out| unsafe {
+            match work {
+                Work::Fill(it) => {
+                    call!(cuGraphAddMemsetNode(out, graph, after, count, it, context))
+                }
+                Work::Copy(it) => {
+                    call!(cuGraphAddMemcpyNode(out, graph, after, count, it, context))
+                }
+                Work::Launch(it) => call!(cuGraphAddKernelNode_v2(out, graph, after, count, it)),
+            }
+        })
+    }
+
+    /// Changes what `node` does in later launches. Those that are queued stay as they were.
+    ///
+    /// # Safety
+    /// As for [`add`](Self::add), which made `node` for work of the same kind.
+    pub(super) unsafe fn update(&self, Raw(node): Node, work: Work<'_>) -> Result<()> {
+        let (graph, context) = (self.executable.0, self.device.context.0);
+        // SAFETY: as in `add`.
+        unsafe {
+            match work {
+                Work::Fill(it) => call!(cuGraphExecMemsetNodeSetParams(graph, node, it, context)),
+                Work::Copy(it) => call!(cuGraphExecMemcpyNodeSetParams(graph, node, it, context)),
+                Work::Launch(it) => call!(cuGraphExecKernelNodeSetParams_v2(graph, node, it)),
+            }
+        }
+    }
+}
