@@ -239,7 +239,8 @@ fn adopted_streams_may_be_destroyed_at_once_and_do_not_pile_up() -> Result<()> {
 }
 
 #[test]
-fn a_timed_wait_ends_on_time_on_a_shared_or_adopted_stream_that_is_as_far_ahead_as_it_may_be() -> Result<()> {
+fn a_timed_wait_ends_on_time_on_a_shared_or_adopted_stream_that_is_as_far_ahead_as_it_may_be()
+-> Result<()> {
     const WINDOW: u64 = 8;
     let (entered, theirs) = (enter(0), foreign_stream());
     let client = Cuda.builder().run_ahead_commands(WINDOW).build()?;

@@ -33,15 +33,21 @@ fn load(binary: &[u8]) -> Result<Signature> {
 #[test]
 fn a_target_that_is_no_architecture_is_refused() -> Result<()> {
     let many = ["sm_90"; 33].join(",");
-    for target in ["", "90", "sm_", "sm_9", "sm_+90", "sm_090", "sm_90a", "sm_90,", "x86_64", &many] {
-        assert_fails(compiler_for(target, CudaOptions::default()).map(drop), InvalidArgument, "like `sm_90`");
+    for target in ["", "90", "sm_", "sm_9", "sm_+90", "sm_090", "sm_90a", "sm_90,", "x86_64", &many]
+    {
+        assert_fails(
+            compiler_for(target, CudaOptions::default()).map(drop),
+            InvalidArgument,
+            "like `sm_90`",
+        );
     }
     assert_eq!(compiler_for("sm_90,sm_80,sm_90", CudaOptions::default())?.target(), "sm_80,sm_90");
     Ok(())
 }
 
 #[test]
-fn a_binary_loads_only_on_its_own_architectures_and_a_driver_as_new_as_its_compiler() -> Result<()> {
+fn a_binary_loads_only_on_its_own_architectures_and_a_driver_as_new_as_its_compiler() -> Result<()>
+{
     let (_setting, source) = (setting(c"capability", 86), cuda(PLAIN, &["-lineinfo"]));
     let driver = CudaDriver::new(CudaOptions::default())?;
     assert_eq!(driver.compiler().unwrap().target(), "sm_86");
@@ -69,10 +75,11 @@ fn ptx_passes_through_in_version_1_of_the_format_and_a_damaged_binary_is_refused
     assert_fails(load(&compile("sm_90", &source)?), InvalidArgument, "bytes, not [8, 4, 4]");
     source.params = Some(SAXPY.to_vec());
 
-    let (mut stored, signature) = (Writer(b"ebb-cuda".to_vec()), Signature::new("saxpy", SAXPY.to_vec()));
+    let (mut stored, signature) =
+        (Writer(b"ebb-cuda".to_vec()), Signature::new("saxpy", SAXPY.to_vec()));
     stored.tag(1).put(&signature).put(&false).put(&None::<u32>);
     let no_code = [&stored.0[..], &[0; 8]].concat();
-    stored.put(&1u64).put(&None::<u32>).bytes(b"saxpy").bytes((text + "\0").as_bytes());
+    stored.put(&1u64).put(&None::<u32>).bytes(b"saxpy").bytes(text.as_bytes());
     let Writer(mut stored) = stored;
     assert!(compile("sm_90", &source)? == stored);
     assert_eq!(load(&stored)?, signature);
@@ -107,7 +114,8 @@ fn source_that_might_read_unknown_files_has_no_dependencies() -> Result<()> {
     ] {
         assert_eq!(dependencies(&cuda(code, &[]))?, None, "{code}");
     }
-    for flag in ["-I.", "--include-path=.", "-include=own.h", "--pre-include=own.h", "--use-pch=a"] {
+    for flag in ["-I.", "--include-path=.", "-include=own.h", "--pre-include=own.h", "--use-pch=a"]
+    {
         assert_eq!(dependencies(&cuda(PLAIN, &[flag]))?, None, "{flag}");
     }
     assert_eq!(dependencies(&Source::new(Code::Ptx(ptx_text()?)))?, None);
@@ -123,9 +131,11 @@ pub(super) fn with_own_toolkit(body: impl FnOnce(&std::path::Path) -> Result<()>
     fs::create_dir_all(folder.path().join("include/inner")).unwrap();
     fs::create_dir(folder.path().join("lib")).unwrap();
     for file in fs::read_dir(format!("{real}/nvidia/cu13/lib")).into_iter().flatten().flatten() {
-        std::os::unix::fs::symlink(file.path(), folder.path().join("lib").join(file.file_name())).unwrap();
+        std::os::unix::fs::symlink(file.path(), folder.path().join("lib").join(file.file_name()))
+            .unwrap();
     }
     fs::write(folder.path().join("include/outer.h"), "#include <inner/step.h>").unwrap();
+    // In the child, the variable names the toolkit that the parent has made.
     alone(&[("EBBTIDE_NVRTC", folder.path().to_str().unwrap())], || body(real.as_ref()));
 }
 

@@ -7,10 +7,14 @@ use std::{ptr, slice};
 
 use ebbtide::ErrorKind::OutOfMemory;
 use ebbtide_backend_cuda::{CudaDriver, CudaOptions, CudaQueue, CudaSlab};
-use ebbtide_runtime_core::driver::{Arg, Command, Driver, Exporter, Progress, Queue, Region, SharedKernel};
+use ebbtide_runtime_core::driver::{
+    Arg, Command, Driver, Exporter, Progress, Queue, Region, SharedKernel,
+};
 use ebbtide_runtime_core::kernel::{Access, Code, Grid, Source};
 use ebbtide_runtime_core::replay::{Sequence, SharedSequence, Step};
-use ebbtide_runtime_core::{DType, Error, MemoryId, MemoryKind, Offloaded, Result, Scalar, Tick, Workers};
+use ebbtide_runtime_core::{
+    DType, Error, MemoryId, MemoryKind, Offloaded, Result, Scalar, Tick, Workers,
+};
 use ebbtide_testkit::conformance::Target;
 use ebbtide_testkit::{assert_fails, eventually};
 
@@ -109,8 +113,10 @@ impl Rig {
 
     /// Copies a word from binding 0 to 1, adds one to it `launches` times, and copies it to 2.
     fn chain(&self, launches: usize) -> Result<SharedSequence<CudaDriver>> {
-        let args = vec![Arg::Array(part(1, 0, 4), Access::ReadWrite), Arg::Scalar(Scalar::new(1u32))];
-        let increase = Step::Launch { kernel: self.kernel("increase")?, grid: Grid::Items(1), args };
+        let args =
+            vec![Arg::Array(part(1, 0, 4), Access::ReadWrite), Arg::Scalar(Scalar::new(1u32))];
+        let increase =
+            Step::Launch { kernel: self.kernel("increase")?, grid: Grid::Items(1), args };
         let copy = |from, to| vec![Step::Copy { src: part(from, 0, 4), dst: part(to, 0, 4) }];
         Ok(self.sequence([copy(0, 1), vec![increase; launches], copy(1, 2)].concat()))
     }
@@ -123,10 +129,11 @@ impl Rig {
     /// Holds `lane` up until the result is dropped.
     fn stall(&mut self, lane: &mut Lane) -> Result<impl Sized + use<>> {
         let (kernel, flag) = (&self.kernel("stall")?, self.allocate(MemoryKind::PinnedHost, 4)?);
-        let (args, word) = (&[Arg::Array(flag, Access::Read)], self.address(flag)?);
+        let (args, word) = (&[Arg::Array(flag, Access::Read)], self.address(flag)?.cast());
         lane.submit(Command::Launch { kernel, grid: ONE_THREAD, args })?;
         // SAFETY: the word is mapped until the test ends, and the kernel only loads it.
-        Ok(ebbtide_testkit::on_drop(move || unsafe { AtomicU32::from_ptr(word.cast()) }.store(1, SeqCst)))
+        let word = unsafe { AtomicU32::from_ptr(word) };
+        Ok(ebbtide_testkit::on_drop(move || word.store(1, SeqCst)))
     }
 }
 
@@ -179,7 +186,8 @@ fn a_replay_is_one_launch_and_updates_only_the_nodes_whose_memory_has_moved() ->
 }
 
 #[test]
-fn fills_of_every_width_and_copies_follow_their_bindings_even_if_updates_are_refused() -> Result<()> {
+fn fills_of_every_width_and_copies_follow_their_bindings_even_if_updates_are_refused() -> Result<()>
+{
     let bytes: Vec<u8> = (1..=16).collect();
     let values = [DType::U8, DType::U16, DType::U32, DType::U64, DType::C128]
         .map(|dtype| Scalar::from_bytes(dtype, &bytes[..dtype.size()]).unwrap());
@@ -190,7 +198,8 @@ fn fills_of_every_width_and_copies_follow_their_bindings_even_if_updates_are_ref
     for (refused, instantiations) in [(0, 1), (1, 3)] {
         let _setting = setting(c"refuse_updates", refused);
         on_driver(|rig, lane| {
-            let fill = |(at, &value)| Step::Fill { dst: part(0, 64 * at + 16, 48), value };
+            let fill =
+                |(at, &value): (u64, _)| Step::Fill { dst: part(0, 64 * at + 16, 48), value };
             let copy = Step::Copy { src: part(0, 0, len), dst: part(1, 0, len) };
             let sequence = rig.sequence((0..).zip(&values).map(fill).chain([copy]).collect());
             let (all, stall) = (rig.allocate(MemoryKind::Device, 6 * len)?, rig.stall(lane)?);

@@ -114,10 +114,18 @@ fn an_allocation_during_a_capture() {
 /// A graph of `count` fills at `dst`, none of which follows another.
 fn graph_of_fills(dst: u64, count: usize) -> CUgraphExec {
     let (mut graph, mut executable, mut node) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-    let fill = CUDA_MEMSET_NODE_PARAMS { dst, pitch: 0, value: 1, elementSize: 1, width: 1, height: 1 };
+    let fill =
+        CUDA_MEMSET_NODE_PARAMS { dst, pitch: 0, value: 1, elementSize: 1, width: 1, height: 1 };
     cu!(cuGraphCreate(&raw mut graph, 0));
     for _ in 0..count {
-        cu!(cuGraphAddMemsetNode(&raw mut node, graph, ptr::null(), 0, &fill, current_context() as _));
+        cu!(cuGraphAddMemsetNode(
+            &raw mut node,
+            graph,
+            ptr::null(),
+            0,
+            &fill,
+            current_context() as _
+        ));
     }
     cu!(cuGraphInstantiateWithFlags(&raw mut executable, graph, 0));
     executable
