@@ -116,6 +116,7 @@ impl Device {
     }
 
     /// Notes a step of work. Drivers and layers set themselves up bit by bit over the first ones.
+    /// [`NativeCall::note_use`] counts for the process, whose first steps may be long past by now.
     pub(crate) fn note_use(&self) {
         let steps = self.steps.fetch_add(1, Ordering::SeqCst);
         if steps < 16 || steps.is_power_of_two() {

@@ -13,7 +13,7 @@ use crate::adapter::Adapter;
 use crate::device::Device;
 use crate::instance::{Instance, Listener};
 use crate::shader::{Naga, Shader};
-use crate::{Probe, VulkanKernel, VulkanQueue, VulkanSlab, compiler_for};
+use crate::{Probe, VulkanKernel, VulkanQueue, VulkanRecording, VulkanSlab, compiler_for};
 
 /// The options of a [`VulkanDriver`].
 #[derive(Clone)]
@@ -77,7 +77,7 @@ unsafe impl Driver for VulkanDriver {
     type Slab = VulkanSlab;
     type Kernel = VulkanKernel;
     type Queue = VulkanQueue;
-    type Recording = ();
+    type Recording = VulkanRecording;
 
     fn info(&self) -> PlatformInfo {
         let version = self.adapters[0].api_version;

@@ -19,7 +19,7 @@ pub use kernel::VulkanKernel;
 pub use memory::VulkanSlab;
 #[doc(hidden)]
 pub use probe::Probe;
-pub use queue::VulkanQueue;
+pub use queue::{VulkanQueue, VulkanRecording};
 pub use shader::compiler_for;
 
 /// Turns the result of the Vulkan command `call` into an error of the right kind.

@@ -7,6 +7,8 @@ use ebbtide_runtime_core::sync::{AtomicBool, AtomicU64, Ordering::SeqCst};
 pub struct Probe {
     submits: AtomicU64,
     barriers: AtomicU64,
+    recordings: AtomicU64,
+    reused_steps: AtomicU64,
     lost: AtomicBool,
     incoherent: AtomicBool,
     no_barriers: AtomicBool,
@@ -21,6 +23,16 @@ impl Probe {
     /// How many barriers have been placed between commands.
     pub fn barriers(&self) -> u64 {
         self.barriers.load(SeqCst)
+    }
+
+    /// How many command buffers have been recorded to be replayed.
+    pub fn recordings(&self) -> u64 {
+        self.recordings.load(SeqCst)
+    }
+
+    /// How many steps have run from a command buffer that an earlier replay recorded.
+    pub fn reused_steps(&self) -> u64 {
+        self.reused_steps.load(SeqCst)
     }
 
     /// Makes every device act as lost from now on.
@@ -43,6 +55,14 @@ impl Probe {
 
     pub(crate) fn count_submit(&self) {
         self.submits.fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn count_recording(&self) {
+        self.recordings.fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn count_reused(&self, steps: usize) {
+        self.reused_steps.fetch_add(steps as u64, SeqCst);
     }
 
     /// Counts a barrier that is needed, and says whether to place it.

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use ash::vk;
+use ebbtide_runtime_core::Result;
 use ebbtide_runtime_core::driver::Region;
 use ebbtide_runtime_core::process::NativeCall;
-use ebbtide_runtime_core::{MemoryKind, Result};
 
-use super::scratch::{ALIGNMENT, Scratch};
+use super::scratch::Constants;
 use crate::device::Device;
 use crate::{VulkanSlab, failed};
 
@@ -17,15 +17,18 @@ pub(crate) struct Batch {
     pub(crate) bound: (vk::Pipeline, vk::DescriptorSet),
     /// It writes memory that the host may read.
     pub(crate) writes_mapped: bool,
+    pub(super) constants: Constants,
     kept: Vec<Arc<dyn Send + Sync>>,
-    /// Host memory for constants, and how much of the last slab is taken.
-    constants: (Vec<Scratch>, u64),
     pool: vk::CommandPool,
     device: Arc<Device>,
 }
 
 impl Batch {
-    pub(crate) fn new(device: &Arc<Device>, family: u32) -> Result<Self> {
+    pub(crate) fn new(
+        device: &Arc<Device>,
+        family: u32,
+        level: vk::CommandBufferLevel,
+    ) -> Result<Self> {
         let info = vk::CommandPoolCreateInfo::default().queue_family_index(family);
         // SAFETY: the device has this family.
         let pool = unsafe { device.raw.create_command_pool(&info, None) }
@@ -41,8 +44,10 @@ impl Batch {
             pool,
             device: device.clone(),
         };
-        let info =
-            vk::CommandBufferAllocateInfo::default().command_pool(pool).command_buffer_count(1);
+        let info = vk::CommandBufferAllocateInfo::default()
+            .command_pool(pool)
+            .level(level)
+            .command_buffer_count(1);
         // SAFETY: the pool is ours alone.
         let buffers = unsafe { device.raw.allocate_command_buffers(&info) };
         batch.commands = buffers.map_err(failed("vkAllocateCommandBuffers"))?[0];
@@ -50,9 +55,10 @@ impl Batch {
     }
 
     /// Starts recording. The batch is new, or has finished and been cleared.
-    pub(crate) fn begin(&mut self) -> Result<()> {
-        let info = vk::CommandBufferBeginInfo::default()
-            .flags(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT);
+    pub(crate) fn begin(&mut self, usage: vk::CommandBufferUsageFlags) -> Result<()> {
+        // Only a secondary buffer reads it.
+        let inherited = vk::CommandBufferInheritanceInfo::default();
+        let info = vk::CommandBufferBeginInfo::default().flags(usage).inheritance_info(&inherited);
         // SAFETY: the buffer is in its initial state.
         unsafe { self.device.raw.begin_command_buffer(self.commands, &info) }
             .map_err(failed("vkBeginCommandBuffer"))
@@ -63,8 +69,8 @@ impl Batch {
         // SAFETY: the device has finished with the batch.
         unsafe { self.device.raw.reset_command_pool(self.pool, Default::default()) }
             .map_err(failed("vkResetCommandPool"))?;
-        (self.bound, self.writes_mapped, self.constants.1) = Default::default();
-        self.constants.0.truncate(1);
+        (self.bound, self.writes_mapped) = Default::default();
+        self.constants.rewind();
         self.waits.clear();
         self.kept.clear();
         Ok(())
@@ -81,15 +87,9 @@ impl Batch {
 
     /// Memory that holds `bytes` until the batch has finished.
     pub(crate) fn constant(&mut self, bytes: &[u8]) -> Result<Region<VulkanSlab>> {
-        let ((slabs, used), len) = (&mut self.constants, bytes.len() as u64);
-        if slabs.last().is_none_or(|last| *used + len > last.whole.len) {
-            slabs.push(Scratch::new(&self.device, MemoryKind::PinnedHost, len)?);
-            *used = 0;
-        }
-        let region = slabs[slabs.len() - 1].whole.part(*used, len);
-        *used += len.next_multiple_of(ALIGNMENT);
-        // SAFETY: the region is mapped, as long as the bytes, and in atoms of its own.
-        unsafe { self.device.write(bytes.as_ptr(), region) }.map(|()| region)
+        let (region, slab) = self.constants.add(&self.device, bytes)?;
+        self.keep(&slab);
+        Ok(region)
     }
 }
 

@@ -3,7 +3,10 @@
 mod batch;
 mod descriptors;
 mod hazards;
+mod prepare;
 mod record;
+mod replay;
+mod runs;
 mod scratch;
 
 use std::fmt;
@@ -18,6 +21,7 @@ use smallvec::SmallVec;
 
 use self::batch::Batch;
 use self::record::{History, Recorder};
+pub use self::replay::VulkanRecording;
 use crate::device::{Device, HardwareQueue};
 use crate::{VulkanDriver, failed};
 
@@ -74,23 +78,8 @@ impl Queue<VulkanDriver> for VulkanQueue {
             batch
                 .waits
                 .extend(waits.iter().map(|(queue, tick)| (queue.0.hardware().semaphore, *tick)));
-            let mut recorder = Recorder {
-                device,
-                device_id: *device_id,
-                computes: lane.queue().computes,
-                batch,
-                history,
-            };
-            match command {
-                Command::Fill { dst, value } => recorder.fill(dst, value)?,
-                Command::Copy { src, dst } => recorder.copy(src, dst),
-                Command::Launch { kernel, grid, args } => recorder.launch(kernel, grid, args)?,
-                Command::Replay { .. } => {
-                    return Err(ebbtide_runtime_core::error!(Unsupported, "no replay"));
-                }
-                Command::Barrier => {}
-            }
-            Ok(())
+            Recorder { device, device_id: *device_id, queue: lane.queue(), batch, history }
+                .command(command)
         })
     }
 
@@ -126,8 +115,9 @@ impl Hardware for Lane {
 
     fn open(&self, spare: Option<Batch>) -> Result<Batch> {
         self.device.check_alive()?;
-        let mut batch = spare.map_or_else(|| Batch::new(&self.device, self.queue().family), Ok)?;
-        batch.begin().map(|()| batch)
+        let new = || Batch::new(&self.device, self.queue().family, vk::CommandBufferLevel::PRIMARY);
+        let mut batch = spare.map_or_else(new, Ok)?;
+        batch.begin(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT).map(|()| batch)
     }
 
     fn submit(&self, batch: &mut Batch, tick: Tick) -> Result<()> {

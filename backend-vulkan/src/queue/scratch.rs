@@ -35,6 +35,41 @@ impl Drop for Scratch {
     }
 }
 
+/// Host memory for uniforms and the patterns of fills, taken from one slab after another.
+#[derive(Default)]
+pub(crate) struct Constants {
+    slab: Option<Arc<Scratch>>,
+    used: u64,
+}
+
+impl Constants {
+    /// Memory that holds `bytes` until a [`rewind`](Self::rewind), and the slab to keep for it.
+    pub(super) fn add(
+        &mut self,
+        device: &Arc<Device>,
+        bytes: &[u8],
+    ) -> Result<(Region<VulkanSlab>, Arc<Scratch>)> {
+        let len = bytes.len() as u64;
+        let slab = match &self.slab {
+            Some(slab) if self.used + len <= slab.whole.len => slab,
+            _ => {
+                let slab = Scratch::new(device, MemoryKind::PinnedHost, len)?;
+                self.used = 0;
+                self.slab.insert(Arc::new(slab))
+            }
+        };
+        let region = slab.whole.part(self.used, len);
+        self.used += len.next_multiple_of(ALIGNMENT);
+        // SAFETY: the region is mapped, as long as the bytes, and in atoms of its own.
+        unsafe { device.write(bytes.as_ptr(), region) }.map(|()| (region, slab.clone()))
+    }
+
+    /// Takes its slab from the start again, once no work reads it.
+    pub(super) fn rewind(&mut self) {
+        self.used = 0;
+    }
+}
+
 /// Where a launch puts copies of arguments that cannot be bound where they lie. All of a queue's
 /// launches share one slab, ordered by barriers. A large one goes when they have finished.
 #[derive(Default)]
