@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use ebbtide_engine::Reclamation;
 use ebbtide_runtime_core::process::Uninherited;
-use ebbtide_runtime_core::sync::{Mutex, Rank};
+use ebbtide_runtime_core::sync::{Mutex, Rank, Swap};
 use ebbtide_runtime_core::{PlatformInfo, client, deadline_after, ensure, error, scope};
 
 use crate::array::View;
+use crate::executable::Loaded;
 use crate::registry::Registry;
 use crate::{
-    Array, ClientBuilder, Device, Element, GcSettings, HostData, Kernel, Memory, Result, Source,
-    Stream,
+    Array, ClientBuilder, CompileCache, Device, Element, GcSettings, HostData, Kernel, Memory,
+    Result, Source, Stream,
 };
 
 /// A connection to one platform. Clones are cheap, and equal.
@@ -33,6 +34,8 @@ struct Inner {
 pub(crate) struct Live {
     pub(crate) backend: Arc<dyn client::Client>,
     pub(crate) arrays: Registry<View>,
+    pub(crate) executables: Registry<Loaded>,
+    cache: Swap<CompileCache>,
     reclamation: Option<Arc<dyn Reclamation>>,
     default_streams: Vec<Arc<dyn client::Stream>>,
     side_streams: Vec<Arc<dyn client::Stream>>,
@@ -82,6 +85,8 @@ impl Client {
             default_streams: default_streams.collect::<Result<_>>()?,
             numbered_streams: Mutex::new(Rank::Registry, HashMap::new()),
             arrays: Registry::new(),
+            executables: Registry::new(),
+            cache: Swap::new(CompileCache::from_env()?),
             backend,
             reclamation,
         };
@@ -209,6 +214,17 @@ impl Client {
     /// Compiles or loads a kernel, for all devices.
     pub fn kernel(&self, source: Source) -> Result<Kernel> {
         Kernel::load(self, source)
+    }
+
+    /// Where it keeps what it compiles.
+    pub fn compile_cache(&self) -> Result<CompileCache> {
+        Ok(CompileCache::clone(&self.live()?.cache.load()))
+    }
+
+    /// Uses `cache` from now on, in place of the environment's.
+    pub fn set_compile_cache(&self, cache: CompileCache) -> Result<()> {
+        self.live()?.cache.update(|_| cache.clone());
+        Ok(())
     }
 
     /// Every array and view that is neither dropped nor deleted, in no particular order.

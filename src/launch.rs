@@ -1,70 +1,97 @@
 //! Launches: their arguments, and the one place where those are checked.
 
+use ebbtide_runtime_core::kernel::Signature;
 use ebbtide_runtime_core::{Scalar, client, ensure, error};
 use smallvec::SmallVec;
 
 use crate::stream::overlap;
-use crate::{Access, Array, DType, Element, Error, Future, Grid, Kernel, Param, Result, Stream};
+use crate::{
+    Access, Array, DType, Element, Error, Future, Grid, Kernel, Param, Result, Stream, Value,
+    ValueType,
+};
 
-/// One argument of a launch, made from an `&Array` or a scalar.
-#[derive(Clone, Copy, Debug)]
-pub struct Arg<'a>(Value<'a>);
+/// One argument of a launch, made from a scalar or an `&Array`; in a graph, from a scalar or a
+/// `&Value`.
+#[derive(Debug)]
+pub struct Arg<'a, V = Array>(pub(crate) Given<'a, V>);
 
-#[derive(Clone, Copy, Debug)]
-enum Value<'a> {
-    Array(&'a Array),
+#[derive(Debug)]
+pub(crate) enum Given<'a, V> {
+    Array(&'a V),
     Scalar(Scalar),
 }
 
-impl Arg<'_> {
+impl<V> Clone for Arg<'_, V> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<V> Copy for Arg<'_, V> {}
+
+impl<V> Clone for Given<'_, V> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<V> Copy for Given<'_, V> {}
+
+impl<V> Arg<'_, V> {
     /// A scalar of a dtype known only at run time.
     #[inline]
     pub fn scalar(value: Scalar) -> Self {
-        Self(Value::Scalar(value))
+        Self(Given::Scalar(value))
     }
 }
 
-impl<'a> From<&'a Array> for Arg<'a> {
-    #[inline]
-    fn from(array: &'a Array) -> Self {
-        Self(Value::Array(array))
-    }
-}
-
-impl<T: Element> From<T> for Arg<'_> {
+impl<T: Element, V> From<T> for Arg<'_, V> {
     #[inline]
     fn from(value: T) -> Self {
-        Self(Value::Scalar(Scalar::new(value)))
+        Self::scalar(Scalar::new(value))
     }
 }
 
 /// The arguments of a launch: a tuple of up to 16 `&Array`s and scalars, one `&Array`, or a slice
-/// of [`Arg`]s.
-pub trait Args<'a> {
+/// of [`Arg`]s. A graph takes `&Value`s in place of arrays.
+pub trait Args<'a, V: 'a = Array> {
     /// The arguments, in order.
-    fn into_args(self) -> impl AsRef<[Arg<'a>]>;
+    fn into_args(self) -> impl AsRef<[Arg<'a, V>]>;
 }
 
-impl<'a> Args<'a> for &[Arg<'a>] {
+impl<'a, V> Args<'a, V> for &[Arg<'a, V>] {
     #[inline]
-    fn into_args(self) -> impl AsRef<[Arg<'a>]> {
+    fn into_args(self) -> impl AsRef<[Arg<'a, V>]> {
         self
     }
 }
 
-impl<'a> Args<'a> for &'a Array {
-    #[inline]
-    fn into_args(self) -> impl AsRef<[Arg<'a>]> {
-        [Arg::from(self)]
-    }
+macro_rules! arrays {
+    ($($type:ty)*) => {$(
+        impl<'a> From<&'a $type> for Arg<'a, $type> {
+            #[inline]
+            fn from(array: &'a $type) -> Self {
+                Self(Given::Array(array))
+            }
+        }
+
+        impl<'a> Args<'a, $type> for &'a $type {
+            #[inline]
+            fn into_args(self) -> impl AsRef<[Arg<'a, $type>]> {
+                [Arg::from(self)]
+            }
+        }
+    )*};
 }
+
+arrays!(Array Value);
 
 macro_rules! tuples {
     ($($name:ident)*) => {
-        impl<'a, $($name: Into<Arg<'a>>),*> Args<'a> for ($($name,)*) {
+        impl<'a, V: 'a, $($name: Into<Arg<'a, V>>),*> Args<'a, V> for ($($name,)*) {
             #[inline]
             #[allow(non_snake_case)]
-            fn into_args(self) -> impl AsRef<[Arg<'a>]> {
+            fn into_args(self) -> impl AsRef<[Arg<'a, V>]> {
                 let ($($name,)*) = self;
                 [$($name.into()),*]
             }
@@ -99,14 +126,11 @@ impl Stream {
             InvalidArgument,
             "`{name}` is a kernel of another client"
         );
-        let (wanted, given) = (params.len(), args.len());
-        ensure!(wanted == given, InvalidArgument, "`{name}` takes {wanted} arguments, not {given}");
+        check_count(&kernel.0.signature, args.len())?;
 
         let mut checked = SmallVec::<[_; 16]>::new();
         for (index, (param, arg)) in params.iter().zip(args).enumerate() {
-            let explain = |cause: Error| {
-                Error::new(cause.kind(), format!("argument {index} of `{name}`: {cause}"))
-            };
+            let explain = |cause: Error| cause.within(format_args!("argument {index} of `{name}`"));
             let arg = self.check(param, arg, grid).map_err(explain)?;
             if !kernel.0.may_overlap {
                 check_overlap(&arg, &checked).map_err(explain)?;
@@ -115,7 +139,7 @@ impl Stream {
         }
         if grid.is_empty() {
             // Nothing runs, but a deleted array is as much an error as in any other launch.
-            let deleted = |arg: &Arg<'_>| matches!(arg.0, Value::Array(it) if it.is_deleted());
+            let deleted = |arg: &Arg<'_>| matches!(arg.0, Given::Array(it) if it.is_deleted());
             return if args.iter().any(deleted) {
                 Err(client::deleted())
             } else {
@@ -129,34 +153,53 @@ impl Stream {
 
     #[inline]
     fn check<'a>(&self, param: &Param, arg: &Arg<'a>, grid: Grid) -> Result<client::Arg<'a>> {
-        match (*param, arg.0) {
-            (Param::Scalar(dtype), Value::Scalar(value)) if dtype == value.dtype() => {
-                Ok(client::Arg::Scalar(value))
-            }
-            (Param::Array { dtype, access, split, .. }, Value::Array(array))
-                if dtype.is_none_or(|dtype| accepts(dtype, array.dtype())) =>
-            {
-                if let (true, Grid::Items(items @ 1..)) = (split, grid) {
-                    let size = array.size() as u64;
-                    ensure!(
-                        size == items || size.is_multiple_of(items),
-                        InvalidArgument,
-                        "{} cannot be shared evenly among the launch's {items} items",
-                        array.layout()
-                    );
-                }
+        match arg.0 {
+            Given::Scalar(value) => check_argument(param, Given::Scalar(value), grid)
+                .map(|_| client::Arg::Scalar(value)),
+            Given::Array(array) => {
+                let access = check_argument(param, Given::Array(&array.layout().value_type), grid)?;
                 let span =
                     if access.writes() { self.destination(array) } else { self.local(array) };
                 Ok(client::Arg::Array(span?, access))
             }
-            (Param::Opaque(size), Value::Scalar(value)) if size == value.dtype().size() => {
-                Ok(client::Arg::Scalar(value))
-            }
-            (Param::Opaque(Param::ADDRESS_SIZE), Value::Array(array)) => {
-                Ok(client::Arg::Array(self.destination(array)?, Access::ReadWrite))
-            }
-            _ => Err(mismatch(param, arg)),
         }
+    }
+}
+
+#[inline]
+pub(crate) fn check_count(Signature { name, params, .. }: &Signature, given: usize) -> Result<()> {
+    let wanted = params.len();
+    ensure!(wanted == given, InvalidArgument, "`{name}` takes {wanted} arguments, not {given}");
+    Ok(())
+}
+
+/// Holds an argument's type to its parameter, and returns what the kernel does with it.
+#[inline]
+pub(crate) fn check_argument(
+    param: &Param,
+    arg: Given<'_, ValueType>,
+    grid: Grid,
+) -> Result<Access> {
+    match (*param, arg) {
+        (Param::Scalar(dtype), Given::Scalar(value)) if dtype == value.dtype() => Ok(Access::Read),
+        (Param::Array { dtype, access, split, .. }, Given::Array(array))
+            if dtype.is_none_or(|dtype| accepts(dtype, array.dtype())) =>
+        {
+            if let (true, Grid::Items(items @ 1..)) = (split, grid) {
+                let size = array.size() as u64;
+                ensure!(
+                    size == items || size.is_multiple_of(items),
+                    InvalidArgument,
+                    "{array} cannot be shared evenly among the launch's {items} items"
+                );
+            }
+            Ok(access)
+        }
+        (Param::Opaque(size), Given::Scalar(value)) if size == value.dtype().size() => {
+            Ok(Access::Read)
+        }
+        (Param::Opaque(Param::ADDRESS_SIZE), Given::Array(_)) => Ok(Access::ReadWrite),
+        _ => Err(mismatch(param, arg)),
     }
 }
 
@@ -166,7 +209,7 @@ fn accepts(wanted: DType, given: DType) -> bool {
 }
 
 #[cold]
-fn mismatch(param: &Param, arg: &Arg<'_>) -> Error {
+fn mismatch(param: &Param, arg: Given<'_, ValueType>) -> Error {
     let wanted = match param {
         Param::Scalar(dtype) => format!("a scalar of {dtype}"),
         Param::Array { dtype: Some(dtype), .. } => format!("an array of {dtype}"),
@@ -174,9 +217,9 @@ fn mismatch(param: &Param, arg: &Arg<'_>) -> Error {
         Param::Opaque(size) => format!("a scalar of {size} bytes"),
         _ => "an array".to_owned(),
     };
-    match arg.0 {
-        Value::Array(it) => error!(InvalidArgument, "expected {wanted}, got {}", it.layout()),
-        Value::Scalar(it) => {
+    match arg {
+        Given::Array(it) => error!(InvalidArgument, "expected {wanted}, got {it}"),
+        Given::Scalar(it) => {
             error!(InvalidArgument, "expected {wanted}, got a {} scalar", it.dtype())
         }
     }

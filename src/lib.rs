@@ -3,9 +3,12 @@
 
 mod array;
 mod builder;
+mod cache;
 mod client;
 mod device;
+mod executable;
 mod execution;
+mod graph;
 mod kernel;
 mod launch;
 mod numbers;
@@ -16,20 +19,28 @@ mod registry;
 mod relocation;
 mod stablehlo;
 mod stream;
+mod view;
 
 pub use array::{Array, Export};
 pub use builder::ClientBuilder;
+pub use cache::CompileCache;
 pub use client::Client;
 pub use device::{Device, Memory};
 #[cfg(feature = "cpu")]
 pub use ebbtide_backend_cpu::{CFunction, KernelFn};
 pub use ebbtide_gc::{CollectorKind, Settings as GcSettings, Threshold, parse_size};
+pub use ebbtide_runtime_core::executable::MemoryNeeds;
 pub use ebbtide_runtime_core::kernel::{Access, Grid, Param};
 pub use ebbtide_runtime_core::{
-    BoxError, Bytes, DType, Element, Error, ErrorKind, Future, HostMemory as RawMemory, MemoryKind,
-    MemoryStats, Plain, Result, Scalar, interruptible,
+    BoxError, Bytes, Call, CallbackRole, DType, Element, Error, ErrorKind, Future, HostArray,
+    HostCallback, HostMemory as RawMemory, MemoryKind, MemoryStats, Plain, Result, Scalar,
+    ValueType, interruptible,
+};
+pub use executable::{
+    Executable, Execution, LoadOptions, LoadedExecutable, Program, SavedCallback, Topology,
 };
 pub use execution::{execution_stream_id, set_execution_stream_id, with_execution_stream_id};
+pub use graph::{Graph, GraphKernel, Plan, PlannedBuffer, PlannedValue, Value};
 pub use kernel::{Kernel, Source};
 pub use launch::{Arg, Args};
 pub use numbers::{Bf16, Complex, F16};

@@ -98,7 +98,7 @@ pub struct Schedule {
     /// The size of the scratch memory.
     pub scratch_bytes: u64,
     /// The contents of the constants' binding, which is only read.
-    pub constants: Arc<[u8]>,
+    pub constants: Vec<u8>,
     /// The work, in order, each with what errors call it.
     pub stages: Vec<(String, Stage)>,
     /// How many arrays on the host the stages name.

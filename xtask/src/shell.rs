@@ -18,7 +18,7 @@ pub(crate) fn target() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
-/// A program that gets none of the user's settings for the runtime.
+/// A program that gets none of the user's settings for the runtime, and leaves their cache alone.
 pub(crate) fn scrubbed(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in env::vars_os() {
@@ -26,6 +26,7 @@ pub(crate) fn scrubbed(program: impl AsRef<OsStr>) -> Command {
             command.env_remove(name);
         }
     }
+    command.env("EBBTIDE_CACHE_DIR", target().join("compile-cache"));
     command
 }
 

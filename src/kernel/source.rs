@@ -1,26 +1,22 @@
-//! Kernels, and the sources that they are loaded from.
-
-use std::fmt;
-use std::sync::Arc;
+//! The sources that kernels are loaded from.
 
 #[cfg(feature = "cpu")]
 use ebbtide_backend_cpu::HostKernel;
-use ebbtide_runtime_core::kernel::{self, Code, MAX_PARAMS, Signature};
-use ebbtide_runtime_core::process::Uninherited;
-use ebbtide_runtime_core::{client, ensure};
+use ebbtide_runtime_core::ensure;
+use ebbtide_runtime_core::kernel::{self, Code};
 
-use crate::{Access, Client, Param, Result};
+use crate::{Access, Param, Result};
 
-/// A kernel's code, for [`Client::kernel`].
+/// A kernel's code, for [`Client::kernel`](crate::Client::kernel).
 ///
 /// Native code can do anything, so its constructors are `unsafe`. Calling one vouches for the kernel
 /// once: loading it, and every launch of it, is then safe to write.
 #[derive(Debug)]
 #[must_use]
 pub struct Source {
-    source: kernel::Source,
-    access: Vec<(usize, Access)>,
-    may_overlap: bool,
+    pub(super) source: kernel::Source,
+    pub(super) access: Vec<(usize, Access)>,
+    pub(super) may_overlap: bool,
 }
 
 impl Source {
@@ -178,67 +174,19 @@ impl Source {
         self.may_overlap = true;
         self
     }
-}
 
-/// A loaded kernel, for [`Stream::launch`](crate::Stream::launch) on any device of its client.
-#[derive(Clone)]
-pub struct Kernel(pub(crate) Arc<Loaded>);
+    /// A copy, unless it holds a function of this process.
+    pub(crate) fn try_clone(&self) -> Option<Self> {
+        Some(Self { source: self.source.try_clone()?, access: self.access.clone(), ..*self })
+    }
 
-pub(crate) struct Loaded {
-    pub(crate) backend: Uninherited<Arc<dyn client::Kernel>>,
-    pub(crate) signature: Signature,
-    pub(crate) may_overlap: bool,
-    pub(crate) client: Client,
-}
-
-impl Kernel {
-    pub(crate) fn load(client: &Client, source: Source) -> Result<Self> {
-        let Source { source, access, may_overlap } = source;
+    pub(super) fn check(&self) -> Result<()> {
+        let kernel::Source { code, params, .. } = &self.source;
         ensure!(
-            source.params.is_none() || matches!(source.code, Code::Ptx(_) | Code::Cubin(_)),
+            params.is_none() || matches!(code, Code::Ptx(_) | Code::Cubin(_)),
             InvalidArgument,
-            "{} describes its own parameters; give them only for PTX or a cubin",
-            source.code
+            "{code} describes its own parameters; give them only for PTX or a cubin"
         );
-        // SAFETY: every `Source` is safe code or has been vouched for.
-        let backend = unsafe { client.live()?.backend.load(source) }?;
-        let mut signature = backend.signature().clone();
-        let Signature { name, params, .. } = &mut signature;
-        let count = params.len();
-        ensure!(count <= MAX_PARAMS, LimitExceeded, "`{name}` has over {MAX_PARAMS} parameters");
-        for (index, declared) in access {
-            if let Some(param @ Param::Opaque(Param::ADDRESS_SIZE)) = params.get_mut(index) {
-                *param = Param::array(None, declared);
-            }
-            let Some(Param::Array { access, .. }) = params.get_mut(index) else {
-                let message =
-                    format!("`{name}` has no array argument {index} to set the access of");
-                return Err(crate::Error::new(crate::ErrorKind::InvalidArgument, message));
-            };
-            *access = declared;
-        }
-        let (backend, client) = (Uninherited::new(backend), client.clone());
-        Ok(Self(Arc::new(Loaded { backend, signature, may_overlap, client })))
-    }
-
-    /// Its name.
-    pub fn name(&self) -> &str {
-        &self.0.signature.name
-    }
-
-    /// Whether the runtime has let go of every launch of it. That follows soon after they end.
-    pub fn is_idle(&self) -> bool {
-        self.0.backend.get().is_ok_and(|kernel| kernel.is_idle())
-    }
-
-    /// What it takes, in order.
-    pub fn params(&self) -> &[Param] {
-        &self.0.signature.params
-    }
-}
-
-impl fmt::Debug for Kernel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Kernel({})", self.name())
+        Ok(())
     }
 }

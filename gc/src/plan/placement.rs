@@ -1,0 +1,141 @@
+//! Where a graph's temporaries lie.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use ebbtide_runtime_core::{Result, ensure, error};
+
+use super::occupancy::Occupancy;
+
+/// The most hosts that are used, the largest first. Each adds to the cost of every search.
+const MAX_HOSTS: usize = 32;
+
+/// A value's size, and the steps during which it must be kept.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lifetime {
+    /// Its size.
+    pub bytes: u64,
+    /// The first step.
+    pub first: usize,
+    /// The last step, which counts too.
+    pub last: usize,
+}
+
+/// Where one temporary lies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// The index of the host whose buffer it borrows, or none for the scratch memory.
+    pub host: Option<usize>,
+    /// Its first byte there.
+    pub offset: u64,
+}
+
+/// Places for temporaries, such that no two that are live together overlap.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Placement {
+    places: Vec<Place>,
+    scratch_bytes: u64,
+}
+
+/// The hosts' buffers and then the scratch memory, as one range of addresses with a wall after each
+/// host.
+struct Problem<'a> {
+    temporaries: &'a [Lifetime],
+    /// Each host's index, first address and own value.
+    hosts: Vec<(usize, u64, Lifetime)>,
+    scratch: u64,
+    alignment: u64,
+    /// The steps at which a lifetime begins. Two that overlap do so at one of these.
+    births: Vec<usize>,
+}
+
+impl Problem<'_> {
+    fn times(&self, &Lifetime { first, last, .. }: &Lifetime) -> Range<usize> {
+        let before = |step| self.births.partition_point(|&birth| birth < step);
+        before(first)..self.births.partition_point(|&birth| birth <= last)
+    }
+
+    /// Gives each temporary the lowest address that is free, those with the greatest `rank` first.
+    fn solve(&self, rank: fn(u64, u64) -> (u128, u64)) -> Placement {
+        let mut taken = Occupancy::new(self.births.len());
+        for (_, start, own) in &self.hosts {
+            let wall = start + own.bytes / self.alignment * self.alignment;
+            taken.take(&self.times(own), *start, wall);
+            taken.take(&(0..self.births.len()), wall, wall + self.alignment);
+        }
+        let mut order: Vec<_> =
+            self.temporaries.iter().enumerate().filter(|it| it.1.bytes > 0).collect();
+        order.sort_by_key(|(_, it)| {
+            (Reverse(rank(it.bytes, (it.last - it.first) as u64)), it.first)
+        });
+
+        let (mut places, mut scratch_bytes) = (vec![Place::default(); self.temporaries.len()], 0);
+        for (index, temporary) in order {
+            let (times, bytes) =
+                (self.times(temporary), temporary.bytes.next_multiple_of(self.alignment));
+            let start = taken.find(&times, bytes);
+            taken.take(&times, start, start + bytes);
+            let host = self.hosts.iter().rfind(|host| host.1 <= start && start < self.scratch);
+            places[index] = match host {
+                Some(&(host, base, _)) => Place { host: Some(host), offset: start - base },
+                None => {
+                    scratch_bytes = scratch_bytes.max(start - self.scratch + temporary.bytes);
+                    Place { host: None, offset: start - self.scratch }
+                }
+            };
+        }
+        Placement { places, scratch_bytes }
+    }
+}
+
+impl Placement {
+    /// Places `temporaries` at multiples of `alignment`, in O(n log² n).
+    ///
+    /// `hosts` are values that have a buffer of their own all along, such as outputs. Temporaries may
+    /// lie there outside the host's lifetime.
+    pub fn new(temporaries: &[Lifetime], hosts: &[Lifetime], alignment: u64) -> Result<Self> {
+        ensure!(alignment.is_power_of_two(), InvalidArgument, "{alignment} is no power of two");
+        let all = || temporaries.iter().chain(hosts);
+        let valid = all().all(|it| it.first <= it.last);
+        ensure!(valid, InvalidArgument, "a lifetime ends before it begins");
+        let add = |sum: u64, it: &Lifetime| sum.checked_add(it.bytes)?.checked_add(alignment);
+        all().try_fold(0, add).filter(|&sum| sum <= i64::MAX as u64).ok_or_else(|| {
+            error!(LimitExceeded, "the values' sizes add up to more than {} bytes", i64::MAX)
+        })?;
+
+        let mut largest: Vec<_> =
+            hosts.iter().enumerate().filter(|it| it.1.bytes >= alignment).collect();
+        largest.sort_by_key(|(_, host)| Reverse(host.bytes));
+        let mut scratch = 0;
+        let mut lay = |(index, host): (usize, &Lifetime)| {
+            let start = scratch;
+            scratch += (host.bytes / alignment + 1) * alignment;
+            (index, start, *host)
+        };
+        let hosts: Vec<_> = largest.into_iter().take(MAX_HOSTS).map(&mut lay).collect();
+        let mut births: Vec<_> = all().map(|it| it.first).collect();
+        births.sort_unstable();
+        births.dedup();
+        let problem = Problem { temporaries, hosts, scratch, alignment, births };
+
+        // Packing is NP-hard, and each of these orders is the best for some graphs.
+        let ranks: [fn(u64, u64) -> (u128, u64); 3] = [
+            |bytes, steps| (bytes.into(), steps),
+            |bytes, steps| (u128::from(bytes) * (u128::from(steps) + 1), bytes),
+            |bytes, steps| (steps.into(), bytes),
+        ];
+        let best =
+            ranks.into_iter().map(|rank| problem.solve(rank)).min_by_key(|it| it.scratch_bytes);
+        Ok(best.expect("there are three"))
+    }
+
+    /// Each temporary's place, in the order they were given.
+    pub fn places(&self) -> &[Place] {
+        &self.places
+    }
+
+    /// The size of the scratch memory.
+    pub fn scratch_bytes(&self) -> u64 {
+        self.scratch_bytes
+    }
+}
