@@ -8,8 +8,9 @@ use ebbtide_runtime_core::client::{self, Buffer, Span};
 use ebbtide_runtime_core::process::Uninherited;
 use ebbtide_runtime_core::{ValueType, ensure, error};
 
+use crate::profile::Holding;
 use crate::registry::Slot;
-use crate::{Client, DType, Device, Future, Memory, Result};
+use crate::{Client, DType, Device, Future, Memory, Result, Traceback};
 
 /// A dense, row-major array in one memory space. Clones, reshapes and slices share its buffer.
 ///
@@ -22,6 +23,9 @@ pub(crate) struct View {
     buffer: Uninherited<Arc<dyn Buffer>>,
     memory: Memory,
     slot: Slot,
+    holding: Holding,
+    /// Where it was made, if that was from another view.
+    derived_at: Option<Traceback>,
 }
 
 /// How a view reads its buffer.
@@ -54,18 +58,76 @@ impl fmt::Display for Layout {
     }
 }
 
+impl View {
+    #[inline]
+    pub(crate) fn holding(&self) -> &Holding {
+        &self.holding
+    }
+
+    /// Tells it from every other live view.
+    pub(crate) fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Tells its buffer from that of every other live view.
+    pub(crate) fn buffer_id(&self) -> usize {
+        self.buffer.get().map_or(0, |buffer| Arc::as_ptr(buffer).addr())
+    }
+
+    /// If not, no other view has its buffer.
+    pub(crate) fn may_share_buffer(&self) -> bool {
+        self.buffer.get().is_ok_and(|buffer| Arc::strong_count(buffer) > 1)
+    }
+
+    pub(crate) fn is_deleted(&self) -> bool {
+        self.buffer.get().map_or(true, |buffer| buffer.is_deleted())
+    }
+}
+
 impl Drop for View {
     fn drop(&mut self) {
-        if let Ok(live) = self.memory.device().client().live() {
+        let client = self.memory.device().client();
+        if let Ok(live) = client.live() {
             live.arrays.remove(self.slot);
+            client.note_dropped(self);
         }
     }
 }
 
 impl Array {
+    /// The first view of a buffer, which covers all of it.
+    #[inline]
+    #[track_caller]
     pub(crate) fn new(memory: &Memory, buffer: Arc<dyn Buffer>, layout: Layout) -> Result<Self> {
-        let (arrays, buffer) = (&memory.device().client().live()?.arrays, Uninherited::new(buffer));
-        Ok(Self(arrays.create(|slot| View { layout, buffer, memory: memory.clone(), slot })))
+        Self::made_at(Traceback::capture(memory.device().client()), memory, buffer, layout, false)
+    }
+
+    /// Like [`new`](Self::new). The memory of an `aliased` buffer is other code's.
+    #[inline]
+    pub(crate) fn made_at(
+        site: Traceback,
+        memory: &Memory,
+        buffer: Arc<dyn Buffer>,
+        layout: Layout,
+        aliased: bool,
+    ) -> Result<Self> {
+        let holding = Holding { site, bytes: layout.bytes() as u64, memory: memory.id(), aliased };
+        Self::register(memory, buffer, layout, holding, None)
+    }
+
+    fn register(
+        memory: &Memory,
+        buffer: Arc<dyn Buffer>,
+        layout: Layout,
+        holding: Holding,
+        derived_at: Option<Traceback>,
+    ) -> Result<Self> {
+        let (client, buffer, memory) =
+            (memory.device().client(), Uninherited::new(buffer), memory.clone());
+        let make = |slot| View { layout, buffer, memory, slot, holding, derived_at };
+        let view = client.live()?.arrays.create(make);
+        client.note_made(&view);
+        Ok(Self(view))
     }
 
     #[inline]
@@ -125,6 +187,12 @@ impl Array {
         self.device().client()
     }
 
+    /// Where it was made. Profiles charge the buffer of a reshape or slice to its first array.
+    pub fn traceback(&self) -> &Traceback {
+        self.0.derived_at.as_ref().unwrap_or(&self.0.holding.site)
+    }
+
+    #[track_caller]
     fn view(&self, dims: &[usize], skipped_bytes: usize) -> Result<Self> {
         let buffer = self.0.buffer.get()?;
         if buffer.is_deleted() {
@@ -133,10 +201,13 @@ impl Array {
         let Layout { offset, writable, .. } = self.0.layout;
         let (value_type, offset) =
             (ValueType::new(self.dtype(), dims)?, offset + skipped_bytes as u64);
-        Self::new(self.memory(), buffer.clone(), Layout { value_type, offset, writable })
+        let (layout, site) =
+            (Layout { value_type, offset, writable }, Traceback::capture(self.client()));
+        Self::register(self.memory(), buffer.clone(), layout, self.0.holding.clone(), Some(site))
     }
 
     /// A view of the same elements with another shape.
+    #[track_caller]
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
         let (shape, size) = (shape.as_ref(), self.size());
         let wanted = ValueType::new(self.dtype(), shape)?.size();
@@ -150,6 +221,7 @@ impl Array {
     }
 
     /// A view of a range of the leading axis.
+    #[track_caller]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let mut shape = self.shape().to_vec();
         let (rows, inner) = shape.split_first_mut().ok_or_else(|| {
@@ -177,6 +249,7 @@ impl Array {
     }
 
     /// A copy in `memory`, of any device of this client, made on that device's current stream.
+    #[track_caller]
     pub fn copy_to(&self, memory: &Memory) -> Result<Self> {
         memory.device().current_stream()?.with_memory(memory.kind())?.copy_of(self)
     }
@@ -212,12 +285,13 @@ impl Array {
     pub fn delete(&self) {
         if let Ok(buffer) = self.0.buffer.get() {
             buffer.delete();
+            self.note_deletion();
         }
     }
 
     /// Whether its buffer has been deleted. In a forked child, every inherited array has.
     pub fn is_deleted(&self) -> bool {
-        self.0.buffer.get().map_or(true, |buffer| buffer.is_deleted())
+        self.0.is_deleted()
     }
 
     /// Shares its memory with code outside the runtime. This waits until the last write has
@@ -242,7 +316,8 @@ impl Array {
     /// As for `export_to`.
     unsafe fn export_for(&self, consumer: Option<u64>) -> Result<Export> {
         // SAFETY: the caller's promise.
-        let export = unsafe { self.0.buffer.get()?.clone().export(consumer) }?;
+        let export = unsafe { self.0.buffer.get()?.clone().export(consumer) };
+        let export = export.map_err(|error| self.memory().blame(error))?;
         let address = export.address + self.0.layout.offset as usize;
         let native = export.native.map(|(buffer, offset)| (buffer, offset + self.0.layout.offset));
         Ok(Export { address, native, _pin: Uninherited::new(export.pin) })

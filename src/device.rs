@@ -145,7 +145,8 @@ pub struct Memory {
 }
 
 impl Memory {
-    fn id(&self) -> MemoryId {
+    #[inline]
+    pub(crate) fn id(&self) -> MemoryId {
         MemoryId { device: self.device.id, kind: self.kind }
     }
 

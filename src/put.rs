@@ -6,7 +6,10 @@ use ebbtide_runtime_core::client::HostData as Contract;
 use ebbtide_runtime_core::{HostMemory, ensure};
 
 use crate::array::Layout;
-use crate::{Array, DType, Element, Future, MemoryKind, Plain, RawMemory, Result, Stream};
+use crate::profile::span;
+use crate::{
+    Array, DType, Element, Future, MemoryKind, Plain, RawMemory, Result, Stream, Traceback,
+};
 
 /// Elements on the host, for [`Stream::put`].
 ///
@@ -58,14 +61,26 @@ fn check_aligned(memory: &RawMemory, dtype: DType) -> Result<()> {
 }
 
 impl Stream {
+    #[track_caller]
     fn put_contract(&self, data: Contract<'_>, dtype: DType, shape: &[usize]) -> Result<Array> {
+        self.put_at(Traceback::capture(self.client()), data, dtype, shape)
+    }
+
+    fn put_at(
+        &self,
+        site: Traceback,
+        data: Contract<'_>,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Array> {
         let mut layout = Layout::new(dtype, shape)?;
-        let given = match &data {
-            Contract::Borrowed(bytes) => bytes.len(),
-            Contract::Lent(host) => host.size(),
+        let (given, aliased) = match &data {
+            Contract::Borrowed(bytes) => (bytes.len(), false),
+            Contract::Lent(host) => (host.size(), false),
             Contract::Shared(host) | Contract::Native(host) => {
+                check_aligned(host, dtype)?;
                 layout.writable = host.is_writable();
-                host.size()
+                (host.size(), true)
             }
         };
         let (wanted, size) = (layout.bytes(), dtype.size());
@@ -76,21 +91,27 @@ impl Stream {
             wanted / size,
             given / size
         );
-        let buffer = self.backend()?.put(self.memory().kind(), &layout.value_type, data)?;
-        Array::new(self.memory(), buffer, layout)
+        let (kind, bytes) = (if aliased { "alias" } else { "put" }, given as u64);
+        let _span = span!("transfer", kind, bytes);
+        let put = || self.backend()?.put(self.memory().kind(), &layout.value_type, data);
+        let buffer = self.issue_with(kind, Some(bytes), put, |buffer| buffer.ready())?;
+        Array::made_at(site, self.memory(), buffer, layout, aliased)
     }
 
     /// A new array with a copy of `data`, which is in row-major order. Changing the source
     /// afterwards is either impossible or without effect; see [`HostData`].
+    #[track_caller]
     pub fn put<T: Element>(
         &self,
         data: impl HostData<T>,
         shape: impl AsRef<[usize]>,
     ) -> Result<Array> {
-        data.hand_over(|data| self.put_contract(data, T::DTYPE, shape.as_ref()))
+        let site = Traceback::capture(self.client());
+        data.hand_over(|data| self.put_at(site, data, T::DTYPE, shape.as_ref()))
     }
 
     /// Like [`put`](Self::put), from the bytes of elements of any dtype.
+    #[track_caller]
     pub fn put_bytes(
         &self,
         bytes: &[u8],
@@ -102,6 +123,7 @@ impl Stream {
 
     /// Like [`put`](Self::put), from any owner. It is dropped when the transfer has completed,
     /// which may be on a runtime thread.
+    #[track_caller]
     pub fn put_lent<T: Element>(
         &self,
         owner: impl AsRef<[T]> + Send + 'static,
@@ -111,6 +133,7 @@ impl Stream {
     }
 
     /// Like [`put_lent`](Self::put_lent), for any host memory and dtype.
+    #[track_caller]
     pub fn put_raw(
         &self,
         memory: RawMemory,
@@ -123,6 +146,7 @@ impl Stream {
     /// A read-only array that is `owner`'s memory itself, at any address. It never copies: where
     /// the backend cannot do that, it fails as unsupported. The owner is dropped on a runtime
     /// thread, once the array has gone and its uses have completed.
+    #[track_caller]
     pub fn alias<T: Element>(
         &self,
         owner: impl AsRef<[T]> + Send + 'static,
@@ -132,6 +156,7 @@ impl Stream {
     }
 
     /// Like [`alias`](Self::alias), but the array can be written.
+    #[track_caller]
     pub fn alias_mut<T: Plain>(
         &self,
         owner: impl AsMut<[T]> + Send + 'static,
@@ -141,13 +166,13 @@ impl Stream {
     }
 
     /// Like [`alias`](Self::alias), for any host memory and dtype. It must be aligned for the dtype.
+    #[track_caller]
     pub fn alias_raw(
         &self,
         memory: RawMemory,
         dtype: DType,
         shape: impl AsRef<[usize]>,
     ) -> Result<Array> {
-        check_aligned(&memory, dtype)?;
         self.put_contract(Contract::Shared(memory), dtype, shape.as_ref())
     }
 
@@ -157,17 +182,18 @@ impl Stream {
     ///
     /// # Safety
     /// The address is one of that space.
+    #[track_caller]
     pub unsafe fn alias_native(
         &self,
         memory: RawMemory,
         dtype: DType,
         shape: impl AsRef<[usize]>,
     ) -> Result<Array> {
-        check_aligned(&memory, dtype)?;
         self.put_contract(Contract::Native(memory), dtype, shape.as_ref())
     }
 
     /// Overwrites `dst` with `data`, in stream order.
+    #[track_caller]
     pub fn write<T: Element>(&self, dst: &Array, data: impl HostData<T>) -> Result<Future> {
         dst.check_dtype::<T>()?;
         self.destination(dst)?;

@@ -44,10 +44,11 @@ impl Array {
     unsafe fn read_to(&self, dst: *mut u8) -> Result<()> {
         let span = self.span()?;
         // SAFETY: the caller's promise, and a view lies within its buffer.
-        unsafe {
+        let read = || unsafe {
             let dst = slice::from_raw_parts_mut(dst.cast::<MaybeUninit<u8>>(), span.len as usize);
             span.buffer.read(span.offset, dst)
-        }
+        };
+        self.issue_read(|| read().map(|()| Future::ready())).map(drop)
     }
 
     /// Copies the elements into a new vector, as a `T` that takes the same bytes in all.
@@ -116,7 +117,7 @@ impl Array {
         ensure!(dst.is_writable(), InvalidArgument, "cannot read an array into read-only memory");
         let span = self.span()?;
         // SAFETY: the checks above, and a view lies within its buffer.
-        unsafe { span.buffer.read_async(span.offset, dst) }
+        self.issue_read(|| unsafe { span.buffer.read_async(span.offset, dst) })
     }
 
     /// Starts to read the elements, as of now, without blocking. Later writes do not change them.
@@ -128,10 +129,10 @@ impl Array {
         let values = Arc::new(Mutex::new(Rank::Leaf, values));
         // SAFETY: the vector has room, lives as long as this owner, and is taken only once the
         // read has succeeded. A view lies within its buffer.
-        let future = unsafe {
+        let future = self.issue_read(|| unsafe {
             let dst = HostMemory::from_raw(address, span.len as usize, true, values.clone());
             span.buffer.read_async(span.offset, dst)
-        }?;
+        })?;
         Ok(Readback { future, values, len })
     }
 }

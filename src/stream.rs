@@ -10,6 +10,7 @@ use ebbtide_runtime_core::process::Uninherited;
 use ebbtide_runtime_core::{Scalar, deadline_after, ensure};
 
 use crate::array::Layout;
+use crate::profile::span;
 use crate::{
     Array, BoxError, Client, DType, Device, Element, Future, Memory, MemoryKind, Result,
     with_execution_stream_id,
@@ -93,23 +94,27 @@ impl Stream {
     }
 
     /// A new array whose elements are stale: whatever the memory last held.
+    #[track_caller]
     pub fn empty<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Array> {
         self.empty_of(T::DTYPE, shape)
     }
 
     /// Like [`empty`](Self::empty), for a dtype known only at run time.
+    #[track_caller]
     pub fn empty_of(&self, dtype: DType, shape: impl AsRef<[usize]>) -> Result<Array> {
         let layout = Layout::new(dtype, shape.as_ref())?;
-        let buffer = self.backend()?.allocate(self.memory.kind(), &layout.value_type)?;
-        Array::new(&self.memory, buffer, layout)
+        let buffer = self.backend()?.allocate(self.memory.kind(), &layout.value_type);
+        Array::new(&self.memory, buffer.map_err(|error| self.memory.blame(error))?, layout)
     }
 
     /// A new array of zeros.
+    #[track_caller]
     pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Array> {
         self.zeros_of(T::DTYPE, shape)
     }
 
     /// Like [`zeros`](Self::zeros), for a dtype known only at run time.
+    #[track_caller]
     pub fn zeros_of(&self, dtype: DType, shape: impl AsRef<[usize]>) -> Result<Array> {
         let array = self.empty_of(dtype, shape)?;
         self.fill_scalar(&array, Scalar::zero(dtype))?;
@@ -125,8 +130,9 @@ impl Stream {
     pub fn fill_scalar(&self, dst: &Array, value: Scalar) -> Result<Future> {
         let (layout, given) = (dst.layout(), value.dtype());
         ensure!(dst.dtype() == given, InvalidArgument, "the array is {layout}, not of {given}");
+        let to = self.destination(dst)?;
         // SAFETY: the span is a writable array of this device, made of whole elements.
-        unsafe { self.backend()?.fill(self.destination(dst)?, value) }
+        self.issue("fill", Some(to.len), || unsafe { self.backend()?.fill(to, value) })
     }
 
     /// Copies `src`, from any device of the client, over `dst`, which is on this stream's. They
@@ -141,11 +147,13 @@ impl Stream {
             dst.layout()
         );
         ensure!(!overlap(&from, &to), InvalidArgument, "a copy's source overlaps its destination");
+        let _span = span!("transfer", kind = "copy", bytes = to.len);
         // SAFETY: the checks above.
-        unsafe { self.backend()?.copy(from, to) }
+        self.issue("copy", Some(to.len), || unsafe { self.backend()?.copy(from, to) })
     }
 
     /// A new array with a copy of `src`, which may be on any device of the client.
+    #[track_caller]
     pub fn copy_of(&self, src: &Array) -> Result<Array> {
         self.source(src)?;
         let dst = self.empty_of(src.dtype(), src.shape())?;
@@ -171,13 +179,14 @@ impl Stream {
         callback: impl FnOnce() -> Result<(), BoxError> + Send + 'static,
     ) -> Result<Future> {
         // Threads are reused, and no callback should inherit another's id.
-        self.backend()?.call(Box::new(|| with_execution_stream_id(0, callback)))
+        let callback = Box::new(|| with_execution_stream_id(0, callback));
+        self.issue("callback", None, || self.backend()?.call(callback))
     }
 
     /// Makes this stream's later work wait until `future`, of any client, is ready. Work on arrays
     /// never needs this.
     pub fn wait_for(&self, future: &Future) -> Result<Future> {
-        self.backend()?.wait_for(future)
+        self.issue("wait for", None, || self.backend()?.wait_for(future))
     }
 
     /// The `CUstream` behind it, valid while it lives. This waits until the device has been given
@@ -206,7 +215,7 @@ impl Stream {
 
 impl Stream {
     /// In a forked child, where the backend is out of reach, only clones are the same.
-    fn identity(&self) -> *const () {
+    pub(crate) fn identity(&self) -> *const () {
         self.backend().map_or(Arc::as_ptr(&self.backend).cast(), |it| ptr::from_ref(it).cast())
     }
 }

@@ -115,6 +115,7 @@ pub fn wait_any_or(
         point.timeline().workers().generation().check()?;
         point.timeline().hasten(point.tick());
     }
+    let _span = tracing::trace_span!(target: "ebbtide", "wait").entered();
     let waiting = Waiting::begin(points)?;
     if deadline.is_none_or(|deadline| Instant::now() < deadline) && sync::spin_until(settled) {
         return Ok(());

@@ -1,1 +1,19 @@
 //! Who holds memory, and what the streams do.
+
+mod chart;
+mod heap;
+mod hooks;
+mod page;
+mod perfetto;
+mod pprof;
+mod recorder;
+mod recording;
+mod series;
+mod tally;
+mod traceback;
+
+pub(crate) use heap::Holding;
+pub(crate) use hooks::{Profiler, span};
+pub use recording::{Recording, Report};
+pub use series::Usage;
+pub use traceback::{Frame, Stack, Traceback, with_stack};

@@ -1,0 +1,125 @@
+//! What is alive now, by call site.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::fmt::Write;
+
+use ebbtide_runtime_core::{Bytes, MemoryId};
+
+use super::pprof::Profile;
+use super::{Frame, Traceback};
+use crate::{Client, Error, ErrorKind, Memory, Result};
+
+/// How many sites an out-of-memory error names, and how many frames of each.
+const BLAMED_SITES: usize = 5;
+const BLAMED_FRAMES: usize = 3;
+
+/// What profiles know of a buffer. Each of its views has a copy.
+#[derive(Clone)]
+pub(crate) struct Holding {
+    pub(crate) site: Traceback,
+    pub(crate) bytes: u64,
+    pub(crate) memory: MemoryId,
+    /// Whether the memory is other code's, and so takes nothing from the space.
+    pub(crate) aliased: bool,
+}
+
+/// The buffers of one call site.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Share {
+    pub(super) buffers: u64,
+    pub(super) bytes: u64,
+}
+
+/// How many buffers there are of each site, size and device.
+#[derive(Default)]
+pub(super) struct Census(HashMap<(Traceback, u64, usize), u64>);
+
+impl<'a> FromIterator<&'a Holding> for Census {
+    fn from_iter<I: IntoIterator<Item = &'a Holding>>(holdings: I) -> Self {
+        let mut counts = HashMap::<_, u64>::new();
+        for it in holdings {
+            *counts.entry((&it.site, it.bytes, it.memory.device)).or_default() += 1;
+        }
+        let own = |((site, bytes, device), count): ((&Traceback, _, _), _)| {
+            ((site.clone(), bytes, device), count)
+        };
+        Self(counts.into_iter().map(own).collect())
+    }
+}
+
+impl Census {
+    /// Its sites, the largest first.
+    pub(super) fn sites(&self) -> Vec<(&Traceback, Share)> {
+        let mut shares = HashMap::<_, Share>::new();
+        for ((site, bytes, _), count) in &self.0 {
+            let share = shares.entry(site).or_default();
+            (share.buffers, share.bytes) = (share.buffers + count, share.bytes + count * bytes);
+        }
+        let mut sites = Vec::from_iter(shares);
+        sites.sort_by_key(|(_, share)| Reverse((share.bytes, share.buffers)));
+        sites
+    }
+
+    pub(super) fn profile(&self, platform: &str) -> Profile {
+        let mut profile = Profile::new();
+        for ((site, bytes, device), &count) in &self.0 {
+            let labels = [("kind", "buffer"), ("device", &format!("{platform}:{device}"))];
+            profile.add(site, count, *bytes, &labels);
+        }
+        profile
+    }
+}
+
+impl Client {
+    /// Counts each live buffer that is `wanted` once.
+    fn census(&self, wanted: impl Fn(&Holding) -> bool) -> Result<Census> {
+        let (views, mut seen) = (self.live()?.arrays.live(), HashSet::new());
+        let counted = views.iter().filter(|view| {
+            wanted(view.holding())
+                && !view.is_deleted()
+                && (!view.may_share_buffer() || seen.insert(view.buffer_id()))
+        });
+        Ok(counted.map(|view| view.holding()).collect())
+    }
+
+    /// Its live buffers and executables by where they were made, as an uncompressed pprof profile.
+    /// A buffer counts once and in full, however many views it has and whatever they cover.
+    pub fn heap_profile(&self) -> Result<Vec<u8>> {
+        Ok(self.census(|_| true)?.profile(self.raw_platform()).encode())
+    }
+}
+
+impl Memory {
+    /// Adds the sites that hold most of this space to an out-of-memory error.
+    #[cold]
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::OutOfMemory {
+            return error;
+        }
+        let is_here = |it: &Holding| it.memory == self.id() && !it.aliased;
+        let census = self.device().client().census(is_here).unwrap_or_default();
+        let sites = census.sites();
+        if sites.is_empty() {
+            return error;
+        }
+        let mut text = format!("{error}\nThe call sites that hold most of {self}:");
+        for (site, Share { buffers, bytes }) in sites.iter().take(BLAMED_SITES) {
+            let mut frames = site.frames();
+            frames.resize(frames.len().clamp(1, BLAMED_FRAMES), Frame::default());
+            let frames = frames.iter().map(Frame::to_string).collect::<Vec<_>>().join(", from ");
+            let _ =
+                write!(text, "\n  {} in {} at {frames}", Bytes(*bytes), count(*buffers, "buffer"));
+        }
+        if let Some(rest @ [_, ..]) = sites.get(BLAMED_SITES..) {
+            let bytes = Bytes(rest.iter().map(|(_, share)| share.bytes).sum());
+            let _ = write!(text, "\n  {bytes} at {}", count(rest.len() as u64, "other site"));
+        }
+        Error::new(ErrorKind::OutOfMemory, text)
+    }
+}
+
+/// `1 buffer`, `2 buffers`.
+pub(super) fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

@@ -1,0 +1,44 @@
+//! Models of a recording against the arrays that it counts. `cargo xtask loom` runs them.
+#![cfg(ebbtide_loom)]
+
+use ebbtide::{Array, Client, Recording, Stream};
+use ebbtide_runtime_core::sync::{model, spawn};
+use ebbtide_testkit::{Sim, SimOptions};
+
+/// Starts a recording of one array of 8 bytes while another thread runs `change`. Afterwards the
+/// recording must count `left` bytes. Loom also fails the model if the sampler never ends.
+fn start_against<R: 'static + Send>(left: u64, change: fn(&Stream, Array) -> R) {
+    model(2, move || {
+        let sim = Sim::new(SimOptions { devices: 1, manual: true, ..SimOptions::default() });
+        let client = Client::builder().driver(sim.driver()).build().unwrap();
+        let stream = client.current_stream().unwrap();
+        let (x, (keep, _kept)) = (stream.empty::<u8>([8]).unwrap(), std::sync::mpsc::channel());
+        let theirs = stream.clone();
+        let other = spawn("model", move || keep.send(change(&theirs, x)).unwrap()).unwrap();
+        let recording = client.record().unwrap();
+        other.join().unwrap();
+        assert_eq!(counted(recording, &stream), left, "the recording miscounts");
+    });
+}
+
+fn counted(recording: Recording, stream: &Stream) -> u64 {
+    recording.finish().unwrap().usage(stream.memory()).last().map_or(0, |it| it.arrays)
+}
+
+#[test]
+fn an_array_made_as_a_recording_starts_counts_once() {
+    start_against(24, |stream, x| (stream.empty::<u8>([16]).unwrap(), x));
+}
+
+#[test]
+fn an_array_dropped_as_a_recording_starts_does_not_stay_counted() {
+    start_against(0, |_, x| drop(x));
+}
+
+#[test]
+fn an_array_deleted_as_a_recording_starts_does_not_stay_counted() {
+    start_against(0, |_, x| {
+        x.delete();
+        x
+    });
+}

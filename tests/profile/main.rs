@@ -1,0 +1,47 @@
+//! Call sites, heap profiles, recordings and spans.
+
+mod pprof;
+mod recording;
+mod sites;
+mod spans;
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
+
+use ebbtide::{Client, ClientBuilder, Frame, Stack};
+
+const KIB: usize = 1 << 10;
+
+fn cpu() -> ClientBuilder {
+    Client::builder().platform("cpu")
+}
+
+/// A binding's stack. In debug builds, using or dropping it under a runtime lock panics.
+struct Script(Vec<Frame>);
+
+fn script(functions: &[&str]) -> Arc<Script> {
+    let frame = |(name, line): (&&str, u32)| Frame {
+        function: (*name).to_owned(),
+        file: format!("{name}.py"),
+        line,
+    };
+    Arc::new(Script(functions.iter().zip(1..).map(frame).collect()))
+}
+
+impl Stack for Script {
+    fn key(&self) -> u64 {
+        ebbtide_runtime_core::sync::assert_unlocked();
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(&self.0)
+    }
+
+    fn frames(&self) -> Vec<Frame> {
+        ebbtide_runtime_core::sync::assert_unlocked();
+        self.0.clone()
+    }
+}
+
+impl Drop for Script {
+    fn drop(&mut self) {
+        ebbtide_runtime_core::sync::assert_unlocked();
+    }
+}

@@ -1,0 +1,63 @@
+use std::fmt::{Debug, Write};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ebbtide::{ErrorKind, Result};
+use ebbtide_testkit::{Gate, alone, assert_fails};
+use tracing::field::Field;
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Metadata, Subscriber};
+
+use crate::cpu;
+
+/// Keeps each span's name and fields.
+#[derive(Default)]
+struct Spans(Mutex<Vec<String>>);
+
+impl Subscriber for Spans {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.target() == "ebbtide"
+    }
+
+    fn new_span(&self, span: &Attributes<'_>) -> Id {
+        ebbtide_runtime_core::sync::assert_unlocked();
+        let mut text = span.metadata().name().to_owned();
+        span.record(&mut |field: &Field, value: &dyn Debug| {
+            write!(text, " {field}={value:?}").unwrap();
+        });
+        self.0.lock().unwrap().push(text.replace('"', ""));
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn event(&self, _: &Event<'_>) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}
+
+fn spans_of<R>(body: impl FnOnce() -> Result<R>) -> Result<Vec<String>> {
+    let spans = Arc::new(Spans::default());
+    tracing::subscriber::with_default(spans.clone(), body)?;
+    Ok(spans.0.lock().unwrap().clone())
+}
+
+#[test]
+fn each_kind_of_work_has_a_span() {
+    // Other tests' threads could tell `tracing` that nobody listens.
+    alone(&[], || {
+        let (client, gate) = (cpu().build()?, Gate::default());
+        let (stream, x) = (client.stream()?, client.empty::<u32>([2])?);
+        assert_eq!(spans_of(|| stream.put([1u32], [1]))?[0], "transfer kind=put bytes=4");
+        assert_eq!(spans_of(|| stream.copy_of(&x))?[0], "transfer kind=copy bytes=8");
+        assert_eq!(spans_of(|| x.to_vec::<u32>())?[0], "transfer kind=read bytes=8");
+
+        let held = stream.call(gate.pass())?;
+        let wait = || {
+            assert_fails(held.wait_timeout(Duration::from_millis(1)), ErrorKind::Timeout, "");
+            Ok(())
+        };
+        assert_eq!(spans_of(wait)?, ["wait"]);
+        Ok(())
+    });
+}
