@@ -3,15 +3,21 @@
 use std::collections::HashSet;
 use std::ffi::c_void;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, mpsc};
-use std::thread;
 use std::time::Duration;
+use std::{env, fs, thread};
 
 use ebbtide::ErrorKind::{
     Compile, Interrupted, InvalidArgument, KernelFailed, Unsupported, WouldDeadlock,
 };
-use ebbtide::{Access, Client, Complex, DType, Grid, Kernel, Param, Result, Source, Stream};
-use ebbtide_testkit::{Gate, PATIENCE, assert_fails, on_drop};
+use ebbtide::{
+    Access, Client, Complex, DType, Executable, Graph, Grid, Kernel, LoadOptions, Param, Result,
+    Source, Stream, Topology,
+};
+use ebbtide_backend_cpu::CpuDriver;
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_testkit::{Gate, PATIENCE, alone, assert_fails, on_drop};
 
 fn cpu() -> (Client, Stream) {
     let client = Client::builder().platform("cpu").threads(3).build().unwrap();
@@ -220,4 +226,139 @@ fn a_c_function_runs_with_narrowed_access_and_overlap_if_allowed() -> Result<()>
     assert_eq!(y.to_vec::<f32>()?, [6.0, 12.0]);
     assert_fails(client.kernel(wrong), InvalidArgument, "no array argument 2");
     Ok(())
+}
+
+/// A graph whose result is `value`, a C expression that may use the header `terms.h` of `folder`.
+fn constant_graph(value: &str, folder: Option<&Path>, flags: &[&str]) -> Result<Graph> {
+    let header =
+        folder.map(|it| format!("#include {:?}\n", it.join("terms.h"))).unwrap_or_default();
+    let code = format!("{header}void f(long b, long e, int *x) {{ *x = {value}; }}");
+    // SAFETY: it writes one element of an array that has one, and the flags are harmless.
+    let source = unsafe { flags.iter().fold(Source::c(&code), |it, flag| it.flag(flag)) };
+    let mut graph = Graph::new("constant");
+    let x = graph.temporary::<i32>([])?;
+    graph.launch(source, 1, &x);
+    graph.result(&x);
+    Ok(graph)
+}
+
+fn result_of(client: &Client, executable: &Executable) -> Result<i32> {
+    let outputs = client.load(executable, LoadOptions::new())?.execute(&[])?.outputs;
+    Ok(outputs[0].to_vec::<i32>()?[0])
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn c_source_for_a_portable_target_uses_its_features_and_runs_where_they_are() -> Result<()> {
+    let (client, _) = cpu();
+    let level = "1\n#ifdef __SSE4_2__\n+1\n#endif\n#ifdef __AVX2__\n+1\n#endif\n\
+                 #ifdef __AVX512F__\n+1\n#endif\n";
+    let levels = [
+        ("x86-64", true),
+        ("x86-64-v2", is_x86_feature_detected!("sse4.2")),
+        ("x86-64-v3", is_x86_feature_detected!("avx2")),
+        ("x86-64-v4", is_x86_feature_detected!("avx512vl")),
+    ];
+    for (expected, (target, is_here)) in (1..).zip(levels) {
+        let compiled = Topology::new("cpu", target)?.compile(&constant_graph(level, None, &[])?)?;
+        assert_eq!(compiled.target(), target);
+        match is_here {
+            true => assert_eq!(result_of(&client, &compiled)?, expected),
+            false => assert_fails(result_of(&client, &compiled), Unsupported, "processor lacks"),
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn c_source_for_another_processor_is_refused_with_the_targets_that_there_are() -> Result<()> {
+    let driver = CpuDriver::new(&Default::default())?;
+    let own = cpu().0.compile(&constant_graph("1", None, &[])?)?.target().to_owned();
+    assert!(own.starts_with(&format!("{}-{}-", env::consts::ARCH, env::consts::OS)), "{own}");
+    Topology::new("cpu", &own).and(driver.check_target(0, &own))?;
+    let other = format!("{}0123456789abcdef", &own[..own.len() - 16]);
+    for target in [&other, "sm_90", "native", ""] {
+        assert_fails(Topology::new("cpu", target), Unsupported, &own);
+        assert_fails(driver.check_target(0, target), Unsupported, &own);
+    }
+    Ok(())
+}
+
+#[test]
+fn compiling_c_source_runs_none_of_it() -> Result<()> {
+    let code = "#include <stdlib.h>
+        __attribute__((constructor)) static void early(void) { abort(); }
+        void f(long b, long e, int x) {}";
+    let mut graph = Graph::new("never loaded");
+    // SAFETY: it is never loaded.
+    graph.launch(unsafe { Source::c(code) }, 1, (5i32,));
+    let own = cpu().0.compile(&Graph::new("empty"))?.target().to_owned();
+    assert!(Topology::new("cpu", &own)?.compile(&graph)?.code_size() > 0);
+    Ok(())
+}
+
+#[test]
+fn compiled_c_source_loads_where_there_is_no_compiler() -> Result<()> {
+    const FILE: &str = "CPU_TEST_EXECUTABLE";
+    let ((client, _), file) = (cpu(), tempfile::NamedTempFile::new().unwrap());
+    let graph = constant_graph("42", None, &[])?;
+    if env::var_os(FILE).is_none() {
+        fs::write(&file, client.compile(&graph)?.serialize()?).unwrap();
+    }
+    alone(&[(FILE, file.path().to_str().unwrap()), ("CC", "/no/such/compiler")], || {
+        assert_fails(client.compile(&graph), ebbtide::ErrorKind::Unavailable, "set CC");
+        // SAFETY: the parent wrote them.
+        let stored =
+            unsafe { Executable::deserialize(&fs::read(env::var(FILE).unwrap()).unwrap()) };
+        result_of(&client, &stored?).map(|result| assert_eq!(result, 42))
+    });
+    Ok(())
+}
+
+#[test]
+fn r16_c_source_is_compiled_again_just_when_its_body_flags_headers_or_compiler_change() {
+    let folder = tempfile::tempdir().unwrap();
+    let [cache, script] = ["cache", "cc.sh"].map(|it| folder.path().join(it).display().to_string());
+    let variables = [
+        ("EBBTIDE_CACHE_DIR", &*cache),
+        ("EBBTIDE_CACHE_SIZE", ""),
+        ("CC", &format!("sh {script}")),
+        ("REAL_CC", &env::var("CC").unwrap_or("cc".to_owned())),
+    ];
+    alone(&variables, || {
+        let (client, cache) = (cpu().0, PathBuf::from(env::var("EBBTIDE_CACHE_DIR").unwrap()));
+        let folder = cache.parent().unwrap();
+        let write = |name, text: &str| fs::write(folder.join(name), text).unwrap();
+        // It notes each build, and its preprocessor does not show what it then adds.
+        let install_compiler = |extra: &str| {
+            let note = format!("echo >> {:?}", folder.join("builds"));
+            let build = format!("{note}; exec $REAL_CC -DEXTRA={extra} \"$@\"");
+            write(
+                "cc.sh",
+                &format!("case \"$*\" in *-shared*) {build};; esac; exec $REAL_CC \"$@\""),
+            );
+        };
+        // The result, and how many builds two compilations took.
+        let twice = |value: &str, flags: &[&str]| -> Result<(i32, usize)> {
+            write("builds", "");
+            let graph = || constant_graph(&format!("{value} + TERM + EXTRA"), Some(folder), flags);
+            let first = result_of(&client, &client.compile(&graph()?)?)?;
+            assert_eq!(result_of(&client, &client.compile(&graph()?)?)?, first);
+            Ok((first, fs::read(folder.join("builds")).unwrap().len()))
+        };
+        install_compiler("0");
+        write("terms.h", "#define TERM 100");
+        assert_eq!(twice("1 + FLAG", &["-DFLAG=10"])?, (111, 1));
+        assert_eq!(twice("2 + FLAG", &["-DFLAG=10"])?, (112, 1));
+        assert_eq!(twice("2 + FLAG", &["-DFLAG=20"])?, (122, 1));
+        write("terms.h", "#define TERM 200");
+        assert_eq!(twice("2 + FLAG", &["-DFLAG=20"])?, (222, 1));
+        write("terms.h", "#define TERM 100");
+        assert_eq!(twice("1 + FLAG", &["-DFLAG=10"])?, (111, 0));
+        install_compiler("1000");
+        assert_eq!(twice("1 + FLAG", &["-DFLAG=10"])?, (1111, 1));
+        // Nothing tells when a library changes.
+        assert_eq!(twice("1", &["-lc"])?, (1101, 2));
+        Ok(())
+    });
 }

@@ -1,6 +1,7 @@
 //! The Vulkan backend under the validation layer. `cargo xtask test` provides a driver and the layer.
 
 mod commands;
+mod graphs;
 mod kernels;
 mod target;
 
