@@ -1,6 +1,5 @@
 //! The end of a client, and of the process.
 
-use std::process::{Command, Stdio};
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 
@@ -54,11 +53,10 @@ pub fn an_array_keeps_its_client_running<T: Target>(case: &Case<T>) -> Result<()
 pub fn r17_the_process_exits_with_global_arrays_and_queued_work<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
-    const CHILD: &str = "EBBTIDE_TESTKIT_EXIT";
     const STATUS: &str = "exiting with work queued";
     static GLOBAL: OnceLock<Array> = OnceLock::new();
 
-    if std::env::var_os(CHILD).is_some() {
+    let Some(output) = crate::in_child(&[]) else {
         let Rig { client, a, b, increase, .. } = &case.rig()?;
         let (x, busy) = (GLOBAL.get_or_init(|| a.zeros::<u32>([4096]).unwrap()), client.stream()?);
         let _stall = case.stall(a, Stall::Callback)?;
@@ -70,11 +68,7 @@ pub fn r17_the_process_exits_with_global_arrays_and_queued_work<T: Target>(
         }
         println!("{STATUS}");
         std::process::exit(0);
-    }
-    let (_, name) = case.name.split_once("::").expect("a test's path starts with its crate");
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    child.args([name, "--exact", "--nocapture"]).env(CHILD, "1").stdin(Stdio::null());
-    let output = child.output().unwrap();
+    };
     let reached = String::from_utf8_lossy(&output.stdout).contains(STATUS);
     assert!(output.status.success() && reached, "{output:?}");
     Ok(())

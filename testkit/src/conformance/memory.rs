@@ -10,7 +10,7 @@ use super::{Case, Rig, Stall, Target, ramp, values};
 use crate::{PATIENCE, Tracked, assert_fails, eventually};
 
 const MIB: usize = 1 << 20;
-const BRIEFLY: Duration = Duration::from_millis(30);
+pub(super) const BRIEFLY: Duration = Duration::from_millis(30);
 
 pub(super) fn stats(client: &Client) -> MemoryStats {
     client.device(0).and_then(|device| device.memory_stats()).unwrap()
@@ -70,7 +70,9 @@ pub fn r6_a_timeout_frees_nothing_and_a_later_wait_succeeds<T: Target>(
         assert_fails(interruptible(|| true, || copy.to_vec::<u32>()), ErrorKind::Interrupted, "");
         client.trim()?;
         // On CUDA, freeing a slab waits for the device, whose stall then ends by itself.
-        assert!(stats(client).bytes_pending >= 4096 || (how == Stall::Device && copy.is_ready()?));
+        let outwaited =
+            client.raw_platform() == "cuda" && how == Stall::Device && copy.is_ready()?;
+        assert!(stats(client).bytes_pending >= 4096 || outwaited);
         drop(stall);
         copy.ready()?.wait_timeout(PATIENCE)?;
         assert_eq!(copy.to_vec::<u32>()?, ramp(0, 1024));

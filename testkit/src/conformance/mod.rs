@@ -6,6 +6,8 @@
 
 pub mod arrays;
 pub mod callbacks;
+pub mod executables;
+pub mod graph_callbacks;
 pub mod lifecycle;
 pub mod memory;
 pub mod optional;
@@ -64,8 +66,6 @@ impl Stall {
 pub struct Case<T> {
     pub target: T,
     pub collector: CollectorKind,
-    /// The test's full name.
-    pub name: &'static str,
     /// Each client, and whether all its memory must come back before it is closed.
     clients: Mutex<Vec<(Client, bool)>>,
 }
@@ -139,14 +139,16 @@ pub fn run<T: Target>(
     scenario: fn(&Case<T>) -> Result<()>,
 ) {
     let (alive, ended) = mpsc::channel::<()>();
-    let runner = thread::spawn(move || {
+    // `in_child` finds the test by its thread's name.
+    let (_, name) = name.split_once("::").expect("a test's path starts with its crate");
+    let runner = thread::Builder::new().name(name.to_owned()).spawn(move || {
         let _alive = alive;
-        let case = Case { target: T::default(), collector, name, clients: Mutex::default() };
+        let case = Case { target: T::default(), collector, clients: Mutex::default() };
         scenario(&case).and_then(|()| case.finish())
     });
     let hung = ended.recv_timeout(24 * PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout);
     assert!(!hung, "the scenario hangs");
-    runner.join().unwrap_or_else(|panic| resume_unwind(panic)).unwrap();
+    runner.unwrap().join().unwrap_or_else(|panic| resume_unwind(panic)).unwrap();
 }
 
 /// `len` numbers from `first` on.

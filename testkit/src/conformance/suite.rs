@@ -74,6 +74,19 @@ macro_rules! conformance {
                 r15_a_callback_may_launch_into_a_full_queue
                 r15_a_callback_does_not_wait_for_frees_behind_it
                 a_callback_may_wait_for_stalled_work_that_is_not_behind_it);
+            $crate::conformance!(@tests $kind $target, executables:
+                random_graphs_give_the_results_of_eager_launches
+                an_execution_keeps_its_place_though_everything_is_dropped
+                one_executable_runs_from_many_threads_and_streams
+                a_donated_input_becomes_the_output_after_its_earlier_uses
+                a_refused_execution_takes_no_donation
+                r11_graphs_work_with_scalars_empty_arrays_and_no_nodes
+                a_graph_runs_on_another_client_from_bytes_or_says_why_not);
+            $crate::conformance!(@tests $kind $target, graph_callbacks:
+                callbacks_get_what_was_sent_then_and_none_for_tokens_and_gaps
+                a_callback_that_fails_or_returns_the_wrong_thing_fails_its_execution_alone
+                a_blocked_callback_outlives_its_executable_and_delays_only_its_dependants
+                r15_a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output);
             $crate::conformance!(@tests $kind $target, lifecycle:
                 queued_work_finishes_after_every_handle_is_dropped
                 close_refuses_new_work_and_waits_for_the_old
@@ -84,6 +97,8 @@ macro_rules! conformance {
     };
     (@group two_devices $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional: copies_between_devices_keep_their_order);
+        $crate::conformance!(@tests $kind $target, executables:
+            replicas_run_on_their_own_devices_or_none_does);
     };
     (@group aliasing $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional:
@@ -95,10 +110,14 @@ macro_rules! conformance {
     (@group exports $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional:
             an_export_waits_for_the_write_and_pins_past_a_delete);
+        $crate::conformance!(@tests $kind $target, executables:
+            an_exported_array_cannot_be_donated_until_it_is_released);
     };
     (@group device_loss $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional:
             r13_a_lost_device_fails_each_future_once_and_keeps_its_memory);
+        $crate::conformance!(@tests $kind $target, executables:
+            r13_a_lost_device_fails_executions_and_releases_their_callbacks);
     };
     (@tests $kind:ident $target:ty, $file:ident: $($scenario:ident)*) => {$(
         #[test]

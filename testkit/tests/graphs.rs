@@ -1,0 +1,40 @@
+//! Random graphs give the results of eager launches, however their memory is planned.
+#![cfg(not(ebbtide_loom))]
+
+use ebbtide::{Result, Threshold};
+use ebbtide_testkit::conformance::{Cpu, Simulated, Target};
+use ebbtide_testkit::{PATIENCE, RandomGraph};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+fn check<T: Target>(graph: &RandomGraph, fraction: f64) -> Result<()> {
+    let target = T::default();
+    let client = target.builder().build()?;
+    let (add, increase) = (client.kernel(target.add())?, client.kernel(target.increase())?);
+    let plans = [1.0, fraction, 0.0].map(|it| (it, Threshold::Bytes(0)));
+    for plan in plans.into_iter().chain([(1.0, Threshold::Off)]) {
+        let mut settings = client.gc_settings()?;
+        (settings.fraction, settings.threshold) = plan;
+        client.set_gc_settings(settings)?;
+        graph.check(&client.stream()?, [&add, &increase])?;
+    }
+    client.close(PATIENCE)?;
+    target.verify();
+    Ok(())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 120, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn random_graphs_give_the_results_of_eager_launches_and_no_live_values_overlap(
+        seed in any::<u64>(),
+        steps in proptest::collection::vec(any::<u64>(), 0..60),
+        fraction in 0.0..1.0,
+    ) {
+        // The longest are large enough for temporaries to borrow inputs and outputs.
+        let graph = RandomGraph::new(seed, &steps, 24_000);
+        check::<Cpu>(&graph, fraction)?;
+        check::<Simulated<true>>(&graph, fraction)?;
+    }
+}
