@@ -3,14 +3,16 @@
 import argparse
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 import ebbtide
-from ebbtide import Array
+from ebbtide import Array, Kernel, Value
 
 HERE = Path(__file__).parent
 PIXELS, HIDDEN, CLASSES = 64, 64, 10
@@ -18,73 +20,97 @@ BATCH, EPOCHS, RATE = 64, 30, 0.3
 LOWEST = float(np.finfo("f4").min)
 MAX_BYTES = 256 << 20
 
+# The network computes on arrays, or adds nodes on the values of a graph.
+T = TypeVar("T", Array, Value)
+
 
 @dataclass
-class Operand:
+class Operand(Generic[T]):
     """A matrix or its transpose: the array, its rows and columns, and the steps between those."""
 
-    array: Array
+    array: T
     shape: tuple[int, ...]
     steps: tuple[int, ...]
 
 
-def plain(array: Array) -> Operand:
+def plain(array: T) -> Operand[T]:
     return Operand(array, array.shape, (array.shape[1], 1))
 
 
-def transposed(array: Array) -> Operand:
+def transposed(array: T) -> Operand[T]:
     return Operand(array, array.shape[::-1], (1, array.shape[1]))
 
 
-class Network:
-    """Launches on the current stream. Every temporary is dropped while it is still in flight."""
+@dataclass
+class Network(Generic[T]):
+    """The arithmetic. On a stream, every temporary is dropped while it is still in flight."""
 
-    def __init__(self, client: ebbtide.Client, random: np.random.Generator) -> None:
-        suffix = {"cpu": "c", "cuda": "cu", "vulkan": "wgsl"}[client.raw_platform]
-        source = (HERE / f"kernels.{suffix}").read_text(encoding="utf-8")
-        names = ("product", "activate", "cross_entropy", "mask", "update")
-        self.client = client
-        self.kernels = {name: client.kernel(source, entry=name) for name in names}
-        self.hidden, self.output = (
-            (
-                client.put(random.normal(0, (2 / inputs) ** 0.5, (inputs, outputs)), "f4"),
-                client.zeros((1, outputs), "f4"),
-            )
-            for inputs, outputs in ((PIXELS, HIDDEN), (HIDDEN, CLASSES))
-        )
+    kernels: dict[str, Kernel]
+    # The weights and bias of the hidden layer, then those of the output layer.
+    state: list[T]
+    empty: Callable[[tuple[int, ...], str], T]
+    fill: Callable[[T, float], object]
+    launch: Callable[..., object]
 
-    def product(self, a: Operand, b: Operand) -> Array:
-        out = self.client.empty((a.shape[0], b.shape[1]), "f4")
+    def product(self, a: Operand[T], b: Operand[T]) -> T:
+        out = self.empty((a.shape[0], b.shape[1]), "f4")
         sizes = (a.shape[1], b.shape[1], *a.steps, *b.steps)
-        self.kernels["product"].launch(a.array, b.array, out, *sizes, size=out.size)
+        self.launch(self.kernels["product"], a.array, b.array, out, *sizes, size=out.size)
         return out
 
-    def forward(self, layer: tuple[Array, Array], x: Array, floor: float) -> Array:
+    def forward(self, layer: list[T], x: T, floor: float) -> T:
         weights, bias = layer
         out = self.product(plain(x), plain(weights))
-        self.kernels["activate"].launch(bias, out, floor, bias.size, size=out.size)
+        self.launch(self.kernels["activate"], bias, out, floor, bias.size, size=out.size)
         return out
 
-    def descend(self, layer: tuple[Array, Array], x: Array, slope: Array) -> None:
-        ones = self.client.empty((1, len(x)), "f4")
-        self.client.current_stream().fill(ones, 1)
+    def descend(self, layer: list[T], x: T, slope: T) -> None:
+        ones = self.empty((1, len(x)), "f4")
+        self.fill(ones, 1)
         for values, by in zip(layer, (transposed(x), plain(ones)), strict=True):
             gradient = self.product(by, plain(slope))
-            self.kernels["update"].launch(gradient, values, RATE, size=values.size)
+            self.launch(self.kernels["update"], gradient, values, RATE, size=values.size)
 
-    def learn(self, pixels: Array, labels: Array, losses: Array) -> None:
-        hidden = self.forward(self.hidden, pixels, 0)
+    def learn(self, pixels: T, labels: T, losses: T) -> None:
+        first, second = self.state[:2], self.state[2:]
+        hidden = self.forward(first, pixels, 0)
         # The scores become the slope of the loss in place.
-        slope, rows = self.forward(self.output, hidden, LOWEST), len(labels)
-        self.kernels["cross_entropy"].launch(labels, slope, losses, 1 / rows, size=rows)
-        back = self.product(plain(slope), transposed(self.output[0]))
-        self.kernels["mask"].launch(hidden, back, size=back.size)
-        self.descend(self.output, hidden, slope)
-        self.descend(self.hidden, pixels, back)
+        slope, rows = self.forward(second, hidden, LOWEST), len(labels)
+        self.launch(self.kernels["cross_entropy"], labels, slope, losses, 1 / rows, size=rows)
+        back = self.product(plain(slope), transposed(second[0]))
+        self.launch(self.kernels["mask"], hidden, back, size=back.size)
+        self.descend(second, hidden, slope)
+        self.descend(first, pixels, back)
 
-    def classify(self, pixels: Array) -> NDArray[np.intp]:
-        scores = self.forward(self.output, self.forward(self.hidden, pixels, 0), LOWEST)
-        return np.asarray(np.argmax(scores, axis=1))
+    def scores(self, pixels: T) -> T:
+        return self.forward(self.state[2:], self.forward(self.state[:2], pixels, 0), LOWEST)
+
+
+def new_network(stream: ebbtide.Stream, random: np.random.Generator) -> Network[Array]:
+    """An untrained network that launches on `stream`, which is the current one."""
+    client = stream.device.client
+    suffix = {"cpu": "c", "cuda": "cu", "vulkan": "wgsl"}[client.raw_platform]
+    source = (HERE / f"kernels.{suffix}").read_text(encoding="utf-8")
+    names = ("product", "activate", "cross_entropy", "mask", "update")
+    state = []
+    for inputs, outputs in ((PIXELS, HIDDEN), (HIDDEN, CLASSES)):
+        weights = random.normal(0, (2 / inputs) ** 0.5, (inputs, outputs))
+        state += [client.put(weights, "f4"), client.zeros((1, outputs), "f4")]
+    kernels = {name: client.kernel(source, entry=name) for name in names}
+    return Network(kernels, state, client.empty, stream.fill, Kernel.launch)
+
+
+def step_graph(network: Network[Array], rows: int) -> ebbtide.Graph:
+    """One step on a batch of `rows`. It takes the state over, and gives its callback the losses."""
+    graph = ebbtide.Graph("step")
+    pixels, labels = graph.parameter((rows, PIXELS), "f4"), graph.parameter(rows, "u4")
+    state = [graph.parameter(it.shape, it.dtype, donate=True) for it in network.state]
+    losses = graph.temporary(rows, "f4")
+    traced = Network(network.kernels, state, graph.temporary, graph.fill, graph.launch)
+    traced.learn(pixels, labels, losses)
+    graph.call(0, [losses])
+    graph.result(*state)
+    return graph
 
 
 def read(path: Path) -> NDArray[np.float32]:
@@ -112,26 +138,40 @@ def read(path: Path) -> NDArray[np.float32]:
     return np.array(rows, "f4")
 
 
-def report(epoch: int, losses: Array) -> None:
-    print(f"epoch {epoch:2}: loss {np.mean(np.asarray(losses)):.4f}")
+def report(epoch: int, losses: list[Any]) -> None:
+    print(f"epoch {epoch:2}: loss {np.concatenate(losses).mean():.4f}")
+    losses.clear()
 
 
-def train(client: ebbtide.Client, digits: NDArray[np.float32], seed: int) -> tuple[int, int]:
+def train(
+    client: ebbtide.Client, digits: NDArray[np.float32], seed: int, compiled: bool
+) -> tuple[int, int]:
     """Returns how many of the held-out rows it gets right, and how many there are."""
     pixels, labels = digits[:, :PIXELS] / 16, digits[:, PIXELS].astype("u4")
     training = np.flatnonzero(np.arange(len(digits)) % 5)
+    starts = range(0, len(training), BATCH)
     random, uploads = np.random.default_rng(seed), client.stream()
+    received: list[NDArray[np.float32]] = []
     with client.stream() as compute:
-        network = Network(client, random)
+        network = new_network(compute, random)
+        sizes = {len(training[start : start + BATCH]) for start in starts if compiled}
+        graphs = {rows: step_graph(network, rows) for rows in sizes}
+        steps = {
+            rows: client.compile_and_load(graph, host_callbacks=[received.append])
+            for rows, graph in graphs.items()
+        }
         for epoch in range(1, EPOCHS + 1):
             random.shuffle(training)
-            losses = client.empty(len(training), "f4")
-            for start in range(0, len(training), BATCH):
+            losses = client.empty(0 if compiled else len(training), "f4")
+            for start in starts:
                 batch = training[start : start + BATCH]
                 x, y = (client.put(it[batch], stream=uploads) for it in (pixels, labels))
-                network.learn(x, y, losses[start : start + BATCH])
-            compute.call(report, epoch, losses)
-        guesses = network.classify(client.put(pixels[::5], stream=uploads))
+                if compiled:
+                    network.state[:] = steps[len(batch)](x, y, *network.state)
+                else:
+                    network.learn(x, y, losses[start : start + BATCH])
+            compute.call(report, epoch, received if compiled else [losses])
+        guesses = np.argmax(network.scores(client.put(pixels[::5], stream=uploads)), axis=1)
     client.synchronize()
     return int((guesses == labels[::5]).sum()), len(guesses)
 
@@ -143,6 +183,7 @@ def main() -> None:
     parser.add_argument(
         "--collector", help="immediate, stream-ordered, default-stream, side-stream"
     )
+    parser.add_argument("--graph", action="store_true", help="run each step as one executable")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     try:
@@ -156,7 +197,7 @@ def main() -> None:
     print(f"{len(digits)} digits on {device} ({device.device_kind})")
 
     start = time.perf_counter()
-    right, total = train(client, digits, abs(options.seed))
+    right, total = train(client, digits, abs(options.seed), options.graph)
     print(f"held-out accuracy: {right / total:.1%} ({right} of {total})")
     print(f"time: {time.perf_counter() - start:.2f} s")
     client.collect_garbage()

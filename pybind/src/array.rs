@@ -2,22 +2,23 @@
 
 use std::sync::{Arc, OnceLock};
 
-use pyo3::exceptions::{PyAttributeError, PyIndexError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyAttributeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PySlice, PyTuple};
+use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::client::Client;
 use crate::device::{Device, Memory};
-use crate::error::{Raise, invalid, mistaken};
+use crate::error::{Raise, invalid};
 use crate::garbage::Owned;
 use crate::host::HostArray;
 use crate::interpreter::{blocking, helper};
 use crate::loan::{Loan, Use};
 use crate::placement::{Placement, Wishes};
 use crate::readback::Prefetch;
+use crate::stack::{self, making};
 use crate::stream::Stream;
-use crate::{dlpack, dtype, foreign, future};
+use crate::{dlpack, dtype, foreign, future, view};
 
 /// A dense, row-major array in one memory space.
 ///
@@ -71,11 +72,11 @@ impl Array {
     fn view<'py>(
         &self,
         py: Python<'py>,
-        inner: ebbtide::Result<ebbtide::Array>,
+        make: impl FnOnce() -> ebbtide::Result<ebbtide::Array>,
     ) -> PyResult<Bound<'py, Self>> {
         Self::new(
             self.memory.bind(py),
-            inner.or_raise(py)?,
+            stack::here(py, make)?.or_raise(py)?,
             self.loan.as_ref().map(|it| it.clone_ref(py)),
         )
     }
@@ -85,7 +86,7 @@ impl Array {
         Placement { stream, memory }: Placement<'py>,
     ) -> PyResult<Bound<'py, Self>> {
         let _use = self.begin_use();
-        Self::new(&memory, blocking(memory.py(), || stream.copy_of(&self.inner))?, None)
+        Self::new(&memory, making(memory.py(), || stream.copy_of(&self.inner))?, None)
     }
 
     #[inline]
@@ -126,17 +127,13 @@ impl Array {
         let (py, dtype, shape) = (memory.py(), host.dtype, &host.shape);
         if copy && !lend {
             let bytes = host.bytes();
-            return Self::new(
-                &memory,
-                blocking(py, || stream.put_bytes(bytes, dtype, shape))?,
-                None,
-            );
+            return Self::new(&memory, making(py, || stream.put_bytes(bytes, dtype, shape))?, None);
         }
         let (raw, owner) = host.lend();
         if copy {
-            return Self::new(&memory, blocking(py, || stream.put_raw(raw, dtype, shape))?, None);
+            return Self::new(&memory, making(py, || stream.put_raw(raw, dtype, shape))?, None);
         }
-        Self::lent(&memory, blocking(py, || stream.alias_raw(raw, dtype, shape))?, &owner)
+        Self::lent(&memory, making(py, || stream.alias_raw(raw, dtype, shape))?, &owner)
     }
 }
 
@@ -184,15 +181,21 @@ impl Array {
         &self.memory
     }
 
+    /// Where it was made.
+    #[getter]
+    fn traceback<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        stack::traceback(py, self.inner.traceback())
+    }
+
     /// How many bytes its elements take.
     fn on_device_size_in_bytes(&self) -> usize {
         self.inner.size_in_bytes()
     }
 
     /// Gives up the buffer now, for every view of it, without blocking. Deleting twice is harmless.
-    fn delete(&self) {
+    fn delete(&self, py: Python<'_>) -> PyResult<()> {
         self.inner.delete();
-        self.prefetched.clear();
+        self.prefetched.take(py).map(drop)
     }
 
     /// Whether its buffer has been deleted.
@@ -239,8 +242,8 @@ impl Array {
     /// A view of the same elements with another shape, in which one dimension may be -1.
     #[pyo3(signature = (*shape))]
     fn reshape<'py>(&self, shape: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, Self>> {
-        let given = if shape.len() == 1 { shape.get_item(0)? } else { shape.clone().into_any() };
-        self.view(shape.py(), self.inner.reshape(dtype::shape(&given, Some(self.size()))?))
+        let dims = view::new_shape(shape, self.size())?;
+        self.view(shape.py(), || self.inner.reshape(dims))
     }
 
     /// A NumPy array that shares its memory, once the last write has ended. Later work is not ordered
@@ -257,11 +260,7 @@ impl Array {
     }
 
     fn __len__(&self) -> PyResult<usize> {
-        self.inner
-            .shape()
-            .first()
-            .copied()
-            .ok_or_else(|| PyTypeError::new_err("an array with no axis has no length"))
+        view::len(self.inner.shape())
     }
 
     fn __bool__(&self) -> PyResult<bool> {
@@ -269,34 +268,11 @@ impl Array {
     }
 
     fn __getitem__<'py>(&self, index: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Self>> {
-        let (py, rows) = (index.py(), self.__len__()? as isize);
-        if let Ok(slice) = index.cast::<PySlice>() {
-            let range = slice.indices(rows)?;
-            if range.step != 1 {
-                return Err(invalid(py, "a view is dense, so a slice's step must be 1"));
-            }
-            return self.view(
-                py,
-                self.inner.slice(range.start as usize..range.start as usize + range.slicelength),
-            );
-        }
-        let Some(given) =
-            mistaken(py, index.extract::<i128>())?.filter(|_| !index.is_instance_of::<PyBool>())
-        else {
-            return Err(PyTypeError::new_err(format!(
-                "an index is an integer or a slice, not {}",
-                index.get_type()
-            )));
-        };
-        let row = Some(if given < 0 { given + rows as i128 } else { given })
-            .filter(|row| (0..rows as i128).contains(row));
-        let row = row
-            .ok_or_else(|| PyIndexError::new_err(format!("there is no row {given} of {rows}")))?
-            as usize;
-        self.view(
-            py,
-            self.inner.slice(row..=row).and_then(|it| it.reshape(&self.inner.shape()[1..])),
-        )
+        let (rows, row) = view::select(self.inner.shape(), index)?;
+        self.view(index.py(), || match row {
+            Some(row) => self.inner.slice(rows)?.reshape(row),
+            None => self.inner.slice(rows),
+        })
     }
 
     #[pyo3(signature = (dtype=None, copy=None))]

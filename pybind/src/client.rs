@@ -1,6 +1,5 @@
 //! The client.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use ebbtide::{DType, Threshold};
@@ -11,11 +10,15 @@ use pyo3::{PyTraverseError, PyVisit};
 use crate::array::Array;
 use crate::device::Device;
 use crate::error::{Raise, invalid};
+use crate::executable::{CompileCache, Executable, Site};
 use crate::future::duration;
 use crate::interpreter::{attach, blocking, helper};
 use crate::kernel::Kernel;
-use crate::live::LiveArrays;
+use crate::live::Live;
+use crate::loaded::{LoadedExecutable, Loading};
 use crate::placement::{self, Wishes};
+use crate::recording::Recording;
+use crate::stack::making;
 use crate::stream::Stream;
 use crate::{dlpack, dtype, foreign, garbage, options};
 
@@ -29,7 +32,8 @@ type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 #[pyclass(frozen, weakref, module = "ebbtide")]
 pub(crate) struct Client {
     pub(crate) inner: ebbtide::Client,
-    pub(crate) arrays: LiveArrays,
+    pub(crate) arrays: Live,
+    pub(crate) executables: Live,
     /// Keeps the exceptions of callbacks until they have been raised.
     pub(crate) failed_calls: Py<PyAny>,
     /// A list, so that the cycle collector can break the cycle there.
@@ -42,15 +46,26 @@ impl Client {
         crate::item(self.devices.bind(py), id)
     }
 
+    pub(crate) fn arrays_on<'py>(
+        &self,
+        py: Python<'py>,
+        device: Option<&ebbtide::Device>,
+    ) -> PyResult<Vec<Bound<'py, Array>>> {
+        self.arrays.select(py, |array: &Bound<'_, Array>| {
+            let array = &array.get().inner;
+            !array.is_deleted() && device.is_none_or(|it| it == array.device())
+        })
+    }
+
     fn wrap(py: Python<'_>, inner: ebbtide::Client) -> PyResult<Bound<'_, Self>> {
         // Arrays in unreachable cycles hold memory that only Python's collector can give back.
         let collect_cycles = || _ = attach(|py| garbage::collect_cycles(py).is_ok());
         inner.set_out_of_memory_hook(collect_cycles).or_raise(py)?;
         let failed_calls = helper!(py, "collections".deque(PyList::empty(py), 1024))?.unbind();
-        let (devices, arrays) = (PyList::empty(py), LiveArrays::new(py)?);
+        let (devices, arrays, executables) = (PyList::empty(py), Live::new(py)?, Live::new(py)?);
         let client = Bound::new(
             py,
-            Self { inner, arrays, failed_calls, devices: devices.clone().unbind() },
+            Self { inner, arrays, executables, failed_calls, devices: devices.clone().unbind() },
         )?;
         for device in client.get().inner.devices() {
             devices.append(Device::new(&client, device)?)?;
@@ -67,7 +82,7 @@ impl Client {
         let (shape, dtype) =
             (dtype::shape(shape, None)?, dtype.map_or(Ok(DType::F64), dtype::extract)?);
         let placement::Placement { stream, memory } = wishes.resolve(slf, None)?;
-        Array::new(&memory, blocking(slf.py(), || make(&stream, dtype, &shape))?, None)
+        Array::new(&memory, making(slf.py(), || make(&stream, dtype, &shape))?, None)
     }
 }
 
@@ -113,8 +128,7 @@ impl Client {
             run_ahead_commands => options::count("run_ahead_commands", run_ahead_commands)? as u64,
             run_ahead_bytes => options::size("run_ahead_bytes", run_ahead_bytes)?
         }
-        let path = py.import("sys")?.getattr("path")?;
-        for folder in path.try_iter()?.filter_map(|it| it.ok()?.extract::<PathBuf>().ok()) {
+        for folder in options::library_folders(py)? {
             // SAFETY: the program imports code from there already.
             builder = unsafe { builder.library_folder(folder) };
         }
@@ -208,9 +222,7 @@ impl Client {
         device: Option<&Bound<'py, Device>>,
     ) -> PyResult<Vec<Bound<'py, Array>>> {
         let device = Wishes { device, ..Wishes::default() }.device(slf)?;
-        slf.get().arrays.select(slf.py(), |array| {
-            device.as_ref().is_none_or(|it| it.get().inner == *array.device())
-        })
+        slf.get().arrays_on(slf.py(), device.as_ref().map(|it| &it.get().inner))
     }
 
     /// A new stream, by default on the first device.
@@ -327,12 +339,92 @@ impl Client {
         access: Option<std::collections::BTreeMap<usize, String>>,
         allow_overlap: bool,
     ) -> PyResult<Kernel> {
-        let (flags, access) = (flags.unwrap_or_default(), access.unwrap_or_default());
-        Kernel::load(
-            slf,
-            source,
-            crate::kernel::Options { language, entry, flags, params, access, allow_overlap },
-        )
+        let options = crate::source::Options { entry, flags, params, access, allow_overlap };
+        Kernel::load(slf, source, language, options)
+    }
+
+    /// Compiles a `Graph` for this client's devices. Its memory is planned under the garbage settings
+    /// in force.
+    fn compile(&self, program: Any<'_, '_>) -> PyResult<Executable> {
+        Executable::compile(Site::Client(&self.inner), program)
+    }
+
+    /// Puts an executable on `devices`, by default the first or those that it was compiled for, and
+    /// binds its callbacks. Each of `host_callbacks` is a callable or a `HostCallback`.
+    ///
+    /// `deserializer(bytes)` makes the callable of each callback that was saved with it. Those take
+    /// their old positions, and `host_callbacks` has only the others.
+    #[pyo3(signature = (executable, devices=None, *, host_callbacks=Vec::new(), deserializer=None))]
+    fn load<'py>(
+        slf: &Bound<'py, Self>,
+        executable: &Bound<'py, Executable>,
+        devices: Option<Vec<Bound<'py, Device>>>,
+        host_callbacks: Vec<Bound<'py, PyAny>>,
+        deserializer: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, LoadedExecutable>> {
+        Loading { devices, host_callbacks, deserializer }.load(slf, executable.get())
+    }
+
+    /// `compile`, and then `load`.
+    #[pyo3(signature = (program, devices=None, *, host_callbacks=Vec::new()))]
+    fn compile_and_load<'py>(
+        slf: &Bound<'py, Self>,
+        program: Any<'_, 'py>,
+        devices: Option<Vec<Bound<'py, Device>>>,
+        host_callbacks: Vec<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, LoadedExecutable>> {
+        Loading { devices, host_callbacks, deserializer: None }
+            .load(slf, &slf.get().compile(program)?)
+    }
+
+    /// The same as `executable.serialize()`.
+    fn serialize_executable<'py>(
+        &self,
+        executable: &Bound<'py, Executable>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        executable.call_method0("serialize")
+    }
+
+    /// `Executable.deserialize`, and then `load`. Like a pickle, load only what you trust.
+    #[pyo3(signature = (serialized, devices=None, *, host_callbacks=Vec::new(), deserializer=None))]
+    fn deserialize_executable<'py>(
+        slf: &Bound<'py, Self>,
+        serialized: &[u8],
+        devices: Option<Vec<Bound<'py, Device>>>,
+        host_callbacks: Vec<Bound<'py, PyAny>>,
+        deserializer: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, LoadedExecutable>> {
+        let executable = Executable::deserialize(slf.py(), serialized)?;
+        Loading { devices, host_callbacks, deserializer }.load(slf, &executable)
+    }
+
+    /// The loaded executables that have not been dropped.
+    fn live_executables<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<Vec<Bound<'py, LoadedExecutable>>> {
+        self.executables.select(py, |_| true)
+    }
+
+    /// Where it keeps the kernels and programs that it compiles. It can be assigned.
+    #[getter]
+    fn compile_cache(&self, py: Python<'_>) -> PyResult<CompileCache> {
+        self.inner.compile_cache().map(CompileCache).or_raise(py)
+    }
+
+    #[setter]
+    fn set_compile_cache(&self, py: Python<'_>, cache: &CompileCache) -> PyResult<()> {
+        self.inner.set_compile_cache(cache.0.clone()).or_raise(py)
+    }
+
+    /// Its live buffers and executables by where they were made, as an uncompressed pprof profile.
+    fn heap_profile(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        blocking(py, || self.inner.heap_profile())
+    }
+
+    /// Starts a recording of its memory and streams, for a `with` block. It has one at a time.
+    fn record(&self, py: Python<'_>) -> PyResult<Recording> {
+        Recording::start(py, &self.inner)
     }
 
     /// Waits for all work issued so far, then raises one failure that nobody has seen yet.
@@ -406,6 +498,7 @@ impl Client {
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         self.arrays.traverse(&visit)?;
+        self.executables.traverse(&visit)?;
         visit.call(&self.failed_calls).and_then(|()| visit.call(&self.devices))
     }
 }

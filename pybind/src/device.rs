@@ -137,7 +137,7 @@ impl Device {
 
     /// Its arrays that are neither dropped nor deleted.
     fn live_arrays<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, Array>>> {
-        self.client.get().arrays.select(py, |array| *array.device() == self.inner)
+        self.client.get().arrays_on(py, Some(&self.inner))
     }
 
     /// A native object behind it, by the name of its type, such as "CUcontext" or "VkDevice".

@@ -6,6 +6,7 @@ use std::fmt;
 use ebbtide::{Error, ErrorKind};
 use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyWeakrefReference;
 
 use crate::garbage::Owned;
 use crate::interpreter::helper;
@@ -13,8 +14,19 @@ use crate::interpreter::helper;
 /// The failure of a Python callback. It refers to the call only weakly: an exception's traceback may
 /// lead back to the client, and the cycle collector could not see through an error to that.
 pub(crate) struct CallFailed {
-    pub(crate) description: String,
-    pub(crate) call: Owned,
+    description: String,
+    call: Owned,
+}
+
+/// The failure of a callback that could not attach.
+pub(crate) const NOT_RUN: &str = "the interpreter is exiting, so it did not run";
+
+impl CallFailed {
+    /// Runs a `_calls.Call`.
+    pub(crate) fn run(call: &Bound<'_, PyAny>) -> PyResult<Result<(), Self>> {
+        let Some(description) = call.call0()?.extract()? else { return Ok(Ok(())) };
+        Ok(Err(Self { description, call: Owned::new(PyWeakrefReference::new(call)?) }))
+    }
 }
 
 impl fmt::Display for CallFailed {

@@ -13,6 +13,7 @@ use crate::garbage::Owned;
 use crate::host::HostArray;
 use crate::interpreter::{blocking, helper};
 use crate::placement::{Placement, Wishes};
+use crate::stack::{self, making};
 
 /// CUDA's legacy default stream, which also waits for every per-thread default stream.
 pub(crate) const LEGACY_STREAM: u64 = 1;
@@ -81,7 +82,7 @@ impl<'py> Foreign<'py> {
             None => "it is not dense and row-major".to_owned(),
             Some(len) => {
                 let (memory, owner) = self.lend(len);
-                match to.stream.alias_raw(memory, self.dtype, &self.shape) {
+                match stack::here(py, || to.stream.alias_raw(memory, self.dtype, &self.shape))? {
                     Err(error)
                         if matches!(
                             error.kind(),
@@ -123,12 +124,12 @@ impl<'py> Foreign<'py> {
         let ((memory, owner), dtype, shape, stream) =
             (self.lend(len), self.dtype, &self.shape, &to.stream);
         // SAFETY: the protocol says which memory it is, and the backend checks that.
-        let shared = blocking(py, || unsafe { via.alias_native(memory, dtype, shape) })?;
+        let shared = making(py, || unsafe { via.alias_native(memory, dtype, shape) })?;
         if in_place && copy != Some(true) {
             return Array::lent(&to.memory, shared, &owner);
         }
         // The producer may write again once this returns. A new stream waits for nothing else.
-        let copied = blocking(py, || {
+        let copied = making(py, || {
             let copied =
                 stream.device().stream()?.with_memory(stream.memory().kind())?.copy_of(&shared)?;
             copied.block_until_ready().map(|()| copied)

@@ -10,6 +10,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::dtype::{self, Shape};
+use crate::error::Raise;
 use crate::garbage::Owned;
 use crate::interpreter::{global, helper};
 
@@ -123,6 +124,13 @@ impl<'py> HostArray<'py> {
     pub(crate) fn bytes(&self) -> &[u8] {
         // SAFETY: the owner keeps them. A program that writes them meanwhile races, as in NumPy.
         if self.len == 0 { &[] } else { unsafe { slice::from_raw_parts(self.address, self.len) } }
+    }
+
+    /// A copy that the runtime can keep.
+    pub(crate) fn to_owned(&self) -> PyResult<ebbtide::HostArray> {
+        ebbtide::ValueType::new(self.dtype, &self.shape)
+            .and_then(|it| ebbtide::HostArray::from_bytes(it, self.bytes()))
+            .or_raise(self.owner.py())
     }
 
     pub(crate) fn address(&self) -> usize {

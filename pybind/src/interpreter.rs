@@ -5,9 +5,9 @@
 //! still inside after a short grace is a daemon thread like any other, which `shield` sees to.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::thread;
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
+use std::{process, thread};
 
 use ebbtide_refmgr::Door;
 use pyo3::ffi;
@@ -26,8 +26,22 @@ pub(crate) fn shield_this_thread() {}
 const GRACE: Duration = Duration::from_millis(500);
 
 static DOOR: Door = Door::new();
-/// Written at import and in a forked child, when no other thread reads it.
-static MAIN_THREAD: AtomicU64 = AtomicU64::new(0);
+/// The process that imported the package, and its main thread.
+static FIRST_MAIN_THREAD: OnceLock<(u32, u64)> = OnceLock::new();
+
+thread_local! {
+    /// Whether this is the main thread, once that has been asked. A fork makes it so.
+    static IS_MAIN: Cell<Option<bool>> = const { Cell::new(None) };
+}
+
+#[inline]
+fn is_main_thread() -> bool {
+    IS_MAIN.get().unwrap_or_else(|| {
+        let is_main = FIRST_MAIN_THREAD.get() == Some(&(process::id(), this_thread()));
+        IS_MAIN.set(Some(is_main));
+        is_main
+    })
+}
 
 #[inline]
 #[allow(clippy::useless_conversion, reason = "it is narrower on Windows")]
@@ -42,7 +56,7 @@ pub(crate) fn note_main_thread(py: Python<'_>) -> PyResult<()> {
     // Under gevent, `ident` is a greenlet's.
     let is_main = main.is(threading.call_method0("current_thread")?);
     let ident = if is_main { this_thread() } else { main.getattr("ident")?.extract()? };
-    MAIN_THREAD.store(ident, Ordering::SeqCst);
+    let _first = FIRST_MAIN_THREAD.set((process::id(), ident));
     Ok(())
 }
 
@@ -101,7 +115,7 @@ pub(crate) fn blocking<R: Send>(
     py: Python<'_>,
     body: impl FnOnce() -> ebbtide::Result<R> + Send,
 ) -> PyResult<R> {
-    if this_thread() != MAIN_THREAD.load(Ordering::SeqCst) {
+    if !is_main_thread() {
         shield_this_thread();
         return py.detach(body).or_raise(py);
     }
@@ -137,6 +151,6 @@ pub(crate) fn before_exit(py: Python<'_>) {
 #[pyfunction]
 pub(crate) fn after_fork() {
     DOOR.forget_occupants();
-    MAIN_THREAD.store(this_thread(), Ordering::SeqCst);
+    IS_MAIN.set(Some(true));
     crate::garbage::forget_drainer();
 }

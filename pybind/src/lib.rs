@@ -1,28 +1,38 @@
 //! `ebbtide._native`: conversion between Python's objects and the facade's, under the interpreter's
 //! rules. The package's `.pyi` file declares what is here.
-#![deny(clippy::disallowed_methods)]
+#![deny(clippy::disallowed_types, clippy::disallowed_methods)]
 
 mod array;
+mod callback;
 mod client;
 mod device;
 mod dlpack;
 mod dtype;
 mod error;
+mod executable;
 mod foreign;
 mod future;
 mod garbage;
+mod graph;
 mod host;
 mod interpreter;
 mod kernel;
+mod launch;
 mod live;
+mod loaded;
 mod loan;
 mod options;
 mod placement;
 mod readback;
+mod recording;
 mod scalar;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod shield;
+mod source;
+mod stack;
 mod stream;
+mod value_type;
+mod view;
 
 use pyo3::prelude::*;
 
@@ -34,13 +44,21 @@ mod _native {
     #[pymodule_export]
     use crate::{
         array::Array,
+        callback::HostCallback,
         client::Client,
         device::{Device, Memory},
+        executable::{CompileCache, Executable, Topology},
         future::{Future, Poller, block_until_ready},
         garbage::collect_garbage,
+        graph::{Graph, Value},
         interpreter::{after_fork, before_exit},
         kernel::Kernel,
+        loaded::LoadedExecutable,
+        recording::Recording,
+        source::Source,
+        stack::record_stack,
         stream::{Stream, get_execution_stream_id, set_execution_stream_id},
+        value_type::ValueType,
     };
 
     /// The platforms of this build, whether or not this machine has them.
@@ -52,6 +70,7 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::interpreter::note_main_thread(module.py())?;
+        crate::stack::prepare(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

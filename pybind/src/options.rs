@@ -1,4 +1,6 @@
-//! The settings of a client.
+//! Settings, and other small arguments.
+
+use std::path::PathBuf;
 
 use ebbtide::{CollectorKind, Error, ErrorKind, Threshold};
 use pyo3::prelude::*;
@@ -40,4 +42,18 @@ pub(crate) fn threshold(value: &Bound<'_, PyAny>) -> PyResult<Threshold> {
 /// `auto` leaves the choice to the memory space.
 pub(crate) fn collector(value: &Bound<'_, PyAny>) -> PyResult<Option<CollectorKind>> {
     parse("collector", value, |text| (text != "auto").then(|| text.parse()).transpose())
+}
+
+pub(crate) fn channel(value: &Bound<'_, PyAny>) -> PyResult<u16> {
+    parse("a channel", value, |text| {
+        let refusal =
+            || Error::new(ErrorKind::InvalidSetting, format!("{text} is not from 0 to 65535"));
+        text.parse().map_err(|_| refusal())
+    })
+}
+
+/// The folders that the program imports from, where wheels put native libraries too.
+pub(crate) fn library_folders(py: Python<'_>) -> PyResult<Vec<PathBuf>> {
+    let path = py.import("sys")?.getattr("path")?;
+    Ok(path.try_iter()?.filter_map(|it| it.ok()?.extract().ok()).collect())
 }

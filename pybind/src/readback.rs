@@ -1,8 +1,9 @@
 //! An array's values as a NumPy array.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::OnceLock;
 use std::{ptr, slice};
 
+use pyo3::exceptions::PyIndexError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -13,24 +14,31 @@ use crate::host::HostArray;
 use crate::interpreter::{blocking, helper};
 
 /// A read that was started ahead of its use.
-struct Started {
+#[pyclass(frozen, module = "ebbtide._native")]
+pub(crate) struct Started {
     /// The array's, from before the read.
     version: u64,
     values: Py<PyAny>,
     future: ebbtide::Future,
 }
 
-/// Its lock is held only to swap the contents, by an attached thread.
+/// A deque of at most one read. The interpreter makes its changes atomic, so it needs no lock of ours
+/// that a fork could catch held.
 #[derive(Default)]
-pub(crate) struct Prefetch(Mutex<Option<Box<Started>>>);
+pub(crate) struct Prefetch(OnceLock<Py<PyAny>>);
 
 impl Prefetch {
-    fn replace(&self, started: Option<Box<Started>>) -> Option<Box<Started>> {
-        std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), started)
+    fn put(&self, py: Python<'_>, started: Started) -> PyResult<()> {
+        let fresh = helper!(py, "collections".deque(PyTuple::empty(py), 1))?.unbind();
+        self.0.get_or_init(|| fresh).call_method1(py, "append", (started,)).map(drop)
     }
 
-    pub(crate) fn clear(&self) {
-        self.replace(None);
+    pub(crate) fn take<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, Started>>> {
+        match self.0.get().map(|slot| slot.bind(py).call_method0("pop")) {
+            None => Ok(None),
+            Some(Err(error)) if error.is_instance_of::<PyIndexError>(py) => Ok(None),
+            Some(started) => Ok(Some(started?.cast_into()?)),
+        }
     }
 }
 
@@ -51,22 +59,17 @@ impl Array {
         let (values, host) = room(py, &self.inner)?;
         let (memory, _) = host.lend();
         let future = blocking(py, || self.inner.read_raw(memory))?;
-        self.prefetched.replace(Some(Box::new(Started {
-            version,
-            values: values.unbind(),
-            future,
-        })));
-        Ok(())
+        self.prefetched.put(py, Started { version, values: values.unbind(), future })
     }
 
     /// The values as of now, in memory that nothing else has.
     pub(crate) fn read<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let version = self.inner.version().or_raise(py)?;
         if let Some(started) =
-            self.prefetched.replace(None).filter(|it| Some(it.version) == version)
+            self.prefetched.take(py)?.filter(|it| Some(it.get().version) == version)
         {
-            blocking(py, || started.future.wait())?;
-            let values = started.values.into_bound(py);
+            let Started { values, future, .. } = started.get();
+            blocking(py, || future.wait())?;
             return helper!(py, "ebbtide._host".with_valid_bools(values));
         }
         let (_use, (values, host)) = (self.begin_use(), room(py, &self.inner)?);

@@ -8,7 +8,7 @@ use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt};
 use crate::error::{invalid, mistaken};
 use crate::host::{HostArray, numpy_scalar};
 
-fn is_builtin(value: &Bound<'_, PyAny>) -> bool {
+pub(crate) fn is_builtin(value: &Bound<'_, PyAny>) -> bool {
     value.is_exact_instance_of::<PyFloat>()
         || value.is_exact_instance_of::<PyInt>()
         || value.is_exact_instance_of::<PyBool>()
@@ -85,4 +85,8 @@ pub(crate) fn extract(
             what()
         ))
     })
+}
+
+pub(crate) fn of_fill(value: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Scalar> {
+    extract(value, Some(dtype), || "the value of a fill".to_owned())
 }

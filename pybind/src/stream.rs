@@ -1,19 +1,19 @@
 //! Streams.
 
 use ebbtide::{BoxError, MemoryKind};
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple, PyWeakrefReference};
+use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::array::Array;
 use crate::device::Device;
-use crate::error::{CallFailed, Raise};
+use crate::error::{CallFailed, NOT_RUN, Raise};
 use crate::future::{Future, duration, future_of};
 use crate::garbage::Owned;
 use crate::host::HostArray;
 use crate::interpreter::{attach, blocking, helper};
-use crate::{dtype, placement, scalar};
+use crate::stack::making;
+use crate::{callback, dtype, placement, scalar};
 
 /// A sequence of work on one device. Order between streams is inferred from the arrays that they use.
 ///
@@ -39,15 +39,11 @@ impl Stream {
 /// Runs a `_calls.Call` on a thread for callbacks.
 fn run(call: Owned) -> Result<(), BoxError> {
     let attached = attach(|py| {
-        let outcome = call.get().bind(py).call0().and_then(|described| {
-            let Some(description) = described.extract()? else { return Ok(Ok(())) };
-            let call = Owned::new(PyWeakrefReference::new(call.get().bind(py))?);
-            Ok(Err(CallFailed { description, call }.into()))
-        });
+        let outcome = CallFailed::run(call.get().bind(py)).map_err(|error| error.to_string());
         call.release(py);
-        outcome.unwrap_or_else(|error| Err(error.to_string().into()))
+        outcome
     });
-    attached.unwrap_or_else(|| Err("the interpreter is exiting, so it did not run".into()))
+    Ok(attached.ok_or(NOT_RUN)???)
 }
 
 #[pymethods]
@@ -70,9 +66,7 @@ impl Stream {
         args: &Bound<'_, PyTuple>,
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Future> {
-        if !function.is_callable() {
-            return Err(PyTypeError::new_err(format!("{} is not callable", function.get_type())));
-        }
+        callback::callable(function)?;
         let (py, failed_calls) = (function.py(), &self.device.get().client.get().failed_calls);
         let call = helper!(py, "ebbtide._calls".Call(function, args, kwargs, failed_calls))?;
         let queued = Owned::new(call.clone());
@@ -93,15 +87,13 @@ impl Stream {
         let (bytes, dtype, shape) = (host.bytes(), host.dtype, &host.shape);
         let staging =
             self.inner.with_memory(MemoryKind::PinnedHost).unwrap_or_else(|_| self.inner.clone());
-        blocking(py, || self.inner.copy(&staging.put_bytes(bytes, dtype, shape)?, dst))
+        making(py, || self.inner.copy(&staging.put_bytes(bytes, dtype, shape)?, dst))
             .map(Future::from)
     }
 
     /// Sets every element of `destination` to `value`.
     fn fill(&self, destination: &Array, value: &Bound<'_, PyAny>) -> PyResult<Future> {
-        let scalar = scalar::extract(value, Some(destination.inner.dtype()), || {
-            "the value of a fill".to_owned()
-        })?;
+        let scalar = scalar::of_fill(value, destination.inner.dtype())?;
         let _use = destination.begin_use();
         blocking(value.py(), || self.inner.fill_scalar(&destination.inner, scalar))
             .map(Future::from)

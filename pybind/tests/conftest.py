@@ -1,8 +1,13 @@
 import gc
+import textwrap
+from collections import defaultdict
 
 import pytest
 
 import ebbtide
+
+# The tests that do not run, by the reason and then by file.
+LEFT_OUT = defaultdict(lambda: defaultdict(dict))
 
 
 def pytest_addoption(parser):
@@ -28,18 +33,39 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "checkout: reads files of the repository")
 
 
+def reason_to_leave_out(item):
+    wanted = item.config.getoption("platforms").split(",")
+    platform = item.callspec.params.get("platform") if hasattr(item, "callspec") else None
+    if platform and platform not in wanted:
+        return f"on {platform}, which is not among --platforms"
+    if item.config.getoption("gpu_only"):
+        needs = {mark.name for mark in item.iter_markers()} & {"peers", "checkout", "slow"}
+        if needs or not platform:
+            return f"--gpu-only, since they are {f'marked {min(needs)}' if needs else 'of no GPU'}"
+    return None
+
+
 def pytest_collection_modifyitems(config, items):
-    wanted = config.getoption("platforms").split(",")
+    config.hook.pytest_deselected(items=list(filter(reason_to_leave_out, items)))
+    items[:] = [item for item in items if not reason_to_leave_out(item)]
 
-    def is_wanted(item):
-        platform = item.callspec.params.get("platform") if hasattr(item, "callspec") else None
-        if config.getoption("gpu_only"):
-            needs = {mark.name for mark in item.iter_markers()} & {"peers", "checkout", "slow"}
-            return platform in wanted and not needs
-        return platform is None or platform in wanted
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+def pytest_deselected(items):
+    for item in items:
+        given = {"-m": item.config.option.markexpr, "-k": item.config.option.keyword}
+        filters = " and ".join(f"{flag} {value!r}" for flag, value in given.items() if value)
+        if reason := reason_to_leave_out(item):
+            LEFT_OUT[reason][item.path.name][item.originalname] = None
+        else:
+            LEFT_OUT[f"by {filters or '--deselect'}"][item.path.name][item.name] = None
+
+
+def pytest_terminal_summary(terminalreporter):
+    for reason, files in LEFT_OUT.items():
+        terminalreporter.section(f"not run: {reason}", "-")
+        for file, names in files.items():
+            text = f"{file}: {', '.join(names)}"
+            terminalreporter.line(textwrap.fill(text, 160, subsequent_indent="    "))
 
 
 @pytest.fixture

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
 
 if TYPE_CHECKING:
     from ebbtide._native import Array, Future, Poller
 
 
 class Call:
-    """One call of `Stream.call`. The runtime holds it until it has run, and then its future."""
+    """One call of a callback. The runtime holds it until it has run."""
 
     __slots__ = ("__weakref__", "_exception", "_unobserved", "_work", "result")
 
@@ -47,6 +49,52 @@ class Call:
         with contextlib.suppress(ValueError, IndexError, RuntimeError):
             self._unobserved.remove(self)
         return self._exception
+
+
+class Binding:
+    """One callback of a loaded executable."""
+
+    __slots__ = ("_function", "_serializer", "_style", "_unobserved", "last_failure")
+
+    def __init__(
+        self,
+        style: Literal["plain", "send_recv", "output"],
+        function: Callable[..., object],
+        serializer: Callable[[Callable[..., object]], object] | None,
+        unobserved: deque[Call],
+    ) -> None:
+        self._style, self._function, self._serializer = style, function, serializer
+        self._unobserved = unobserved
+        # Kept so that each output of that execution can name its cause, and not only the first.
+        self.last_failure: Call | None = None
+
+    def prepare(self, replica: int, partition: int, operands: list[object]) -> Call:
+        """A call whose result is a list of arrays, with None for a token."""
+        return Call(self._run, (replica, partition, operands), None, self._unobserved)
+
+    def _run(self, replica: int, partition: int, operands: list[object]) -> list[object]:
+        if self._style == "output":
+            self._function(replica, partition, operands)
+            return []
+        returned = self._function(*operands)
+        if self._style == "send_recv" and not isinstance(returned, tuple):
+            raise TypeError(f"a send/recv callback returns a tuple, not {type(returned).__name__}")
+        if not isinstance(returned, tuple | list):
+            returned = () if returned is None else (returned,)
+        # Converting may run the program's code too, whose exception should be the cause.
+        return [None if it is None else np.asanyarray(it) for it in returned]
+
+    def serialize(self) -> bytes:
+        """What the serializer makes of the function."""
+        saved = self._serializer and self._serializer(self._function)
+        if not isinstance(saved, bytes):
+            raise TypeError(f"a serializer returns bytes, not {type(saved).__name__}")
+        return saved
+
+
+def serialized_as(saved: bytes) -> Callable[[object], bytes]:
+    """The serializer of a callback that was made from these bytes."""
+    return lambda _: saved
 
 
 def _encodable(text: str) -> str:

@@ -117,6 +117,15 @@ def view(interface: dict[str, object], keeper: object, dtype: np.dtype[Any]) -> 
     return np.asarray(_Described(interface, keeper)).view(dtype)
 
 
+def read_only(
+    address: int, shape: tuple[int, ...], dtype: np.dtype[Any], keeper: object
+) -> NDArray[Any]:
+    """Like `view`, of dense elements that cannot be written."""
+    typestr = f"|V{dtype.itemsize}"
+    interface = {"data": (address, True), "shape": shape, "typestr": typestr, "version": 3}
+    return view(interface, keeper, dtype)
+
+
 def gather(
     address: int, size: int, shape: list[int], strides: list[int] | None, keeper: object
 ) -> NDArray[np.uint8]:

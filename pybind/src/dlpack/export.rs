@@ -13,8 +13,8 @@ use super::{
 use crate::array::Array;
 use crate::error::{Raise, invalid};
 use crate::foreign::LEGACY_STREAM;
-use crate::interpreter::blocking;
 use crate::loan::Use;
+use crate::stack::making;
 
 /// The keywords of `__dlpack__`.
 pub(crate) struct Request {
@@ -95,7 +95,7 @@ pub(crate) fn export<'py>(
             "the array is read-only, which DLPack can say only from version 1.0 on".to_owned(),
         );
     }
-    let _export = blocking(py, || {
+    let _export = making(py, || {
         let shared =
             copied_to.map_or_else(|| Ok(source.clone()), |memory| source.copy_to(&memory))?;
         // SAFETY: the protocol promises that the consumer's stream is valid.

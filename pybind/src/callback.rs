@@ -1,0 +1,194 @@
+//! The host callbacks of executables.
+
+use std::sync::Arc;
+
+use ebbtide::{BoxError, CallbackRole};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyTuple};
+use pyo3::{PyTraverseError, PyVisit};
+
+use crate::error::{CallFailed, NOT_RUN, invalid};
+use crate::garbage::Owned;
+use crate::host::HostArray;
+use crate::interpreter::{attach, helper};
+use crate::value_type::ValueType;
+use crate::{dtype, options};
+
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// A callable that an executable finds by its channels or its id, for `host_callbacks`.
+#[pyclass(frozen, weakref, module = "ebbtide")]
+pub(crate) struct HostCallback {
+    role: CallbackRole,
+    function: Py<PyAny>,
+    serializer: Option<Py<PyAny>>,
+}
+
+pub(crate) fn callable<'a, 'py>(value: Any<'a, 'py>) -> PyResult<Any<'a, 'py>> {
+    match value.is_callable() {
+        true => Ok(value),
+        false => Err(PyTypeError::new_err(format!("{} is not callable", value.get_type()))),
+    }
+}
+
+/// Pairs each of `types` with one of `channels`.
+fn channels(
+    py: Python<'_>,
+    names: [&str; 2],
+    types: &[Bound<'_, PyAny>],
+    channels: &[Bound<'_, PyAny>],
+) -> PyResult<Vec<(u16, ebbtide::ValueType)>> {
+    if types.len() != channels.len() {
+        let ([shapes, ids], wanted, given) = (names, types.len(), channels.len());
+        return Err(invalid(py, format!("there are {wanted} {shapes}, but {given} {ids}")));
+    }
+    let pair = |(channel, it)| Ok((options::channel(channel)?, ValueType::of(it)?));
+    channels.iter().zip(types).map(pair).collect()
+}
+
+impl HostCallback {
+    pub(crate) fn new(
+        role: CallbackRole,
+        function: Any<'_, '_>,
+        serializer: Option<Any<'_, '_>>,
+    ) -> PyResult<Self> {
+        let keep = |it| callable(it).map(|it| it.clone().unbind());
+        let serializer = serializer.map(keep).transpose()?;
+        Ok(Self { role, function: callable(function)?.clone().unbind(), serializer })
+    }
+}
+
+#[pymethods]
+impl HostCallback {
+    /// A callback that gets what a program sends on `send_channel_ids`, as read-only NumPy arrays and
+    /// None for a token. It returns a tuple, which is received on `recv_channel_ids`.
+    ///
+    /// Each shape is a `ValueType`, or anything with a `shape` and a `dtype`. `serializer(function)`
+    /// gives bytes for a serialized executable to carry.
+    #[staticmethod]
+    #[pyo3(signature = (function, operand_shapes, result_shapes, send_channel_ids, recv_channel_ids, serializer=None))]
+    fn send_recv<'py>(
+        function: Any<'_, 'py>,
+        operand_shapes: Vec<Bound<'py, PyAny>>,
+        result_shapes: Vec<Bound<'py, PyAny>>,
+        send_channel_ids: Vec<Bound<'py, PyAny>>,
+        recv_channel_ids: Vec<Bound<'py, PyAny>>,
+        serializer: Option<Any<'_, 'py>>,
+    ) -> PyResult<Self> {
+        let py = function.py();
+        let sends = channels(
+            py,
+            ["operand_shapes", "send_channel_ids"],
+            &operand_shapes,
+            &send_channel_ids,
+        )?;
+        let recvs =
+            channels(py, ["result_shapes", "recv_channel_ids"], &result_shapes, &recv_channel_ids)?;
+        Self::new(CallbackRole::SendRecv { sends, recvs }, function, serializer)
+    }
+
+    /// A callback for `Graph.output` nodes with this id. It is called as `function(replica, partition,
+    /// arrays)`, with a list of `operand_count` read-only NumPy arrays, and None where one is missing.
+    #[staticmethod]
+    #[pyo3(signature = (function, id, operand_count, serializer=None))]
+    fn output<'py>(
+        function: Any<'_, 'py>,
+        id: Any<'_, 'py>,
+        operand_count: Any<'_, 'py>,
+        serializer: Option<Any<'_, 'py>>,
+    ) -> PyResult<Self> {
+        let (id, operands) =
+            (options::count("id", id)? as u64, options::count("operand_count", operand_count)?);
+        Self::new(CallbackRole::Output { id, operands }, function, serializer)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("HostCallback({:?})", self.role)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.function).and_then(|()| visit.call(&self.serializer))
+    }
+}
+
+/// A read-only NumPy array that owns `array`.
+fn to_numpy(py: Python<'_>, array: ebbtide::HostArray) -> PyResult<Bound<'_, PyAny>> {
+    let (address, value_type) = (array.as_bytes().as_ptr().expose_provenance(), array.value_type());
+    let (shape, dtype) =
+        (PyTuple::new(py, value_type.shape())?, dtype::to_numpy(py, value_type.dtype())?);
+    let keeper = PyCapsule::new_with_value(py, array, c"ebbtide.operand")?;
+    helper!(py, "ebbtide._host".read_only(address, shape, dtype, keeper))
+}
+
+/// Calls a `_calls.Binding`.
+fn invoke(
+    binding: Any<'_, '_>,
+    call: ebbtide::Call,
+) -> PyResult<Result<Vec<ebbtide::HostArray>, CallFailed>> {
+    let py = binding.py();
+    let operands = call.operands.into_iter().map(|it| it.map(|it| to_numpy(py, it)).transpose());
+    let operands = operands.collect::<PyResult<Vec<_>>>()?;
+    let made = binding.call_method1("prepare", (call.replica, call.partition, operands))?;
+    if let Err(failure) = CallFailed::run(&made)? {
+        binding.setattr("last_failure", made)?;
+        return Ok(Err(failure));
+    }
+    let result = |value: PyResult<Bound<'_, PyAny>>| match value? {
+        value if value.is_none() => Ok(ebbtide::HostArray::token()),
+        value => HostArray::new(&value, None, true)?.to_owned(),
+    };
+    made.getattr("result")?.try_iter()?.map(result).collect::<PyResult<_>>().map(Ok)
+}
+
+/// Runs `body` on one of a tuple of bindings, from any thread.
+fn with_binding<R>(
+    bindings: &Owned,
+    index: usize,
+    body: impl FnOnce(Any<'_, '_>) -> PyResult<R>,
+) -> Result<R, BoxError> {
+    let run = |py: Python<'_>| {
+        bindings
+            .get()
+            .bind(py)
+            .get_item(index)
+            .and_then(|it| body(&it))
+            .map_err(|it| it.to_string())
+    };
+    Ok(attach(run).ok_or(NOT_RUN)??)
+}
+
+/// The facade's callbacks for `handles`, and the one reference through which they all reach Python.
+pub(crate) fn bind(
+    handles: &[Bound<'_, HostCallback>],
+    failed_calls: Any<'_, '_>,
+) -> PyResult<(Vec<ebbtide::HostCallback>, Arc<Owned>)> {
+    let py = failed_calls.py();
+    let binding = |handle: &Bound<'_, HostCallback>| {
+        let HostCallback { role, function, serializer } = handle.get();
+        let style = match role {
+            CallbackRole::SendRecv { .. } => "send_recv",
+            CallbackRole::Output { .. } => "output",
+            _ => "plain",
+        };
+        helper!(py, "ebbtide._calls".Binding(style, function, serializer.as_ref(), failed_calls))
+    };
+    let bindings = handles.iter().map(binding).collect::<PyResult<Vec<_>>>()?;
+    let owner = Owned::shared(PyTuple::new(py, bindings)?);
+    // A loan counts the clones of `owner` as uses, so the closures share one.
+    let shared = Arc::new(owner.clone());
+    let callback = |(index, handle): (usize, &Bound<'_, HostCallback>)| {
+        let (calls, saves) = (shared.clone(), shared.clone());
+        let callback = ebbtide::HostCallback::new(move |call| {
+            Ok(with_binding(&calls, index, |it| invoke(it, call))??)
+        });
+        let callback = callback.with_role(handle.get().role.clone());
+        match handle.get().serializer {
+            None => callback,
+            Some(_) => callback.with_serializer(move || {
+                with_binding(&saves, index, |it| it.call_method0("serialize")?.extract())
+            }),
+        }
+    };
+    Ok((handles.iter().enumerate().map(callback).collect(), owner))
+}

@@ -1,0 +1,228 @@
+//! Compiled programs, and what compiles them without a device.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict, PyTuple};
+use pyo3::{PyTraverseError, PyVisit};
+
+use crate::error::Raise;
+use crate::graph::Graph;
+use crate::interpreter::blocking;
+use crate::options;
+use crate::value_type::ValueType;
+
+/// A compiled program that is on no device yet.
+#[pyclass(frozen, subclass, weakref, module = "ebbtide")]
+pub(crate) struct Executable {
+    pub(crate) inner: ebbtide::Executable,
+    /// As in `Graph`.
+    pub(crate) kernels: Py<PyTuple>,
+}
+
+/// What a program is compiled for.
+#[derive(Clone, Copy)]
+pub(crate) enum Site<'a> {
+    Client(&'a ebbtide::Client),
+    Topology(&'a ebbtide::Topology),
+}
+
+impl Site<'_> {
+    pub(crate) fn compile(
+        self,
+        py: Python<'_>,
+        program: &(impl ebbtide::Program + Sync),
+    ) -> PyResult<ebbtide::Executable> {
+        blocking(py, || match self {
+            Self::Client(client) => client.compile(program),
+            Self::Topology(topology) => topology.compile(program),
+        })
+    }
+}
+
+impl Executable {
+    pub(crate) fn plain(py: Python<'_>, inner: ebbtide::Executable) -> Self {
+        Self { inner, kernels: PyTuple::empty(py).unbind() }
+    }
+
+    pub(crate) fn compile(site: Site<'_>, program: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (py, graph) = (program.py(), program.cast::<Graph>()?.try_borrow()?);
+        let kernels = PyTuple::new(py, graph.kernels.bind(py))?.unbind();
+        Ok(Self { inner: site.compile(py, &graph.inner)?, kernels })
+    }
+}
+
+#[pymethods]
+impl Executable {
+    /// Reads what `serialize` wrote, and runs none of it. Bytes that are cut short, altered by
+    /// accident or of a newer format are refused. Like a pickle, load only what you trust.
+    #[staticmethod]
+    pub(crate) fn deserialize(py: Python<'_>, serialized: &[u8]) -> PyResult<Self> {
+        // SAFETY: as with `ctypes`, the program answers for the native code that it loads.
+        let inner = blocking(py, || unsafe { ebbtide::Executable::deserialize(serialized) })?;
+        Ok(Self::plain(py, inner))
+    }
+
+    /// Bytes that any process can load. A kernel that is a function of this process is refused.
+    fn serialize(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        blocking(py, || self.inner.serialize())
+    }
+
+    /// Its program's name.
+    #[getter]
+    fn name(&self) -> &str {
+        self.inner.name()
+    }
+
+    /// The backend that it is for, as `Client.raw_platform` names it.
+    #[getter]
+    fn platform(&self) -> &str {
+        self.inner.platform()
+    }
+
+    /// What its code runs on, such as "sm_90".
+    #[getter]
+    fn target(&self) -> &str {
+        self.inner.target()
+    }
+
+    /// 64 hexadecimal digits that are the same for the same program, code and target.
+    #[getter]
+    fn fingerprint(&self, py: Python<'_>) -> PyResult<&str> {
+        blocking(py, || self.inner.fingerprint())
+    }
+
+    /// The types of its inputs.
+    #[getter]
+    fn parameter_shapes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        ValueType::tuple(py, self.inner.parameters())
+    }
+
+    /// The types of its outputs.
+    #[getter]
+    fn output_shapes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        ValueType::tuple(py, self.inner.outputs())
+    }
+
+    /// The indices of the inputs that an execution takes over.
+    #[getter]
+    fn donated<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        PyTuple::new(py, self.inner.donated())
+    }
+
+    /// The bytes of its compiled code.
+    #[getter]
+    fn code_size(&self) -> u64 {
+        self.inner.code_size()
+    }
+
+    /// The bytes that one execution needs on one device, and their planned peak.
+    fn memory_needs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let needs = self.inner.memory_needs();
+        [
+            ("argument_bytes", needs.argument_bytes),
+            ("output_bytes", needs.output_bytes),
+            ("alias_bytes", needs.alias_bytes),
+            ("temp_bytes", needs.temp_bytes),
+            ("constant_bytes", needs.constant_bytes),
+            ("peak_bytes", needs.peak_bytes()),
+        ]
+        .into_py_dict(py)
+    }
+
+    /// A table of a graph's nodes, and of where each value lies and when.
+    fn plan(&self, py: Python<'_>) -> PyResult<String> {
+        blocking(py, || self.inner.plan().map(|it| it.to_string()))
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.inner)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.kernels)
+    }
+}
+
+/// A kind of device, to compile for with none present: `("cuda", "sm_90")`, `("vulkan", "vulkan1.2")`
+/// or `("cpu", "x86-64-v3")`, say.
+#[pyclass(frozen, module = "ebbtide")]
+pub(crate) struct Topology(ebbtide::Topology);
+
+impl Topology {
+    fn with_cache(inner: ebbtide::Topology, cache: Option<&CompileCache>) -> Self {
+        Self(match cache {
+            Some(cache) => inner.with_compile_cache(cache.0.clone()),
+            None => inner,
+        })
+    }
+}
+
+#[pymethods]
+impl Topology {
+    #[new]
+    #[pyo3(signature = (platform, target, *, compile_cache=None))]
+    fn new(
+        py: Python<'_>,
+        platform: &str,
+        target: &str,
+        compile_cache: Option<&CompileCache>,
+    ) -> PyResult<Self> {
+        let folders = options::library_folders(py)?;
+        // SAFETY: the program imports code from there already.
+        let make =
+            || unsafe { ebbtide::Topology::with_library_folders(platform, target, &folders) };
+        Ok(Self::with_cache(blocking(py, make)?, compile_cache))
+    }
+
+    /// The backend that it is of, as `Client.raw_platform` names it.
+    #[getter]
+    fn platform(&self) -> &str {
+        self.0.platform()
+    }
+
+    /// Like `Client.compile`. A graph's kernels must be `Source`s.
+    fn compile(&self, program: &Bound<'_, PyAny>) -> PyResult<Executable> {
+        Executable::compile(Site::Topology(&self.0), program)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}
+
+/// A folder that keeps what has been compiled, up to a size, for any number of processes. The code in
+/// it is run, so only you may be able to write there.
+#[pyclass(frozen, eq, module = "ebbtide")]
+#[derive(PartialEq)]
+pub(crate) struct CompileCache(pub(crate) ebbtide::CompileCache);
+
+#[pymethods]
+impl CompileCache {
+    #[new]
+    fn new(folder: PathBuf, max_bytes: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Ok(Self(ebbtide::CompileCache::new(folder, options::size("max_bytes", max_bytes)?)))
+    }
+
+    /// No cache.
+    #[staticmethod]
+    fn off() -> Self {
+        Self(ebbtide::CompileCache::off())
+    }
+
+    /// The default, which `EBBTIDE_CACHE_DIR` and `EBBTIDE_CACHE_SIZE` change.
+    #[staticmethod]
+    fn from_env(py: Python<'_>) -> PyResult<Self> {
+        ebbtide::CompileCache::from_env().map(Self).or_raise(py)
+    }
+
+    /// Its folder, or None if it is off.
+    #[getter]
+    fn folder(&self) -> Option<PathBuf> {
+        self.0.folder().map(PathBuf::from)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.0)
+    }
+}

@@ -1,0 +1,76 @@
+//! The size and the scalars of a launch, on a stream or in a graph.
+
+use ebbtide::{Grid, Kernel, Param, Scalar};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+
+use crate::error::{invalid, mistaken};
+use crate::source::describe;
+use crate::{dtype, scalar};
+
+/// One to three counts, as all three.
+fn axes(name: &str, value: &Bound<'_, PyAny>) -> PyResult<[u32; 3]> {
+    let given =
+        mistaken(value.py(), dtype::shape(value, None))?.filter(|it| (1..=3).contains(&it.len()));
+    let count = |axis| u32::try_from(given.as_ref()?.get(axis).copied().unwrap_or(1)).ok();
+    let all = || Some([count(0)?, count(1)?, count(2)?]);
+    all().ok_or_else(|| {
+        invalid(value.py(), format!("{name} is one to three counts below 2**32, not {value:?}"))
+    })
+}
+
+#[inline]
+pub(crate) fn grid(
+    py: Python<'_>,
+    size: Option<i64>,
+    grid: Option<&Bound<'_, PyAny>>,
+    block: Option<&Bound<'_, PyAny>>,
+    shared_bytes: u32,
+) -> PyResult<Grid> {
+    match (size, grid, block, shared_bytes) {
+        (Some(size), None, None, 0) => (size.try_into().map(Grid::Items))
+            .map_err(|_| invalid(py, format!("a launch cannot have {size} items"))),
+        (None, Some(grid), None, 0) => axes("grid", grid).map(Grid::Groups),
+        (None, Some(grid), Some(block), _) => Ok(Grid::Blocks {
+            grid: axes("grid", grid)?,
+            block: axes("block", block)?,
+            shared_bytes,
+        }),
+        _ => Err(invalid(py, "a launch takes size, or grid, or grid with block and shared_bytes")),
+    }
+}
+
+/// Argument `index` of `kernel`, which is not of the class that stands for an `array` here.
+#[inline]
+pub(crate) fn scalar(
+    kernel: &Kernel,
+    index: usize,
+    value: &Bound<'_, PyAny>,
+    array: &str,
+) -> PyResult<Scalar> {
+    let what = || format!("argument {index} of `{}`", kernel.name());
+    match kernel.params().get(index) {
+        Some(Param::Scalar(dtype)) => scalar::extract(value, Some(*dtype), what),
+        Some(param @ Param::Array { .. }) => Err(PyTypeError::new_err(format!(
+            "{} is {}, so it needs an ebbtide.{array}, not {}",
+            what(),
+            describe(param),
+            value.get_type()
+        ))),
+        Some(_) => scalar::extract(value, None, what),
+        // It is one too many, which the facade will say.
+        None => Ok(Scalar::new(false)),
+    }
+}
+
+/// Argument `index` of a kernel whose parameters are not known yet.
+pub(crate) fn typed_scalar(index: usize, value: &Bound<'_, PyAny>) -> PyResult<Scalar> {
+    if scalar::is_builtin(value) {
+        let message = format!(
+            "argument {index}: a Source's parameters are not known until it is compiled, so {value} \
+             needs a dtype; pass a NumPy scalar, such as numpy.float32({value})"
+        );
+        return Err(invalid(value.py(), message));
+    }
+    scalar::extract(value, None, || format!("argument {index}"))
+}

@@ -1,0 +1,274 @@
+//! Executables on their devices.
+
+use ebbtide::{CallbackRole, LoadOptions};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use pyo3::{PyTraverseError, PyVisit};
+use smallvec::SmallVec;
+
+use crate::array::Array;
+use crate::callback::{self, HostCallback};
+use crate::client::Client;
+use crate::device::Device;
+use crate::error::invalid;
+use crate::executable::Executable;
+use crate::future::Future;
+use crate::interpreter::{blocking, helper};
+use crate::kernel::Kernel;
+use crate::loan::{Loan, Use};
+use crate::placement::{self, Wishes};
+use crate::stack::making;
+use crate::stream::Stream;
+
+/// An executable that is ready to run, from any number of threads and streams at once.
+#[pyclass(frozen, extends = Executable, module = "ebbtide")]
+pub(crate) struct LoadedExecutable {
+    inner: ebbtide::LoadedExecutable,
+    client: Py<Client>,
+    /// Of its callbacks.
+    loan: Option<Py<Loan>>,
+}
+
+/// The keywords of the calls that load.
+pub(crate) struct Loading<'py> {
+    pub(crate) devices: Option<Vec<Bound<'py, Device>>>,
+    pub(crate) host_callbacks: Vec<Bound<'py, PyAny>>,
+    pub(crate) deserializer: Option<Bound<'py, PyAny>>,
+}
+
+impl<'py> Loading<'py> {
+    /// The given callbacks, with those that the deserializer makes at their old positions.
+    fn handles(
+        &self,
+        py: Python<'py>,
+        executable: &ebbtide::Executable,
+    ) -> PyResult<Vec<Bound<'py, HostCallback>>> {
+        let handle = |it: &Bound<'py, PyAny>| match it.cast::<HostCallback>() {
+            Ok(handle) => Ok(handle.clone()),
+            Err(_) => Bound::new(py, HostCallback::new(CallbackRole::Indexed, it, None)?),
+        };
+        let mut handles = self.host_callbacks.iter().map(handle).collect::<PyResult<Vec<_>>>()?;
+        let Some(deserializer) = &self.deserializer else { return Ok(handles) };
+        for saved in executable.saved_callbacks() {
+            let (position, bytes) = (saved.position(), saved.bytes());
+            if position > handles.len() {
+                let message =
+                    format!("callback {} was not saved; give it in host_callbacks", handles.len());
+                return Err(invalid(py, message));
+            }
+            let role = saved.bind(|_| Ok(Vec::new())).role().clone();
+            let serializer = helper!(py, "ebbtide._calls".serialized_as(bytes))?;
+            let handle =
+                HostCallback::new(role, &deserializer.call1((bytes,))?, Some(&serializer))?;
+            handles.insert(position, Bound::new(py, handle)?);
+        }
+        Ok(handles)
+    }
+
+    pub(crate) fn load(
+        self,
+        client: &Bound<'py, Client>,
+        executable: &Executable,
+    ) -> PyResult<Bound<'py, LoadedExecutable>> {
+        let (py, ours, compiled) = (client.py(), client.get(), &executable.inner);
+        let (handles, mut options) = (self.handles(py, compiled)?, LoadOptions::new());
+        if let Some(devices) = &self.devices {
+            options = options.devices(devices.iter().map(|it| it.get().inner.clone()));
+        }
+        let mut owner = None;
+        if !handles.is_empty() {
+            let (callbacks, bindings) = callback::bind(&handles, ours.failed_calls.bind(py))?;
+            options = callbacks.into_iter().fold(options, LoadOptions::callback);
+            owner = Some(bindings);
+        }
+        let kernels = executable.kernels.bind(py);
+        let begin_use =
+            |it: Bound<'_, PyAny>| Ok(Loan::begin_use(&it.cast::<Kernel>()?.get().loan));
+        let _uses = kernels.iter().map(begin_use).collect::<PyResult<Vec<_>>>()?;
+        let inner = making(py, || ours.inner.load(compiled, options))?;
+
+        let watched = inner.clone();
+        let loan = owner.map(|it| Loan::new(py, &it, move || watched.is_idle())).transpose()?;
+        let base = Executable { inner: compiled.clone(), kernels: kernels.clone().unbind() };
+        let loaded = LoadedExecutable { inner, client: client.clone().unbind(), loan };
+        let loaded = Bound::new(py, PyClassInitializer::from(base).add_subclass(loaded))?;
+        ours.executables.add(&loaded)?;
+        Ok(loaded)
+    }
+}
+
+/// One device's share of a call.
+struct Shard<'a> {
+    stream: ebbtide::Stream,
+    args: SmallVec<[&'a ebbtide::Array; 8]>,
+    _uses: Vec<Use>,
+}
+
+impl LoadedExecutable {
+    /// With no stream and no `device`, the device is its arguments', the current stream's or its first.
+    #[inline]
+    fn shard<'a, 'py>(
+        &self,
+        args: &'a Bound<'py, PyTuple>,
+        stream: Option<&Bound<'py, Stream>>,
+        device: Option<usize>,
+    ) -> PyResult<Shard<'a>> {
+        let (py, devices) = (args.py(), self.inner.devices());
+        let (mut arrays, mut _uses) = (SmallVec::<[&ebbtide::Array; 8]>::new(), Vec::new());
+        for (index, value) in args.iter_borrowed().enumerate() {
+            let Ok(array) = value.cast::<Array>().map(|it| it.get()) else {
+                return Err(PyTypeError::new_err(format!(
+                    "argument {index} of `{}` needs an ebbtide.Array, not {}; use Client.put",
+                    self.inner.name(),
+                    value.get_type()
+                )));
+            };
+            _uses.extend(array.begin_use().map(Some));
+            arrays.push(&array.inner);
+        }
+        let device = device
+            .or_else(|| {
+                arrays
+                    .iter()
+                    .map(|it| it.device())
+                    .find(|it| devices.contains(it))
+                    .map(|it| it.id())
+            })
+            .or_else(|| {
+                Some(placement::entered(py, |it| devices.contains(it))?.get().inner.device().id())
+            })
+            .unwrap_or_else(|| devices[0].id());
+        let wishes = Wishes { stream, ..Wishes::default() };
+        Ok(Shard {
+            stream: wishes.resolve(self.client.bind(py), Some(device))?.stream,
+            args: arrays,
+            _uses,
+        })
+    }
+
+    #[inline]
+    fn run<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        stream: Option<&Bound<'py, Stream>>,
+    ) -> PyResult<ebbtide::Execution> {
+        let (_use, shard) = (Loan::begin_use(&self.loan), self.shard(args, stream, None)?);
+        making(args.py(), || shard.stream.execute(&self.inner, &shard.args))
+    }
+
+    #[inline]
+    fn outputs<'py>(
+        &self,
+        py: Python<'py>,
+        outputs: Vec<ebbtide::Array>,
+    ) -> PyResult<Bound<'py, PyTuple>> {
+        let wrap = |array: ebbtide::Array| {
+            let device = self.client.get().device(py, array.device().id())?;
+            Array::new(&device.get().memory_of(py, array.memory().kind())?, array, None)
+        };
+        PyTuple::new(py, outputs.into_iter().map(wrap).collect::<PyResult<SmallVec<[_; 8]>>>()?)
+    }
+
+    fn execution<'py>(
+        &self,
+        py: Python<'py>,
+        it: ebbtide::Execution,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        helper!(
+            py,
+            "ebbtide._records".Execution(self.outputs(py, it.outputs)?, Future::from(it.future))
+        )
+    }
+}
+
+fn tuple<'py>(values: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyTuple>> {
+    if values.is_instance_of::<Array>() {
+        return Err(PyTypeError::new_err("expected a sequence of arguments, not one array"));
+    }
+    Ok(helper!(values.py(), "builtins".tuple(values))?.cast_into()?)
+}
+
+#[pymethods]
+impl LoadedExecutable {
+    /// Runs it after the last writes of `args`, and returns a tuple of its outputs at once. Donated
+    /// arguments then read as deleted. The stream is by default the current one of the arrays' device.
+    #[pyo3(signature = (*args, stream=None))]
+    fn __call__<'py>(
+        &self,
+        args: &Bound<'py, PyTuple>,
+        stream: Option<&Bound<'py, Stream>>,
+    ) -> PyResult<Bound<'py, PyTuple>> {
+        self.outputs(args.py(), self.run(args, stream)?.outputs)
+    }
+
+    /// Like a call, with a sequence of arguments. Returns the outputs and the future of the execution.
+    #[pyo3(signature = (args, *, stream=None))]
+    fn execute<'py>(
+        &self,
+        args: &Bound<'py, PyAny>,
+        stream: Option<&Bound<'py, Stream>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        self.execution(args.py(), self.run(&tuple(args)?, stream)?)
+    }
+
+    /// Like `execute` on each of its devices, with a sequence of arguments and perhaps a stream for
+    /// each, in the order of `local_devices`. All are checked before any starts.
+    #[pyo3(signature = (args, *, streams=None))]
+    fn execute_sharded<'py>(
+        &self,
+        py: Python<'py>,
+        args: Vec<Bound<'py, PyAny>>,
+        streams: Option<Vec<Bound<'py, Stream>>>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (_use, devices) = (Loan::begin_use(&self.loan), self.inner.devices());
+        let counts =
+            [("lists of arguments", Some(args.len())), ("streams", streams.as_ref().map(Vec::len))];
+        for (what, given) in counts {
+            if let Some(given) = given.filter(|&it| it != devices.len()) {
+                let (name, wanted) = (self.inner.name(), devices.len());
+                return Err(invalid(
+                    py,
+                    format!("`{name}` is on {wanted} devices, but got {given} {what}"),
+                ));
+            }
+        }
+        let (args, mut shards) =
+            (args.iter().map(tuple).collect::<PyResult<Vec<_>>>()?, Vec::new());
+        for (index, (args, device)) in args.iter().zip(devices).enumerate() {
+            shards.push(self.shard(
+                args,
+                streams.as_ref().map(|it| &it[index]),
+                Some(device.id()),
+            )?);
+        }
+        let calls: Vec<_> = shards.iter().map(|it| (&it.stream, &it.args[..])).collect();
+        let executions = making(py, || self.inner.execute_sharded(&calls))?;
+        executions.into_iter().map(|it| self.execution(py, it)).collect()
+    }
+
+    /// Like `Executable.serialize`, with the bytes of each callback that has a serializer.
+    fn serialize(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        let _use = Loan::begin_use(&self.loan);
+        blocking(py, || self.inner.serialize())
+    }
+
+    /// Its client.
+    #[getter]
+    fn client(&self) -> &Py<Client> {
+        &self.client
+    }
+
+    /// The devices that it is on, in the order of their replicas and partitions.
+    fn local_devices<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, Device>>> {
+        self.inner.devices().iter().map(|it| self.client.get().device(py, it.id())).collect()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{:?}", self.inner)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.client).and_then(|()| visit.call(&self.loan))
+    }
+}

@@ -1,0 +1,191 @@
+//! Kernels' sources, from what Python has.
+
+use std::collections::BTreeMap;
+use std::panic::resume_unwind;
+use std::sync::Arc;
+
+use ebbtide::{Access, CFunction, GraphKernel, Param};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyString};
+
+use crate::dtype;
+use crate::error::invalid;
+use crate::garbage::Owned;
+use crate::interpreter::{behind_door, helper};
+
+/// The keywords that `Client.kernel` and `Source` share.
+pub(crate) struct Options<'a> {
+    pub(crate) entry: Option<&'a str>,
+    pub(crate) flags: Option<Vec<String>>,
+    pub(crate) params: Option<Vec<String>>,
+    pub(crate) access: Option<BTreeMap<usize, String>>,
+    pub(crate) allow_overlap: bool,
+}
+
+pub(crate) fn describe(param: &Param) -> String {
+    match param {
+        Param::Array { dtype, access, .. } => {
+            format!(
+                "{}{}[]",
+                if access.writes() { "" } else { "const " },
+                dtype.map_or("any", |it| it.name())
+            )
+        }
+        Param::Scalar(dtype) => dtype.to_string(),
+        other => format!("{} bytes", other.size()),
+    }
+}
+
+/// Reads what [`describe`] writes.
+fn parse(py: Python<'_>, text: &str) -> PyResult<Param> {
+    let (element, access) =
+        text.strip_prefix("const ").map_or((text, Access::ReadWrite), |it| (it, Access::Read));
+    let param = match element.strip_suffix("[]") {
+        Some("any") => Some(Param::array(None, access)),
+        Some(name) => dtype::named(name).map(|dtype| Param::array(dtype, access)),
+        None => dtype::named(text)
+            .map(Param::Scalar)
+            .or_else(|| text.strip_suffix(" bytes")?.parse().ok().map(Param::Opaque)),
+    };
+    param.ok_or_else(|| {
+        invalid(
+            py,
+            format!("{text:?} is no parameter, like \"float32\", \"const int8[]\" or \"any[]\""),
+        )
+    })
+}
+
+// In Python, as with `ctypes`, the program answers for the native code that it loads. That is why
+// each `unsafe` block from here on is sound.
+
+fn from_code(code: &Bound<'_, PyAny>, language: &str) -> PyResult<ebbtide::Source> {
+    let wrong = |wanted| {
+        PyTypeError::new_err(format!("{language} code is {wanted}, not {}", code.get_type()))
+    };
+    let text = || code.cast::<PyString>().map_err(|_| wrong("a str"))?.to_str();
+    let bytes = || code.cast::<PyBytes>().map(|it| it.as_bytes()).map_err(|_| wrong("bytes"));
+    // SAFETY: see above.
+    unsafe {
+        Ok(match language {
+            "c" => ebbtide::Source::c(text()?),
+            "cuda" => ebbtide::Source::cuda(text()?),
+            "ptx" => ebbtide::Source::ptx(text()?),
+            "cubin" => ebbtide::Source::cubin(bytes()?),
+            "wgsl" => ebbtide::Source::wgsl(text()?),
+            "glsl" => ebbtide::Source::glsl(text()?),
+            "spirv" => ebbtide::Source::spirv(bytes()?),
+            _ => {
+                let known = "c, cuda, ptx, cubin, wgsl, glsl and spirv";
+                return Err(invalid(
+                    code.py(),
+                    format!("there is no language {language:?}; there are {known}"),
+                ));
+            }
+        })
+    }
+}
+
+fn from_function(
+    function: &Bound<'_, PyAny>,
+    params: Option<&[Param]>,
+) -> PyResult<ebbtide::Source> {
+    let described =
+        helper!(function.py(), "ebbtide._functions".describe(function, params.is_some()))?;
+    let (name, address, glue): (String, usize, String) = described.extract()?;
+    // SAFETY: see above, and the address is not null.
+    unsafe {
+        let pointer =
+            std::mem::transmute::<*const (), CFunction>(std::ptr::with_exposed_provenance(address));
+        Ok(params.map_or_else(
+            || ebbtide::Source::c(&glue),
+            |params| ebbtide::Source::c_function(&name, pointer, params),
+        ))
+    }
+}
+
+/// Keeps a function's object, and holds it to the rules for attaching, since it may.
+fn guard(owner: Arc<Owned>) -> impl Fn(&mut dyn FnMut()) + Send + Sync {
+    move |call| {
+        let _keep = &owner;
+        // Unlike a panic, this prints nothing.
+        behind_door(call).unwrap_or_else(|| resume_unwind(Box::new("the interpreter is exiting")));
+    }
+}
+
+fn access_named(py: Python<'_>, name: &str) -> PyResult<Access> {
+    match name {
+        "read" => Ok(Access::Read),
+        "read_write" => Ok(Access::ReadWrite),
+        "overwrite" => Ok(Access::Overwrite),
+        _ => Err(invalid(py, format!("an access is read, read_write or overwrite, not {name:?}"))),
+    }
+}
+
+impl Options<'_> {
+    fn params(&self, py: Python<'_>) -> PyResult<Option<Vec<Param>>> {
+        self.params.as_ref().map(|all| all.iter().map(|it| parse(py, it)).collect()).transpose()
+    }
+
+    pub(crate) fn of_code(
+        self,
+        code: &Bound<'_, PyAny>,
+        language: &str,
+    ) -> PyResult<ebbtide::Source> {
+        let mut source = from_code(code, language)?;
+        if let Some(params) = self.params(code.py())? {
+            // SAFETY: see above.
+            source = unsafe { source.params(&params) };
+        }
+        self.apply(code.py(), source)
+    }
+
+    /// `owner` is the function's object.
+    pub(crate) fn of_function(
+        self,
+        py: Python<'_>,
+        owner: &Arc<Owned>,
+    ) -> PyResult<ebbtide::Source> {
+        let source = from_function(owner.get().bind(py), self.params(py)?.as_deref())?;
+        self.apply(py, source.around(guard(owner.clone())))
+    }
+
+    fn apply(self, py: Python<'_>, mut source: ebbtide::Source) -> PyResult<ebbtide::Source> {
+        if let Some(entry) = self.entry {
+            source = source.entry(entry);
+        }
+        // SAFETY: see above.
+        unsafe {
+            for flag in self.flags.unwrap_or_default() {
+                source = source.flag(&flag);
+            }
+            for (index, name) in self.access.unwrap_or_default() {
+                source = source.access(index, access_named(py, &name)?);
+            }
+            Ok(if self.allow_overlap { source.allow_overlap() } else { source })
+        }
+    }
+}
+
+/// A kernel's code for `Graph.launch`, which is compiled with the graph and so needs no device. The
+/// arguments are those of `Client.kernel`.
+#[pyclass(frozen, module = "ebbtide")]
+pub(crate) struct Source(pub(crate) GraphKernel);
+
+#[pymethods]
+impl Source {
+    #[new]
+    #[pyo3(signature = (source, language, *, entry=None, flags=None, params=None, access=None, allow_overlap=false))]
+    fn new(
+        source: &Bound<'_, PyAny>,
+        language: &str,
+        entry: Option<&str>,
+        flags: Option<Vec<String>>,
+        params: Option<Vec<String>>,
+        access: Option<BTreeMap<usize, String>>,
+        allow_overlap: bool,
+    ) -> PyResult<Self> {
+        let options = Options { entry, flags, params, access, allow_overlap };
+        Ok(Self(options.of_code(source, language)?.into()))
+    }
+}

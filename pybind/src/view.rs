@@ -1,0 +1,51 @@
+//! Indices and shapes of views, for arrays and a graph's values alike.
+
+use std::ops::Range;
+
+use pyo3::exceptions::{PyIndexError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PySlice, PyTuple};
+
+use crate::dtype::{self, Shape};
+use crate::error::{invalid, mistaken};
+
+pub(crate) fn len(shape: &[usize]) -> PyResult<usize> {
+    shape
+        .first()
+        .copied()
+        .ok_or_else(|| PyTypeError::new_err("an array with no axis has no length"))
+}
+
+/// The arguments of `reshape`, for something of `size` elements.
+pub(crate) fn new_shape(args: &Bound<'_, PyTuple>, size: usize) -> PyResult<Shape> {
+    let given = if args.len() == 1 { args.get_item(0)? } else { args.clone().into_any() };
+    dtype::shape(&given, Some(size))
+}
+
+/// The rows that `index` selects, and for an integer the shape of its one row.
+pub(crate) fn select<'a>(
+    shape: &'a [usize],
+    index: &Bound<'_, PyAny>,
+) -> PyResult<(Range<usize>, Option<&'a [usize]>)> {
+    let (py, rows) = (index.py(), len(shape)? as isize);
+    if let Ok(slice) = index.cast::<PySlice>() {
+        let range = slice.indices(rows)?;
+        if range.step != 1 {
+            return Err(invalid(py, "a view is dense, so a slice's step must be 1"));
+        }
+        return Ok((range.start as usize..range.start as usize + range.slicelength, None));
+    }
+    let Some(given) =
+        mistaken(py, index.extract::<i128>())?.filter(|_| !index.is_instance_of::<PyBool>())
+    else {
+        return Err(PyTypeError::new_err(format!(
+            "an index is an integer or a slice, not {}",
+            index.get_type()
+        )));
+    };
+    let row = Some(if given < 0 { given + rows as i128 } else { given })
+        .filter(|row| (0..rows as i128).contains(row));
+    let row =
+        row.ok_or_else(|| PyIndexError::new_err(format!("there is no row {given} of {rows}")))?;
+    Ok((row as usize..row as usize + 1, Some(&shape[1..])))
+}

@@ -1,0 +1,132 @@
+"""Who holds memory: tracebacks, heap profiles and recordings."""
+
+import inspect
+import json
+import weakref
+
+import numpy as np
+import pytest
+
+import ebbtide
+from support import ramp, same
+
+
+def here():
+    return inspect.currentframe().f_back.f_lineno
+
+
+def fields(message):
+    """The numbers and values of a protocol buffer's fields."""
+    stream = iter(message)
+
+    def varint(byte):
+        return byte if byte < 128 else byte - 128 + (varint(next(stream)) << 7)
+
+    for byte in stream:
+        tag, value = varint(byte), varint(next(stream))
+        yield tag >> 3, bytes(next(stream) for _ in range(value)) if tag & 7 == 2 else value
+
+
+def lines_of(profile):
+    """The source lines that a pprof profile has locations for."""
+    locations = (value for number, value in fields(profile) if number == 4)
+    return {dict(fields(dict(fields(it))[4])).get(2) for it in locations}
+
+
+def test_each_way_to_make_an_array_records_its_line(client):
+    graph, x = ebbtide.Graph(), client.put(ramp(4))
+    graph.result(graph.constant([1.0]))
+    step = client.compile_and_load(graph)
+    for array, line in [
+        (client.put(ramp(4)), here()),
+        (client.put([1], lend=True), here()),
+        (client.zeros(1), here()),
+        (client.empty(1), here()),
+        (client.from_dlpack(ramp(4)), here()),
+        (x.copy(), here()),
+        (x[1], here()),
+        (x.reshape(2, 2), here()),
+        (step()[0], here()),
+    ]:
+        name = "test_each_way_to_make_an_array_records_its_line"
+        assert array.traceback.frames[0] == (__file__, name, line)
+
+
+def test_a_traceback_is_innermost_first_and_bounded(cpu):
+    def descend(depth):
+        return descend(depth - 1) if depth else cpu.zeros(1)
+
+    traceback, line = descend(1).traceback, here()
+    assert [it.line_num for it in traceback.frames[:3]] == [line - 2, line - 2, line]
+    assert str(traceback).splitlines()[2].endswith(f"bounded ({__file__}:{line})")
+    assert len(descend(300).traceback.frames) == 128
+
+
+def test_a_stack_keeps_its_code_until_a_collect_and_never_its_variables(cpu):
+    scope = {}
+    exec("def make(client, variable): return client.zeros(1)", scope)
+    variable = ramp(1)
+    alive, code = weakref.ref(variable), weakref.ref(scope["make"].__code__)
+    array = scope.pop("make")(cpu, variable)
+    del variable
+    assert (alive(), array.traceback.frames[0].function_name) == (None, "make")
+    del array
+    cpu.collect_garbage()
+    assert code() is None
+
+
+def test_dropped_stacks_do_not_pile_up_without_a_collect(cpu):
+    code = compile("client.empty(1)", "<once>", "eval")
+    eval(code, {"client": cpu})
+    code = weakref.ref(code)
+    for _ in range(200):
+        cpu.empty(1)
+    assert code() is None
+
+
+def test_a_heap_profile_has_the_lines_of_what_is_alive(client):
+    kept, first = client.zeros(100), here()
+    dropped, second = client.zeros(100), here()
+    assert {first, second} <= lines_of(client.heap_profile())
+    del dropped
+    profile = client.heap_profile()
+    assert len([number for number, _ in fields(profile) if number == 2]) == 1
+    assert first in lines_of(profile)
+    assert f"{kept.device}".encode() in profile
+    assert __file__.encode() in profile
+
+
+def test_a_recording_has_the_peak_a_page_and_a_timeline(client, tmp_path):
+    with client.record() as recording:
+        kept = client.put(ramp(256))
+        eval(compile("\n" * 9000 + "client.zeros(512, 'f4')", "<script>\udc80", "eval"))
+        client.synchronize()
+        with pytest.raises(ebbtide.InvalidArgumentError, match="has not finished"):
+            recording.html()
+    assert recording.peak_bytes == 3072
+    assert recording.duration > 0
+    assert 9001 in lines_of(recording.peak_profile(tmp_path / "peak.pb"))
+    assert max(it.arrays for it in recording.usage(kept.memory)) == 3072
+    page = recording.html(tmp_path / "memory.html")
+    assert "&#60;script&#62;" in page
+    assert "<script" not in page
+    assert (tmp_path / "memory.html").read_text(encoding="utf-8") == page
+    assert any(it["ph"] == "X" for it in json.loads(recording.timeline())["traceEvents"])
+    with pytest.raises(FileNotFoundError):
+        recording.timeline(tmp_path / "no such folder" / "timeline.json")
+
+
+def test_a_client_has_one_recording_at_a_time(cpu):
+    with cpu.record(), pytest.raises(ebbtide.InvalidArgumentError, match="recorded already"):
+        cpu.record()
+    recording = cpu.record()
+    recording.finish()
+    assert recording.peak_bytes == 0
+
+
+def test_running_out_of_memory_names_the_lines_that_hold_it(platform):
+    client = ebbtide.Client(platform, memory_limit="8MiB")
+    hoard, line = client.zeros(5 << 20, "u1"), here()
+    with pytest.raises(MemoryError, match=rf"5.00 MiB in 1 buffer at test_running.*py:{line}\)"):
+        client.zeros(5 << 20, "u1")
+    same(hoard[:2], np.zeros(2))
