@@ -9,10 +9,11 @@ use ebbtide_engine::{Engine, Options};
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::{client, ensure, error};
 
-use crate::{Client, CollectorKind, ErrorKind, GcSettings, Result, Threshold};
+use crate::stablehlo::plugins;
+use crate::{Client, CollectorKind, ErrorKind, GcSettings, OptionValue, Result, Threshold};
 
 /// The platforms of this build.
-const BUILT: &[&str] = &[
+pub(crate) const BUILT: &[&str] = &[
     #[cfg(feature = "cpu")]
     "cpu",
     #[cfg(feature = "cuda")]
@@ -28,6 +29,7 @@ type Start = dyn FnOnce(&Options) -> Result<Client> + Send;
 enum Backend {
     Best,
     Named(String),
+    Plugin(PathBuf),
     Driver(Box<Start>),
     Client(Arc<dyn client::Client>),
 }
@@ -45,6 +47,7 @@ pub struct ClientBuilder {
     device_count: Option<usize>,
     threads: Option<usize>,
     library_folders: Vec<PathBuf>,
+    plugin_options: Vec<(String, OptionValue)>,
 }
 
 impl ClientBuilder {
@@ -63,14 +66,33 @@ impl ClientBuilder {
             device_count,
             threads,
             library_folders: Vec::new(),
+            plugin_options: Vec::new(),
         }
     }
 
     /// Picks a backend: `cpu`, `cuda`, `vulkan`, or `gpu` for any real GPU, through CUDA if it can.
     /// The default is a GPU if there is one, and otherwise the CPU. Only `vulkan` may pick a software
-    /// rasteriser.
+    /// rasteriser. Any other name is one of [`plugin_platforms`](crate::plugin_platforms).
     pub fn platform(mut self, name: &str) -> Self {
         self.backend = Backend::Named(name.to_owned());
+        self
+    }
+
+    /// Uses the PJRT plugin at `path`. A plugin manages its own memory, so it takes no option but
+    /// [`plugin_option`](Self::plugin_option) and `device_count`.
+    ///
+    /// # Safety
+    /// Loading runs the library's code. If it is a plugin, it keeps PJRT's contracts with every option
+    /// and module that it is given.
+    pub unsafe fn plugin(mut self, path: impl Into<PathBuf>) -> Self {
+        self.backend = Backend::Plugin(path.into());
+        self
+    }
+
+    /// Sets an option that a PJRT plugin defines for its clients.
+    pub fn plugin_option(mut self, name: &str, value: impl Into<OptionValue>) -> Self {
+        self.plugin_options.retain(|(other, _)| other != name);
+        self.plugin_options.push((name.to_owned(), value.into()));
         self
     }
 
@@ -135,9 +157,11 @@ impl ClientBuilder {
         self.tune(|it| it.engine.run_ahead_bytes = bytes)
     }
 
-    /// How many virtual devices the CPU platform has, up to 4,096. The default is one.
-    pub fn device_count(self, count: usize) -> Self {
-        self.tune(|it| it.device_count = Some(count))
+    /// How many virtual devices the CPU platform has, up to 4,096, or XLA's CPU plugin, up to 1,024.
+    /// The default is one, or the plugin's own.
+    pub fn device_count(mut self, count: usize) -> Self {
+        self.device_count = Some(count);
+        self
     }
 
     /// How many threads one launch may use on the CPU platform. The default is one per core.
@@ -157,8 +181,29 @@ impl ClientBuilder {
 
     /// Starts the client.
     pub fn build(mut self) -> Result<Client> {
+        let plugin = match &self.backend {
+            Backend::Plugin(path) => Some(path.clone()),
+            Backend::Named(name) => plugins::find(name)?,
+            _ => None,
+        };
+        if let Some(path) = plugin {
+            ensure!(
+                !self.tuned,
+                InvalidSetting,
+                "a PJRT plugin manages its own memory and threads; give it plugin options instead"
+            );
+            if let Some(count) = self.device_count {
+                self = self.plugin_option("cpu_device_count", count.try_into().unwrap_or(i64::MAX));
+            }
+            // SAFETY: whoever named the path has vouched for it.
+            return Client::over(unsafe { plugins::client(&path, &self.plugin_options) }?, None);
+        }
+        if let Some((name, _)) = self.plugin_options.first() {
+            return Err(error!(InvalidSetting, "the option {name:?} is for PJRT plugins only"));
+        }
         if let Backend::Client(runtime) = self.backend {
-            ensure!(!self.tuned, InvalidSetting, "a runtime of your own takes no other option");
+            let plain = !self.tuned && self.device_count.is_none();
+            ensure!(plain, InvalidSetting, "a runtime of your own takes no other option");
             return Client::over(runtime, None);
         }
         let (gc, from_env) = (&mut self.engine.gc, GcSettings::from_env()?);
@@ -206,9 +251,7 @@ impl ClientBuilder {
                 start(ebbtide_backend_vulkan::VulkanDriver::new(options)?, &self.engine)
             }
             "gpu" if BUILT.contains(&name) => self.open_gpu(),
-            _ => {
-                Err(error!(Unavailable, "there is no platform {name:?}; this build has {BUILT:?}"))
-            }
+            _ => Err(plugins::unknown(name)),
         }
     }
 

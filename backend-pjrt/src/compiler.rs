@@ -201,6 +201,10 @@ impl Inner {
 }
 
 impl ModuleCompiler for Compiler {
+    fn platform(&self) -> &str {
+        &self.0.platform
+    }
+
     fn target(&self) -> &str {
         &self.0.target
     }
@@ -224,10 +228,6 @@ impl ModuleCompiler for Compiler {
         }
         let (inner, spread) = (self.0.clone(), source::check(&code, options, self.0.ids.len())?);
         Ok(Arc::new(self.0.workers.run_abandonable(move || inner.compile(&code, spread))?))
-    }
-
-    fn deserialize(&self, bytes: &[u8]) -> Result<Arc<dyn module::Module>> {
-        Ok(Arc::new(Module::deserialize(bytes)?))
     }
 }
 

@@ -22,4 +22,5 @@ pub mod sys;
 mod types;
 
 pub use client::PjrtClient;
+pub use module::deserialize;
 pub use plugin::Plugin;

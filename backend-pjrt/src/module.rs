@@ -264,7 +264,7 @@ impl Module {
         }
     }
 
-    pub(crate) fn deserialize(bytes: &[u8]) -> Result<Self> {
+    fn read(bytes: &[u8]) -> Result<Self> {
         let (mut input, mut it) = (Reader(bytes), Description::default());
         let target = input.get()?;
         (it.name, it.parameters, it.donated, it.outputs) =
@@ -290,6 +290,11 @@ impl Module {
         let module = Self { description: it, target, spread, pinned, demands, code };
         fits.then_some(module).ok_or_else(|| malformed("the parts of a module do not fit together"))
     }
+}
+
+/// Reads what [`serialize`](module::Module::serialize) wrote. It needs no plugin, and runs nothing.
+pub fn deserialize(bytes: &[u8]) -> Result<Arc<dyn module::Module>> {
+    Ok(Arc::new(Module::read(bytes)?))
 }
 
 fn sizes(it: &mut Description) -> [&mut u64; 5] {

@@ -64,6 +64,9 @@ pub trait Module: Any + Send + Sync {
 
 /// Compiles modules, for a client's devices or for a topology's.
 pub trait ModuleCompiler: Send + Sync {
+    /// The platform that it compiles for.
+    fn platform(&self) -> &str;
+
     /// Names the clients that can load its modules.
     fn target(&self) -> &str;
 
@@ -78,9 +81,6 @@ pub trait ModuleCompiler: Send + Sync {
 
     /// Compiles text or bytecode. The wait for it can be interrupted.
     fn compile(&self, code: Arc<[u8]>, options: &ModuleOptions) -> Result<Arc<dyn Module>>;
-
-    /// Reads what [`Module::serialize`] wrote, and runs none of it.
-    fn deserialize(&self, bytes: &[u8]) -> Result<Arc<dyn Module>>;
 }
 
 /// The ability of a [`Client`](crate::client::Client) to compile and load modules.
