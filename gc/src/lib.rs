@@ -18,5 +18,8 @@ pub use ebbtide_runtime_core::{
 pub use garbage::Garbage;
 pub use plan::{ReleasePlan, Temporary};
 pub use policy::{CollectorKind, Policy, SideStream, Streams};
-pub use pool::{Block, Pool, PoolOptions, SlabSource, StreamOrder};
+pub use pool::{
+    Block, BlockMap, BlockState, Evacuation, Pool, PoolOptions, Shortage, SlabMap, SlabSource,
+    StreamOrder,
+};
 pub use settings::{Settings, Threshold, parse_size};

@@ -28,28 +28,30 @@ impl<S: SlabSource> Pool<S> {
     ) -> Result<(Block<S::Slab>, Frontier)> {
         match self.allocate_quickly(bytes, stream) {
             Some(allocation) => Ok(allocation),
-            None => self.reclaim(bytes, stream, collector, hooks),
+            None => self.reclaim(collector, hooks, || self.allocate_slowly(bytes, stream)),
         }
     }
 
+    /// Does what [`allocate_or_reclaim`](Self::allocate_or_reclaim) does, around an `attempt` of
+    /// the caller's own, which may make room by moving blocks.
     #[cold]
-    fn reclaim(
-        self: &Arc<Self>,
-        bytes: u64,
-        stream: Option<&dyn StreamOrder>,
+    pub fn reclaim<R>(
+        &self,
         collector: &Collector,
         hooks: &[&dyn Fn()],
-    ) -> Result<(Block<S::Slab>, Frontier)> {
+        mut attempt: impl FnMut() -> Result<R, Box<Shortage>>,
+    ) -> Result<R> {
         let mut hooks = hooks.iter();
         // The work that held free blocks when the request, or the last hook, was made.
         let (mut earlier, mut chances) = (None, CHANCES);
         loop {
-            let Shortage { error, mut wait_for, pending_bytes, next_free } =
-                match self.allocate_slowly(bytes, stream) {
-                    Ok(allocation) => return Ok(allocation),
-                    Err(shortage) if shortage.error.kind() == ErrorKind::OutOfMemory => shortage,
-                    Err(shortage) => return Err(shortage.error),
-                };
+            let Shortage {
+                error, size, freeing: mut wait_for, busy, pending_bytes, next_free, ..
+            } = match attempt() {
+                Ok(allocation) => return Ok(allocation),
+                Err(shortage) if shortage.error.kind() == ErrorKind::OutOfMemory => *shortage,
+                Err(shortage) => return Err(shortage.error),
+            };
             collector.expedite()?;
             let earlier_work = earlier.get_or_insert_with(|| self.pending());
             wait_for.retain(|point| !point.is_quarantined());
@@ -60,8 +62,9 @@ impl<S: SlabSource> Pool<S> {
             if next_free.as_ref().is_some_and(Point::is_complete) {
                 continue;
             }
-            let promising = |point: &Point| pending_bytes >= bytes || point.is_complete();
+            let promising = |point: &Point| pending_bytes >= size || point.is_complete();
             wait_for.retain(|it| earlier_work.covers(it) || (chances > 0 && promising(it)));
+            wait_for.extend(busy.into_iter().filter(|it| chances > 0 && !it.is_quarantined()));
             match wait_any_or(&wait_for, next_free.as_ref(), None) {
                 Ok(()) if !wait_for.is_empty() => {}
                 Err(error) if error.kind() != ErrorKind::WouldDeadlock => return Err(error),

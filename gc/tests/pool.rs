@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use common::Slabs;
-use ebbtide_gc::{Block, Collector, ErrorKind, Frontier, Policy, StreamOrder, Timeline, Workers};
+use ebbtide_gc::{
+    Block, BlockState, Collector, ErrorKind, Frontier, Policy, StreamOrder, Timeline, Workers,
+};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -125,6 +127,63 @@ fn a_dropped_pool_returns_each_slab_when_its_uses_complete() {
     }
 }
 
+#[test]
+fn a_models_weights_reserve_under_a_tenth_more_than_they_take() {
+    let layer = [3, 3, 6912, 9, 2304, 3, 3, 3, 9216, 12, 9216, 3].map(|kib| kib << 10);
+    let gpt2 = [37 * MIB; 4].into_iter().chain([3 * MIB]).chain([layer; 6].concat());
+    let mut models = vec![gpt2.collect::<Vec<_>>()];
+    models.push(models[0].iter().rev().copied().collect());
+    models.extend([2, 3, 5, 11, 16, 17, 40].map(|size| vec![size * MIB + 256; 160]));
+    for (seed, most) in (1..200u64).zip([4, 8, 16, 40].into_iter().cycle()) {
+        let random = |index: u64| (seed << 32 | index).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let size = |index| 2 * MIB + (random(index) >> 20).wrapping_mul(seed) % ((most - 2) * MIB);
+        models.push((0..160).map(size).collect());
+    }
+    for sizes in models {
+        let pool = Slabs::default().pool(u64::MAX);
+        let wanted = sizes.iter().take_while(|_| pool.stats().bytes_in_use < 320 * MIB);
+        let _weights: Vec<_> = wanted.map(|&size| pool.allocate(size, None).unwrap()).collect();
+        let stats = pool.stats();
+        assert!(stats.peak_bytes_reserved * 10 <= stats.bytes_in_use * 11, "{stats:?} {sizes:?}");
+    }
+}
+
+#[test]
+fn the_map_shows_live_pending_and_free_blocks() {
+    use BlockState::{Free, Live, Pending};
+    let (stream, pool) = (timeline(), Slabs::default().pool(16 * 1024));
+    let [_a, b, _c, d, e] = [256, 256, 1024, 2048, 4096].map(|it| pool.allocate(it, None).unwrap());
+    b.0.free(stream.issue().into());
+    d.0.free(stream.issue().into());
+    e.0.free(Frontier::new());
+    let map = pool.slabs().into_iter().map(|slab| {
+        let blocks = slab.blocks.iter().map(|it| (it.offset, it.size, it.state));
+        (slab.size, blocks.collect::<Vec<_>>())
+    });
+    let expected = [
+        (1024, vec![(0, 256, Live), (256, 256, Pending), (512, 512, Free)]),
+        (1024, vec![(0, 1024, Live)]),
+        (2048, vec![(0, 2048, Pending)]),
+        (4096, vec![(0, 4096, Free)]),
+    ];
+    assert_eq!(map.collect::<Vec<_>>(), expected);
+}
+
+#[test]
+fn nothing_lands_in_a_slab_that_is_being_emptied() {
+    let slabs = Slabs::default();
+    let pool = slabs.pool(16 * 1024);
+    let (old, _) = pool.allocate(256, None).unwrap();
+    let id = old.slab_id();
+    assert!(pool.evacuate(id, &[512]).unwrap().is_none(), "those are not its blocks");
+    let (mut evacuation, new) = pool.evacuate(id, &[256]).unwrap().unwrap();
+    evacuation.leave(old, Frontier::new());
+    let (other, _) = pool.allocate(256, None).unwrap();
+    assert!(other.slab_id() != id && new[0].slab_id() != id);
+    drop(evacuation);
+    assert_eq!((slabs.bytes(), pool.stats().bytes_in_use), (256 + 1024, 512));
+}
+
 #[derive(Clone, Debug)]
 enum Op {
     /// For a stream, which follows the streams in the mask, or for the host.
@@ -133,6 +192,8 @@ enum Op {
     Free(usize, u8),
     Complete(usize, u64),
     Trim,
+    /// The slab of this block, of whose blocks all but every nth move.
+    Evacuate(usize, usize),
 }
 
 fn op() -> impl Strategy<Value = Op> {
@@ -144,6 +205,7 @@ fn op() -> impl Strategy<Value = Op> {
         9 => (any::<usize>(), users).prop_map(|(index, users)| Op::Free(index, users)),
         2 => (0..3usize, 1..6u64).prop_map(|(stream, ticks)| Op::Complete(stream, ticks)),
         1 => Just(Op::Trim),
+        2 => (any::<usize>(), 1..20usize).prop_map(|(index, nth)| Op::Evacuate(index, nth)),
     ]
 }
 
@@ -190,7 +252,27 @@ proptest! {
                     in_flight.push((extent(&block), uses.clone()));
                     block.free(uses);
                 }
-                Op::Free(..) => {}
+                Op::Evacuate(index, nth) if !live.is_empty() => {
+                    let id = live[index % live.len()].0.slab_id();
+                    let mut tenants: Vec<_> = live.iter_mut().filter(|it| it.0.slab_id() == id).collect();
+                    let sizes: Vec<_> = tenants.iter().map(|it| it.0.size()).collect();
+                    let Some((mut evacuation, homes)) = pool.evacuate(id, &sizes)? else { continue };
+                    for (count, (tenant, home)) in (1..).zip(tenants.iter_mut().zip(homes)) {
+                        prop_assert!(home.size() == tenant.0.size() && home.slab_id() != id);
+                        prop_assert!(in_flight.iter().all(|it| !overlap(it.0, extent(&home))));
+                        if count % nth == 0 {
+                            home.free(Frontier::new());
+                            continue;
+                        }
+                        let (old, uses) = std::mem::replace(*tenant, (home, Frontier::new()));
+                        in_flight.push((extent(&old), uses.clone()));
+                        evacuation.leave(old, uses);
+                    }
+                    for (index, (block, _)) in live.iter().enumerate() {
+                        prop_assert!(live[..index].iter().all(|it| !overlap(extent(&it.0), extent(block))));
+                    }
+                }
+                Op::Free(..) | Op::Evacuate(..) => {}
                 Op::Complete(stream, ticks) => {
                     let stream = &streams[stream];
                     stream.complete(stream.latest().tick().min(stream.completed() + ticks));
@@ -200,6 +282,8 @@ proptest! {
                     let stats = pool.stats();
                     prop_assert_eq!(stats.bytes_in_use, live.iter().map(|(block, _)| block.size()).sum::<u64>());
                     prop_assert_eq!(stats.bytes_reserved, slabs.bytes());
+                    let mapped = |state| pool.slabs().iter().map(|slab| slab.bytes(state)).sum::<u64>();
+                    prop_assert_eq!([BlockState::Live, BlockState::Pending].map(mapped), [stats.bytes_in_use, stats.bytes_pending]);
                     prop_assert!(stats.bytes_in_use + stats.bytes_pending <= stats.bytes_reserved);
                 }
             }

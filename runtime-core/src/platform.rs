@@ -170,4 +170,12 @@ pub struct MemoryStats {
     pub peak_bytes_reserved: u64,
     /// The largest cached block that any stream could use now.
     pub largest_free_block_bytes: u64,
+    /// Bytes of its arrays that are spilled to host memory now, and so not in `bytes_in_use`.
+    pub bytes_spilled: u64,
+    /// Bytes that spilling has copied to host memory so far.
+    pub bytes_moved_out: u64,
+    /// Bytes that spilling has copied back so far.
+    pub bytes_moved_in: u64,
+    /// Bytes that defragmenting has moved so far.
+    pub bytes_defragmented: u64,
 }

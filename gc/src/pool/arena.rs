@@ -146,14 +146,19 @@ impl Arena {
         }
     }
 
+    /// Takes a block that nothing uses, if any is large enough.
+    pub(super) fn take_clean(&mut self, size: u32) -> Option<u32> {
+        self.fit.find_thoroughly(CLEAN, size).map(|id| self.carve(id, size, CLEAN, 0))
+    }
+
     /// Takes a block if any run of adjacent free blocks that the stream may use is large enough.
     pub(super) fn take_thoroughly(
         &mut self,
         size: u32,
         order: &Ordered,
     ) -> Option<(u32, Frontier)> {
-        if let Some(id) = self.fit.find_thoroughly(CLEAN, size) {
-            return Some((self.carve(id, size, CLEAN, 0), Frontier::new()));
+        if let Some(id) = self.take_clean(size) {
+            return Some((id, Frontier::new()));
         }
         let in_lanes = self.lane_lists().flat_map(|list| self.fit.members(list));
         let mut pending = in_lanes.chain(self.aside.iter().map(|&(id, _)| id));

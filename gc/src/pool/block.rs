@@ -15,7 +15,8 @@ use super::{Pool, SlabSource};
 #[must_use = "a dropped block is leaked"]
 pub struct Block<S> {
     slab: S,
-    offset: u64,
+    slab_id: u32,
+    offset: u32,
     lease: Lease,
 }
 
@@ -39,7 +40,7 @@ pub(crate) trait Lender: Send + Sync {
 
 impl<S: SlabSource> Pool<S> {
     #[inline]
-    fn note_free(&self, state: &mut State<S::Slab>) -> bool {
+    pub(super) fn note_free(&self, state: &mut State<S::Slab>) -> bool {
         mem::take(&mut state.awaited) && self.frees.advance(self.frees.completed() + 1)
     }
 }
@@ -93,8 +94,8 @@ impl Aftermath {
 impl<S> Block<S> {
     #[inline]
     pub(super) fn new(pool: Arc<dyn Lender>, taken: Taken<S>) -> Self {
-        let Taken { place, slab, offset, size } = taken;
-        Self { slab, offset, lease: Lease { pool, place, size, dropped: false } }
+        let Taken { place, slab, slab_id, offset, size } = taken;
+        Self { slab, slab_id, offset, lease: Lease { pool, place, size, dropped: false } }
     }
 
     /// The slab that it lies in.
@@ -103,10 +104,16 @@ impl<S> Block<S> {
         &self.slab
     }
 
+    /// The [id](crate::SlabMap::id) of that slab.
+    #[inline]
+    pub fn slab_id(&self) -> u32 {
+        self.slab_id
+    }
+
     /// Where in the slab it starts: a multiple of the pool's alignment.
     #[inline]
     pub fn offset(&self) -> u64 {
-        self.offset
+        self.offset.into()
     }
 
     /// Its size, which is at least what was asked for.
@@ -124,6 +131,19 @@ impl<S> Block<S> {
     #[inline]
     pub(crate) fn into_lease(self) -> Lease {
         self.lease
+    }
+
+    pub(super) fn is_from<P>(&self, pool: &Arc<P>) -> bool {
+        std::ptr::addr_eq(Arc::as_ptr(&self.lease.pool), Arc::as_ptr(pool))
+    }
+
+    /// Frees it under the lock of its pool, to which the caller has a reference too.
+    pub(super) fn free_into(self, state: &mut State<S>, uses: &Frontier)
+    where
+        S: Copy,
+    {
+        state.stats.bytes_in_use -= self.lease.size;
+        state.free(self.lease.place, uses);
     }
 }
 

@@ -10,9 +10,11 @@ use super::bins::{Bins, NIL, class};
 /// The list of blocks that anyone may use.
 pub(super) const CLEAN: u32 = 0;
 /// In place of a list: the block is allocated.
-const USED: u32 = u32::MAX;
+pub(super) const USED: u32 = u32::MAX;
 /// In place of a list: the block is free, but the caller keeps track of it.
 pub(super) const ASIDE: u32 = u32::MAX - 1;
+/// In place of a list: the block is free, but its slab is being emptied.
+pub(super) const PLUGGED: u32 = u32::MAX - 2;
 
 /// A block. A slab's first block keeps its node for as long as the slab lives.
 #[derive(Clone, Copy)]
@@ -76,6 +78,11 @@ impl Fit {
     /// The blocks of `list`, by rising size class.
     pub(super) fn members(&self, list: u32) -> impl Iterator<Item = u32> {
         self.lists[list as usize].occupied().flat_map(move |class| self.class_members(list, class))
+    }
+
+    /// The blocks of the slab that starts with `first`, in order.
+    pub(super) fn blocks(&self, first: u32) -> impl Iterator<Item = u32> {
+        iter::successors(Some(first), |&id| Some(self.node(id).right).filter(|&id| id != NIL))
     }
 
     fn class_members(&self, list: u32, class: usize) -> impl Iterator<Item = u32> {
@@ -212,6 +219,12 @@ impl Fit {
         }
         let node = self.node_mut(id);
         (node.list, node.previous, node.next) = (list, NIL, next);
+    }
+
+    /// Takes a clean block off its list, until it is freed again.
+    pub(super) fn plug(&mut self, id: u32) {
+        self.claim(id);
+        self.node_mut(id).list = PLUGGED;
     }
 
     /// Frees a block without listing or merging it.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ebbtide_runtime_core::{Bytes, Error, ErrorKind, Frontier, Point, Result, error};
+use ebbtide_runtime_core::{Bytes, Error, ErrorKind, Frontier, MemoryStats, Point, Result, error};
 
 use super::state::State;
 use super::{Block, Ordered, Pending, Pool, PoolOptions, SlabSource, StreamOrder};
@@ -12,18 +12,31 @@ const MIN_SLAB: u64 = 2 << 20;
 const FREE_CACHE: u64 = 64 << 20;
 
 /// Why an allocation failed, and which points are worth waiting for before trying again.
-pub(crate) struct Shortage {
-    pub(crate) error: Error,
-    pub(crate) wait_for: Vec<Point>,
+#[derive(Debug)]
+pub struct Shortage {
+    /// What to tell the user if nothing helps.
+    pub error: Error,
+    /// The request, rounded up.
+    pub size: u64,
+    /// The pool at that moment.
+    pub stats: MemoryStats,
+    /// For each timeline, the first point that frees a block. It is empty unless the request could
+    /// fit beside the live blocks.
+    pub freeing: Vec<Point>,
+    /// Empty at first. Whoever can move live blocks adds the work that keeps them in place, and
+    /// [`Pool::reclaim`] waits for that too.
+    pub busy: Vec<Point>,
+    /// The bytes that `freeing` is about.
     pub(crate) pending_bytes: u64,
-    /// Completes when the next block is freed or handed to a collector. Like `wait_for`, it is
-    /// given only if the request could fit beside the live blocks.
+    /// Completes when the next block is freed or handed to a collector. It is given when `freeing`
+    /// may be.
     pub(crate) next_free: Option<Point>,
 }
 
-impl From<Error> for Shortage {
+impl From<Error> for Box<Shortage> {
     fn from(error: Error) -> Self {
-        Self { error, wait_for: Vec::new(), pending_bytes: 0, next_free: None }
+        let (size, stats, freeing, busy, pending_bytes, next_free) = Default::default();
+        Self::new(Shortage { error, size, stats, freeing, busy, pending_bytes, next_free })
     }
 }
 
@@ -33,7 +46,7 @@ impl<S: SlabSource> Pool<S> {
         self: &Arc<Self>,
         bytes: u64,
         stream: Option<&dyn StreamOrder>,
-    ) -> Result<(Block<S::Slab>, Frontier), Shortage> {
+    ) -> Result<(Block<S::Slab>, Frontier), Box<Shortage>> {
         let PoolOptions { name, limit, max_allocation, alignment } = &self.options;
         let size = self.round(bytes).filter(|size| size <= max_allocation).ok_or_else(|| {
             error!(
@@ -100,8 +113,11 @@ impl<S: SlabSource> Pool<S> {
         }
     }
 
+    /// The unused part of the newest slab is at most a sixteenth of the pool. A slab for few blocks
+    /// would mostly be left with a long tail that fits nothing, so it is made for one.
     fn next_shared_slab(&self, state: &State<S::Slab>, size: u64) -> u64 {
-        state.shared_bytes.max(MIN_SLAB).max(2 * size).min(self.max_slab)
+        let most = (state.stats.bytes_reserved / 16).max(MIN_SLAB).min(self.max_slab);
+        if most / size < 8 { size } else { most - most % size }
     }
 
     /// A search takes time for each pending block. When searches come too close together for that,
@@ -127,7 +143,7 @@ impl<S: SlabSource> Pool<S> {
         state: &mut State<S::Slab>,
         pending: Pending,
         refusal: Option<Error>,
-    ) -> Shortage {
+    ) -> Box<Shortage> {
         let stats = state.snapshot(&pending);
         let cached = stats.bytes_reserved - stats.bytes_in_use - stats.bytes_pending;
         let cause = match refusal {
@@ -145,11 +161,13 @@ impl<S: SlabSource> Pool<S> {
             Bytes(cached),
             Bytes(stats.largest_free_block_bytes),
         );
-        if size > stats.bytes_limit - stats.bytes_in_use {
-            return error.into();
+        let mut shortage = Box::<Shortage>::from(error);
+        (shortage.size, shortage.stats) = (size, stats);
+        if size <= stats.bytes_limit - stats.bytes_in_use {
+            state.awaited = true;
+            shortage.next_free = Some(self.frees.point(self.frees.completed() + 1));
+            (shortage.freeing, shortage.pending_bytes) = (pending.earliest, pending.bytes);
         }
-        state.awaited = true;
-        let next_free = Some(self.frees.point(self.frees.completed() + 1));
-        Shortage { error, wait_for: pending.earliest, pending_bytes: pending.bytes, next_free }
+        shortage
     }
 }

@@ -3,8 +3,10 @@
 mod arena;
 mod bins;
 mod block;
+mod evacuation;
 mod fit;
 mod growth;
+mod map;
 mod state;
 
 use std::sync::Arc;
@@ -17,7 +19,9 @@ use ebbtide_runtime_core::{
 
 pub use self::block::Block;
 pub(crate) use self::block::{Aftermath, Lease};
-pub(crate) use self::growth::Shortage;
+pub use self::evacuation::Evacuation;
+pub use self::growth::Shortage;
+pub use self::map::{BlockMap, BlockState, SlabMap};
 use self::state::State;
 
 const MAX_SLAB: u64 = 32 << 20;
@@ -162,9 +166,19 @@ impl<S: SlabSource> Pool<S> {
         bytes: u64,
         stream: Option<&dyn StreamOrder>,
     ) -> Result<(Block<S::Slab>, Frontier)> {
+        self.try_allocate(bytes, stream).map_err(|shortage| shortage.error)
+    }
+
+    /// Like [`allocate`](Self::allocate), with the facts of a failure.
+    #[inline]
+    pub fn try_allocate(
+        self: &Arc<Self>,
+        bytes: u64,
+        stream: Option<&dyn StreamOrder>,
+    ) -> Result<(Block<S::Slab>, Frontier), Box<Shortage>> {
         match self.allocate_quickly(bytes, stream) {
             Some(allocation) => Ok(allocation),
-            None => self.allocate_slowly(bytes, stream).map_err(|shortage| shortage.error),
+            None => self.allocate_slowly(bytes, stream),
         }
     }
 

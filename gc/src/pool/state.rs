@@ -22,23 +22,23 @@ pub(super) enum Place {
 pub(super) struct Taken<S> {
     pub(super) place: Place,
     pub(super) slab: S,
-    pub(super) offset: u64,
+    pub(super) slab_id: u32,
+    pub(super) offset: u32,
     pub(super) size: u64,
 }
 
-struct Slab<S> {
+pub(super) struct Slab<S> {
     handle: S,
-    size: u64,
+    pub(super) size: u64,
     /// Its first node, if it is shared.
-    first: Option<u32>,
+    pub(super) first: Option<u32>,
 }
 
 pub(super) struct State<S> {
-    arena: Arena,
-    slabs: Vec<Option<Slab<S>>>,
+    pub(super) arena: Arena,
+    pub(super) slabs: Vec<Option<Slab<S>>>,
     /// The slabs of large blocks that have been freed, with their uses.
-    large: Vec<(u32, Frontier)>,
-    pub(super) shared_bytes: u64,
+    pub(super) large: Vec<(u32, Frontier)>,
     /// The number of allocations from which the last search has paid for itself.
     search_paid_at: u64,
     /// An allocation has failed since the last free, and may be waiting for the next.
@@ -50,15 +50,7 @@ pub(super) struct State<S> {
 impl<S: Copy> State<S> {
     pub(super) fn new() -> Self {
         let (slabs, large, stats) = Default::default();
-        Self {
-            arena: Arena::new(),
-            slabs,
-            large,
-            shared_bytes: 0,
-            search_paid_at: 0,
-            awaited: false,
-            stats,
-        }
+        Self { arena: Arena::new(), slabs, large, search_paid_at: 0, awaited: false, stats }
     }
 
     #[inline]
@@ -66,21 +58,27 @@ impl<S: Copy> State<S> {
         self.slabs[index as usize].as_ref().expect("a slab outlives its blocks")
     }
 
+    /// Counts a block as in use. A move stops here, since it is no allocation of the user's.
     #[inline]
-    fn hand_out(&mut self, place: Place) -> Taken<S> {
-        let (slab, offset, size) = match place {
+    pub(super) fn lend(&mut self, place: Place) -> Taken<S> {
+        let (slab_id, offset, size) = match place {
             Place::Shared(id) => {
                 let node = self.arena.fit.node(id);
-                (node.slab, node.offset.into(), node.size.into())
+                (node.slab, node.offset, node.size.into())
             }
             Place::Own(slab) => (slab, 0, self.slab(slab).size),
         };
-        let stats = &mut self.stats;
+        self.stats.bytes_in_use += size;
+        Taken { place, slab: self.slab(slab_id).handle, slab_id, offset, size }
+    }
+
+    #[inline]
+    fn hand_out(&mut self, place: Place) -> Taken<S> {
+        let (taken, stats) = (self.lend(place), &mut self.stats);
         stats.num_allocs += 1;
-        stats.bytes_in_use += size;
         stats.peak_bytes_in_use = stats.peak_bytes_in_use.max(stats.bytes_in_use);
-        stats.largest_alloc_size = stats.largest_alloc_size.max(size);
-        Taken { place, slab: self.slab(slab).handle, offset, size }
+        stats.largest_alloc_size = stats.largest_alloc_size.max(taken.size);
+        taken
     }
 
     /// The O(1) way to take a small block.
@@ -123,23 +121,40 @@ impl<S: Copy> State<S> {
 
     /// Adds a new slab, and takes a block of `size` from it.
     pub(super) fn grow(&mut self, handle: S, slab_size: u64, size: u64, small: bool) -> Taken<S> {
+        if !small {
+            let index = self.add_slab(handle, slab_size, |_, _| None);
+            return self.hand_out(Place::Own(index));
+        }
+        let first = self.add_shared(handle, slab_size);
+        if let Some(rest) = self.arena.fit.split(first, size as u32) {
+            self.arena.free(rest, &[]);
+        }
+        self.hand_out(Place::Shared(first))
+    }
+
+    /// Adds a shared slab as one allocated block, and returns its node.
+    pub(super) fn add_shared(&mut self, handle: S, size: u64) -> u32 {
+        let first = |arena: &mut Arena, index| Some(arena.fit.add_slab(index, size as u32));
+        let index = self.add_slab(handle, size, first);
+        self.slab(index).first.expect("it is shared")
+    }
+
+    fn add_slab(
+        &mut self,
+        handle: S,
+        size: u64,
+        first: impl FnOnce(&mut Arena, u32) -> Option<u32>,
+    ) -> u32 {
         let index = self.slabs.iter().position(Option::is_none).unwrap_or_else(|| {
             self.slabs.push(None);
             self.slabs.len() - 1
         });
-        let first = small.then(|| {
-            let first = self.arena.fit.add_slab(index as u32, slab_size as u32);
-            if let Some(rest) = self.arena.fit.split(first, size as u32) {
-                self.arena.free(rest, &[]);
-            }
-            self.shared_bytes += slab_size;
-            first
-        });
-        self.slabs[index] = Some(Slab { handle, size: slab_size, first });
+        self.slabs[index] =
+            Some(Slab { handle, size, first: first(&mut self.arena, index as u32) });
         let stats = &mut self.stats;
-        stats.bytes_reserved += slab_size;
+        stats.bytes_reserved += size;
         stats.peak_bytes_reserved = stats.peak_bytes_reserved.max(stats.bytes_reserved);
-        self.hand_out(first.map_or(Place::Own(index as u32), Place::Shared))
+        index as u32
     }
 
     #[inline]
@@ -183,7 +198,6 @@ impl<S: Copy> State<S> {
             let slab = self.slabs[index as usize].take()?;
             if let Some(first) = slab.first {
                 self.arena.fit.remove_slab(first);
-                self.shared_bytes -= slab.size;
             }
             self.stats.bytes_reserved -= slab.size;
             Some((slab.handle, slab.size))
