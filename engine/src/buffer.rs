@@ -7,12 +7,13 @@ use std::sync::Arc;
 use ebbtide_gc::{Block, Garbage, StreamOrder};
 use ebbtide_runtime_core::client::{self, Export, Span};
 use ebbtide_runtime_core::driver::{Driver, Region};
-use ebbtide_runtime_core::sync::{Mutex, MutexGuard, Rank};
+use ebbtide_runtime_core::sync::{Mutex, MutexGuard, Ordering, Rank};
 use ebbtide_runtime_core::{
-    Frontier, Future, HostMemory, MemoryId, Point, Reach, Result, ensure, error,
+    Frontier, Future, HostMemory, MemoryId, MemoryKind, Point, Reach, Result, ensure, error,
 };
 
 use crate::hazards::Hazards;
+use crate::moves::{Traffic, Usage};
 use crate::read::Reading;
 use crate::runtime::Handle;
 
@@ -33,12 +34,26 @@ pub(crate) struct State<D: Driver> {
     pub(crate) pins: usize,
     /// Outside code has had the address.
     pub(crate) exported: bool,
-    backing: Backing<D>,
+    /// An allocation is waiting to move it. See Note [Wanted].
+    pub(crate) wanted: bool,
+    pub(crate) usage: Usage,
+    pub(crate) backing: Backing<D>,
+    pub(crate) host_copy: Option<Box<HostCopy<D>>>,
+}
+
+pub(crate) type Guard<'a, D> = MutexGuard<'a, State<D>>;
+
+/// The block that a buffer has come back from, which saves a copy if it spills again unchanged.
+pub(crate) struct HostCopy<D: Driver> {
+    pub(crate) block: Block<D::Slab>,
+    pub(crate) version: u64,
 }
 
 /// Whose memory it is.
 pub(crate) enum Backing<D: Driver> {
     Pooled(Block<D::Slab>),
+    /// A block of its [refuge](Buffer::refuge). The host may read it there, but no command uses it.
+    Spilled(Block<D::Slab>),
     /// Returned straight to the pool, so that no collector can hold a transfer up.
     Staging(Block<D::Slab>),
     Imported(Imported<D>),
@@ -60,7 +75,35 @@ impl<D: Driver> Drop for Imported<D> {
     }
 }
 
+#[inline]
+pub(crate) fn region_of<S: Copy>(block: &Block<S>, len: u64) -> Region<S> {
+    Region { slab: *block.slab(), offset: block.offset(), len }
+}
+
 impl<D: Driver> State<D> {
+    #[inline]
+    pub(crate) fn is_spilled(&self) -> bool {
+        matches!(self.backing, Backing::Spilled(_))
+    }
+
+    /// An address that outside code has had may be in use for as long as the buffer lives.
+    pub(crate) fn may_move(&self) -> bool {
+        !self.deleted && !self.exported
+    }
+
+    /// Gives a buffer that may move a block that has its value. Returns the old one, with its uses.
+    pub(crate) fn rehouse(
+        &mut self,
+        home: Block<D::Slab>,
+        backing: fn(Block<D::Slab>) -> Backing<D>,
+    ) -> (Block<D::Slab>, Frontier) {
+        (self.region, self.wanted) = (region_of(&home, self.region.len), false);
+        match mem::replace(&mut self.backing, backing(home)) {
+            Backing::Pooled(old) | Backing::Spilled(old) => (old, self.hazards.unfinished()),
+            _ => unreachable!("only pooled buffers are tenants"),
+        }
+    }
+
     pub(crate) fn check_donation(&self) -> Result<()> {
         ensure!(
             self.pins == 0 && !matches!(self.backing, Backing::Imported(_)),
@@ -80,10 +123,13 @@ impl<D: Driver> Buffer<D> {
         inherited: Frontier,
     ) -> Self {
         let hazards = Hazards { writes: inherited, ..Hazards::default() };
-        let (deleted, pins, exported) = (false, 0, false);
-        let state = State { region, hazards, deleted, pins, exported, backing };
-        let state = Mutex::new(Rank::Buffer, state);
-        let reach = runtime.known_space(memory).info.reach;
+        let space = runtime.known_space(memory);
+        let pooled = matches!(backing, Backing::Pooled(_));
+        let usage = Usage::new(if space.spills && pooled { runtime.tick() } else { 0 });
+        let (deleted, pins, exported, wanted, host_copy) = Default::default();
+        let state =
+            State { region, hazards, deleted, pins, exported, wanted, usage, backing, host_copy };
+        let (state, reach) = (Mutex::new(Rank::Buffer, state), space.info.reach);
         Self { runtime: runtime.clone(), memory, len: region.len, reach, state }
     }
 
@@ -105,8 +151,26 @@ impl<D: Driver> Buffer<D> {
         backing: fn(Block<D::Slab>) -> Backing<D>,
     ) -> Result<Self> {
         let (block, inherited) = runtime.allocate(memory, len, stream)?;
-        let region = Region { slab: *block.slab(), offset: block.offset(), len };
-        Ok(Self::new(runtime, memory, region, backing(block), inherited))
+        Ok(Self::new(runtime, memory, region_of(&block, len), backing(block), inherited))
+    }
+
+    /// Lets a pooled buffer move. From here on, every access to it must be among its hazards.
+    #[inline]
+    pub(crate) fn enlist(self) -> Arc<Self> {
+        let buffer = Arc::new(self);
+        if buffer.reach == Reach::Full {
+            buffer.runtime.known_space(buffer.memory).tenants.add(&buffer);
+        }
+        buffer
+    }
+
+    /// The space that it spills to.
+    pub(crate) fn refuge(&self) -> MemoryId {
+        MemoryId { kind: MemoryKind::PinnedHost, ..self.memory }
+    }
+
+    pub(crate) fn traffic(&self) -> &Traffic {
+        &self.runtime.known_space(self.memory).traffic
     }
 
     /// A buffer that is `host` itself, which is `native` if it was allocated in `memory`. On failure
@@ -175,7 +239,7 @@ impl<D: Driver> Buffer<D> {
     /// its uses.
     pub(crate) fn bequeath(&self, state: &mut State<D>) -> Self {
         let (hazards, backing) = (Hazards::default(), Backing::Nothing);
-        let deleted = State { hazards, backing, deleted: true, ..*state };
+        let deleted = State { hazards, backing, deleted: true, host_copy: None, ..*state };
         let state = Mutex::new(Rank::Buffer, mem::replace(state, deleted));
         Self { runtime: self.runtime.clone(), state, ..*self }
     }
@@ -187,13 +251,21 @@ impl<D: Driver> Buffer<D> {
         }
         let backing = mem::replace(&mut state.backing, Backing::Nothing);
         let (mut uses, exported) = (mem::take(&mut state.hazards).into_uses(), state.exported);
+        let host_copy = state.host_copy.take();
         drop(state);
+        if let Some(copy) = host_copy {
+            copy.block.free(uses.clone());
+        }
         if exported && self.reach != Reach::None {
             uses.join(&[self.runtime.after_foreign_work(self.memory.device)]);
         }
         match backing {
             Backing::Pooled(block) => {
                 self.runtime.known_space(self.memory).collector.add(Garbage::block(block, uses));
+            }
+            Backing::Spilled(block) => {
+                self.traffic().spilled.fetch_sub(self.len, Ordering::SeqCst);
+                block.free(uses);
             }
             Backing::Staging(block) => block.free(uses),
             Backing::Imported(owner) => self.runtime.owners.add(Garbage::owner(owner, 0, uses)),

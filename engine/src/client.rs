@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 use std::{fmt, slice};
 
-use ebbtide_gc::{CollectorKind, Settings};
+use ebbtide_gc::{CollectorKind, Settings, SlabMap};
 use ebbtide_runtime_core::client::{self, Client};
 use ebbtide_runtime_core::compiler::Compiler;
 use ebbtide_runtime_core::driver::Driver;
@@ -99,7 +99,8 @@ unsafe impl<D: Driver> Client for Engine<D> {
     }
 
     fn memory_stats(&self, memory: MemoryId) -> Result<MemoryStats> {
-        Ok(self.0.space(memory)?.pool.stats())
+        let space = self.0.space(memory)?;
+        Ok(space.traffic.add_to(space.pool.stats()))
     }
 
     fn synchronize(&self, deadline: Option<Instant>) -> Result<()> {
@@ -134,6 +135,12 @@ pub trait Reclamation: Send + Sync {
 
     /// Returns idle slabs to the driver, and says how many bytes that was.
     fn trim(&self) -> Result<u64>;
+
+    /// The slabs of a memory space, and their blocks.
+    fn slabs(&self, memory: MemoryId) -> Result<Vec<SlabMap>>;
+
+    /// Moves buffers closer together, trims, and says how many bytes have moved.
+    fn defragment(&self) -> Result<u64>;
 
     /// Sets what an allocation calls, on its own thread and under no lock, just before it would
     /// fail for lack of memory.
@@ -184,7 +191,16 @@ impl<D: Driver> Reclamation for Engine<D> {
     }
 
     fn trim(&self) -> Result<u64> {
+        self.0.spaces().for_each(|space| space.tenants.tidy());
         self.0.trim()
+    }
+
+    fn slabs(&self, memory: MemoryId) -> Result<Vec<SlabMap>> {
+        Ok(self.0.space(memory)?.pool.slabs())
+    }
+
+    fn defragment(&self) -> Result<u64> {
+        self.0.defragment()
     }
 
     fn set_out_of_memory_hook(&self, hook: Arc<dyn Fn() + Send + Sync>) {

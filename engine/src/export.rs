@@ -30,12 +30,19 @@ pub(crate) unsafe fn export<D: Driver>(
     let exporter = runtime.driver.exporter().ok_or_else(|| {
         error!(Unsupported, "{} cannot share its memory by address", runtime.info.name)
     })?;
+    let mut turn = None;
     let mut state = buffer.lock_live()?;
+    if state.is_spilled() {
+        drop(state);
+        turn = Some(runtime.bring_back(&[&buffer])?);
+        state = buffer.lock_live()?;
+    }
     state.pins += 1;
     state.exported = true;
     let (region, writes) = (state.region, state.hazards.writes.clone());
     let producer = state.hazards.producer.clone();
     drop(state);
+    drop(turn);
     let pin = Box::new(Pin(buffer.clone()));
 
     let host_visible = runtime.known_space(buffer.memory).info.host_visible;

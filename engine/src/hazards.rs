@@ -45,6 +45,16 @@ impl Hazards {
         self.version += 1;
     }
 
+    /// The uses that have not completed.
+    pub(crate) fn unfinished(&self) -> Frontier {
+        self.writes
+            .iter()
+            .chain(self.reads.iter())
+            .filter(|it| !it.is_complete())
+            .cloned()
+            .collect()
+    }
+
     /// Everything that may still touch the memory.
     #[inline]
     pub(crate) fn into_uses(self) -> Frontier {

@@ -7,6 +7,7 @@ mod executable;
 mod export;
 mod foreign;
 mod hazards;
+mod moves;
 mod on_host;
 mod options;
 mod read;

@@ -11,6 +11,8 @@ use ebbtide_runtime_core::{Result, ensure};
 pub struct Options {
     /// The most bytes to take from each device's default memory space. The default is all of it.
     pub memory_limit: Option<u64>,
+    /// Whether cold buffers move to pinned host memory when a default space runs out.
+    pub spill: bool,
     /// How garbage is collected.
     pub gc: Settings,
     /// How long a batch of garbage under the threshold waits for more. The default is 10 ms.
@@ -27,6 +29,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             memory_limit: None,
+            spill: false,
             gc: Settings::default(),
             gc_idle_after: Duration::from_millis(10),
             run_ahead_commands: 1024,

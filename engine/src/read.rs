@@ -6,10 +6,10 @@
 
 use ebbtide_runtime_core::driver::{Driver, Region};
 use ebbtide_runtime_core::{
-    Failure, Frontier, Future, MemoryId, Outcome, Promise, Result, Until, after, scope,
+    Failure, Frontier, Future, MemoryId, Outcome, Point, Promise, Result, Until, after, scope,
 };
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, State};
 use crate::runtime::Handle;
 use crate::staging::Staging;
 
@@ -28,23 +28,43 @@ pub(crate) struct Reading<D: Driver> {
 
 impl<D: Driver> Reading<D> {
     pub(crate) fn begin(buffer: &Buffer<D>, offset: u64, len: u64) -> Result<Self> {
-        let Buffer { runtime, memory, .. } = buffer;
-        runtime.check_usable(memory.device)?;
-        let mut state = buffer.lock_live()?;
+        buffer.runtime.check_usable(buffer.memory.device)?;
+        Ok(Self::begin_locked(buffer, &mut *buffer.lock_live()?, offset, len))
+    }
+
+    /// A spilled buffer is read where it is.
+    pub(crate) fn begin_locked(
+        buffer: &Buffer<D>,
+        state: &mut State<D>,
+        offset: u64,
+        len: u64,
+    ) -> Self {
+        let runtime = &buffer.runtime;
+        let memory = if state.is_spilled() { buffer.refuge() } else { buffer.memory };
         let hazards = &mut state.hazards;
         hazards.writes.prune();
         hazards.reads.prune();
         let hold = Promise::new(&runtime.workers, &hazards.writes);
         hazards.record_read(hold.outcome());
-        Ok(Self {
+        Self {
             writes: hazards.writes.clone(),
             producer: hazards.producer.clone(),
             runtime: runtime.clone(),
-            memory: *memory,
+            memory,
             region: state.region.part(offset, len),
             hold: Some(hold),
             copy: None,
-        })
+        }
+    }
+
+    /// Has the device copy the bytes, whose last write has completed, to `dst`. Returns the copy, and
+    /// the point at which the read ends.
+    pub(crate) fn copy_on_device(mut self, dst: &Buffer<D>) -> Result<(Future, Point)> {
+        // The hold stands for this copy among the real buffer's hazards.
+        let src = Buffer::unordered(&self.runtime, self.memory, self.region);
+        let transfer = &self.runtime.devices[self.memory.device].transfer;
+        let copy = self.copy.insert(transfer.copy(src.whole(), dst.whole())?).clone();
+        Ok((copy, self.hold.as_ref().expect("taken only by the drop").point()))
     }
 
     /// A promise for the result of this read, which a shutdown waits for.

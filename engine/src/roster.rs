@@ -36,6 +36,7 @@ pub(crate) struct Common<D: Driver> {
     pub(crate) roster: Weak<Roster<D>>,
     pub(crate) run_ahead_commands: u64,
     pub(crate) run_ahead_bytes: u64,
+    pub(crate) spill: bool,
     phase: AtomicU64,
 }
 
@@ -74,6 +75,7 @@ impl<D: Driver> Roster<D> {
                 roster: roster.clone(),
                 run_ahead_commands: options.run_ahead_commands,
                 run_ahead_bytes: options.run_ahead_bytes,
+                spill: options.spill,
                 phase: AtomicU64::new(Phase::Open as u64),
             };
             Self { common: Arc::new(common), streams }

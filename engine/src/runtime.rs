@@ -4,16 +4,17 @@ use std::cell::Cell;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use ebbtide_gc::{Block, Collector, Policy, Settings, StreamOrder, Streams};
+use ebbtide_gc::{Collector, Policy, Settings, Shortage, Streams};
 use ebbtide_runtime_core::driver::Driver;
-use ebbtide_runtime_core::sync::{Mutex, Rank, Swap};
+use ebbtide_runtime_core::sync::{AtomicU64, Mutex, Padded, Rank, Swap};
 use ebbtide_runtime_core::{
-    ErrorKind, Frontier, Future, MemoryId, MemoryKind, Offloaded, PlatformInfo, Point, Reach,
-    Result, Workers, catch_panic, ensure, error,
+    ErrorKind, Future, MemoryId, MemoryKind, Offloaded, PlatformInfo, Point, Reach, Result,
+    Workers, catch_panic, ensure, error,
 };
 
 use crate::Options;
 use crate::foreign::Rounds;
+use crate::moves::{Stalls, Turns};
 use crate::roster::Roster;
 use crate::sequencer::{Sequencer, Side};
 use crate::space::{Slabs, Space};
@@ -30,6 +31,10 @@ pub(crate) struct Runtime<D: Driver> {
     pub(crate) owners: Collector,
     pub(crate) settings: Swap<Settings>,
     pub(crate) out_of_memory_hook: Swap<Option<Hook>>,
+    pub(crate) turns: Turns,
+    pub(crate) stalls: Stalls,
+    /// Counts commands and allocations, if buffers may spill.
+    pub(crate) clock: Padded<AtomicU64>,
     /// Reads and jobs on the host that a shutdown must let finish.
     pub(crate) reads: Mutex<Vec<Point>>,
     /// The shutdown that `close` started.
@@ -132,6 +137,18 @@ impl<D: Driver> Runtime<D> {
                 let policy = device.policy(kind, &options.gc)?;
                 device.spaces.push(Space::new(slabs, named, policy, options, &workers)?);
             }
+            let pinned = description.memory(MemoryKind::PinnedHost);
+            let default = &mut device.spaces[0];
+            default.has_refuge = default.is_movable()
+                && default.info.kind != MemoryKind::PinnedHost
+                && pinned.is_some_and(|it| it.host_visible && it.reach != Reach::None);
+            default.spills = options.spill;
+            ensure!(
+                default.has_refuge || !options.spill,
+                Unsupported,
+                "{}:{id} cannot spill, since it has no pinned host memory to copy to",
+                info.name
+            );
             devices.push(device);
         }
         let owners = Collector::builder(Policy::Immediate).inline_destructors(false);
@@ -142,6 +159,9 @@ impl<D: Driver> Runtime<D> {
             owners: owners.workers(&workers).build(),
             settings: Swap::new(options.gc),
             out_of_memory_hook: Swap::new(None),
+            turns: Turns::default(),
+            stalls: Stalls::default(),
+            clock: Padded::default(),
             reads: Mutex::new(Rank::Leaf, Vec::new()),
             closing: Mutex::new(Rank::Registry, None),
             workers,
@@ -179,14 +199,13 @@ impl<D: Driver> Runtime<D> {
         self.device(device)?.default.check_usable()
     }
 
-    pub(crate) fn allocate(
+    /// Repeats `attempt` until it succeeds, or nothing is left to wait for or to ask.
+    #[cold]
+    pub(crate) fn reclaim<R>(
         &self,
-        memory: MemoryId,
-        bytes: u64,
-        stream: Option<&dyn StreamOrder>,
-    ) -> Result<(Block<D::Slab>, Frontier)> {
-        self.check_usable(memory.device)?;
-        let space = self.space(memory)?;
+        space: &Space<D>,
+        attempt: impl FnMut() -> Result<R, Box<Shortage>>,
+    ) -> Result<R> {
         // Spaces may draw on the same physical memory.
         let trim_all = || _ = self.trim();
         let ask_host = || {
@@ -199,7 +218,7 @@ impl<D: Driver> Runtime<D> {
             let _ = hook.as_ref().as_ref().map(|hook| catch_panic(&***hook));
             IN_HOOK.with(|inside| inside.set(false));
         };
-        space.pool.allocate_or_reclaim(bytes, stream, &space.collector, &[&trim_all, &ask_host])
+        space.pool.reclaim(&space.collector, &[&trim_all, &ask_host], attempt)
     }
 
     pub(crate) fn trim(&self) -> Result<u64> {

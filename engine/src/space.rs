@@ -4,14 +4,22 @@ use std::sync::Arc;
 
 use ebbtide_gc::{Collector, Policy, Pool, PoolOptions, SlabSource};
 use ebbtide_runtime_core::driver::Driver;
-use ebbtide_runtime_core::{MemoryId, MemoryInfo, Result, Workers};
+use ebbtide_runtime_core::{MemoryId, MemoryInfo, Reach, Result, Workers};
 
 use crate::Options;
+use crate::moves::{Tenants, Traffic};
 
 pub(crate) struct Space<D: Driver> {
+    pub(crate) id: MemoryId,
     pub(crate) info: MemoryInfo,
     pub(crate) pool: Arc<Pool<Slabs<D>>>,
     pub(crate) collector: Collector,
+    pub(crate) tenants: Tenants<D>,
+    pub(crate) traffic: Traffic,
+    /// Its buffers could be copied to the device's pinned space, and back.
+    pub(crate) has_refuge: bool,
+    /// They are, under pressure.
+    pub(crate) spills: bool,
 }
 
 pub(crate) struct Slabs<D> {
@@ -48,6 +56,21 @@ impl<D: Driver> Space<D> {
             .idle_after(options.gc_idle_after)
             .workers(workers)
             .build();
-        Ok(Self { info, pool: Pool::new(slabs, pool)?, collector })
+        Ok(Self {
+            id: slabs.memory,
+            info,
+            pool: Pool::new(slabs, pool)?,
+            collector,
+            tenants: Tenants::new(),
+            traffic: Traffic::default(),
+            has_refuge: false,
+            spills: false,
+        })
+    }
+
+    /// Whether its device can copy within it.
+    #[inline]
+    pub(crate) fn is_movable(&self) -> bool {
+        self.info.reach == Reach::Full
     }
 }

@@ -61,8 +61,9 @@ impl<D: Driver> Stream<D> {
         MemoryId { device: self.sequencer.device, kind }
     }
 
-    pub(crate) fn new_buffer(&self, memory: MemoryId, bytes: u64) -> Result<Buffer<D>> {
+    pub(crate) fn new_buffer(&self, memory: MemoryId, bytes: u64) -> Result<Arc<Buffer<D>>> {
         Buffer::allocate(&self.runtime, memory, bytes, Some(&*self.sequencer), Backing::Pooled)
+            .map(Buffer::enlist)
     }
 
     /// The host follows only our own ticks, so it takes one that stands for other code's work too.
@@ -73,7 +74,7 @@ impl<D: Driver> Stream<D> {
         Ok(())
     }
 
-    fn put_bytes(&self, memory: MemoryId, data: &[u8]) -> Result<Buffer<D>> {
+    fn put_bytes(&self, memory: MemoryId, data: &[u8]) -> Result<Arc<Buffer<D>>> {
         let (buffer, transfer) = Buffer::from_bytes(&self.runtime, memory, data)?;
         if let Some(transfer) = transfer {
             client::Stream::wait_for(self, &transfer)?;
@@ -81,7 +82,7 @@ impl<D: Driver> Stream<D> {
         Ok(buffer)
     }
 
-    fn put_lent(&self, memory: MemoryId, host: HostMemory) -> Result<Buffer<D>> {
+    fn put_lent(&self, memory: MemoryId, host: HostMemory) -> Result<Arc<Buffer<D>>> {
         match Buffer::import(&self.runtime, memory, host, false) {
             Ok(src) => {
                 let dst = self.new_buffer(memory, src.len)?;
@@ -141,7 +142,7 @@ impl<D: Driver> Stream<D> {
 
 impl<D: Driver> client::Stream for Stream<D> {
     fn allocate(&self, memory: MemoryKind, of: &ValueType) -> Result<Arc<dyn client::Buffer>> {
-        Ok(Arc::new(self.new_buffer(self.memory(memory), of.size_in_bytes() as u64)?))
+        Ok(self.new_buffer(self.memory(memory), of.size_in_bytes() as u64)?)
     }
 
     fn put(
@@ -151,12 +152,12 @@ impl<D: Driver> client::Stream for Stream<D> {
         data: HostData<'_>,
     ) -> Result<Arc<dyn client::Buffer>> {
         let memory = self.memory(memory);
-        Ok(Arc::new(match data {
+        Ok(match data {
             HostData::Borrowed(data) => self.put_bytes(memory, data),
             HostData::Lent(host) => self.put_lent(memory, host),
-            HostData::Shared(host) => self.put_shared(memory, host),
-            HostData::Native(host) => self.put_native(memory, host),
-        }?))
+            HostData::Shared(host) => self.put_shared(memory, host).map(Arc::new),
+            HostData::Native(host) => self.put_native(memory, host).map(Arc::new),
+        }?)
     }
 
     unsafe fn fill(&self, dst: Span<'_>, value: Scalar) -> Result<Future> {

@@ -1,5 +1,7 @@
 //! Getting host bytes into a new buffer.
 
+use std::sync::Arc;
+
 use ebbtide_runtime_core::client::Span;
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::{Future, MemoryId, Result};
@@ -16,15 +18,15 @@ impl<D: Driver> Buffer<D> {
         runtime: &Handle<D>,
         memory: MemoryId,
         data: &[u8],
-    ) -> Result<(Self, Option<Future>)> {
+    ) -> Result<(Arc<Self>, Option<Future>)> {
         let buffer = Self::allocate(runtime, memory, data.len() as u64, None, Backing::Pooled)?;
         if runtime.known_space(memory).info.host_visible {
             buffer.initialise(data)?;
-            return Ok((buffer, None));
+            return Ok((buffer.enlist(), None));
         }
         let mut transfer = None;
         Staging::new(runtime, memory.device, &mut transfer).upload(data, &buffer)?;
-        Ok((buffer, transfer))
+        Ok((buffer.enlist(), transfer))
     }
 
     /// Fills a host-visible buffer that was just allocated for no stream.

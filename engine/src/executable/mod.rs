@@ -40,7 +40,7 @@ enum Part {
 
 struct Replica<D: Driver> {
     sequences: Vec<SharedSequence<D>>,
-    constants: Buffer<D>,
+    constants: Arc<Buffer<D>>,
 }
 
 /// One shard's memory, before anything is issued.
@@ -51,7 +51,7 @@ struct Prepared<'a, D: Driver> {
     donors: Vec<&'a Buffer<D>>,
     /// The fresh outputs.
     fresh: SmallVec<[Arc<Buffer<D>>; 4]>,
-    scratch: Buffer<D>,
+    scratch: Arc<Buffer<D>>,
 }
 
 impl<D: Driver> Prepared<'_, D> {
@@ -61,7 +61,7 @@ impl<D: Driver> Prepared<'_, D> {
             Input::Read => Arg::Array(span, Access::Read),
             Input::Donated => Arg::Array(span, Access::ReadWrite),
         }));
-        let new = self.fresh.iter().map(|it| &**it).chain([&self.scratch]);
+        let new = self.fresh.iter().chain([&self.scratch]);
         bindings.extend(new.map(|buffer| Arg::Array(buffer.whole(), Access::Overwrite)));
         bindings.push(Arg::Array(self.replica.constants.whole(), Access::Read));
         bindings
@@ -98,7 +98,7 @@ impl<D: Driver> Loaded<D> {
         let mut fresh = SmallVec::new();
         for output in &self.outputs {
             if let Output::Fresh(bytes) = *output {
-                fresh.push(Arc::new(stream.new_buffer(memory, bytes)?));
+                fresh.push(stream.new_buffer(memory, bytes)?);
             }
         }
         Ok(Prepared { shard, stream, replica, donors, fresh, scratch })
@@ -142,7 +142,7 @@ impl<D: Driver> Loaded<D> {
         let buffers = self.outputs.iter().map(|output| {
             let buffer = match *output {
                 Output::Fresh(_) => fresh.next(),
-                Output::Donated(input) => by_input[input].take().map(Arc::new),
+                Output::Donated(input) => by_input[input].take().map(Buffer::enlist),
             };
             let buffer = buffer.expect("each output has memory of its own");
             (buffer.memory.kind, buffer as Arc<dyn client::Buffer>)

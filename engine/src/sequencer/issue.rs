@@ -19,6 +19,7 @@ use smallvec::SmallVec;
 use super::held::{Held, Step};
 use super::{Duty, Op, OpRef, Sequencer, State, Wait, Work};
 use crate::buffer::{self, Buffer};
+use crate::moves::Turn;
 
 /// Launches with more arguments than this allocate.
 const INLINE_ARGS: usize = 16;
@@ -104,8 +105,9 @@ impl<D: Driver> Sequencer<D> {
     ) -> Result<Future> {
         let mut uses = Uses::new();
         gather_uses(args, &mut uses)?;
-        let mut buffers = Locked::new();
-        let (mut state, charge) = self.admit(!matches!(work, Work::Marker), &uses, &mut buffers)?;
+        let (mut turn, mut buffers) = (None, Locked::new());
+        let bounded = !matches!(work, Work::Marker);
+        let (mut state, charge) = self.admit(bounded, &uses, &mut buffers, &mut turn)?;
         let mut resolved = Resolved::<D>::new();
         resolve(args, &uses, &buffers, &mut resolved);
         if let Work::Device(op) = &work {
@@ -180,23 +182,26 @@ impl<D: Driver> Sequencer<D> {
         Some(Held { tick, waits: waits.drain(..).collect(), step })
     }
 
-    /// Takes the locks once the stream has room, if it is `bounded`, and returns the command's charge in bytes. It
-    /// holds no lock while it waits.
+    /// Takes the locks once the buffers are on the device and the stream has room, if it is `bounded`.
+    /// Returns the command's charge in bytes. It holds no lock while it waits. A `turn` that it has
+    /// to take must outlast the locks.
     #[inline]
     pub(super) fn admit<'a>(
         &self,
         bounded: bool,
         uses: &Uses<'a, D>,
         buffers: &mut Locked<'a, D>,
+        turn: &mut Option<Turn>,
     ) -> Result<(MutexGuard<'_, State<D>>, u64)> {
         let limits = (self.common.run_ahead_commands, self.common.run_ahead_bytes);
         loop {
             let mut state = self.state.lock();
             self.check_usable()?;
-            let mut charge = 0;
+            let (mut charge, mut away) = (0, false);
             for it in uses {
                 let buffer = it.buffer.lock_live()?;
                 charge += if buffer.hazards.involve(&self.timeline) { 0 } else { it.buffer.len };
+                away |= buffer.is_spilled() | buffer.wanted;
                 buffers.push(buffer);
             }
             let next = state.issued + 1;
@@ -208,12 +213,25 @@ impl<D: Driver> Sequencer<D> {
                 blocker = state.window.blocker(next, charge, limits);
             }
             match blocker {
-                Some(tick) if bounded && !scope::in_runtime_code() => {
+                Some(tick) if bounded && turn.is_none() && !scope::in_runtime_code() => {
                     buffers.clear();
                     drop(state);
                     self.timeline.point(tick).wait(None)?;
                 }
-                _ => return Ok((state, charge)),
+                _ if away => {
+                    buffers.clear();
+                    drop(state);
+                    // See Note [The turn]: with it, this is not reached again.
+                    let needed: Vec<_> = uses.iter().map(|it| it.buffer).collect();
+                    *turn = Some(needed[0].runtime.bring_back(&needed)?);
+                }
+                _ => {
+                    if self.common.spill && self.duty != Duty::Transfers && !uses.is_empty() {
+                        let now = uses[0].buffer.runtime.tick();
+                        buffers.iter_mut().for_each(|buffer| buffer.usage.touch(now));
+                    }
+                    return Ok((state, charge));
+                }
             }
         }
     }

@@ -32,9 +32,9 @@ impl<D: Driver> Sequencer<D> {
 
     /// Waits until the stream has room for a series, and fails if that would be refused now.
     pub(crate) fn await_series(&self, args: &[Arg<'_>], donors: &[&Buffer<D>]) -> Result<()> {
-        let (mut uses, mut buffers) = (Uses::new(), Locked::new());
+        let (mut uses, mut turn, mut buffers) = (Uses::new(), None, Locked::new());
         gather_uses(args, &mut uses)?;
-        let _state = self.admit(true, &uses, &mut buffers)?;
+        let _state = self.admit(true, &uses, &mut buffers, &mut turn)?;
         self.prepare(&Op::Barrier, &uses, &[])?;
         let checked = check_donors(donors, &uses, &buffers);
         buffers.clear();
@@ -53,9 +53,9 @@ impl<D: Driver> Sequencer<D> {
     ) -> Result<(Future, Vec<Buffer<D>>)> {
         let mut works = works.into_iter();
         let (first, rest): (_, Vec<_>) = (works.next().expect("there is one"), works.collect());
-        let (mut uses, mut buffers) = (Uses::new(), Locked::new());
+        let (mut uses, mut turn, mut buffers) = (Uses::new(), None, Locked::new());
         gather_uses(args, &mut uses)?;
-        let (mut state, charge) = self.admit(bounded, &uses, &mut buffers)?;
+        let (mut state, charge) = self.admit(bounded, &uses, &mut buffers, &mut turn)?;
         check_donors(donors, &uses, &buffers)?;
         self.prepare(&Op::Barrier, &uses, &[])?;
         let mut resolved = Resolved::<D>::new();

@@ -57,7 +57,7 @@ impl<S: SlabSource> Pool<S> {
         let mut largest_first: Vec<_> = (0..sizes.len()).collect();
         largest_first.sort_by_key(|&index| Reverse(sizes[index]));
 
-        let growth = self.growth.lock();
+        let _growth = self.growth.lock();
         let mut state = self.state.lock();
         state.settle();
         let Some((plugs, slab_size)) = state.plug(slab, live) else { return Ok(None) };
@@ -73,28 +73,26 @@ impl<S: SlabSource> Pool<S> {
         let grown = (possible && rest > 0).then(|| self.source.allocate(rest)).transpose();
 
         let mut state = self.state.lock();
-        let blocks = (possible && grown.is_ok()).then(|| {
-            let new_slab = grown.as_ref().ok().copied().flatten();
-            let mut spare = new_slab.map(|handle| state.add_shared(handle, rest));
-            let settle = |(&size, home): (&u64, &Option<u32>)| {
-                let id = home.unwrap_or_else(|| {
-                    let id = spare.expect("the new slab has room for all the rest");
-                    spare = state.arena.fit.split(id, size as u32);
-                    id
-                });
-                Block::new(self.clone(), state.lend(Place::Shared(id)))
-            };
-            sizes.iter().zip(&homes).map(settle).collect()
+        let new_slab = match grown {
+            Ok(new_slab) if possible => new_slab,
+            refused => {
+                // The growth lock has kept anyone from taking the lack of these for a shortage.
+                let taken = homes.into_iter().flatten().chain(plugs);
+                taken.for_each(|id| state.arena.free(id, &[]));
+                let failure = refused.err().filter(|error| error.kind() != ErrorKind::OutOfMemory);
+                return failure.map_or(Ok(None), Err);
+            }
+        };
+        let mut spare = new_slab.map(|handle| state.add_shared(handle, rest));
+        let blocks = sizes.iter().zip(homes).map(|(&size, home)| {
+            let id = home.unwrap_or_else(|| {
+                let id = spare.expect("the new slab has room for all the rest");
+                spare = state.arena.fit.split(id, size as u32);
+                id
+            });
+            Block::new(self.clone(), state.lend(Place::Shared(id)))
         });
-        if blocks.is_none() {
-            homes.into_iter().flatten().for_each(|id| state.arena.free(id, &[]));
-        }
-        drop((state, growth));
-        let evacuation = Evacuation { pool: self.clone(), plugs, left: Vec::new() };
-        match grown {
-            Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error),
-            _ => Ok(blocks.map(|blocks| (evacuation, blocks))),
-        }
+        Ok(Some((Evacuation { pool: self.clone(), plugs, left: Vec::new() }, blocks.collect())))
     }
 }
 

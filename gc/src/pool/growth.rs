@@ -113,11 +113,11 @@ impl<S: SlabSource> Pool<S> {
         }
     }
 
-    /// The unused part of the newest slab is at most a sixteenth of the pool. A slab for few blocks
-    /// would mostly be left with a long tail that fits nothing, so it is made for one.
+    /// The unused part of the newest slab is at most a sixteenth of the pool. A slab for a few large
+    /// blocks would mostly be left with a long tail that fits nothing, so it is made for one.
     fn next_shared_slab(&self, state: &State<S::Slab>, size: u64) -> u64 {
         let most = (state.stats.bytes_reserved / 16).max(MIN_SLAB).min(self.max_slab);
-        if most / size < 8 { size } else { most - most % size }
+        if size >= MIN_SLAB / 2 && most / size < 8 { size } else { most - most % size }
     }
 
     /// A search takes time for each pending block. When searches come too close together for that,

@@ -1,0 +1,54 @@
+//! Waiting for a stream only as long as it gets on.
+//!
+//! Waiting for the best memory is better than moving the next best, unless the wait is long. Nothing
+//! tells a stalled stream from a slow one, so one that finishes nothing for a while counts as stalled
+//! until it does. That only ever decides which memory moves, never whether a move is safe.
+
+use std::slice;
+use std::time::Duration;
+
+use ebbtide_runtime_core::sync::{Mutex, Rank};
+use ebbtide_runtime_core::{ErrorKind, Frontier, Point, Result, deadline_after, wait_any};
+
+const PATIENCE: Duration = Duration::from_millis(100);
+
+/// For each timeline that is stalled, the tick that it is stuck on.
+pub(crate) struct Stalls(Mutex<Frontier>);
+
+impl Default for Stalls {
+    fn default() -> Self {
+        Self(Mutex::new(Rank::Leaf, Frontier::new()))
+    }
+}
+
+impl Stalls {
+    /// Whether an unfinished point is not worth a brief wait.
+    pub(super) fn hold(&self, point: &Point) -> bool {
+        let mut stuck = self.0.lock();
+        stuck.prune();
+        point.is_quarantined() || stuck.iter().any(|it| it.is_on(point.timeline()))
+    }
+
+    /// Waits a while for any of `points`. Work that is behind the caller counts as stalled at once.
+    pub(super) fn wait_briefly(&self, points: &[Point]) -> Result<()> {
+        let next = |point: &Point| point.timeline().point(point.timeline().completed() + 1);
+        let next: Frontier = points.iter().map(next).collect();
+        match wait_any(points, deadline_after(PATIENCE)) {
+            Err(error) if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::WouldDeadlock) => {
+                self.0.lock().join(&next);
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    /// Waits until each of `points` has completed or is stalled.
+    pub(super) fn outwait(&self, points: &[Point]) -> Result<()> {
+        for point in points {
+            while !point.is_complete() && !self.hold(point) {
+                self.wait_briefly(slice::from_ref(point))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,79 @@
+//! The buffers of a space that may be asked to move.
+
+use std::sync::{Arc, Weak};
+
+use ebbtide_runtime_core::Frontier;
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::sync::{Mutex, Padded, Rank};
+
+use super::Usage;
+use crate::buffer::{Backing, Buffer};
+
+const SHARDS: usize = if cfg!(ebbtide_loom) { 1 } else { 8 };
+
+type Shard<D> = Vec<Weak<Buffer<D>>>;
+
+/// A drop does not come here: a list forgets the buffers that have gone when it is full.
+pub(crate) struct Tenants<D: Driver>([Padded<Mutex<Shard<D>>>; SHARDS]);
+
+/// A buffer that had a block of the space when it was surveyed.
+pub(super) struct Tenant<D: Driver> {
+    pub(super) buffer: Arc<Buffer<D>>,
+    pub(super) slab: u32,
+    /// Of its block.
+    pub(super) size: u64,
+    pub(super) pinned: bool,
+    /// Its unfinished uses, and whether a write is among them.
+    pub(super) uses: Frontier,
+    pub(super) being_written: bool,
+    pub(super) usage: Usage,
+}
+
+fn tidy<D: Driver>(shard: &mut Shard<D>) {
+    shard.retain(|buffer| buffer.strong_count() > 0);
+    let kept = shard.len();
+    shard.shrink_to(4 * kept.max(1));
+    shard.reserve(kept);
+}
+
+impl<D: Driver> Tenants<D> {
+    pub(crate) fn new() -> Self {
+        Self(std::array::from_fn(|_| Padded(Mutex::new(Rank::Leaf, Vec::new()))))
+    }
+
+    #[inline]
+    pub(crate) fn add(&self, buffer: &Arc<Buffer<D>>) {
+        // Allocators give threads large heaps of their own, so this mostly keeps threads apart.
+        let shard = (Arc::as_ptr(buffer).addr() >> 26).checked_rem(SHARDS).unwrap_or(0);
+        let mut shard = self.0[shard].lock();
+        if shard.len() == shard.capacity() {
+            tidy(&mut shard);
+        }
+        shard.push(Arc::downgrade(buffer));
+    }
+
+    /// Frees what is left of the buffers that have gone.
+    pub(crate) fn tidy(&self) {
+        self.0.iter().for_each(|shard| tidy(&mut shard.lock()));
+    }
+
+    /// The result keeps dropped buffers alive, so do not wait for memory while you have it.
+    pub(super) fn survey(&self) -> Vec<Tenant<D>> {
+        let mut buffers = Vec::new();
+        self.0.iter().for_each(|it| buffers.extend(it.lock().iter().filter_map(Weak::upgrade)));
+        buffers.into_iter().filter_map(Tenant::of).collect()
+    }
+}
+
+impl<D: Driver> Tenant<D> {
+    pub(super) fn of(buffer: Arc<Buffer<D>>) -> Option<Self> {
+        let state = buffer.lock();
+        let Backing::Pooled(block) = &state.backing else { return None };
+        let (slab, size, pinned, usage) =
+            (block.slab_id(), block.size(), !state.may_move(), state.usage);
+        let being_written = !state.hazards.writes.is_complete();
+        let uses = state.hazards.unfinished();
+        drop(state);
+        Some(Self { buffer, slab, size, pinned, uses, being_written, usage })
+    }
+}

@@ -1,0 +1,253 @@
+//! Arrays move, to defragment and to spill, and nothing else about them changes.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use ebbtide::{Array, BlockState, Client, ErrorKind, MemoryStats, Result, Stream};
+
+use super::{Case, Rig, Stall, Target, ramp, values};
+use crate::{PATIENCE, assert_fails};
+
+const LIMIT: usize = 1 << 20;
+
+/// An array, and the first number of the ramp that it holds.
+pub type Numbered = (Array, u32);
+
+pub fn stats(client: &Client) -> MemoryStats {
+    client.device(0).and_then(|device| device.memory_stats()).unwrap()
+}
+
+fn limited<T: Target>(case: &Case<T>, spill: bool) -> Result<Rig> {
+    case.rig_with(|it| it.memory_limit(LIMIT as u64).spill(spill))
+}
+
+/// Finished arrays of these many bytes, for as long as they fit.
+pub fn numbered(stream: &Stream, sizes: impl IntoIterator<Item = usize>) -> Result<Vec<Numbered>> {
+    let mut arrays = Vec::new();
+    for (first, bytes) in (0..).step_by(1000).zip(sizes) {
+        match stream.put(&ramp(first, bytes / 4), [bytes / 4]) {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => break,
+            array => arrays.push((array?, first)),
+        }
+    }
+    stream.client().synchronize()?;
+    Ok(arrays)
+}
+
+/// Half of `count` arrays of `bytes`, with a hole after each.
+pub fn scattered(stream: &Stream, count: usize, bytes: usize) -> Result<Vec<Numbered>> {
+    Ok(numbered(stream, vec![bytes; count])?.into_iter().step_by(2).collect())
+}
+
+#[track_caller]
+pub fn check(arrays: &[Numbered], added: u32) -> Result<()> {
+    for (array, first) in arrays {
+        assert!(array.to_vec::<u32>()? == ramp(first + added, array.size()), "{first} has changed");
+    }
+    Ok(())
+}
+
+fn sweep(rig: &Rig, stream: &Stream, arrays: &[Numbered]) -> Result<()> {
+    arrays.iter().try_for_each(|(x, _)| stream.launch(&rig.increase, x.size(), (x, 1u32)).map(drop))
+}
+
+pub fn a_full_pool_with_every_other_block_freed_has_room_for_one_large_array<T: Target>(
+    case: &Case<T>,
+) -> Result<()> {
+    let uniform = [512, 4096, 11_000, 22_000, 32_768, 100_000].map(|bytes| vec![bytes]);
+    // In the first of these, no hole fits any live block.
+    let mixed = [vec![3072, 1024], vec![1024, 3072], vec![9000, 700, 20_000, 31_000, 2500]];
+    for sizes in uniform.into_iter().chain(mixed) {
+        let Rig { client, a, .. } = &limited(case, false)?;
+        let all = numbered(a, sizes.iter().copied().cycle())?;
+        let kept: Vec<_> = all.into_iter().step_by(2).collect();
+        let free = LIMIT - stats(client).bytes_in_use as usize;
+        let large = a.zeros::<u8>([free * 9 / 10]);
+        assert!(large.is_ok(), "blocks of {sizes:?}: {large:?}");
+        check(&kept, 0)?;
+        let stats = stats(client);
+        assert!(stats.peak_bytes_reserved <= LIMIT as u64 && stats.bytes_spilled == 0, "{stats:?}");
+    }
+    Ok(())
+}
+
+pub fn defragmenting_returns_the_holes_and_follows_earlier_work<T: Target>(
+    case: &Case<T>,
+) -> Result<()> {
+    let rig = limited(case, false)?;
+    let (client, kept) = (&rig.client, scattered(&rig.a, 200, 4096)?);
+    sweep(&rig, &rig.b, &kept)?;
+    let moved = client.defragment()?;
+    sweep(&rig, &rig.a, &kept)?;
+    check(&kept, 2)?;
+    // A machine that is very busy looks stalled to the first call.
+    let moved = moved + client.defragment()?;
+    let stats = stats(client);
+    assert!(moved > 0 && moved == stats.bytes_defragmented && stats.num_allocs == 200, "{stats:?}");
+    assert!(stats.bytes_reserved * 15 <= stats.bytes_in_use * 16, "{stats:?}");
+    let slabs = client.device(0)?.default_memory().slabs()?;
+    assert_eq!(slabs.iter().map(|slab| slab.bytes(BlockState::Live)).sum::<u64>(), 100 * 4096);
+    check(&kept, 2)
+}
+
+pub fn defragmenting_does_not_wait_for_a_stalled_stream_or_for_its_caller<T: Target>(
+    case: &Case<T>,
+) -> Result<()> {
+    let rig = limited(case, false)?;
+    let kept = scattered(&rig.a, 200, 4096)?;
+    let stall = case.stall(&rig.b, Stall::Callback)?;
+    let client = rig.client.clone();
+    let inside = rig.b.call(move || client.defragment().map(drop))?;
+    sweep(&rig, &rig.b, &kept[..10])?;
+    assert!(rig.client.defragment()? > 0);
+    drop(stall);
+    inside.wait_timeout(PATIENCE)?;
+    check(&kept[..10], 1).and(check(&kept[10..], 0))
+}
+
+pub fn an_allocation_moves_other_arrays_and_does_not_wait_for_a_stalled_stream<T: Target>(
+    case: &Case<T>,
+) -> Result<()> {
+    for spill in [false, true] {
+        let rig = limited(case, spill)?;
+        let kept = scattered(&rig.a, 128, LIMIT / 128)?;
+        let stall = case.stall(&rig.b, Stall::Callback)?;
+        // The coldest arrays are busy, and memory that would do is pending.
+        sweep(&rig, &rig.b, &kept[..4])?;
+        drop(rig.b.zeros::<u8>([LIMIT / 8])?);
+        sweep(&rig, &rig.a, &kept[4..])?;
+        rig.a.zeros::<u8>([if spill { LIMIT * 6 / 10 } else { LIMIT / 8 }])?.block_until_ready()?;
+        drop(stall);
+        check(&kept, 1)?;
+    }
+    Ok(())
+}
+
+pub fn threads_work_on_while_their_arrays_move<T: Target>(case: &Case<T>) -> Result<()> {
+    for (spill, bytes) in [(false, 8192), (true, 30_000)] {
+        let rig = limited(case, spill)?;
+        let done = AtomicBool::new(false);
+        let work = |stream: &Stream| -> Result<()> {
+            let put = |first| Ok((stream.put(&ramp(first, bytes / 4), [bytes / 4])?, first));
+            let mut arrays = (0..24).map(put).collect::<Result<Vec<Numbered>>>()?;
+            for round in 1..=12 {
+                sweep(&rig, stream, &arrays)?;
+                for (array, _) in arrays.iter_mut().skip(round % 3).step_by(3) {
+                    *array = stream.copy_of(array)?;
+                }
+                check(&arrays[round..][..2], round as u32)?;
+            }
+            check(&arrays, 12)
+        };
+        thread::scope(|scope| {
+            let mover = scope.spawn(|| {
+                while !done.load(Ordering::SeqCst) {
+                    rig.client.defragment()?;
+                }
+                Ok(())
+            });
+            let workers = [&rig.a, &rig.b].map(|it| scope.spawn(|| work(it))).map(|it| it.join());
+            done.store(true, Ordering::SeqCst);
+            workers.into_iter().chain([mover.join()]).try_for_each(Result::unwrap)
+        })?;
+    }
+    Ok(())
+}
+
+pub fn cold_arrays_spill_and_unchanged_ones_are_copied_out_once<T: Target>(
+    case: &Case<T>,
+) -> Result<()> {
+    const BYTES: usize = LIMIT / 8;
+    let rig = limited(case, true)?;
+    let Rig { client, a, .. } = &rig;
+    let arrays = numbered(a, [BYTES; 20])?;
+    let before = stats(client);
+    assert_eq!((before.bytes_spilled, before.bytes_in_use), (12 * BYTES as u64, LIMIT as u64));
+    check(&arrays, 0)?;
+    arrays[0].0.delete();
+    let (arrays, after) = (&arrays[1..], stats(client));
+    assert_eq!((after.bytes_spilled, after.bytes_moved_in), (11 * BYTES as u64, 0));
+
+    for (array, first) in [arrays; 3].concat() {
+        assert_eq!(values(&a.copy_of(&array.slice(..2)?)?)?, ramp(first, 2));
+    }
+    let read = stats(client);
+    assert!(read.bytes_moved_in > read.bytes_moved_out, "{read:?}");
+    assert!(read.bytes_moved_out <= 20 * BYTES as u64, "{read:?}");
+    sweep(&rig, a, arrays)?;
+    sweep(&rig, &rig.b, arrays)?;
+    assert!(stats(client).peak_bytes_reserved <= LIMIT as u64);
+    check(arrays, 2)
+}
+
+pub fn a_sweep_a_little_larger_than_the_limit_moves_little<T: Target>(
+    case: &Case<T>,
+) -> Result<()> {
+    for (fit, uses) in [(10, 1), (10, 3), (64, 1)] {
+        let (rig, bytes) = (limited(case, true)?, (LIMIT / fit) & !1023);
+        let arrays = numbered(&rig.a, vec![bytes; fit * 11 / 10])?;
+        let rounds = |count| {
+            let mut steps = arrays.chunks(1).cycle().take(count * arrays.len());
+            steps.try_for_each(|step| (0..uses).try_for_each(|_| sweep(&rig, &rig.a, step)))?;
+            Ok::<_, ebbtide::Error>(stats(&rig.client).bytes_moved_in as usize)
+        };
+        let (warm, end) = (rounds(3)?, rounds(10)?);
+        // LRU would move everything in each round, and no policy less than an eleventh.
+        let share = (end - warm) as f64 / (10 * arrays.len() * bytes) as f64;
+        assert!(share > 0.0 && share < 0.3, "{share} of {} arrays in each round", arrays.len());
+        check(&arrays, 13 * uses)?;
+    }
+    Ok(())
+}
+
+pub fn a_command_whose_own_arrays_do_not_fit_is_refused<T: Target>(case: &Case<T>) -> Result<()> {
+    let rig = limited(case, true)?;
+    let arrays = numbered(&rig.a, [LIMIT * 4 / 10 / 4 * 4; 3])?;
+    let [x, y, z] = [0, 1, 2].map(|index| &arrays[index].0);
+    let refused = rig.a.launch(&rig.add, x.size(), (x, y, z));
+    assert_fails(refused, ErrorKind::OutOfMemory, "needed by the same command");
+    assert_fails(rig.a.empty::<u8>([LIMIT + 1]), ErrorKind::OutOfMemory, "the limit is 1.00 MiB");
+    sweep(&rig, &rig.a, &arrays)?;
+    check(&arrays, 1)
+}
+
+pub fn threads_that_each_need_most_of_the_memory_take_turns<T: Target>(
+    case: &Case<T>,
+) -> Result<()> {
+    let rig = limited(case, true)?;
+    let arrays = numbered(&rig.a, [LIMIT * 6 / 10 / 4 * 4; 2])?;
+    let done = AtomicBool::new(false);
+    thread::scope(|scope| {
+        // This one never lets its array fall idle of its own accord.
+        let busy = scope.spawn(|| {
+            let mut count = 0;
+            while !done.load(Ordering::SeqCst) {
+                count += sweep(&rig, &rig.b, &arrays[..1]).map(|()| 1)?;
+            }
+            check(&arrays[..1], count)
+        });
+        let ours =
+            (0..10).try_for_each(|_| sweep(&rig, &rig.a, &arrays[1..]).and(rig.a.synchronize()));
+        done.store(true, Ordering::SeqCst);
+        ours.and(busy.join().unwrap())
+    })?;
+    check(&arrays[1..], 10)
+}
+
+/// For targets with exports.
+pub fn an_array_whose_address_is_known_never_moves<T: Target>(case: &Case<T>) -> Result<()> {
+    let rig = limited(case, true)?;
+    let kept = scattered(&rig.a, 100, 4096)?;
+    drop(rig.a.empty::<u8>([LIMIT])?);
+    assert_eq!(stats(&rig.client).bytes_spilled, 50 * 4096);
+    let (export, pointer) = (kept[0].0.export()?, kept[1].0.unsafe_buffer_pointer()?);
+    sweep(&rig, &rig.a, &kept)?;
+
+    rig.client.defragment()?;
+    assert_fails(rig.a.empty::<u8>([LIMIT]), ErrorKind::OutOfMemory, "8.00 KiB of that is pinned");
+    drop(rig.a.empty::<u8>([LIMIT * 9 / 10])?);
+    rig.client.defragment()?;
+    assert_eq!(kept[0].0.export()?.address(), export.address());
+    assert_eq!(kept[1].0.unsafe_buffer_pointer()?, pointer);
+    check(&kept, 1)
+}

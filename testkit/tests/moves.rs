@@ -1,0 +1,156 @@
+//! Defragmenting and spilling: the scenarios for every backend, and what needs injected faults.
+#![cfg(not(ebbtide_loom))]
+
+#[path = "../src/conformance/moves.rs"]
+#[allow(unreachable_pub)]
+mod moves;
+
+use std::ops::Range;
+
+use ebbtide::{Client, ErrorKind, Result, Source, Stream, interruptible};
+use ebbtide_testkit::conformance::{
+    Case, CollectorKind, Cpu, Rig, Simulated, Stall, Target, ramp, run, values,
+};
+use ebbtide_testkit::{Fault, PATIENCE, Sim, SimOptions, assert_fails};
+use moves::{check, numbered, scattered, stats};
+
+macro_rules! scenarios {
+    ($($name:ident)*) => {$(
+        #[test]
+        fn $name() {
+            run::<Cpu>("", CollectorKind::StreamOrdered, moves::$name);
+            run::<Simulated<false>>("", CollectorKind::SideStream, moves::$name);
+            run::<Simulated<true>>("", CollectorKind::Immediate, moves::$name);
+            run::<Simulated<true>>("", CollectorKind::DefaultStream, moves::$name);
+        }
+    )*};
+}
+
+scenarios! {
+    a_full_pool_with_every_other_block_freed_has_room_for_one_large_array
+    defragmenting_returns_the_holes_and_follows_earlier_work
+    defragmenting_does_not_wait_for_a_stalled_stream_or_for_its_caller
+    an_allocation_moves_other_arrays_and_does_not_wait_for_a_stalled_stream
+    threads_work_on_while_their_arrays_move
+    cold_arrays_spill_and_unchanged_ones_are_copied_out_once
+    a_sweep_a_little_larger_than_the_limit_moves_little
+    a_command_whose_own_arrays_do_not_fit_is_refused
+    threads_that_each_need_most_of_the_memory_take_turns
+    an_array_whose_address_is_known_never_moves
+}
+
+const LIMIT: usize = 1 << 16;
+
+/// Runs `body` on a client that spills, and checks that everything comes back.
+fn simulate(manual: bool, body: impl FnOnce(&Sim, &Client, &Stream) -> Result<()>) -> Result<()> {
+    let sim = Sim::new(SimOptions { manual, ..SimOptions::default() });
+    let client =
+        Client::builder().driver(sim.driver()).memory_limit(LIMIT as u64).spill(true).build()?;
+    body(&sim, &client, &client.stream()?)?;
+    client.close(PATIENCE)?;
+    sim.assert_clean();
+    Ok(())
+}
+
+#[test]
+fn a_move_that_fails_leaves_the_old_copy_and_is_reported_once() -> Result<()> {
+    for fault in [Fault::TransferSubmit, Fault::TransferExecute] {
+        simulate(false, |sim, client, stream| {
+            let kept = scattered(stream, 64, 1024)?;
+            let defragment = || client.defragment().map(drop);
+            let spill = || stream.empty::<u8>([LIMIT]).map(drop);
+            let bring_back = || stream.copy_of(&kept[0].0).map(drop);
+            for attempt in [&defragment as &dyn Fn() -> Result<()>, &spill, &bring_back] {
+                sim.inject(fault);
+                assert_fails(attempt(), ErrorKind::Driver, "injected");
+                client.synchronize()?;
+                check(&kept, 0)?;
+                attempt()?;
+                check(&kept, 0)?;
+            }
+            Ok(())
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn an_interrupted_move_changes_nothing_and_keeps_its_blocks_until_the_copy_ends() -> Result<()> {
+    simulate(true, |sim, client, stream| {
+        let kept = scattered(stream, 64, 1024)?;
+        assert_fails(interruptible(|| true, || client.defragment()), ErrorKind::Interrupted, "");
+        let spill = || stream.empty::<u8>([LIMIT]);
+        assert_fails(interruptible(|| true, spill), ErrorKind::Interrupted, "");
+        let stats = stats(client);
+        assert_eq!((stats.bytes_in_use, stats.bytes_spilled), (32 * 1024, 0));
+        assert!(stats.bytes_pending > 0);
+        client.trim()?;
+        sim.run();
+        check(&kept, 0)
+    })
+}
+
+#[test]
+fn an_interrupt_hook_that_needs_a_move_during_one_is_told() -> Result<()> {
+    simulate(true, |sim, client, stream| {
+        let kept = scattered(stream, 64, 1024)?;
+        let hook = || {
+            assert_fails(stream.empty::<u8>([LIMIT]), ErrorKind::WouldDeadlock, "");
+            sim.run();
+            false
+        };
+        assert!(interruptible(hook, || client.defragment())? > 0);
+        check(&kept, 0)
+    })
+}
+
+#[test]
+fn a_failure_mark_and_a_version_survive_every_move() -> Result<()> {
+    simulate(false, |_, client, stream| {
+        let fail = |_: Range<usize>, _: &mut [u32]| std::panic::resume_unwind(Box::new("planned"));
+        let fail = client.kernel(Source::closure("fail", fail))?;
+        let kept = scattered(stream, 4, 1024)?;
+        let (failed, sound) = (&kept[0].0, &kept[1].0);
+        assert_fails(stream.launch(&fail, 1, (failed,))?.wait(), ErrorKind::KernelFailed, "");
+        stream.fill(sound, 7u32)?.wait()?;
+        let version = sound.version()?;
+        let unchanged = || {
+            assert_fails(failed.to_vec::<u32>(), ErrorKind::KernelFailed, "");
+            assert!(version.is_some() && sound.version().unwrap() == version);
+        };
+        assert_eq!(client.defragment()?, 2048);
+        unchanged();
+        drop(stream.empty::<u8>([LIMIT])?);
+        unchanged();
+        assert_fails(values(&stream.copy_of(failed)?), ErrorKind::KernelFailed, "");
+        assert_eq!(values(&stream.copy_of(sound)?)?, [7; 256]);
+        assert_eq!(stats(client).bytes_moved_in, 2048);
+        unchanged();
+        Ok(())
+    })
+}
+
+#[test]
+fn a_host_with_no_room_fails_the_allocation_and_loses_nothing() -> Result<()> {
+    simulate(false, |sim, _, stream| {
+        let kept = numbered(stream, [LIMIT / 4; 4])?;
+        sim.set_memory_cap(sim.allocated_bytes());
+        assert_fails(stream.empty::<u8>([1]), ErrorKind::OutOfMemory, "spilling an array");
+        check(&kept, 0)
+    })
+}
+
+#[test]
+fn a_callback_gets_an_error_when_only_arrays_behind_it_could_spill() -> Result<()> {
+    simulate(false, |_, _, stream| {
+        let (x, gate) = (stream.empty::<u8>([LIMIT])?, ebbtide_testkit::Gate::default());
+        let (own, pass) = (stream.clone(), gate.pass());
+        let called = stream.call(move || {
+            pass();
+            assert_fails(own.empty::<u8>([1]), ErrorKind::OutOfMemory, "");
+        })?;
+        stream.fill(&x, 1u8)?;
+        drop(gate);
+        called.wait_timeout(PATIENCE)
+    })
+}
