@@ -44,14 +44,25 @@ impl<S: SlabSource> Pool<S> {
         let mut hooks = hooks.iter();
         // The work that held free blocks when the request, or the last hook, was made.
         let (mut earlier, mut chances) = (None, CHANCES);
+        let mut least_live = u64::MAX;
         loop {
             let Shortage {
-                error, size, freeing: mut wait_for, busy, pending_bytes, next_free, ..
+                error,
+                size,
+                freeing: mut wait_for,
+                busy,
+                pending_bytes,
+                next_free,
+                stats,
             } = match attempt() {
                 Ok(allocation) => return Ok(allocation),
                 Err(shortage) if shortage.error.kind() == ErrorKind::OutOfMemory => *shortage,
                 Err(shortage) => return Err(shortage.error),
             };
+            // Moving blocks out may take many rounds, and each is progress.
+            if !busy.is_empty() && stats.bytes_in_use < least_live {
+                (least_live, chances) = (stats.bytes_in_use, CHANCES);
+            }
             collector.expedite()?;
             let earlier_work = earlier.get_or_insert_with(|| self.pending());
             wait_for.retain(|point| !point.is_quarantined());

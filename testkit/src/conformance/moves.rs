@@ -97,7 +97,7 @@ pub fn defragmenting_does_not_wait_for_a_stalled_stream_or_for_its_caller<T: Tar
     let kept = scattered(&rig.a, 200, 4096)?;
     let stall = case.stall(&rig.b, Stall::Callback)?;
     let client = rig.client.clone();
-    let inside = rig.b.call(move || client.defragment().map(drop))?;
+    let inside = rig.b.call(move || assert!(client.defragment().is_ok()))?;
     sweep(&rig, &rig.b, &kept[..10])?;
     assert!(rig.client.defragment()? > 0);
     drop(stall);

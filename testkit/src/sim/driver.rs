@@ -45,6 +45,7 @@ impl SimDriver {
 pub struct SimQueue {
     sim: Sim,
     index: usize,
+    transfers: bool,
 }
 
 // SAFETY: commands run one at a time per queue, after their waits, and are reported afterwards.
@@ -129,7 +130,11 @@ unsafe impl Driver for SimDriver {
             sync::spawn("sim-clock", move || tick_until_stopped(&sim, index))
                 .map_err(|cause| error!(Unavailable, "no thread for the clock: {cause}"))?;
         }
-        Ok(SimQueue { sim, index })
+        Ok(SimQueue { sim, index, transfers: false })
+    }
+
+    fn transfer_queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<SimQueue> {
+        Ok(SimQueue { transfers: true, ..self.queue(device, progress)? })
     }
 
     fn reaches_peer(&self, _device: usize, _memory: MemoryId) -> bool {
@@ -168,12 +173,17 @@ impl Queue<SimDriver> for SimQueue {
     ) -> Result<()> {
         let waits: Vec<_> = waits.iter().map(|(queue, tick)| (queue.index, *tick)).collect();
         self.sim.change(|world| {
-            ensure!(!world.take_fault(Fault::Submit), Driver, "an injected fault at submission");
+            let refused = world.take_fault(Fault::Submit)
+                || (self.transfers && world.take_fault(Fault::TransferSubmit));
+            ensure!(!refused, Driver, "an injected fault at submission");
             if world.take_fault(Fault::LostAtSubmit) {
                 world.lose_device_of(self.index);
                 return Err(error!(DeviceLost, "an injected loss at submission"));
             }
             world.submit((self.index, tick), &waits, command, &self.sim.0.options);
+            if self.transfers && world.take_fault(Fault::TransferExecute) {
+                world.spoil_latest(self.index);
+            }
             Ok(())
         })
     }

@@ -59,6 +59,10 @@ pub enum Fault {
     LostAtSubmit,
     /// A command fails when it runs.
     Execute,
+    /// Like `Submit`, for the next command of a transfer queue: a move, or a staged copy.
+    TransferSubmit,
+    /// The next command that a transfer queue is given fails when it runs.
+    TransferExecute,
 }
 
 /// The controls of a simulated platform. Clones control the same one.
@@ -126,6 +130,11 @@ impl Sim {
     /// Makes the next operation of this kind fail.
     pub fn inject(&self, fault: Fault) {
         self.0.world.lock().faults.push(fault);
+    }
+
+    /// Takes back the injected faults that have not struck, and says how many there were.
+    pub fn withdraw_faults(&self) -> usize {
+        std::mem::take(&mut self.0.world.lock().faults).len()
     }
 
     /// Refuses slabs once this many bytes are allocated in all, as if another program had the rest.

@@ -35,6 +35,7 @@ pub(super) struct Pending {
     clock: Vec<Tick>,
     touches: Vec<Touch>,
     actions: Vec<Action>,
+    faulty: bool,
 }
 
 struct QueueState {
@@ -224,10 +225,21 @@ impl World {
             self.check({ steps }.all(declared), || format!("{} oversteps its bindings", who()));
         }
         let actions = Action::of(command);
-        self.queues[queue].pending.push_back(Pending { tick, clock, touches, actions });
+        self.queues[queue].pending.push_back(Pending {
+            tick,
+            clock,
+            touches,
+            actions,
+            faulty: false,
+        });
         self.queues[queue].submitted = tick;
         self.submissions += 1;
         self.waits += waits.len();
+    }
+
+    /// Makes the command that a queue was just given fail when it runs.
+    pub(super) fn spoil_latest(&mut self, queue: usize) {
+        self.queues[queue].pending.back_mut().expect("it was just submitted").faulty = true;
     }
 
     fn can_start(&self, queue: &QueueState) -> bool {
@@ -253,15 +265,15 @@ impl World {
         let index = random.choice(ready)?;
         self.seed = random.u64(..);
         self.unreported += 1;
-        let faulty = self.take_fault(Fault::Execute);
+        let injected = self.take_fault(Fault::Execute);
         let queue = &mut self.queues[index];
         queue.running = true;
-        let Pending { tick, touches, actions, .. } = queue.pending.front()?;
+        let Pending { tick, touches, actions, faulty, .. } = queue.pending.front()?;
         // `remove_slab` or `submit` has reported it.
         let freed = touches.iter().any(|(region, _)| self.slabs[region.slab.id].is_none());
         let actions = if freed { Vec::new() } else { actions.clone() };
         let progress = queue.progress.clone()?;
-        Some(Started { queue: index, tick: *tick, progress, actions, faulty })
+        Some(Started { queue: index, tick: *tick, progress, actions, faulty: injected || *faulty })
     }
 
     pub(super) fn finish(&mut self, queue: usize) -> Option<Pending> {
