@@ -3,16 +3,17 @@
 
 use std::hint::black_box;
 use std::ptr::null_mut;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, criterion_group, criterion_main};
 use cudarc::driver::sys::CUdevice_attribute::*;
 use cudarc::driver::sys::{self, CUstream};
-use ebbtide::{Client, Grid, MemoryKind, Source, Stream};
+use ebbtide::{Array, Client, Graph, Grid, LoadOptions, MemoryKind, Source, Stream};
 use ebbtide_backend_cuda::Nvrtc;
 
 const KERNELS: &str = include_str!("cuda.cu");
 const LAUNCHES: usize = 1000;
+const NODES: usize = 100;
 const LARGE: usize = 256 << 20;
 
 macro_rules! raw {
@@ -23,7 +24,7 @@ macro_rules! raw {
 }
 
 fn load(client: &Client, entry: &str) -> ebbtide::Kernel {
-    // SAFETY: `churn` gets an element for each thread of a block.
+    // SAFETY: `churn` and `next` get an element for each thread of a block.
     client.kernel(unsafe { Source::cuda(KERNELS) }.entry(entry)).unwrap()
 }
 
@@ -64,6 +65,46 @@ fn launches(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
     };
     compare(criterion, "cuda_launches", &[("ebbtide", &ebbtide), ("baseline", &baseline)]);
     raw!(cuModuleUnload(module));
+}
+
+/// The host's time to enqueue a chain of kernels from a new input to a new output. The baseline's
+/// intermediate arrays are made beforehand.
+fn graphs(criterion: &mut Criterion, stream: &Stream) {
+    let (next, mut graph) = (load(stream.client(), "next"), Graph::new("chain"));
+    let mut value = graph.parameter::<u32>([32]).unwrap();
+    for _ in 0..NODES {
+        let result = graph.temporary::<u32>([32]).unwrap();
+        graph.launch(&next, 32, (&value, &result));
+        value = result;
+    }
+    graph.result(&value);
+    let loaded = stream.client().compile_and_load(&graph, LoadOptions::new()).unwrap();
+    let zeros = || stream.zeros::<u32>([32]).unwrap();
+    let (inputs, between) = ([(); 4].map(|()| zeros()), [(); 2].map(|()| zeros()));
+    let ebbtide = |input: &Array| stream.execute(&loaded, &[input]).unwrap().outputs[0].clone();
+    let baseline = |input: &Array| {
+        let output = stream.empty::<u32>([32]).unwrap();
+        let targets = between.iter().cycle().take(NODES - 1).chain([&output]);
+        targets.fold(input, |src, dst| stream.launch(&next, 32, (src, dst)).map(|_| dst).unwrap());
+        output
+    };
+    let mut group = criterion.benchmark_group("cuda_graph");
+    group.sample_size(20).sampling_mode(SamplingMode::Flat);
+    for (name, enqueue) in
+        [("ebbtide", &ebbtide as &dyn Fn(&Array) -> Array), ("baseline", &baseline)]
+    {
+        assert_eq!(enqueue(&inputs[0]).to_vec::<u32>().unwrap(), [NODES as u32; 32]);
+        // Too few calls to fill a queue, whose outputs all live at once and so differ in address.
+        let round = || {
+            let start = Instant::now();
+            let (_outputs, took) = (inputs.each_ref().map(enqueue), start.elapsed());
+            stream.synchronize().unwrap();
+            took / inputs.len() as u32
+        };
+        group.bench_function(name, |bencher| {
+            bencher.iter_custom(|rounds| (0..rounds).map(|_| round()).sum::<Duration>())
+        });
+    }
 }
 
 fn allocations(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
@@ -130,6 +171,7 @@ fn cuda(criterion: &mut Criterion) {
     raw!(cuCtxPushCurrent_v2(context as _));
     raw!(cuStreamCreate(&raw mut theirs, 1));
     launches(criterion, &ours, theirs);
+    graphs(criterion, &ours);
     allocations(criterion, &ours, theirs);
     copies(criterion, &ours, theirs);
     overlap(criterion, &ours);

@@ -1,14 +1,12 @@
 //! Compiled kernels: their targets, their stored form, and what they depend on.
 
-use std::{env, fs};
-
 use ebbtide::ErrorKind::{InvalidArgument, Unsupported};
 use ebbtide_backend_cuda::{CudaDriver, CudaOptions, compiler_for};
 use ebbtide_runtime_core::Result;
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::kernel::{Code, Signature, Source};
 use ebbtide_runtime_core::wire::Writer;
-use ebbtide_testkit::{alone, assert_fails};
+use ebbtide_testkit::assert_fails;
 
 use crate::kernels::{PLAIN, SAXPY, ptx_text};
 use crate::target::setting;
@@ -122,32 +120,4 @@ fn source_that_might_read_unknown_files_has_no_dependencies() -> Result<()> {
     let known = cuda("// We include one.\n# include <cuda_fp16.h>", &["-DN=1", "--std=c++17"]);
     assert!(dependencies(&known)?.is_some_and(|it| Some(it) == dependencies(&known).unwrap()));
     Ok(())
-}
-
-/// A toolkit with the real library, and headers that a test may change.
-#[cfg(unix)]
-pub(super) fn with_own_toolkit(body: impl FnOnce(&std::path::Path) -> Result<()>) {
-    let (folder, real) = (tempfile::tempdir().unwrap(), env::var("EBBTIDE_NVRTC").unwrap());
-    fs::create_dir_all(folder.path().join("include/inner")).unwrap();
-    fs::create_dir(folder.path().join("lib")).unwrap();
-    for file in fs::read_dir(format!("{real}/nvidia/cu13/lib")).into_iter().flatten().flatten() {
-        std::os::unix::fs::symlink(file.path(), folder.path().join("lib").join(file.file_name()))
-            .unwrap();
-    }
-    fs::write(folder.path().join("include/outer.h"), "#include <inner/step.h>").unwrap();
-    // In the child, the variable names the toolkit that the parent has made.
-    alone(&[("EBBTIDE_NVRTC", folder.path().to_str().unwrap())], || body(real.as_ref()));
-}
-
-#[test]
-#[cfg(unix)]
-fn dependencies_change_with_a_header_that_another_includes() {
-    with_own_toolkit(|toolkit| {
-        let with_step = |text| {
-            fs::write(toolkit.join("include/inner/step.h"), text).unwrap();
-            dependencies(&cuda("#include <outer.h>", &[])).map(Option::unwrap)
-        };
-        assert_ne!(with_step("#define STEP 1")?, with_step("#define STEP 20")?);
-        Ok(())
-    });
 }

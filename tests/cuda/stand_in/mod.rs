@@ -1,6 +1,7 @@
 //! What needs the stand-in's settings: other drivers and machines, faults, and counts of calls.
 
 mod binaries;
+mod executables;
 mod replay;
 mod strictness;
 

@@ -142,7 +142,7 @@ fn part(slab: usize, offset: u64, len: u64) -> Region<usize> {
 }
 
 /// The graphs made and launched, the nodes updated and the plain launches, since the last call.
-fn calls() -> [u64; 4] {
+pub(super) fn calls() -> [u64; 4] {
     [c"instantiations", c"graph_launches", c"node_updates", c"launches"].map(|it| set(it, 0))
 }
 

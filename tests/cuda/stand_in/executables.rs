@@ -1,0 +1,170 @@
+//! Executables as users meet them: what an execution costs, compiling ahead of time, and the cache.
+#![cfg(target_os = "linux")]
+
+use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use ebbtide::ErrorKind::InvalidArgument;
+use ebbtide::{CompileCache, Graph, GraphKernel, LoadOptions, Result, Source, Topology};
+use ebbtide_testkit::conformance::Target;
+use ebbtide_testkit::{alone, assert_fails};
+
+use super::replay::calls;
+use crate::target::{Cuda, on_cuda, setting, source};
+
+const FOLDER: &str = "CUDA_TEST_FOLDER";
+
+/// Gives its input times `launches + 1`.
+fn chain(add: Source, launches: usize) -> Result<Graph> {
+    let (mut graph, add) = (Graph::new("chain"), GraphKernel::from(add));
+    let (input, step) = (graph.parameter::<u32>([4])?, graph.temporary::<u32>([4])?);
+    graph.copy(&input, &step);
+    let mut sum = step.clone();
+    for _ in 0..launches {
+        let next = graph.temporary::<u32>([4])?;
+        graph.fill(&next, 0u32);
+        graph.launch(&add, 4, (&sum, &step, &next));
+        sum = next;
+    }
+    graph.result(&sum);
+    Ok(graph)
+}
+
+#[test]
+fn an_execution_on_new_arrays_is_one_graph_launch_and_few_updates() -> Result<()> {
+    on_cuda(|client, stream| {
+        let loaded = client.compile_and_load(&chain(Cuda.add(), 100)?, LoadOptions::new())?;
+        let inputs = (0..50u32).map(|it| stream.put([it; 4], [4])).collect::<Result<Vec<_>>>()?;
+        calls();
+        let run = |input| stream.execute(&loaded, &[input]);
+        let executions = inputs.iter().map(run).collect::<Result<Vec<_>>>()?;
+        // The copy reads the input, and the last fill and launch write the output.
+        assert_eq!(calls(), [1, 50, 49 * 3, 0]);
+        for (index, execution) in (0..).zip(executions) {
+            assert_eq!(execution.outputs[0].to_vec::<u32>()?, [101u32 * index; 4]);
+        }
+        Ok(())
+    })
+}
+
+/// The cache's files. One that has been written again has another number.
+fn entries(cache: &Path) -> BTreeSet<(PathBuf, u64)> {
+    let files = fs::read_dir(cache).into_iter().flatten().flatten();
+    files.map(|file| (file.path(), file.metadata().unwrap().ino())).collect()
+}
+
+fn compile_for_sm_90(folder: &Path) -> Result<Vec<u8>> {
+    let cache = CompileCache::new(folder.join("cache"), 1 << 30);
+    // SAFETY: the flag only adds to the cubin.
+    let graph = chain(unsafe { Cuda.add().flag("-lineinfo") }, 2)?;
+    Topology::new("cuda", "sm_90")?.with_compile_cache(cache).compile(&graph)?.serialize()
+}
+
+#[test]
+fn what_a_process_with_no_driver_compiles_runs_in_another_on_its_own_target_only() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    alone(&[("LD_LIBRARY_PATH", ""), (FOLDER, folder.path().to_str().unwrap())], || {
+        let folder = PathBuf::from(env::var(FOLDER).unwrap());
+        fs::write(folder.join("chain"), compile_for_sm_90(&folder)?).unwrap();
+        assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("/libcuda.so"));
+        Ok(())
+    });
+    if env::var_os(FOLDER).is_some() {
+        return Ok(());
+    }
+    let (bytes, cache) =
+        (fs::read(folder.path().join("chain")).unwrap(), folder.path().join("cache"));
+    for capability in [90, 80, 100] {
+        let _setting = setting(c"capability", capability);
+        on_cuda(|client, stream| {
+            // SAFETY: this test has made them.
+            let loaded = unsafe { client.deserialize_executable(&bytes, LoadOptions::new()) };
+            if capability == 90 {
+                let execution = stream.execute(&loaded?, &[&stream.put([1u32, 2, 3, 4], [4])?])?;
+                assert_eq!(execution.outputs[0].to_vec::<u32>()?, [3, 6, 9, 12]);
+            } else {
+                assert_fails(loaded, InvalidArgument, &format!("compile it for sm_{capability}"));
+            }
+            Ok(())
+        })?;
+    }
+    // This process finds the other's work in the cache.
+    let before = entries(&cache);
+    assert!(compile_for_sm_90(folder.path())? == bytes);
+    assert_eq!((before.len(), entries(&cache)), (1, before));
+    Ok(())
+}
+
+/// Runs `body` alone, on a toolkit with the real library and headers that a test may change.
+fn with_own_toolkit(variables: &[(&str, &str)], body: impl FnOnce(&Path) -> Result<()>) {
+    let (folder, real) = (tempfile::tempdir().unwrap(), env::var("EBBTIDE_NVRTC").unwrap());
+    fs::create_dir_all(folder.path().join("include/inner")).unwrap();
+    fs::create_dir(folder.path().join("lib")).unwrap();
+    for file in fs::read_dir(format!("{real}/nvidia/cu13/lib")).into_iter().flatten().flatten() {
+        std::os::unix::fs::symlink(file.path(), folder.path().join("lib").join(file.file_name()))
+            .unwrap();
+    }
+    fs::write(folder.path().join("include/outer.h"), "#include <inner/step.h>").unwrap();
+    // In the child, the variable names the toolkit that the parent has made.
+    alone(&[variables, &[("EBBTIDE_NVRTC", folder.path().to_str().unwrap())]].concat(), || {
+        body(real.as_ref())
+    });
+}
+
+#[test]
+fn r16_another_nvrtc_compiles_again() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    if env::var_os(FOLDER).is_none() {
+        compile_for_sm_90(folder.path())?;
+    }
+    with_own_toolkit(&[(FOLDER, folder.path().to_str().unwrap())], |_| {
+        let folder = PathBuf::from(env::var(FOLDER).unwrap());
+        compile_for_sm_90(&folder)?;
+        assert_eq!(entries(&folder.join("cache")).len(), 2);
+        Ok(())
+    });
+    Ok(())
+}
+
+#[test]
+fn r16_a_kernel_is_compiled_again_when_its_body_flags_or_headers_change_or_its_entry_is_cut() {
+    let folder = tempfile::tempdir().unwrap();
+    with_own_toolkit(&[("EBBTIDE_CACHE_DIR", folder.path().to_str().unwrap())], |toolkit| {
+        let cache = PathBuf::from(env::var("EBBTIDE_CACHE_DIR").unwrap());
+        let define = |step| {
+            fs::write(toolkit.join("include/inner/step.h"), format!("#define STEP {step}")).unwrap()
+        };
+        on_cuda(|client, stream| {
+            // What the kernel writes, and how many entries loading it has written.
+            let run = |header: &str, value: &str, flag: &str| -> Result<(u32, usize)> {
+                let code = format!(
+                    "#include {header}\n__global__ void k(unsigned *x) {{ *x = {value}; }}"
+                );
+                let (before, x) = (entries(&cache), stream.zeros::<u32>([1])?);
+                // SAFETY: the flags only give it a number.
+                stream.launch(&client.kernel(unsafe { source(&code, "k").flag(flag) })?, 1, &x)?;
+                Ok((x.to_vec()?[0], entries(&cache).difference(&before).count()))
+            };
+            define(1);
+            assert_eq!(run("<outer.h>", "STEP + N", "-DN=1")?, (2, 1));
+            assert_eq!(run("<outer.h>", "STEP + N", "-DN=1")?, (2, 0));
+            assert_eq!(run("<outer.h>", "STEP + N", "-DN=5")?, (6, 1));
+            assert_eq!(run("<outer.h>", "STEP * N", "-DN=5")?, (5, 1));
+            define(10);
+            assert_eq!(run("<outer.h>", "STEP * N", "-DN=5")?, (50, 1));
+            for (path, _) in entries(&cache) {
+                fs::File::options().write(true).open(path).unwrap().set_len(100).unwrap();
+            }
+            assert_eq!(run("<outer.h>", "STEP * N", "-DN=5")?, (50, 1));
+            // A header of the user's own is never taken on trust.
+            let own = format!("-I{}", toolkit.join("include/inner").display());
+            for step in [3, 4] {
+                define(step);
+                assert_eq!(run("<step.h>", "STEP", &own)?, (step, 0));
+            }
+            Ok(())
+        })
+    });
+}
