@@ -80,11 +80,11 @@ fn nvrtc_is_found_in_a_virtual_environment_or_a_toolkit_in_the_checkout() {
     }
 }
 
-/// Takes NVRTC about a second.
+/// Takes NVRTC about a second, every time: it asks after a file, so it is never cached.
 fn slow() -> ebbtide::Source {
     let kernels = (0..500)
         .map(|it| format!("__global__ void k{it}(float *x) {{ *x = powf(*x, x[{it}]); }}\n"));
-    source(&kernels.collect::<String>(), "k0")
+    source(&(kernels.collect::<String>() + "#if __has_include(\"none.h\")\n#endif"), "k0")
 }
 
 #[test]
