@@ -12,6 +12,7 @@ use ebbtide_runtime_core::{PlatformInfo, client, deadline_after, ensure, error, 
 
 use crate::array::View;
 use crate::executable::Loaded;
+use crate::profile::{Profiler, span};
 use crate::registry::Registry;
 use crate::{
     Array, ClientBuilder, CompileCache, Device, Element, GcSettings, HostData, Kernel, Memory,
@@ -35,6 +36,7 @@ pub(crate) struct Live {
     pub(crate) backend: Arc<dyn client::Client>,
     pub(crate) arrays: Registry<View>,
     pub(crate) executables: Registry<Loaded>,
+    pub(crate) profiler: Profiler,
     cache: Swap<CompileCache>,
     reclamation: Option<Arc<dyn Reclamation>>,
     default_streams: Vec<Arc<dyn client::Stream>>,
@@ -86,6 +88,7 @@ impl Client {
             numbered_streams: Mutex::new(Rank::Registry, HashMap::new()),
             arrays: Registry::new(),
             executables: Registry::new(),
+            profiler: Profiler::new(),
             cache: Swap::new(CompileCache::from_env()?),
             backend,
             reclamation,
@@ -193,6 +196,7 @@ impl Client {
     }
 
     /// [`Stream::put`] on the [current stream](Self::current_stream).
+    #[track_caller]
     pub fn put<T: Element>(
         &self,
         data: impl HostData<T>,
@@ -202,17 +206,20 @@ impl Client {
     }
 
     /// [`Stream::zeros`] on the [current stream](Self::current_stream).
+    #[track_caller]
     pub fn zeros<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Array> {
         self.current_stream()?.zeros::<T>(shape)
     }
 
     /// [`Stream::empty`] on the [current stream](Self::current_stream).
+    #[track_caller]
     pub fn empty<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Array> {
         self.current_stream()?.empty::<T>(shape)
     }
 
     /// Compiles or loads a kernel, for all devices.
     pub fn kernel(&self, source: Source) -> Result<Kernel> {
+        let _span = span!("compile", kind = "kernel");
         Kernel::load(self, source)
     }
 
@@ -247,12 +254,14 @@ impl Client {
     /// Flushes all garbage, and waits until the memory of every dropped array, and every owner of
     /// lent memory, has come back.
     pub fn collect_garbage(&self) -> Result<()> {
-        self.reclamation()?.collect(None)
+        let _span = span!("collect", kind = "garbage");
+        self.reclamation()?.collect(None).inspect(|()| self.note_release())
     }
 
     /// Returns cached memory to the system, without waiting, and says how many bytes that was.
     pub fn trim(&self) -> Result<u64> {
-        self.reclamation()?.trim()
+        let _span = span!("collect", kind = "trim");
+        self.reclamation()?.trim().inspect(|_| self.note_release())
     }
 
     /// The garbage settings in force.

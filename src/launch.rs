@@ -4,6 +4,7 @@ use ebbtide_runtime_core::kernel::Signature;
 use ebbtide_runtime_core::{Scalar, client, ensure, error};
 use smallvec::SmallVec;
 
+use crate::profile::span;
 use crate::stream::overlap;
 use crate::{
     Access, Array, DType, Element, Error, Future, Grid, Kernel, Param, Result, Stream, Value,
@@ -146,9 +147,11 @@ impl Stream {
                 Ok(Future::ready())
             };
         }
+        let _span = span!("launch", kernel = name);
+        let (stream, kernel) = (self.backend()?, &**kernel.0.backend.get()?);
         // SAFETY: the arguments match the signature, a view is aligned for its dtype, and the
         // kernel's source was safe code or has been vouched for.
-        unsafe { self.backend()?.launch(&**kernel.0.backend.get()?, grid, &checked) }
+        self.issue(name, None, || unsafe { stream.launch(kernel, grid, &checked) })
     }
 
     #[inline]

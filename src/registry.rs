@@ -7,10 +7,7 @@ use ebbtide_runtime_core::sync::{Mutex, Padded, Rank};
 
 const SHARDS: usize = if cfg!(ebbtide_loom) { 1 } else { 32 };
 
-pub(crate) struct Registry<T> {
-    shards: Vec<Padded<Mutex<Shard<T>>>>,
-    pub(crate) profiler: crate::profile::Profiler,
-}
+pub(crate) struct Registry<T>(Vec<Padded<Mutex<Shard<T>>>>);
 
 struct Shard<T> {
     slots: Vec<Weak<T>>,
@@ -35,17 +32,14 @@ fn this_threads_shard() -> usize {
 impl<T> Registry<T> {
     pub(crate) fn new() -> Self {
         let shard = || Shard { slots: Vec::new(), vacant: Vec::new() };
-        Self {
-            shards: (0..SHARDS).map(|_| Padded(Mutex::new(Rank::Leaf, shard()))).collect(),
-            profiler: crate::profile::Profiler::new(),
-        }
+        Self((0..SHARDS).map(|_| Padded(Mutex::new(Rank::Leaf, shard()))).collect())
     }
 
     /// Makes and registers an object, which must [`remove`](Self::remove) its slot when dropped.
     /// `make` runs under a lock, so that whoever takes that lock next finds the object whole.
     pub(crate) fn create(&self, make: impl FnOnce(Slot) -> T) -> Arc<T> {
         let number = this_threads_shard();
-        let mut shard = self.shards[number].lock();
+        let mut shard = self.0[number].lock();
         Arc::new_cyclic(|object| {
             let index = shard.vacant.pop().unwrap_or_else(|| {
                 shard.slots.push(Weak::new());
@@ -57,16 +51,14 @@ impl<T> Registry<T> {
     }
 
     pub(crate) fn remove(&self, Slot { shard, index }: Slot) {
-        let mut shard = self.shards[shard].lock();
+        let mut shard = self.0[shard].lock();
         shard.slots[index] = Weak::new();
         shard.vacant.push(index);
     }
 
     pub(crate) fn live(&self) -> Vec<Arc<T>> {
         let mut live = Vec::new();
-        self.shards
-            .iter()
-            .for_each(|it| live.extend(it.lock().slots.iter().filter_map(Weak::upgrade)));
+        self.0.iter().for_each(|it| live.extend(it.lock().slots.iter().filter_map(Weak::upgrade)));
         live
     }
 }

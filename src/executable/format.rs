@@ -139,6 +139,7 @@ impl Executable {
     /// # Safety
     /// The bytes hold native code, which loading and executing will run. Whoever made them has
     /// vouched for their kernels, and nobody has forged them: the checksum is no signature.
+    #[track_caller]
     pub unsafe fn deserialize(bytes: &[u8]) -> Result<Self> {
         let mut input = Reader(open(bytes)?);
         let mut read = || {
@@ -153,9 +154,11 @@ impl Executable {
                 true => stablehlo::read(payload),
                 false => graph::read(payload),
             };
-            Ok(Self::of(platform, target, compiled?, saved))
+            Ok((platform, target, compiled?, saved))
         };
-        read().map_err(|error| error.within("the serialized executable cannot be used"))
+        let (platform, target, compiled, saved) =
+            read().map_err(|error| error.within("the serialized executable cannot be used"))?;
+        Ok(Self::of(platform, target, compiled, saved))
     }
 
     /// The callbacks that came with a deserialized executable, for binding them again.

@@ -11,9 +11,11 @@ use smallvec::SmallVec;
 
 use super::{Executable, SavedCallback};
 use crate::array::Layout;
+use crate::profile::span;
 use crate::registry::Slot;
 use crate::{
-    Array, Client, Device, Future, HostCallback, Result, Stream, with_execution_stream_id,
+    Array, Client, Device, Future, HostCallback, Result, Stream, Traceback,
+    with_execution_stream_id,
 };
 
 /// Where an executable is loaded, and what it calls.
@@ -54,6 +56,7 @@ pub(crate) struct Loaded {
     /// At least one.
     devices: Vec<Device>,
     callbacks: Vec<HostCallback>,
+    site: Traceback,
     slot: Slot,
 }
 
@@ -84,7 +87,9 @@ fn isolated(callback: &HostCallback) -> HostCallback {
 
 impl Client {
     /// Puts an executable on devices of this client, and binds its callbacks.
+    #[track_caller]
     pub fn load(&self, executable: &Executable, options: LoadOptions) -> Result<LoadedExecutable> {
+        let (_span, site) = (span!("compile", kind = "load"), Traceback::capture(self));
         let (live, compiled, LoadOptions { devices, callbacks }) =
             (self.live()?, &executable.0.compiled, options);
         let load = || {
@@ -106,7 +111,8 @@ impl Client {
                 ids.push(device.id());
             }
             let isolated: Vec<_> = callbacks.iter().map(isolated).collect();
-            Ok((compiled.load(self, executable.target(), &ids, &isolated)?, devices))
+            let loaded = compiled.load(self, executable.target(), &ids, &isolated);
+            Ok((loaded.map_err(|error| devices[0].default_memory().blame(error))?, devices))
         };
         let (backend, devices) =
             load().map_err(|it| it.within(format_args!("cannot load `{}`", executable.name())))?;
@@ -116,6 +122,7 @@ impl Client {
             backend,
             devices,
             callbacks,
+            site,
             slot,
         })))
     }
@@ -124,6 +131,7 @@ impl Client {
 impl Stream {
     /// Runs `executable`, which is loaded on this stream's device, after the last writes of `args`.
     /// Donated arguments read as deleted once this has returned without an error.
+    #[track_caller]
     pub fn execute(&self, executable: &LoadedExecutable, args: &[&Array]) -> Result<Execution> {
         Ok(executable.execute_sharded(&[(self, args)])?.pop().expect("there is one shard"))
     }
@@ -140,6 +148,11 @@ impl LoadedExecutable {
         &self.0.devices
     }
 
+    /// Where it was loaded.
+    pub fn traceback(&self) -> &Traceback {
+        &self.0.site
+    }
+
     /// Whether the runtime has let go of every execution of it. That follows soon after they end.
     pub fn is_idle(&self) -> bool {
         self.0.backend.get().is_ok_and(|backend| backend.is_idle())
@@ -153,12 +166,14 @@ impl LoadedExecutable {
     }
 
     /// [`Stream::execute`] on the current stream of its first device.
+    #[track_caller]
     pub fn execute(&self, args: &[&Array]) -> Result<Execution> {
         self.0.devices[0].current_stream()?.execute(self, args)
     }
 
     /// Runs it on several of its devices, each with a stream and arguments of its own. They are all
     /// checked before any starts.
+    #[track_caller]
     pub fn execute_sharded(&self, shards: &[(&Stream, &[&Array])]) -> Result<Vec<Execution>> {
         let mut spans = SmallVec::<[Span<'_>; 16]>::new();
         let mut indices = SmallVec::<[usize; 8]>::new();
@@ -182,18 +197,25 @@ impl LoadedExecutable {
                 args: &spans[position * count..][..count],
             });
         }
+        let _span = span!("execute", executable = self.name());
+        let (site, issue) = (Traceback::capture(self.client()), self.client().begin_issue());
         // SAFETY: the checks above.
-        let made = unsafe { self.0.backend.get()?.execute(&checked) }?;
+        let made = unsafe { self.0.backend.get()?.execute(&checked) };
+        for (_, args) in shards {
+            self.donated().iter().for_each(|&index| args[index].note_deletion());
+        }
+        let made = made.map_err(|error| self.0.devices[0].default_memory().blame(error))?;
 
         let mut executions = Vec::with_capacity(shards.len());
         for (Outputs { buffers, future }, (stream, _)) in made.into_iter().zip(shards) {
             let mut outputs = Vec::with_capacity(buffers.len());
             for ((kind, buffer), value_type) in buffers.into_iter().zip(self.outputs()) {
-                outputs.push(Array::new(
-                    &stream.device().memory(kind)?,
-                    buffer,
-                    Layout::whole(value_type.clone()),
-                )?);
+                let (memory, layout) =
+                    (stream.device().memory(kind)?, Layout::whole(value_type.clone()));
+                outputs.push(Array::made_at(site.clone(), &memory, buffer, layout, false)?);
+            }
+            if let Some(issue) = &issue {
+                issue.follow(stream, self.name(), None, &future);
             }
             executions.push(Execution { outputs, future });
         }

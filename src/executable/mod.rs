@@ -17,7 +17,8 @@ pub use self::loaded::{Execution, LoadOptions, LoadedExecutable};
 pub(crate) use self::sealed::Site;
 pub(crate) use self::topology::Toolchain;
 pub use self::topology::Topology;
-use crate::{Client, HostCallback, MemoryNeeds, Plan, Result, ValueType, cache};
+use crate::profile::span;
+use crate::{Client, HostCallback, MemoryNeeds, Plan, Result, Traceback, ValueType, cache};
 
 /// What an executable is compiled from: a [`Graph`](crate::Graph), or StableHLO.
 pub trait Program: sealed::Program {}
@@ -40,6 +41,14 @@ pub(crate) mod sealed {
 }
 
 impl<'a> Site<'a> {
+    #[track_caller]
+    fn compile(self, program: &impl Program) -> Result<Executable> {
+        let _span = span!("compile", kind = "executable");
+        let Executable(inner, _) = program.compile(self)?;
+        let backtraces = matches!(self, Self::Client(client) if client.backtraces());
+        Ok(Executable(inner, Traceback::capture_with(backtraces)))
+    }
+
     pub(crate) fn platform(self) -> &'a str {
         match self {
             Self::Client(client) => client.raw_platform(),
@@ -104,7 +113,7 @@ pub(crate) trait Compiled: Send + Sync {
 
 /// A compiled program that is on no device yet. Clones are cheap.
 #[derive(Clone)]
-pub struct Executable(Arc<Inner>);
+pub struct Executable(Arc<Inner>, Traceback);
 
 struct Inner {
     platform: String,
@@ -119,13 +128,20 @@ impl Executable {
         Self::of(platform.to_owned(), target.to_owned(), Box::new(compiled), Vec::new())
     }
 
+    #[track_caller]
     fn of(
         platform: String,
         target: String,
         compiled: Box<dyn Compiled>,
         saved: Vec<SavedCallback>,
     ) -> Self {
-        Self(Arc::new(Inner { platform, target, compiled, saved, fingerprint: OnceLock::new() }))
+        let inner = Inner { platform, target, compiled, saved, fingerprint: OnceLock::new() };
+        Self(Arc::new(inner), Traceback::capture_with(false))
+    }
+
+    /// Where it was compiled or deserialized.
+    pub fn traceback(&self) -> &Traceback {
+        &self.1
     }
 
     #[inline]
@@ -198,11 +214,13 @@ impl fmt::Debug for Executable {
 impl Client {
     /// Compiles a program for this client's devices. A graph's memory is planned under the garbage
     /// settings in force.
+    #[track_caller]
     pub fn compile(&self, program: &impl Program) -> Result<Executable> {
-        program.compile(Site::Client(self))
+        Site::Client(self).compile(program)
     }
 
     /// [`compile`](Self::compile), and then [`load`](Self::load).
+    #[track_caller]
     pub fn compile_and_load(
         &self,
         program: &impl Program,
@@ -215,6 +233,7 @@ impl Client {
     ///
     /// # Safety
     /// As for `Executable::deserialize`.
+    #[track_caller]
     pub unsafe fn deserialize_executable(
         &self,
         bytes: &[u8],

@@ -82,8 +82,9 @@ impl Topology {
 
     /// Compiles a program. A graph's kernels must be sources, and its memory is planned under the
     /// environment's garbage settings.
+    #[track_caller]
     pub fn compile(&self, program: &impl Program) -> Result<Executable> {
-        program.compile(Site::Topology(self))
+        Site::Topology(self).compile(program)
     }
 }
 

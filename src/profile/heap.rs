@@ -86,24 +86,39 @@ impl Client {
     /// Its live buffers and executables by where they were made, as an uncompressed pprof profile.
     /// A buffer counts once and in full, however many views it has and whatever they cover.
     pub fn heap_profile(&self) -> Result<Vec<u8>> {
-        Ok(self.census(|_| true)?.profile(self.raw_platform()).encode())
+        let mut profile = self.census(|_| true)?.profile(self.raw_platform());
+        let (executables, mut counts) = (self.live_executables()?, HashMap::<_, u64>::new());
+        for it in &executables {
+            *counts.entry((it.traceback(), it.code_size())).or_default() += 1;
+        }
+        for ((site, size), count) in counts {
+            profile.add(site, count, size, &[("kind", "executable")]);
+        }
+        Ok(profile.encode())
     }
 }
 
 impl Memory {
-    /// Adds the sites that hold most of this space to an out-of-memory error.
+    /// Adds to an out-of-memory error the sites that hold most of the space that it names, or
+    /// else of this one. A call may run out elsewhere: in staging, or on another shard's device.
     #[cold]
     pub(crate) fn blame(&self, error: Error) -> Error {
         if error.kind() != ErrorKind::OutOfMemory {
             return error;
         }
-        let is_here = |it: &Holding| it.memory == self.id() && !it.aliased;
-        let census = self.device().client().census(is_here).unwrap_or_default();
+        let (client, text) = (self.device().client(), error.to_string());
+        let mut spaces = client.devices().into_iter().flat_map(|it| it.addressable_memories());
+        let is_named =
+            |it: &Self| text.contains(&format!("{} memory of {}:", it.kind(), it.device()));
+        let named = spaces.find(is_named);
+        let space = named.as_ref().unwrap_or(self);
+        let is_here = |it: &Holding| it.memory == space.id() && !it.aliased;
+        let census = client.census(is_here).unwrap_or_default();
         let sites = census.sites();
         if sites.is_empty() {
             return error;
         }
-        let mut text = format!("{error}\nThe call sites that hold most of {self}:");
+        let mut text = format!("{text}\nThe call sites that hold most of {space}:");
         for (site, Share { buffers, bytes }) in sites.iter().take(BLAMED_SITES) {
             let mut frames = site.frames();
             frames.resize(frames.len().clamp(1, BLAMED_FRAMES), Frame::default());

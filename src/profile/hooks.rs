@@ -5,13 +5,14 @@
 //! the other. The walk holds what it finds, so those arrays are dropped after the flag is up.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ebbtide_runtime_core::ensure;
 use ebbtide_runtime_core::sync::{AtomicBool, Mutex, Ordering, Rank};
 
 use super::recorder::{Command, Lane, Recorder};
 use crate::array::View;
-use crate::{Array, Client, Future, Memory, Result, Stream};
+use crate::{Array, Client, Future, Result, Stream};
 
 /// The most bytes of a kernel's name that a recording keeps.
 const MAX_NAME: usize = 200;
@@ -60,20 +61,33 @@ impl Client {
     /// Whether arrays and executables made from now on keep a full native backtrace, of up to 128
     /// frames, in place of their call site. That costs microseconds for each.
     pub fn set_backtraces(&self, enabled: bool) -> Result<()> {
-        self.live()?.arrays.profiler.backtraces.store(enabled, Ordering::SeqCst);
+        self.live()?.profiler.backtraces.store(enabled, Ordering::SeqCst);
         Ok(())
     }
 
     /// Whether [backtraces](Self::set_backtraces) are on. At first they are not.
     #[inline]
     pub fn backtraces(&self) -> bool {
-        self.live().is_ok_and(|live| live.arrays.profiler.backtraces.load(Ordering::SeqCst))
+        self.live().is_ok_and(|live| live.profiler.backtraces.load(Ordering::SeqCst))
     }
 
     #[inline]
     fn recorder(&self) -> Option<Arc<Recorder>> {
-        let profiler = &self.live().ok()?.arrays.profiler;
+        let profiler = &self.live().ok()?.profiler;
         profiler.recording.load(Ordering::SeqCst).then(|| profiler.recorder.lock().clone())?
+    }
+
+    /// Precedes a command. There is none unless the client is being recorded.
+    #[inline]
+    pub(crate) fn begin_issue(&self) -> Option<Issue> {
+        self.recorder().map(|recorder| Issue { issued: recorder.now(), recorder })
+    }
+
+    /// Follows a change to the statistics that no array or command stands for.
+    pub(crate) fn note_release(&self) {
+        if let Some(recorder) = self.recorder() {
+            recorder.note(|_| ());
+        }
     }
 
     /// See Note [No missed array].
@@ -104,14 +118,18 @@ impl Array {
     /// Like [`Stream::issue`], for a read by the host.
     pub(crate) fn issue_read(&self, read: impl FnOnce() -> Result<Future>) -> Result<Future> {
         let bytes = self.size_in_bytes() as u64;
-        let _span = span!("transfer", kind = "read", bytes);
-        issue(self.memory(), || Lane::Reads, ("read", Some(bytes)), read, |it| Ok(it.clone()))
+        let (_span, issue) = (span!("transfer", kind = "read", bytes), self.client().begin_issue());
+        let future = read().map_err(|error| self.memory().blame(error))?;
+        if let Some(issue) = issue {
+            issue.follow_on((self.device().id(), Lane::Reads), "read", Some(bytes), &future);
+        }
+        Ok(future)
     }
 }
 
 impl Stream {
     /// Issues a command, which a recording shows on this stream under `name`, with its `bytes`.
-    /// A lack of memory is [explained](Memory::blame).
+    /// A lack of memory is [explained](crate::Memory::blame).
     #[inline]
     pub(crate) fn issue(
         &self,
@@ -131,33 +149,42 @@ impl Stream {
         command: impl FnOnce() -> Result<R>,
         end: impl FnOnce(&R) -> Result<Future>,
     ) -> Result<R> {
-        issue(self.memory(), || self.lane(), (name, bytes), command, end)
-    }
-
-    fn lane(&self) -> Lane {
-        match self.device().default_stream() {
-            Ok(default) if default == *self => Lane::DefaultStream,
-            _ => Lane::Stream(self.identity().addr()),
+        let issue = self.client().begin_issue();
+        let result = command().map_err(|error| self.memory().blame(error))?;
+        if let Some(issue) = issue
+            && let Ok(future) = end(&result)
+        {
+            issue.follow(self, name, bytes, &future);
         }
+        Ok(result)
     }
 }
 
-#[inline]
-fn issue<R>(
-    memory: &Memory,
-    lane: impl FnOnce() -> Lane,
-    (name, bytes): (&str, Option<u64>),
-    command: impl FnOnce() -> Result<R>,
-    end: impl FnOnce(&R) -> Result<Future>,
-) -> Result<R> {
-    let recording = memory.device().client().recorder().map(|it| (it.now(), it));
-    let result = command().map_err(|error| memory.blame(error))?;
-    if let Some((issued, recorder)) = recording
-        && let Ok(future) = end(&result)
-    {
-        let (device, lane) = (memory.device().id(), lane());
-        let name = name[..name.floor_char_boundary(MAX_NAME)].into();
-        recorder.follow(Command { device, lane, name, bytes, issued, ended: None }, &future);
+/// The moment of a recording at which a command is issued.
+pub(crate) struct Issue {
+    issued: Duration,
+    recorder: Arc<Recorder>,
+}
+
+impl Issue {
+    /// Shows the command on `stream`, until `future` is ready.
+    pub(crate) fn follow(&self, stream: &Stream, name: &str, bytes: Option<u64>, future: &Future) {
+        let lane = match stream.device().default_stream() {
+            Ok(default) if default == *stream => Lane::DefaultStream,
+            _ => Lane::Stream(stream.identity().addr()),
+        };
+        self.follow_on((stream.device().id(), lane), name, bytes, future);
     }
-    Ok(result)
+
+    fn follow_on(
+        &self,
+        (device, lane): (usize, Lane),
+        name: &str,
+        bytes: Option<u64>,
+        future: &Future,
+    ) {
+        let name = name[..name.floor_char_boundary(MAX_NAME)].into();
+        let command = Command { device, lane, name, bytes, issued: self.issued, ended: None };
+        self.recorder.clone().follow(command, future);
+    }
 }

@@ -112,7 +112,8 @@ impl Profile {
             ids
         });
         let labels = self.pairs(labels);
-        self.root.samples.push(Sample { locations, values: vec![count, count * size], labels });
+        let values = vec![count, count.saturating_mul(size)];
+        self.root.samples.push(Sample { locations, values, labels });
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {

@@ -27,7 +27,7 @@ impl Client {
     pub fn record(&self) -> Result<Recording> {
         let (live, recorder) = (self.live()?, Recorder::new());
         // See Note [No missed array].
-        live.arrays.profiler.attach(&recorder)?;
+        live.profiler.attach(&recorder)?;
         let recording =
             Recording { client: self.clone(), recorder: Uninherited::new(recorder.clone()) };
         live.arrays.live().iter().for_each(|view| recorder.add(view));
@@ -71,7 +71,7 @@ impl Recording {
 impl Drop for Recording {
     fn drop(&mut self) {
         if let (Ok(live), Ok(recorder)) = (self.client.live(), self.recorder.get()) {
-            live.arrays.profiler.detach();
+            live.profiler.detach();
             recorder.end();
         }
     }

@@ -87,8 +87,14 @@ impl Traceback {
     #[inline]
     #[track_caller]
     pub(crate) fn capture(client: &Client) -> Self {
+        Self::capture_with(client.backtraces())
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(crate) fn capture_with(backtraces: bool) -> Self {
         let caller = Location::caller();
-        let stack = supplied().or_else(|| client.backtraces().then(|| Native::capture(caller)));
+        let stack = supplied().or_else(|| backtraces.then(|| Native::capture(caller)));
         Self(stack.map_or(Site::Caller(caller), Site::Stack))
     }
 
@@ -198,7 +204,9 @@ impl Stack for Native {
         // Without line tables, only names tell the runtime's frames from the program's.
         let is_ours = |it: &Frame| {
             let name = it.function.trim_start_matches('<');
-            name.starts_with("ebbtide::") || name.starts_with("backtrace::")
+            ["ebbtide::", "backtrace::", "core::", "bool>"]
+                .iter()
+                .any(|ours| name.starts_with(ours))
         };
         [caller].into_iter().chain(frames.into_iter().skip_while(is_ours)).collect()
     }

@@ -1,5 +1,6 @@
 //! Call sites, heap profiles, recordings and spans.
 
+mod executables;
 mod pprof;
 mod recording;
 mod sites;

@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use ebbtide::{Array, Client, ErrorKind, Report, Result, Threshold, with_stack};
+use ebbtide::{Array, Client, ErrorKind, Report, Result, Source, Threshold, with_stack};
 use ebbtide_testkit::{Gate, assert_fails, eventually};
 use serde_json::Value;
 
@@ -13,7 +13,7 @@ fn make(client: &Client, name: &str, bytes: usize) -> Result<Array> {
     with_stack(script(&[name]), || client.empty::<u8>([bytes]))
 }
 
-fn events(report: &Report, phase: &str) -> Vec<Value> {
+pub(crate) fn events(report: &Report, phase: &str) -> Vec<Value> {
     let trace: Value = serde_json::from_str(&report.timeline()).unwrap();
     trace["traceEvents"]
         .as_array()
@@ -120,7 +120,7 @@ fn a_long_recording_keeps_only_the_latest_commands() -> Result<()> {
 }
 
 #[test]
-fn hostile_names_stay_text_on_the_page() -> Result<()> {
+fn hostile_names_stay_text_on_the_page_and_the_timeline() -> Result<()> {
     let client = cpu().build()?;
     let (recording, long) = (client.record()?, "é".repeat(1 << 20));
     let names = ["</td><script>alert(1)</script>", "'\"&lt;<!--", "a\0\n\u{202e}b", &long];
@@ -129,7 +129,14 @@ fn hostile_names_stay_text_on_the_page() -> Result<()> {
         with_stack(script(&names[..1]), || client.empty::<u8>([1]))?,
         with_stack(script(&[]), || client.empty::<u8>([1]))?,
     ];
-    let page = recording.finish()?.html();
+    let (odd, stream) = ("\"}],\\\n\0", client.stream()?);
+    for name in [odd, &format!("x{long}")] {
+        let kernel = client.kernel(Source::closure(name, |_: std::ops::Range<usize>| ()))?;
+        stream.launch(&kernel, 1, ())?;
+    }
+    let report = recording.finish()?;
+    let (page, slices) = (report.html(), events(&report, "X"));
+    assert!(slices[0]["name"] == odd && slices[1]["name"] == format!("x{}", &long[..198]));
     for raw in ["<script", "<!--", "&lt;", "\0", "\u{202e}"] {
         assert!(!page.contains(raw), "{raw:?}");
     }

@@ -1,15 +1,23 @@
 use std::sync::Arc;
 
-use ebbtide::{Array, DType, ErrorKind, Frame, MemoryKind, RawMemory, Result, with_stack};
+use ebbtide::{
+    Array, DType, ErrorKind, Frame, MemoryKind, RawMemory, Result, Traceback, with_stack,
+};
 use ebbtide_testkit::assert_fails;
 
 use crate::pprof::samples;
 use crate::{KIB, Script, cpu, script};
 
 #[track_caller]
-fn assert_made_here(array: Result<Array>) {
-    let (file, line) = (file!().to_owned(), std::panic::Location::caller().line());
-    assert_eq!(array.unwrap().traceback().frames(), [Frame { file, line, ..Frame::default() }]);
+pub(crate) fn assert_made_here(array: Result<Array>) {
+    assert_here(array.unwrap().traceback());
+}
+
+#[track_caller]
+pub(crate) fn assert_here(traceback: &Traceback) {
+    let caller = std::panic::Location::caller();
+    let (file, line) = (caller.file().to_owned(), caller.line());
+    assert_eq!(traceback.frames(), [Frame { file, line, ..Frame::default() }]);
 }
 
 #[test]
@@ -28,6 +36,9 @@ fn every_way_to_make_an_array_records_the_callers_line() -> Result<()> {
     assert_made_here(stream.alias(vec![1u8, 2], [2]));
     assert_made_here(stream.alias_mut(vec![1u8, 2], [2]));
     assert_made_here(stream.alias_raw(raw(), DType::U8, [2]));
+    assert_made_here(client.empty::<u8>([2]));
+    assert_made_here(client.zeros::<u8>([2]));
+    assert_made_here(client.put([1u8, 2], [2]));
     assert_made_here(stream.copy_of(&x));
     assert_made_here(x.copy_to(x.memory()));
     assert_made_here(x.reshape([1, 2]));
@@ -48,10 +59,12 @@ fn a_backtrace_starts_at_the_caller_and_can_be_turned_off_again() -> Result<()> 
     client.set_backtraces(false)?;
     let frames = traced.traceback().frames();
     assert!(frames[0].file.ends_with(file!()) && frames[0].line == line, "{frames:#?}");
-    // A release build has no line tables.
-    if cfg!(debug_assertions) {
+    let has_line_tables = std::backtrace::Backtrace::force_capture().to_string().contains(file!());
+    if has_line_tables {
         assert!(frames[0].function.ends_with("inner"), "{frames:#?}");
         assert_eq!(frames[1].line, outer_line);
+    } else {
+        assert!(frames[1].function.ends_with("inner"), "{frames:#?}");
     }
     assert_eq!(inner(&stream).0.traceback().frames().len(), 1);
     Ok(())

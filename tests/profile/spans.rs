@@ -2,13 +2,14 @@ use std::fmt::{Debug, Write};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ebbtide::{ErrorKind, Result};
+use ebbtide::{ErrorKind, LoadOptions, Result, Source};
 use ebbtide_testkit::{Gate, alone, assert_fails};
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 
 use crate::cpu;
+use crate::executables::graph;
 
 /// Keeps each span's name and fields.
 #[derive(Default)]
@@ -51,6 +52,17 @@ fn each_kind_of_work_has_a_span() {
         assert_eq!(spans_of(|| stream.put([1u32], [1]))?[0], "transfer kind=put bytes=4");
         assert_eq!(spans_of(|| stream.copy_of(&x))?[0], "transfer kind=copy bytes=8");
         assert_eq!(spans_of(|| x.to_vec::<u32>())?[0], "transfer kind=read bytes=8");
+
+        let nothing = || client.kernel(Source::closure("nothing", |_: std::ops::Range<usize>| ()));
+        let (kernel, graph) = (nothing()?, graph(8)?);
+        assert_eq!(spans_of(nothing)?, ["compile kind=kernel"]);
+        assert_eq!(spans_of(|| stream.launch(&kernel, 1, ()))?, ["launch kernel=nothing"]);
+        let load = || client.compile_and_load(&graph, LoadOptions::new());
+        assert_eq!(spans_of(load)?, ["compile kind=executable", "compile kind=load"]);
+        let (loaded, input) = (load()?, client.empty::<u8>([8])?);
+        assert_eq!(spans_of(|| loaded.execute(&[&input]))?, ["execute executable=step"]);
+        assert_eq!(spans_of(|| client.collect_garbage())?[0], "collect kind=garbage");
+        assert_eq!(spans_of(|| client.trim())?, ["collect kind=trim"]);
 
         let held = stream.call(gate.pass())?;
         let wait = || {
