@@ -1,3 +1,111 @@
-//! Executables against eager launches.
+//! Executables beside eager launches, on the CPU. `cargo xtask bench` prints the ratios.
+#![allow(missing_docs, reason = "criterion's macros")]
 
-fn main() {}
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use criterion::{Bencher, Criterion, criterion_group, criterion_main};
+use ebbtide::{Array, Client, Graph, Kernel, LoadOptions, Result, Source, Stream};
+
+const LEN: usize = 64;
+const KERNELS: usize = 100;
+/// Calls between waits. Their launches fit in a stream, so no call waits for the device.
+const BURST: u64 = 8;
+/// How many inputs take turns, and how many outputs are kept, so that their addresses differ.
+const RING: usize = 64;
+
+fn start() -> Result<(Client, Kernel)> {
+    let client = Client::builder().platform("cpu").build()?;
+    let add = |at: Range<usize>, a: &[f32], b: &[f32], out: &mut [f32]| {
+        at.zip(out).for_each(|(index, out)| *out = a[index] + b[index]);
+    };
+    client.kernel(Source::closure("add", add)).map(|add| (client, add))
+}
+
+/// Times only the calls, each of which gets an input and returns a new output.
+fn enqueue(bencher: &mut Bencher<'_>, stream: &Stream, call: impl Fn(&Array) -> Result<Array>) {
+    let inputs: Vec<_> = (0..RING).map(|_| stream.zeros::<f32>([LEN]).unwrap()).collect();
+    let (mut inputs, mut outputs) = (inputs.iter().cycle(), VecDeque::new());
+    bencher.iter_custom(|count| {
+        let mut total = Duration::ZERO;
+        for done in (0..count).step_by(BURST as usize) {
+            let start = Instant::now();
+            for input in inputs.by_ref().take(BURST.min(count - done) as usize) {
+                outputs.push_front(call(input).unwrap());
+                outputs.truncate(RING);
+            }
+            total += start.elapsed();
+            stream.synchronize().unwrap();
+        }
+        total
+    });
+}
+
+fn replay(criterion: &mut Criterion) -> Result<()> {
+    let (client, add) = start()?;
+    let (stream, mut graph) = (client.stream()?, Graph::new("chain"));
+    let input = graph.parameter::<f32>([LEN])?;
+    let mut last = input.clone();
+    for _ in 0..KERNELS {
+        let next = graph.temporary::<f32>([LEN])?;
+        graph.launch(&add, LEN, (&input, &last, &next));
+        last = next;
+    }
+    graph.result(&last);
+    let executable = client.compile_and_load(&graph, LoadOptions::new())?;
+
+    let mut group = criterion.benchmark_group("graph_enqueue");
+    group.bench_function("ebbtide", |bencher| {
+        enqueue(bencher, &stream, |input| {
+            Ok(stream.execute(&executable, &[input])?.outputs.remove(0))
+        });
+    });
+    // The baseline has its temporaries ready, and allocates only its output.
+    let temporaries = [stream.empty::<f32>([LEN])?, stream.empty::<f32>([LEN])?];
+    group.bench_function("baseline", |bencher| {
+        enqueue(bencher, &stream, |input| {
+            let (output, mut last) = (stream.empty::<f32>([LEN])?, input);
+            for next in temporaries.iter().cycle().take(KERNELS - 1).chain([&output]) {
+                stream.launch(&add, LEN, (input, last, next))?;
+                last = next;
+            }
+            Ok(output)
+        });
+    });
+    Ok(())
+}
+
+/// Like a training step: each value of the first half is kept until the second half reads it.
+fn there_and_back(add: &Kernel, nodes: usize) -> Result<Graph> {
+    let (mut graph, mut random) = (Graph::new("there and back"), fastrand::Rng::with_seed(0));
+    let mut values = vec![graph.parameter::<f32>([LEN])?];
+    for node in 0..nodes {
+        let other =
+            if node < nodes / 2 { node - random.usize(..=node.min(8)) } else { nodes - node };
+        let next = graph.temporary::<f32>([LEN << random.usize(..12)])?;
+        graph.launch(add, 1, (&values[node], &values[other], &next));
+        values.push(next);
+    }
+    graph.result(&values[nodes]);
+    Ok(graph)
+}
+
+fn compile(criterion: &mut Criterion) -> Result<()> {
+    let (client, add) = start()?;
+    let mut group = criterion.benchmark_group("graph_compile");
+    for (name, nodes) in [("ebbtide", 10_000), ("baseline", 1_000)] {
+        let graph = there_and_back(&add, nodes)?;
+        group.sample_size(20).bench_function(name, |bencher| {
+            bencher.iter(|| client.compile_and_load(&graph, LoadOptions::new()).unwrap());
+        });
+    }
+    Ok(())
+}
+
+fn graphs(criterion: &mut Criterion) {
+    replay(criterion).and_then(|()| compile(criterion)).unwrap();
+}
+
+criterion_group!(benches, graphs);
+criterion_main!(benches);

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use ebbtide_runtime_core::error;
+use ebbtide_runtime_core::{error, process};
 use sha2::{Digest, Sha256};
 
 use crate::{Result, Threshold};
@@ -49,8 +49,8 @@ impl Key {
 
 /// A folder that keeps what has been compiled, for any number of processes.
 ///
-/// The code in it is run, so only you may be able to write there; a folder that everyone can write is
-/// not used. One that cannot be written only costs speed.
+/// The code in it is run, so only you may be able to write there; a folder of another user's, or one
+/// that everyone can write, is not used. One that cannot be written only costs speed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CompileCache {
     folder: Option<Arc<Path>>,
@@ -100,15 +100,10 @@ impl CompileCache {
         self.folder.as_deref()
     }
 
-    /// The path of an entry, if the folder is there and is not everyone's.
+    /// The path of an entry, if the folder is there and is ours.
     fn path(&self, key: Key) -> Option<PathBuf> {
         let folder = self.folder()?;
-        let _metadata = fs::metadata(folder).ok()?;
-        #[cfg(unix)]
-        if std::os::unix::fs::MetadataExt::mode(&_metadata) & 0o002 != 0 {
-            return None;
-        }
-        Some(folder.join(hex(&key.0) + SUFFIX))
+        process::owns(&fs::metadata(folder).ok()?).then(|| folder.join(hex(&key.0) + SUFFIX))
     }
 
     pub(crate) fn get(&self, key: Key) -> Option<Vec<u8>> {

@@ -3,16 +3,23 @@
 mod data;
 mod kernels;
 mod network;
+mod recorder;
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::path::PathBuf;
+use std::sync::mpsc::{self, Sender};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use clap::Parser;
-use ebbtide::{Array, Bytes, Client, CollectorKind, Stream};
+use ebbtide::{
+    Array, Bytes, Client, CollectorKind, Graph, HostCallback, LoadOptions, LoadedExecutable, Stream,
+};
 
 use crate::data::{Digit, PIXELS};
-use crate::network::Network;
+use crate::kernels::Kernels;
+use crate::network::{Network, Parameters};
 
 const BATCH: usize = 64;
 const EPOCHS: usize = 30;
@@ -31,6 +38,9 @@ struct Options {
     /// Decides the first weights and the order of the batches
     #[arg(long, default_value_t = 0)]
     seed: u64,
+    /// Run each step as one executable, and print its plan
+    #[arg(long)]
+    executable: bool,
 }
 
 fn upload(stream: &Stream, digits: &[&Digit]) -> ebbtide::Result<(Array, Array)> {
@@ -40,38 +50,97 @@ fn upload(stream: &Stream, digits: &[&Digit]) -> ebbtide::Result<(Array, Array)>
     Ok((stream.put(pixels, [digits.len(), PIXELS])?, stream.put(labels, [digits.len()])?))
 }
 
+/// An epoch as launches, each of which is queued by itself.
+fn learn_eagerly(
+    network: &mut Network<'_, Stream>,
+    parameters: &Parameters<Array>,
+    batches: impl Iterator<Item = ebbtide::Result<(Array, Array)>>,
+    (rows, losses): (usize, Sender<f32>),
+) -> Result<()> {
+    let all = Stream::empty::<f32>(network.on, [rows])?;
+    for (index, batch) in batches.enumerate() {
+        let (pixels, labels) = batch?;
+        network.learn(
+            parameters,
+            &pixels,
+            &labels,
+            &all.slice(index * BATCH..)?.slice(..labels.size())?,
+        )?;
+        // The batch is dropped here, while the device may not even have started on it.
+    }
+    network.on.try_call(move || Ok(losses.send(all.to_vec::<f32>()?.iter().sum())?))?;
+    Ok(())
+}
+
+/// The step as one executable, whose callback sends the sum of each batch's losses.
+fn compile_step(
+    client: &Client,
+    graph: &Graph,
+    losses: Sender<f32>,
+) -> ebbtide::Result<LoadedExecutable> {
+    let report = HostCallback::output(0, 1, move |call| {
+        let rows = call.operands[0].as_ref().ok_or("the losses are missing")?;
+        Ok(losses.send(rows.as_slice::<f32>()?.iter().sum())?)
+    });
+    client.compile_and_load(graph, LoadOptions::new().callback(report))
+}
+
 /// Returns how many of the held-out rows it gets right, and how many there are.
-fn train(client: &Client, digits: &[Digit], seed: u64) -> Result<(usize, usize)> {
+fn train(
+    client: &Client,
+    digits: &[Digit],
+    seed: u64,
+    as_executable: bool,
+) -> Result<(usize, usize)> {
     let rows =
         |held_out| digits.iter().enumerate().filter(move |(row, _)| (row % 5 == 0) == held_out);
     let [mut training, held_out] =
         [false, true].map(|it| rows(it).map(|row| row.1).collect::<Vec<_>>());
     let mut random = fastrand::Rng::with_seed(seed);
-    let (uploads, compute) = (client.stream()?, client.stream()?);
-    let network = Network::new(&compute, &mut random)?;
+    let (uploads, mut compute) = (client.stream()?, client.stream()?);
+    let (kernels, mut parameters) =
+        (Kernels::load(client)?, network::initialise(&compute, &mut random)?);
+    let mut network = Network { kernels: &kernels, on: &mut compute };
+    let (rows, (losses, sums)) = (training.len(), mpsc::channel());
+    let sums = Arc::new(Mutex::new(sums));
+
+    // The last batch may be shorter, and so needs a step of its own.
+    let mut steps = BTreeMap::new();
+    for size in training.chunks(BATCH).map(<[_]>::len).filter(|_| as_executable) {
+        if let Entry::Vacant(slot) = steps.entry(size) {
+            slot.insert(compile_step(
+                client,
+                &network::step(&kernels, &parameters, size)?,
+                losses.clone(),
+            )?);
+        }
+    }
+    steps.values().last().map(|step| step.plan().map(|plan| println!("{plan}\n"))).transpose()?;
 
     for epoch in 1..=EPOCHS {
         random.shuffle(&mut training);
-        let losses = compute.empty::<f32>([training.len()])?;
-        for (index, batch) in training.chunks(BATCH).enumerate() {
-            let (pixels, labels) = upload(&uploads, batch)?;
-            network.learn(
-                &pixels,
-                &labels,
-                &losses.slice(index * BATCH..)?.slice(..batch.len())?,
-            )?;
-            // The batch is dropped here, while the device may not even have started on it.
+        let batches = training.chunks(BATCH).map(|batch| upload(&uploads, batch));
+        if as_executable {
+            for batch in batches {
+                let ((pixels, labels), [w1, b1, w2, b2]) = (batch?, &parameters);
+                let step = network
+                    .on
+                    .execute(&steps[&labels.size()], &[w1, b1, w2, b2, &pixels, &labels])?;
+                parameters = step.outputs.try_into().expect("it returns the parameters");
+            }
+        } else {
+            learn_eagerly(&mut network, &parameters, batches, (rows, losses.clone()))?;
         }
-        compute.try_call(move || {
-            let mean = losses.to_vec::<f32>()?.iter().sum::<f32>() / losses.size() as f32;
-            println!("epoch {epoch:2}: loss {mean:.4}");
-            Ok(())
+        let sums = sums.clone();
+        network.on.call(move || {
+            let total: f32 = sums.lock().expect("nothing panics with it").try_iter().sum();
+            println!("epoch {epoch:2}: loss {:.4}", total / rows as f32);
         })?;
     }
 
     let mut right = 0;
     for batch in held_out.chunks(1024) {
-        let guesses = network.classify(&upload(&uploads, batch)?.0)?;
+        let guesses = network.classify(&parameters, &upload(&uploads, batch)?.0)?;
         right += guesses.iter().zip(batch).filter(|(guess, digit)| **guess == digit.label).count();
     }
     client.synchronize()?;
@@ -97,7 +166,7 @@ fn main() -> Result<()> {
     println!("{} digits on {device} ({kind}), {collector} collector", digits.len());
 
     let start = Instant::now();
-    let (right, total) = train(&client, &digits, options.seed)?;
+    let (right, total) = train(&client, &digits, options.seed, options.executable)?;
     let took = start.elapsed();
     client.collect_garbage()?;
     let stats = device.memory_stats()?;
@@ -110,16 +179,30 @@ fn main() -> Result<()> {
 }
 
 #[test]
-fn it_reaches_95_percent_and_frees_everything_under_every_collector() -> Result<()> {
+fn it_reaches_95_percent_and_frees_everything_under_every_collector_and_as_an_executable()
+-> Result<()> {
     let platform = std::env::var("DIGITS_TEST_PLATFORM").unwrap_or("cpu".to_owned());
     let digits = data::parse(data::BUNDLED)?;
     let mut scores = Vec::new();
     for &collector in CollectorKind::ALL {
         let client = Client::builder().platform(&platform).collector(collector).build()?;
-        scores.push(train(&client, &digits, 0)?);
+        scores.push(train(&client, &digits, 0, false)?);
+        if collector == CollectorKind::StreamOrdered {
+            scores.push(train(&client, &digits, 0, true)?);
+        }
         assert_eq!(client.device(0)?.memory_stats()?.bytes_in_use, 0);
     }
     let (right, total) = scores[0];
-    assert!(right * 100 >= total * 95 && scores == [(right, 360); 4], "{scores:?}");
+    assert!(right * 100 >= total * 95 && scores == [(right, 360); 5], "{scores:?}");
+    Ok(())
+}
+
+#[test]
+fn the_planned_peak_of_the_step_is_near_the_largest_live_sum() -> Result<()> {
+    let client = Client::builder().platform("cpu").build()?;
+    let parameters = network::initialise(&client.stream()?, &mut fastrand::Rng::new())?;
+    let step = client.compile(&network::step(&Kernels::load(&client)?, &parameters, BATCH)?)?;
+    let plan = step.plan()?;
+    assert!(step.memory_needs().peak_bytes() * 10 <= plan.live_bytes() * 11, "{plan}");
     Ok(())
 }

@@ -195,3 +195,17 @@ impl<T> Drop for Uninherited<T> {
         }
     }
 }
+
+/// Whether a file belongs to this process's user, and is not writable by everyone.
+#[cfg(unix)]
+pub fn owns(file: &std::fs::Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    // SAFETY: it takes nothing, and cannot fail.
+    file.uid() == unsafe { libc::geteuid() } && file.mode() & 0o002 == 0
+}
+
+/// Whether a file belongs to this process's user, which is taken for granted on this system.
+#[cfg(not(unix))]
+pub fn owns(_file: &std::fs::Metadata) -> bool {
+    true
+}

@@ -85,7 +85,8 @@ impl Node {
     pub(super) fn label(&self, index: usize, kernels: &[Portable]) -> String {
         match self {
             Self::Launch { kernel, .. } => match kernels.get(*kernel) {
-                Some(kernel) => format!("node {index} (launch `{}`)", kernel.signature.name),
+                // Every node gets a copy, and a template's name can be long.
+                Some(kernel) => format!("node {index} (launch `{:.100}`)", kernel.signature.name),
                 None => format!("node {index} (launch)"),
             },
             Self::Copy { .. } => format!("node {index} (copy)"),

@@ -35,7 +35,7 @@ struct Scheduler<'a> {
     /// The binding of each output that is fresh, and then the scratch memory's.
     bindings: Vec<usize>,
     callbacks: &'a [HostCallback],
-    by_id: HashMap<u64, (&'a HostCallback, usize)>,
+    by_id: HashMap<u64, (HostCallback, usize)>,
     /// The exchange, and the position among its operands and then its results.
     by_channel: HashMap<u16, (usize, usize)>,
     exchanges: Vec<Exchange<'a>>,
@@ -114,12 +114,22 @@ fn constants(body: &Body, memory: &Memory) -> Result<Vec<u8>> {
     Ok(all)
 }
 
+/// Adds the operands that are missing at the end.
+fn padded(callback: &HostCallback, operands: usize) -> HostCallback {
+    let callback = callback.clone();
+    HostCallback::new(move |mut call| {
+        call.operands.resize(operands, None);
+        callback.invoke_unchecked(call)
+    })
+}
+
 impl<'a> Scheduler<'a> {
     fn enrol(&mut self, callback: &'a HostCallback) -> Result<()> {
         match callback.role() {
             &CallbackRole::Output { id, operands } => {
                 ensure!(operands <= MAX_ARITY, LimitExceeded, "it has over {MAX_ARITY} operands");
-                let is_new = self.by_id.insert(id, (callback, operands)).is_none();
+                let is_new =
+                    self.by_id.insert(id, (padded(callback, operands), operands)).is_none();
                 ensure!(is_new, InvalidArgument, "an earlier one has the id {id} too");
             }
             CallbackRole::SendRecv { sends, recvs } => {
@@ -296,7 +306,7 @@ impl<'a> Scheduler<'a> {
                 self.call(found, operands.iter().map(Some), results);
             }
             Node::Output { id, operands } => {
-                let &(callback, count) = self.by_id.get(id).ok_or_else(|| {
+                let (callback, count) = self.by_id.get(id).cloned().ok_or_else(|| {
                     error!(InvalidArgument, "no output callback has that id; give one at load time")
                 })?;
                 let given = operands.len();
@@ -305,7 +315,7 @@ impl<'a> Scheduler<'a> {
                     InvalidArgument,
                     "it has {given} operands, and its callback {count}"
                 );
-                self.call(callback, (0..count).map(|index| operands.get(index)?.as_ref()), &[]);
+                self.call(&callback, operands.iter().map(Option::as_ref), &[]);
             }
         }
         Ok(())

@@ -35,6 +35,8 @@ const COMPARISONS: &[Comparison] = &[
     ("put", PLAIN, "256 MiB put from a slice", Some(1.1)),
     ("read", PLAIN, "256 MiB read into a slice", Some(1.1)),
     ("saxpy", PLAIN, "saxpy over 256 MiB", Some(1.1)),
+    ("graph_enqueue", PLAIN, "enqueue a graph of 100 kernels, against launches", Some(0.2)),
+    ("graph_compile", PLAIN, "compile and load 10,000 nodes, against 1,000", Some(15.0)),
     ("vulkan_dependent", WGPU, "1,000 dependent dispatches, against wgpu", Some(1.0)),
     ("vulkan_independent", WGPU, "1,000 independent dispatches, against wgpu", Some(1.0)),
     ("vulkan_dependent", ASH, "1,000 dependent dispatches, against ash", Some(1.1)),

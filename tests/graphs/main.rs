@@ -1,0 +1,27 @@
+//! What graphs do alike on every backend: their checks, plans, stored form and cache.
+#![cfg(not(ebbtide_loom))]
+
+mod cache;
+#[path = "../fixtures/mod.rs"]
+mod fixtures;
+mod mistakes;
+mod plans;
+mod stored;
+
+use std::ops::Range;
+
+use ebbtide::{Client, Kernel, Result, Source};
+
+fn cpu() -> Result<Client> {
+    Client::builder().platform("cpu").device_count(2).memory_limit(64 << 20).build()
+}
+
+/// Takes two arrays of bytes of any size, and writes a third.
+fn combine(client: &Client) -> Result<Kernel> {
+    client.kernel(Source::closure(
+        "combine",
+        |_: Range<usize>, a: &[u8], b: &[u8], out: &mut [u8]| {
+            out.fill(a.iter().chain(b).fold(0, |sum, it| it.wrapping_add(sum)));
+        },
+    ))
+}
