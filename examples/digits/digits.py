@@ -183,7 +183,7 @@ def main() -> None:
     parser.add_argument(
         "--collector", help="immediate, stream-ordered, default-stream, side-stream"
     )
-    parser.add_argument("--graph", action="store_true", help="run each step as one executable")
+    parser.add_argument("--executable", action="store_true", help="run each step as one executable")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     try:
@@ -197,7 +197,7 @@ def main() -> None:
     print(f"{len(digits)} digits on {device} ({device.device_kind})")
 
     start = time.perf_counter()
-    right, total = train(client, digits, abs(options.seed), options.graph)
+    right, total = train(client, digits, abs(options.seed), options.executable)
     print(f"held-out accuracy: {right / total:.1%} ({right} of {total})")
     print(f"time: {time.perf_counter() - start:.2f} s")
     client.collect_garbage()

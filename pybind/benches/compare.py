@@ -12,9 +12,11 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -97,6 +99,63 @@ def latencies(client: ebbtide.Client) -> None:
         save(f"python_{group}", "allowed", [allowed])
 
 
+def call_sites(client: ebbtide.Client) -> None:
+    """Recording a stack of 20 frames, alone and as part of making a view."""
+    x = client.put(HOST)
+
+    def depth() -> int:
+        return len(x.reshape(ITEMS).traceback.frames)
+
+    def descend() -> None:
+        # Where `depth` has one frame, a contender has its own and those of `compare` and `batch`.
+        if depth() + 2 < 20:
+            return descend()
+        compare(
+            "python_call_site",
+            ebbtide=lambda: ebbtide._native.record_stack(),
+            view=lambda: x.reshape(ITEMS),
+            walk_stack=lambda: list(traceback.walk_stack(sys._getframe())),
+        )
+
+    descend()
+
+
+def inventories(client: ebbtide.Client, make_theirs: Work) -> None:
+    import jax
+
+    backend = jax.devices()[0].client
+    kept = [(client.put(HOST), make_theirs()) for _ in range(100_000)]
+    assert min(len(client.live_arrays()), len(backend.live_arrays())) >= len(kept)
+    compare("python_live_arrays", ebbtide=client.live_arrays, jax=backend.live_arrays)
+    compare("python_heap_profile", ebbtide=client.heap_profile, jax=backend.heap_profile)
+
+
+def modules() -> None:
+    """StableHLO through XLA's CPU plugin."""
+    import jax
+
+    def block(x: Any, attend: Any, mix: Any, widen: Any, narrow: Any) -> Any:  # noqa: ANN401
+        heads = (jax.nn.standardize(x) @ attend).reshape(128, 3, 8, 32).swapaxes(0, 1)
+        x += jax.nn.dot_product_attention(*heads, is_causal=True).reshape(128, 256) @ mix
+        return x + jax.nn.gelu(jax.nn.standardize(x) @ widen) @ narrow
+
+    def beside_jax(group: str, function: Callable[..., object], args: list[Any]) -> None:
+        jitted = jax.jit(function)
+        step = client.compile_and_load(jitted.lower(*args))
+        ours, theirs = [client.put(it) for it in args], jax.device_put(args)
+        assert np.allclose(step(*ours)[0], jitted(*theirs), 1e-3, 1e-4)
+        compare(
+            group,
+            ebbtide=lambda: step(*ours)[0].block_until_ready(),
+            jax=lambda: jitted(*theirs).block_until_ready(),
+        )
+
+    client, random = ebbtide.Client("xla-cpu"), np.random.default_rng(0)
+    beside_jax("python_execute", lambda x: x + 1, [HOST])
+    shapes = [(128, 256), (256, 768), (256, 256), (256, 1024), (1024, 256)]
+    beside_jax("python_block", block, [random.normal(0, 0.05, it).astype("f4") for it in shapes])
+
+
 def on_cpu() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
     imports()
@@ -129,6 +188,9 @@ def on_cpu() -> None:
         jax=lambda: jax.device_put(HOST).block_until_ready(),
     )
     latencies(client)
+    modules()
+    call_sites(client)
+    inventories(client, lambda: jitted(theirs))
 
 
 def on_vulkan() -> None:

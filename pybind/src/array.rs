@@ -108,7 +108,7 @@ impl Array {
                         "the value is an ebbtide.Array already; from_dlpack shares one",
                     ));
                 }
-            } else if client.get().inner.raw_platform() == "cuda"
+            } else if client.get().is_native_cuda()
                 && helper!(py, "ebbtide._host".is_on_cuda(value))?.is_truthy()?
             {
                 return foreign::from_interface(client, value, wishes, Some(copy));

@@ -1,5 +1,6 @@
 //! The client.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ebbtide::{DType, Threshold};
@@ -18,17 +19,20 @@ use crate::live::Live;
 use crate::loaded::{LoadedExecutable, Loading};
 use crate::placement::{self, Wishes};
 use crate::recording::Recording;
+use crate::stablehlo::{self, CompileOptions};
 use crate::stack::making;
 use crate::stream::Stream;
 use crate::{dlpack, dtype, foreign, garbage, options};
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
-/// A connection to one platform: "cpu", "cuda", "vulkan", "gpu" for any real GPU, or by default the
-/// best that is available.
+/// A connection to one platform: "cpu", "cuda", "vulkan", "gpu" for any real GPU, a PJRT
+/// plugin's such as "xla-cpu", or by default the best native one that is available.
 ///
-/// Sizes are integers or texts such as "2GiB". `device_count` and `threads` are for the CPU. A
-/// garbage setting that is not given comes from the environment.
+/// Sizes are integers or texts such as "2GiB". `device_count` and `threads` are for the CPU. With
+/// `spill`, cold arrays move to host memory when a device runs out, and come back when used. A
+/// garbage setting that is not given comes from the environment. A plugin takes only `device_count`
+/// and the `options` that it defines.
 #[pyclass(frozen, weakref, module = "ebbtide")]
 pub(crate) struct Client {
     pub(crate) inner: ebbtide::Client,
@@ -38,6 +42,11 @@ pub(crate) struct Client {
     pub(crate) failed_calls: Py<PyAny>,
     /// A list, so that the cycle collector can break the cycle there.
     devices: Py<PyList>,
+}
+
+/// Whether Ebbtide itself manages the client's memory, and not a plugin.
+pub(crate) fn is_native(client: &ebbtide::Client) -> bool {
+    client.runtime_type() == "engine"
 }
 
 impl Client {
@@ -57,10 +66,26 @@ impl Client {
         })
     }
 
-    fn wrap(py: Python<'_>, inner: ebbtide::Client) -> PyResult<Bound<'_, Self>> {
-        // Arrays in unreachable cycles hold memory that only Python's collector can give back.
-        let collect_cycles = || _ = attach(|py| garbage::collect_cycles(py).is_ok());
-        inner.set_out_of_memory_hook(collect_cycles).or_raise(py)?;
+    /// Whether it is Ebbtide's own CUDA backend, and not a plugin for CUDA.
+    pub(crate) fn is_native_cuda(&self) -> bool {
+        self.inner.raw_platform() == "cuda" && is_native(&self.inner)
+    }
+
+    fn start<'py>(
+        py: Python<'py>,
+        mut builder: ebbtide::ClientBuilder,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, Self>> {
+        for (name, value) in stablehlo::plugin_options(options)? {
+            builder = builder.plugin_option(&name, value);
+        }
+        garbage::start_drainer()?;
+        let inner = blocking(py, || builder.build())?;
+        if is_native(&inner) {
+            // Arrays in unreachable cycles hold memory that only Python's collector can give back.
+            let collect_cycles = || _ = attach(|py| garbage::collect_cycles(py).is_ok());
+            inner.set_out_of_memory_hook(collect_cycles).or_raise(py)?;
+        }
         let failed_calls = helper!(py, "collections".deque(PyList::empty(py), 1024))?.unbind();
         let (devices, arrays, executables) = (PyList::empty(py), Live::new(py)?, Live::new(py)?);
         let client = Bound::new(
@@ -93,6 +118,7 @@ impl Client {
     #[pyo3(signature = (
         platform=None, *, memory_limit=None, device_count=None, threads=None, collector=None,
         gc_threshold=None, gc_fast=None, gc_fraction=None, run_ahead_commands=None, run_ahead_bytes=None,
+        spill=None, options=None,
     ))]
     fn new<'py>(
         py: Python<'py>,
@@ -106,6 +132,8 @@ impl Client {
         gc_fraction: Option<f64>,
         run_ahead_commands: Option<Any<'_, 'py>>,
         run_ahead_bytes: Option<Any<'_, 'py>>,
+        spill: Option<bool>,
+        options: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, Self>> {
         let mut builder = ebbtide::Client::builder();
         let collector = collector.map(options::collector).transpose()?.flatten();
@@ -123,6 +151,7 @@ impl Client {
             threads => options::count("threads", threads)?,
             collector => collector,
             gc_threshold => options::threshold(gc_threshold)?,
+            spill => spill,
             gc_fast => gc_fast,
             gc_fraction => gc_fraction,
             run_ahead_commands => options::count("run_ahead_commands", run_ahead_commands)? as u64,
@@ -132,8 +161,27 @@ impl Client {
             // SAFETY: the program imports code from there already.
             builder = unsafe { builder.library_folder(folder) };
         }
-        garbage::start_drainer()?;
-        Self::wrap(py, blocking(py, || builder.build())?)
+        if platform.is_some() {
+            stablehlo::find_plugins(py, platform)?;
+        }
+        Self::start(py, builder, options)
+    }
+
+    /// A client of the PJRT plugin at `path`, with the `options` that the plugin defines.
+    #[staticmethod]
+    #[pyo3(signature = (path, *, device_count=None, options=None))]
+    fn from_plugin<'py>(
+        py: Python<'py>,
+        path: PathBuf,
+        device_count: Option<Any<'_, 'py>>,
+        options: Option<&Bound<'py, PyDict>>,
+    ) -> PyResult<Bound<'py, Self>> {
+        // SAFETY: as with `ctypes`, the program answers for the native code that it loads.
+        let mut builder = unsafe { ebbtide::Client::builder().plugin(path) };
+        if let Some(count) = device_count {
+            builder = builder.device_count(options::count("device_count", count)?);
+        }
+        Self::start(py, builder, options)
     }
 
     /// "gpu" for any kind of GPU, and otherwise the same as `raw_platform`.
@@ -343,10 +391,17 @@ impl Client {
         Kernel::load(slf, source, language, options)
     }
 
-    /// Compiles a `Graph` for this client's devices. Its memory is planned under the garbage settings
-    /// in force.
-    fn compile(&self, program: Any<'_, '_>) -> PyResult<Executable> {
-        Executable::compile(Site::Client(&self.inner), program)
+    /// Compiles a program for this client's devices.
+    ///
+    /// A native platform takes a `Graph`, whose memory is planned under the garbage settings in force.
+    /// A plugin takes StableHLO: text, bytecode, a `jax.export` result or a lowered function.
+    #[pyo3(signature = (program, *, compile_options=None))]
+    fn compile(
+        &self,
+        program: Any<'_, '_>,
+        compile_options: Option<&CompileOptions>,
+    ) -> PyResult<Executable> {
+        Executable::compile(Site::Client(&self.inner), program, compile_options)
     }
 
     /// Puts an executable on `devices`, by default the first or those that it was compiled for, and
@@ -366,15 +421,16 @@ impl Client {
     }
 
     /// `compile`, and then `load`.
-    #[pyo3(signature = (program, devices=None, *, host_callbacks=Vec::new()))]
+    #[pyo3(signature = (program, devices=None, *, compile_options=None, host_callbacks=Vec::new()))]
     fn compile_and_load<'py>(
         slf: &Bound<'py, Self>,
         program: Any<'_, 'py>,
         devices: Option<Vec<Bound<'py, Device>>>,
+        compile_options: Option<&CompileOptions>,
         host_callbacks: Vec<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, LoadedExecutable>> {
         Loading { devices, host_callbacks, deserializer: None }
-            .load(slf, &slf.get().compile(program)?)
+            .load(slf, &slf.get().compile(program, compile_options)?)
     }
 
     /// The same as `executable.serialize()`.
@@ -385,15 +441,19 @@ impl Client {
         executable.call_method0("serialize")
     }
 
-    /// `Executable.deserialize`, and then `load`. Like a pickle, load only what you trust.
-    #[pyo3(signature = (serialized, devices=None, *, host_callbacks=Vec::new(), deserializer=None))]
+    /// `Executable.deserialize`, and then `load`. Like a pickle, load only what you trust. The code
+    /// is compiled already, so `compile_options` only choose the devices where `devices` does not.
+    #[pyo3(signature = (serialized, devices=None, *, compile_options=None, host_callbacks=Vec::new(), deserializer=None))]
     fn deserialize_executable<'py>(
         slf: &Bound<'py, Self>,
         serialized: &[u8],
         devices: Option<Vec<Bound<'py, Device>>>,
+        compile_options: Option<&CompileOptions>,
         host_callbacks: Vec<Bound<'py, PyAny>>,
         deserializer: Option<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, LoadedExecutable>> {
+        let assigned = compile_options.map(|it| it.devices(slf)).transpose()?.flatten();
+        let devices = devices.or(assigned);
         let executable = Executable::deserialize(slf.py(), serialized)?;
         Loading { devices, host_callbacks, deserializer }.load(slf, &executable)
     }
@@ -435,12 +495,14 @@ impl Client {
     }
 
     /// Waits until the memory of every dropped array has come back, and releases the lent objects
-    /// that the package's own thread has not yet taken.
+    /// that the package's own thread has not yet taken. With a plugin it only does the second.
     fn collect_garbage(&self, py: Python<'_>) -> PyResult<()> {
         // Releasing an object may drop arrays, which may have lent objects of their own. Other
         // threads may keep that going for ever.
         for _ in 0..16 {
-            blocking(py, || self.inner.collect_garbage())?;
+            if is_native(&self.inner) {
+                blocking(py, || self.inner.collect_garbage())?;
+            }
             if garbage::collect_garbage(py) == 0 {
                 break;
             }
@@ -451,6 +513,12 @@ impl Client {
     /// Returns cached memory to the system, and says how many bytes that was.
     fn trim(&self, py: Python<'_>) -> PyResult<u64> {
         blocking(py, || self.inner.trim())
+    }
+
+    /// Moves arrays closer together, returns the memory that this frees to the system, and says how
+    /// many bytes have moved. Other threads may go on working. Shared memory stays where it is.
+    fn defragment(&self, py: Python<'_>) -> PyResult<u64> {
+        blocking(py, || self.inner.defragment())
     }
 
     /// The garbage settings in force, as the keywords of `set_gc_settings`.

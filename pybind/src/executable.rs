@@ -6,10 +6,12 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::error::Raise;
+use crate::error::{Raise, invalid};
 use crate::graph::Graph;
 use crate::interpreter::blocking;
 use crate::options;
+use crate::stablehlo::{self, CompileOptions};
+use crate::stack::{self, making};
 use crate::value_type::ValueType;
 
 /// A compiled program that is on no device yet.
@@ -33,7 +35,7 @@ impl Site<'_> {
         py: Python<'_>,
         program: &(impl ebbtide::Program + Sync),
     ) -> PyResult<ebbtide::Executable> {
-        blocking(py, || match self {
+        making(py, || match self {
             Self::Client(client) => client.compile(program),
             Self::Topology(topology) => topology.compile(program),
         })
@@ -45,8 +47,22 @@ impl Executable {
         Self { inner, kernels: PyTuple::empty(py).unbind() }
     }
 
-    pub(crate) fn compile(site: Site<'_>, program: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let (py, graph) = (program.py(), program.cast::<Graph>()?.try_borrow()?);
+    pub(crate) fn compile(
+        site: Site<'_>,
+        program: &Bound<'_, PyAny>,
+        options: Option<&CompileOptions>,
+    ) -> PyResult<Self> {
+        let py = program.py();
+        let Ok(graph) = program.cast::<Graph>() else {
+            return Ok(Self::plain(py, stablehlo::compile(site, program, options)?));
+        };
+        if options.is_some() {
+            return Err(invalid(
+                py,
+                "compile_options are for StableHLO; a graph has a replica on each device that it is loaded on",
+            ));
+        }
+        let graph = graph.try_borrow()?;
         let kernels = PyTuple::new(py, graph.kernels.bind(py))?.unbind();
         Ok(Self { inner: site.compile(py, &graph.inner)?, kernels })
     }
@@ -59,7 +75,7 @@ impl Executable {
     #[staticmethod]
     pub(crate) fn deserialize(py: Python<'_>, serialized: &[u8]) -> PyResult<Self> {
         // SAFETY: as with `ctypes`, the program answers for the native code that it loads.
-        let inner = blocking(py, || unsafe { ebbtide::Executable::deserialize(serialized) })?;
+        let inner = making(py, || unsafe { ebbtide::Executable::deserialize(serialized) })?;
         Ok(Self::plain(py, inner))
     }
 
@@ -116,6 +132,12 @@ impl Executable {
         self.inner.code_size()
     }
 
+    /// Where it was compiled or deserialized.
+    #[getter]
+    fn traceback<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        stack::traceback(py, self.inner.traceback())
+    }
+
     /// The bytes that one execution needs on one device, and their planned peak.
     fn memory_needs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let needs = self.inner.memory_needs();
@@ -145,7 +167,7 @@ impl Executable {
 }
 
 /// A kind of device, to compile for with none present: `("cuda", "sm_90")`, `("vulkan", "vulkan1.2")`
-/// or `("cpu", "x86-64-v3")`, say.
+/// or `("cpu", "x86-64-v3")`, say. A PJRT plugin defines its own targets and `options`.
 #[pyclass(frozen, module = "ebbtide")]
 pub(crate) struct Topology(ebbtide::Topology);
 
@@ -161,17 +183,40 @@ impl Topology {
 #[pymethods]
 impl Topology {
     #[new]
-    #[pyo3(signature = (platform, target, *, compile_cache=None))]
+    #[pyo3(signature = (platform, target, *, options=None, compile_cache=None))]
     fn new(
         py: Python<'_>,
         platform: &str,
         target: &str,
+        options: Option<&Bound<'_, PyDict>>,
         compile_cache: Option<&CompileCache>,
     ) -> PyResult<Self> {
-        let folders = options::library_folders(py)?;
-        // SAFETY: the program imports code from there already.
-        let make =
-            || unsafe { ebbtide::Topology::with_library_folders(platform, target, &folders) };
+        stablehlo::find_plugins(py, Some(platform))?;
+        let (folders, options) =
+            (options::library_folders(py)?, stablehlo::plugin_options(options)?);
+        let make = || match ebbtide::ClientBuilder::PLATFORMS.contains(&platform)
+            && options.is_empty()
+        {
+            // SAFETY: the program imports code from there already.
+            true => unsafe { ebbtide::Topology::with_library_folders(platform, target, &folders) },
+            false => ebbtide::Topology::of_plugin(platform, target, &options),
+        };
+        Ok(Self::with_cache(blocking(py, make)?, compile_cache))
+    }
+
+    /// The same, for the PJRT plugin at `path`.
+    #[staticmethod]
+    #[pyo3(signature = (path, target, *, options=None, compile_cache=None))]
+    fn from_plugin(
+        py: Python<'_>,
+        path: PathBuf,
+        target: &str,
+        options: Option<&Bound<'_, PyDict>>,
+        compile_cache: Option<&CompileCache>,
+    ) -> PyResult<Self> {
+        let options = stablehlo::plugin_options(options)?;
+        // SAFETY: as with `ctypes`, the program answers for the native code that it loads.
+        let make = || unsafe { ebbtide::Topology::of_plugin_at(path, target, &options) };
         Ok(Self::with_cache(blocking(py, make)?, compile_cache))
     }
 
@@ -182,8 +227,13 @@ impl Topology {
     }
 
     /// Like `Client.compile`. A graph's kernels must be `Source`s.
-    fn compile(&self, program: &Bound<'_, PyAny>) -> PyResult<Executable> {
-        Executable::compile(Site::Topology(&self.0), program)
+    #[pyo3(signature = (program, *, compile_options=None))]
+    fn compile(
+        &self,
+        program: &Bound<'_, PyAny>,
+        compile_options: Option<&CompileOptions>,
+    ) -> PyResult<Executable> {
+        Executable::compile(Site::Topology(&self.0), program, compile_options)
     }
 
     fn __repr__(&self) -> String {

@@ -140,7 +140,8 @@ impl<'py> Foreign<'py> {
 
 pub(crate) fn require_cuda(client: &Bound<'_, Client>) -> PyResult<()> {
     match client.get().inner.raw_platform() {
-        "cuda" => Ok(()),
+        "cuda" if client.get().is_native_cuda() => Ok(()),
+        "cuda" => Err(refusal("a PJRT plugin takes no memory of a device in".to_owned())),
         other => Err(refusal(format!("it is on a CUDA device, and this client is of {other}"))),
     }
 }

@@ -86,6 +86,6 @@ pub(crate) fn collect_cycles(py: Python<'_>) -> PyResult<()> {
 #[pyfunction]
 pub(crate) fn collect_garbage(py: Python<'_>) -> usize {
     shield_this_thread();
-    crate::stack::release_dropped(py);
+    crate::stack::collect(py);
     GARBAGE.collect(py)
 }

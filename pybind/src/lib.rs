@@ -29,6 +29,7 @@ mod scalar;
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 mod shield;
 mod source;
+mod stablehlo;
 mod stack;
 mod stream;
 mod value_type;
@@ -56,15 +57,19 @@ mod _native {
         loaded::LoadedExecutable,
         recording::Recording,
         source::Source,
+        stablehlo::CompileOptions,
         stack::record_stack,
         stream::{Stream, get_execution_stream_id, set_execution_stream_id},
         value_type::ValueType,
     };
 
-    /// The platforms of this build, whether or not this machine has them.
+    /// The platforms of this build, whether or not this machine has them, and then those of the PJRT
+    /// plugins that are installed or that `PJRT_NAMES_AND_LIBRARY_PATHS` names.
     #[pyfunction]
-    fn platforms() -> Vec<&'static str> {
-        ebbtide::ClientBuilder::PLATFORMS.to_vec()
+    fn platforms(py: Python<'_>) -> PyResult<Vec<String>> {
+        crate::stablehlo::find_plugins(py, None)?;
+        let native = ebbtide::ClientBuilder::PLATFORMS.iter().map(ToString::to_string);
+        Ok(native.chain(crate::error::Raise::or_raise(ebbtide::plugin_platforms(), py)?).collect())
     }
 
     #[pymodule_init]

@@ -18,7 +18,7 @@ use crate::interpreter::{blocking, helper};
 use crate::kernel::Kernel;
 use crate::loan::{Loan, Use};
 use crate::placement::{self, Wishes};
-use crate::stack::making;
+use crate::stack::{self, making};
 use crate::stream::Stream;
 
 /// An executable that is ready to run, from any number of threads and streams at once.
@@ -262,6 +262,12 @@ impl LoadedExecutable {
     /// The devices that it is on, in the order of their replicas and partitions.
     fn local_devices<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, Device>>> {
         self.inner.devices().iter().map(|it| self.client.get().device(py, it.id())).collect()
+    }
+
+    /// Where it was loaded.
+    #[getter]
+    fn traceback<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        stack::traceback(py, self.inner.traceback())
     }
 
     fn __repr__(&self) -> String {

@@ -3,6 +3,7 @@
 //! A capture keeps each frame's code object and instruction, and no frame, so it keeps no variable
 //! alive. Names and lines are looked up only when somebody asks.
 
+use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 use std::{mem, ptr};
 
@@ -11,11 +12,13 @@ use ebbtide_refmgr::{RefManager, Release};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{ffi, intern};
+use smallvec::SmallVec;
 
-use crate::interpreter::{attach, blocking, helper};
+use crate::interpreter::{attach, blocking, helper, shield_this_thread};
 
 /// The most frames that are kept, from the innermost.
 const MAX_DEPTH: usize = 128;
+const RECENT_STACKS: usize = 32;
 
 /// Code objects, each with the offset of the instruction that it was at.
 type Calls = Vec<(Py<PyAny>, i32)>;
@@ -33,7 +36,20 @@ impl Release<Calls> for Attached {
 /// Apart from the other garbage, so that making an array runs no lent object's destructor.
 static DROPPED: RefManager<Calls, Attached> = RefManager::new();
 
-pub(crate) fn release_dropped(py: Python<'_>) {
+thread_local! {
+    /// This thread's latest stacks, by their keys. The arrays of a loop share one, and allocate none.
+    static RECENT: RefCell<[Option<Arc<Stack>>; RECENT_STACKS]> = const { RefCell::new([const { None }; _]) };
+}
+
+/// Releases the code of every stack that has no array or executable, and is no other thread's latest.
+pub(crate) fn collect(py: Python<'_>) {
+    drop(RECENT.try_with(RefCell::take));
+    release_dropped(py);
+}
+
+fn release_dropped(py: Python<'_>) {
+    // A weak reference to a code object may have a callback.
+    shield_this_thread();
     DROPPED.collect(py);
 }
 
@@ -83,24 +99,34 @@ struct Stack {
 impl Stack {
     #[inline]
     fn capture(py: Python<'_>) -> PyResult<Arc<Self>> {
-        DROPPED.maybe_collect(py);
         let [back, instruction] = ATTRIBUTES.get().expect("the module has been imported");
-        let mut stack = Self { calls: Vec::with_capacity(8), key: 0 };
+        let (mut calls, mut key) = (SmallVec::<[_; 32]>::new(), 0);
         // SAFETY: the thread is attached, and this is a borrowed frame or null.
         let mut next =
             unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };
-        while let Some(frame) = next.filter(|it| !it.is_none() && stack.calls.len() < MAX_DEPTH) {
+        while let Some(frame) = next.filter(|it| !it.is_none() && calls.len() < MAX_DEPTH) {
             // SAFETY: it is a frame, and this returns a new reference.
             let code = unsafe {
                 Bound::from_owned_ptr(py, ffi::PyFrame_GetCode(frame.as_ptr().cast()).cast())
             };
             let offset: i32 = instruction.of(&frame)?.extract()?;
             // A code object's address is its own for as long as a stack has it.
-            stack.key = mix(mix(stack.key, code.as_ptr().addr() as u64), offset as u64);
-            stack.calls.push((code.unbind(), offset));
+            key = mix(mix(key, code.as_ptr().addr() as u64), offset as u64);
+            calls.push((code, offset));
             next = Some(back.of(&frame)?);
         }
-        Ok(Arc::new(stack))
+        let slot = key as usize % RECENT_STACKS;
+        let known = RECENT.try_with(|all| all.borrow()[slot].clone().filter(|it| it.key == key));
+        if let Ok(Some(known)) = known {
+            return Ok(known);
+        }
+        let calls = calls.into_iter().map(|(code, offset)| (code.unbind(), offset)).collect();
+        let stack = Arc::new(Self { calls, key });
+        drop(RECENT.try_with(|all| all.borrow_mut()[slot].replace(stack.clone())));
+        if DROPPED.should_collect() {
+            release_dropped(py);
+        }
+        Ok(stack)
     }
 }
 

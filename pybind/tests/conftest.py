@@ -28,7 +28,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "platforms(*names): only on these backends")
-    config.addinivalue_line("markers", "peers: needs jax, numba or ml_dtypes")
+    config.addinivalue_line("markers", "peers: needs jax, numba, ml_dtypes or XLA's CPU plugin")
     config.addinivalue_line("markers", "slow: starts many processes")
     config.addinivalue_line("markers", "checkout: reads files of the repository")
 

@@ -11,7 +11,15 @@ from support import ROOT
 pytestmark = pytest.mark.checkout
 
 
-@pytest.mark.parametrize("page", ["README.md", "pybind/README.md", "docs/python.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "pybind/README.md",
+        "docs/python.md",
+        pytest.param("docs/python-executables.md", marks=pytest.mark.peers),
+    ],
+)
 def test_the_snippets_run(page, tmp_path):
     text = (ROOT / page).read_text(encoding="utf-8")
     snippets = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
@@ -31,6 +39,10 @@ def test_digits_reaches_95_percent_and_frees_everything(platform):
     assert int(re.search(r"\((\d+) of 360\)", printed)[1]) >= 0.95 * 360
     assert printed.count("loss") == 30
     assert printed.endswith("0 bytes in use, 0 pending\n")
+    # As one executable a step, it does the same arithmetic.
+    compiled = digits("--platform", platform, "--executable").stdout
+    assert compiled.partition("time:")[0] == printed.partition("time:")[0]
+    assert compiled.endswith("0 bytes in use, 0 pending\n")
 
 
 def test_digits_reads_a_spreadsheets_file_and_names_a_bad_line(tmp_path):

@@ -76,12 +76,11 @@ def test_a_stack_keeps_its_code_until_a_collect_and_never_its_variables(cpu):
 
 
 def test_dropped_stacks_do_not_pile_up_without_a_collect(cpu):
-    code = compile("client.empty(1)", "<once>", "eval")
-    eval(code, {"client": cpu})
-    code = weakref.ref(code)
-    for _ in range(200):
-        cpu.empty(1)
-    assert code() is None
+    codes = weakref.WeakSet()
+    for index in range(1000):
+        codes.add(code := compile(f"client.empty({index})", "<once>", "eval"))
+        eval(code, {"client": cpu})
+    assert len(codes) < 200
 
 
 def test_a_heap_profile_has_the_lines_of_what_is_alive(client):
@@ -130,3 +129,33 @@ def test_running_out_of_memory_names_the_lines_that_hold_it(platform):
     with pytest.raises(MemoryError, match=rf"5.00 MiB in 1 buffer at test_running.*py:{line}\)"):
         client.zeros(5 << 20, "u1")
     same(hoard[:2], np.zeros(2))
+
+
+def test_an_executable_records_where_it_was_compiled_and_loaded(cpu):
+    compiled, first = cpu.compile(ebbtide.Graph()), here()
+    loaded, second = cpu.load(compiled), here()
+    assert [it.traceback.frames[0].line_num for it in (compiled, loaded)] == [first, second]
+    assert b"executable" in cpu.heap_profile()
+    assert second in lines_of(cpu.heap_profile())
+
+
+def test_defragmenting_gives_memory_back_and_changes_no_value(client):
+    arrays = [client.put(ramp(1 << 16) + it) for it in range(64)][::2]
+    client.collect_garbage()
+    before = arrays[0].device.memory_stats()["bytes_reserved"]
+    moved, stats = client.defragment(), arrays[0].device.memory_stats()
+    assert moved == stats["bytes_defragmented"] > 0
+    assert stats["bytes_reserved"] < before
+    for index, array in enumerate(arrays):
+        assert np.array_equal(array, ramp(1 << 16) + 2 * index)
+
+
+def test_with_spilling_arrays_may_exceed_the_limit(platform):
+    client = ebbtide.Client(platform, memory_limit="8MiB", spill=True)
+    arrays = [client.put(ramp(1 << 18) + it) for it in range(16)]
+    assert client.devices()[0].memory_stats()["bytes_spilled"] >= 8 << 20
+    for index, array in enumerate(arrays):
+        assert np.array_equal(array.copy(), ramp(1 << 18) + index)
+    stats = client.devices()[0].memory_stats()
+    assert stats["bytes_moved_out"] >= stats["bytes_moved_in"] > 0
+    assert stats["peak_bytes_reserved"] <= 8 << 20

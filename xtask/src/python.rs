@@ -14,8 +14,8 @@ use crate::vulkan::Lavapipe;
 
 const BASICS: &str = "maturin==1.16.0 numpy==2.4.6 pytest==9.2.0";
 /// The linters, and the libraries that tests and benchmarks set beside ours.
-const EXTRAS: &str =
-    "mypy==2.5.0 ruff==0.17.8 jax==0.10.2 ml_dtypes==0.7.0 numba==0.68.1 wgpu==0.33.0";
+const EXTRAS: &str = "mypy==2.5.0 ruff==0.17.8 jax==0.10.2 ml_dtypes==0.7.0 numba==0.68.1 wgpu==0.33.0 \
+     xla-cpu-pjrt==0.0.1";
 const FREE_THREADED: &str = "python-freethreading=3.14";
 
 pub(crate) const REMEDY: &str = "apt-get install gcc python3-venv, for Python 3.11 or later";

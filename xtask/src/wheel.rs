@@ -16,6 +16,7 @@ import ebbtide, importlib.metadata, numpy, pathlib
 folder = pathlib.Path(ebbtide.__file__).parent
 assert (folder / "py.typed").exists() and (folder / "_native.pyi").exists()
 assert [it for it in importlib.metadata.requires("ebbtide") if "extra" not in it] == ["numpy>=1.26"]
+assert any(it.startswith("xla-cpu-pjrt") for it in importlib.metadata.requires("ebbtide"))
 assert numpy.asarray(ebbtide.Client("cpu").put([1, 2]).copy()).tolist() == [1, 2]
 print(sum(it.locate().stat().st_size for it in importlib.metadata.files("ebbtide")))
 "#;

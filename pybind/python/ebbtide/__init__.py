@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 
 # The native module calls these, and must not be the one to import them while the interpreter ends.
-from ebbtide import _calls, _host, _native, _pickling  # noqa: F401
+from ebbtide import _calls, _host, _modules, _native, _pickling, _plugins  # noqa: F401
 from ebbtide._errors import (
     ClosedError,
     CompileError,
@@ -27,6 +27,7 @@ from ebbtide._native import (
     Array,
     Client,
     CompileCache,
+    CompileOptions,
     Device,
     Executable,
     Future,
@@ -56,6 +57,7 @@ __all__ = [
     "ClosedError",
     "CompileCache",
     "CompileError",
+    "CompileOptions",
     "DeadlockError",
     "Device",
     "DeviceLostError",

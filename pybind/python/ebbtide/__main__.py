@@ -1,6 +1,7 @@
 """Lists the platforms, devices and memory of this machine, and why any backend is unavailable."""
 
 import argparse
+import contextlib
 import textwrap
 
 import ebbtide
@@ -22,7 +23,10 @@ def _report(platform: str) -> None:
     for device in client.devices():
         print(f"  {device}  {device.device_kind}")
         for memory in device.addressable_memories():
-            print(f"    {memory.kind:<14}{memory.stats()['bytes_limit'] / 2**30:9.2f} GiB")
+            limit = ""
+            with contextlib.suppress(ebbtide.UnsupportedError):
+                limit = f"{memory.stats()['bytes_limit'] / 2**30:9.2f} GiB"
+            print(f"    {memory.kind:<14}{limit}".rstrip())
     if platform in _PROBES:
         language, source = _PROBES[platform]
         try:
@@ -36,10 +40,10 @@ def main() -> None:
     """Runs the command."""
     argparse.ArgumentParser(prog="python -m ebbtide", description=__doc__).parse_args()
     print(f"ebbtide {ebbtide.__version__}")
-    for platform in ebbtide.platforms():
-        if platform != "gpu":
-            _report(platform)
     try:
+        for platform in ebbtide.platforms():
+            if platform != "gpu":
+                _report(platform)
         print(f"default: {ebbtide.Client().raw_platform}")
     except ebbtide.Error as error:
         raise SystemExit(f"no client can be made: {error}") from None

@@ -16,6 +16,7 @@ _Number: TypeAlias = complex | np.generic
 _Language: TypeAlias = Literal["c", "cuda", "ptx", "cubin", "wgsl", "glsl", "spirv"]
 _Access: TypeAlias = Mapping[int, Literal["read", "read_write", "overwrite"]]
 _Path: TypeAlias = str | PathLike[str]
+_Options: TypeAlias = dict[str, bool | int | float | str | Sequence[int]]
 _Function: TypeAlias = Callable[..., object]
 _Callbacks: TypeAlias = Sequence[_Function | HostCallback]
 
@@ -29,6 +30,7 @@ __all__ = [
     "Array",
     "Client",
     "CompileCache",
+    "CompileOptions",
     "Device",
     "Executable",
     "Future",
@@ -83,7 +85,13 @@ class Client:
         gc_fraction: float | None = None,
         run_ahead_commands: int | None = None,
         run_ahead_bytes: int | str | None = None,
+        spill: bool | None = None,
+        options: _Options | None = None,
     ) -> Self: ...
+    @staticmethod
+    def from_plugin(
+        path: _Path, *, device_count: int | None = None, options: _Options | None = None
+    ) -> Client: ...
     @property
     def platform(self) -> str: ...
     @property
@@ -164,7 +172,9 @@ class Client:
         access: _Access | None = None,
         allow_overlap: bool = False,
     ) -> Kernel: ...
-    def compile(self, program: Graph) -> Executable: ...
+    def compile(
+        self, program: object, *, compile_options: CompileOptions | None = None
+    ) -> Executable: ...
     def load(
         self,
         executable: Executable,
@@ -175,9 +185,10 @@ class Client:
     ) -> LoadedExecutable: ...
     def compile_and_load(
         self,
-        program: Graph,
+        program: object,
         devices: Sequence[Device] | None = None,
         *,
+        compile_options: CompileOptions | None = None,
         host_callbacks: _Callbacks = ...,
     ) -> LoadedExecutable: ...
     def serialize_executable(self, executable: Executable) -> bytes: ...
@@ -186,6 +197,7 @@ class Client:
         serialized: bytes,
         devices: Sequence[Device] | None = None,
         *,
+        compile_options: CompileOptions | None = None,
         host_callbacks: _Callbacks = ...,
         deserializer: Callable[[bytes], _Function] | None = None,
     ) -> LoadedExecutable: ...
@@ -195,6 +207,7 @@ class Client:
     def record(self) -> Recording: ...
     def synchronize(self, timeout: float | None = None) -> None: ...
     def collect_garbage(self) -> None: ...
+    def defragment(self) -> int: ...
     def trim(self) -> int: ...
     def gc_settings(self) -> dict[str, Any]: ...
     def set_gc_settings(
@@ -453,6 +466,8 @@ class Executable:
     def donated(self) -> tuple[int, ...]: ...
     @property
     def code_size(self) -> int: ...
+    @property
+    def traceback(self) -> Traceback: ...
     def memory_needs(self) -> dict[str, int]: ...
     def plan(self) -> str: ...
 
@@ -472,11 +487,26 @@ class LoadedExecutable(Executable):
 @final
 class Topology:
     def __new__(
-        cls, platform: str, target: str, *, compile_cache: CompileCache | None = None
+        cls,
+        platform: str,
+        target: str,
+        *,
+        options: _Options | None = None,
+        compile_cache: CompileCache | None = None,
     ) -> Self: ...
+    @staticmethod
+    def from_plugin(
+        path: _Path,
+        target: str,
+        *,
+        options: _Options | None = None,
+        compile_cache: CompileCache | None = None,
+    ) -> Topology: ...
     @property
     def platform(self) -> str: ...
-    def compile(self, program: Graph) -> Executable: ...
+    def compile(
+        self, program: object, *, compile_options: CompileOptions | None = None
+    ) -> Executable: ...
 
 @final
 class CompileCache:
@@ -502,3 +532,19 @@ class Recording:
     def usage(self, memory: Memory) -> list[Usage]: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *_exception: object) -> None: ...
+
+@final
+class CompileOptions:
+    def __new__(
+        cls,
+        *,
+        num_replicas: int | None = None,
+        num_partitions: int | None = None,
+        device_assignment: Sequence[Device | int] | None = None,
+    ) -> Self: ...
+    @property
+    def num_replicas(self) -> int | None: ...
+    @property
+    def num_partitions(self) -> int | None: ...
+    @property
+    def device_assignment(self) -> list[int] | None: ...

@@ -33,11 +33,16 @@ def _living() -> dict[bytes, Client]:
     return {it.key: client for it in references if (client := it()) is not None}
 
 
+def _platform(client: Client) -> str:
+    # A plugin may have the name of a native platform.
+    return client.raw_platform if client.runtime_type == "engine" else f"pjrt-{client.raw_platform}"
+
+
 def reduce(array: Array) -> tuple[Callable[..., Array], tuple[object, ...]]:
     """What `Array.__reduce__` returns."""
     client = array.device.client
     token = next((token for token, known in _living().items() if known is client), b"")
-    where = (token, client.raw_platform, array.device.id, array.memory.kind)
+    where = (token, _platform(client), array.device.id, array.memory.kind)
     return restore, (np.asarray(array), *where)
 
 
@@ -53,7 +58,7 @@ def restore(values: NDArray[Any], token: bytes, platform: str, device: int, memo
         return client.put(values, device=home, memory=memory)
 
     living = _living()
-    similar = [it for it in reversed(living.values()) if it.raw_platform == platform]
+    similar = [it for it in reversed(living.values()) if _platform(it) == platform]
     for client in [living[token], *similar] if token in living else similar:
         try:
             return put(client)

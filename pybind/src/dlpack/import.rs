@@ -114,7 +114,7 @@ pub(crate) fn import<'py>(
     } else {
         let (device_type, id): (i32, i32) =
             helper!(py, "ebbtide._host".dlpack_device(source))?.extract()?;
-        let on_cuda = [CUDA, CUDA_MANAGED].contains(&device_type) && ours.raw_platform() == "cuda";
+        let on_cuda = [CUDA, CUDA_MANAGED].contains(&device_type) && client.get().is_native_cuda();
         let via = on_cuda.then(|| receiving(id)).transpose()?;
         let handle =
             via.as_ref().map(|stream| blocking(py, || stream.native_handle())).transpose()?;

@@ -118,7 +118,9 @@ fn code_of(dtype: DType) -> u8 {
 
 pub(crate) fn device_of(memory: &ebbtide::Memory) -> (i32, i32) {
     let id = memory.device().local_hardware_id() as i32;
-    match (memory.device().client().raw_platform(), memory.kind()) {
+    let client = memory.device().client();
+    let native = if crate::client::is_native(client) { client.raw_platform() } else { "" };
+    match (native, memory.kind()) {
         ("cuda", MemoryKind::Device) => (CUDA, id),
         ("cuda", MemoryKind::PinnedHost) => (CUDA_HOST, 0),
         _ if memory.is_host_visible() => (CPU, 0),

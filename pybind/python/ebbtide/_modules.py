@@ -1,0 +1,44 @@
+"""StableHLO from what JAX makes. Nothing here needs jax, and only `rewrite` needs jaxlib."""
+
+import importlib
+import re
+from typing import Any
+
+# The code, and the numbers of replicas and partitions where the code itself will not tell them.
+Module = tuple[bytes, int | None, int | None]
+
+
+def read(program: Any) -> Module:  # noqa: ANN401
+    """The module of text, bytecode, a `jax.export` result or a lowered function."""
+    if isinstance(program, str):
+        return program.encode(errors="replace"), None, None
+    if isinstance(program, bytes | bytearray | memoryview):
+        return bytes(program), None, None
+    if hasattr(program, "mlir_module_serialized"):
+        return bytes(program.mlir_module_serialized), None, int(program.nr_devices)
+    if hasattr(program, "compiler_ir"):
+        return read(program.as_text("stablehlo"))
+    hint = "; give it function.lower(*args)" if hasattr(program, "lower") else ""
+    raise TypeError(
+        "a program is an ebbtide.Graph, StableHLO text or bytecode, a jax.export result or a "
+        f"lowered function, not a {type(program).__name__}{hint}"
+    )
+
+
+def rewrite(code: bytes, version: tuple[int, int, int]) -> Module | None:
+    """The module in that version of StableHLO, unless it is not newer or jaxlib cannot do it."""
+    written_for = re.match(rb"ML\xefR.StableHLO_v(\d+)\.(\d+)\.(\d+)", code, re.DOTALL)
+    if written_for and tuple(map(int, written_for.groups())) <= version:
+        return None
+    try:
+        mlir = importlib.import_module("jaxlib._jax").mlir
+        # The last argument lets Shardy's operations through.
+        older = mlir.serialize_portable_artifact(code, ".".join(map(str, version)), True)
+    except (ImportError, AttributeError, TypeError, RuntimeError):
+        return None
+
+    def declared(what: bytes) -> int | None:
+        found = re.search(rb"mhlo\.num_%b\s*=\s*(\d{1,9})" % what, code)
+        return int(found[1]) if found else None
+
+    return older, declared(b"replicas"), declared(b"partitions")

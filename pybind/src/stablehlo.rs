@@ -1,0 +1,176 @@
+//! StableHLO modules, and the PJRT plugins that compile them.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use ebbtide::{ClientBuilder, OptionValue, StableHlo};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyString};
+
+use crate::device::Device;
+use crate::error::{Raise, invalid, mistaken};
+use crate::executable::Site;
+use crate::interpreter::{global, helper};
+use crate::options;
+
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+
+/// How a StableHLO module is spread over devices. What is not given comes from the module.
+///
+/// `device_assignment` has the device, or its id, for each partition of the first replica, then of the
+/// second, and so on. The default is the first devices, in order.
+#[pyclass(frozen, get_all, module = "ebbtide")]
+#[derive(Debug, Default)]
+pub(crate) struct CompileOptions {
+    /// How many copies run side by side.
+    num_replicas: Option<usize>,
+    /// How many devices share each copy, as its shardings say.
+    num_partitions: Option<usize>,
+    /// The devices' ids.
+    device_assignment: Option<Vec<usize>>,
+}
+
+#[pymethods]
+impl CompileOptions {
+    #[new]
+    #[pyo3(signature = (*, num_replicas=None, num_partitions=None, device_assignment=None))]
+    fn new(
+        num_replicas: Option<Any<'_, '_>>,
+        num_partitions: Option<Any<'_, '_>>,
+        device_assignment: Option<Vec<Bound<'_, PyAny>>>,
+    ) -> PyResult<Self> {
+        let id = |it: Any<'_, '_>| match it.cast::<Device>() {
+            Ok(device) => Ok(device.get().inner.id()),
+            Err(_) => options::count("device_assignment", it),
+        };
+        Ok(Self {
+            num_replicas: num_replicas.map(|it| options::count("num_replicas", it)).transpose()?,
+            num_partitions: num_partitions
+                .map(|it| options::count("num_partitions", it))
+                .transpose()?,
+            device_assignment: device_assignment
+                .map(|all| all.iter().map(id).collect())
+                .transpose()?,
+        })
+    }
+
+    fn __repr__(&self) -> String {
+        format!("{self:?}")
+    }
+}
+
+impl CompileOptions {
+    /// The devices that these options move a compiled module to, which cannot change its counts.
+    pub(crate) fn devices<'py>(
+        &self,
+        client: &Bound<'py, crate::client::Client>,
+    ) -> PyResult<Option<Vec<Bound<'py, Device>>>> {
+        let (py, ours) = (client.py(), client.get());
+        let counts = [self.num_replicas, self.num_partitions];
+        let count = counts.into_iter().flatten().reduce(usize::saturating_mul);
+        let device = |id| ours.device(py, ours.inner.device(id).or_raise(py)?.id());
+        match (&self.device_assignment, count) {
+            (Some(ids), Some(count)) if ids.len() != count => Err(invalid(
+                py,
+                format!("the options need {count} devices, but assign {}", ids.len()),
+            )),
+            (Some(ids), _) => ids.iter().copied().map(device).collect::<PyResult<_>>().map(Some),
+            (None, count) => count.map(|count| (0..count).map(device).collect()).transpose(),
+        }
+    }
+
+    /// `described` is a `_modules.Module`.
+    fn module(&self, described: Any<'_, '_>) -> PyResult<StableHlo> {
+        let (code, replicas, partitions): (Bound<'_, PyBytes>, Option<usize>, Option<usize>) =
+            described.extract()?;
+        let count = |what, given: Option<usize>, declared: Option<usize>| match (given, declared) {
+            (Some(given), Some(declared @ 2..)) if given != declared => Err(invalid(
+                described.py(),
+                format!("the module is for {declared} {what}, but the options ask for {given}"),
+            )),
+            _ => Ok(given.or(declared)),
+        };
+        let mut module = StableHlo::new(code.as_bytes());
+        if let Some(count) = count("replicas", self.num_replicas, replicas)? {
+            module = module.replicas(count);
+        }
+        if let Some(count) = count("partitions", self.num_partitions, partitions)? {
+            module = module.partitions(count);
+        }
+        if let Some(ids) = &self.device_assignment {
+            module = module.device_assignment(ids.iter().copied());
+        }
+        Ok(module)
+    }
+}
+
+/// Compiles a module as it is, or else rewritten for the plugin's version of StableHLO.
+pub(crate) fn compile(
+    site: Site<'_>,
+    program: Any<'_, '_>,
+    options: Option<&CompileOptions>,
+) -> PyResult<ebbtide::Executable> {
+    let (py, defaults) = (program.py(), CompileOptions::default());
+    let (options, read) =
+        (options.unwrap_or(&defaults), helper!(py, "ebbtide._modules".read(program))?);
+    let refusal = match site.compile(py, &options.module(&read)?) {
+        Err(error) if error.is_instance(py, global!(py, "ebbtide._errors".CompileError)?) => error,
+        other => return other,
+    };
+    let version = match site {
+        Site::Client(client) => client.stablehlo_version(),
+        Site::Topology(topology) => topology.stablehlo_version(),
+    };
+    let Some([major, minor, patch]) = version.or_raise(py)? else { return Err(refusal) };
+    let older = helper!(py, "ebbtide._modules".rewrite(read.get_item(0)?, (major, minor, patch)))?;
+    if older.is_none() {
+        return Err(refusal);
+    }
+    // Bytecode does not show its counts, so those of a `jax.export` result carry over.
+    let count = |index| {
+        read.get_item(index)
+            .and_then(|it| if it.is_none() { older.get_item(index) } else { Ok(it) })
+    };
+    let older = (older.get_item(0)?, count(1)?, count(2)?).into_pyobject(py)?;
+    site.compile(py, &options.module(&older)?)
+}
+
+/// Makes the plugins of installed wheels known, unless `platform` is a native one.
+pub(crate) fn find_plugins(py: Python<'_>, platform: Option<&str>) -> PyResult<()> {
+    if platform.is_some_and(|it| ClientBuilder::PLATFORMS.contains(&it)) {
+        return Ok(());
+    }
+    let installed = helper!(py, "ebbtide._plugins".installed(py.import("sys")?.getattr("path")?))?;
+    for (name, path) in installed.extract::<BTreeMap<String, PathBuf>>()? {
+        // SAFETY: the program imports code from there already.
+        unsafe { ebbtide::register_plugin(&name, path) };
+    }
+    Ok(())
+}
+
+pub(crate) fn plugin_options(
+    given: Option<&Bound<'_, PyDict>>,
+) -> PyResult<Vec<(String, OptionValue)>> {
+    let convert = |(name, value): (Bound<'_, PyAny>, Bound<'_, PyAny>)| {
+        let (py, name) = (name.py(), name.extract::<String>()?);
+        let converted = if let Ok(truth) = value.cast::<PyBool>() {
+            Some(truth.is_true().into())
+        } else if let Ok(text) = value.cast::<PyString>() {
+            Some(text.to_str()?.into())
+        } else if let Ok(real) = value.cast::<PyFloat>() {
+            Some((real.value() as f32).into())
+        } else if let Some(whole) = mistaken(py, value.extract::<i64>())? {
+            Some(whole.into())
+        } else {
+            mistaken(py, value.extract::<Vec<i64>>())?.map(OptionValue::from)
+        };
+        let refusal = || {
+            let kinds = "a bool, a str, a float, a 64-bit integer or a list of those integers";
+            PyTypeError::new_err(format!("the option {name:?} is {kinds}, not {value:?}"))
+        };
+        Ok((name.clone(), converted.ok_or_else(refusal)?))
+    };
+    // A copy, since converting may run code that changes the dictionary.
+    given.map_or(Ok(Vec::new()), |it| it.copy()?.iter().map(convert).collect())
+}
