@@ -13,6 +13,8 @@ use crate::{Client, Error, ErrorKind, Memory, Result};
 /// How many sites an out-of-memory error names, and how many frames of each.
 const BLAMED_SITES: usize = 5;
 const BLAMED_FRAMES: usize = 3;
+/// How many stacks, the largest first, it resolves to find those.
+const RESOLVED_STACKS: usize = 1024;
 
 /// What profiles know of a buffer. Each of its views has a copy.
 #[derive(Clone)]
@@ -29,6 +31,19 @@ pub(crate) struct Holding {
 pub(super) struct Share {
     pub(super) buffers: u64,
     pub(super) bytes: u64,
+}
+
+impl Share {
+    fn add(&mut self, buffers: u64, bytes: u64) {
+        self.buffers += buffers;
+        self.bytes += bytes;
+    }
+}
+
+fn largest_first<K>(shares: HashMap<K, Share>) -> Vec<(K, Share)> {
+    let mut sites = Vec::from_iter(shares);
+    sites.sort_by_key(|(_, share)| Reverse((share.bytes, share.buffers)));
+    sites
 }
 
 /// How many buffers there are of each site, size and device.
@@ -53,12 +68,21 @@ impl Census {
     pub(super) fn sites(&self) -> Vec<(&Traceback, Share)> {
         let mut shares = HashMap::<_, Share>::new();
         for ((site, bytes, _), count) in &self.0 {
-            let share = shares.entry(site).or_default();
-            (share.buffers, share.bytes) = (share.buffers + count, share.bytes + count * bytes);
+            shares.entry(site).or_default().add(*count, count * bytes);
         }
-        let mut sites = Vec::from_iter(shares);
-        sites.sort_by_key(|(_, share)| Reverse((share.bytes, share.buffers)));
-        sites
+        largest_first(shares)
+    }
+
+    /// Like [`sites`](Self::sites), where stacks with the same innermost frames are one site.
+    fn briefly(&self) -> Vec<(String, Share)> {
+        let mut shares = HashMap::<_, Share>::new();
+        for (rank, (site, share)) in self.sites().into_iter().enumerate() {
+            let mut frames = if rank < RESOLVED_STACKS { site.frames() } else { Vec::new() };
+            frames.resize(frames.len().clamp(1, BLAMED_FRAMES), Frame::default());
+            let frames: Vec<_> = frames.iter().map(Frame::to_string).collect();
+            shares.entry(frames.join(", from ")).or_default().add(share.buffers, share.bytes);
+        }
+        largest_first(shares)
     }
 
     pub(super) fn profile(&self, platform: &str) -> Profile {
@@ -114,17 +138,14 @@ impl Memory {
         let space = named.as_ref().unwrap_or(self);
         let is_here = |it: &Holding| it.memory == space.id() && !it.aliased;
         let census = client.census(is_here).unwrap_or_default();
-        let sites = census.sites();
+        let sites = census.briefly();
         if sites.is_empty() {
             return error;
         }
         let mut text = format!("{text}\nThe call sites that hold most of {space}:");
         for (site, Share { buffers, bytes }) in sites.iter().take(BLAMED_SITES) {
-            let mut frames = site.frames();
-            frames.resize(frames.len().clamp(1, BLAMED_FRAMES), Frame::default());
-            let frames = frames.iter().map(Frame::to_string).collect::<Vec<_>>().join(", from ");
-            let _ =
-                write!(text, "\n  {} in {} at {frames}", Bytes(*bytes), count(*buffers, "buffer"));
+            let (bytes, buffers) = (Bytes(*bytes), count(*buffers, "buffer"));
+            let _ = write!(text, "\n  {bytes} in {buffers} at {site}");
         }
         if let Some(rest @ [_, ..]) = sites.get(BLAMED_SITES..) {
             let bytes = Bytes(rest.iter().map(|(_, share)| share.bytes).sum());

@@ -9,6 +9,7 @@ mod pprof;
 mod recorder;
 mod recording;
 mod series;
+mod slabs;
 mod tally;
 mod traceback;
 

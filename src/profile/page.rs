@@ -7,6 +7,7 @@ use ebbtide_runtime_core::Bytes;
 use super::chart::Chart;
 use super::heap::{Census, Share, count};
 use super::recording::SpaceReport;
+use super::slabs::Slabs;
 use super::{Report, Usage};
 
 const MAX_SITES: usize = 20;
@@ -86,6 +87,14 @@ fn space(f: &mut Formatter<'_>, report: &Report, space: &SpaceReport) -> fmt::Re
     }
     key("arrays", "Held by arrays", |it| it.arrays)?;
     write!(f, "</ul>{}", Chart::new(report, space))?;
+    for (when, (at, slabs)) in ["near their fullest", "at the end"].iter().zip(&space.slabs) {
+        if !slabs.is_empty() {
+            let (number, bytes) = (slabs.len() as u64, Bytes(slabs.iter().map(|it| it.size).sum()));
+            let number = count(number, "slab");
+            write!(f, "<h3>Slabs {when} <small>{bytes} in {number}, at {at:.1?}</small></h3>")?;
+            Slabs(slabs).fmt(f)?;
+        }
+    }
     f.write_str("</section>")
 }
 

@@ -11,7 +11,7 @@ use ebbtide_runtime_core::{Until, after};
 use super::series::{Series, Usage};
 use super::tally::{Level, Tally};
 use crate::array::View;
-use crate::{Client, Future, Memory};
+use crate::{Client, Future, Memory, SlabMap};
 
 /// How many commands are kept: the latest.
 const MAX_COMMANDS: usize = 100_000;
@@ -44,6 +44,10 @@ pub(super) struct Space {
     pub(super) series: Series,
     /// None if the backend has no statistics.
     pub(super) limit: Option<u64>,
+    /// The slabs when they were about the fullest, and when that was.
+    pub(super) fullest: (Duration, Vec<SlabMap>),
+    /// The live bytes at which they are mapped again.
+    remap_above: u64,
 }
 
 /// Where a command ran, within its device.
@@ -161,8 +165,18 @@ impl Recorder {
         let Some(log) = guard.as_mut() else { return };
         let take_most = |level: &mut Level| mem::replace(&mut level.most, level.now);
         let arrays = log.tally.levels.get_mut(&memory.id()).map_or(0, take_most);
-        let space = log.spaces.entry((memory.device().id(), position)).or_default();
+        let key = (memory.device().id(), position);
+        let space = log.spaces.entry(key).or_default();
         space.series.push(Usage { at: self.now(), arrays, live, pending, cached });
         space.limit = known.map(|stats| stats.bytes_limit).or(space.limit);
+        // A map holds allocations up, so a new one takes a growth of a sixteenth.
+        if live > space.remap_above {
+            space.remap_above = live + live / 16;
+            drop(guard);
+            let map = (self.now(), memory.slabs().unwrap_or_default());
+            if let Some(log) = self.log.lock().as_mut() {
+                log.spaces.entry(key).or_default().fullest = map;
+            }
+        }
     }
 }

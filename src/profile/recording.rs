@@ -11,7 +11,7 @@ use ebbtide_runtime_core::{MemoryId, error, sync};
 use super::heap::Census;
 use super::recorder::{Command, Log, Recorder};
 use super::{Usage, page, perfetto};
-use crate::{Client, Memory, Result};
+use crate::{Client, Memory, Result, SlabMap};
 
 /// Follows a client's memory and streams, on all threads, from [`Client::record`] until
 /// [`finish`](Self::finish). Dropping it discards what it has gathered.
@@ -50,7 +50,8 @@ impl Recording {
         let spaces = spaces.into_iter().map(|((device, position), space)| {
             let memory = client.device(device)?.addressable_memories().swap_remove(position);
             let (id, name) = (memory.id(), memory.to_string());
-            Ok(SpaceReport { id, name, usage: space.series.samples(), limit: space.limit })
+            let slabs = [space.fullest, (duration, memory.slabs().unwrap_or_default())];
+            Ok(SpaceReport { id, name, usage: space.series.samples(), limit: space.limit, slabs })
         });
         let mut spaces = spaces.collect::<Result<Vec<_>>>()?;
         spaces.retain(|space| space.usage.iter().any(|it| it.arrays + it.reserved() > 0));
@@ -101,6 +102,8 @@ pub(super) struct SpaceReport {
     pub(super) name: String,
     pub(super) usage: Vec<Usage>,
     pub(super) limit: Option<u64>,
+    /// When they were about the fullest, and at the end.
+    pub(super) slabs: [(Duration, Vec<SlabMap>); 2],
 }
 
 impl Report {

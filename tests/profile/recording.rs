@@ -120,6 +120,22 @@ fn a_long_recording_keeps_only_the_latest_commands() -> Result<()> {
 }
 
 #[test]
+fn the_slab_map_shows_wide_blocks_singly_and_stays_small_with_many() -> Result<()> {
+    let client = cpu().build()?;
+    let recording = client.record()?;
+    let _wide = client.empty::<u8>([300 * KIB])?;
+    let mut many = (0..20_000).map(|_| client.empty::<u8>([1])).collect::<Result<Vec<_>>>()?;
+    many = many.into_iter().step_by(2).collect();
+    let page = recording.finish()?.html();
+    let (_, map) = page.split_once("Slabs at the end").unwrap();
+    assert!(map.contains("<title>300.00 KiB live</title>") && map.contains(" cached</title>"));
+    assert!(
+        page.contains("Slabs near their fullest") && map.matches("<path").count() < many.len() / 4
+    );
+    Ok(())
+}
+
+#[test]
 fn hostile_names_stay_text_on_the_page_and_the_timeline() -> Result<()> {
     let client = cpu().build()?;
     let (recording, long) = (client.record()?, "é".repeat(1 << 20));

@@ -139,3 +139,13 @@ The call sites that hold most of cpu:0:device:
     }
     Ok(())
 }
+
+#[test]
+fn running_out_of_memory_merges_stacks_that_differ_only_far_out() -> Result<()> {
+    let client = cpu().memory_limit(1 << 20).build()?;
+    let hold = |outer| with_stack(script(&["a", "b", "c", outer]), || client.empty::<u8>([KIB]));
+    let _held = [hold("x")?, hold("y")?];
+    let site = "2.00 KiB in 2 buffers at a (a.py:1), from b (b.py:2), from c (c.py:3)";
+    assert_fails(client.empty::<u8>([1 << 20]), ErrorKind::OutOfMemory, site);
+    Ok(())
+}
