@@ -56,6 +56,7 @@ const COMPARISONS: &[Comparison] = &[
     ("python_release", ALLOWED, "Python: a lent array's release while idle", Some(1.0)),
     ("python_interrupt", ALLOWED, "Python: the answer to Ctrl-C", Some(1.0)),
     ("cuda_launches", PLAIN, "1,000 empty launches, against cuLaunchKernel", Some(1.15)),
+    ("cuda_graph", PLAIN, "enqueue a graph of 100 kernels, against launches", Some(0.2)),
     ("cuda_allocate", PLAIN, "allocate and free, against cuMemAllocAsync", Some(1.0 / 3.0)),
     ("cuda_upload", PLAIN, "256 MiB from pinned memory, against a raw copy", Some(1.0 / 0.95)),
     ("cuda_download", PLAIN, "256 MiB to pinned memory, against a raw copy", Some(1.0 / 0.95)),

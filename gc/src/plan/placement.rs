@@ -37,6 +37,9 @@ pub struct Placement {
     scratch_bytes: u64,
 }
 
+/// From a temporary's bytes and steps to its place in the order.
+type Rank = fn(u64, u64) -> (u128, u64);
+
 /// The hosts' buffers and then the scratch memory, as one range of addresses with a wall after each
 /// host.
 struct Problem<'a> {
@@ -56,7 +59,7 @@ impl Problem<'_> {
     }
 
     /// Gives each temporary the lowest address that is free, those with the greatest `rank` first.
-    fn solve(&self, rank: fn(u64, u64) -> (u128, u64)) -> Placement {
+    fn solve(&self, rank: Rank) -> Placement {
         let mut taken = Occupancy::new(self.births.len());
         for (_, start, own) in &self.hosts {
             let wall = start + own.bytes / self.alignment * self.alignment;
@@ -119,7 +122,7 @@ impl Placement {
         let problem = Problem { temporaries, hosts, scratch, alignment, births };
 
         // Packing is NP-hard, and each of these orders is the best for some graphs.
-        let ranks: [fn(u64, u64) -> (u128, u64); 3] = [
+        let ranks: [Rank; 3] = [
             |bytes, steps| (bytes.into(), steps),
             |bytes, steps| (u128::from(bytes) * (u128::from(steps) + 1), bytes),
             |bytes, steps| (steps.into(), bytes),
