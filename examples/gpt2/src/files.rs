@@ -1,0 +1,67 @@
+//! Where a model's files are, and reading them within a limit.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use ebbtide::Bytes;
+
+use crate::hub;
+
+const NAMES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
+
+/// The paths of a model's files.
+pub struct Files {
+    pub config: PathBuf,
+    pub tokenizer: PathBuf,
+    pub weights: PathBuf,
+}
+
+impl Files {
+    /// The files under their usual names.
+    pub fn in_folder(folder: &Path) -> Result<Self> {
+        let (shown, names) = (folder.display(), NAMES.join(", "));
+        ensure!(folder.is_dir(), "{shown} is not a folder; name the one that holds {names}");
+        let [config, tokenizer, weights] = NAMES.map(|name| folder.join(name));
+        Ok(Self { config, tokenizer, weights })
+    }
+
+    /// Those of distilbert/distilgpt2, downloaded unless the Hugging Face hub's cache has them.
+    pub fn from_hub() -> Result<Self> {
+        Self::in_folder(&hub::fetch(&NAMES)?)
+    }
+}
+
+/// Hands the file's bytes to `parse`, and names the file in any error.
+pub(crate) fn read<T>(
+    path: &Path,
+    limit: u64,
+    parse: impl FnOnce(&[u8]) -> Result<T>,
+) -> Result<T> {
+    let attempt = || {
+        let metadata = fs::metadata(path)?;
+        ensure!(metadata.is_file(), "it is not a regular file");
+        let (size, most) = (Bytes(metadata.len()), Bytes(limit));
+        ensure!(metadata.len() <= limit, "it has {size}, and the limit is {most}");
+        let bytes = fs::read(path)?;
+        ensure!(
+            !bytes.starts_with(b"version https://git-lfs"),
+            "it is only a Git LFS pointer; run `git lfs pull` in its folder"
+        );
+        parse(&bytes)
+    };
+    attempt().with_context(|| format!("cannot load {}", path.display()))
+}
+
+/// Like [`read`], for UTF-8, or UTF-16 with a byte order mark.
+pub(crate) fn read_text<T>(
+    path: &Path,
+    limit: u64,
+    parse: impl FnOnce(&str) -> Result<T>,
+) -> Result<T> {
+    read(path, limit, |bytes| {
+        let (text, encoding, malformed) = encoding_rs::UTF_8.decode(bytes);
+        ensure!(!malformed, "it is not valid {}; save it as UTF-8", encoding.name());
+        parse(&text)
+    })
+}
