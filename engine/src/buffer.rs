@@ -23,6 +23,9 @@ pub(crate) struct Buffer<D: Driver> {
     pub(crate) len: u64,
     pub(crate) reach: Reach,
     state: Mutex<State<D>>,
+    /// Stands in for its address, since a model must take the same steps in every run.
+    #[cfg(ebbtide_loom)]
+    serial: usize,
 }
 
 pub(crate) struct State<D: Driver> {
@@ -130,7 +133,28 @@ impl<D: Driver> Buffer<D> {
         let state =
             State { region, hazards, deleted, pins, exported, wanted, usage, backing, host_copy };
         let (state, reach) = (Mutex::new(Rank::Buffer, state), space.info.reach);
-        Self { runtime: runtime.clone(), memory, len: region.len, reach, state }
+        Self {
+            runtime: runtime.clone(),
+            memory,
+            len: region.len,
+            reach,
+            state,
+            #[cfg(ebbtide_loom)]
+            serial: {
+                // All the threads of a model run on one real thread.
+                std::thread_local!(static MADE: std::cell::Cell<usize> = Default::default());
+                MADE.replace(MADE.get() + 1)
+            },
+        }
+    }
+
+    /// Several buffers are locked in the rising order of this.
+    #[inline]
+    pub(crate) fn lock_order(&self) -> usize {
+        #[cfg(ebbtide_loom)]
+        return self.serial;
+        #[cfg(not(ebbtide_loom))]
+        std::ptr::from_ref(self).addr()
     }
 
     /// A second buffer over `region`, with no hazards: its user answers for the order of accesses.

@@ -141,6 +141,22 @@ fn a_host_with_no_room_fails_the_allocation_and_loses_nothing() -> Result<()> {
 }
 
 #[test]
+fn a_request_that_the_driver_refuses_does_not_wait_to_close_holes_that_are_too_small() -> Result<()>
+{
+    let sim = Sim::new(SimOptions::default());
+    let client = Client::builder().driver(sim.driver()).build()?;
+    let (stream, gate) = (client.stream()?, ebbtide_testkit::Gate::default());
+    stream.call(gate.pass())?;
+    let _busy = stream.zeros::<u8>([64])?;
+    sim.set_memory_cap(sim.allocated_bytes());
+    let deadline = std::time::Instant::now() + PATIENCE;
+    let late = || std::time::Instant::now() > deadline;
+    let refused = interruptible(late, || client.empty::<u8>([100 << 20]));
+    assert_fails(refused, ErrorKind::OutOfMemory, "the driver refused");
+    Ok(())
+}
+
+#[test]
 fn a_callback_gets_an_error_when_only_arrays_behind_it_could_spill() -> Result<()> {
     simulate(false, |_, _, stream| {
         let (x, gate) = (stream.empty::<u8>([LIMIT])?, ebbtide_testkit::Gate::default());

@@ -5,14 +5,16 @@ use std::ops::Range;
 use std::time::Instant;
 
 use ebbtide::{
-    Array, Client, CollectorKind, ErrorKind, Readback, Result, Source, Stream, Threshold,
-    interruptible,
+    Array, Client, CollectorKind, ErrorKind, Graph, HostCallback, Kernel, LoadOptions,
+    LoadedExecutable, Readback, Result, Source, Stream, Threshold, interruptible,
 };
-use ebbtide_testkit::{PATIENCE, Sim, SimOptions};
+use ebbtide_testkit::{Fault, PATIENCE, Sim, SimOptions};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
+use proptest::sample::select;
+use proptest::test_runner::{RngSeed, TestRunner};
 
 const LEN: usize = 32;
+const CONSTANT: u32 = 77;
 const SLOTS: usize = 5;
 /// The last is on the second device.
 const STREAMS: usize = 4;
@@ -31,6 +33,10 @@ enum Op {
     ReplaceStream,
     Step(usize),
     Trim,
+    Defragment,
+    // Allocates this share of all that could be had, and drops it.
+    Squeeze { percent: usize },
+    Execute { from: usize, to: usize, donate: bool },
 }
 
 fn op() -> impl Strategy<Value = (usize, Op)> {
@@ -53,6 +59,15 @@ fn op() -> impl Strategy<Value = (usize, Op)> {
     (0..STREAMS, op)
 }
 
+fn op_or_move() -> impl Strategy<Value = (usize, Op)> {
+    let extra = prop_oneof![
+        1 => Just(Op::Defragment),
+        2 => prop_oneof![Just(100), 80..100usize].prop_map(|percent| Op::Squeeze { percent }),
+        5 => (0..SLOTS, 0..SLOTS, any::<bool>()).prop_map(|(from, to, donate)| Op::Execute { from, to, donate }),
+    ];
+    prop_oneof![2 => op(), 1 => (0..STREAMS, extra)]
+}
+
 /// What an array would hold if everything ran in order: `None` after a failure.
 type Expected = Option<Vec<u32>>;
 
@@ -67,22 +82,63 @@ fn mix(from: &[u32], to: &mut [u32]) {
         .for_each(|(to, from)| *to = to.wrapping_mul(31).wrapping_add(*from) ^ 1);
 }
 
-fn run(sim: &Sim, client: &Client, program: &[(usize, Op)]) -> Result<()> {
-    let kernel = client.kernel(Source::closure(
-        "mix",
-        |at: Range<usize>, from: &[u32], to: &mut [u32], panics: bool| {
-            if panics {
-                std::panic::resume_unwind(Box::new("planned"));
-            }
-            mix(&from[at], to);
-        },
-    ))?;
-    let new_stream = |index| client.device(usize::from(index == STREAMS - 1))?.stream();
-    let mut streams = (0..STREAMS).map(new_stream).collect::<Result<Vec<Stream>>>()?;
-    let mut slots: [Option<(Array, Expected)>; SLOTS] = Default::default();
-    let mut reads = Vec::<(Readback<u32>, Expected)>::new();
+/// `(from, to)`: mixes `from` into a constant, and that into `to`. It works in place if `to` is
+/// donated, and otherwise on a copy that a callback makes.
+fn load(client: &Client, kernel: &Kernel, donate: bool) -> Result<LoadedExecutable> {
+    let (mut graph, mut options) = (Graph::new("mix twice"), LoadOptions::new());
+    let (from, mut to) = (graph.parameter::<u32>([LEN])?, graph.parameter::<u32>([LEN])?);
+    let (constant, mixed) =
+        (graph.constant(&numbers(CONSTANT), [LEN])?, graph.temporary::<u32>([LEN])?);
+    graph.copy(&constant, &mixed);
+    graph.launch(kernel, LEN, (&from, &mixed, false));
+    if donate {
+        graph.donate(&to)?;
+    } else {
+        let copy = graph.temporary::<u32>([LEN])?;
+        graph.call(0, &[&to], &[&copy]);
+        let identity = HostCallback::new(|call| Ok(call.operands.into_iter().flatten().collect()));
+        (to, options) = (copy, options.callback(identity));
+    }
+    graph.launch(kernel, LEN, (&mixed, &to, false));
+    graph.result(&to);
+    client.compile_and_load(&graph, options.devices(client.devices()))
+}
 
-    for &(index, op) in program {
+fn new_stream(client: &Client, index: usize) -> Result<Stream> {
+    client.device(usize::from(index == STREAMS - 1))?.stream()
+}
+
+/// A program's arrays, beside what they should hold.
+struct Machine<'a> {
+    sim: &'a Sim,
+    client: &'a Client,
+    spills: bool,
+    kernel: Kernel,
+    executables: [Option<LoadedExecutable>; 2],
+    streams: Vec<Stream>,
+    slots: [Option<(Array, Expected)>; SLOTS],
+    reads: Vec<(Readback<u32>, Expected)>,
+}
+
+impl<'a> Machine<'a> {
+    fn new(sim: &'a Sim, client: &'a Client, spills: bool) -> Result<Self> {
+        let kernel = client.kernel(Source::closure(
+            "mix",
+            |at: Range<usize>, from: &[u32], to: &mut [u32], panics: bool| {
+                if panics {
+                    std::panic::resume_unwind(Box::new("planned"));
+                }
+                mix(&from[at], to);
+            },
+        ))?;
+        let streams = (0..STREAMS).map(|index| new_stream(client, index)).collect::<Result<_>>()?;
+        let (executables, slots, reads) = Default::default();
+        Ok(Self { sim, client, spills, kernel, executables, streams, slots, reads })
+    }
+
+    /// After an error, nothing that is expected has changed.
+    fn apply(&mut self, (index, op): (usize, Op)) -> Result<()> {
+        let Self { sim, client, spills, kernel, executables, streams, slots, reads } = self;
         let stream = streams[index].clone();
         let local =
             |slot: usize| slots[slot].clone().filter(|(it, _)| it.device() == stream.device());
@@ -97,28 +153,28 @@ fn run(sim: &Sim, client: &Client, program: &[(usize, Op)]) -> Result<()> {
                 slots[slot] = Some((stream.zeros::<u32>([LEN])?, Some(vec![0; LEN])))
             }
             Op::Fill { slot, start, value } => {
-                let Some((array, expected)) = local(slot) else { continue };
+                let Some((array, expected)) = local(slot) else { return Ok(()) };
                 stream.fill(&array.slice(start..)?, value)?;
                 let mut expected = expected.or((start == 0).then(|| numbers(0)));
                 expected.iter_mut().for_each(|values| values[start..].fill(value));
                 slots[slot] = Some((array, expected));
             }
             Op::Write { slot, seed } => {
-                let Some((array, _)) = local(slot) else { continue };
+                let Some((array, _)) = local(slot) else { return Ok(()) };
                 stream.write(&array, numbers(seed))?;
                 slots[slot] = Some((array, Some(numbers(seed))));
             }
             Op::CopyOf { from, to } => {
-                let Some((array, expected)) = slots[from].clone() else { continue };
+                let Some((array, expected)) = slots[from].clone() else { return Ok(()) };
                 slots[to] = Some((stream.copy_of(&array)?, expected));
             }
             Op::Mix { from, to, start, panics } => {
                 let (Some(src), Some(dst), true) =
                     (local(from), local(to), from != to && start < LEN)
                 else {
-                    continue;
+                    return Ok(());
                 };
-                stream.launch(&kernel, LEN - start, (&src.0, &dst.0.slice(start..)?, panics))?;
+                stream.launch(kernel, LEN - start, (&src.0, &dst.0.slice(start..)?, panics))?;
                 let expected = src.1.zip(dst.1).filter(|_| !panics).map(|(from, mut to)| {
                     mix(&from, &mut to[start..]);
                     to
@@ -126,60 +182,172 @@ fn run(sim: &Sim, client: &Client, program: &[(usize, Op)]) -> Result<()> {
                 slots[to] = Some((dst.0, expected));
             }
             Op::Read { slot } => {
-                let Some((array, expected)) = slots[slot].clone() else { continue };
+                let Some((array, expected)) = slots[slot].clone() else { return Ok(()) };
                 reads.push((array.read()?, expected));
             }
             Op::Drop { slot, delete } => {
                 slots[slot].take().filter(|_| delete).inspect(|(array, _)| array.delete());
             }
             Op::Callback => _ = stream.call(|| ())?,
-            Op::ReplaceStream => streams[index] = new_stream(index)?,
+            Op::ReplaceStream => streams[index] = new_stream(client, index)?,
             Op::Step(steps) => (0..steps).for_each(|_| _ = sim.step()),
             Op::Trim => _ = client.trim()?,
+            Op::Defragment => _ = client.defragment()?,
+            Op::Squeeze { percent } => {
+                let stats = stream.device().memory_stats()?;
+                let most = stats.bytes_limit - if *spills { 0 } else { stats.bytes_in_use };
+                stream.zeros::<u8>([most as usize * percent / 100])?;
+            }
+            Op::Execute { from, to, donate } => {
+                let (Some(src), Some(dst), true) = (local(from), local(to), from != to) else {
+                    return Ok(());
+                };
+                let loaded = match &mut executables[usize::from(donate)] {
+                    Some(loaded) => loaded,
+                    none => none.insert(load(client, kernel, donate)?),
+                };
+                let output = stream.execute(loaded, &[&src.0, &dst.0])?.outputs.remove(0);
+                let expected = src.1.zip(dst.1).map(|(from, mut to)| {
+                    let mut mixed = numbers(CONSTANT);
+                    mix(&from, &mut mixed);
+                    mix(&mixed, &mut to);
+                    to
+                });
+                slots[to] = Some((output, expected));
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies an operation in which a move may fail. Says whether one did.
+    fn apply_with(&mut self, step: (usize, Op), fault: Fault, discrete: bool) -> Result<bool> {
+        // A discrete card's transfer queue also stages the program's own data, which is to be spared.
+        if discrete {
+            use Op::{Defragment, Execute, Fill, Mix, Squeeze};
+            let stages_nothing = matches!(
+                step.1,
+                Defragment
+                    | Squeeze { .. }
+                    | Fill { .. }
+                    | Mix { .. }
+                    | Execute { donate: true, .. }
+            );
+            if !stages_nothing || self.executables[1].is_none() {
+                return self.apply(step).map(|()| false);
+            }
+            let _planned_failures = self.client.synchronize();
+            self.reads.iter().for_each(|(read, _)| _ = read.future().wait());
+        }
+        self.sim.inject(fault);
+        let result = self.apply(step);
+        match (result, self.sim.withdraw_faults()) {
+            (Err(error), 0) if error.kind() == ErrorKind::Driver => Ok(true),
+            (result, _) => result.map(|()| false),
         }
     }
 
-    for (array, expected) in slots.into_iter().flatten() {
-        reads.push((array.read()?, expected));
-    }
-    let deadline = Instant::now() + PATIENCE;
-    for (read, expected) in reads {
-        while !read.future().is_ready() {
-            assert!(Instant::now() < deadline, "the program hangs");
-            sim.run();
-            std::thread::yield_now();
+    fn finish(self) -> Result<()> {
+        let Self { sim, slots, mut reads, .. } = self;
+        for (array, expected) in slots.into_iter().flatten() {
+            reads.push((array.read()?, expected));
         }
-        assert_eq!(
-            read.wait().map_err(|error| error.kind()),
-            expected.ok_or(ErrorKind::KernelFailed)
-        );
+        let deadline = Instant::now() + PATIENCE;
+        for (read, expected) in reads {
+            while !read.future().is_ready() {
+                assert!(Instant::now() < deadline, "the program hangs");
+                sim.run();
+                std::thread::yield_now();
+            }
+            assert_eq!(
+                read.wait().map_err(|error| error.kind()),
+                expected.ok_or(ErrorKind::KernelFailed)
+            );
+        }
+        Ok(())
     }
+}
+
+/// Runs `body` and closes the client. Whenever that blocks, the device gets to run.
+fn drive(sim: &Sim, client: &Client, body: impl FnOnce() -> Result<()>) -> Result<()> {
+    let deadline = Instant::now() + 2 * PATIENCE;
+    interruptible(
+        || (sim.run(), Instant::now() > deadline).1,
+        || body().and_then(|()| client.close(PATIENCE)),
+    )?;
+    sim.assert_clean();
     Ok(())
 }
 
+const THRESHOLDS: [Threshold; 4] =
+    [Threshold::Bytes(0), Threshold::Bytes(300), Threshold::Bytes(1 << 20), Threshold::Off];
+
+#[test]
+fn no_value_changes_when_arrays_move_or_fail_to() {
+    let faults = [Fault::TransferSubmit, Fault::TransferExecute, Fault::Allocate];
+    let fault = proptest::option::weighted(0.25, select(faults.to_vec()));
+    let program = proptest::collection::vec((op_or_move(), fault), 1..150);
+    // In the smaller memory, an execution only just fits. In the larger, arrays share slabs.
+    let memory = select(vec![(1024, true), (8192, true), (8192, false)]);
+    let gc = (select(CollectorKind::ALL), select(THRESHOLDS.to_vec()));
+    // Bytes that were defragmented, moved out and moved in, and moves that failed.
+    let totals = std::cell::RefCell::new([0; 4]);
+
+    let cases = (program, memory, gc, any::<(u64, bool)>());
+    let outcome = TestRunner::new(config(500)).run(&cases, |case| {
+        let (program, (limit, spill), (collector, threshold), (seed, discrete)) = case;
+        let sim = Sim::new(SimOptions { manual: true, seed, discrete, ..SimOptions::default() });
+        let builder = Client::builder().driver(sim.driver()).memory_limit(limit).spill(spill);
+        let builder = builder.collector(collector).gc_threshold(threshold).run_ahead_commands(12);
+        let (client, totals) = (builder.build()?, &mut *totals.borrow_mut());
+        drive(&sim, &client, || {
+            let mut machine = Machine::new(&sim, &client, spill)?;
+            for (step, fault) in program {
+                match fault {
+                    Some(fault) => {
+                        totals[3] += u64::from(machine.apply_with(step, fault, discrete)?)
+                    }
+                    None => machine.apply(step)?,
+                }
+            }
+            machine.finish()
+        })?;
+        let stats = client.device(0)?.memory_stats()?;
+        prop_assert!(stats.peak_bytes_reserved <= limit && stats.bytes_spilled == 0, "{stats:?}");
+        let moved = [stats.bytes_defragmented, stats.bytes_moved_out, stats.bytes_moved_in];
+        totals.iter_mut().zip(moved).for_each(|(total, bytes)| *total += bytes);
+        Ok(())
+    });
+    outcome.unwrap();
+    let totals = totals.into_inner();
+    println!("defragmented, out, in, failed: {totals:?}");
+    assert!(totals[..3].iter().all(|&it| it > 100_000) && totals[3] > 100, "{totals:?}");
+}
+
+fn config(cases: u32) -> ProptestConfig {
+    let rng_seed = RngSeed::Fixed(2);
+    ProptestConfig { cases, rng_seed, failure_persistence: None, ..ProptestConfig::default() }
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(config(150))]
 
     #[test]
     fn random_programs_give_the_results_of_running_in_order(
         program in proptest::collection::vec(op(), 1..120),
         (seed, discrete, tight) in any::<(u64, bool, bool)>(),
     ) {
-        let thresholds = [Threshold::Bytes(0), Threshold::Bytes(300), Threshold::Bytes(1 << 20), Threshold::Off];
-        for (&collector, threshold) in CollectorKind::ALL.iter().flat_map(|it| thresholds.map(|threshold| (it, threshold))) {
+        for (&collector, threshold) in CollectorKind::ALL.iter().flat_map(|it| THRESHOLDS.map(|threshold| (it, threshold))) {
             let sim = Sim::new(SimOptions { manual: true, seed, discrete, ..SimOptions::default() });
             let mut builder = Client::builder().driver(sim.driver()).collector(collector).gc_threshold(threshold);
             if tight {
                 builder = builder.memory_limit(8 * 4 * LEN as u64).run_ahead_commands(6);
             }
             let client = builder.build()?;
-            // Whenever the program blocks, the device gets to run.
-            let deadline = Instant::now() + 2 * PATIENCE;
-            interruptible(
-                || (sim.run(), Instant::now() > deadline).1,
-                || run(&sim, &client, &program).and_then(|()| client.close(PATIENCE)),
-            )?;
-            sim.assert_clean();
+            drive(&sim, &client, || {
+                let mut machine = Machine::new(&sim, &client, false)?;
+                program.iter().try_for_each(|&step| machine.apply(step))?;
+                machine.finish()
+            })?;
         }
     }
 }

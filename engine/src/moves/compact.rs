@@ -47,7 +47,9 @@ impl<D: Driver> Handle<D> {
             self.check_usable(space.id.device)?;
             space.collector.expedite()?;
             let mut earlier = space.pool.pending();
+            let turn = self.turns.take(&self.workers)?;
             space.tenants.survey().iter().for_each(|tenant| earlier.join(&tenant.uses));
+            drop(turn);
             self.stalls.outwait(&earlier)?;
             space.pool.trim();
 

@@ -33,7 +33,8 @@ impl Stalls {
     pub(super) fn wait_briefly(&self, points: &[Point]) -> Result<()> {
         let next = |point: &Point| point.timeline().point(point.timeline().completed() + 1);
         let next: Frontier = points.iter().map(next).collect();
-        match wait_any(points, deadline_after(PATIENCE)) {
+        // A model must not depend on the time.
+        match wait_any(points, deadline_after(PATIENCE).filter(|_| !cfg!(ebbtide_loom))) {
             Err(error) if matches!(error.kind(), ErrorKind::Timeout | ErrorKind::WouldDeadlock) => {
                 self.0.lock().join(&next);
                 Ok(())

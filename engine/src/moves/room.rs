@@ -4,7 +4,7 @@
 //! will do, it is marked as wanted. Its next command then lets the earlier ones finish and waits for
 //! the turn, which gives the request its chance.
 
-use std::ptr;
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -73,8 +73,8 @@ impl<D: Driver> Handle<D> {
         })
     }
 
-    /// Brings back those of `buffers` that are spilled. All of them, which are in the order of their
-    /// addresses, then stay until the turn ends.
+    /// Brings back those of `buffers` that are spilled. All of them, which are in the order that
+    /// they are locked in, then stay until the turn ends.
     #[cold]
     pub(crate) fn bring_back(&self, buffers: &[&Buffer<D>]) -> Result<Turn> {
         let mut memory = buffers[0].memory;
@@ -184,7 +184,10 @@ impl<D: Driver> Handle<D> {
         let (mut busy, mut cornered) = (Vec::new(), Vec::new());
         let mut compact = || -> Result<bool> {
             let pass = self.compact(space, Goal::Room(size - room))?;
-            (busy, cornered) = (pass.busy, pass.cornered);
+            // Holes that might be enough are worth closing, but not a wait or a trip to the host.
+            if room + holes >= size {
+                (busy, cornered) = (pass.busy, pass.cornered);
+            }
             Ok(pass.progressed)
         };
         // While spilling makes holes all the time, closing every one would cost more than it gains.
@@ -195,9 +198,8 @@ impl<D: Driver> Handle<D> {
         let (mut victims_at_work, mut surveyed) = (Vec::new(), bytes_in_use);
         if space.spills {
             let stays = |tenant: &Tenant<D>| {
-                let address = ptr::from_ref(&*tenant.buffer);
-                tenant.pinned
-                    || keep.binary_search_by_key(&address, |&it| ptr::from_ref(it)).is_ok()
+                let order = tenant.buffer.lock_order();
+                tenant.pinned || keep.binary_search_by_key(&order, |it| it.lock_order()).is_ok()
             };
             let tenants = space.tenants.survey();
             surveyed = tenants.iter().map(|tenant| tenant.size).sum();
@@ -236,8 +238,9 @@ impl<D: Driver> Handle<D> {
         }
         shortage.busy.extend(shortage.freeing.iter().cloned());
         // The first to finish on each timeline is the one to wake for.
-        shortage.busy.sort_by_key(|point| (Arc::as_ptr(point.timeline()), point.tick()));
-        shortage.busy.dedup_by_key(|point| Arc::as_ptr(point.timeline()));
+        shortage.busy.sort_by_key(Point::tick);
+        let mut timelines = HashSet::new();
+        shortage.busy.retain(|point| timelines.insert(Arc::as_ptr(point.timeline())));
         Err(if surveyed < bytes_in_use { Obstacle::Stray } else { Obstacle::Final }(shortage))
     }
 

@@ -57,7 +57,8 @@ impl<D: Driver> Tenants<D> {
         self.0.iter().for_each(|shard| tidy(&mut shard.lock()));
     }
 
-    /// The result keeps dropped buffers alive, so do not wait for memory while you have it.
+    /// The result keeps dropped buffers alive. So keep it only with the turn, which an allocation waits
+    /// for before it fails.
     pub(super) fn survey(&self) -> Vec<Tenant<D>> {
         let mut buffers = Vec::new();
         self.0.iter().for_each(|it| buffers.extend(it.lock().iter().filter_map(Weak::upgrade)));

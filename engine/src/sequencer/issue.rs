@@ -42,10 +42,10 @@ pub(super) type Locked<'a, D> = SmallVec<[MutexGuard<'a, buffer::State<D>>; INLI
 pub(super) type Resolved<D> = SmallVec<[driver::Arg<<D as Driver>::Slab>; INLINE_ARGS]>;
 pub(super) type Waits<D> = SmallVec<[Wait<D>; 4]>;
 
-/// Where among `uses` the buffer at `address` is, or belongs.
+/// Where among `uses` the buffer with this [order](Buffer::lock_order) is, or belongs.
 #[inline]
-pub(super) fn position<D: Driver>(uses: &Uses<'_, D>, address: *const Buffer<D>) -> usize {
-    let is_before = |it: &Use<'_, D>| ptr::from_ref(it.buffer) < address;
+pub(super) fn position<D: Driver>(uses: &Uses<'_, D>, order: usize) -> usize {
+    let is_before = |it: &Use<'_, D>| it.buffer.lock_order() < order;
     match uses.spilled() {
         true => uses.partition_point(is_before),
         false => uses.iter().take_while(|it| is_before(it)).count(),
@@ -58,7 +58,7 @@ pub(super) fn gather_uses<'a, D: Driver>(args: &[Arg<'a>], uses: &mut Uses<'a, D
     for arg in args {
         let Arg::Array(span, access) = arg else { continue };
         let buffer = Buffer::<D>::of(span)?;
-        let index = position(uses, buffer);
+        let index = position(uses, buffer.lock_order());
         if !uses.get(index).is_some_and(|it| ptr::eq(it.buffer, buffer)) {
             uses.insert(index, Use { buffer, writes: false, reads: false, replaces: false });
         }
@@ -81,8 +81,12 @@ pub(super) fn resolve<D: Driver>(
     for arg in args {
         resolved.push(match *arg {
             Arg::Scalar(value) => driver::Arg::Scalar(value),
-            Arg::Array(Span { buffer, offset, len }, access) => {
-                let region = buffers[position(uses, ptr::from_ref(buffer).cast())].region;
+            Arg::Array(span @ Span { buffer, offset, len }, access) => {
+                let order = match cfg!(ebbtide_loom) {
+                    true => Buffer::<D>::of(&span).map_or(0, Buffer::lock_order),
+                    false => ptr::from_ref(buffer).addr(),
+                };
+                let region = buffers[position(uses, order)].region;
                 driver::Arg::Array(region.part(offset, len), access)
             }
         });

@@ -21,7 +21,9 @@ fn check_donors<D: Driver>(
     uses: &Uses<'_, D>,
     buffers: &Locked<'_, D>,
 ) -> Result<()> {
-    donors.iter().try_for_each(|&donor| buffers[position(uses, donor)].check_donation())
+    donors
+        .iter()
+        .try_for_each(|&donor| buffers[position(uses, donor.lock_order())].check_donation())
 }
 
 impl<D: Driver> Sequencer<D> {
@@ -75,8 +77,9 @@ impl<D: Driver> Sequencer<D> {
         }
         record(&outcome, &uses, &mut buffers, &waits);
         self.announce(&mut state, outcome.tick(), charge);
-        let heirs =
-            donors.iter().map(|&donor| donor.bequeath(&mut buffers[position(&uses, donor)]));
+        let heirs = donors
+            .iter()
+            .map(|&donor| donor.bequeath(&mut buffers[position(&uses, donor.lock_order())]));
         let heirs = heirs.collect();
         buffers.clear();
 

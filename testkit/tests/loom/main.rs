@@ -1,6 +1,8 @@
 //! Models of the real facade and engine over the simulator. `cargo xtask loom` runs them.
 #![cfg(ebbtide_loom)]
 
+mod moves;
+
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;

@@ -1,0 +1,171 @@
+//! Buffers that move or change hands, against every other thing that can happen to them.
+
+use ebbtide::{Array, ErrorKind, Graph, LoadOptions, LoadedExecutable, MemoryStats, interruptible};
+use ebbtide_runtime_core::sync::model;
+use ebbtide_testkit::Sim;
+
+use super::{Rig, rig, thread, value};
+
+/// Runs `body`, and the device whenever that waits and at its end. A thread of the device's own would
+/// multiply the schedules, and the other thread's steps already come at any moment.
+fn stepping<R>(sim: &Sim, body: impl FnOnce() -> R) -> R {
+    let result = interruptible(|| (sim.run(), false).1, body);
+    sim.run();
+    result
+}
+
+impl Rig {
+    /// Its arrays leave most of a shared slab free, so defragmenting moves them.
+    fn roomy() -> Self {
+        rig(true, |it| it.memory_limit(4096))
+    }
+
+    /// It has room for one array.
+    fn cramped() -> Self {
+        rig(true, |it| it.memory_limit(64).spill(true))
+    }
+
+    /// Runs `theirs` on another thread and `ours` on this one, and then stops exploring.
+    fn race<A: Send + 'static, B>(
+        &self,
+        theirs: impl FnOnce() -> A + Send + 'static,
+        ours: impl FnOnce() -> B,
+    ) -> (A, B) {
+        let sim = self.sim.clone();
+        let theirs = thread(move || stepping(&sim, theirs));
+        let ours = stepping(&self.sim, ours);
+        let theirs = theirs();
+        self.settle();
+        (theirs, ours)
+    }
+
+    fn stats(&self) -> MemoryStats {
+        self.client.device(0).unwrap().memory_stats().unwrap()
+    }
+
+    /// Takes its argument over, and sets it to 7.
+    fn donee(&self) -> LoadedExecutable {
+        let mut graph = Graph::new("donee");
+        let x = graph.parameter::<u32>([1]).unwrap();
+        graph.donate(&x).unwrap();
+        graph.fill(&x, 7u32);
+        graph.result(&x);
+        self.client.compile_and_load(&graph, LoadOptions::new()).unwrap()
+    }
+}
+
+/// A clone for another thread.
+fn shared(array: Array) -> (Array, Array) {
+    (array.clone(), array)
+}
+
+#[test]
+fn defragmenting_against_a_launch_loses_no_write() {
+    model(3, || {
+        let rig = Rig::roomy();
+        let (one, sum, client) = (rig.put(1), rig.put(10), rig.client.clone());
+        rig.race(
+            move || client.defragment().unwrap(),
+            || rig.a.launch(&rig.add, 1, (&one, &sum)).unwrap(),
+        );
+        assert_eq!(rig.sim.take_violations(), [""; 0], "a move was not ordered");
+        assert_eq!(value(&sum), 11, "a write was lost");
+    });
+}
+
+#[test]
+fn spilling_against_a_launch_loses_no_write() {
+    model(3, || {
+        let rig = Rig::cramped();
+        let (x, b) = (rig.put(1), rig.b.clone());
+        let (y, _) =
+            rig.race(move || b.put([9u32], [1]).unwrap(), || rig.a.fill(&x, 2u32).unwrap());
+        assert_eq!((value(&x), value(&y)), (2, 9), "a write was lost");
+        rig.finish();
+    });
+}
+
+#[test]
+fn spilling_against_a_delete_and_a_drop_leaks_nothing() {
+    for delete in [true, false] {
+        model(3, move || {
+            let rig = Rig::cramped();
+            let (x, b) = (rig.put(1), rig.b.clone());
+            let give_up = || if delete { x.delete() } else { drop(x) };
+            let (y, ()) = rig.race(move || b.put([9u32], [1]).unwrap(), give_up);
+            let stats = rig.stats();
+            assert_eq!((value(&y), stats.bytes_in_use, stats.bytes_spilled), (9, 64, 0));
+            rig.finish();
+        });
+    }
+}
+
+#[test]
+fn defragmenting_against_an_export_leaves_the_address_valid() {
+    model(3, || {
+        let rig = Rig::roomy();
+        let (x, client) = (rig.put(1), rig.client.clone());
+        let (_, export) = rig.race(move || client.defragment().unwrap(), || x.export().unwrap());
+        assert_eq!(x.export().unwrap().address(), export.address(), "an exported array moved");
+        assert_eq!(value(&x), 1);
+        rig.finish();
+    });
+}
+
+#[test]
+fn spilling_against_a_host_read_keeps_the_block_until_it_ends() {
+    model(3, || {
+        let rig = Rig::cramped();
+        let (x, b) = (rig.put(1), rig.b.clone());
+        // The new array gets the old block of `x`, and the host overwrites it at once.
+        let (y, read) = rig.race(move || b.put([9u32], [1]).unwrap(), || value(&x));
+        assert_eq!((read, value(&x), value(&y)), (1, 1, 9), "a block was reused early");
+        rig.finish();
+    });
+}
+
+#[test]
+fn two_commands_that_need_the_same_room_take_turns() {
+    model(2, || {
+        let rig = Rig::cramped();
+        let arrays = stepping(&rig.sim, || [1, 2, 3].map(|it| rig.put(it)));
+        let (b, theirs) = (rig.b.clone(), arrays[1].clone());
+        rig.race(move || b.fill(&theirs, 5u32).unwrap(), || rig.a.fill(&arrays[0], 4u32).unwrap());
+        assert_eq!(rig.stats().bytes_spilled, 8, "two threads moved one array");
+        assert_eq!(arrays.each_ref().map(value), [4, 5, 3]);
+        rig.finish();
+    });
+}
+
+#[test]
+fn a_donation_against_a_delete_frees_the_block_once() {
+    model(3, || {
+        let rig = Rig::roomy();
+        let (donee, (x, theirs)) = (rig.donee(), shared(rig.put(1)));
+        let others = rig.stats().bytes_in_use - 64;
+        let ((), executed) = rig.race(move || theirs.delete(), || rig.a.execute(&donee, &[&x]));
+        let outputs = executed.map(|it| it.outputs).map_err(|error| error.kind());
+        let dead = outputs.iter().flatten().any(Array::is_deleted);
+        assert!(!dead, "a deleted array was donated");
+        let values = outputs.as_ref().map(|it| value(&it[0]));
+        assert!(matches!(values, Ok(7) | Err(ErrorKind::InvalidArgument)), "{values:?}");
+        let live = rig.stats().bytes_in_use - others;
+        assert_eq!(live, 64 * u64::from(values.is_ok()), "an output has no memory of its own");
+        rig.finish();
+    });
+}
+
+#[test]
+fn a_donation_against_an_export_refuses_one_of_them() {
+    model(3, || {
+        let rig = Rig::roomy();
+        let (donee, (x, theirs)) = (rig.donee(), shared(rig.put(1)));
+        let (export, executed) = rig.race(move || theirs.export(), || rig.a.execute(&donee, &[&x]));
+        assert_ne!(export.is_ok(), executed.is_ok(), "an exported array was donated");
+        match executed {
+            Ok(executed) => assert_eq!(value(&executed.outputs[0]), 7),
+            Err(_) => assert_eq!(value(&x), 1),
+        }
+        rig.finish();
+    });
+}
