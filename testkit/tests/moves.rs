@@ -18,10 +18,11 @@ macro_rules! scenarios {
     ($($name:ident)*) => {$(
         #[test]
         fn $name() {
-            run::<Cpu>("", CollectorKind::StreamOrdered, moves::$name);
-            run::<Simulated<false>>("", CollectorKind::SideStream, moves::$name);
-            run::<Simulated<true>>("", CollectorKind::Immediate, moves::$name);
-            run::<Simulated<true>>("", CollectorKind::DefaultStream, moves::$name);
+            let name = concat!(module_path!(), "::", stringify!($name));
+            run::<Cpu>(name, CollectorKind::StreamOrdered, moves::$name);
+            run::<Simulated<false>>(name, CollectorKind::SideStream, moves::$name);
+            run::<Simulated<true>>(name, CollectorKind::Immediate, moves::$name);
+            run::<Simulated<true>>(name, CollectorKind::DefaultStream, moves::$name);
         }
     )*};
 }
@@ -36,6 +37,7 @@ scenarios! {
     a_sweep_a_little_larger_than_the_limit_moves_little
     a_command_whose_own_arrays_do_not_fit_is_refused
     threads_that_each_need_most_of_the_memory_take_turns
+    an_executable_replays_after_its_arrays_and_constants_have_moved
     an_array_whose_address_is_known_never_moves
 }
 

@@ -1,7 +1,7 @@
 //! Making room for a request that the pool cannot meet: what to move, and what to wait for.
 //!
-//! Note [Wanted]: a buffer that always has work in flight could never move. So when nothing else
-//! will do, it is marked as wanted. Its next command then lets the earlier ones finish and waits for
+//! Note [Wanted]: a buffer that always has work in flight could never move. So a request that
+//! waits for one marks it as wanted. Its next command then lets the earlier ones finish and waits for
 //! the turn, which gives the request its chance.
 
 use std::collections::HashSet;
@@ -51,6 +51,12 @@ impl From<Error> for Obstacle {
     }
 }
 
+/// Whether the request would fit if the holes between blocks were closed.
+fn is_fragmented(Shortage { size, stats, .. }: &Shortage) -> bool {
+    let taken = stats.bytes_in_use + stats.bytes_pending;
+    *size <= stats.bytes_limit - taken && stats.bytes_reserved > taken
+}
+
 impl<D: Driver> Handle<D> {
     #[inline]
     pub(crate) fn allocate(
@@ -63,13 +69,17 @@ impl<D: Driver> Handle<D> {
         let space = self.space(memory)?;
         space.pool.try_allocate(bytes, stream).or_else(|shortage| {
             if shortage.error.kind() != ErrorKind::OutOfMemory {
-                Err(shortage.error)
-            } else if space.is_movable() {
-                let claim = |budget: &mut _| self.claim(space, (bytes, stream), &[], budget);
-                self.persist(space, claim).map(|(allocation, _turn)| allocation)
-            } else {
-                self.reclaim(space, || space.pool.try_allocate(bytes, stream))
+                return Err(shortage.error);
+            } else if !space.is_movable() {
+                return self.reclaim(space, || space.pool.try_allocate(bytes, stream));
             }
+            // Where no move can help yet, the usual remedies come first.
+            let known = Some(shortage).filter(|it| !space.spills && !is_fragmented(it));
+            if known.is_none() {
+                space.collector.expedite()?;
+            }
+            let claim = |budget: &mut _| self.claim(space, (bytes, stream), &[], budget);
+            self.persist(space, known, claim).map(|(allocation, _turn)| allocation)
         })
     }
 
@@ -94,18 +104,21 @@ impl<D: Driver> Handle<D> {
             buffers.iter().for_each(|buffer| buffer.lock().wanted = false);
             Ok(())
         };
-        self.persist(self.known_space(memory), restore).map(|((), turn)| turn)
+        self.persist(self.known_space(memory), None, restore).map(|((), turn)| turn)
     }
 
-    /// Repeats `attempt`, each time with the turn, and waits in between without it.
+    /// Repeats `attempt`, each time with the turn, and waits in between without it. A shortage that
+    /// is `known` stands for the first attempt.
     #[cold]
     fn persist<R>(
         &self,
         space: &Space<D>,
+        mut known: Option<Box<Shortage>>,
         mut attempt: impl FnMut(&mut Budget) -> Result<R, Obstacle>,
     ) -> Result<(R, Turn)> {
         let mut budget = Budget { brief_waits: 64, polls: 10_000, detour_through_host: true };
         self.reclaim(space, || {
+            known.take().map_or(Ok(()), Err)?;
             loop {
                 let turn = self.turns.take(&self.workers)?;
                 let obstacle = match turn.run(|| attempt(&mut budget)) {
@@ -137,7 +150,9 @@ impl<D: Driver> Handle<D> {
         keep: &[&Buffer<D>],
         budget: &mut Budget,
     ) -> Result<Allocation<D>, Obstacle> {
-        space.collector.expedite()?;
+        if space.spills {
+            space.collector.expedite()?;
+        }
         let mut rounds = 0..ROUNDS;
         loop {
             match space.pool.try_allocate(bytes, stream) {
@@ -166,7 +181,7 @@ impl<D: Driver> Handle<D> {
             shortage.stats;
         let free = bytes_limit - bytes_in_use - bytes_pending;
         let holes = bytes_reserved - bytes_in_use - bytes_pending;
-        let fragmented = size <= free && holes > 0;
+        let fragmented = is_fragmented(&shortage);
         if !fragmented && !space.spills {
             return Err(Obstacle::Final(shortage));
         }

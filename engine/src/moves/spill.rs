@@ -83,6 +83,7 @@ impl<D: Driver> Handle<D> {
             } else if !patient || tenant.uses.iter().any(|point| self.stalls.hold(point)) {
                 busy.push(tenant);
             } else if victims.is_empty() {
+                tenant.buffer.lock().wanted = true;
                 return Choice::Await(tenant.uses.to_vec());
             } else {
                 break;

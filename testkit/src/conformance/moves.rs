@@ -3,7 +3,9 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
-use ebbtide::{Array, BlockState, Client, ErrorKind, MemoryStats, Result, Stream};
+use ebbtide::{
+    Array, BlockState, Client, ErrorKind, Graph, LoadOptions, MemoryStats, Result, Stream,
+};
 
 use super::{Case, Rig, Stall, Target, ramp, values};
 use crate::{PATIENCE, assert_fails};
@@ -25,7 +27,7 @@ fn limited<T: Target>(case: &Case<T>, spill: bool) -> Result<Rig> {
 pub fn numbered(stream: &Stream, sizes: impl IntoIterator<Item = usize>) -> Result<Vec<Numbered>> {
     let mut arrays = Vec::new();
     for (first, bytes) in (0..).step_by(1000).zip(sizes) {
-        match stream.put(&ramp(first, bytes / 4), [bytes / 4]) {
+        match stream.put(&ramp(first, bytes / 4)[..], [bytes / 4]) {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => break,
             array => arrays.push((array?, first)),
         }
@@ -128,7 +130,7 @@ pub fn threads_work_on_while_their_arrays_move<T: Target>(case: &Case<T>) -> Res
         let rig = limited(case, spill)?;
         let done = AtomicBool::new(false);
         let work = |stream: &Stream| -> Result<()> {
-            let put = |first| Ok((stream.put(&ramp(first, bytes / 4), [bytes / 4])?, first));
+            let put = |first| Ok((stream.put(&ramp(first, bytes / 4)[..], [bytes / 4])?, first));
             let mut arrays = (0..24).map(put).collect::<Result<Vec<Numbered>>>()?;
             for round in 1..=12 {
                 sweep(&rig, stream, &arrays)?;
@@ -214,8 +216,8 @@ pub fn a_command_whose_own_arrays_do_not_fit_is_refused<T: Target>(case: &Case<T
 pub fn threads_that_each_need_most_of_the_memory_take_turns<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
-    let rig = limited(case, true)?;
-    let arrays = numbered(&rig.a, [LIMIT * 6 / 10 / 4 * 4; 2])?;
+    let rig = case.rig_with(|it| it.memory_limit(10_000).spill(true).run_ahead_commands(64))?;
+    let arrays = numbered(&rig.a, [6000; 2])?;
     let done = AtomicBool::new(false);
     thread::scope(|scope| {
         // This one never lets its array fall idle of its own accord.
@@ -232,6 +234,37 @@ pub fn threads_that_each_need_most_of_the_memory_take_turns<T: Target>(
         ours.and(busy.join().unwrap())
     })?;
     check(&arrays[1..], 10)
+}
+
+pub fn an_executable_replays_after_its_arrays_and_constants_have_moved<T: Target>(
+    case: &Case<T>,
+) -> Result<()> {
+    const LEN: usize = 1024;
+    let Rig { client, a, add, .. } = &limited(case, true)?;
+    let mut graph = Graph::new("x + constant + x");
+    let (x, constant) = (graph.parameter::<u32>([LEN])?, graph.constant(&[5u32; LEN], [LEN])?);
+    let (partial, sum) = (graph.temporary::<u32>([LEN])?, graph.temporary::<u32>([LEN])?);
+    graph.launch(add, LEN, (&x, &constant, &partial));
+    graph.launch(add, LEN, (&partial, &x, &sum));
+    graph.result(&sum);
+    let loaded = client.compile_and_load(&graph, LoadOptions::new())?;
+    let x = a.put(ramp(0, LEN), [LEN])?;
+    let expected: Vec<_> = (0..LEN as u32).map(|it| 2 * it + 5).collect();
+    // More than once, since a backend may record a replay only when it recurs.
+    let replay = || -> Result<()> {
+        for _ in 0..3 {
+            assert!(values(&a.execute(&loaded, &[&x])?.outputs[0])? == expected);
+        }
+        client.synchronize()
+    };
+    for _ in 0..3 {
+        replay()?;
+        drop(a.zeros::<u8>([LIMIT])?);
+        assert!(stats(client).bytes_spilled >= 8 * LEN as u64);
+        replay()?;
+        assert!(client.defragment()? >= 8 * LEN as u64);
+    }
+    replay()
 }
 
 /// For targets with exports.

@@ -61,13 +61,12 @@ fn shared(array: Array) -> (Array, Array) {
 
 #[test]
 fn defragmenting_against_a_launch_loses_no_write() {
-    model(3, || {
+    model(2, || {
         let rig = Rig::roomy();
-        let (one, sum, client) = (rig.put(1), rig.put(10), rig.client.clone());
-        rig.race(
-            move || client.defragment().unwrap(),
-            || rig.a.launch(&rig.add, 1, (&one, &sum)).unwrap(),
-        );
+        let (one, (sum, theirs)) = (rig.put(1), shared(rig.put(10)));
+        let (a, add) = (rig.a.clone(), rig.add.clone());
+        let launch = move || (a.launch(&add, 1, (&one, &theirs)).unwrap(), one);
+        rig.race(launch, || rig.client.defragment().unwrap());
         assert_eq!(rig.sim.take_violations(), [""; 0], "a move was not ordered");
         assert_eq!(value(&sum), 11, "a write was lost");
     });
