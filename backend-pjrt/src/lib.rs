@@ -19,6 +19,7 @@ mod storage;
 mod stream;
 #[doc(hidden)]
 pub mod sys;
+mod text;
 mod types;
 
 pub use client::PjrtClient;

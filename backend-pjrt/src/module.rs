@@ -13,7 +13,7 @@ use prost::Message;
 use crate::api::{Api, call, list, text};
 use crate::callbacks::ffi;
 use crate::session::Session;
-use crate::source::{self, Spread};
+use crate::source::Spread;
 use crate::sys::{self, Handle};
 use crate::{proto, types};
 
@@ -176,9 +176,9 @@ fn demands(hlo: &proto::Hlo) -> Result<Demands> {
                 demands.recvs.push(instruction.channel as u64)
             }
             "custom-call" if ffi::TARGETS.contains(&&*instruction.call_target) => {
-                demands
-                    .indices
-                    .push(source::attribute(&instruction.backend_config, "index").unwrap_or(0));
+                demands.indices.push(
+                    crate::text::attribute(&instruction.backend_config, "index").unwrap_or(0),
+                );
             }
             "infeed" | "outfeed" => {
                 return Err(error!(

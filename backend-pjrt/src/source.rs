@@ -3,10 +3,10 @@
 use ebbtide_runtime_core::module::ModuleOptions;
 use ebbtide_runtime_core::{Bytes, Error, ErrorKind, Result, ensure, error};
 
+use crate::text::{self, attribute, behind};
+
 /// Protocol buffers, which the module passes through, end here.
 const MOST_BYTES: usize = i32::MAX as usize;
-/// MLIR's parser uses the stack for each level.
-const MOST_NESTING: usize = 200;
 const BYTECODE: &[u8] = b"ML\xefR";
 
 /// Options with every default filled in.
@@ -15,54 +15,6 @@ pub(crate) struct Spread {
     pub(crate) devices: Vec<usize>,
     /// The module's shardings are Shardy's, not GSPMD's.
     pub(crate) shardy: bool,
-}
-
-/// What follows the first `mark` in `bytes`.
-fn behind<'a>(bytes: &'a [u8], mark: &str) -> Option<&'a [u8]> {
-    let at = bytes.windows(mark.len()).position(|it| it == mark.as_bytes())?;
-    Some(&bytes[at + mark.len()..])
-}
-
-/// The number in the first `name = 12` of MLIR's text.
-pub(crate) fn attribute(text: &[u8], name: &str) -> Option<usize> {
-    let value = behind(text, name)?.trim_ascii_start().strip_prefix(b"=")?.trim_ascii_start();
-    let digits = value.iter().take_while(|it| it.is_ascii_digit()).count();
-    str::from_utf8(&value[..digits]).ok()?.parse().ok()
-}
-
-/// The text without its comments and the contents of its strings.
-fn skeleton(text: &[u8]) -> Vec<u8> {
-    let (mut kept, mut bytes) = (Vec::new(), text.iter().copied().peekable());
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b'/' if bytes.peek() == Some(&b'/') => _ = bytes.find(|&it| it == b'\n'),
-            b'"' => {
-                while bytes.find(|it| b"\"\\".contains(it)) == Some(b'\\') && bytes.next().is_some()
-                {
-                }
-            }
-            b'-' if bytes.next_if_eq(&b'>').is_some() => {}
-            _ => kept.push(byte),
-        }
-    }
-    kept
-}
-
-fn check_nesting(skeleton: &[u8]) -> Result<()> {
-    let mut depth = 0usize;
-    for byte in skeleton {
-        match byte {
-            b'(' | b'[' | b'{' | b'<' => depth += 1,
-            b')' | b']' | b'}' | b'>' => depth = depth.saturating_sub(1),
-            _ => continue,
-        }
-        ensure!(
-            depth <= MOST_NESTING,
-            LimitExceeded,
-            "the module's brackets nest more than {MOST_NESTING} deep, which is the limit"
-        );
-    }
-    Ok(())
 }
 
 /// Checks that `devices` differ, and are among the first `count`.
@@ -88,8 +40,8 @@ pub(crate) fn check(code: &[u8], options: &ModuleOptions, count: usize) -> Resul
             "the module's {size} are neither StableHLO text nor MLIR bytecode; \
              of a jax.export result, give its mlir_module_serialized"
         );
-        text = skeleton(code);
-        check_nesting(&text)?;
+        text = text::skeleton(code);
+        text::check(&text)?;
     }
     let number = |given: Option<usize>, what: &str| {
         let declared = attribute(&text, &format!("mhlo.num_{what}"));

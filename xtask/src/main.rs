@@ -4,6 +4,7 @@ mod bench;
 mod bundle;
 mod cuda;
 mod mutants;
+mod pjrt;
 mod python;
 mod shell;
 mod suites;
@@ -64,7 +65,8 @@ enum Task {
 fn lint() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("clippy --workspace --all-targets -- -D warnings"))?;
-    run(&mut cargo("clippy --workspace --test vulkan --test cuda --bench cuda -- -D warnings"))?;
+    let by_name = "--test vulkan --test cuda --test pjrt --bench cuda --bench pjrt";
+    run(&mut cargo(&format!("clippy --workspace {by_name} -- -D warnings")))?;
     run(&mut cargo("clippy --package ebbtide --no-default-features -- -D warnings"))?;
     run(loom("clippy", &root()).args(["--workspace", "--test", "loom", "--", "-D", "warnings"]))?;
     run(&mut cargo("fmt --manifest-path peers/Cargo.toml --check"))?;

@@ -6,6 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use crate::cuda::StandIn;
+use crate::pjrt::XlaCpu;
 use crate::python::Venv;
 use crate::shell::{cargo, has_c_compiler, loom, root, run, run_tests};
 use crate::vulkan::Lavapipe;
@@ -42,6 +43,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("examples", examples),
     ("Vulkan, under the validation layer", vulkan),
     ("CUDA, on the stand-in", cuda),
+    ("PJRT, on XLA's CPU plugin", pjrt),
     ("Python, on each of those backends", python),
     ("Python, free-threaded", free_threaded),
     ("loom models", || models(None).map(Verdict::Passed)),
@@ -89,6 +91,16 @@ fn cuda() -> Result<Verdict> {
         stand_in.provide(&mut cargo("test --quiet --workspace --test cuda -- --test-threads=1")),
     )?;
     Ok(Verdict::Passed(1 + digits + suite))
+}
+
+fn pjrt() -> Result<Verdict> {
+    let Some(plugin) = XlaCpu::install()? else {
+        return Ok(Verdict::Skipped(crate::pjrt::REMEDY.to_owned()));
+    };
+    run(cargo("run --quiet --package ebbtide-backend-pjrt --example square").arg(&plugin.0))?;
+    let mut tests =
+        cargo("test --quiet --workspace --test pjrt --example run_module -- --skip cuda::");
+    Ok(Verdict::Passed(1 + run_tests(plugin.provide(&mut tests).env("TF_CPP_MIN_LOG_LEVEL", "2"))?))
 }
 
 fn python() -> Result<Verdict> {

@@ -3,7 +3,7 @@
 
 use std::ffi::CString;
 use std::ptr;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::{Error, HostArray, Result, ValueType, ensure, error};
@@ -140,9 +140,8 @@ struct Lookup(Handle, *const i64, *const Caller);
 #[repr(C)]
 struct Ordinal(Handle, i32);
 
-/// The id that the first plugin gave the type of [`Caller`]. The handler cannot tell plugins apart,
-/// so it is asked of the others too.
-static TYPE_ID: OnceLock<i64> = OnceLock::new();
+/// Names the type of [`Caller`] in every plugin. It is far from the small ids that XLA hands out.
+static TYPE_ID: i64 = i64::from_be_bytes(*b"ebbtide1");
 
 /// A plugin that has our handler.
 pub(crate) struct Ffi(unsafe extern "C" fn(*mut Sized<UserData>) -> Handle);
@@ -157,12 +156,11 @@ impl Ffi {
         let (register_type, add_user_data, register_handler) = functions.ok_or_else(|| {
             error!(Unsupported, "the PJRT plugin has no FFI extension, which such callbacks need")
         })?;
-        let (name, id) = (Text::of("ebbtide.callbacks"), TYPE_ID.get().copied().unwrap_or(0));
+        let (name, id) = (Text::of("ebbtide.callbacks"), TYPE_ID);
         let mut registration = sized(Type { name, id, info: &[Some(leave_alone), None, None] });
         // SAFETY: the arguments have the layouts of the extension's header, and point to statics.
         unsafe {
             api.check(register_type(&raw mut registration))?;
-            TYPE_ID.get_or_init(|| registration.2.id);
             for target in TARGETS {
                 let (struct_size, target, platform) =
                     (size_of::<Handler>(), Text::of(target), Text::of("Host"));
@@ -186,7 +184,7 @@ impl Context {
     pub(super) fn new(caller: &Arc<Caller>) -> Result<Self> {
         let (_call, session) = (NativeCall::begin()?, &caller.session);
         let add = session.plugin.0.ffi.as_ref().map_err(Error::clone)?.0;
-        let (type_id, data) = (TYPE_ID.get().copied().unwrap_or(0), Arc::as_ptr(caller));
+        let (type_id, data) = (TYPE_ID, Arc::as_ptr(caller));
         // SAFETY: the context is ours, and keeps the caller alive.
         unsafe {
             let made = Self(caller.clone(), call!(session.api, ExecuteContext_Create {})?.context);
@@ -224,7 +222,7 @@ unsafe extern "C" fn handler(frame: *const Frame) -> Handle {
             (**metadata).2 = 0;
             return Handle::default();
         }
-        let (type_id, runtime) = (TYPE_ID.get().copied().unwrap_or(0), frame.api);
+        let (type_id, runtime) = (TYPE_ID, frame.api);
         let mut lookup = sized(Lookup(frame.context, &raw const type_id, ptr::null()));
         let missing = ((*runtime).user_data)(&raw mut lookup);
         if !missing.0.is_null() {

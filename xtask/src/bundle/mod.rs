@@ -52,6 +52,7 @@ pub(crate) fn make() -> Result<()> {
         ("xtask", cargo("build --package ebbtide-xtask")),
         ("test-cuda", cargo("test --no-run --workspace --test cuda")),
         ("test-vulkan", cargo("test --no-run --workspace --test vulkan")),
+        ("test-pjrt", cargo("test --no-run --workspace --test pjrt")),
         ("test-digits", cargo("test --no-run --workspace --example digits")),
         ("devices", cargo("build --workspace --example devices")),
         ("own-cuda", cargo("build --package ebbtide-backend-cuda --example own_stream")),

@@ -9,6 +9,7 @@ use anyhow::{Result, bail, ensure};
 
 use self::Kind::*;
 use crate::bench::{self, BUNDLE_ONLY};
+use crate::pjrt;
 use crate::python::count_passes;
 use crate::shell::{count_tests, prepend, python};
 
@@ -24,6 +25,8 @@ enum Kind {
     Tests,
     /// Needs two devices.
     TestsOfTwo,
+    /// Needs XLA's CUDA plugin, and a real GPU.
+    TestsOfPlugin,
     Pytest,
     /// With the prefix of its groups.
     Bench(&'static str),
@@ -40,6 +43,7 @@ const CHECKS: &[(&str, &[Check])] = &[
         ("digits", Tests, "test-digits it_reaches", 40),
         ("gc on a stream of one's own", Example, "own-cuda", 20),
         ("benchmarks", Bench("cuda"), "bench-cuda --bench --warm-up-time 0.5 --measurement-time 2", 60),
+        ("StableHLO on XLA's CUDA plugin", TestsOfPlugin, "test-pjrt cuda::on_a_gpu", 40),
         ("conformance and kernels", Tests,
             "test-cuda --test-threads=1 --skip stand_in --skip two_gpus --skip the_checkout", 180),
         ("copies between two GPUs", TestsOfTwo, "test-cuda --test-threads=1 two_gpus", 40),
@@ -71,13 +75,14 @@ fn missing_modules(words: &str) -> Vec<&str> {
 struct Bundle {
     folder: PathBuf,
     deadline: Instant,
+    cuda_plugin: Option<PathBuf>,
     rows: Vec<[String; 3]>,
     failures: usize,
 }
 
 impl Bundle {
     /// Returns what the program printed.
-    fn run(&self, platform: &str, (name, _, words, seconds): Check) -> Result<String> {
+    fn run(&self, platform: &str, (name, kind, words, seconds): Check) -> Result<String> {
         let log =
             Path::new("logs").join(format!("{platform} {name}.txt").replace([' ', ',', '\''], "-"));
         let file = File::create(self.folder.join(&log))?;
@@ -90,6 +95,9 @@ impl Bundle {
         command.args(words).current_dir(&self.folder).stdin(Stdio::null());
         command.envs([("DIGITS_TEST_PLATFORM", platform), ("VULKAN_TEST_NO_LAYER", "1")]);
         command.env("CRITERION_HOME", self.folder.join("logs/criterion"));
+        if let (TestsOfPlugin, Some(plugin)) = (kind, &self.cuda_plugin) {
+            pjrt::provide(&mut command, "xla-cuda", plugin);
+        }
         let mut child = command.stdout(file.try_clone()?).stderr(file).spawn()?;
         let deadline = self.deadline.min(Instant::now() + Duration::from_secs(seconds));
         while child.try_wait()?.is_none() {
@@ -136,7 +144,10 @@ impl Bundle {
                     Ok(format!("not run: Python lacks {}", missing.join(", ")))
                 }
                 TestsOfTwo if devices.len() < 2 => Ok("not run: there is one".to_owned()),
-                Tests | TestsOfTwo => {
+                TestsOfPlugin if !real || self.cuda_plugin.is_none() => {
+                    Ok("not run: it needs a GPU, and JAX's CUDA plugin".to_owned())
+                }
+                Tests | TestsOfTwo | TestsOfPlugin => {
                     self.run(platform, check).and_then(|log| count_tests(&log)).map(passed)
                 }
                 Pytest => self.run(platform, check).and_then(|log| count_passes(&log)).map(passed),
@@ -164,8 +175,8 @@ pub(crate) fn run(folder: PathBuf, rehearse: bool) -> Result<()> {
         fs::remove_dir_all(&logs)?;
     }
     fs::create_dir(logs)?;
-    let mut bundle =
-        Bundle { folder, deadline: Instant::now() + TOTAL, rows: Vec::new(), failures: 0 };
+    let (deadline, cuda_plugin) = (Instant::now() + TOTAL, pjrt::find_cuda_plugin());
+    let mut bundle = Bundle { folder, deadline, cuda_plugin, rows: Vec::new(), failures: 0 };
     let mut any = false;
     for (platform, checks) in CHECKS {
         match bundle.check(platform, checks, rehearse) {

@@ -1,0 +1,132 @@
+//! Mistakes that are errors here, many of which end the process if they reach XLA.
+
+use ebbtide::ErrorKind::{
+    self, Compile, InvalidArgument, InvalidSetting, LimitExceeded, OutOfMemory, Unsupported,
+};
+use ebbtide::{Client, LoadOptions, Result, StableHlo};
+use ebbtide_testkit::assert_fails;
+use ebbtide_testkit::conformance::values;
+
+use crate::support::*;
+
+fn identity(of: &str, attributes: &str) -> StableHlo {
+    StableHlo::new(format!(
+        "func.func @main(%x: {of} {{{attributes}}}) -> {of} {{ return %x : {of} }}"
+    ))
+}
+
+fn assert_refused(
+    cases: impl IntoIterator<Item = (StableHlo, ErrorKind, &'static str)>,
+) -> Result<()> {
+    let client = client()?;
+    for (module, kind, text) in cases {
+        assert_fails(client.compile_and_load(&module, LoadOptions::new()), kind, text);
+    }
+    assert_eq!(
+        values(&run(&load(&client, &double("ui32", ""))?, &[&client.put([4u32], [])?])?)?,
+        [8]
+    );
+    Ok(())
+}
+
+#[test]
+fn options_that_do_not_fit_the_devices_or_the_module_are_refused() -> Result<()> {
+    let plain = || StableHlo::new(double("4xui32", ""));
+    assert_refused([
+        (plain().replicas(0), InvalidArgument, "at least one"),
+        (plain().partitions(0), InvalidArgument, "at least one"),
+        (plain().replicas(5), InvalidArgument, "need 5 devices"),
+        (plain().replicas(usize::MAX).partitions(usize::MAX), InvalidArgument, "there are 4"),
+        (plain().device_assignment([]), InvalidArgument, "0 are assigned"),
+        (plain().device_assignment([4]), InvalidArgument, "no device 4"),
+        (plain().replicas(2).device_assignment([1, 1]), InvalidArgument, "assigned twice"),
+        (StableHlo::new(SHARDED).partitions(1), InvalidArgument, "is for 2 partitions"),
+        (StableHlo::new(ALL_REDUCE).replicas(3), InvalidArgument, "is for 2 replicas"),
+    ])
+}
+
+#[test]
+fn what_is_no_module_is_refused() -> Result<()> {
+    let deep = format!("module attributes {{a.b = {}}} {{}}", "[".repeat(100_000));
+    assert_refused([
+        (StableHlo::new(""), Compile, "neither StableHLO text"),
+        (StableHlo::new([0x0a, 0xff, 0]), Compile, "neither StableHLO text"),
+        (StableHlo::new("def main(): pass"), Compile, "reads StableHLO up to 1.13.3"),
+        (StableHlo::new("module {}"), Compile, ""),
+        (StableHlo::new(deep), LimitExceeded, "more than 200 deep"),
+        (
+            StableHlo::new(b"ML\xefR\x0dStableHLO_v9.1.0\0\x01"),
+            Compile,
+            "is StableHLO 9.1.0, but the plugin reads up to 1.13.3",
+        ),
+        (
+            StableHlo::new(CALL.replace("xla_ffi_python_cpu_callback", "lapack_sgetrf_ffi")),
+            Compile,
+            "lapack_sgetrf_ffi",
+        ),
+    ])
+}
+
+#[test]
+fn values_that_no_array_can_hold_and_infeeds_are_refused() -> Result<()> {
+    const INFEED: &str = r#"func.func @main(%t: !stablehlo.token) -> tensor<f32> {
+        %0:2 = "stablehlo.infeed"(%t) : (!stablehlo.token) -> (tensor<f32>, !stablehlo.token)
+        return %0#0 : tensor<f32> }"#;
+    assert_refused([
+        (identity("tensor<4xf8E5M2>", ""), Unsupported, "parameter 0: it is of an element type"),
+        (identity("tensor<?xf32, #stablehlo.bounds<4>>", ""), Unsupported, "dynamic"),
+        (StableHlo::new(INFEED), Unsupported, "no infeed"),
+        (identity("tensor<2x3xf32>", "mhlo.layout_mode = \"{0,1}\""), Unsupported, "row-major"),
+        (identity("tensor<?xf32>", ""), Compile, ""),
+    ])
+}
+
+#[test]
+fn wrong_arguments_and_settings_are_refused() -> Result<()> {
+    let client = client()?;
+    let double = load(&client, &double("4xui32", ""))?;
+    assert_fails(run(&double, &[]), InvalidArgument, "takes 1 arguments");
+    assert_fails(run(&double, &[&client.zeros::<f32>([4])?]), InvalidArgument, "got float32[4]");
+    let far = client.device(1)?.current_stream()?.zeros::<u32>([4])?;
+    assert_fails(run(&double, &[&far]), InvalidArgument, "copy_to");
+    assert_fails(client.empty::<u8>([1 << 50]), OutOfMemory, "1.00 PiB");
+    for count in [0, usize::MAX] {
+        assert_fails(builder(false).device_count(count).build(), InvalidSetting, "from 1 to 1024");
+    }
+    let xla = || Client::builder().platform("xla-cpu");
+    assert_fails(
+        xla().plugin_option("cpu_device_count", "two").build(),
+        InvalidSetting,
+        "whole number",
+    );
+    assert_fails(xla().memory_limit(1 << 30).build(), InvalidSetting, "manages its own memory");
+    assert_fails(
+        Client::builder().platform("cpu").plugin_option("a", 1).build(),
+        InvalidSetting,
+        "plugins only",
+    );
+    Ok(())
+}
+
+#[test]
+fn text_that_would_crash_the_compiler_is_refused() -> Result<()> {
+    let calling = |caller: &str, callee: &str| {
+        format!("func.func @{caller}() {{ func.call @{callee}() : () -> () return }} // @main\n")
+    };
+    let chain = |depth: usize| {
+        let links = (0..depth).map(|it| calling(&format!("f{it}"), &format!("f{}", it + 1)));
+        let last = format!("func.func @f{depth}() {{ \"func.return\"() : () -> () }}");
+        StableHlo::new(calling("main", "f0") + &links.collect::<String>() + &last)
+    };
+    client()?.compile(&chain(150))?;
+    assert_refused([
+        (
+            StableHlo::new("func.func private @main(tensor<f32>) -> tensor<f32>"),
+            Compile,
+            "@main has no body",
+        ),
+        (StableHlo::new(calling("main", "f") + &calling("f", "main")), Compile, "recursion"),
+        (chain(20_000), LimitExceeded, "calls nest more than 200 deep"),
+        (identity("tensor<4000000000000x4000000000000xf32>", ""), LimitExceeded, "overflows"),
+    ])
+}

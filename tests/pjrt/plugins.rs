@@ -1,0 +1,204 @@
+//! Finding and loading plugins, and what only a mock can show.
+
+use std::path::PathBuf;
+
+use ebbtide::ErrorKind::{
+    CallbackFailed, Forked, InvalidArgument, InvalidSetting, Unavailable, Unsupported,
+};
+use ebbtide::{
+    Client, HostArray, HostCallback, LoadOptions, Result, StableHlo, Topology, ValueType,
+    plugin_platforms, register_plugin,
+};
+use ebbtide_testkit::conformance::{ramp, values};
+use ebbtide_testkit::{alone, assert_fails};
+
+use crate::header::cc;
+use crate::support::*;
+
+const VARIABLE: &str = "PJRT_NAMES_AND_LIBRARY_PATHS";
+
+fn open(path: impl Into<PathBuf>) -> Result<Client> {
+    // SAFETY: it is XLA's plugin, a mock of it, or no plugin.
+    uncached(unsafe { Client::builder().plugin(path) })
+}
+
+fn open_library(source: &str, change: &str) -> Result<Client> {
+    let folder = tempfile::tempdir().unwrap();
+    let (real, change) =
+        (format!("-DREAL={:?}", plugin_path("xla-cpu")), format!("-DCHANGE={change}"));
+    let built =
+        cc(source, &["-shared", "-fPIC", "-o", "mock.so", "-ldl", &real, &change], folder.path());
+    assert!(built.status.success(), "{built:?}");
+    open(folder.path().join("mock.so"))
+}
+
+/// The mock, after the C statement `change` to its table.
+fn mock(change: &str) -> Result<Client> {
+    open_library(include_str!("mock.c"), change)
+}
+
+#[test]
+fn a_client_describes_its_plugin() -> Result<()> {
+    let client = builder(false).device_count(2).build()?;
+    assert_eq!(
+        (client.raw_platform(), client.runtime_type(), client.device_count()),
+        ("cpu", "external", 2)
+    );
+    assert_eq!(client.stablehlo_version()?, Some([1, 13, 3]));
+    assert!(client.attributes().contains(&("pjrt_c_api_minor_version".to_owned(), 81)));
+    let handles =
+        |name| client.devices().iter().map(|it| it.native_handle(name)).collect::<Result<Vec<_>>>();
+    let (clients, devices) = (handles("PJRT_Client")?, handles("PJRT_Device")?);
+    assert!(clients[0] != 0 && clients[0] == clients[1] && devices[0] != devices[1]);
+    // SAFETY: the table lives as long as the process.
+    let table = unsafe { &*(handles("PJRT_Api")?[0] as *const ebbtide_backend_pjrt::sys::Api) };
+    assert_eq!(table.pjrt_api_version.minor_version, 81);
+    assert_fails(
+        Topology::of_plugin("xla-cpu", "", &[]),
+        Unsupported,
+        "cannot describe the topology",
+    );
+    Ok(())
+}
+
+#[test]
+fn plugins_are_platforms_by_registration_and_by_the_environment() {
+    let path = plugin_path("xla-cpu");
+    alone(&[(VARIABLE, &format!("xla-cpu:{0}, cpu:{0}", path.display()))], || {
+        // SAFETY: one is XLA's plugin, and the others do not exist.
+        unsafe {
+            register_plugin("mine", &path);
+            register_plugin("gone", "no-such-file.so");
+            register_plugin("xla-cpu", "overruled.so");
+        }
+        assert_eq!(plugin_platforms()?, ["gone", "mine", "pjrt-cpu", "xla-cpu"]);
+        let build = |name| Client::builder().platform(name).build();
+        for (name, runtime) in [
+            ("mine", "external"),
+            ("pjrt-cpu", "external"),
+            ("xla-cpu", "external"),
+            ("cpu", "engine"),
+        ] {
+            assert_eq!(build(name)?.runtime_type(), runtime);
+        }
+        assert_fails(build("gone"), Unavailable, "no-such-file.so");
+        assert_fails(build("tpu"), Unavailable, "and the PJRT plugins [\"gone\", ");
+        Ok(())
+    });
+}
+
+#[test]
+fn a_malformed_variable_stops_only_plugins() {
+    alone(&[(VARIABLE, "just-a-name")], || {
+        assert_fails(
+            Client::builder().platform("xla-cpu").build(),
+            InvalidSetting,
+            "\"just-a-name\"",
+        );
+        Client::builder().platform("cpu").build().map(drop)
+    });
+}
+
+#[test]
+fn a_file_that_is_no_plugin_is_named() {
+    assert_fails(
+        open("no-such-file.so"),
+        Unavailable,
+        "cannot use no-such-file.so as a PJRT plugin",
+    );
+    assert_fails(open(std::env::temp_dir()), Unavailable, "not a file");
+    assert_fails(
+        open(plugin_path("xla-cpu").with_file_name("__init__.py")),
+        Unavailable,
+        "no library",
+    );
+    assert_fails(open_library("int other;", ""), Unavailable, "no function GetPjrtApi");
+    assert_fails(
+        open_library("void* GetPjrtApi(void) { return 0; }", ""),
+        Unavailable,
+        "returned nothing",
+    );
+}
+
+#[test]
+fn a_plugin_of_another_version_is_refused() {
+    assert_fails(mock("ours.pjrt_api_version.major_version = 1"), Unavailable, "version 1.81");
+    assert_fails(mock("ours.pjrt_api_version.minor_version = 20"), Unavailable, "version 0.20");
+    assert_fails(mock("ours.struct_size = 16"), Unavailable, "16 bytes");
+    assert_fails(mock("ours.PJRT_Client_Create = NULL"), Unsupported, "no PJRT_Client_Create");
+}
+
+#[test]
+fn an_older_plugin_works_without_the_functions_past_its_table() -> Result<()> {
+    let older = mock(
+        "ours.pjrt_api_version.minor_version = 54; \
+         ours.struct_size = offsetof(PJRT_Api, PJRT_Buffer_CopyToMemory); \
+         memset((char*)&ours + ours.struct_size, 0xff, sizeof ours - ours.struct_size)",
+    )?;
+    let (text, x) = (double("100000xui32", DONATED), older.put(ramp(0, 100_000), [100_000])?);
+    let y = run(&load(&older, &text)?, &[&x.copy_to(x.memory())?])?;
+    assert_eq!(values(&y.slice(99_999..)?)?, [199_998]);
+    assert_fails(load_calling(&older, &text, adding(1)), Unsupported, "no FFI extension");
+    let newer = client()?.compile(&StableHlo::new(text))?;
+    assert_fails(
+        older.load(&newer, LoadOptions::new()),
+        InvalidArgument,
+        "this client is cpu (PJRT 0.54",
+    );
+    Ok(())
+}
+
+#[test]
+fn send_and_recv_reach_their_callback_and_a_failure_leaves_no_device_waiting() -> Result<()> {
+    let (client, four) = (mock("")?, ValueType::of::<u32>([4])?);
+    let (x, text) = (client.put(ramp(1, 4), [4])?, double("4xui32", ""));
+    let attempt = |callback| values(&run(&load_calling(&client, &text, callback)?, &[&x])?);
+    let exchange = |sends: &[ValueType], result: &ValueType, inner: HostCallback| {
+        let sends = sends.iter().map(|it| (1, it.clone()));
+        HostCallback::send_recv(sends, [(2, result.clone())], move |call| {
+            inner.invoke_unchecked(call)
+        })
+    };
+    let (one, constant) = (&[four.clone()][..], |len| {
+        HostCallback::new(move |_| Ok(vec![HostArray::new(&ramp(7, len), [len])?]))
+    });
+    assert_eq!(attempt(exchange(one, &four, adding(100)))?, ramp(101, 4));
+    assert_eq!(attempt(exchange(&[], &four, constant(4)))?, ramp(7, 4));
+    assert_fails(
+        attempt(exchange(one, &four, HostCallback::new(|_| Err("no".into())))),
+        CallbackFailed,
+        "no",
+    );
+    let two = ValueType::of::<u32>([2])?;
+    assert_fails(attempt(exchange(one, &two, constant(2))), InvalidArgument, "receives 16 bytes");
+    assert_fails(attempt(exchange(&[two], &four, constant(4))), InvalidArgument, "the data has 16");
+    assert_fails(
+        attempt(exchange(&[four.clone(), four.clone()], &four, adding(1))),
+        InvalidArgument,
+        "channel 1 is given twice",
+    );
+    Ok(())
+}
+
+#[test]
+fn a_forked_child_gets_errors_and_drops_what_it_inherited() {
+    alone(&[], || {
+        let parent = client()?;
+        let (double, x) = (load(&parent, &double("4xui32", ""))?, parent.put(ramp(0, 4), [4])?);
+        // SAFETY: the child takes no lock that another thread may hold, and ends with `_exit`.
+        let status = unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                let errors = [run(&double, &[&x]).err(), load(&parent, CALL).err(), client().err()];
+                let refused =
+                    errors.iter().all(|it| it.as_ref().is_some_and(|it| it.kind() == Forked));
+                drop((double, x, parent));
+                libc::_exit(i32::from(!refused));
+            }
+            libc::waitpid(child, &raw mut status, 0);
+            status
+        };
+        assert_eq!((status, values(&run(&double, &[&x])?)?), (0, vec![0, 2, 4, 6]));
+        Ok(())
+    });
+}
