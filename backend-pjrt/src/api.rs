@@ -193,7 +193,10 @@ impl Event {
             // Once the process exits, the library may be in pieces.
             let Ok(_call) = NativeCall::begin() else { return std::mem::forget((event, action)) };
             // SAFETY: as above.
-            action(unsafe { event.0.check(error) });
+            let result = unsafe { event.0.check(error) };
+            // The action may let go of the client.
+            drop(event);
+            action(result);
         }
         if self.is_ready() {
             return action(self.wait());

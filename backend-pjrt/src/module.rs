@@ -259,7 +259,10 @@ impl Module {
     pub(crate) fn binary(&self) -> Result<Cow<'_, [u8]>> {
         let _call = NativeCall::begin_long()?;
         match &self.code {
-            Code::Loaded(loaded) => loaded.unloaded()?.serialize().map(Cow::Owned),
+            Code::Loaded(loaded) => {
+                crate::plugin::check_process()?;
+                loaded.unloaded()?.serialize().map(Cow::Owned)
+            }
             Code::Stored(bytes) => Ok(Cow::Borrowed(bytes)),
         }
     }

@@ -4,6 +4,7 @@
 mod arrays;
 mod bad_input;
 mod callbacks;
+mod conformance;
 mod cuda;
 mod execution;
 mod header;

@@ -159,7 +159,7 @@ fn send_and_recv_reach_their_callback_and_a_failure_leaves_no_device_waiting() -
             inner.invoke_unchecked(call)
         })
     };
-    let (one, constant) = (&[four.clone()][..], |len| {
+    let (one, constant) = (std::slice::from_ref(&four), |len| {
         HostCallback::new(move |_| Ok(vec![HostArray::new(&ramp(7, len), [len])?]))
     });
     assert_eq!(attempt(exchange(one, &four, adding(100)))?, ramp(101, 4));

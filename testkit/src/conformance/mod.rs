@@ -27,6 +27,10 @@ use crate::{Gate, PATIENCE, eventually};
 
 /// A backend under test.
 pub trait Target: Default + Sync + 'static {
+    /// False for a runtime that has no collector, statistics or kernels. A [`Rig`]'s kernels are then
+    /// another client's, and launching them fails.
+    const ON_ENGINE: bool = true;
+
     /// A builder for a fresh client of the backend.
     fn builder(&self) -> ClientBuilder;
 
@@ -81,7 +85,8 @@ pub struct Rig {
 
 impl<T: Target> Case<T> {
     pub fn builder(&self) -> ClientBuilder {
-        self.target.builder().collector(self.collector)
+        let builder = self.target.builder();
+        if T::ON_ENGINE { builder.collector(self.collector) } else { builder }
     }
 
     pub fn rig(&self) -> Result<Rig> {
@@ -92,7 +97,8 @@ impl<T: Target> Case<T> {
         let client = options(self.builder()).build()?;
         self.clients.lock().unwrap().push((client.clone(), true));
         let (add, increase) = (self.target.add(), self.target.increase());
-        let (add, increase) = (client.kernel(add)?, client.kernel(increase)?);
+        let owner = if T::ON_ENGINE { client.clone() } else { Cpu.builder().build()? };
+        let (add, increase) = (owner.kernel(add)?, owner.kernel(increase)?);
         Ok(Rig { a: client.stream()?, b: client.stream()?, add, increase, client })
     }
 
@@ -114,7 +120,7 @@ impl<T: Target> Case<T> {
     fn finish(self) -> Result<()> {
         for (client, drains) in self.clients.into_inner().unwrap() {
             let memories = client.devices().into_iter().flat_map(|it| it.addressable_memories());
-            let memories: Vec<_> = memories.collect();
+            let memories: Vec<_> = memories.filter(|_| T::ON_ENGINE).collect();
             let all = |is_zero: fn(ebbtide::MemoryStats) -> bool| {
                 memories.iter().all(|memory| is_zero(memory.stats().unwrap()))
             };

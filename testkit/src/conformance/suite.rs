@@ -2,8 +2,13 @@
 
 /// Makes a test of every scenario, under each collector, for a [`Target`](crate::conformance::Target).
 /// The list names the optional groups that apply; see the [crate] documentation.
+/// `without_engine [..] for T` makes only those that a runtime with no kernels and no collector can run.
 #[macro_export]
 macro_rules! conformance {
+    (without_engine [$($group:ident),*] for $target:ty) => {
+        $crate::conformance!(@anywhere Immediate $target);
+        $($crate::conformance!(@group $group Immediate $target);)*
+    };
     (only $groups:tt for $target:ty) => {
         $crate::conformance!(@only immediate Immediate $target, $groups);
         $crate::conformance!(@only stream_ordered StreamOrdered $target, $groups);
@@ -32,18 +37,15 @@ macro_rules! conformance {
             #[allow(unused_imports)]
             use super::*;
 
+            $crate::conformance!(@anywhere $kind $target);
             $crate::conformance!(@tests $kind $target, order:
                 r1_a_stalled_reader_of_a_slice_sees_it_after_every_handle_is_dropped
                 r2_a_write_waits_for_every_reader
                 r3_a_second_read_sees_a_write_in_between
                 a_read_back_has_the_value_at_its_call
-                a_recycled_block_keeps_its_old_uses_on_another_stream
-                threads_that_submit_crosswise_lose_no_update
-                a_stream_can_wait_for_a_future_of_another_client
-                each_execution_stream_id_has_its_own_stream);
+                threads_that_submit_crosswise_lose_no_update);
             $crate::conformance!(@tests $kind $target, memory:
                 r4_memory_outlives_the_stream_that_uses_it
-                r5_changing_the_source_of_an_upload_has_no_effect
                 r6_a_timeout_frees_nothing_and_a_later_wait_succeeds
                 r7_memory_and_lent_owners_return_while_the_program_sleeps
                 r8_peak_memory_is_bounded_on_a_slow_stream
@@ -55,25 +57,16 @@ macro_rules! conformance {
                 out_of_memory_comes_after_the_hook_and_leaves_the_client_usable
                 with_collection_off_garbage_waits_for_a_collect);
             $crate::conformance!(@tests $kind $target, arrays:
-                every_dtype_survives_put_fill_copy_and_read
-                copies_and_fills_work_at_any_byte_offset_and_length
                 views_share_their_buffer
                 arrays_move_between_memory_spaces
-                fills_and_copies_keep_their_order_in_every_memory_space
                 r11_scalars_empty_arrays_and_empty_launches_work
-                r12_a_size_that_overflows_is_refused
                 bad_arguments_are_named_and_change_nothing
                 a_deleted_array_is_refused_but_issued_work_still_sees_it);
             $crate::conformance!(@tests $kind $target, callbacks:
                 callbacks_run_in_stream_order
-                blocked_callbacks_delay_only_their_dependants
-                a_failed_callback_is_reported_once_and_the_stream_goes_on
                 r14_callbacks_and_destructors_may_use_the_runtime
-                r15_a_callback_cannot_wait_for_what_is_behind_it
-                r15_callbacks_that_wait_crosswise_do_not_hang
                 r15_a_callback_may_launch_into_a_full_queue
-                r15_a_callback_does_not_wait_for_frees_behind_it
-                a_callback_may_wait_for_stalled_work_that_is_not_behind_it);
+                r15_a_callback_does_not_wait_for_frees_behind_it);
             $crate::conformance!(@tests $kind $target, executables:
                 random_graphs_give_the_results_of_eager_launches
                 an_execution_keeps_its_place_though_everything_is_dropped
@@ -88,12 +81,33 @@ macro_rules! conformance {
                 a_blocked_callback_outlives_its_executable_and_delays_only_its_dependants
                 r15_a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output);
             $crate::conformance!(@tests $kind $target, lifecycle:
-                queued_work_finishes_after_every_handle_is_dropped
-                close_refuses_new_work_and_waits_for_the_old
-                an_array_keeps_its_client_running
                 r17_the_process_exits_with_global_arrays_and_queued_work);
             $($crate::conformance!(@group $group $kind $target);)*
         }
+    };
+    // These need no kernel, and none of the engine's statistics or settings.
+    (@anywhere $kind:ident $target:ty) => {
+        $crate::conformance!(@tests $kind $target, order:
+            a_recycled_block_keeps_its_old_uses_on_another_stream
+            a_stream_can_wait_for_a_future_of_another_client
+            each_execution_stream_id_has_its_own_stream);
+        $crate::conformance!(@tests $kind $target, memory:
+            r5_changing_the_source_of_an_upload_has_no_effect);
+        $crate::conformance!(@tests $kind $target, arrays:
+            every_dtype_survives_put_fill_copy_and_read
+            copies_and_fills_work_at_any_byte_offset_and_length
+            fills_and_copies_keep_their_order_in_every_memory_space
+            r12_a_size_that_overflows_is_refused);
+        $crate::conformance!(@tests $kind $target, callbacks:
+            blocked_callbacks_delay_only_their_dependants
+            a_failed_callback_is_reported_once_and_the_stream_goes_on
+            r15_a_callback_cannot_wait_for_what_is_behind_it
+            r15_callbacks_that_wait_crosswise_do_not_hang
+            a_callback_may_wait_for_stalled_work_that_is_not_behind_it);
+        $crate::conformance!(@tests $kind $target, lifecycle:
+            queued_work_finishes_after_every_handle_is_dropped
+            close_refuses_new_work_and_waits_for_the_old
+            an_array_keeps_its_client_running);
     };
     (@group two_devices $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional: copies_between_devices_keep_their_order);
