@@ -260,8 +260,8 @@ impl Modules for Compiler {
         callbacks::check(&callbacks, &module.demands, session)?;
         let (inner, own, code, all) =
             (self.0.clone(), session.clone(), module.clone(), devices.to_vec());
-        // SAFETY: the caller's promise.
         let place = move || {
+            // SAFETY: the caller's promise.
             all.chunks(needed).map(|group| unsafe { inner.place(&own, &code, group) }).collect()
         };
         let groups = self.0.workers.run_abandonable(place)?;
