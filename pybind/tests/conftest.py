@@ -57,7 +57,7 @@ def pytest_deselected(items):
         if reason := reason_to_leave_out(item):
             LEFT_OUT[reason][item.path.name][item.originalname] = None
         else:
-            LEFT_OUT[f"by {filters or '--deselect'}"][item.path.name][item.name] = None
+            LEFT_OUT[f"by {filters or '--deselect'}"][item.path.name][item.name[:120]] = None
 
 
 def pytest_terminal_summary(terminalreporter):
