@@ -2,6 +2,8 @@
 //! the process's devices, so they run one at a time. Only the stand-in can run those in `stand_in`.
 
 mod compiler;
+#[path = "../fixtures/mod.rs"]
+mod fixtures;
 mod kernels;
 mod sharing;
 mod stand_in;

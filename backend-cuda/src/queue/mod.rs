@@ -97,21 +97,38 @@ impl Lane {
             let mut waits = waits.iter().map(|(queue, tick)| (queue.0.hardware(), *tick));
             let mut wait = || waits.try_for_each(|(lane, tick)| lane.precede(tick, *stream));
             if let Command::Replay { sequence, bindings } = command {
-                let replay =
-                    Prepared::new((device, ptr::from_ref(self).addr()), sequence, bindings)?;
-                return wait().and_then(|()| replay.launch(stream.0)).map(|()| Some(replay));
-            }
-            wait()?;
-            match command {
-                Command::Fill { dst, value } => commands::fill(device, stream.0, dst, value)?,
-                Command::Copy { src, dst } => commands::copy(stream.0, src, dst)?,
-                Command::Launch { kernel, grid, args } => {
-                    commands::launch(device, stream.0, (kernel, grid), args)?
+                match Prepared::new((device, ptr::from_ref(self).addr()), sequence, bindings) {
+                    Ok(replay) => return wait().and_then(|()| replay.launch(stream.0)).map(|()| Some(replay)),
+                    Err(cause) if cause.kind() == ErrorKind::DeviceLost => return Err(cause),
+                    // There may be no memory for a graph, which is no reason to lose donated inputs.
+                    Err(_) => {}
                 }
-                Command::Replay { .. } | Command::Barrier => {}
+            }
+            wait().and_then(|()| self.queue_singly(command)).map(|()| None)
+        }
+    }
+
+    /// # Safety
+    /// As for [`queue`](Self::queue).
+    #[inline]
+    unsafe fn queue_singly(&self, command: Command<'_, CudaDriver>) -> Result<()> {
+        let Self { device, stream, .. } = self;
+        // SAFETY: the caller's promise. A step's regions lie within the bindings.
+        unsafe {
+            match command {
+                Command::Fill { dst, value } => commands::fill(device, stream.0, dst, value),
+                Command::Copy { src, dst } => commands::copy(stream.0, src, dst),
+                Command::Launch { kernel, grid, args } => commands::launch(device, stream.0, (kernel, grid), args),
+                Command::Replay { sequence, bindings } => {
+                    sequence.steps().iter().enumerate().try_for_each(|(index, step)| {
+                        let queued = step.bind(bindings, |command| self.queue_singly(command));
+                        // An error promises that nothing was queued, unless it is a loss.
+                        queued.map_err(|cause| if index == 0 { cause } else { device.lose(cause) })
+                    })
+                }
+                Command::Barrier => Ok(()),
             }
         }
-        Ok(None)
     }
 
     fn poll(&self) -> Result<Tick> {

@@ -49,6 +49,30 @@ fn an_execution_on_new_arrays_is_one_graph_launch_and_few_updates() -> Result<()
     })
 }
 
+#[test]
+fn with_no_memory_for_a_graph_the_steps_run_one_by_one() -> Result<()> {
+    on_cuda(|client, stream| {
+        let loaded = client.compile_and_load(&chain(Cuda.add(), 3)?, LoadOptions::new())?;
+        let input = stream.put([5u32; 4], [4])?;
+        stream.synchronize()?;
+        let full = setting(c"memory", 0);
+        calls();
+        let execution = stream.execute(&loaded, &[&input])?;
+        execution.future.wait()?;
+        assert_eq!(calls(), [0, 0, 0, 3]);
+        drop(full);
+        assert_eq!(execution.outputs[0].to_vec::<u32>()?, [20; 4]);
+        Ok(())
+    })
+}
+
+#[test]
+fn the_file_of_version_1_runs() -> Result<()> {
+    let _hopper = setting(c"capability", 90);
+    let file = include_bytes!("../../fixtures/v1-cuda-sm_90.ebbtide");
+    on_cuda(|client, _| crate::fixtures::run_version_1(client, file))
+}
+
 /// The cache's files. One that has been written again has another number.
 fn entries(cache: &Path) -> BTreeSet<(PathBuf, u64)> {
     let files = fs::read_dir(cache).into_iter().flatten().flatten();
