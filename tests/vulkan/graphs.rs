@@ -210,3 +210,25 @@ fn a_target_is_checked_when_compiling_and_the_limits_of_a_device_when_loading() 
         Ok(())
     })
 }
+
+#[test]
+fn more_unrecorded_steps_than_a_batch_has_descriptor_sets_all_get_their_own() -> Result<()> {
+    on_vulkan(|target, stream| {
+        let (add, mut graph) = (GraphKernel::from(target.add()), Graph::new("rows"));
+        let (x, y) = (graph.parameter::<u32>([1100, 64])?, graph.temporary::<u32>([1100, 64])?);
+        for row in 0..1100 {
+            let x = x.slice(row..=row)?;
+            graph.launch(&add, 64, (&x, &x, &y.slice(row..=row)?));
+        }
+        graph.result(&y);
+        let (rows, mut kept) = (load(stream, &graph)?, Vec::new());
+        for first in 0..3 {
+            let x = stream.put(ramp(first, 1100 * 64), [1100, 64])?;
+            let y = stream.execute(&rows, &[&x])?.outputs.remove(0);
+            assert!(y.to_vec::<u32>()?.into_iter().eq(x.to_vec::<u32>()?.iter().map(|x| 2 * x)));
+            kept.push((x, y));
+        }
+        assert_eq!(target.probe.recordings(), 0);
+        Ok(())
+    })
+}

@@ -7,6 +7,7 @@ use ebbtide_runtime_core::Result;
 use ebbtide_runtime_core::driver::Region;
 use ebbtide_runtime_core::process::NativeCall;
 
+use super::descriptors::SpareSets;
 use super::scratch::Constants;
 use crate::device::Device;
 use crate::{VulkanSlab, failed};
@@ -18,6 +19,7 @@ pub(crate) struct Batch {
     /// It writes memory that the host may read.
     pub(crate) writes_mapped: bool,
     pub(super) constants: Constants,
+    pub(super) spare_sets: SpareSets,
     kept: Vec<Arc<dyn Send + Sync>>,
     pool: vk::CommandPool,
     device: Arc<Device>,
@@ -33,7 +35,8 @@ impl Batch {
         // SAFETY: the device has this family.
         let pool = unsafe { device.raw.create_command_pool(&info, None) }
             .map_err(failed("vkCreateCommandPool"))?;
-        let (commands, waits, bound, writes_mapped, kept, constants) = Default::default();
+        let (commands, waits, bound, writes_mapped, kept, constants, spare_sets) =
+            Default::default();
         let mut batch = Self {
             commands,
             waits,
@@ -41,6 +44,7 @@ impl Batch {
             writes_mapped,
             kept,
             constants,
+            spare_sets,
             pool,
             device: device.clone(),
         };
@@ -71,6 +75,7 @@ impl Batch {
             .map_err(failed("vkResetCommandPool"))?;
         (self.bound, self.writes_mapped) = Default::default();
         self.constants.rewind();
+        self.spare_sets.rewind();
         self.waits.clear();
         self.kept.clear();
         Ok(())

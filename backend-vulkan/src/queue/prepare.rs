@@ -71,14 +71,18 @@ fn pack(block: &Block, args: &[Arg<VulkanSlab>]) -> SmallVec<[u8; 128]> {
 }
 
 impl Recorder<'_> {
-    /// For any command but a replay.
+    /// For any command but a replay. With `fleeting`, its regions are unlikely to recur.
     #[inline]
-    pub(super) fn prepare(&mut self, command: Command<'_, VulkanDriver>) -> Result<Prepared> {
+    pub(super) fn prepare(
+        &mut self,
+        command: Command<'_, VulkanDriver>,
+        fleeting: bool,
+    ) -> Result<Prepared> {
         match command {
             Command::Fill { dst, value } => self.prepare_fill(dst, value),
             Command::Copy { src, dst } => Ok(Prepared::Copy { src, dst }),
             Command::Launch { kernel, grid, args } => {
-                self.prepare_launch(kernel, grid, args).map(Prepared::Launch)
+                self.prepare_launch(kernel, grid, args, fleeting).map(Prepared::Launch)
             }
             Command::Barrier => Ok(Prepared::Nothing),
             Command::Replay { .. } => unreachable!("no step is a replay"),
@@ -113,6 +117,7 @@ impl Recorder<'_> {
         kernel: &SharedKernel<VulkanDriver>,
         grid: Grid,
         args: &[Arg<VulkanSlab>],
+        fleeting: bool,
     ) -> Result<Launch> {
         let (device, layout) = (self.device, &kernel.shader.layout);
         let (pipeline, groups) =
@@ -149,9 +154,15 @@ impl Recorder<'_> {
         let mut set = vk::DescriptorSet::null();
         if !bound.is_empty() {
             let regions = bound.iter().map(|it| it.0);
-            let (found, pool) =
-                self.history.descriptors.set(device, pipeline, &layout.bindings, regions)?;
-            self.batch.keep(pool);
+            let spares = fleeting.then_some(&mut self.batch.spare_sets);
+            let (found, pool) = self.history.descriptors.set(
+                device,
+                pipeline,
+                &layout.bindings,
+                regions,
+                spares,
+            )?;
+            pool.into_iter().for_each(|pool| self.batch.keep(pool));
             set = found;
         }
         self.batch.keep(kernel);

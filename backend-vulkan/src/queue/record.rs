@@ -55,7 +55,7 @@ impl Recorder<'_> {
     pub(super) fn command(&mut self, command: Command<'_, VulkanDriver>) -> Result<()> {
         match command {
             Command::Replay { sequence, bindings } => self.replay(sequence, bindings),
-            _ => self.prepare(command).map(|prepared| self.record(&prepared)),
+            _ => self.prepare(command, false).map(|prepared| self.record(&prepared)),
         }
     }
 

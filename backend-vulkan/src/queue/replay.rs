@@ -68,7 +68,7 @@ impl Recorder<'_> {
         while let Some(step) = steps.get(next) {
             let (end, part) = match recorded.next_if(|(run, _)| run.start == next) {
                 Some((run, recorded)) => (run.end, Prepared::Recorded(recorded)),
-                None => (next + 1, step.bind(bindings, |command| self.prepare(command))?),
+                None => (next + 1, step.bind(bindings, |command| self.prepare(command, true))?),
             };
             prepared.push(part);
             next = end;
