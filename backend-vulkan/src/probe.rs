@@ -1,5 +1,6 @@
 //! Lets tests see what the driver does, and make it misbehave.
 
+use ash::vk;
 use ebbtide_runtime_core::sync::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
 /// Counters and switches for tests.
@@ -11,6 +12,7 @@ pub struct Probe {
     reused_steps: AtomicU64,
     lost: AtomicBool,
     incoherent: AtomicBool,
+    no_recordings: AtomicBool,
     no_barriers: AtomicBool,
 }
 
@@ -40,6 +42,11 @@ impl Probe {
         self.lost.store(true, SeqCst);
     }
 
+    /// Leaves no memory for a reusable command buffer from now on.
+    pub fn refuse_recordings(&self) {
+        self.no_recordings.store(true, SeqCst);
+    }
+
     /// Has memory flushed and invalidated as if it were not coherent.
     pub fn distrust_coherence(&self) {
         self.incoherent.store(true, SeqCst);
@@ -55,6 +62,14 @@ impl Probe {
 
     pub(crate) fn count_submit(&self) {
         self.submits.fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn allow_recording(&self) -> Result<(), vk::Result> {
+        if self.no_recordings.load(SeqCst) {
+            Err(vk::Result::ERROR_OUT_OF_DEVICE_MEMORY)
+        } else {
+            Ok(())
+        }
     }
 
     pub(crate) fn count_recording(&self) {

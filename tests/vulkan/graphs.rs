@@ -232,3 +232,23 @@ fn more_unrecorded_steps_than_a_batch_has_descriptor_sets_all_get_their_own() ->
         Ok(())
     })
 }
+
+#[test]
+fn with_no_memory_for_a_recording_the_steps_run_one_by_one() -> Result<()> {
+    on_vulkan(|target, stream| {
+        let loaded = stream.client().compile_and_load(&chain(target)?, LoadOptions::new())?;
+        target.probe.refuse_recordings();
+        let x = stream.put([3u32; 64], [64])?;
+        for _ in 0..6 {
+            assert_eq!(stream.execute(&loaded, &[&x])?.outputs[0].to_vec::<u32>()?, chained(3));
+        }
+        assert_eq!(target.probe.recordings(), 0);
+        Ok(())
+    })
+}
+
+#[test]
+fn the_file_of_version_1_runs() -> Result<()> {
+    let file = include_bytes!("../fixtures/v1-vulkan1.2.ebbtide");
+    on_vulkan(|_, stream| crate::fixtures::run_version_1(stream.client(), file))
+}

@@ -1,6 +1,8 @@
 //! The Vulkan backend under the validation layer. `cargo xtask test` provides a driver and the layer.
 
 mod commands;
+#[path = "../fixtures/mod.rs"]
+mod fixtures;
 mod graphs;
 mod kernels;
 mod target;

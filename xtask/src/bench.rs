@@ -44,6 +44,12 @@ const COMPARISONS: &[Comparison] = &[
     ("vulkan_round_trip", WGPU, "launch and wait, against wgpu", Some(1.0)),
     ("vulkan_churn", WGPU, "1,000 × allocate, use and drop, against wgpu", Some(0.5)),
     (
+        "vulkan_graph",
+        PLAIN,
+        "enqueue a graph of 100 kernels on Vulkan, against launches",
+        Some(0.2),
+    ),
+    (
         "python_launch",
         ["in_place", "jax"],
         "Python: launch and wait, against jax.jit",
@@ -168,7 +174,7 @@ pub(crate) fn compare(prefix: &str) -> Result<()> {
         let cargo = |words: &str| {
             lavapipe.as_ref().map_or_else(|| cargo(words), |it| it.as_fallback(words))
         };
-        measure(peers(cargo, "bench --bench vulkan"))?;
+        measure(peers(cargo, "bench --bench vulkan --bench vulkan_graph"))?;
     }
     if wants("python") {
         let venv = Venv::required()?;

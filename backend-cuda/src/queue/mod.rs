@@ -98,7 +98,9 @@ impl Lane {
             let mut wait = || waits.try_for_each(|(lane, tick)| lane.precede(tick, *stream));
             if let Command::Replay { sequence, bindings } = command {
                 match Prepared::new((device, ptr::from_ref(self).addr()), sequence, bindings) {
-                    Ok(replay) => return wait().and_then(|()| replay.launch(stream.0)).map(|()| Some(replay)),
+                    Ok(replay) => {
+                        return wait().and_then(|()| replay.launch(stream.0)).map(|()| Some(replay));
+                    }
                     Err(cause) if cause.kind() == ErrorKind::DeviceLost => return Err(cause),
                     // There may be no memory for a graph, which is no reason to lose donated inputs.
                     Err(_) => {}
@@ -118,7 +120,9 @@ impl Lane {
             match command {
                 Command::Fill { dst, value } => commands::fill(device, stream.0, dst, value),
                 Command::Copy { src, dst } => commands::copy(stream.0, src, dst),
-                Command::Launch { kernel, grid, args } => commands::launch(device, stream.0, (kernel, grid), args),
+                Command::Launch { kernel, grid, args } => {
+                    commands::launch(device, stream.0, (kernel, grid), args)
+                }
                 Command::Replay { sequence, bindings } => {
                     sequence.steps().iter().enumerate().try_for_each(|(index, step)| {
                         let queued = step.bind(bindings, |command| self.queue_singly(command));

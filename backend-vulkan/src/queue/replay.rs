@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::{fmt, mem};
 
 use ash::vk;
-use ebbtide_runtime_core::Result;
 use ebbtide_runtime_core::driver::{Arg, Region, SharedKernel};
 use ebbtide_runtime_core::replay::{self, Sequence};
 use ebbtide_runtime_core::sync::{Mutex, Rank};
+use ebbtide_runtime_core::{ErrorKind, Result};
 use smallvec::SmallVec;
 
 use super::batch::Batch;
@@ -109,7 +109,12 @@ impl Recorder<'_> {
                 }
                 // The bindings may be aligned otherwise than when the runs were cut.
                 Some(slot) if steps.iter().all(is_shareable) => {
-                    slot.insert(Arc::new(self.record_run(steps, bindings)?))
+                    match self.record_run(steps, bindings) {
+                        Ok(recorded) => slot.insert(Arc::new(recorded)),
+                        // The steps can still run one by one, and so lose no donated input.
+                        Err(error) if error.kind() == ErrorKind::OutOfMemory => continue,
+                        Err(error) => return Err(error),
+                    }
                 }
                 _ => continue,
             };
@@ -120,6 +125,7 @@ impl Recorder<'_> {
 
     fn record_run(&mut self, steps: &[Step], bindings: &[Arg<VulkanSlab>]) -> Result<Recorded> {
         let Self { device, device_id, queue, .. } = *self;
+        device.probe.allow_recording().map_err(failed("a call under test"))?;
         let mut batch = Batch::new(device, queue.family, vk::CommandBufferLevel::SECONDARY)?;
         batch.begin(vk::CommandBufferUsageFlags::SIMULTANEOUS_USE)?;
         // What comes before it differs from one replay to the next, so `execute` sees to that.
