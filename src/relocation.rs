@@ -23,7 +23,7 @@ impl Client {
     ///
     /// An allocation that would fail from fragmentation does as much of this as it needs.
     pub fn defragment(&self) -> Result<u64> {
-        self.reclamation()?.defragment()
+        self.reclamation()?.defragment().inspect(|_| self.note_release())
     }
 }
 

@@ -332,6 +332,10 @@ impl<D: Driver> client::Buffer for Buffer<D> {
         self.lock().deleted
     }
 
+    fn is_spilled(&self) -> bool {
+        self.lock().is_spilled()
+    }
+
     fn is_idle(&self) -> bool {
         let State { hazards, deleted, pins, .. } = &*self.lock();
         let mut uses = hazards.writes.iter().chain(hazards.reads.iter());

@@ -222,6 +222,7 @@ impl<D: Driver> Runtime<D> {
     }
 
     pub(crate) fn trim(&self) -> Result<u64> {
+        self.spaces().filter(|space| space.spills).for_each(|it| it.tenants.free_host_copies());
         self.spaces().map(|space| space.collector.expedite().map(|()| space.pool.trim())).sum()
     }
 

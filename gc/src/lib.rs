@@ -16,7 +16,7 @@ pub use ebbtide_runtime_core::{
     Timeline, Workers,
 };
 pub use garbage::Garbage;
-pub use plan::{ReleasePlan, Temporary};
+pub use plan::{Lifetime, Place, Placement, ReleasePlan, Temporary};
 pub use policy::{CollectorKind, Policy, SideStream, Streams};
 pub use pool::{
     Block, BlockMap, BlockState, Evacuation, Pool, PoolOptions, Shortage, SlabMap, SlabSource,

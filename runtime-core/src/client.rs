@@ -220,6 +220,11 @@ pub trait Buffer: Any + Send + Sync {
     /// Whether it has been deleted.
     fn is_deleted(&self) -> bool;
 
+    /// Whether it has been moved to the host, and so takes nothing from its memory space.
+    fn is_spilled(&self) -> bool {
+        false
+    }
+
     /// Whether it is known to be alive, with no unfinished work that uses it.
     fn is_idle(&self) -> bool {
         false

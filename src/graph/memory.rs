@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ebbtide_gc::{ReleasePlan, Temporary};
+use ebbtide_gc::{Lifetime, Placement, ReleasePlan, Temporary};
 use ebbtide_runtime_core::error;
 use ebbtide_runtime_core::executable::{MemoryNeeds, Output};
 
@@ -15,13 +15,6 @@ const ALIGNMENT: u64 = 256;
 /// Temporaries borrow only inputs and outputs of at least this size. Those have a new address in most
 /// executions, which makes every step that uses them dearer to replay.
 const WORTH_BORROWING: u64 = 64 << 10;
-
-#[derive(Clone, Copy)]
-pub(super) struct Lifetime {
-    pub(super) bytes: u64,
-    pub(super) first: usize,
-    pub(super) last: usize,
-}
 
 /// Where a storage lies, and the nodes during which it is kept.
 #[derive(Clone, Copy)]
@@ -103,11 +96,8 @@ impl Memory {
         let lives: Vec<_> = lives
             .map(|((&(_, (first, _)), it), &last)| Lifetime { bytes: it.bytes, first, last })
             .collect();
-        let parts = |it: &Lifetime| (it.bytes, it.first, it.last);
-        let placement = ReleasePlan::place(
-            [lives.iter().map(parts).collect(), hosts.iter().map(|it| parts(&it.life)).collect()],
-            ALIGNMENT,
-        )?;
+        let placement =
+            Placement::new(&lives, &hosts.iter().map(|it| it.life).collect::<Vec<_>>(), ALIGNMENT)?;
         for ((&(storage, _), life), place) in temporaries.iter().zip(lives).zip(placement.places())
         {
             let buffer = place.host.map_or(Buffer::Scratch, |host| hosts[host].buffer);

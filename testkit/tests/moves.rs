@@ -1,25 +1,18 @@
-//! Defragmenting and spilling: the scenarios for every backend, and what needs injected faults.
+//! Defragmenting and spilling: the suite's scenarios under the other collectors, and what needs injected faults.
 #![cfg(not(ebbtide_loom))]
-
-#[path = "../src/conformance/moves.rs"]
-#[allow(unreachable_pub)]
-mod moves;
 
 use std::ops::Range;
 
 use ebbtide::{Client, ErrorKind, Result, Source, Stream, interruptible};
-use ebbtide_testkit::conformance::{
-    Case, CollectorKind, Cpu, Rig, Simulated, Stall, Target, ramp, run, values,
-};
+use ebbtide_testkit::conformance::moves::{self, check, numbered, scattered, stats};
+use ebbtide_testkit::conformance::{CollectorKind, Simulated, run, values};
 use ebbtide_testkit::{Fault, PATIENCE, Sim, SimOptions, assert_fails};
-use moves::{check, numbered, scattered, stats};
 
 macro_rules! scenarios {
     ($($name:ident)*) => {$(
         #[test]
         fn $name() {
             let name = concat!(module_path!(), "::", stringify!($name));
-            run::<Cpu>(name, CollectorKind::StreamOrdered, moves::$name);
             run::<Simulated<false>>(name, CollectorKind::SideStream, moves::$name);
             run::<Simulated<true>>(name, CollectorKind::Immediate, moves::$name);
             run::<Simulated<true>>(name, CollectorKind::DefaultStream, moves::$name);
@@ -170,5 +163,40 @@ fn a_callback_gets_an_error_when_only_arrays_behind_it_could_spill() -> Result<(
         stream.fill(&x, 1u8)?;
         drop(gate);
         called.wait_timeout(PATIENCE)
+    })
+}
+
+#[test]
+fn copies_on_the_host_of_arrays_that_have_come_back_make_room_for_others() -> Result<()> {
+    // The host has room for what is past the limit, but not for everything.
+    let sim = Sim::new(SimOptions { capacity: LIMIT as u64, ..SimOptions::default() });
+    let client = Client::builder().driver(sim.driver()).spill(true).build()?;
+    let stream = client.stream()?;
+    let arrays = numbered(&stream, vec![LIMIT / 8; 12])?;
+    assert_eq!(arrays.len(), 12);
+    for _ in 0..4 {
+        // A write makes the copy stale, and a short one keeps all the values but the first.
+        arrays.iter().try_for_each(|(x, first)| stream.fill(&x.slice(..1)?, *first)?.wait())?;
+    }
+    check(&arrays, 0)
+}
+
+#[test]
+fn a_request_that_pinned_slabs_rule_out_moves_nothing_and_blames_no_spilled_array() -> Result<()> {
+    simulate(false, |_, client, stream| {
+        let cold = stream.zeros::<u8>([LIMIT / 2])?;
+        let small = numbered(stream, vec![256; LIMIT * 3 / 4 / 256])?;
+        let exports =
+            small.iter().step_by(16).map(|it| it.0.export()).collect::<Result<Vec<_>>>()?;
+        let before = stats(client);
+        assert!(before.bytes_spilled >= cold.size() as u64);
+        let error = stream.empty::<u8>([LIMIT * 3 / 4]).unwrap_err().to_string();
+        assert!(
+            error.contains("pinned by exports") && !error.contains("in 1 buffer at"),
+            "{error}"
+        );
+        assert_eq!(stats(client).bytes_moved_out, before.bytes_moved_out);
+        drop(exports);
+        Ok(())
     })
 }

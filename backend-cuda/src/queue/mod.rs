@@ -99,7 +99,9 @@ impl Lane {
             if let Command::Replay { sequence, bindings } = command {
                 match Prepared::new((device, ptr::from_ref(self).addr()), sequence, bindings) {
                     Ok(replay) => {
-                        return wait().and_then(|()| replay.launch(stream.0)).map(|()| Some(replay));
+                        return wait()
+                            .and_then(|()| replay.launch(stream.0))
+                            .map(|()| Some(replay));
                     }
                     Err(cause) if cause.kind() == ErrorKind::DeviceLost => return Err(cause),
                     // There may be no memory for a graph, which is no reason to lose donated inputs.

@@ -11,7 +11,7 @@ use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::executable::{Executable, Input, Output, Outputs, Shard};
 use ebbtide_runtime_core::kernel::Access;
 use ebbtide_runtime_core::replay::SharedSequence;
-use ebbtide_runtime_core::{MemoryId, Reach, Result, ensure, error};
+use ebbtide_runtime_core::{Error, MemoryId, Promise, Reach, Result, ensure, error};
 use smallvec::SmallVec;
 
 use self::host::{Execution, HostRun};
@@ -151,6 +151,20 @@ impl<D: Driver> Loaded<D> {
     }
 }
 
+impl<D: Driver> Loaded<D> {
+    /// What a replica makes that is refused after another has started. An error would lose the
+    /// other's outputs, and with them its donations.
+    #[cold]
+    fn refused(&self, error: Error, scratch: Arc<Buffer<D>>) -> Outputs {
+        let promise = Promise::new(&self.runtime.workers, &[]);
+        let (future, kind) = (promise.future(), scratch.memory.kind);
+        promise.finish(Err(error));
+        let deleted: Arc<dyn client::Buffer> = scratch;
+        deleted.delete();
+        Outputs { buffers: vec![(kind, deleted); self.outputs.len()], future }
+    }
+}
+
 fn spaces<D: Driver>(bindings: &[Arg<'_>]) -> Vec<MemoryId> {
     let space = |binding: &Arg<'_>| match binding {
         Arg::Array(span, _) => Buffer::<D>::of(span).ok().map(|buffer| buffer.memory),
@@ -170,7 +184,15 @@ impl<D: Driver> Executable for Loaded<D> {
             let bindings = it.bindings(&self.inputs);
             self.runtime.making_room(|| it.stream.sequencer.await_series(&bindings, &it.donors))?;
         }
-        all.into_iter().map(|prepared| self.issue(prepared, false)).collect()
+        let mut made = Vec::new();
+        for prepared in all {
+            let scratch = prepared.scratch.clone();
+            made.push(match self.issue(prepared, false) {
+                Err(error) if !made.is_empty() => self.refused(error, scratch),
+                outputs => outputs?,
+            });
+        }
+        Ok(made)
     }
 
     fn is_idle(&self) -> bool {

@@ -57,6 +57,20 @@ fn is_fragmented(Shortage { size, stats, .. }: &Shortage) -> bool {
     *size <= stats.bytes_limit - taken && stats.bytes_reserved > taken
 }
 
+impl<D: Driver> Space<D> {
+    /// Whether the slabs that exports keep in place leave no room for `size`, in them or beside them.
+    fn is_pinned_against(&self, size: u64, limit: u64) -> bool {
+        let pinned = self.tenants.survey().into_iter().filter(|tenant| tenant.pinned);
+        let pinned: HashSet<_> = pinned.map(|tenant| tenant.slab).collect();
+        if pinned.is_empty() {
+            return false;
+        }
+        let slabs = self.pool.slabs().into_iter().filter(|slab| pinned.contains(&slab.id));
+        let sizes: Vec<u64> = slabs.map(|slab| slab.size).collect();
+        size > limit.saturating_sub(sizes.iter().sum()) && sizes.iter().all(|&it| it < size)
+    }
+}
+
 impl<D: Driver> Handle<D> {
     #[inline]
     pub(crate) fn allocate(
@@ -183,6 +197,11 @@ impl<D: Driver> Handle<D> {
         let holes = bytes_reserved - bytes_in_use - bytes_pending;
         let fragmented = is_fragmented(&shortage);
         if !fragmented && !space.spills {
+            return Err(Obstacle::Final(shortage));
+        }
+        if space.is_pinned_against(size, bytes_limit) {
+            let cause = "No move can help: too much of it is in slabs that are pinned by exports";
+            shortage.error = error!(OutOfMemory, "{}. {cause}", shortage.error);
             return Err(Obstacle::Final(shortage));
         }
         let patient = budget.brief_waits > 0;

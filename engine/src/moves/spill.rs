@@ -98,7 +98,11 @@ impl<D: Driver> Handle<D> {
         for Tenant { buffer, .. } in victims {
             if !buffer.spill_without_copying() {
                 buffer.free_host_copy();
-                let home = self.allocate_on_host(buffer)?;
+                let home = match self.allocate_on_host(buffer) {
+                    // Those on their way may be enough.
+                    Err(_) if !transits.is_empty() => break,
+                    home => home?,
+                };
                 transits.push((buffer, Transit::start(buffer, buffer.refuge(), home)?));
             }
         }

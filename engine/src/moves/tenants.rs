@@ -57,6 +57,11 @@ impl<D: Driver> Tenants<D> {
         self.0.iter().for_each(|shard| tidy(&mut shard.lock()));
     }
 
+    /// The copies that buffers have come back from are a cache like any other.
+    pub(crate) fn free_host_copies(&self) {
+        self.survey().iter().for_each(|tenant| tenant.buffer.free_host_copy());
+    }
+
     /// The result keeps dropped buffers alive. So keep it only with the turn, which an allocation waits
     /// for before it fails.
     pub(super) fn survey(&self) -> Vec<Tenant<D>> {

@@ -64,9 +64,16 @@ impl<D: Driver> Sequencer<D> {
         resolve(args, &uses, &buffers, &mut resolved);
 
         // Nothing fails from here on.
+        let mut foreign = Vec::new();
+        for &donor in donors {
+            // A consumer may have released an export while its own kernels still run.
+            if std::mem::take(&mut buffers[position(&uses, donor)].exported) {
+                foreign.push(donor.runtime.after_foreign_work(self.device));
+            }
+        }
         let mut waits = Waits::new();
         let (mut outcome, direct) =
-            self.open(&mut state, &first, (&uses, &mut buffers), &[], &mut waits);
+            self.open(&mut state, &first, (&uses, &mut buffers), &foreign, &mut waits);
         let start = outcome.tick();
         for tick in (start + 1..).take(rest.len()) {
             let previous = std::mem::replace(&mut outcome, state.failures.ledger.open(tick));

@@ -10,6 +10,7 @@ pub mod executables;
 pub mod graph_callbacks;
 pub mod lifecycle;
 pub mod memory;
+pub mod moves;
 pub mod optional;
 pub mod order;
 mod suite;

@@ -31,6 +31,18 @@ macro_rules! conformance {
         // It takes gibibytes, and the collector has no part in it.
         $crate::conformance!(@tests StreamOrdered $target, arrays:
             r12_an_array_past_four_gibibytes_has_the_right_tail_or_is_refused);
+        // These are slow on software devices. The simulator has them under the other collectors too.
+        $crate::conformance!(@tests StreamOrdered $target, moves:
+            a_full_pool_with_every_other_block_freed_has_room_for_one_large_array
+            defragmenting_returns_the_holes_and_follows_earlier_work
+            defragmenting_does_not_wait_for_a_stalled_stream_or_for_its_caller
+            an_allocation_moves_other_arrays_and_does_not_wait_for_a_stalled_stream
+            threads_work_on_while_their_arrays_move
+            cold_arrays_spill_and_unchanged_ones_are_copied_out_once
+            a_sweep_a_little_larger_than_the_limit_moves_little
+            a_command_whose_own_arrays_do_not_fit_is_refused
+            threads_that_each_need_most_of_the_memory_take_turns
+            an_executable_replays_after_its_arrays_and_constants_have_moved);
     };
     (@under $module:ident $kind:ident $target:ty, [$($group:ident),*]) => {
         mod $module {
@@ -126,6 +138,7 @@ macro_rules! conformance {
             an_export_waits_for_the_write_and_pins_past_a_delete);
         $crate::conformance!(@tests $kind $target, executables:
             an_exported_array_cannot_be_donated_until_it_is_released);
+        $crate::conformance!(@tests $kind $target, moves: an_array_whose_address_is_known_never_moves);
     };
     (@group device_loss $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional:

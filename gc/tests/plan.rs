@@ -1,0 +1,73 @@
+//! Placing a graph's temporaries.
+#![cfg(not(ebbtide_loom))]
+
+use ebbtide_gc::{ErrorKind, Lifetime, Place, Placement};
+use proptest::prelude::*;
+
+fn lifetime(bytes: u64, first: usize, last: usize) -> Lifetime {
+    Lifetime { bytes, first, last }
+}
+
+fn assert_sound(temporaries: &[Lifetime], hosts: &[Lifetime], placement: &Placement) {
+    let own = (0..hosts.len()).map(|host| Place { host: Some(host), offset: 0 });
+    let all: Vec<_> =
+        placement.places().iter().copied().zip(temporaries).chain(own.zip(hosts)).collect();
+    for (index, (place, value)) in all.iter().enumerate() {
+        let room = place.host.map_or(placement.scratch_bytes(), |host| hosts[host].bytes);
+        assert!(
+            place.offset % 16 == 0 && place.offset + value.bytes <= room,
+            "{place:?} {value:?}"
+        );
+        for (other_place, other) in &all[..index] {
+            let in_time = value.first.max(other.first) <= value.last.min(other.last);
+            let in_space = place.host == other_place.host
+                && place.offset.max(other_place.offset)
+                    < (place.offset + value.bytes).min(other_place.offset + other.bytes);
+            assert!(!(in_time && in_space), "{value:?} at {place:?} meets {other:?}");
+        }
+    }
+}
+
+#[test]
+fn a_chain_needs_two_values_and_borrows_its_output() {
+    let chain: Vec<_> = (0..100).map(|step| lifetime(64, step, step + 1)).collect();
+    assert_eq!(Placement::new(&chain, &[], 16).unwrap().scratch_bytes(), 128);
+    let output = [lifetime(64, 101, 101)];
+    let placement = Placement::new(&chain, &output, 16).unwrap();
+    assert_eq!(placement.scratch_bytes(), 64);
+    assert_sound(&chain, &output, &placement);
+}
+
+#[test]
+fn a_search_that_gives_up_still_places_soundly() {
+    // The short-lived leave 3,000 gaps, each too small for the last.
+    let mut values: Vec<_> = (0..6000).map(|it| lifetime(32, it % 2, 1 + 8 * (it % 2))).collect();
+    values.extend((0..3000).map(|it| lifetime(16 + 16 * (it as u64 % 7), 1 + it % 5, 5 + it % 4)));
+    assert_sound(&values, &[], &Placement::new(&values, &[], 16).unwrap());
+}
+
+#[test]
+fn nonsense_is_refused() {
+    let kind =
+        |values: &[Lifetime], alignment| Placement::new(values, &[], alignment).unwrap_err().kind();
+    assert_eq!(kind(&[lifetime(1, 2, 1)], 16), ErrorKind::InvalidArgument);
+    assert_eq!(kind(&[], 3), ErrorKind::InvalidArgument);
+    assert_eq!(kind(&[lifetime(u64::MAX / 3, 0, 0); 4], 16), ErrorKind::LimitExceeded);
+}
+
+fn lifetimes(most: usize) -> impl Strategy<Value = Vec<Lifetime>> {
+    let one = (0..500u64, 0..60usize, 0..25usize);
+    proptest::collection::vec(
+        one.prop_map(|(bytes, first, more)| lifetime(bytes, first, first + more)),
+        0..most,
+    )
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn no_two_live_values_overlap(temporaries in lifetimes(80), hosts in lifetimes(40)) {
+        assert_sound(&temporaries, &hosts, &Placement::new(&temporaries, &hosts, 16)?);
+    }
+}
