@@ -55,6 +55,7 @@ pub use {profile::*, relocation::*, stablehlo::*};
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/executables.md")]
+#[doc = include_str!("../docs/pjrt.md")]
 #[doc = include_str!("../docs/cuda.md")]
 #[doc = include_str!("../docs/vulkan.md")]
 struct Manual;

@@ -51,7 +51,7 @@ impl PjrtClient {
         let session = Arc::new(session?);
         let default_streams = (0..session.devices.len()).map(|device| stream(&session, device));
         let default_streams = default_streams.collect::<Result<_>>()?;
-        Ok(Self { compiler: Compiler::for_client(&session), default_streams, session })
+        Ok(Self { compiler: Compiler::for_client(&session, options), default_streams, session })
     }
 }
 

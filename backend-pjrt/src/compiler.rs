@@ -66,12 +66,12 @@ impl Compiler {
         Self(Arc::new(Inner { plugin, subject, platform, ids, target, identity, workers }))
     }
 
-    pub(crate) fn for_client(session: &Arc<Session>) -> Self {
+    pub(crate) fn for_client(session: &Arc<Session>, options: &[(String, OptionValue)]) -> Self {
         let (info, ids) = (&session.info, session.devices.iter().map(|it| it.id).collect());
         let kinds: Vec<_> = info.devices.iter().map(|it| &it.kind).collect();
         let host = if info.name == "cpu" { processor() } else { String::new() };
         let (subject, details) =
-            (Subject::Client(session.clone()), format!("{} {kinds:?} {host}", info.version));
+            (Subject::Client(session.clone()), format!("{} {kinds:?} {host} {options:?}", info.version));
         Self::new(session.plugin, subject, &info.name, ids, &details, session.workers.clone())
     }
 

@@ -201,7 +201,6 @@ impl Executable {
         let (devices, partitions) = (lanes.iter().map(|it| it.device).collect(), self.partitions);
         ticket.run(false, move |ticket| {
             let session = &run.loaded.session;
-            session.order.occupy(&ticket);
             match Calls::new(session, callbacks, ticket.task(), devices, partitions) {
                 Ok(calls) => run.send(ticket, Some(calls)),
                 Err(error) => ticket.finish(Err(error)),
@@ -228,6 +227,8 @@ impl Run {
                 Err(error) => return ticket.finish(verdict(calls, Err(error))),
             };
         let Self { loaded, inputs, outputs, .. } = self;
+        // A plugin may let go of a view while its device still reads it.
+        let lent: Vec<_> = inputs.iter().filter_map(|input| input.alias.clone()).collect();
         drop((inputs, outputs));
         // See Note [Sent and done].
         if calls.is_none() {
@@ -235,7 +236,7 @@ impl Run {
         }
         let finish = move |result: Result<()>| {
             ticket.finish(verdict(calls, result));
-            drop(loaded);
+            drop((loaded, lent));
         };
         match self.width {
             1 => events.remove(0).then(finish),

@@ -1,7 +1,10 @@
 //! Opening a plugin.
 
+use std::ffi::OsString;
 use std::path::Path;
+use std::ffi::OsString;
 use std::sync::{Arc, LazyLock};
+use std::ffi::OsString;
 use std::{env, fmt, fs, mem};
 
 use ebbtide_runtime_core::module::{ModuleCompiler, OptionValue};
@@ -132,7 +135,9 @@ impl Plugin {
     }
 
     pub(crate) fn identity(self) -> String {
-        format!("{} {:?}", self.0.file, env::var_os("XLA_FLAGS"))
+        // A plugin reads the variable once, for its first client, whatever it says later.
+        static FLAGS: LazyLock<Option<OsString>> = LazyLock::new(|| env::var_os("XLA_FLAGS"));
+        format!("{} {:?} {:?}", self.0.file, *FLAGS, env::var_os("XLA_FLAGS"))
     }
 }
 

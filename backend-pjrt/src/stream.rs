@@ -130,13 +130,13 @@ impl client::Stream for Stream {
             let by_plugin =
                 need == Need::Overwrite && (len as u64 > BRIEF || !target.session.on_host);
             if let Some(copy) = by_plugin.then(|| target.copy_whole(source)).flatten() {
-                let session = target.session.clone();
+                let kept = (target.session.clone(), source.alias.clone());
                 drop(storages);
                 ticket.mark_sent();
-                let Ok(_call) = NativeCall::begin() else { return std::mem::forget(copy) };
+                let Ok(_call) = NativeCall::begin() else { return std::mem::forget((copy, kept)) };
                 return copy.then(move |result| {
                     ticket.finish(result);
-                    drop(session);
+                    drop(kept);
                 });
             }
             // SAFETY: the caller's promises.

@@ -112,7 +112,11 @@ fn check_calls(text: &[u8]) -> Result<()> {
             Compile,
             "the function @{name:.80} has no body, or no return"
         );
-        let plain = ends(body, "call ").filter(|&at| !body[..at].ends_with(b"_call "));
+        let plain = ends(body, "call").filter(|&at| !body[..at].ends_with(b"_call"));
+        let generic = ends(body, "callee").filter_map(|at| {
+            Some(body.len() - body[at..].trim_ascii_start().strip_prefix(b"=")?.len())
+        });
+        let plain = plain.chain(generic);
         calls.insert(name, plain.filter_map(|at| symbol(&body[at..])).collect());
     }
     let mut heights = HashMap::new();

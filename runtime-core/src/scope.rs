@@ -93,7 +93,7 @@ impl Waiting {
         for target in targets {
             task.timeline().push_awaited(task.tick(), target.clone());
             if depends_on(target, task) {
-                task.timeline().pop_awaited(1);
+                task.timeline().remove_awaited(task.tick(), target);
             } else {
                 waiting.targets.push(target.clone());
             }
@@ -110,7 +110,8 @@ impl Waiting {
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        self.task.timeline().pop_awaited(self.targets.len());
+        let Self { task, targets } = self;
+        targets.iter().for_each(|target| task.timeline().remove_awaited(task.tick(), target));
     }
 }
 

@@ -6,6 +6,7 @@ use std::{fmt, fs};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::pjrt::XlaCpu;
 use crate::python::Venv;
 use crate::shell::{cargo, run, target};
 use crate::vulkan::Lavapipe;
@@ -37,6 +38,7 @@ const COMPARISONS: &[Comparison] = &[
     ("saxpy", PLAIN, "saxpy over 256 MiB", Some(1.1)),
     ("graph_enqueue", PLAIN, "enqueue a graph of 100 kernels, against launches", Some(0.2)),
     ("graph_compile", PLAIN, "compile and load 10,000 nodes, against 1,000", Some(15.0)),
+    ("pjrt_execute", PLAIN, "PJRT: tiny execute and wait, against the C API", Some(1.2)),
     ("vulkan_dependent", WGPU, "1,000 dependent dispatches, against wgpu", Some(1.0)),
     ("vulkan_independent", WGPU, "1,000 independent dispatches, against wgpu", Some(1.0)),
     ("vulkan_dependent", ASH, "1,000 dependent dispatches, against ash", Some(1.1)),
@@ -165,7 +167,7 @@ pub(crate) fn compare(prefix: &str) -> Result<()> {
         run(bench.env("CRITERION_HOME", &results))
     };
     let wants = |platform| groups().any(|group| group.starts_with(platform));
-    if groups().any(|group| !["vulkan", "cuda", "python"].iter().any(|it| group.starts_with(it))) {
+    if groups().any(|group| !["vulkan", "cuda", "pjrt", "python"].iter().any(|it| group.starts_with(it))) {
         measure(cargo("bench --package ebbtide --benches"))?;
     }
     if wants("vulkan") {
@@ -175,6 +177,12 @@ pub(crate) fn compare(prefix: &str) -> Result<()> {
             lavapipe.as_ref().map_or_else(|| cargo(words), |it| it.as_fallback(words))
         };
         measure(peers(cargo, "bench --bench vulkan --bench vulkan_graph"))?;
+    }
+    if wants("pjrt") {
+        let plugin = XlaCpu::install()?.context(crate::pjrt::REMEDY)?;
+        let mut bench = cargo("bench --package ebbtide --bench pjrt");
+        plugin.provide(&mut bench);
+        measure(bench)?;
     }
     if wants("python") {
         let venv = Venv::required()?;

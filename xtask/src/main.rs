@@ -3,6 +3,7 @@
 mod bench;
 mod bundle;
 mod cuda;
+mod gpt2;
 mod mutants;
 mod pjrt;
 mod python;
@@ -50,6 +51,11 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
+    /// Compare the gpt2 example with the tokens of `transformers`. It downloads the model
+    Gpt2 {
+        /// Only cpu, vulkan or cuda
+        platform: Option<String>,
+    },
     /// Make target/bundle, which checks and measures a GPU machine with no toolchain
     Bundle,
     /// What a bundle's script runs
@@ -71,6 +77,7 @@ fn lint() -> Result<()> {
     run(loom("clippy", &root()).args(["--workspace", "--test", "loom", "--", "-D", "warnings"]))?;
     run(&mut cargo("fmt --manifest-path peers/Cargo.toml --check"))?;
     run(bench::peers(cargo, "clippy --all-targets").args(["--", "-D", "warnings"]))?;
+    gpt2::lint()?;
     run(cargo("doc --workspace --no-deps").env("RUSTDOCFLAGS", "-D warnings"))?;
     python::Venv::required()?.lint()
 }
@@ -83,6 +90,7 @@ fn main() -> Result<()> {
         Task::Lint => lint(),
         Task::Bench { filter } => bench::compare(&filter.unwrap_or_default()),
         Task::Wheel { check } => wheel::build(check),
+        Task::Gpt2 { platform } => gpt2::test(platform.as_deref()),
         Task::Bundle => bundle::make(),
         Task::RunBundle { folder, rehearse } => bundle::run::run(folder, rehearse),
     }

@@ -230,6 +230,17 @@ unsafe extern "C" fn handler(frame: *const Frame) -> Handle {
         }
         let caller = &*lookup.2.2;
         let Err(error) = caller.note(serve(frame, caller)) else { return Handle::default() };
+        if caller.devices.len() > 1 {
+            // The other devices would wait for this one in a collective until XLA ends the process. So
+            // it goes on with zeros, and the noted failure is the execution's.
+            for Sized(_, _, it) in list(frame.results.2.buffers, frame.results.2.count) {
+                let of = types::from_xla(it.element, list(it.dims, it.rank));
+                if let Ok(len @ 1..) = of.map(|of| of.size_in_bytes()) {
+                    it.data.write_bytes(0, len);
+                }
+            }
+            return Handle::default();
+        }
         let message = CString::new(error.to_string().replace('\0', " ")).unwrap_or_default();
         ((*runtime).create_error)(&mut sized(Failure(message.as_ptr(), INTERNAL)))
     }

@@ -4,6 +4,10 @@
 //! plugin has it, and *done* once it and all before it have ended. The plugin orders what it has by
 //! the data, so an execution only waits until its inputs are sent. Work that runs user code counts
 //! as sent only when it has ended, so the plugin is never given work that waits on the host.
+//!
+//! Note [Occupied]: a plugin runs a device's executions in turn. One that reached it after a module
+//! with callbacks would wait for that unseen, and a callback that waited for it would hang. So such a
+//! module follows the device's earlier executions here, and the later ones follow it.
 
 mod ticket;
 mod uses;
@@ -48,6 +52,7 @@ struct Book {
     unobserved: Vec<(Tick, Failure)>,
     /// They start at once, whatever is ahead of them.
     uploads: Frontier,
+    last_execution: Tick,
 }
 
 impl Lane {
@@ -115,7 +120,7 @@ struct State {
     lanes: Vec<Arc<Lane>>,
     /// The ends of reads by the host.
     reads: Frontier,
-    /// The devices that are running a module with callbacks, and when that ends.
+    /// The devices that have a module with callbacks, and when that ends. See Note [Occupied].
     occupied: Vec<(usize, Point)>,
 }
 
@@ -142,7 +147,7 @@ impl Order {
     pub fn lane(&self, device: usize) -> Result<Arc<Lane>> {
         let (sent, done) = (Timeline::new(&self.workers), Timeline::new(&self.workers));
         let (ledger, unobserved, uploads) = (Ledger::new(&done), Vec::new(), Frontier::new());
-        let book = Mutex::new(Rank::Stream, Book { ledger, unobserved, uploads });
+        let book = Mutex::new(Rank::Stream, Book { ledger, unobserved, uploads, last_execution: 0 });
         let (lane, mut state) = (Arc::new(Lane { device, sent, done, book }), self.state.lock());
         state.check_open()?;
         if state.lanes.len() == state.lanes.capacity() {
@@ -169,7 +174,7 @@ impl Order {
         lanes.iter().try_for_each(|lane| lane.wait_for_room())?;
         // Declared first, so that it is dropped under no lock.
         let mut contents = SmallVec::new();
-        let (mut ticket, state) = (Ticket::default(), self.state.lock());
+        let (mut ticket, mut state) = (Ticket::default(), self.state.lock());
         state.check_open()?;
         for (tracked, need) in uses {
             let uses = tracked.0.lock();
@@ -180,8 +185,16 @@ impl Order {
             uses.order(*need, &mut ticket);
         }
         terms.after.iter().for_each(|point| ticket.wait_for(point.timeline(), point.tick()));
+        let occupies = terms.executes && terms.barrier;
+        if occupies {
+            state.occupied.retain(|it| !it.1.is_settled());
+            let is_ours = |other: &&Arc<Lane>| lanes.iter().any(|it| it.device == other.device);
+            for other in state.lanes.iter().filter(is_ours) {
+                ticket.wait_for(&other.sent, other.book.lock().last_execution);
+            }
+        }
         for &lane in lanes {
-            let tick = lane.done.issue().tick();
+            let tick = lane.done.latest().tick() + 1;
             ticket.wait_for(&lane.sent, tick - 1);
             ticket.wait_for(
                 &lane.done,
@@ -191,20 +204,21 @@ impl Order {
             {
                 ticket.wait_for(end.timeline(), end.tick());
             }
-            ticket.places.push((lane.clone(), lane.book.lock().ledger.open(tick)));
+            let mut book = lane.book.lock();
+            if terms.executes {
+                book.last_execution = tick;
+            }
+            ticket.places.push((lane.clone(), book.ledger.open(tick)));
         }
         ticket.declare_waits(terms.barrier);
+        for (lane, outcome) in &ticket.places {
+            // Only now, so that whoever learns of the tick also sees what it waits for.
+            lane.done.set_issued(outcome.tick());
+            state.occupied.extend(occupies.then(|| (lane.device, ticket.task())));
+        }
         uses.iter().for_each(|(tracked, need)| tracked.0.lock().record(*need, &ticket));
         drop(state);
         Ok((ticket, contents))
-    }
-
-    /// Holds later executions on the ticket's devices until it ends. In the plugin they would wait
-    /// for it unseen, and a callback of its that waited for them would hang.
-    pub fn occupy(&self, ticket: &Ticket) {
-        let occupied = &mut self.state.lock().occupied;
-        occupied.retain(|it| !it.1.is_settled());
-        occupied.extend(ticket.places.iter().map(|(lane, _)| (lane.device, ticket.task())));
     }
 
     /// Starts a read by the host, which later writes wait for. With `pin`, the buffer cannot be

@@ -299,10 +299,13 @@ impl Timeline {
         self.state.lock().awaited.push((tick, target));
     }
 
-    pub(crate) fn pop_awaited(&self, count: usize) {
-        let mut state = self.state.lock();
-        let kept = state.awaited.len() - count;
-        state.awaited.truncate(kept);
+    /// Several threads may wait as one task, so their edges come and go in any order.
+    pub(crate) fn remove_awaited(&self, tick: Tick, target: &Point) {
+        let awaited = &mut self.state.lock().awaited;
+        let is_it = |(at, it): &(Tick, Point)| {
+            (*at, it.tick()) == (tick, target.tick()) && it.is_on(target.timeline())
+        };
+        awaited.iter().rposition(is_it).map(|index| awaited.swap_remove(index));
     }
 
     /// Adds to `out` what these ticks wait for on the host.

@@ -59,6 +59,7 @@ pub(crate) fn make() -> Result<()> {
         ("own-vulkan", cargo("build --package ebbtide-backend-vulkan --example own_queue")),
         ("bench-cuda", cargo("bench --no-run --package ebbtide --bench cuda")),
         ("bench-vulkan", peers(cargo, "bench --no-run --bench vulkan")),
+        ("bench-vulkan-graph", peers(cargo, "bench --no-run --bench vulkan_graph")),
     ];
     for (name, command) in programs {
         run(Command::new("strip")
