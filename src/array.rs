@@ -1,7 +1,7 @@
 //! Arrays: typed, shaped views of buffers.
 
 use std::fmt;
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::client::{self, Buffer, Span};
@@ -10,6 +10,7 @@ use ebbtide_runtime_core::{ValueType, ensure, error};
 
 use crate::profile::Holding;
 use crate::registry::Slot;
+use crate::view;
 use crate::{Client, DType, Device, Future, Memory, Result, Traceback};
 
 /// A dense, row-major array in one memory space. Clones, reshapes and slices share its buffer.
@@ -59,6 +60,10 @@ impl fmt::Display for Layout {
 }
 
 impl View {
+    pub(crate) fn is_spilled(&self) -> bool {
+        self.buffer.get().is_ok_and(|buffer| buffer.is_spilled())
+    }
+
     #[inline]
     pub(crate) fn holding(&self) -> &Holding {
         &self.holding
@@ -193,14 +198,13 @@ impl Array {
     }
 
     #[track_caller]
-    fn view(&self, dims: &[usize], skipped_bytes: usize) -> Result<Self> {
+    fn view(&self, value_type: ValueType, skipped_bytes: u64) -> Result<Self> {
         let buffer = self.0.buffer.get()?;
         if buffer.is_deleted() {
             return Err(client::deleted());
         }
         let Layout { offset, writable, .. } = self.0.layout;
-        let (value_type, offset) =
-            (ValueType::new(self.dtype(), dims)?, offset + skipped_bytes as u64);
+        let offset = offset + skipped_bytes;
         let (layout, site) =
             (Layout { value_type, offset, writable }, Traceback::capture(self.client()));
         Self::register(self.memory(), buffer.clone(), layout, self.0.holding.clone(), Some(site))
@@ -209,43 +213,21 @@ impl Array {
     /// A view of the same elements with another shape.
     #[track_caller]
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
-        let (shape, size) = (shape.as_ref(), self.size());
-        let wanted = ValueType::new(self.dtype(), shape)?.size();
-        ensure!(
-            wanted == size,
-            InvalidArgument,
-            "cannot reshape {} to {shape:?}: it has {size} elements, not {wanted}",
-            self.layout()
-        );
-        self.view(shape, 0)
+        self.view(view::reshape(&self.layout().value_type, shape.as_ref())?, 0)
     }
 
     /// A view of a range of the leading axis.
     #[track_caller]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let mut shape = self.shape().to_vec();
-        let (rows, inner) = shape.split_first_mut().ok_or_else(|| {
-            error!(InvalidArgument, "cannot slice {}: it has no axis", self.layout())
-        })?;
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => *rows,
-        };
-        ensure!(
-            start <= end && end <= *rows,
-            InvalidArgument,
-            "the range {start}..{end} is not within the leading axis of {}",
-            self.layout()
-        );
-        *rows = end - start;
-        let skipped = start * inner.iter().product::<usize>() * self.dtype().size();
-        self.view(&shape, skipped)
+        let (value_type, skipped) = view::slice(&self.layout().value_type, range)?;
+        self.view(value_type, skipped)
+    }
+
+    /// A view of one index of the leading axis, without that axis.
+    #[track_caller]
+    pub fn row(&self, index: usize) -> Result<Self> {
+        let (row, skipped) = view::slice(&self.layout().value_type, index..=index)?;
+        self.view(ValueType::new(row.dtype(), &row.shape()[1..])?, skipped)
     }
 
     /// A copy in `memory`, of any device of this client, made on that device's current stream.

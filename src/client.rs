@@ -223,6 +223,21 @@ impl Client {
         Kernel::load(self, source)
     }
 
+    /// Loads the first of `sources` that this backend supports, for a kernel that is written in several
+    /// languages.
+    pub fn kernel_from(&self, sources: impl IntoIterator<Item = Source>) -> Result<Kernel> {
+        let mut reasons = String::new();
+        for source in sources {
+            match self.kernel(source) {
+                Err(error) if error.kind() == crate::ErrorKind::Unsupported => {
+                    reasons += &format!("\n  {error}")
+                }
+                settled => return settled,
+            }
+        }
+        Err(error!(Unsupported, "{} supports none of the sources:{reasons}", self.raw_platform()))
+    }
+
     /// Where it keeps what it compiles.
     pub fn compile_cache(&self) -> Result<CompileCache> {
         Ok(CompileCache::clone(&self.live()?.cache.load()))

@@ -44,11 +44,12 @@ pub use graph::{Graph, GraphKernel, Plan, PlannedBuffer, PlannedValue, Value};
 pub use kernel::{Kernel, Source};
 pub use launch::{Arg, Args};
 pub use numbers::{Bf16, Complex, F16};
+pub use profile::{Frame, Recording, Report, Stack, Traceback, Usage, with_stack};
 pub use put::HostData;
 pub use readback::Readback;
+pub use relocation::{BlockMap, BlockState, SlabMap};
+pub use stablehlo::{OptionValue, StableHlo, plugin_platforms, register_plugin};
 pub use stream::Stream;
-#[allow(unused_imports, unreachable_pub)]
-pub use {profile::*, relocation::*, stablehlo::*};
 
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]
@@ -56,6 +57,7 @@ pub use {profile::*, relocation::*, stablehlo::*};
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/executables.md")]
 #[doc = include_str!("../docs/pjrt.md")]
+#[doc = include_str!("../docs/profiling.md")]
 #[doc = include_str!("../docs/cuda.md")]
 #[doc = include_str!("../docs/vulkan.md")]
 struct Manual;

@@ -101,3 +101,25 @@ fn an_arrays_version_and_idleness_follow_its_uses() -> Result<()> {
     assert_fails(x.read_raw(read_only), InvalidArgument, "read-only");
     Ok(())
 }
+
+#[test]
+fn a_row_is_a_view_without_the_leading_axis() -> Result<()> {
+    let x = Client::builder().platform("cpu").build()?.put([1, 2, 3, 4, 5, 6], [3, 2])?;
+    assert_eq!((x.row(2)?.shape(), x.row(2)?.to_vec::<i32>()?), (&[2][..], vec![5, 6]));
+    assert_eq!(x.row(1)?.row(1)?.to_vec::<i32>()?, [4]);
+    assert_fails(x.row(3), InvalidArgument, "not within the leading axis");
+    assert_fails(x.row(0)?.row(0)?.row(0), InvalidArgument, "no axis");
+    Ok(())
+}
+
+#[test]
+fn of_several_sources_the_backends_own_is_loaded() -> Result<()> {
+    let client = Client::builder().platform("cpu").build()?;
+    let (foreign, own) = (
+        || ebbtide::Source::wgsl(""),
+        ebbtide::Source::closure("own", |_: std::ops::Range<usize>| ()),
+    );
+    assert_eq!(client.kernel_from([foreign(), own])?.name(), "own");
+    assert_fails(client.kernel_from([foreign()]), Unsupported, "not WGSL");
+    Ok(())
+}

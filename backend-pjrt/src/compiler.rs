@@ -70,8 +70,10 @@ impl Compiler {
         let (info, ids) = (&session.info, session.devices.iter().map(|it| it.id).collect());
         let kinds: Vec<_> = info.devices.iter().map(|it| &it.kind).collect();
         let host = if info.name == "cpu" { processor() } else { String::new() };
-        let (subject, details) =
-            (Subject::Client(session.clone()), format!("{} {kinds:?} {host} {options:?}", info.version));
+        let (subject, details) = (
+            Subject::Client(session.clone()),
+            format!("{} {kinds:?} {host} {options:?}", info.version),
+        );
         Self::new(session.plugin, subject, &info.name, ids, &details, session.workers.clone())
     }
 

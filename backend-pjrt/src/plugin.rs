@@ -1,10 +1,10 @@
 //! Opening a plugin.
 
 use std::ffi::OsString;
+use std::ffi::OsString;
+use std::ffi::OsString;
 use std::path::Path;
-use std::ffi::OsString;
 use std::sync::{Arc, LazyLock};
-use std::ffi::OsString;
 use std::{env, fmt, fs, mem};
 
 use ebbtide_runtime_core::module::{ModuleCompiler, OptionValue};

@@ -16,14 +16,11 @@ pub(crate) struct Kernels {
 
 impl Kernels {
     pub(crate) fn load(client: &Client) -> Result<Self> {
-        let load = |on_cpu: Source, name| match client.raw_platform() {
-            "vulkan" => client.kernel(Source::wgsl(include_str!("kernels.wgsl")).entry(name)),
-            "cuda" => {
-                // SAFETY: the network launches each kernel with arrays of the sizes that it indexes.
-                let source = unsafe { Source::cuda(include_str!("kernels.cu")) };
-                client.kernel(source.entry(name))
-            }
-            _ => client.kernel(on_cpu),
+        let load = |on_cpu: Source, name| {
+            // SAFETY: the network launches each kernel with arrays of the sizes that it indexes.
+            let cuda = unsafe { Source::cuda(include_str!("kernels.cu")) };
+            let wgsl = Source::wgsl(include_str!("kernels.wgsl"));
+            client.kernel_from([on_cpu, wgsl.entry(name), cuda.entry(name)])
         };
         macro_rules! kernels {
             ($($name:ident),*) => {

@@ -8,6 +8,7 @@ use ebbtide_runtime_core::{Bytes, MemoryId};
 
 use super::pprof::Profile;
 use super::{Frame, Traceback};
+use crate::array::View;
 use crate::{Client, Error, ErrorKind, Memory, Result};
 
 /// How many sites an out-of-memory error names, and how many frames of each.
@@ -97,10 +98,10 @@ impl Census {
 
 impl Client {
     /// Counts each live buffer that is `wanted` once.
-    fn census(&self, wanted: impl Fn(&Holding) -> bool) -> Result<Census> {
+    fn census(&self, wanted: impl Fn(&View) -> bool) -> Result<Census> {
         let (views, mut seen) = (self.live()?.arrays.live(), HashSet::new());
         let counted = views.iter().filter(|view| {
-            wanted(view.holding())
+            wanted(view)
                 && !view.is_deleted()
                 && (!view.may_share_buffer() || seen.insert(view.buffer_id()))
         });
@@ -136,7 +137,9 @@ impl Memory {
             |it: &Self| text.contains(&format!("{} memory of {}:", it.kind(), it.device()));
         let named = spaces.find(is_named);
         let space = named.as_ref().unwrap_or(self);
-        let is_here = |it: &Holding| it.memory == space.id() && !it.aliased;
+        let is_here = |view: &View| {
+            view.holding().memory == space.id() && !view.holding().aliased && !view.is_spilled()
+        };
         let census = client.census(is_here).unwrap_or_default();
         let sites = census.briefly();
         if sites.is_empty() {

@@ -126,8 +126,18 @@ fn text_that_would_crash_the_compiler_is_refused() -> Result<()> {
             "@main has no body",
         ),
         (StableHlo::new(calling("main", "f") + &calling("f", "main")), Compile, "recursion"),
-        (StableHlo::new("func.func @main() { call@main() : () -> () return }"), Compile, "recursion"),
-        (StableHlo::new(r#"func.func @main() { "func.call"() {callee = @main} : () -> () return }"#), Compile, "recursion"),
+        (
+            StableHlo::new("func.func @main() { call@main() : () -> () return }"),
+            Compile,
+            "recursion",
+        ),
+        (
+            StableHlo::new(
+                r#"func.func @main() { "func.call"() {callee = @main} : () -> () return }"#,
+            ),
+            Compile,
+            "recursion",
+        ),
         (chain(20_000), LimitExceeded, "calls nest more than 200 deep"),
         (identity("tensor<4000000000000x4000000000000xf32>", ""), LimitExceeded, "overflows"),
     ])

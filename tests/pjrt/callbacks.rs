@@ -139,31 +139,43 @@ fn each_replica_calls_back_with_its_number() -> Result<()> {
 fn a_callback_that_fails_on_one_replica_does_not_strand_the_other_in_a_collective() -> Result<()> {
     let call = "%c = stablehlo.custom_call @xla_ffi_python_cpu_callback(%x)
         {api_version = 4 : i32, backend_config = {index = 0 : ui64}} : (tensor<4xui32>) -> tensor<4xui32>";
-    let text = ALL_REDUCE.replace(r#"%0 = "stablehlo.all_reduce"(%x)"#, &format!(r#"{call} %0 = "stablehlo.all_reduce"(%c)"#));
+    let text = ALL_REDUCE.replace(
+        r#"%0 = "stablehlo.all_reduce"(%x)"#,
+        &format!(r#"{call} %0 = "stablehlo.all_reduce"(%c)"#),
+    );
     let callback = HostCallback::new(|call| match call.replica {
         0 => Ok(call.operands.into_iter().flatten().collect()),
         _ => Err("only here".into()),
     });
-    let executable = client()?.compile_and_load(&StableHlo::new(text).replicas(2), LoadOptions::new().callback(callback))?;
+    let executable = client()?.compile_and_load(
+        &StableHlo::new(text).replicas(2),
+        LoadOptions::new().callback(callback),
+    )?;
     assert_fails(run_on_all(&executable, &[[1; 4], [2; 4]]), CallbackFailed, "only here");
     Ok(())
 }
 
 #[test]
 fn a_callback_that_waits_for_an_execution_issued_just_after_its_own_is_told() -> Result<()> {
-    let (client, (sender, later), (answer, answers)) = (client()?, mpsc::channel::<Array>(), mpsc::channel());
+    let (client, (sender, later), (answer, answers)) =
+        (client()?, mpsc::channel::<Array>(), mpsc::channel());
     let later = Mutex::new(later);
     let callback = HostCallback::new(move |call| {
         answer.send(later.lock().unwrap().recv()?.to_vec::<u32>())?;
         Ok(call.operands.into_iter().flatten().collect())
     });
-    let (calling, double) = (load_calling(&client, CALL, callback)?, load(&client, &double("4xui32", ""))?);
+    let (calling, double) =
+        (load_calling(&client, CALL, callback)?, load(&client, &double("4xui32", ""))?);
     let (x, [first, second]) = (client.put(ramp(0, 4), [4])?, [client.stream()?, client.stream()?]);
     for _ in 0..20 {
         first.execute(&calling, &[&x])?;
         let y = second.execute(&double, &[&x])?.outputs.remove(0);
         sender.send(y.clone()).unwrap();
-        assert_fails(answers.recv_timeout(PATIENCE).expect("the callback hangs"), WouldDeadlock, "");
+        assert_fails(
+            answers.recv_timeout(PATIENCE).expect("the callback hangs"),
+            WouldDeadlock,
+            "",
+        );
         assert_eq!(values(&y)?, [0, 2, 4, 6]);
     }
     Ok(())

@@ -167,7 +167,9 @@ pub(crate) fn compare(prefix: &str) -> Result<()> {
         run(bench.env("CRITERION_HOME", &results))
     };
     let wants = |platform| groups().any(|group| group.starts_with(platform));
-    if groups().any(|group| !["vulkan", "cuda", "pjrt", "python"].iter().any(|it| group.starts_with(it))) {
+    if groups()
+        .any(|group| !["vulkan", "cuda", "pjrt", "python"].iter().any(|it| group.starts_with(it)))
+    {
         measure(cargo("bench --package ebbtide --benches"))?;
     }
     if wants("vulkan") {

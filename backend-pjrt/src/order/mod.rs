@@ -147,7 +147,8 @@ impl Order {
     pub fn lane(&self, device: usize) -> Result<Arc<Lane>> {
         let (sent, done) = (Timeline::new(&self.workers), Timeline::new(&self.workers));
         let (ledger, unobserved, uploads) = (Ledger::new(&done), Vec::new(), Frontier::new());
-        let book = Mutex::new(Rank::Stream, Book { ledger, unobserved, uploads, last_execution: 0 });
+        let book =
+            Mutex::new(Rank::Stream, Book { ledger, unobserved, uploads, last_execution: 0 });
         let (lane, mut state) = (Arc::new(Lane { device, sent, done, book }), self.state.lock());
         state.check_open()?;
         if state.lanes.len() == state.lanes.capacity() {

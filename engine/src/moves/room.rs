@@ -240,12 +240,16 @@ impl<D: Driver> Handle<D> {
             let (fixed, candidates): (Vec<_>, _) = tenants.into_iter().partition(stays);
             let fixed: u64 = fixed.iter().map(|tenant| tenant.size).sum();
             if size > bytes_limit - fixed {
-                shortage.error = error!(
-                    OutOfMemory,
-                    "{}. Spilling cannot help: {} of that is pinned, or needed by the same command",
-                    shortage.error,
-                    Bytes(fixed)
-                );
+                let cause = match size > bytes_limit {
+                    true => {
+                        "an array spills whole, and this one is past the limit; split it".to_owned()
+                    }
+                    false => {
+                        format!("{} of that is pinned, or needed by the same command", Bytes(fixed))
+                    }
+                };
+                shortage.error =
+                    error!(OutOfMemory, "{}. Spilling cannot help: {cause}", shortage.error);
                 return Err(Obstacle::Final(shortage));
             }
             // A survey takes time for each buffer, so small ones go in batches.

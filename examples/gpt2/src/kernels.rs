@@ -23,13 +23,13 @@ macro_rules! kernels {
 kernels!(add, product, normalize, gelu, score, softmax, mix_values);
 
 fn load(client: &Client, name: &str, on_cpu: Source) -> Result<Kernel> {
-    client.kernel(match client.raw_platform() {
-        "vulkan" => Source::wgsl(include_str!("kernels.wgsl")).entry(name),
+    client.kernel_from([
+        on_cpu,
+        Source::wgsl(include_str!("kernels.wgsl")).entry(name),
         // SAFETY: the model takes the sizes that it passes from the arrays, or from the settings
         // that those were checked against. Their rows are whole vectors of 16 bytes.
-        "cuda" => unsafe { Source::cuda(include_str!("kernels.cu")) }.entry(name),
-        _ => on_cpu,
-    })
+        unsafe { Source::cuda(include_str!("kernels.cu")) }.entry(name),
+    ])
 }
 
 /// The `index`th run of `length` elements.

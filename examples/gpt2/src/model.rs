@@ -88,7 +88,7 @@ impl Model {
         let x = self.stream.copy_of(&positions.slice(at)?)?;
         for (index, token) in tokens.iter().map(|&it| it as usize).enumerate() {
             let (part, row) = (&embedding[token / part_rows], token % part_rows);
-            self.add(&part.slice(row..=row)?, &x.slice(index..=index)?)?;
+            self.add(&part.row(row)?, &x.row(index)?)?;
         }
         Ok(x)
     }

@@ -55,6 +55,9 @@ const CHECKS: &[(&str, &[Check])] = &[
     ("vulkan", &[
         ("digits", Tests, "test-digits it_reaches", 40),
         ("gc on a queue of one's own", Example, "own-vulkan", 20),
+        // The next check prints its figure.
+        ("the benchmark of a graph", Example,
+            "bench-vulkan-graph --bench --warm-up-time 0.5 --measurement-time 2", 20),
         ("benchmarks", Bench("vulkan"),
             "bench-vulkan --bench --warm-up-time 0.5 --measurement-time 2", 60),
         ("conformance and kernels, with no layer", Tests,

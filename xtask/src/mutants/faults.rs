@@ -254,4 +254,31 @@ pub(super) const MUTANTS: &[Mutant] = &[
         model: "moves::a_donation_against_an_export_refuses_one_of_them",
         symptom: "an exported array was donated",
     },
+    Mutant {
+        name: "a recording misses a deletion as it starts",
+        file: "src/profile/recorder.rs",
+        edits: &[(
+            "to release.\n        if view.is_deleted() {",
+            "to release.\n        if false {",
+        )],
+        package: "",
+        model: "an_array_deleted_as_a_recording_starts_does_not_stay_counted",
+        symptom: "the recording miscounts",
+    },
+    Mutant {
+        name: "a recording ends without waking its sampler",
+        file: "src/profile/recorder.rs",
+        edits: &[(".take();\n        self.activity.notify_one();", ".take();")],
+        package: "",
+        model: "an_array_dropped_as_a_recording_starts_does_not_stay_counted",
+        symptom: "deadlock",
+    },
+    Mutant {
+        name: "a plugin's exported buffer is donated",
+        file: "backend-pjrt/src/order/mod.rs",
+        edits: &[("Need::Donate && uses.pins > 0", "Need::Donate && uses.pins > 1")],
+        package: "backend-pjrt",
+        model: "an_export_against_a_donation_lets_exactly_one_succeed",
+        symptom: "left == right",
+    },
 ];

@@ -39,7 +39,8 @@ fn mirror(from: &Path, to: &Path) -> Result<()> {
 impl Mutant {
     fn test(&self, tree: &Path, args: &[&str]) -> Result<(Output, String)> {
         let mut command = loom("test", tree);
-        command.args(["--package", &format!("ebbtide-{}", self.package), "--test", "loom"]);
+        let package = format!("ebbtide-{}", self.package);
+        command.args(["--package", package.trim_end_matches('-'), "--test", "loom"]);
         let output = command.args(args).env("RUST_BACKTRACE", "0").output()?;
         let log =
             String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
