@@ -17,6 +17,7 @@ const MAX_BYTES: u64 = 60 << 20;
 const SCRIPT: &str = r#"#!/bin/sh
 # Checks and measures Ebbtide on this machine's GPUs. Logs go to the folder "logs".
 here=$(cd "$(dirname "$0")" && pwd)
+tar -xzf "$here/bin.tar.gz" -C "$here" || exit
 exec "$here/bin/xtask" run-bundle "$here" "$@"
 "#;
 
@@ -67,6 +68,9 @@ pub(crate) fn make() -> Result<()> {
             .arg("-o")
             .arg(folder.join("bin").join(name)))?;
     }
+    // Each program has its own copy of the runtime, and together they are past the limit.
+    run(Command::new("tar").args(["-czf", "bin.tar.gz", "bin"]).current_dir(&folder))?;
+    fs::remove_dir_all(folder.join("bin"))?;
     let (venv, package) = (Venv::required()?, folder.join("python"));
     let wheel = venv.wheel("release", &target().join("wheels"))?;
     run(venv.python("-m zipfile --extract").args([&wheel, &package]))?;

@@ -5,7 +5,7 @@ pub(super) struct Mutant {
     pub(super) file: &'static str,
     /// Each text must occur exactly once, and is replaced.
     pub(super) edits: &'static [(&'static str, &'static str)],
-    /// The package whose model must fail, without its prefix.
+    /// The package whose model must fail, without its prefix. The facade's is empty.
     pub(super) package: &'static str,
     pub(super) model: &'static str,
     /// What the failure must say, so that a model which breaks for another reason does not count.
