@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ebbtide_runtime_core::client::{self, Buffer, Span};
 use ebbtide_runtime_core::process::Uninherited;
-use ebbtide_runtime_core::{ValueType, ensure, error};
+use ebbtide_runtime_core::{ValueType};
 
 use crate::profile::Holding;
 use crate::registry::Slot;

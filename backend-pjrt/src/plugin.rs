@@ -1,8 +1,6 @@
 //! Opening a plugin.
 
 use std::ffi::OsString;
-use std::ffi::OsString;
-use std::ffi::OsString;
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::{env, fmt, fs, mem};

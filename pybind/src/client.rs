@@ -479,7 +479,8 @@ impl Client {
 
     /// Its live buffers and executables by where they were made, as an uncompressed pprof profile.
     fn heap_profile(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        blocking(py, || self.inner.heap_profile())
+        // It waits for nothing, and detached it would take the GIL again for every stack.
+        self.inner.heap_profile().or_raise(py)
     }
 
     /// Starts a recording of its memory and streams, for a `with` block. It has one at a time.

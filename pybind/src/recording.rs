@@ -23,11 +23,12 @@ impl Recording {
         Ok(Self { running: Some(blocking(py, || client.record())?), report: None })
     }
 
-    fn read<R: Send>(&self, py: Python<'_>, read: impl Fn(&Report) -> R + Sync) -> PyResult<R> {
+    fn read<R>(&self, py: Python<'_>, read: impl Fn(&Report) -> R) -> PyResult<R> {
         let report = self.report.as_ref().ok_or_else(|| {
             invalid(py, "the recording has not finished; leave its `with` block, or call finish()")
         })?;
-        blocking(py, || Ok(read(report)))
+        // Detached, it would take the GIL again for every stack.
+        Ok(read(report))
     }
 }
 

@@ -67,7 +67,7 @@ impl<D: Driver> Sequencer<D> {
         let mut foreign = Vec::new();
         for &donor in donors {
             // A consumer may have released an export while its own kernels still run.
-            if std::mem::take(&mut buffers[position(&uses, donor)].exported) {
+            if std::mem::take(&mut buffers[position(&uses, donor.lock_order())].exported) {
                 foreign.push(donor.runtime.after_foreign_work(self.device));
             }
         }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ebbtide import _plugins
 from ebbtide._errors import ClosedError, UnavailableError
 from ebbtide._native import Array, Client
 
@@ -64,10 +66,15 @@ def restore(values: NDArray[Any], token: bytes, platform: str, device: int, memo
             return put(client)
         except ClosedError:
             continue
-    try:
-        client = Client(platform)
-    except UnavailableError:
-        if platform == "cpu":
-            raise
-        return restore(values, token, "cpu", device, memory)
-    return put(client)
+    # The wheels of plugins have names such as "xla-cuda12".
+    wheel = platform.replace("pjrt-", "xla-")
+    wheels = [it for it in _plugins.installed(list(sys.path)) if it.startswith(wheel)]
+    for name in [platform, *wheels]:
+        try:
+            client = Client(name)
+        except UnavailableError:
+            if platform == "cpu":
+                raise
+            continue
+        return put(client)
+    return restore(values, token, "cpu", device, memory)
