@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
+use ebbtide_runtime_core::ValueType;
 use ebbtide_runtime_core::client::{self, Buffer, Span};
 use ebbtide_runtime_core::process::Uninherited;
-use ebbtide_runtime_core::{ValueType};
 
 use crate::profile::Holding;
 use crate::registry::Slot;
