@@ -9,8 +9,10 @@ use ebbtide_engine::{Engine, Options};
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::{client, ensure, error};
 
+use crate::client::Runtime;
+use crate::cluster::Job;
 use crate::stablehlo::plugins;
-use crate::{Client, CollectorKind, ErrorKind, GcSettings, OptionValue, Result, Threshold};
+use crate::{Client, Cluster, CollectorKind, ErrorKind, GcSettings, OptionValue, Result, Threshold};
 
 /// The platforms of this build.
 pub(crate) const BUILT: &[&str] = &[
@@ -24,7 +26,7 @@ pub(crate) const BUILT: &[&str] = &[
     "gpu",
 ];
 
-type Start = dyn FnOnce(&Options) -> Result<Client> + Send;
+type Start = dyn FnOnce(&Options) -> Result<Runtime> + Send;
 
 enum Backend {
     Best,
@@ -48,6 +50,7 @@ pub struct ClientBuilder {
     threads: Option<usize>,
     library_folders: Vec<PathBuf>,
     plugin_options: Vec<(String, OptionValue)>,
+    job: Option<Result<Job>>,
 }
 
 impl ClientBuilder {
@@ -67,6 +70,7 @@ impl ClientBuilder {
             threads,
             library_folders: Vec::new(),
             plugin_options: Vec::new(),
+            job: None,
         }
     }
 
@@ -179,8 +183,21 @@ impl ClientBuilder {
         self
     }
 
+    /// Joins a job of several processes, each of which builds a client of the same platform.
+    /// [`build`](Self::build) waits for the others, and fails if any of theirs does. Dropping the
+    /// builder leaves the job.
+    pub fn cluster(mut self, cluster: impl Cluster) -> Self {
+        self.job = Some(Job::new(Box::new(cluster)));
+        self
+    }
+
     /// Starts the client.
     pub fn build(mut self) -> Result<Client> {
+        let job = self.job.take().transpose()?;
+        Client::over(self.start(), job)
+    }
+
+    fn start(mut self) -> Result<Runtime> {
         let plugin = match &self.backend {
             Backend::Plugin(path) => Some(path.clone()),
             Backend::Named(name) => plugins::find(name)?,
@@ -196,7 +213,7 @@ impl ClientBuilder {
                 self = self.plugin_option("cpu_device_count", count.try_into().unwrap_or(i64::MAX));
             }
             // SAFETY: whoever named the path has vouched for it.
-            return Client::over(unsafe { plugins::client(&path, &self.plugin_options) }?, None);
+            return Ok((unsafe { plugins::client(&path, &self.plugin_options) }?, None));
         }
         if let Some((name, _)) = self.plugin_options.first() {
             return Err(error!(InvalidSetting, "the option {name:?} is for PJRT plugins only"));
@@ -204,7 +221,7 @@ impl ClientBuilder {
         if let Backend::Client(runtime) = self.backend {
             let plain = !self.tuned && self.device_count.is_none();
             ensure!(plain, InvalidSetting, "a runtime of your own takes no other option");
-            return Client::over(runtime, None);
+            return Ok((runtime, None));
         }
         let (gc, from_env) = (&mut self.engine.gc, GcSettings::from_env()?);
         gc.threshold = self.threshold.unwrap_or(from_env.threshold);
@@ -225,7 +242,7 @@ impl ClientBuilder {
 
     /// A `software` rasteriser may count as a device.
     #[cfg_attr(not(feature = "vulkan"), expect(unused_variables))]
-    fn open(&self, name: &str, software: bool) -> Result<Client> {
+    fn open(&self, name: &str, software: bool) -> Result<Runtime> {
         match name {
             #[cfg(feature = "cpu")]
             "cpu" => {
@@ -255,7 +272,7 @@ impl ClientBuilder {
         }
     }
 
-    fn open_gpu(&self) -> Result<Client> {
+    fn open_gpu(&self) -> Result<Runtime> {
         let mut reasons = String::new();
         for name in ["cuda", "vulkan"].into_iter().filter(|name| BUILT.contains(name)) {
             match self.open(name, false) {
@@ -269,9 +286,9 @@ impl ClientBuilder {
     }
 }
 
-fn start(driver: impl Driver, options: &Options) -> Result<Client> {
+fn start(driver: impl Driver, options: &Options) -> Result<Runtime> {
     let engine = Arc::new(Engine::new(driver, options)?);
-    Client::over(engine.clone(), Some(engine))
+    Ok((engine.clone(), Some(engine)))
 }
 
 impl fmt::Debug for ClientBuilder {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ebbtide_engine::Reclamation;
@@ -11,6 +11,7 @@ use ebbtide_runtime_core::sync::{Mutex, Rank, Swap};
 use ebbtide_runtime_core::{PlatformInfo, client, deadline_after, ensure, error, scope};
 
 use crate::array::View;
+use crate::cluster::{Job, Members};
 use crate::executable::Loaded;
 use crate::profile::{Profiler, span};
 use crate::registry::Registry;
@@ -28,6 +29,7 @@ pub struct Client(Arc<Inner>);
 
 struct Inner {
     info: PlatformInfo,
+    members: Members,
     runtime_type: &'static str,
     live: Uninherited<Live>,
 }
@@ -37,6 +39,8 @@ pub(crate) struct Live {
     pub(crate) arrays: Registry<View>,
     pub(crate) executables: Registry<Loaded>,
     pub(crate) profiler: Profiler,
+    /// With no cluster, the first collective makes one of this process alone.
+    pub(crate) job: OnceLock<Job>,
     cache: Swap<CompileCache>,
     reclamation: Option<Arc<dyn Reclamation>>,
     default_streams: Vec<Arc<dyn client::Stream>>,
@@ -44,6 +48,9 @@ pub(crate) struct Live {
     /// By device and execution stream id.
     numbered_streams: Mutex<HashMap<(usize, u64), Arc<dyn client::Stream>>>,
 }
+
+/// A runtime that has been started, and its collectors if it is the engine.
+pub(crate) type Runtime = (Arc<dyn client::Client>, Option<Arc<dyn Reclamation>>);
 
 impl Live {
     pub(crate) fn stream(&self, device: usize, id: u64) -> Result<Arc<dyn client::Stream>> {
@@ -69,14 +76,21 @@ impl Client {
         ClientBuilder::new()
     }
 
-    pub(crate) fn over(
-        backend: Arc<dyn client::Client>,
-        reclamation: Option<Arc<dyn Reclamation>>,
-    ) -> Result<Self> {
+    /// The other processes of a `job` hear even of a runtime that could not be started.
+    pub(crate) fn over(runtime: Result<Runtime>, job: Option<Job>) -> Result<Self> {
+        let runtime = runtime.and_then(|runtime| {
+            let PlatformInfo { name, devices, .. } = runtime.0.info();
+            let usable = !devices.is_empty() && devices.iter().all(|it| !it.memories.is_empty());
+            ensure!(usable, Unavailable, "{name} has no device, or one without memory");
+            Ok(runtime)
+        });
+        let own = runtime.as_ref().map(|it| it.0.info()).map_err(Clone::clone);
+        let (members, job) = match job {
+            Some(job) => (Members::join(&job, own)?, job.into()),
+            None => (Members::alone(own?), OnceLock::new()),
+        };
+        let (backend, reclamation) = runtime?;
         let info = backend.info().clone();
-        let usable =
-            !info.devices.is_empty() && info.devices.iter().all(|it| !it.memories.is_empty());
-        ensure!(usable, Unavailable, "{} has no device, or one without memory", info.name);
         let default_streams = (0..info.devices.len()).map(|device| backend.default_stream(device));
         let runtime_type = if reclamation.is_some() { "engine" } else { "external" };
         let side_streams = reclamation
@@ -92,12 +106,14 @@ impl Client {
             cache: Swap::new(CompileCache::from_env()?),
             backend,
             reclamation,
+            job,
         };
-        Ok(Self(Arc::new(Inner { info, runtime_type, live: Uninherited::new(live) })))
+        Ok(Self(Arc::new(Inner { info, members, runtime_type, live: Uninherited::new(live) })))
     }
 
-    pub(crate) fn info(&self) -> &PlatformInfo {
-        &self.0.info
+    #[inline]
+    pub(crate) fn members(&self) -> &Members {
+        &self.0.members
     }
 
     #[inline]
@@ -145,14 +161,37 @@ impl Client {
         &self.0.info.attributes
     }
 
-    /// The index of this process in its job. A client is of one process, so it is 0.
+    /// The index of this process in its [job](ClientBuilder::cluster), or 0 with none.
     pub fn process_index(&self) -> usize {
-        0
+        self.0.members.process_index
+    }
+
+    /// How many processes its job has, or 1 with none.
+    pub fn process_count(&self) -> usize {
+        self.0.members.process_count
+    }
+
+    /// How many devices this process can use: at least one.
+    pub fn local_device_count(&self) -> usize {
+        self.0.members.local.len()
     }
 
     /// The devices that this process can use.
     pub fn local_devices(&self) -> Vec<Device> {
-        self.devices()
+        self.0.members.local.clone().map(|id| Device::new(self, id)).collect()
+    }
+
+    /// The device of this process with that [`local_hardware_id`](Device::local_hardware_id).
+    #[inline]
+    pub fn device_from_local_hardware_id(&self, id: usize) -> Result<Device> {
+        let local = &self.0.members.local;
+        ensure!(
+            id < local.len(),
+            InvalidArgument,
+            "there is no device {id} in this process; it has {}",
+            local.len()
+        );
+        Ok(Device::new(self, local.start + id))
     }
 
     /// The memory space that other code's CUDA allocation at `address` is in.
@@ -165,15 +204,15 @@ impl Client {
                 self.raw_platform()
             )
         })?;
-        self.device(found.device)?.memory(found.kind)
+        self.device_from_local_hardware_id(found.device)?.memory(found.kind)
     }
 
-    /// How many devices there are: at least one.
+    /// How many devices all the processes have.
     pub fn device_count(&self) -> usize {
-        self.0.info.devices.len()
+        self.0.members.devices.len()
     }
 
-    /// All devices, in the order of their ids.
+    /// The devices of all the processes, in the order of their ids.
     pub fn devices(&self) -> Vec<Device> {
         (0..self.device_count()).map(|id| Device::new(self, id)).collect()
     }
@@ -185,14 +224,14 @@ impl Client {
         Ok(Device::new(self, id))
     }
 
-    /// A new stream on the first device.
+    /// A new stream on the first local device.
     pub fn stream(&self) -> Result<Stream> {
-        self.device(0)?.stream()
+        self.device_from_local_hardware_id(0)?.stream()
     }
 
-    /// This thread's [current stream](Device::current_stream) on the first device.
+    /// This thread's [current stream](Device::current_stream) on the first local device.
     pub fn current_stream(&self) -> Result<Stream> {
-        self.device(0)?.current_stream()
+        self.device_from_local_hardware_id(0)?.current_stream()
     }
 
     /// [`Stream::put`] on the [current stream](Self::current_stream).
@@ -299,9 +338,11 @@ impl Client {
 
     /// Refuses new work from every handle, and waits until the queued work has ended and all memory
     /// but that of live arrays is freed. The shutdown goes on after a timeout, and calling this
-    /// again waits again. In a callback or destructor it starts the shutdown and cannot wait.
+    /// again waits again. In a callback or destructor it starts the shutdown and cannot wait. The
+    /// client also starts to [leave](crate::Membership::leave) its job.
     pub fn close(&self, timeout: Duration) -> Result<()> {
         let closed = self.live()?.backend.close();
+        self.live()?.job.get().into_iter().for_each(Job::leave);
         ensure!(
             closed.is_ready() || !scope::in_runtime_code(),
             WouldDeadlock,

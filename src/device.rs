@@ -8,7 +8,7 @@ use crate::{
     Array, Client, CollectorKind, MemoryKind, MemoryStats, Result, Stream, execution_stream_id,
 };
 
-/// One device of a [`Client`]. It displays as `cpu:0`.
+/// One device of a [`Client`]. It displays as `cpu:0`. One of another process can only be described.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Device {
     client: Client,
@@ -21,10 +21,23 @@ impl Device {
     }
 
     fn info(&self) -> &DeviceInfo {
-        &self.client.info().devices[self.id]
+        &self.client.members().devices[self.id].info
     }
 
-    /// Its index among the client's devices.
+    /// The backend's number for it.
+    #[inline]
+    pub(crate) fn local(&self) -> Result<usize> {
+        self.local_hardware_id().ok_or_else(|| {
+            error!(
+                InvalidArgument,
+                "{self} belongs to process {}, and this is process {}; use one of `local_devices`",
+                self.process_index(),
+                self.client.process_index()
+            )
+        })
+    }
+
+    /// Its index among the devices of all the processes.
     #[inline]
     pub fn id(&self) -> usize {
         self.id
@@ -32,12 +45,14 @@ impl Device {
 
     /// The index of the process that it belongs to.
     pub fn process_index(&self) -> usize {
-        self.client.process_index()
+        self.client.members().devices[self.id].process_index
     }
 
-    /// Its number in the backend's own order, such as CUDA's ordinal.
-    pub fn local_hardware_id(&self) -> usize {
-        self.id
+    /// Its number in the backend's own order, such as CUDA's ordinal, if it is of this process.
+    #[inline]
+    pub fn local_hardware_id(&self) -> Option<usize> {
+        let local = &self.client.members().local;
+        local.contains(&self.id).then(|| self.id - local.start)
     }
 
     /// Its client.
@@ -83,19 +98,20 @@ impl Device {
     /// `VkInstance`, `VkPhysicalDevice`, `VkDevice`, `VkQueue` and `queueFamilyIndex`; the queue may
     /// be used only while the client has no work in flight and no exported array is being freed.
     pub fn native_handle(&self, name: &str) -> Result<u64> {
-        let handle = self.client.live()?.backend.native_handle(self.id, name)?;
+        let handle = self.client.live()?.backend.native_handle(self.local()?, name)?;
         handle.ok_or_else(|| error!(Unsupported, "{self} has no native handle called {name:?}"))
     }
 
     /// Those of [`Client::live_arrays`] that are on this device.
     pub fn live_arrays(&self) -> Result<Vec<Array>> {
+        self.local()?;
         let arrays = self.client.live_arrays()?.into_iter();
         Ok(arrays.filter(|array| array.device() == self).collect())
     }
 
     /// A new stream. A device may have 4,096 at once.
     pub fn stream(&self) -> Result<Stream> {
-        Ok(Stream::new(self, self.client.live()?.backend.new_stream(self.id)?))
+        Ok(Stream::new(self, self.client.live()?.backend.new_stream(self.local()?)?))
     }
 
     /// A stream whose work goes to the native stream `handle`, a `CUstream` of other code. Work
@@ -105,23 +121,24 @@ impl Device {
     /// The handle stays valid, and is not being captured into a graph, until every clone of the
     /// result has been dropped and the futures of its work are ready.
     pub unsafe fn adopt_stream(&self, handle: u64) -> Result<Stream> {
+        let (backend, device) = (&self.client.live()?.backend, self.local()?);
         // SAFETY: the caller's promise.
-        Ok(Stream::new(self, unsafe { self.client.live()?.backend.adopt_stream(self.id, handle) }?))
+        Ok(Stream::new(self, unsafe { backend.adopt_stream(device, handle) }?))
     }
 
     /// The stream that it always has.
     pub fn default_stream(&self) -> Result<Stream> {
-        Ok(Stream::new(self, self.client.live()?.stream(self.id, 0)?))
+        Ok(Stream::new(self, self.client.live()?.stream(self.local()?, 0)?))
     }
 
     /// The stream that this thread's [`execution_stream_id`] stands for.
     pub fn current_stream(&self) -> Result<Stream> {
-        Ok(Stream::new(self, self.client.live()?.stream(self.id, execution_stream_id())?))
+        Ok(Stream::new(self, self.client.live()?.stream(self.local()?, execution_stream_id())?))
     }
 
     /// The stream that the side-stream collector releases from. Work on it delays those releases.
     pub fn side_stream(&self) -> Result<Stream> {
-        Ok(Stream::new(self, self.client.side_stream(self.id)?))
+        Ok(Stream::new(self, self.client.side_stream(self.local()?)?))
     }
 }
 
@@ -145,9 +162,15 @@ pub struct Memory {
 }
 
 impl Memory {
+    /// Its name in profiles.
     #[inline]
     pub(crate) fn id(&self) -> MemoryId {
         MemoryId { device: self.device.id, kind: self.kind }
+    }
+
+    /// The backend's name for it.
+    pub(crate) fn local(&self) -> Result<MemoryId> {
+        Ok(MemoryId { device: self.device.local()?, kind: self.kind })
     }
 
     /// Which of the device's spaces it is.
@@ -167,6 +190,11 @@ impl Memory {
         self.device.platform()
     }
 
+    /// The index of the process that it belongs to.
+    pub fn process_index(&self) -> usize {
+        self.device.process_index()
+    }
+
     /// Whether the host can address it directly.
     pub fn is_host_visible(&self) -> bool {
         self.device.info().memory(self.kind).is_some_and(|memory| memory.host_visible)
@@ -174,12 +202,12 @@ impl Memory {
 
     /// A snapshot of its use. Host memory that arrays alias is not counted.
     pub fn stats(&self) -> Result<MemoryStats> {
-        self.device.client.live()?.backend.memory_stats(self.id())
+        self.device.client.live()?.backend.memory_stats(self.local()?)
     }
 
     /// The collector that it has at present.
     pub fn collector(&self) -> Result<CollectorKind> {
-        self.device.client.reclamation()?.collector(self.id())
+        self.device.client.reclamation()?.collector(self.local()?)
     }
 }
 

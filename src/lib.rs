@@ -5,6 +5,7 @@ mod array;
 mod builder;
 mod cache;
 mod client;
+mod cluster;
 mod device;
 mod executable;
 mod execution;
@@ -25,6 +26,9 @@ pub use array::{Array, Export};
 pub use builder::ClientBuilder;
 pub use cache::CompileCache;
 pub use client::Client;
+#[cfg(feature = "mpi")]
+pub use cluster::Mpi;
+pub use cluster::{Cluster, Membership, ReduceOp};
 pub use device::{Device, Memory};
 #[cfg(feature = "cpu")]
 pub use ebbtide_backend_cpu::{CFunction, KernelFn};
@@ -60,4 +64,5 @@ pub use stream::Stream;
 #[doc = include_str!("../docs/profiling.md")]
 #[doc = include_str!("../docs/cuda.md")]
 #[doc = include_str!("../docs/vulkan.md")]
+#[cfg_attr(feature = "mpi", doc = include_str!("../docs/cluster.md"))]
 struct Manual;

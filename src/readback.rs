@@ -11,7 +11,7 @@ use ebbtide_runtime_core::{HostMemory, ensure, error};
 
 use crate::{Array, Bytes, DType, Element, Future, RawMemory, Result};
 
-fn room_for<T>(len: usize) -> Result<Vec<T>> {
+pub(crate) fn room_for<T>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(len).map_err(|_| {
         let bytes = Bytes((len * size_of::<T>()) as u64);
@@ -123,7 +123,12 @@ impl Array {
     /// Starts to read the elements, as of now, without blocking. Later writes do not change them.
     pub fn read<T: Element>(&self) -> Result<Readback<T>> {
         self.check_dtype::<T>()?;
-        let (span, len) = (self.span()?, self.size());
+        self.read_later()
+    }
+
+    /// Like [`read`](Self::read), as a `T` that takes the same bytes in all.
+    pub(crate) fn read_later<T: Element>(&self) -> Result<Readback<T>> {
+        let (span, len) = (self.span()?, self.size_in_bytes() / size_of::<T>());
         let mut values = room_for::<T>(len)?;
         let address = values.as_mut_ptr().cast();
         let values = Arc::new(Mutex::new(Rank::Leaf, values));

@@ -1,15 +1,13 @@
 //! Moving buffers: defragmenting and spilling.
 
 pub use ebbtide_gc::{BlockMap, BlockState, SlabMap};
-use ebbtide_runtime_core::MemoryId;
 
 use crate::{Client, ClientBuilder, Memory, Result};
 
 impl Memory {
     /// Its slabs and their blocks, as they are now. Allocations wait while the map is made.
     pub fn slabs(&self) -> Result<Vec<SlabMap>> {
-        let id = MemoryId { device: self.device().id(), kind: self.kind() };
-        self.device().client().reclamation()?.slabs(id)
+        self.device().client().reclamation()?.slabs(self.local()?)
     }
 }
 

@@ -4,7 +4,7 @@ use std::slice;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ebbtide_runtime_core::client::{self, Arg, Callback, HostData, Kernel, Span};
+use ebbtide_runtime_core::client::{self, Arg, Callback, HostData, Kernel, Producer, Span};
 use ebbtide_runtime_core::driver::Region;
 use ebbtide_runtime_core::kernel::Grid;
 use ebbtide_runtime_core::process::NativeCall;
@@ -157,6 +157,32 @@ impl client::Stream for Stream {
         let future = ticket.future();
         ticket.run(false, |ticket| {
             let result = ticket.task().run_callback(callback);
+            ticket.finish(result);
+        });
+        Ok(future)
+    }
+
+    unsafe fn write_later(
+        &self,
+        dst: Span<'_>,
+        after: &Future,
+        producer: Producer,
+    ) -> Result<Future> {
+        let ((buffer, need), Span { offset, len, .. }) = (Self::target(&dst)?, dst);
+        // SAFETY: the points are only waited for.
+        let after: Vec<_> = unsafe { after.points() }.collect();
+        let (uses, terms) = ([(&buffer.tracked, need)], Terms { after: &after, ..Terms::default() });
+        let (ticket, storages) = self.session.order.issue(&[&self.lane], &uses, terms)?;
+        let future = ticket.future();
+        ticket.run(false, move |ticket| {
+            // SAFETY: the caller's promises, and the bytes are lent to the closure alone.
+            let result = producer().and_then(|values| unsafe {
+                storages[0].write(offset as usize, len as usize, |bytes| {
+                    bytes.copy_from_slice(values.as_bytes());
+                    Ok(())
+                })
+            });
+            drop(storages);
             ticket.finish(result);
         });
         Ok(future)

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ebbtide_runtime_core::client::{self, Arg, Callback, HostData, Span};
+use ebbtide_runtime_core::client::{self, Arg, Callback, HostData, Producer, Span};
 use ebbtide_runtime_core::driver::{Driver, Queue, SharedKernel};
 use ebbtide_runtime_core::kernel::{Access, Grid, Signature};
 use ebbtide_runtime_core::{
@@ -189,6 +189,25 @@ impl<D: Driver> client::Stream for Stream<D> {
     fn call(&self, callback: Callback) -> Result<Future> {
         self.follow_foreign_work()?;
         self.sequencer.issue(Work::Host(Offloaded::new(callback, &self.runtime.workers)), &[], &[])
+    }
+
+    unsafe fn write_later(
+        &self,
+        dst: Span<'_>,
+        after: &Future,
+        producer: Producer,
+    ) -> Result<Future> {
+        let (to, after) = (Buffer::<D>::of(&dst)?.memory, crate::points_of(after));
+        self.follow_foreign_work()?;
+        self.runtime.making_room(|| {
+            let producer = producer.clone();
+            let job = on_host::job(&self.runtime, move |runtime, args| {
+                let dst = args[0].array().expect("it is an array").0;
+                // SAFETY: the job has the region to itself, and the caller vouches for the length.
+                unsafe { on_host::write(runtime, producer()?.as_bytes(), (to, dst)) }
+            });
+            self.sequencer.issue(job, &[Arg::Array(dst, Access::Overwrite)], &after)
+        })
     }
 
     fn wait_for(&self, future: &Future) -> Result<Future> {

@@ -1,6 +1,7 @@
 """Trains a 64-64-10 network on handwritten digits: the twin of the Rust example beside it."""
 
 import argparse
+import importlib
 import re
 import time
 from collections.abc import Callable
@@ -51,6 +52,8 @@ class Network(Generic[T]):
     empty: Callable[[tuple[int, ...], str], T]
     fill: Callable[[T, float], object]
     launch: Callable[..., object]
+    # Sums a gradient over the processes.
+    share: Callable[[T], object] = lambda gradient: None
 
     def product(self, a: Operand[T], b: Operand[T]) -> T:
         out = self.empty((a.shape[0], b.shape[1]), "f4")
@@ -69,14 +72,16 @@ class Network(Generic[T]):
         self.fill(ones, 1)
         for values, by in zip(layer, (transposed(x), plain(ones)), strict=True):
             gradient = self.product(by, plain(slope))
+            self.share(gradient)
             self.launch(self.kernels["update"], gradient, values, RATE, size=values.size)
 
-    def learn(self, pixels: T, labels: T, losses: T) -> None:
+    def learn(self, pixels: T, labels: T, losses: T, batch: int) -> None:
+        """One step, on some of the `batch` rows that all the processes have."""
         first, second = self.state[:2], self.state[2:]
         hidden = self.forward(first, pixels, 0)
         # The scores become the slope of the loss in place.
         slope, rows = self.forward(second, hidden, LOWEST), len(labels)
-        self.launch(self.kernels["cross_entropy"], labels, slope, losses, 1 / rows, size=rows)
+        self.launch(self.kernels["cross_entropy"], labels, slope, losses, 1 / batch, size=rows)
         back = self.product(plain(slope), transposed(second[0]))
         self.launch(self.kernels["mask"], hidden, back, size=back.size)
         self.descend(second, hidden, slope)
@@ -97,7 +102,10 @@ def new_network(stream: ebbtide.Stream, random: np.random.Generator) -> Network[
         weights = random.normal(0, (2 / inputs) ** 0.5, (inputs, outputs))
         state += [client.put(weights, "f4"), client.zeros((1, outputs), "f4")]
     kernels = {name: client.kernel(source, entry=name) for name in names}
-    return Network(kernels, state, client.empty, stream.fill, Kernel.launch)
+    network = Network(kernels, state, client.empty, stream.fill, Kernel.launch)
+    if client.process_count() > 1:
+        network.share = stream.all_reduce
+    return network
 
 
 def step_graph(network: Network[Array], rows: int) -> ebbtide.Graph:
@@ -107,7 +115,7 @@ def step_graph(network: Network[Array], rows: int) -> ebbtide.Graph:
     state = [graph.parameter(it.shape, it.dtype, donate=True) for it in network.state]
     losses = graph.temporary(rows, "f4")
     traced = Network(network.kernels, state, graph.temporary, graph.fill, graph.launch)
-    traced.learn(pixels, labels, losses)
+    traced.learn(pixels, labels, losses, rows)
     graph.call(0, [losses])
     graph.result(*state)
     return graph
@@ -138,15 +146,16 @@ def read(path: Path) -> NDArray[np.float32]:
     return np.array(rows, "f4")
 
 
-def report(epoch: int, losses: list[Any]) -> None:
-    print(f"epoch {epoch:2}: loss {np.concatenate(losses).mean():.4f}")
+def report(epoch: int, losses: list[Any], rows: int) -> None:
+    print(f"epoch {epoch:2}: loss {np.concatenate(losses).sum() / rows:.4f}")
     losses.clear()
 
 
 def train(
     client: ebbtide.Client, digits: NDArray[np.float32], seed: int, compiled: bool
-) -> tuple[int, int]:
-    """Returns how many of the held-out rows it gets right, and how many there are."""
+) -> tuple[int, int, NDArray[np.float32]]:
+    """Returns how many of the held-out rows it gets right, how many there are, and the weights."""
+    index, count = client.process_index(), client.process_count()
     pixels, labels = digits[:, :PIXELS] / 16, digits[:, PIXELS].astype("u4")
     training = np.flatnonzero(np.arange(len(digits)) % 5)
     starts = range(0, len(training), BATCH)
@@ -162,18 +171,22 @@ def train(
         }
         for epoch in range(1, EPOCHS + 1):
             random.shuffle(training)
-            losses = client.empty(0 if compiled else len(training), "f4")
+            losses = client.zeros(0 if compiled else len(training), "f4")
             for start in starts:
                 batch = training[start : start + BATCH]
-                x, y = (client.put(it[batch], stream=uploads) for it in (pixels, labels))
+                low, high = len(batch) * index // count, len(batch) * (index + 1) // count
+                x, y = (client.put(it[batch[low:high]], stream=uploads) for it in (pixels, labels))
                 if compiled:
                     network.state[:] = steps[len(batch)](x, y, *network.state)
                 else:
-                    network.learn(x, y, losses[start : start + BATCH])
-            compute.call(report, epoch, received if compiled else [losses])
+                    network.learn(x, y, losses[start + low : start + high], len(batch))
+            gathered: list[Any] = received if compiled else [compute.all_gather(losses)]
+            if index == 0:
+                compute.call(report, epoch, gathered, len(training))
         guesses = np.argmax(network.scores(client.put(pixels[::5], stream=uploads)), axis=1)
     client.synchronize()
-    return int((guesses == labels[::5]).sum()), len(guesses)
+    weights = np.concatenate([np.asarray(it).ravel() for it in network.state])
+    return int((guesses == labels[::5]).sum()), len(guesses), weights
 
 
 def main() -> None:
@@ -183,21 +196,29 @@ def main() -> None:
     parser.add_argument(
         "--collector", help="immediate, stream-ordered, default-stream, side-stream"
     )
-    parser.add_argument("--executable", action="store_true", help="run each step as one executable")
+    modes = parser.add_mutually_exclusive_group()
+    modes.add_argument("--executable", action="store_true", help="run each step as one executable")
+    modes.add_argument("--mpi", action="store_true", help="share batches between mpirun's processes")
+    parser.add_argument("--save", type=Path, help="write the weights to this file, one a line")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     try:
+        cluster = importlib.import_module("mpi4py.MPI").COMM_WORLD if options.mpi else None
+        client = ebbtide.Client(options.platform, collector=options.collector, cluster=cluster)
         digits = read(options.csv)
-        client = ebbtide.Client(options.platform, collector=options.collector)
-    except ebbtide.Error as error:
+    except (ebbtide.Error, ImportError) as error:
         raise SystemExit(error) from None
     except (OSError, ValueError) as error:
         raise SystemExit(f"cannot use {options.csv}: {error}") from None
-    device = client.devices()[0]
+    device = client.local_devices()[0]
     print(f"{len(digits)} digits on {device} ({device.device_kind})")
 
     start = time.perf_counter()
-    right, total = train(client, digits, abs(options.seed), options.executable)
+    right, total, weights = train(client, digits, abs(options.seed), options.executable)
+    if client.process_index() > 0:
+        return
+    if options.save:
+        np.savetxt(options.save, weights)
     print(f"held-out accuracy: {right / total:.1%} ({right} of {total})")
     print(f"time: {time.perf_counter() - start:.2f} s")
     client.collect_garbage()

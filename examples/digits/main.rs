@@ -6,6 +6,7 @@ mod network;
 mod recorder;
 
 use std::collections::btree_map::{BTreeMap, Entry};
+use std::fs;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
@@ -14,7 +15,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use clap::Parser;
 use ebbtide::{
-    Array, Bytes, Client, CollectorKind, Graph, HostCallback, LoadOptions, LoadedExecutable, Stream,
+    Array, Bytes, Client, ClientBuilder, CollectorKind, Graph, HostCallback, LoadOptions, LoadedExecutable, Stream,
 };
 
 use crate::data::{Digit, PIXELS};
@@ -41,6 +42,19 @@ struct Options {
     /// Run each step as one executable, and print its plan
     #[arg(long)]
     executable: bool,
+    /// Share each batch between the processes that `mpirun` has started
+    #[cfg(feature = "mpi")]
+    #[arg(long, conflicts_with = "executable")]
+    mpi: bool,
+    /// Write the trained weights to this file, one a line
+    #[arg(long)]
+    save: Option<PathBuf>,
+}
+
+struct Trained {
+    /// How many of the held-out rows it gets right, and how many there are.
+    score: (usize, usize),
+    weights: Vec<f32>,
 }
 
 fn upload(stream: &Stream, digits: &[&Digit]) -> ebbtide::Result<(Array, Array)> {
@@ -50,24 +64,23 @@ fn upload(stream: &Stream, digits: &[&Digit]) -> ebbtide::Result<(Array, Array)>
     Ok((stream.put(pixels, [digits.len(), PIXELS])?, stream.put(labels, [digits.len()])?))
 }
 
-/// An epoch as launches, each of which is queued by itself.
+/// An epoch as launches, each of which is queued by itself. Each process takes its share of a batch.
 fn learn_eagerly(
     network: &mut Network<'_, Stream>,
     parameters: &Parameters<Array>,
-    batches: impl Iterator<Item = ebbtide::Result<(Array, Array)>>,
-    (rows, losses): (usize, Sender<f32>),
+    (uploads, training): (&Stream, &[&Digit]),
+    losses: Sender<f32>,
 ) -> Result<()> {
-    let all = Stream::empty::<f32>(network.on, [rows])?;
-    for (index, batch) in batches.enumerate() {
-        let (pixels, labels) = batch?;
-        network.learn(
-            parameters,
-            &pixels,
-            &labels,
-            &all.slice(index * BATCH..)?.slice(..labels.size())?,
-        )?;
+    let (index, count) = (uploads.client().process_index(), uploads.client().process_count());
+    let all = network.on.zeros::<f32>([training.len()])?;
+    for (start, batch) in (0..).step_by(BATCH).zip(training.chunks(BATCH)) {
+        let (from, to) = (batch.len() * index / count, batch.len() * (index + 1) / count);
+        let (pixels, labels) = upload(uploads, &batch[from..to])?;
+        network.batch = batch.len();
+        network.learn(parameters, &pixels, &labels, &all.slice(start + from..start + to)?)?;
         // The batch is dropped here, while the device may not even have started on it.
     }
+    let all = network.on.all_gather(&all)?;
     network.on.try_call(move || Ok(losses.send(all.to_vec::<f32>()?.iter().sum())?))?;
     Ok(())
 }
@@ -85,13 +98,7 @@ fn compile_step(
     client.compile_and_load(graph, LoadOptions::new().callback(report))
 }
 
-/// Returns how many of the held-out rows it gets right, and how many there are.
-fn train(
-    client: &Client,
-    digits: &[Digit],
-    seed: u64,
-    as_executable: bool,
-) -> Result<(usize, usize)> {
+fn train(client: &Client, digits: &[Digit], seed: u64, as_executable: bool) -> Result<Trained> {
     let rows =
         |held_out| digits.iter().enumerate().filter(move |(row, _)| (row % 5 == 0) == held_out);
     let [mut training, held_out] =
@@ -100,7 +107,7 @@ fn train(
     let (uploads, mut compute) = (client.stream()?, client.stream()?);
     let (kernels, mut parameters) =
         (Kernels::load(client)?, network::initialise(&compute, &mut random)?);
-    let mut network = Network { kernels: &kernels, on: &mut compute };
+    let mut network = Network { kernels: &kernels, on: &mut compute, batch: BATCH };
     let (rows, (losses, sums)) = (training.len(), mpsc::channel());
     let sums = Arc::new(Mutex::new(sums));
 
@@ -119,9 +126,8 @@ fn train(
 
     for epoch in 1..=EPOCHS {
         random.shuffle(&mut training);
-        let batches = training.chunks(BATCH).map(|batch| upload(&uploads, batch));
         if as_executable {
-            for batch in batches {
+            for batch in training.chunks(BATCH).map(|batch| upload(&uploads, batch)) {
                 let ((pixels, labels), [w1, b1, w2, b2]) = (batch?, &parameters);
                 let step = network
                     .on
@@ -129,12 +135,14 @@ fn train(
                 parameters = step.outputs.try_into().expect("it returns the parameters");
             }
         } else {
-            learn_eagerly(&mut network, &parameters, batches, (rows, losses.clone()))?;
+            learn_eagerly(&mut network, &parameters, (&uploads, &training), losses.clone())?;
         }
-        let sums = sums.clone();
+        let (sums, speaks) = (sums.clone(), client.process_index() == 0);
         network.on.call(move || {
             let total: f32 = sums.lock().expect("nothing panics with it").try_iter().sum();
-            println!("epoch {epoch:2}: loss {:.4}", total / rows as f32);
+            if speaks {
+                println!("epoch {epoch:2}: loss {:.4}", total / rows as f32);
+            }
         })?;
     }
 
@@ -144,16 +152,26 @@ fn train(
         right += guesses.iter().zip(batch).filter(|(guess, digit)| **guess == digit.label).count();
     }
     client.synchronize()?;
-    Ok((right, held_out.len()))
+    let weights = parameters.iter().map(Array::to_vec).collect::<Result<Vec<_>, _>>()?.concat();
+    Ok(Trained { score: (right, held_out.len()), weights })
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
+    #[cfg(feature = "mpi")]
+    if options.mpi {
+        // MPI is finalised when this is dropped.
+        let _universe = mpi::initialize_with_threading(mpi::Threading::Multiple);
+        return run(&options, Client::builder().cluster(ebbtide::Mpi::world()?));
+    }
+    run(&options, Client::builder())
+}
+
+fn run(options: &Options, mut builder: ClientBuilder) -> Result<()> {
     let digits = match &options.csv {
         Some(path) => data::read(path).with_context(|| format!("cannot use {}", path.display()))?,
         None => data::parse(data::BUNDLED)?,
     };
-    let mut builder = Client::builder();
     if let Some(platform) = &options.platform {
         builder = builder.platform(platform);
     }
@@ -161,13 +179,21 @@ fn main() -> Result<()> {
         builder = builder.collector(collector);
     }
     let client = builder.build()?;
-    let device = client.device(0)?;
+    let device = &client.local_devices()[0];
     let (kind, collector) = (device.device_kind(), device.default_memory().collector()?);
     println!("{} digits on {device} ({kind}), {collector} collector", digits.len());
 
     let start = Instant::now();
-    let (right, total) = train(&client, &digits, options.seed, options.executable)?;
+    let Trained { score: (right, total), weights } =
+        train(&client, &digits, options.seed, options.executable)?;
     let took = start.elapsed();
+    if client.process_index() > 0 {
+        return Ok(());
+    }
+    if let Some(path) = &options.save {
+        let lines: String = weights.iter().map(|weight| format!("{weight}\n")).collect();
+        fs::write(path, lines).with_context(|| format!("cannot write {}", path.display()))?;
+    }
     client.collect_garbage()?;
     let stats = device.memory_stats()?;
     println!("held-out accuracy: {:.1}% ({right} of {total})", 100.0 * right as f64 / total as f64);
@@ -186,9 +212,9 @@ fn it_reaches_95_percent_and_frees_everything_under_every_collector_and_as_an_ex
     let mut scores = Vec::new();
     for &collector in CollectorKind::ALL {
         let client = Client::builder().platform(&platform).collector(collector).build()?;
-        scores.push(train(&client, &digits, 0, false)?);
+        scores.push(train(&client, &digits, 0, false)?.score);
         if collector == CollectorKind::StreamOrdered {
-            scores.push(train(&client, &digits, 0, true)?);
+            scores.push(train(&client, &digits, 0, true)?.score);
         }
         assert_eq!(client.device(0)?.memory_stats()?.bytes_in_use, 0);
     }

@@ -31,6 +31,8 @@ type Operand<'a, M> = (&'a M, [usize; 2], [u32; 2]);
 pub(crate) struct Network<'a, R> {
     pub(crate) kernels: &'a Kernels,
     pub(crate) on: &'a mut R,
+    /// The rows of the batch, with those that other processes have.
+    pub(crate) batch: usize,
 }
 
 impl<R: Recorder<Matrix = M>, M> Network<'_, R>
@@ -75,6 +77,7 @@ where
         self.on.fill(&ones, 1.0)?;
         for (values, by) in [(weights, Self::transposed(input)), (bias, Self::plain(&ones))] {
             let gradient = self.product(by, Self::plain(slope))?;
+            self.on.sum_over_processes(&gradient)?;
             self.on.launch(&self.kernels.update, Self::size(values), (&gradient, values, RATE))?;
         }
         Ok(())
@@ -94,7 +97,7 @@ where
         self.on.launch(
             &self.kernels.cross_entropy,
             rows,
-            (labels, &slope, losses, 1.0 / rows as f32),
+            (labels, &slope, losses, 1.0 / self.batch as f32),
         )?;
         let back = self.product(Self::plain(&slope), Self::transposed(w2))?;
         self.on.launch(&self.kernels.mask, Self::size(&back), (&hidden, &back))?;
@@ -125,7 +128,7 @@ pub(crate) fn step(kernels: &Kernels, like: &Parameters<Array>, rows: usize) -> 
     let (pixels, labels) =
         (graph.parameter::<f32>([rows, PIXELS])?, graph.parameter::<u32>([rows])?);
     let losses = graph.temporary::<f32>([rows])?;
-    Network { kernels, on: &mut graph }.learn(&parameters, &pixels, &labels, &losses)?;
+    Network { kernels, on: &mut graph, batch: rows }.learn(&parameters, &pixels, &labels, &losses)?;
     graph.output(0, &[Some(&losses)]);
     for parameter in &parameters {
         graph.donate(parameter)?;

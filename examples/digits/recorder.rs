@@ -1,6 +1,6 @@
 //! Where the network's commands go: to a stream, or into a graph.
 
-use ebbtide::{Args, Array, Graph, Kernel, Result, Stream, Value};
+use ebbtide::{Args, Array, Graph, Kernel, ReduceOp, Result, Stream, Value};
 
 pub(crate) trait Recorder {
     type Matrix;
@@ -8,6 +8,7 @@ pub(crate) trait Recorder {
     fn shape(matrix: &Self::Matrix) -> [usize; 2];
     fn empty(&mut self, shape: [usize; 2]) -> Result<Self::Matrix>;
     fn fill(&mut self, matrix: &Self::Matrix, value: f32) -> Result<()>;
+    fn sum_over_processes(&mut self, matrix: &Self::Matrix) -> Result<()>;
     fn launch<'a>(
         &mut self,
         kernel: &Kernel,
@@ -33,6 +34,13 @@ impl Recorder for Stream {
         Stream::fill(self, matrix, value).map(drop)
     }
 
+    fn sum_over_processes(&mut self, matrix: &Array) -> Result<()> {
+        if self.client().process_count() > 1 {
+            self.all_reduce(matrix, ReduceOp::Sum)?;
+        }
+        Ok(())
+    }
+
     fn launch<'a>(&mut self, kernel: &Kernel, size: usize, args: impl Args<'a>) -> Result<()> {
         Stream::launch(self, kernel, size, args).map(drop)
     }
@@ -51,6 +59,11 @@ impl Recorder for Graph {
 
     fn fill(&mut self, matrix: &Value, value: f32) -> Result<()> {
         Graph::fill(self, matrix, value);
+        Ok(())
+    }
+
+    /// A graph is the step of a single process.
+    fn sum_over_processes(&mut self, _: &Value) -> Result<()> {
         Ok(())
     }
 

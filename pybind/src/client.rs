@@ -9,6 +9,7 @@ use pyo3::types::{IntoPyDict, PyDict, PyList};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::array::Array;
+use crate::cluster::Cluster;
 use crate::device::Device;
 use crate::error::{Raise, invalid};
 use crate::executable::{CompileCache, Executable, Site};
@@ -32,7 +33,8 @@ type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 /// Sizes are integers or texts such as "2GiB". `device_count` and `threads` are for the CPU. With
 /// `spill`, cold arrays move to host memory when a device runs out, and come back when used. A
 /// garbage setting that is not given comes from the environment. A plugin takes only `device_count`
-/// and the `options` that it defines.
+/// and the `options` that it defines. `cluster` is an mpi4py communicator, each process of which
+/// makes a client too.
 #[pyclass(frozen, weakref, module = "ebbtide")]
 pub(crate) struct Client {
     pub(crate) inner: ebbtide::Client,
@@ -42,6 +44,7 @@ pub(crate) struct Client {
     pub(crate) failed_calls: Py<PyAny>,
     /// A list, so that the cycle collector can break the cycle there.
     devices: Py<PyList>,
+    first_local: usize,
 }
 
 /// Whether Ebbtide itself manages the client's memory, and not a plugin.
@@ -55,11 +58,32 @@ impl Client {
         crate::item(self.devices.bind(py), id)
     }
 
+    /// The device of this process with that `local_hardware_id`.
+    #[inline]
+    pub(crate) fn local<'py>(&self, py: Python<'py>, id: usize) -> PyResult<Bound<'py, Device>> {
+        match id {
+            0 => self.device(py, self.first_local),
+            _ => self.device(py, self.inner.device_from_local_hardware_id(id).or_raise(py)?.id()),
+        }
+    }
+
+    /// Before anything else can fail, so that the other processes hear of that.
+    fn builder(cluster: Option<Any<'_, '_>>) -> PyResult<ebbtide::ClientBuilder> {
+        let builder = ebbtide::Client::builder();
+        Ok(match cluster {
+            Some(communicator) => builder.cluster(Cluster::new(communicator)?),
+            None => builder,
+        })
+    }
+
     pub(crate) fn arrays_on<'py>(
         &self,
         py: Python<'py>,
         device: Option<&ebbtide::Device>,
     ) -> PyResult<Vec<Bound<'py, Array>>> {
+        if let Some(remote) = device.filter(|it| it.local_hardware_id().is_none()) {
+            remote.live_arrays().or_raise(py)?;
+        }
         self.arrays.select(py, |array: &Bound<'_, Array>| {
             let array = &array.get().inner;
             !array.is_deleted() && device.is_none_or(|it| it == array.device())
@@ -88,10 +112,9 @@ impl Client {
         }
         let failed_calls = helper!(py, "collections".deque(PyList::empty(py), 1024))?.unbind();
         let (devices, arrays, executables) = (PyList::empty(py), Live::new(py)?, Live::new(py)?);
-        let client = Bound::new(
-            py,
-            Self { inner, arrays, executables, failed_calls, devices: devices.clone().unbind() },
-        )?;
+        let (first_local, list) = (inner.local_devices()[0].id(), devices.clone().unbind());
+        let client = Self { inner, arrays, executables, failed_calls, devices: list, first_local };
+        let client = Bound::new(py, client)?;
         for device in client.get().inner.devices() {
             devices.append(Device::new(&client, device)?)?;
         }
@@ -118,7 +141,7 @@ impl Client {
     #[pyo3(signature = (
         platform=None, *, memory_limit=None, device_count=None, threads=None, collector=None,
         gc_threshold=None, gc_fast=None, gc_fraction=None, run_ahead_commands=None, run_ahead_bytes=None,
-        spill=None, options=None,
+        spill=None, options=None, cluster=None,
     ))]
     fn new<'py>(
         py: Python<'py>,
@@ -134,8 +157,9 @@ impl Client {
         run_ahead_bytes: Option<Any<'_, 'py>>,
         spill: Option<bool>,
         options: Option<&Bound<'py, PyDict>>,
+        cluster: Option<Any<'_, 'py>>,
     ) -> PyResult<Bound<'py, Self>> {
-        let mut builder = ebbtide::Client::builder();
+        let mut builder = Self::builder(cluster)?;
         let collector = collector.map(options::collector).transpose()?.flatten();
         macro_rules! set {
             ($($name:ident => $value:expr),*) => {$(
@@ -169,15 +193,16 @@ impl Client {
 
     /// A client of the PJRT plugin at `path`, with the `options` that the plugin defines.
     #[staticmethod]
-    #[pyo3(signature = (path, *, device_count=None, options=None))]
+    #[pyo3(signature = (path, *, device_count=None, options=None, cluster=None))]
     fn from_plugin<'py>(
         py: Python<'py>,
         path: PathBuf,
         device_count: Option<Any<'_, 'py>>,
         options: Option<&Bound<'py, PyDict>>,
+        cluster: Option<Any<'_, 'py>>,
     ) -> PyResult<Bound<'py, Self>> {
         // SAFETY: as with `ctypes`, the program answers for the native code that it loads.
-        let mut builder = unsafe { ebbtide::Client::builder().plugin(path) };
+        let mut builder = unsafe { Self::builder(cluster)?.plugin(path) };
         if let Some(count) = device_count {
             builder = builder.device_count(options::count("device_count", count)?);
         }
@@ -219,17 +244,22 @@ impl Client {
         self.inner.process_index()
     }
 
-    /// How many devices there are.
+    /// How many processes its job has.
+    fn process_count(&self) -> usize {
+        self.inner.process_count()
+    }
+
+    /// How many devices all the processes have.
     fn device_count(&self) -> usize {
         self.inner.device_count()
     }
 
     /// How many devices this process can use.
     fn local_device_count(&self) -> usize {
-        self.inner.local_devices().len()
+        self.inner.local_device_count()
     }
 
-    /// The devices, in the order of their ids.
+    /// The devices of all the processes, in the order of their ids.
     fn devices<'py>(&self, py: Python<'py>) -> Bound<'py, PyList> {
         self.devices.bind(py).get_slice(0, usize::MAX)
     }
@@ -250,17 +280,8 @@ impl Client {
         py: Python<'py>,
         id: i64,
     ) -> PyResult<Bound<'py, Device>> {
-        let found = self
-            .inner
-            .local_devices()
-            .into_iter()
-            .find(|it| id.try_into() == Ok(it.local_hardware_id()));
-        self.device(
-            py,
-            found
-                .ok_or_else(|| invalid(py, format!("no device has the local hardware id {id}")))?
-                .id(),
-        )
+        let id = id.try_into().map_err(|_| invalid(py, format!("there is no device {id}")))?;
+        self.local(py, id)
     }
 
     /// The arrays that are neither dropped nor deleted, perhaps only those of one device.
@@ -273,20 +294,20 @@ impl Client {
         slf.get().arrays_on(slf.py(), device.as_ref().map(|it| &it.get().inner))
     }
 
-    /// A new stream, by default on the first device.
+    /// A new stream, by default on the first local device.
     #[pyo3(signature = (device=None))]
     fn stream<'py>(
         slf: &Bound<'py, Self>,
         device: Option<&Bound<'py, Device>>,
     ) -> PyResult<Bound<'py, Stream>> {
         let device = Wishes { device, ..Wishes::default() }.device(slf)?;
-        Device::stream(&device.map_or_else(|| slf.get().device(slf.py(), 0), Ok)?)
+        Device::stream(&device.map_or_else(|| slf.get().local(slf.py(), 0), Ok)?)
     }
 
     /// The stream that this thread's calls use when they name no device.
     fn current_stream<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, Stream>> {
         let entered = placement::entered(py, |it| *it.client() == self.inner);
-        entered.map_or_else(|| Device::current_stream(&self.device(py, 0)?), Ok)
+        entered.map_or_else(|| Device::current_stream(&self.local(py, 0)?), Ok)
     }
 
     /// A new array with the elements of `value`, which is anything that NumPy accepts.

@@ -17,7 +17,8 @@ use crate::stream::Stream;
 pub(crate) struct Device {
     pub(crate) inner: ebbtide::Device,
     pub(crate) client: Py<Client>,
-    default_stream: ebbtide::Stream,
+    /// An error on a device of another process.
+    default_stream: ebbtide::Result<ebbtide::Stream>,
     kinds: Vec<MemoryKind>,
     /// A list, so that the cycle collector can break the cycle there.
     memories: Py<PyList>,
@@ -29,7 +30,7 @@ impl Device {
         inner: ebbtide::Device,
     ) -> PyResult<Bound<'py, Self>> {
         let (py, spaces) = (client.py(), inner.addressable_memories());
-        let (default_stream, memories) = (inner.default_stream().or_raise(py)?, PyList::empty(py));
+        let (default_stream, memories) = (inner.default_stream(), PyList::empty(py));
         let kinds = spaces.iter().map(ebbtide::Memory::kind).collect();
         let device = Self {
             inner,
@@ -49,7 +50,7 @@ impl Device {
     #[inline]
     pub(crate) fn stream_by_id(&self) -> ebbtide::Result<ebbtide::Stream> {
         match ebbtide::execution_stream_id() {
-            0 => Ok(self.default_stream.clone()),
+            0 => self.default_stream.clone(),
             _ => self.inner.current_stream(),
         }
     }
@@ -80,7 +81,7 @@ fn statistics(py: Python<'_>, stats: ebbtide::Result<MemoryStats>) -> PyResult<B
 
 #[pymethods]
 impl Device {
-    /// Its number among the client's devices.
+    /// Its number among the devices of all the processes.
     #[getter]
     fn id(&self) -> usize {
         self.inner.id()
@@ -92,9 +93,9 @@ impl Device {
         self.inner.process_index()
     }
 
-    /// Its number in the backend's own order, such as CUDA's ordinal.
+    /// Its number in the backend's own order, such as CUDA's ordinal. None if it is of another process.
     #[getter]
-    fn local_hardware_id(&self) -> usize {
+    fn local_hardware_id(&self) -> Option<usize> {
         self.inner.local_hardware_id()
     }
 
@@ -212,7 +213,7 @@ impl Memory {
     /// The index of the process that it belongs to.
     #[getter]
     fn process_index(&self) -> usize {
-        self.inner.device().process_index()
+        self.inner.process_index()
     }
 
     /// The name of the collector that it has at present.

@@ -5,6 +5,7 @@
 mod array;
 mod callback;
 mod client;
+mod cluster;
 mod device;
 mod dlpack;
 mod dtype;

@@ -108,7 +108,7 @@ impl<'py> Wishes<'_, 'py> {
         }
     }
 
-    /// With none named, the device is `otherwise`, or the current stream's, or the first.
+    /// With none named, the device is `otherwise`, or the current stream's, or the first local one.
     #[inline]
     pub(crate) fn resolve(
         &self,
@@ -122,7 +122,7 @@ impl<'py> Wishes<'_, 'py> {
         let (device, stream) = match self.stream.cloned().or_else(|| entered(py, fits)) {
             Some(stream) => (stream.get().device.bind(py).clone(), stream.get().inner.clone()),
             None => {
-                let device = ours.device(py, id.unwrap_or(0))?;
+                let device = id.map_or_else(|| ours.local(py, 0), |id| ours.device(py, id))?;
                 let stream = device.get().stream_by_id().or_raise(py)?;
                 (device, stream)
             }

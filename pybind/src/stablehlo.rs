@@ -41,7 +41,11 @@ impl CompileOptions {
         device_assignment: Option<Vec<Bound<'_, PyAny>>>,
     ) -> PyResult<Self> {
         let id = |it: Any<'_, '_>| match it.cast::<Device>() {
-            Ok(device) => Ok(device.get().inner.id()),
+            Ok(device) => {
+                let device = &device.get().inner;
+                let remote = || invalid(it.py(), format!("{device} belongs to another process"));
+                device.local_hardware_id().ok_or_else(remote)
+            }
             Err(_) => options::count("device_assignment", it),
         };
         Ok(Self {
@@ -69,7 +73,7 @@ impl CompileOptions {
         let (py, ours) = (client.py(), client.get());
         let counts = [self.num_replicas, self.num_partitions];
         let count = counts.into_iter().flatten().reduce(usize::saturating_mul);
-        let device = |id| ours.device(py, ours.inner.device(id).or_raise(py)?.id());
+        let device = |id| ours.local(py, id);
         match (&self.device_assignment, count) {
             (Some(ids), Some(count)) if ids.len() != count => Err(invalid(
                 py,

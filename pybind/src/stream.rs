@@ -1,6 +1,6 @@
 //! Streams.
 
-use ebbtide::{BoxError, MemoryKind};
+use ebbtide::{BoxError, MemoryKind, ReduceOp};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
@@ -13,7 +13,9 @@ use crate::garbage::Owned;
 use crate::host::HostArray;
 use crate::interpreter::{attach, blocking, helper};
 use crate::stack::making;
-use crate::{callback, dtype, placement, scalar};
+use crate::{callback, cluster, dtype, options, placement, scalar};
+
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// A sequence of work on one device. Order between streams is inferred from the arrays that they use.
 ///
@@ -33,6 +35,16 @@ impl Stream {
             device.py(),
             Self { inner: inner.or_raise(device.py())?, device: device.clone().unbind() },
         )
+    }
+
+    /// The arguments of a collective. If they are wrong, the other processes are told.
+    fn for_collective<'a, T>(
+        &self,
+        array: Any<'a, '_>,
+        rest: PyResult<T>,
+    ) -> PyResult<(&'a Array, T)> {
+        let arguments = rest.and_then(|rest| Ok((array.cast::<Array>()?.get(), rest)));
+        arguments.inspect_err(|error| _ = self.inner.refuse_collective(&error.to_string()))
     }
 }
 
@@ -97,6 +109,36 @@ impl Stream {
         let _use = destination.begin_use();
         blocking(value.py(), || self.inner.fill_scalar(&destination.inner, scalar))
             .map(Future::from)
+    }
+
+    /// Combines each element of `array` with those of the other processes, in place. `op` is "sum",
+    /// the default, or "product", "min" or "max".
+    ///
+    /// Every process makes the same collective calls, in the same order, on arrays of the same dtype
+    /// and shape. Where one does not, or has failed or left, the result fails with `ClusterError`.
+    #[pyo3(signature = (array, op=None))]
+    fn all_reduce(&self, array: Any<'_, '_>, op: Option<Any<'_, '_>>) -> PyResult<Future> {
+        let op = op.map_or(Ok(ReduceOp::Sum), cluster::reduce_op);
+        let (py, (array, op)) = (array.py(), self.for_collective(array, op)?);
+        let _use = array.begin_use();
+        blocking(py, || self.inner.all_reduce(&array.inner, op)).map(Future::from)
+    }
+
+    /// Overwrites `array` with that of the process `root`, by default the first. See `all_reduce`.
+    #[pyo3(signature = (array, root=None))]
+    fn broadcast(&self, array: Any<'_, '_>, root: Option<Any<'_, '_>>) -> PyResult<Future> {
+        let root = root.map_or(Ok(0), |it| options::count("root", it));
+        let (py, (array, root)) = (array.py(), self.for_collective(array, root)?);
+        let _use = array.begin_use();
+        blocking(py, || self.inner.broadcast(&array.inner, root)).map(Future::from)
+    }
+
+    /// A new array with the `array` of each process along a new leading axis. See `all_reduce`.
+    fn all_gather<'py>(&self, array: Any<'_, 'py>) -> PyResult<Bound<'py, Array>> {
+        let (py, kind) = (array.py(), self.inner.memory().kind());
+        let (array, memory) = self.for_collective(array, self.device.get().memory_of(py, kind))?;
+        let _use = array.begin_use();
+        Array::new(&memory, making(py, || self.inner.all_gather(&array.inner))?, None)
     }
 
     /// Makes this stream's later work wait until a future or an array, of any client, is ready.

@@ -29,6 +29,7 @@ def pytest_generate_tests(metafunc):
 def pytest_configure(config):
     config.addinivalue_line("markers", "platforms(*names): only on these backends")
     config.addinivalue_line("markers", "peers: needs jax, numba, ml_dtypes or XLA's CPU plugin")
+    config.addinivalue_line("markers", "mpi: needs mpirun and mpi4py")
     config.addinivalue_line("markers", "slow: starts many processes")
     config.addinivalue_line("markers", "checkout: reads files of the repository")
 
@@ -39,7 +40,7 @@ def reason_to_leave_out(item):
     if platform and platform not in wanted:
         return f"on {platform}, which is not among --platforms"
     if item.config.getoption("gpu_only"):
-        needs = {mark.name for mark in item.iter_markers()} & {"peers", "checkout", "slow"}
+        needs = {mark.name for mark in item.iter_markers()} & {"peers", "checkout", "slow", "mpi"}
         if needs or not platform:
             return f"--gpu-only, since they are {f'marked {min(needs)}' if needs else 'of no GPU'}"
     return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -32,6 +33,14 @@ SAXPY = {
             y[id.x] += a * x[id.x];
         }""",
 }
+
+
+def snippets(page):
+    """The Python code of a page of the manual, as one program."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    found = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    assert found
+    return "\n".join(found)
 
 
 def saxpy(client):

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support import ROOT
+from support import ROOT, snippets
 
 pytestmark = pytest.mark.checkout
 
@@ -21,12 +21,7 @@ pytestmark = pytest.mark.checkout
     ],
 )
 def test_the_snippets_run(page, tmp_path):
-    text = (ROOT / page).read_text(encoding="utf-8")
-    snippets = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
-    assert snippets
-    subprocess.run(
-        [sys.executable, "-c", "\n".join(snippets)], cwd=tmp_path, check=True, timeout=60
-    )
+    subprocess.run([sys.executable, "-c", snippets(page)], cwd=tmp_path, check=True, timeout=60)
 
 
 def digits(*args):

@@ -14,12 +14,15 @@ use crate::executable::{Executable, Schedule};
 use crate::kernel::{Access, Grid, Signature, Source};
 use crate::module::Modules;
 use crate::{
-    BoxError, Error, Future, HostMemory, MemoryId, MemoryKind, MemoryStats, PlatformInfo, Result,
+    BoxError, Error, Future, HostArray, HostMemory, MemoryId, MemoryKind, MemoryStats, PlatformInfo, Result,
     Scalar, ValueType, error,
 };
 
 /// A host callback.
 pub type Callback = Box<dyn FnOnce() -> Result<(), BoxError> + Send>;
+
+/// What gives the bytes of a write on the host, once.
+pub type Producer = Arc<dyn Fn() -> Result<HostArray> + Send + Sync>;
 
 /// The error for any use of a deleted buffer other than a wait.
 pub fn deleted() -> Error {
@@ -183,6 +186,20 @@ pub trait Stream: Any + Send + Sync {
 
     /// Runs `callback` on the host after the earlier work, and before the later.
     fn call(&self, callback: Callback) -> Result<Future>;
+
+    /// Overwrites `dst`, which is on this device, with what `producer` gives on a worker once `after`
+    /// is ready. Its error is the write's. Collectives need this.
+    ///
+    /// # Safety
+    /// See the trait. The producer gives as many bytes as the span has.
+    unsafe fn write_later(
+        &self,
+        _dst: Span<'_>,
+        _after: &Future,
+        _producer: Producer,
+    ) -> Result<Future> {
+        Err(error!(Unsupported, "this backend has no collectives"))
+    }
 
     /// Makes later work wait until `future` is ready.
     fn wait_for(&self, future: &Future) -> Result<Future>;

@@ -41,6 +41,8 @@ pub enum ErrorKind {
     KernelFailed,
     /// A host callback panicked or returned an error.
     CallbackFailed,
+    /// Another process of the job has failed, has left, or has made a different call.
+    Cluster,
     /// The work was given up before it ran.
     Cancelled,
     /// The device stopped answering.

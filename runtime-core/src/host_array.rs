@@ -44,14 +44,25 @@ impl HostArray {
             error!(OutOfMemory, "the host has no {} for {value_type}", Bytes(len as u64))
         })?;
         words.resize(len.div_ceil(8), 0u64);
+        let mut array = Self { value_type, words };
+        array.refill(fill).map(|()| array)
+    }
+
+    /// Has `fill` change its bytes, which are aligned for the dtype.
+    #[doc(hidden)]
+    pub fn refill(&mut self, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
+        // If `fill` panics, it leaves a token and no invalid bool.
+        let Self { value_type, mut words } = std::mem::replace(self, Self::token());
+        let len = value_type.size_in_bytes();
         // SAFETY: the words have at least `len` bytes, and any bytes are words.
         let bytes = unsafe { slice::from_raw_parts_mut(words.as_mut_ptr().cast::<u8>(), len) };
-        fill(bytes)?;
+        let filled = fill(bytes);
         if value_type.dtype() == DType::Bool {
             // A kernel may leave any byte in a bool array, and Rust allows only 0 and 1.
             bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
         }
-        Ok(Self { value_type, words })
+        *self = Self { value_type, words };
+        filled
     }
 
     /// What a callback returns for a token.

@@ -27,7 +27,7 @@ pub struct LoadOptions {
 }
 
 impl LoadOptions {
-    /// The first device, or those that the program asks for, and no callback.
+    /// The first local device, or those that the program asks for, and no callback.
     pub fn new() -> Self {
         Self::default()
     }
@@ -101,14 +101,14 @@ impl Client {
                 executable.target()
             );
             let defaults =
-                || compiled.default_devices().into_iter().map(|id| self.device(id)).collect();
+                || compiled.default_devices().into_iter().map(|id| self.device_from_local_hardware_id(id)).collect();
             let devices: Vec<Device> = devices.map_or_else(defaults, Ok)?;
             ensure!(!devices.is_empty(), InvalidArgument, "the list of devices is empty");
             let mut ids = Vec::new();
             for device in &devices {
                 ensure!(device.client() == self, InvalidArgument, "{device} is of another client");
-                ensure!(!ids.contains(&device.id()), InvalidArgument, "{device} is listed twice");
-                ids.push(device.id());
+                ensure!(!ids.contains(&device.local()?), InvalidArgument, "{device} is listed twice");
+                ids.push(device.local()?);
             }
             let isolated: Vec<_> = callbacks.iter().map(isolated).collect();
             let loaded = compiled.load(self, executable.target(), &ids, &isolated);

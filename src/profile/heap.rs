@@ -131,21 +131,25 @@ impl Memory {
         if error.kind() != ErrorKind::OutOfMemory {
             return error;
         }
-        let (client, text) = (self.device().client(), error.to_string());
-        let mut spaces = client.devices().into_iter().flat_map(|it| it.addressable_memories());
-        let is_named =
-            |it: &Self| text.contains(&format!("{} memory of {}:", it.kind(), it.device()));
-        let named = spaces.find(is_named);
+        let (client, mut text) = (self.device().client(), error.to_string());
+        let mut spaces = client.local_devices().into_iter().flat_map(|it| it.addressable_memories());
+        // The backend numbers only this process's devices.
+        let theirs = |it: &Self| {
+            let device = it.device().local_hardware_id().unwrap_or_default();
+            format!("{} memory of {}:{device}:", it.kind(), client.raw_platform())
+        };
+        let named = spaces.find(|it| text.contains(&theirs(it)));
         let space = named.as_ref().unwrap_or(self);
+        text = text.replacen(&theirs(space), &format!("{} memory of {}:", space.kind(), space.device()), 1);
         let is_here = |view: &View| {
             view.holding().memory == space.id() && !view.holding().aliased && !view.is_spilled()
         };
         let census = client.census(is_here).unwrap_or_default();
         let sites = census.briefly();
         if sites.is_empty() {
-            return error;
+            return Error::new(ErrorKind::OutOfMemory, text);
         }
-        let mut text = format!("{text}\nThe call sites that hold most of {space}:");
+        let _ = write!(text, "\nThe call sites that hold most of {space}:");
         for (site, Share { buffers, bytes }) in sites.iter().take(BLAMED_SITES) {
             let (bytes, buffers) = (Bytes(*bytes), count(*buffers, "buffer"));
             let _ = write!(text, "\n  {bytes} in {buffers} at {site}");

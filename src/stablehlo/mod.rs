@@ -48,8 +48,8 @@ impl StableHlo {
         self
     }
 
-    /// The id of the device for each partition of the first replica, then of the second, and so on.
-    /// The default is the first devices, in order.
+    /// The `local_hardware_id` of the device for each partition of the first replica, then of the
+    /// second, and so on. The default is the first devices, in order.
     pub fn device_assignment(mut self, ids: impl IntoIterator<Item = usize>) -> Self {
         self.options.devices = Some(ids.into_iter().collect());
         self

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from ebbtide import _calls, _host, _modules, _native, _pickling, _plugins  # noqa: F401
 from ebbtide._errors import (
     ClosedError,
+    ClusterError,
     CompileError,
     DeadlockError,
     DeviceLostError,
@@ -55,6 +56,7 @@ __all__ = [
     "Array",
     "Client",
     "ClosedError",
+    "ClusterError",
     "CompileCache",
     "CompileError",
     "CompileOptions",

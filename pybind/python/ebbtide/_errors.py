@@ -71,6 +71,12 @@ class DeviceLostError(ExecutionError):
     __module__ = "ebbtide"
 
 
+class ClusterError(ExecutionError):
+    """Another process of the job has failed, has left, or has made a different call."""
+
+    __module__ = "ebbtide"
+
+
 _CLASSES: dict[str, type[Error]] = {
     "InvalidArgument": InvalidArgumentError,
     "InvalidSetting": InvalidArgumentError,
@@ -84,6 +90,7 @@ _CLASSES: dict[str, type[Error]] = {
     "Closed": ClosedError,
     "Forked": ClosedError,
     "DeviceLost": DeviceLostError,
+    "Cluster": ClusterError,
 }
 
 

@@ -44,7 +44,7 @@ def reduce(array: Array) -> tuple[Callable[..., Array], tuple[object, ...]]:
     """What `Array.__reduce__` returns."""
     client = array.device.client
     token = next((token for token, known in _living().items() if known is client), b"")
-    where = (token, _platform(client), array.device.id, array.memory.kind)
+    where = (token, _platform(client), array.device.local_hardware_id, array.memory.kind)
     return restore, (np.asarray(array), *where)
 
 
@@ -56,7 +56,7 @@ def restore(values: NDArray[Any], token: bytes, platform: str, device: int, memo
 
     def put(client: Client) -> Array:
         devices = client.local_devices()
-        home = next((it for it in devices if it.id == device), devices[0])
+        home = next((it for it in devices if it.local_hardware_id == device), devices[0])
         return client.put(values, device=home, memory=memory)
 
     living = _living()

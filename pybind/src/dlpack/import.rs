@@ -103,7 +103,8 @@ pub(crate) fn import<'py>(
     // The stream of that GPU which the producer is to order its writes before.
     let receiving = |id: i32| {
         require_cuda(client)?;
-        let device = ours.device(usize::try_from(id).unwrap_or(usize::MAX)).or_raise(py)?;
+        let id = usize::try_from(id).unwrap_or(usize::MAX);
+        let device = ours.device_from_local_hardware_id(id).or_raise(py)?;
         let stream = wishes.stream.filter(|it| *it.get().inner.device() == device);
         Ok::<_, PyErr>(
             Wishes { stream, ..Wishes::default() }.resolve(client, Some(device.id()))?.stream,

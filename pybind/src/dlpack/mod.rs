@@ -117,7 +117,7 @@ fn code_of(dtype: DType) -> u8 {
 }
 
 pub(crate) fn device_of(memory: &ebbtide::Memory) -> (i32, i32) {
-    let id = memory.device().local_hardware_id() as i32;
+    let id = memory.device().local_hardware_id().expect("an array's device is local") as i32;
     let client = memory.device().client();
     let native = if crate::client::is_native(client) { client.raw_platform() } else { "" };
     match (native, memory.kind()) {

@@ -6,6 +6,7 @@
 
 pub mod arrays;
 pub mod callbacks;
+pub mod collectives;
 pub mod executables;
 pub mod graph_callbacks;
 pub mod lifecycle;

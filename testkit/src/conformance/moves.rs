@@ -277,7 +277,7 @@ pub fn an_array_whose_address_is_known_never_moves<T: Target>(case: &Case<T>) ->
     sweep(&rig, &rig.a, &kept)?;
 
     rig.client.defragment()?;
-    assert_fails(rig.a.empty::<u8>([LIMIT]), ErrorKind::OutOfMemory, "8.00 KiB of that is pinned");
+    assert_fails(rig.a.empty::<u8>([LIMIT]), ErrorKind::OutOfMemory, "pinned by exports");
     drop(rig.a.empty::<u8>([LIMIT * 9 / 10])?);
     rig.client.defragment()?;
     assert_eq!(kept[0].0.export()?.address(), export.address());

@@ -116,6 +116,8 @@ macro_rules! conformance {
             r15_a_callback_cannot_wait_for_what_is_behind_it
             r15_callbacks_that_wait_crosswise_do_not_hang
             a_callback_may_wait_for_stalled_work_that_is_not_behind_it);
+        $crate::conformance!(@tests $kind $target, collectives:
+            collectives_keep_stream_order_though_their_arrays_are_dropped);
         $crate::conformance!(@tests $kind $target, lifecycle:
             queued_work_finishes_after_every_handle_is_dropped
             close_refuses_new_work_and_waits_for_the_old

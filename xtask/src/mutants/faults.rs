@@ -262,7 +262,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
             "to release.\n        if false {",
         )],
         package: "",
-        model: "an_array_deleted_as_a_recording_starts_does_not_stay_counted",
+        model: "recording::an_array_deleted_as_a_recording_starts_does_not_stay_counted",
         symptom: "the recording miscounts",
     },
     Mutant {
@@ -270,8 +270,16 @@ pub(super) const MUTANTS: &[Mutant] = &[
         file: "src/profile/recorder.rs",
         edits: &[(".take();\n        self.activity.notify_one();", ".take();")],
         package: "",
-        model: "an_array_dropped_as_a_recording_starts_does_not_stay_counted",
+        model: "recording::an_array_dropped_as_a_recording_starts_does_not_stay_counted",
         symptom: "deadlock",
+    },
+    Mutant {
+        name: "an exchange does not wait for its turn",
+        file: "src/cluster/job.rs",
+        edits: &[("points(&turns.last).chain(", "points(&turns.last).take(0).chain(")],
+        package: "",
+        model: "cluster::an_exchange_against_leaving_runs_before_the_farewell_or_is_refused",
+        symptom: "the turn before",
     },
     Mutant {
         name: "a plugin's exported buffer is donated",

@@ -1,5 +1,4 @@
-//! Models of a recording against the arrays that it counts. `cargo xtask loom` runs them.
-#![cfg(ebbtide_loom)]
+//! A recording against the arrays that it counts.
 
 use ebbtide::{Array, Client, Recording, Stream};
 use ebbtide_runtime_core::sync::{model, spawn};

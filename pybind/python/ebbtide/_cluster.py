@@ -1,0 +1,99 @@
+"""An mpi4py communicator as the transport of a client's job, and how such a process ends."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import importlib
+import os
+import sys
+from types import TracebackType
+from typing import Any, Protocol
+
+from ebbtide import _native
+from ebbtide._errors import UnavailableError
+
+_OPS = {"sum": "SUM", "product": "PROD", "min": "MIN", "max": "MAX"}
+_FLOATS = {"float32": "FLOAT", "float64": "DOUBLE"}
+
+
+class Membership(Protocol):
+    def leave(self) -> _native.Future: ...
+    def has_left(self) -> bool: ...
+
+
+# The clients that have to leave before MPI ends.
+_members: set[Membership] = set()
+
+
+def _leave(*_: object) -> None:
+    # All start before any is waited for: another process may be in a collective of any of them.
+    for left in [member.leave() for member in _members.copy()]:
+        left.result()
+
+
+@functools.cache
+def _watch_the_end(mpi: Any) -> None:
+    """Has the clients leave before MPI is finalised, or the job abort after an uncaught exception."""
+    previous, process = sys.excepthook, os.getpid()
+
+    def abort() -> None:
+        if os.getpid() == process:
+            _members.clear()
+            # mpi4py aborts where it would finalise, after every other exit handler.
+            importlib.import_module("mpi4py.run").set_abort_status(1)
+
+    def uncaught(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
+        if not (sys.flags.inspect or hasattr(sys, "ps1")):
+            abort()
+        previous(kind, error, at)
+
+    def at_exit() -> None:
+        try:
+            _leave()
+        except BaseException:
+            abort()
+            raise
+
+    sys.excepthook = uncaught
+    atexit.register(at_exit)
+    # An explicit `Finalize` deletes this attribute first, while all of MPI still works.
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_leave), None)
+
+
+class Link:
+    """A duplicate of the program's communicator, on which any error of MPI ends the job."""
+
+    def __init__(self, communicator: Any) -> None:
+        mpi: Any = sys.modules.get("mpi4py.MPI")
+        if not isinstance(communicator, getattr(mpi, "Intracomm", ())) or not communicator:
+            raise TypeError(f"a cluster is an intracommunicator of mpi4py, not {communicator!r}")
+        if not mpi.Is_initialized() or mpi.Is_finalized():
+            raise UnavailableError("MPI is not running; initialise it before making a client")
+        if mpi.Query_thread() != mpi.THREAD_MULTIPLE:
+            raise UnavailableError(
+                "collectives run on the client's threads, so initialise MPI with THREAD_MULTIPLE"
+            )
+        _watch_the_end(mpi)
+        self._mpi, self._communicator = mpi, communicator.Dup()
+        self._communicator.Set_errhandler(mpi.ERRORS_ARE_FATAL)
+        self.place = (communicator.Get_rank(), communicator.Get_size())
+
+    def joining(self, membership: Membership) -> None:
+        _members.difference_update([it for it in _members.copy() if it.has_left()])
+        _members.add(membership)
+
+    def all_gather(self, own: memoryview, everyones: memoryview) -> None:
+        self._communicator.Allgather(own, everyones)
+
+    def broadcast(self, data: memoryview, root: int) -> None:
+        self._communicator.Bcast(data, root)
+
+    def all_reduce(self, data: memoryview, dtype: str, op: str) -> None:
+        mpi = self._mpi
+        datatype = getattr(mpi, _FLOATS.get(dtype, f"{dtype.upper()}_T"))
+        self._communicator.Allreduce(mpi.IN_PLACE, [data, datatype], getattr(mpi, _OPS[op]))
+
+    def close(self) -> None:
+        if not self._mpi.Is_finalized():
+            self._communicator.Free()

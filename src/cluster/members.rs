@@ -1,0 +1,92 @@
+//! The devices of all the processes.
+
+use std::ops::Range;
+
+use ebbtide_runtime_core::wire::{Reader, Writer};
+use ebbtide_runtime_core::{DeviceInfo, MemoryInfo, PlatformInfo, ensure};
+
+use super::Job;
+use super::exchange::{Link, zeroed};
+use crate::{Future, MemoryKind, Result};
+
+/// The most bytes that describe the devices of one process.
+const MAX_DESCRIPTION: usize = 1 << 20;
+
+pub(crate) struct Member {
+    pub(crate) process_index: usize,
+    pub(crate) info: DeviceInfo,
+}
+
+pub(crate) struct Members {
+    pub(crate) process_index: usize,
+    pub(crate) process_count: usize,
+    /// By id: those of the first process, then those of the second, and so on.
+    pub(crate) devices: Vec<Member>,
+    /// The ids of this process's devices.
+    pub(crate) local: Range<usize>,
+}
+
+fn describe(devices: &[DeviceInfo]) -> Vec<u8> {
+    let space = |it: &MemoryInfo| (it.kind.name().to_owned(), it.host_visible);
+    let device = |it: &DeviceInfo| (it.kind.clone(), it.memories.iter().map(space).collect());
+    let mut out = Writer::default();
+    out.list::<(String, Vec<_>)>(&devices.iter().map(device).collect::<Vec<_>>());
+    out.0
+}
+
+fn parse(description: &[u8]) -> Result<Vec<DeviceInfo>> {
+    let space = |(name, host_visible): (String, bool)| {
+        let mut space = MemoryInfo::new(*MemoryKind::ALL.iter().find(|it| it.name() == name)?, 0);
+        space.host_visible = host_visible;
+        Some(space)
+    };
+    let device = |(kind, spaces): (String, Vec<_>)| {
+        let spaces: Vec<_> = spaces.into_iter().filter_map(space).collect();
+        ensure!(!spaces.is_empty(), Cluster, "another process has a device with no known memory");
+        Ok(DeviceInfo::new(&kind, spaces))
+    };
+    Reader(description).get::<Vec<_>>()?.into_iter().map(device).collect()
+}
+
+/// Returns the devices of each process.
+fn exchange(link: &mut Link, own: Result<PlatformInfo>) -> Result<Vec<Vec<DeviceInfo>>> {
+    let action = format!("join on {}", own.as_ref().map_or("", |it| &it.name));
+    let mut own = link.agree(&action, own.map(|it| (0, describe(&it.devices))))?;
+    let mut lengths = vec![0; 8 * link.process_count];
+    link.all_gather(&(own.len() as u64).to_le_bytes(), &mut lengths, &mut [])?;
+    let longest = lengths.as_chunks().0.iter().map(|it| u64::from_le_bytes(*it)).max().unwrap_or(0);
+    ensure!(
+        (own.len() as u64..=MAX_DESCRIPTION as u64).contains(&longest),
+        LimitExceeded,
+        "a process describes its devices in {longest} bytes; the limit is {MAX_DESCRIPTION}"
+    );
+    own.resize(longest as usize, 0);
+    let room = zeroed(own.len() * link.process_count).map(|room| (own.len(), room));
+    let mut all = link.agree(&action, room)?;
+    link.all_gather(&own, &mut all, &mut [])?;
+    all.chunks(own.len()).map(parse).collect()
+}
+
+impl Members {
+    fn new(process_index: usize, processes: Vec<Vec<DeviceInfo>>) -> Self {
+        let first: usize = processes[..process_index].iter().map(Vec::len).sum();
+        let (local, process_count) = (first..first + processes[process_index].len(), processes.len());
+        let devices = processes.into_iter().enumerate().flat_map(|(process_index, devices)| {
+            devices.into_iter().map(move |info| Member { process_index, info })
+        });
+        Self { process_index, process_count, devices: devices.collect(), local }
+    }
+
+    pub(crate) fn alone(own: &PlatformInfo) -> Self {
+        Self::new(0, vec![own.devices.clone()])
+    }
+
+    /// Waits for the other processes. If this one has no client, they are told why.
+    pub(crate) fn join(job: &Job, own: Result<&PlatformInfo>) -> Result<Self> {
+        let sent = own.clone().cloned();
+        let pending = job.queue(&Future::ready(), |link| exchange(link, sent));
+        let (own, mut processes) = (own?, pending?.take()?);
+        processes[job.process_index].clone_from(&own.devices);
+        Ok(Self::new(job.process_index, processes))
+    }
+}
