@@ -165,6 +165,7 @@ impl Array {
     }
 
     /// How many bytes its elements take.
+    #[doc(alias = "on_device_size_in_bytes")]
     pub fn size_in_bytes(&self) -> usize {
         self.0.layout.bytes()
     }
@@ -247,12 +248,14 @@ impl Array {
     }
 
     /// Whether its buffer is alive, with no export and no unfinished work that reads or writes it.
+    #[doc(hidden)]
     pub fn is_idle(&self) -> bool {
         self.0.buffer.get().is_ok_and(|buffer| buffer.is_idle())
     }
 
     /// A number that changes with every write issued to its buffer, for caching what was read. There
     /// is none once other code may write the memory too.
+    #[doc(hidden)]
     pub fn version(&self) -> Result<Option<u64>> {
         self.0.buffer.get()?.version()
     }

@@ -12,7 +12,9 @@ use ebbtide_runtime_core::{client, ensure, error};
 use crate::client::Runtime;
 use crate::cluster::Job;
 use crate::stablehlo::plugins;
-use crate::{Client, Cluster, CollectorKind, ErrorKind, GcSettings, OptionValue, Result, Threshold};
+use crate::{
+    Client, Cluster, CollectorKind, ErrorKind, GcSettings, OptionValue, Result, Threshold,
+};
 
 /// The platforms of this build.
 pub(crate) const BUILT: &[&str] = &[
@@ -248,7 +250,7 @@ impl ClientBuilder {
             "cpu" => {
                 let mut options = ebbtide_backend_cpu::CpuOptions::default();
                 (options.device_count, options.threads) = (self.device_count, self.threads);
-                start(ebbtide_backend_cpu::CpuDriver::new(&options)?, &self.engine)
+                start(ebbtide_backend_cpu::CpuDriver::new(options)?, &self.engine)
             }
             #[cfg(feature = "cuda")]
             "cuda" => {
@@ -287,7 +289,7 @@ impl ClientBuilder {
 }
 
 fn start(driver: impl Driver, options: &Options) -> Result<Runtime> {
-    let engine = Arc::new(Engine::new(driver, options)?);
+    let engine = Arc::new(Engine::new(driver, options.clone())?);
     Ok((engine.clone(), Some(engine)))
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -17,7 +18,7 @@ use crate::profile::{Profiler, span};
 use crate::registry::Registry;
 use crate::{
     Array, ClientBuilder, CompileCache, Device, Element, GcSettings, HostData, Kernel, Memory,
-    Result, Source, Stream,
+    OptionValue, Result, Source, Stream,
 };
 
 /// A connection to one platform. Clones are cheap, and equal.
@@ -157,7 +158,7 @@ impl Client {
 
     /// Facts about the backend, by name: `threads` on the CPU, `driver_version` on CUDA and
     /// `api_version` on Vulkan.
-    pub fn attributes(&self) -> &[(String, i64)] {
+    pub fn attributes(&self) -> &[(String, OptionValue)] {
         &self.0.info.attributes
     }
 
@@ -195,6 +196,7 @@ impl Client {
     }
 
     /// The memory space that other code's CUDA allocation at `address` is in.
+    #[doc(hidden)]
     pub fn locate(&self, address: usize) -> Result<Memory> {
         let found = self.live()?.backend.locate(address)?;
         let found = found.ok_or_else(|| {
@@ -215,6 +217,11 @@ impl Client {
     /// The devices of all the processes, in the order of their ids.
     pub fn devices(&self) -> Vec<Device> {
         (0..self.device_count()).map(|id| Device::new(self, id)).collect()
+    }
+
+    /// The same as [`devices`](Self::devices), since no backend hides any.
+    pub fn all_devices(&self) -> Vec<Device> {
+        self.devices()
     }
 
     /// The device with this id.
@@ -360,6 +367,12 @@ impl PartialEq for Client {
 }
 
 impl Eq for Client {}
+
+impl Hash for Client {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

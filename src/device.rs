@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// One device of a [`Client`]. It displays as `cpu:0`. One of another process can only be described.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Device {
     client: Client,
     id: usize,
@@ -155,7 +155,7 @@ impl fmt::Debug for Device {
 }
 
 /// One memory space of a [`Device`].
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Memory {
     device: Device,
     kind: MemoryKind,
@@ -193,6 +193,11 @@ impl Memory {
     /// The index of the process that it belongs to.
     pub fn process_index(&self) -> usize {
         self.device.process_index()
+    }
+
+    /// The devices whose arrays it holds.
+    pub fn addressable_by_devices(&self) -> Vec<Device> {
+        vec![self.device.clone()]
     }
 
     /// Whether the host can address it directly.

@@ -55,12 +55,19 @@ impl<T: Element, V> From<T> for Arg<'_, V> {
 
 /// The arguments of a launch: a tuple of up to 16 `&Array`s and scalars, one `&Array`, or a slice
 /// of [`Arg`]s. A graph takes `&Value`s in place of arrays.
-pub trait Args<'a, V: 'a = Array> {
-    /// The arguments, in order.
-    fn into_args(self) -> impl AsRef<[Arg<'a, V>]>;
-}
+pub trait Args<'a, V: 'a = Array>: Sealed<'a, V> {}
 
-impl<'a, V> Args<'a, V> for &[Arg<'a, V>] {
+impl<'a, V: 'a, A: Sealed<'a, V>> Args<'a, V> for A {}
+
+mod private {
+    pub trait Sealed<'a, V: 'a> {
+        /// The arguments, in order.
+        fn into_args(self) -> impl AsRef<[super::Arg<'a, V>]>;
+    }
+}
+use private::Sealed;
+
+impl<'a, V> Sealed<'a, V> for &[Arg<'a, V>] {
     #[inline]
     fn into_args(self) -> impl AsRef<[Arg<'a, V>]> {
         self
@@ -76,7 +83,7 @@ macro_rules! arrays {
             }
         }
 
-        impl<'a> Args<'a, $type> for &'a $type {
+        impl<'a> Sealed<'a, $type> for &'a $type {
             #[inline]
             fn into_args(self) -> impl AsRef<[Arg<'a, $type>]> {
                 [Arg::from(self)]
@@ -89,7 +96,7 @@ arrays!(Array Value);
 
 macro_rules! tuples {
     ($($name:ident)*) => {
-        impl<'a, V: 'a, $($name: Into<Arg<'a, V>>),*> Args<'a, V> for ($($name,)*) {
+        impl<'a, V: 'a, $($name: Into<Arg<'a, V>>),*> Sealed<'a, V> for ($($name,)*) {
             #[inline]
             #[allow(non_snake_case)]
             fn into_args(self) -> impl AsRef<[Arg<'a, V>]> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ebbtide_runtime_core::client::HostData as Contract;
-use ebbtide_runtime_core::{HostMemory, ensure};
+use ebbtide_runtime_core::ensure;
 
 use crate::array::Layout;
 use crate::profile::span;
@@ -34,7 +34,7 @@ macro_rules! host_data {
         })*
         $(impl<T: Element> private::Sealed<T> for $lent {
             fn hand_over<R>(self, take: impl FnOnce(Contract<'_>) -> R) -> R {
-                take(Contract::Lent(HostMemory::read_only(self)))
+                take(Contract::Lent(RawMemory::read_only(self)))
             }
         })*
     };
@@ -76,12 +76,13 @@ impl Stream {
         let mut layout = Layout::new(dtype, shape)?;
         let (given, aliased) = match &data {
             Contract::Borrowed(bytes) => (bytes.len(), false),
-            Contract::Lent(host) => (host.size(), false),
+            Contract::Lent(host) => (host.size_in_bytes(), false),
             Contract::Shared(host) | Contract::Native(host) => {
                 check_aligned(host, dtype)?;
                 layout.writable = host.is_writable();
-                (host.size(), true)
+                (host.size_in_bytes(), true)
             }
+            _ => unreachable!("this file makes no other contract"),
         };
         let (wanted, size) = (layout.bytes(), dtype.size());
         ensure!(
@@ -129,7 +130,7 @@ impl Stream {
         owner: impl AsRef<[T]> + Send + 'static,
         shape: impl AsRef<[usize]>,
     ) -> Result<Array> {
-        self.put_contract(Contract::Lent(HostMemory::read_only(owner)), T::DTYPE, shape.as_ref())
+        self.put_contract(Contract::Lent(RawMemory::read_only(owner)), T::DTYPE, shape.as_ref())
     }
 
     /// Like [`put_lent`](Self::put_lent), for any host memory and dtype.
@@ -152,7 +153,7 @@ impl Stream {
         owner: impl AsRef<[T]> + Send + 'static,
         shape: impl AsRef<[usize]>,
     ) -> Result<Array> {
-        self.put_contract(Contract::Shared(HostMemory::read_only(owner)), T::DTYPE, shape.as_ref())
+        self.put_contract(Contract::Shared(RawMemory::read_only(owner)), T::DTYPE, shape.as_ref())
     }
 
     /// Like [`alias`](Self::alias), but the array can be written.
@@ -162,7 +163,7 @@ impl Stream {
         owner: impl AsMut<[T]> + Send + 'static,
         shape: impl AsRef<[usize]>,
     ) -> Result<Array> {
-        self.put_contract(Contract::Shared(HostMemory::writable(owner)), T::DTYPE, shape.as_ref())
+        self.put_contract(Contract::Shared(RawMemory::writable(owner)), T::DTYPE, shape.as_ref())
     }
 
     /// Like [`alias`](Self::alias), for any host memory and dtype. It must be aligned for the dtype.

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use std::{fmt, slice};
 
 use ebbtide_runtime_core::sync::{Mutex, Rank};
-use ebbtide_runtime_core::{HostMemory, ensure, error};
+use ebbtide_runtime_core::{ensure, error};
 
 use crate::{Array, Bytes, DType, Element, Future, RawMemory, Result};
 
@@ -113,7 +113,7 @@ impl Array {
 
     /// Like [`read`](Self::read), for any dtype, into writable memory of the same size.
     pub fn read_raw(&self, dst: RawMemory) -> Result<Future> {
-        self.check_room(dst.size())?;
+        self.check_room(dst.size_in_bytes())?;
         ensure!(dst.is_writable(), InvalidArgument, "cannot read an array into read-only memory");
         let span = self.span()?;
         // SAFETY: the checks above, and a view lies within its buffer.
@@ -121,6 +121,7 @@ impl Array {
     }
 
     /// Starts to read the elements, as of now, without blocking. Later writes do not change them.
+    #[doc(alias = "copy_to_host_async")]
     pub fn read<T: Element>(&self) -> Result<Readback<T>> {
         self.check_dtype::<T>()?;
         self.read_later()
@@ -135,7 +136,7 @@ impl Array {
         // SAFETY: the vector has room, lives as long as this owner, and is taken only once the
         // read has succeeded. A view lies within its buffer.
         let future = self.issue_read(|| unsafe {
-            let dst = HostMemory::from_raw(address, span.len as usize, true, values.clone());
+            let dst = RawMemory::from_raw(address, span.len as usize, true, values.clone());
             span.buffer.read_async(span.offset, dst)
         })?;
         Ok(Readback { future, values, len })

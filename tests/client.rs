@@ -40,7 +40,7 @@ fn a_bad_setting_is_named() {
         (builder().run_ahead_bytes(0), "run_ahead_bytes"),
         (builder().gc_fraction(f64::NAN), "fraction NaN"),
         (
-            builder().threads(1).driver(CpuDriver::new(&CpuOptions::default()).unwrap()),
+            builder().threads(1).driver(CpuDriver::new(CpuOptions::default()).unwrap()),
             "cpu platform only",
         ),
     ];
@@ -61,7 +61,7 @@ fn extreme_settings_work() -> Result<()> {
 
 #[test]
 fn the_facade_wraps_any_implementation_of_the_client_level() -> Result<()> {
-    let runtime = || Engine::new(CpuDriver::new(&CpuOptions::default())?, &Options::default());
+    let runtime = || Engine::new(CpuDriver::new(CpuOptions::default())?, Options::default());
     let client = Client::builder().runtime(runtime()?).build()?;
     assert_eq!(client.put(vec![1u8, 2], [2])?.to_vec::<u8>()?, [1, 2]);
     assert_fails(client.trim(), Unsupported, "manages its own memory");

@@ -9,7 +9,7 @@ use ebbtide::{
     Bf16, BoxError, Client, ClientBuilder, Cluster, Complex, DType, F16, Graph, LoadOptions,
     Membership, MemoryKind, ReduceOp, Result, Source, Stream,
 };
-use ebbtide_testkit::{Gate, PATIENCE, Threads, assert_fails, eventually};
+use ebbtide_testkit::{Gate, PATIENCE, Sim, SimOptions, Threads, assert_fails, eventually};
 
 fn cpu() -> ClientBuilder {
     Client::builder().platform("cpu")
@@ -76,7 +76,8 @@ fn every_op_and_kind_of_number_is_combined() -> Result<()> {
         let own = index as f32 + 2.0;
         for (&op, expected) in ReduceOp::ALL.iter().zip([9.0, 24.0, 2.0, 4.0]) {
             let (single, half) = (stream.put([own], [])?, stream.put([F16::from_f32(own)], [1])?);
-            let (brain, none) = (stream.put([Bf16::from_f32(own)], [1])?, stream.empty::<f32>([0])?);
+            let (brain, none) =
+                (stream.put([Bf16::from_f32(own)], [1])?, stream.empty::<f32>([0])?);
             for array in [&single, &half, &brain, &none] {
                 stream.all_reduce(array, op)?.wait()?;
             }
@@ -141,7 +142,11 @@ fn a_failure_or_a_mismatch_in_one_process_fails_the_collective_in_all_and_the_jo
         let [failed, deleted, fine] = [(); 3].map(|()| stream.put([1u32], [1]).unwrap());
         if index == 1 {
             let fail = |_: Range<usize>, _: &mut [u32]| std::panic::resume_unwind(Box::new("bang"));
-            stream.launch(&stream.client().kernel(Source::closure("fail", fail))?, 1, (&failed,))?;
+            stream.launch(
+                &stream.client().kernel(Source::closure("fail", fail))?,
+                1,
+                (&failed,),
+            )?;
             deleted.delete();
         }
         expect(sum(&failed), KernelFailed, "bang");
@@ -199,7 +204,8 @@ fn a_client_that_cannot_start_fails_the_others() {
     assert_fails(second, InvalidSetting, "fraction");
     let (first, _) = with(|_dropped| cpu().build());
     assert_fails(first, ErrorKind::Cluster, "process 1 has left");
-    let (first, second) = with(|builder| ebbtide_testkit::Sim::default().on(builder).build());
+    let (first, second) =
+        with(|builder| builder.driver(Sim::new(SimOptions::new()).driver()).build());
     assert_fails(first, ErrorKind::Cluster, "join on cpu, but process 1 called join on sim");
     assert_fails(second, ErrorKind::Cluster, "join on sim, but process 0 called join on cpu");
 }
@@ -255,7 +261,11 @@ impl Cluster for Faulty {
 fn a_cluster_that_fails_ends_the_job_and_is_dropped() -> Result<()> {
     let (send, memberships) = mpsc::channel();
     for place in [[1, 1], [0, 0], [0, usize::MAX]] {
-        assert_fails(cpu().cluster(Faulty(place, send.clone())).build(), InvalidArgument, "a job has");
+        assert_fails(
+            cpu().cluster(Faulty(place, send.clone())).build(),
+            InvalidArgument,
+            "a job has",
+        );
     }
     let stream = cpu().cluster(Faulty([0, 1], send)).build()?.stream()?;
     let (membership, x) = (memberships.recv().unwrap(), stream.zeros::<f32>([1])?);

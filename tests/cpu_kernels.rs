@@ -272,7 +272,7 @@ fn c_source_for_a_portable_target_uses_its_features_and_runs_where_they_are() ->
 
 #[test]
 fn c_source_for_another_processor_is_refused_with_the_targets_that_there_are() -> Result<()> {
-    let driver = CpuDriver::new(&Default::default())?;
+    let driver = CpuDriver::new(Default::default())?;
     let own = cpu().0.compile(&constant_graph("1", None, &[])?)?.target().to_owned();
     assert!(own.starts_with(&format!("{}-{}-", env::consts::ARCH, env::consts::OS)), "{own}");
     Topology::new("cpu", &own).and(driver.check_target(0, &own))?;

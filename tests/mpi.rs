@@ -99,7 +99,8 @@ fn a_client_may_take_part_of_the_job() {
         let world = mpi::topology::SimpleCommunicator::world();
         let own = world.split_by_color(mpi::topology::Color::with_value(world.rank())).unwrap();
         // SAFETY: the communicator is live.
-        let (stream, index) = join(unsafe { Mpi::from_handle(mpi::ffi::RSMPI_Comm_c2f(own.as_raw())) }?)?;
+        let (stream, index) =
+            join(unsafe { Mpi::from_handle(mpi::ffi::RSMPI_Comm_c2f(own.as_raw())) }?)?;
         assert_eq!((index, stream.all_gather(&stream.zeros::<u8>([])?)?.size()), (0, 1));
         Ok(())
     });

@@ -29,7 +29,7 @@ impl Progress for Reports {
 }
 
 fn main() -> Result<()> {
-    let (driver, (sender, reports)) = (CpuDriver::new(&CpuOptions::default())?, mpsc::channel());
+    let (driver, (sender, reports)) = (CpuDriver::new(CpuOptions::default())?, mpsc::channel());
     let queue = driver.queue(0, Arc::new(Reports(sender)))?;
     let slab = driver.allocate(MemoryId { device: 0, kind: MemoryKind::Device }, 8)?;
     let region = Region { slab, offset: 0, len: 8 };

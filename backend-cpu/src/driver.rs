@@ -36,7 +36,7 @@ pub struct CpuDriver {
 
 impl CpuDriver {
     /// A driver. It starts no thread until there is work.
-    pub fn new(options: &CpuOptions) -> Result<Self> {
+    pub fn new(options: CpuOptions) -> Result<Self> {
         let devices = options.device_count.unwrap_or(1);
         let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
         let threads = options.threads.unwrap_or_else(|| cores().min(MAX_THREADS));

@@ -82,6 +82,7 @@ impl HostKernel {
     /// and split ones have a multiple of `total` elements. Nothing else makes a conflicting access,
     /// except calls for other items of this launch. Native code is sound for all this.
     #[inline]
+    #[doc(hidden)]
     pub unsafe fn run(
         &self,
         items: Range<usize>,

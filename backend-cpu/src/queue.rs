@@ -120,6 +120,7 @@ impl Queue<CpuDriver> for CpuQueue {
                 Step::Replay { tick, sequence: sequence.clone(), bindings: bindings.len() }
             }
             Command::Barrier => Step::Barrier(tick),
+            unknown => return Err(unknown.unsupported()),
         });
         if was_empty {
             self.shared.has_work.store(true, Ordering::Relaxed);
@@ -241,7 +242,7 @@ impl Runner {
                         step.bind(bindings, |command| self.perform(command))?;
                     }
                 }
-                Command::Barrier => {}
+                _ => {}
             }
         }
         Ok(())

@@ -35,7 +35,7 @@ fn submission_against_a_thread_going_to_sleep_loses_no_command() {
     model(2, || {
         let mut options = CpuOptions::default();
         options.threads = Some(1);
-        let (driver, log) = (CpuDriver::new(&options).unwrap(), Arc::new(Mutex::new(Vec::new())));
+        let (driver, log) = (CpuDriver::new(options).unwrap(), Arc::new(Mutex::new(Vec::new())));
         let [(a, _), (b, b_done)] = ['a', 'b'].map(|name| {
             let timeline = Timeline::new(&Workers::new());
             let reports = Arc::new(Reports(name, timeline.clone(), log.clone()));

@@ -26,7 +26,8 @@ pub struct CudaOptions {
 }
 
 impl CudaOptions {
-    /// Adds a folder to look for NVRTC in first. See [`Nvrtc::find_in`](crate::Nvrtc::find_in).
+    /// Adds a folder to look for NVRTC in first. It is the library's own, a toolkit's, or a
+    /// Python `site-packages`.
     ///
     /// # Safety
     /// A library there that is named like NVRTC is NVIDIA's.
@@ -68,7 +69,7 @@ unsafe impl Driver for CudaDriver {
     fn info(&self) -> PlatformInfo {
         let devices = self.machine.gpus.iter().map(|gpu| gpu.adapter.describe());
         PlatformInfo::new("cuda", &self.machine.api.name(), devices.collect())
-            .with("driver_version", self.machine.api.version.into())
+            .with("driver_version", i64::from(self.machine.api.version))
     }
 
     fn allocate(&self, memory: MemoryId, bytes: u64) -> Result<CudaSlab> {

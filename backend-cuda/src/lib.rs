@@ -24,6 +24,7 @@ pub use graph::CudaRecording;
 pub use graph::instances;
 pub use kernel::CudaKernel;
 pub use memory::CudaSlab;
+#[doc(hidden)]
 pub use nvrtc::{Compiled, Nvrtc};
 pub use queue::CudaQueue;
 #[cfg(ebbtide_loom)]

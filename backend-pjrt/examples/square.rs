@@ -28,7 +28,7 @@ fn main() -> Result<(), BoxError> {
     // has four bytes.
     let squares = unsafe {
         let executable = modules.load_module(module, &[0], Vec::new())?;
-        let outputs = executable.execute(&[Shard { index: 0, stream: &*stream, args }])?;
+        let outputs = executable.execute(&[Shard::new(0, &*stream, args)])?;
         outputs[0].buffers[0].1.read(0, &mut squares)?;
         squares.map(|it| it.assume_init())
     };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ebbtide_runtime_core::client::{self, Export, Span};
 use ebbtide_runtime_core::{
-    Future, HostMemory, MemoryKind, Outcome, Result, Until, ValueType, after, error,
+    Future, MemoryKind, Outcome, RawMemory, Result, Until, ValueType, after, error,
 };
 
 use crate::order::{Reading, Tracked, Written};
@@ -73,7 +73,7 @@ impl client::Buffer for Buffer {
         result
     }
 
-    unsafe fn read_async(&self, offset: u64, dst: HostMemory) -> Result<Future> {
+    unsafe fn read_async(&self, offset: u64, dst: RawMemory) -> Result<Future> {
         let Reading { content, written, promise } =
             self.session.order.read(&self.tracked, false)?;
         let (future, workers) = (promise.future(), self.session.workers.clone());
@@ -82,7 +82,9 @@ impl client::Buffer for Buffer {
             let result = match written.and_then(|it| it.failure()) {
                 Some(failure) => Ok(_ = promise.outcome().fail(failure)),
                 // SAFETY: the caller's promise.
-                None => unsafe { content.read(offset as usize, dst.address(), dst.size()) },
+                None => unsafe {
+                    content.read(offset as usize, dst.address(), dst.size_in_bytes())
+                },
             };
             drop(content);
             promise.finish(result);
@@ -113,6 +115,6 @@ impl client::Buffer for Buffer {
         let pin = Pin(self, reading.content.clone());
         let address = reading.wait().and_then(|()| pin.1.fix());
         reading.promise.finish(Ok(()));
-        Ok(Export { address: address?, native: None, pin: Box::new(pin) })
+        Ok(Export::new(address?, Box::new(pin)))
     }
 }

@@ -71,7 +71,7 @@ unsafe impl Client for PjrtClient {
         Ok(stream(&self.session, device)?)
     }
 
-    unsafe fn load(&self, _: Source) -> Result<Arc<dyn Kernel>> {
+    unsafe fn load_kernel(&self, _: Source) -> Result<Arc<dyn Kernel>> {
         Err(no_kernels())
     }
 

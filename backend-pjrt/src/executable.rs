@@ -137,7 +137,7 @@ impl Executable {
             |(at, shard): (usize, &Shard<'_>)| (shard.index, &spans[at * count..][..count]);
         let fitting = shards.iter().enumerate().map(with_copies).zip(shards);
         let fitting: Vec<_> =
-            fitting.map(|((index, args), it)| Shard { index, args, stream: it.stream }).collect();
+            fitting.map(|((index, args), it)| Shard::new(index, it.stream, args)).collect();
         let outputs = self.execute_fitting(&fitting)?;
         given()
             .filter(|(_, parameter)| parameter.donated)
@@ -191,7 +191,7 @@ impl Executable {
                 outputs.push(storage);
                 buffers.push((memory.kind, buffer));
             }
-            all.push(Outputs { buffers, future: ticket.future() });
+            all.push(Outputs::new(buffers, ticket.future()));
         }
         let run = Run { loaded: loaded.clone(), width: self.width, inputs, outputs };
         let Some(callbacks) = self.callbacks.clone() else {

@@ -84,14 +84,9 @@ impl Session {
         let host_capacity = HostSlab::capacity();
         devices.iter().try_for_each(|&device| self.add_device(device, host_capacity))?;
         let attributes = &mut self.info.attributes;
-        attributes.push(("pjrt_c_api_major_version".to_owned(), 0));
+        attributes.push(("pjrt_c_api_major_version".to_owned(), 0.into()));
         attributes.push(("pjrt_c_api_minor_version".to_owned(), api.minor_version.into()));
-        attributes.extend(self.plugin.0.attributes.iter().filter_map(
-            |(name, value)| match value {
-                OptionValue::Int(number) => Some((name.clone(), *number)),
-                _ => None,
-            },
-        ));
+        attributes.extend(self.plugin.0.attributes.iter().cloned());
         Ok(())
     }
 

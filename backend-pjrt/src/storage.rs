@@ -9,7 +9,7 @@ use std::{mem, ptr, slice};
 use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::sync::{Mutex, Rank};
 use ebbtide_runtime_core::{
-    ErrorKind, HostArray, HostMemory, MemoryId, Offloaded, Result, ValueType, ensure,
+    ErrorKind, HostArray, MemoryId, Offloaded, RawMemory, Result, ValueType, ensure,
 };
 
 use crate::api::{Event, call, hand_over, release};
@@ -35,7 +35,7 @@ pub(crate) struct Storage {
     pub(crate) memory: MemoryId,
     pub(crate) value_type: ValueType,
     /// Other code's memory, which this is.
-    pub(crate) alias: Option<Arc<Offloaded<HostMemory>>>,
+    pub(crate) alias: Option<Arc<Offloaded<RawMemory>>>,
     state: Mutex<State>,
 }
 
@@ -139,7 +139,7 @@ impl Storage {
 
     /// # Safety
     /// `host` has this storage's length.
-    unsafe fn borrow(&self, host: Arc<Offloaded<HostMemory>>, loan: Loan) -> Result<Event> {
+    unsafe fn borrow(&self, host: Arc<Offloaded<RawMemory>>, loan: Loan) -> Result<Event> {
         // SAFETY: the caller's promise, and the owner is kept until the loan has ended.
         let (buffer, returned) = unsafe { self.upload(host.address(), loan) }?;
         let session = self.session.clone();
@@ -150,8 +150,8 @@ impl Storage {
     }
 
     /// Like [`put`](Self::put), for memory that is lent until the transfer has ended.
-    pub(crate) fn put_lent(&self, host: HostMemory) -> Result<Event> {
-        assert_eq!(host.size(), self.len(), "the data has the buffer's size");
+    pub(crate) fn put_lent(&self, host: RawMemory) -> Result<Event> {
+        assert_eq!(host.size_in_bytes(), self.len(), "the data has the buffer's size");
         // SAFETY: just checked.
         unsafe {
             self.borrow(Arc::new(Offloaded::new(host, &self.session.workers)), Loan::Transfer)
@@ -159,8 +159,8 @@ impl Storage {
     }
 
     /// Makes it `host` itself, which is `native` if it lies in the device's memory.
-    pub(crate) fn share(&mut self, host: HostMemory, native: bool) -> Result<()> {
-        assert_eq!(host.size(), self.len(), "the data has the buffer's size");
+    pub(crate) fn share(&mut self, host: RawMemory, native: bool) -> Result<()> {
+        assert_eq!(host.size_in_bytes(), self.len(), "the data has the buffer's size");
         let (session, address) = (self.session.clone(), host.address());
         let (name, host) = (&session.info.name, Arc::new(Offloaded::new(host, &session.workers)));
         ensure!(
@@ -182,12 +182,12 @@ impl Storage {
         Ok(())
     }
 
-    fn view(&self, owner: Arc<Offloaded<HostMemory>>) -> Result<()> {
+    fn view(&self, owner: Arc<Offloaded<RawMemory>>) -> Result<()> {
         let (session, (element_type, dims)) = (&self.session, types::to_pjrt(&self.value_type)?);
         let (memory, address) = (session.memory(self.memory)?.0, owner.address());
         // A plugin that fails may or may not call back, so the callback's argument holds the owner
         // only after a success.
-        type Slot = Arc<Mutex<Option<Arc<Offloaded<HostMemory>>>>>;
+        type Slot = Arc<Mutex<Option<Arc<Offloaded<RawMemory>>>>>;
         let slot: Slot = Arc::new(Mutex::new(Rank::Leaf, None));
         // SAFETY: the owner vouches for the memory, and is kept until the plugin is done with it.
         unsafe {

@@ -10,7 +10,7 @@ use ebbtide_runtime_core::kernel::Grid;
 use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::{
     Bytes, Future, HostSlab, MemoryId, MemoryKind, Point, Promise, Result, Scalar, ValueType,
-    ensure,
+    ensure, error,
 };
 
 use crate::api::Event;
@@ -93,6 +93,7 @@ impl client::Stream for Stream {
             HostData::Lent(host) => self.follow(storage.put_lent(host)?)?,
             HostData::Shared(host) => storage.share(host, false).map(|()| None)?,
             HostData::Native(host) => storage.share(host, true).map(|()| None)?,
+            _ => return Err(error!(Unsupported, "a plugin cannot take host data in this way")),
         };
         Ok(Buffer::new(Arc::new(storage), written))
     }
@@ -171,7 +172,8 @@ impl client::Stream for Stream {
         let ((buffer, need), Span { offset, len, .. }) = (Self::target(&dst)?, dst);
         // SAFETY: the points are only waited for.
         let after: Vec<_> = unsafe { after.points() }.collect();
-        let (uses, terms) = ([(&buffer.tracked, need)], Terms { after: &after, ..Terms::default() });
+        let (uses, terms) =
+            ([(&buffer.tracked, need)], Terms { after: &after, ..Terms::default() });
         let (ticket, storages) = self.session.order.issue(&[&self.lane], &uses, terms)?;
         let future = ticket.future();
         ticket.run(false, move |ticket| {

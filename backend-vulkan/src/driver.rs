@@ -22,6 +22,7 @@ pub struct VulkanOptions {
     /// Whether software rasterisers count as devices, as they do by default.
     pub software: bool,
     /// Treats unified memory like a discrete card's, so that transfers are staged.
+    #[doc(hidden)]
     pub force_staging: bool,
     /// Turns on Khronos's validation layer, with its synchronization checks, and gets its warnings
     /// and errors. It is called inside Vulkan commands, and must neither panic nor use the runtime.
@@ -84,7 +85,7 @@ unsafe impl Driver for VulkanDriver {
         let version =
             format!("Vulkan {}.{}", vk::api_version_major(version), vk::api_version_minor(version));
         PlatformInfo::new("vulkan", &version, self.adapters.iter().map(Adapter::describe).collect())
-            .with("api_version", self.adapters[0].api_version.into())
+            .with("api_version", i64::from(self.adapters[0].api_version))
     }
 
     fn allocate(&self, memory: MemoryId, bytes: u64) -> Result<VulkanSlab> {

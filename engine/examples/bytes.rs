@@ -5,12 +5,12 @@ use std::mem::MaybeUninit;
 use ebbtide_backend_cpu::{CpuDriver, CpuOptions};
 use ebbtide_engine::{Engine, Options};
 use ebbtide_runtime_core::client::{Client, HostData, Span};
-use ebbtide_runtime_core::{HostMemory, MemoryKind, Result, ValueType};
+use ebbtide_runtime_core::{MemoryKind, RawMemory, Result, ValueType};
 
 fn main() -> Result<()> {
-    let engine = Engine::new(CpuDriver::new(&CpuOptions::default())?, &Options::default())?;
+    let engine = Engine::new(CpuDriver::new(CpuOptions::default())?, Options::default())?;
     let (upload, compute) = (engine.new_stream(0)?, engine.new_stream(0)?);
-    let name = HostData::Lent(HostMemory::read_only(*b"ebbtide"));
+    let name = HostData::Lent(RawMemory::read_only(*b"ebbtide"));
     let src = upload.put(MemoryKind::Device, &ValueType::of::<u8>([7])?, name)?;
     let dst = compute.allocate(MemoryKind::Device, &ValueType::of::<u8>([4])?)?;
 

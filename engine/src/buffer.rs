@@ -9,7 +9,7 @@ use ebbtide_runtime_core::client::{self, Export, Span};
 use ebbtide_runtime_core::driver::{Driver, Region};
 use ebbtide_runtime_core::sync::{Mutex, MutexGuard, Ordering, Rank};
 use ebbtide_runtime_core::{
-    Frontier, Future, HostMemory, MemoryId, MemoryKind, Point, Reach, Result, ensure, error,
+    Frontier, Future, MemoryId, MemoryKind, Point, RawMemory, Reach, Result, ensure, error,
 };
 
 use crate::hazards::Hazards;
@@ -68,7 +68,7 @@ pub(crate) enum Backing<D: Driver> {
 pub(crate) struct Imported<D: Driver> {
     driver: Arc<D>,
     slab: D::Slab,
-    _memory: HostMemory,
+    _memory: RawMemory,
 }
 
 impl<D: Driver> Drop for Imported<D> {
@@ -202,10 +202,10 @@ impl<D: Driver> Buffer<D> {
     pub(crate) fn import(
         runtime: &Handle<D>,
         memory: MemoryId,
-        host: HostMemory,
+        host: RawMemory,
         native: bool,
-    ) -> Result<Self, (ebbtide_runtime_core::Error, HostMemory)> {
-        let len = host.size() as u64;
+    ) -> Result<Self, (ebbtide_runtime_core::Error, RawMemory)> {
+        let len = host.size_in_bytes() as u64;
         let slab = runtime.check_usable(memory.device).and_then(|()| {
             runtime.space(memory)?;
             let name = &runtime.info.name;
@@ -310,8 +310,8 @@ impl<D: Driver> client::Buffer for Buffer<D> {
         unsafe { reading.copy_to(dst.as_mut_ptr().cast()) }
     }
 
-    unsafe fn read_async(&self, offset: u64, dst: HostMemory) -> Result<Future> {
-        let reading = Reading::begin(self, offset, dst.size() as u64)?;
+    unsafe fn read_async(&self, offset: u64, dst: RawMemory) -> Result<Future> {
+        let reading = Reading::begin(self, offset, dst.size_in_bytes() as u64)?;
         let promise = reading.promise();
         let future = promise.future();
         // SAFETY: the caller vouches that `dst` is writable, and it is as long as the range.

@@ -24,13 +24,8 @@ pub struct Engine<D: Driver>(Handle<D>);
 
 impl<D: Driver> Engine<D> {
     /// Starts an engine. Queues and slabs are made when they are first needed.
-    pub fn new(driver: D, options: &Options) -> Result<Self> {
-        Runtime::start(driver, options).map(Self)
-    }
-
-    /// The driver, for its native handles.
-    pub fn driver(&self) -> &D {
-        &self.0.driver
+    pub fn new(driver: D, options: Options) -> Result<Self> {
+        Runtime::start(driver, &options).map(Self)
     }
 
     fn stream(&self, sequencer: Arc<Sequencer<D>>, leased: bool) -> Arc<dyn client::Stream> {
@@ -61,7 +56,7 @@ unsafe impl<D: Driver> Client for Engine<D> {
         Ok(self.stream(self.0.roster.acquire(device, Duty::Adopted(handle))?, true))
     }
 
-    unsafe fn load(&self, source: Source) -> Result<Arc<dyn client::Kernel>> {
+    unsafe fn load_kernel(&self, source: Source) -> Result<Arc<dyn client::Kernel>> {
         self.0.roster.check_open()?;
         let driver = self.0.driver.clone();
         // SAFETY: the caller's promise.

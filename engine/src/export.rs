@@ -63,5 +63,7 @@ pub(crate) unsafe fn export<D: Driver>(
         return Err(failure.observe());
     }
     let native = exporter.native_buffer(region.slab).map(|buffer| (buffer, region.offset));
-    Ok(Export { address: exporter.address(region.slab)? + region.offset as usize, native, pin })
+    let mut export = Export::new(exporter.address(region.slab)? + region.offset as usize, pin);
+    export.native = native;
+    Ok(export)
 }

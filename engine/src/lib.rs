@@ -20,7 +20,9 @@ mod staging;
 mod stream;
 mod upload;
 
-pub use client::{Engine, Reclamation};
+pub use client::Engine;
+#[doc(hidden)]
+pub use client::Reclamation;
 pub use options::Options;
 
 /// The points that a future stands for.

@@ -54,7 +54,7 @@ pub(crate) struct Device<D: Driver> {
 impl<D: Driver> Device<D> {
     pub(crate) fn policy(&self, memory: MemoryKind, settings: &Settings) -> Result<Policy> {
         let compute = Some(self.default.timeline.clone());
-        let streams = Streams { compute, side: Some(Arc::new(Side(self.side.clone()))) };
+        let streams = Streams::new(compute, Some(Arc::new(Side(self.side.clone()))));
         Policy::select(memory, settings, &streams)
     }
 }

@@ -8,7 +8,7 @@ use ebbtide_runtime_core::client::{self, Arg, Callback, HostData, Producer, Span
 use ebbtide_runtime_core::driver::{Driver, Queue, SharedKernel};
 use ebbtide_runtime_core::kernel::{Access, Grid, Signature};
 use ebbtide_runtime_core::{
-    ErrorKind, Future, HostMemory, MemoryId, MemoryKind, Offloaded, Reach, Result, Scalar,
+    ErrorKind, Future, MemoryId, MemoryKind, Offloaded, RawMemory, Reach, Result, Scalar,
     ValueType, ensure, error,
 };
 
@@ -82,7 +82,7 @@ impl<D: Driver> Stream<D> {
         Ok(buffer)
     }
 
-    fn put_lent(&self, memory: MemoryId, host: HostMemory) -> Result<Arc<Buffer<D>>> {
+    fn put_lent(&self, memory: MemoryId, host: RawMemory) -> Result<Arc<Buffer<D>>> {
         match Buffer::import(&self.runtime, memory, host, false) {
             Ok(src) => {
                 let dst = self.new_buffer(memory, src.len)?;
@@ -91,14 +91,15 @@ impl<D: Driver> Stream<D> {
             }
             Err((error, host)) if error.kind() == ErrorKind::Unsupported => {
                 // SAFETY: `host` keeps its bytes valid and unchanged.
-                let data = unsafe { std::slice::from_raw_parts(host.address(), host.size()) };
+                let data =
+                    unsafe { std::slice::from_raw_parts(host.address(), host.size_in_bytes()) };
                 self.put_bytes(memory, data)
             }
             Err((error, _)) => Err(error),
         }
     }
 
-    fn put_shared(&self, memory: MemoryId, host: HostMemory) -> Result<Buffer<D>> {
+    fn put_shared(&self, memory: MemoryId, host: RawMemory) -> Result<Buffer<D>> {
         ensure!(
             self.runtime.space(memory)?.info.host_visible,
             Unsupported,
@@ -109,7 +110,7 @@ impl<D: Driver> Stream<D> {
         Buffer::import(&self.runtime, memory, host, false).map_err(|(error, _)| error)
     }
 
-    fn put_native(&self, memory: MemoryId, host: HostMemory) -> Result<Buffer<D>> {
+    fn put_native(&self, memory: MemoryId, host: RawMemory) -> Result<Buffer<D>> {
         let buffer =
             Buffer::import(&self.runtime, memory, host, true).map_err(|(error, _)| error)?;
         if buffer.reach != Reach::None {
@@ -157,6 +158,7 @@ impl<D: Driver> client::Stream for Stream<D> {
             HostData::Lent(host) => self.put_lent(memory, host),
             HostData::Shared(host) => self.put_shared(memory, host).map(Arc::new),
             HostData::Native(host) => self.put_native(memory, host).map(Arc::new),
+            _ => Err(error!(Unsupported, "the engine cannot take host data in this way")),
         }?)
     }
 

@@ -198,7 +198,7 @@ def main() -> None:
     )
     modes = parser.add_mutually_exclusive_group()
     modes.add_argument("--executable", action="store_true", help="run each step as one executable")
-    modes.add_argument("--mpi", action="store_true", help="share batches between mpirun's processes")
+    modes.add_argument("--mpi", action="store_true", help="share batches between processes")
     parser.add_argument("--save", type=Path, help="write the weights to this file, one a line")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use clap::Parser;
 use ebbtide::{
-    Array, Bytes, Client, ClientBuilder, CollectorKind, Graph, HostCallback, LoadOptions, LoadedExecutable, Stream,
+    Array, Bytes, Client, ClientBuilder, CollectorKind, Graph, HostCallback, LoadOptions,
+    LoadedExecutable, Stream,
 };
 
 use crate::data::{Digit, PIXELS};

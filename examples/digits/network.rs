@@ -128,7 +128,12 @@ pub(crate) fn step(kernels: &Kernels, like: &Parameters<Array>, rows: usize) -> 
     let (pixels, labels) =
         (graph.parameter::<f32>([rows, PIXELS])?, graph.parameter::<u32>([rows])?);
     let losses = graph.temporary::<f32>([rows])?;
-    Network { kernels, on: &mut graph, batch: rows }.learn(&parameters, &pixels, &labels, &losses)?;
+    Network { kernels, on: &mut graph, batch: rows }.learn(
+        &parameters,
+        &pixels,
+        &labels,
+        &losses,
+    )?;
     graph.output(0, &[Some(&losses)]);
     for parameter in &parameters {
         graph.donate(parameter)?;

@@ -16,10 +16,13 @@ pub use ebbtide_runtime_core::{
     Timeline, Workers,
 };
 pub use garbage::Garbage;
-pub use plan::{Lifetime, Place, Placement, ReleasePlan, Temporary};
+#[doc(hidden)]
+pub use plan::{Lifetime, Place, Placement};
+pub use plan::{ReleasePlan, Temporary};
 pub use policy::{CollectorKind, Policy, SideStream, Streams};
+#[doc(hidden)]
+pub use pool::Shortage;
 pub use pool::{
-    Block, BlockMap, BlockState, Evacuation, Pool, PoolOptions, Shortage, SlabMap, SlabSource,
-    StreamOrder,
+    Block, BlockMap, BlockState, Evacuation, Pool, PoolOptions, SlabMap, SlabSource, StreamOrder,
 };
 pub use settings::{Settings, Threshold, parse_size};

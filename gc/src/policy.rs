@@ -67,11 +67,19 @@ pub trait SideStream: Send + Sync + 'static {
 
 /// The streams that a memory space has to offer its collector.
 #[derive(Clone, Default)]
+#[non_exhaustive]
 pub struct Streams {
     /// The default stream's timeline.
     pub compute: Option<Arc<Timeline>>,
     /// A side stream.
     pub side: Option<Arc<dyn SideStream>>,
+}
+
+impl Streams {
+    /// Offers those that are given.
+    pub fn new(compute: Option<Arc<Timeline>>, side: Option<Arc<dyn SideStream>>) -> Self {
+        Self { compute, side }
+    }
 }
 
 /// A [`CollectorKind`] with the stream that it needs.

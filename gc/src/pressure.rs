@@ -35,6 +35,7 @@ impl<S: SlabSource> Pool<S> {
     /// Does what [`allocate_or_reclaim`](Self::allocate_or_reclaim) does, around an `attempt` of
     /// the caller's own, which may make room by moving blocks.
     #[cold]
+    #[doc(hidden)]
     pub fn reclaim<R>(
         &self,
         collector: &Collector,

@@ -93,6 +93,7 @@ impl Settings {
     }
 
     /// Like [`from_env`](Self::from_env), with the variables that `lookup` gives.
+    #[doc(hidden)]
     pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let mut settings = Self::default();
         let lookup = &lookup;

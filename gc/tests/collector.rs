@@ -256,7 +256,7 @@ fn an_external_timeline_is_polled_only_while_garbage_waits_for_it() {
 
 #[test]
 fn the_factory_picks_by_place_and_mode_or_says_what_is_missing() {
-    let streams = Streams { compute: Some(timeline()), side: None };
+    let streams = Streams::new(Some(timeline()), None);
     let pick = |memory, fast, collector| {
         let mut settings = Settings::default();
         (settings.fast, settings.collector) = (fast, collector);

@@ -67,7 +67,7 @@ fn a_collector_is_found_by_its_name() {
 #[test]
 fn the_fraction_frees_the_largest_temporaries_early() {
     let temporaries =
-        [(10, 0), (60, 1), (30, 2)].map(|(bytes, last_use)| Temporary { bytes, last_use });
+        [(10, 0), (60, 1), (30, 2)].map(|(bytes, last_use)| Temporary::new(bytes, last_use));
     let plan = |fraction, threshold, steps| {
         let mut settings = Settings::default();
         (settings.fraction, settings.threshold) = (fraction, threshold);

@@ -164,8 +164,7 @@ impl Array {
     }
 
     /// False if it shares memory that was given for reading only.
-    #[getter]
-    fn writable(&self) -> bool {
+    fn is_writable(&self) -> bool {
         self.inner.is_writable()
     }
 

@@ -67,7 +67,7 @@ impl HostCallback {
     /// Each shape is a `ValueType`, or anything with a `shape` and a `dtype`. `serializer(function)`
     /// gives bytes for a serialized executable to carry.
     #[staticmethod]
-    #[pyo3(signature = (function, operand_shapes, result_shapes, send_channel_ids, recv_channel_ids, serializer=None))]
+    #[pyo3(signature = (function, operand_shapes, result_shapes, send_channel_ids, recv_channel_ids, *, serializer=None))]
     fn send_recv<'py>(
         function: Any<'_, 'py>,
         operand_shapes: Vec<Bound<'py, PyAny>>,
@@ -91,7 +91,7 @@ impl HostCallback {
     /// A callback for `Graph.output` nodes with this id. It is called as `function(replica, partition,
     /// arrays)`, with a list of `operand_count` read-only NumPy arrays, and None where one is missing.
     #[staticmethod]
-    #[pyo3(signature = (function, id, operand_count, serializer=None))]
+    #[pyo3(signature = (function, id, operand_count, *, serializer=None))]
     fn output<'py>(
         function: Any<'_, 'py>,
         id: Any<'_, 'py>,

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ebbtide::{DType, Threshold};
+use ebbtide::{DType, OptionValue, Threshold};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict, PyList};
+use pyo3::types::{PyDict, PyList};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::array::Array;
@@ -236,7 +236,18 @@ impl Client {
     /// Facts about the backend, which differ between backends.
     #[getter]
     fn attributes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        self.inner.attributes().iter().cloned().into_py_dict(py)
+        let all = PyDict::new(py);
+        for (name, value) in self.inner.attributes() {
+            match value {
+                OptionValue::Text(it) => all.set_item(name, it),
+                OptionValue::Int(it) => all.set_item(name, it),
+                OptionValue::Ints(it) => all.set_item(name, it),
+                OptionValue::Float(it) => all.set_item(name, it),
+                OptionValue::Bool(it) => all.set_item(name, it),
+                other => all.set_item(name, format!("{other:?}")),
+            }?;
+        }
+        Ok(all)
     }
 
     /// The index of this process in its job.

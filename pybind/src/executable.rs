@@ -92,8 +92,8 @@ impl Executable {
 
     /// The backend that it is for, as `Client.raw_platform` names it.
     #[getter]
-    fn platform(&self) -> &str {
-        self.inner.platform()
+    fn raw_platform(&self) -> &str {
+        self.inner.raw_platform()
     }
 
     /// What its code runs on, such as "sm_90".
@@ -111,13 +111,13 @@ impl Executable {
     /// The types of its inputs.
     #[getter]
     fn parameter_shapes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        ValueType::tuple(py, self.inner.parameters())
+        ValueType::tuple(py, self.inner.parameter_shapes())
     }
 
     /// The types of its outputs.
     #[getter]
     fn output_shapes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        ValueType::tuple(py, self.inner.outputs())
+        ValueType::tuple(py, self.inner.output_shapes())
     }
 
     /// The indices of the inputs that an execution takes over.
@@ -153,7 +153,7 @@ impl Executable {
     }
 
     /// A table of a graph's nodes, and of where each value lies and when.
-    fn plan(&self, py: Python<'_>) -> PyResult<String> {
+    fn plan_text(&self, py: Python<'_>) -> PyResult<String> {
         blocking(py, || self.inner.plan().map(|it| it.to_string()))
     }
 
@@ -216,14 +216,14 @@ impl Topology {
     ) -> PyResult<Self> {
         let options = stablehlo::plugin_options(options)?;
         // SAFETY: as with `ctypes`, the program answers for the native code that it loads.
-        let make = || unsafe { ebbtide::Topology::of_plugin_at(path, target, &options) };
+        let make = || unsafe { ebbtide::Topology::from_plugin(path, target, &options) };
         Ok(Self::with_cache(blocking(py, make)?, compile_cache))
     }
 
     /// The backend that it is of, as `Client.raw_platform` names it.
     #[getter]
-    fn platform(&self) -> &str {
-        self.0.platform()
+    fn raw_platform(&self) -> &str {
+        self.0.raw_platform()
     }
 
     /// Like `Client.compile`. A graph's kernels must be `Source`s.

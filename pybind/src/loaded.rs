@@ -114,7 +114,7 @@ impl LoadedExecutable {
         stream: Option<&Bound<'py, Stream>>,
         device: Option<usize>,
     ) -> PyResult<Shard<'a>> {
-        let (py, devices) = (args.py(), self.inner.devices());
+        let (py, devices) = (args.py(), self.inner.local_devices());
         let (mut arrays, mut _uses) = (SmallVec::<[&ebbtide::Array; 8]>::new(), Vec::new());
         for (index, value) in args.iter_borrowed().enumerate() {
             let Ok(array) = value.cast::<Array>().map(|it| it.get()) else {
@@ -221,7 +221,7 @@ impl LoadedExecutable {
         args: Vec<Bound<'py, PyAny>>,
         streams: Option<Vec<Bound<'py, Stream>>>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let (_use, devices) = (Loan::begin_use(&self.loan), self.inner.devices());
+        let (_use, devices) = (Loan::begin_use(&self.loan), self.inner.local_devices());
         let counts =
             [("lists of arguments", Some(args.len())), ("streams", streams.as_ref().map(Vec::len))];
         for (what, given) in counts {
@@ -261,7 +261,7 @@ impl LoadedExecutable {
 
     /// The devices that it is on, in the order of their replicas and partitions.
     fn local_devices<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, Device>>> {
-        self.inner.devices().iter().map(|it| self.client.get().device(py, it.id())).collect()
+        self.inner.local_devices().iter().map(|it| self.client.get().device(py, it.id())).collect()
     }
 
     /// Where it was loaded.

@@ -97,10 +97,10 @@ impl CompileOptions {
         };
         let mut module = StableHlo::new(code.as_bytes());
         if let Some(count) = count("replicas", self.num_replicas, replicas)? {
-            module = module.replicas(count);
+            module = module.num_replicas(count);
         }
         if let Some(count) = count("partitions", self.num_partitions, partitions)? {
-            module = module.partitions(count);
+            module = module.num_partitions(count);
         }
         if let Some(ids) = &self.device_assignment {
             module = module.device_assignment(ids.iter().copied());

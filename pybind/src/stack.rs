@@ -147,10 +147,10 @@ fn resolve(code: &Bound<'_, PyAny>, offset: i32) -> PyResult<Frame> {
     for range in code.call_method0(intern!(py, "co_lines"))?.try_iter()? {
         let (start, end, line): (i32, i32, Option<u32>) = range?.extract()?;
         if (start..end).contains(&offset) {
-            return Ok(Frame { function, file, line: line.unwrap_or(0) });
+            return Ok(Frame::new(file, function, line.unwrap_or(0)));
         }
     }
-    Ok(Frame { function, file, line: 0 })
+    Ok(Frame::new(file, function, 0))
 }
 
 impl Stack {
@@ -196,7 +196,8 @@ pub(crate) fn traceback<'py>(
     traceback: &ebbtide::Traceback,
 ) -> PyResult<Bound<'py, PyAny>> {
     let frames = traceback.stack::<Stack>().map_or(Ok(Vec::new()), |it| it.frames_in(py))?;
-    let frames: Vec<_> = frames.into_iter().map(|it| (it.file, it.function, it.line)).collect();
+    let frames: Vec<_> =
+        frames.into_iter().map(|it| (it.file_name, it.function_name, it.line_num)).collect();
     helper!(py, "ebbtide._records".traceback(frames))
 }
 

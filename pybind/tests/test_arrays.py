@@ -120,7 +120,7 @@ def test_copy_false_aliases_at_any_offset(cpu):
     with pytest.raises(BufferError):
         buffer.clear()
     read_only = cpu.put(np.frombuffer(b"ab", "u1"), copy=False)
-    assert not read_only.writable
+    assert not read_only.is_writable()
     with pytest.raises(ValueError, match="read-only"):
         cpu.stream().fill(read_only, 0)
 

@@ -84,10 +84,10 @@ def test_memory_is_shared_both_ways_and_kept_by_its_user(cpu):
 
 def test_read_only_is_passed_on_or_refused(cpu):
     host = ramp(4)
-    assert not cpu.from_dlpack(Legacy(host)).writable
+    assert not cpu.from_dlpack(Legacy(host)).is_writable()
     host.flags.writeable = False
     x = cpu.from_dlpack(host)
-    assert not x.writable
+    assert not x.is_writable()
     assert not np.from_dlpack(x).flags.writeable
     flags = [
         inside(it).flags

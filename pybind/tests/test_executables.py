@@ -146,12 +146,12 @@ def test_mistakes_name_their_node_or_argument(cpu):
 
 def test_an_executable_describes_itself(cpu):
     compiled = cpu.compile(affine(saxpy(cpu)))
-    assert (compiled.name, compiled.platform) == ("affine", "cpu")
+    assert (compiled.name, compiled.raw_platform) == ("affine", "cpu")
     assert compiled.parameter_shapes == compiled.output_shapes == (ValueType(4, "f4"),)
     assert (compiled.output_shapes[0].shape, compiled.output_shapes[0].dtype) == ((4,), "f4")
     assert compiled.memory_needs()["peak_bytes"] == 32
     assert compiled.code_size > 0
-    assert "output 0" in compiled.plan()
+    assert "output 0" in compiled.plan_text()
     assert compiled.fingerprint == cpu.load(compiled).fingerprint
     assert compiled.fingerprint != cpu.compile(affine(saxpy(cpu), 3)).fingerprint
 

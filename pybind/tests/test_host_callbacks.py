@@ -35,7 +35,7 @@ def exchanging():
 
 def exchange(function, serializer=None):
     return HostCallback.send_recv(
-        function, [FOUR, TOKEN], [ramp(4), TOKEN], [1, 2], [3, 65535], serializer
+        function, [FOUR, TOKEN], [ramp(4), TOKEN], [1, 2], [3, 65535], serializer=serializer
     )
 
 

@@ -47,9 +47,11 @@ def test_devices_are_global_and_remote_ones_are_refused():
     passes("""
         import pickle, pytest
         own, remote = client.devices()[index], client.devices()[1 - index]
-        assert (client.process_count(), client.device_count(), client.local_devices()) == (2, 2, [own])
+        assert client.process_count() == client.device_count() == 2
+        assert client.local_devices() == [own]
         assert (own.local_hardware_id, remote.local_hardware_id) == (0, None)
-        assert (str(remote), remote.default_memory().process_index) == (f"cpu:{1 - index}", 1 - index)
+        assert str(remote) == f"cpu:{1 - index}"
+        assert remote.default_memory().process_index == 1 - index
         assert client.device_from_local_hardware_id(0) is own
         x = client.put([1, 2])
         for made in (x, pickle.loads(pickle.dumps(x)), client.from_dlpack(ramp(2)), x.copy()):

@@ -49,7 +49,7 @@ def test_each_way_to_make_an_array_records_its_line(client):
         (step()[0], here()),
     ]:
         name = "test_each_way_to_make_an_array_records_its_line"
-        assert array.traceback.frames[0] == (__file__, name, line)
+        assert array.traceback.frames[0] == ebbtide.Frame(__file__, name, line)
 
 
 def test_a_traceback_is_innermost_first_and_bounded(cpu):

@@ -15,4 +15,3 @@ pub use door::{Door, Inside};
 pub use drainer::Drainer;
 pub use held::Held;
 pub use manager::{Anywhere, RefManager, Release};
-pub use signal::{DEFAULT_THRESHOLD, LAZY_WEIGHT, URGENT_WEIGHT};

@@ -10,11 +10,11 @@ use std::sync::OnceLock;
 use crate::sync::{AtomicIsize, Ordering, const_fn, full_fence};
 
 /// What one call of [`add`](crate::RefManager::add) or `add_all` weighs.
-pub const URGENT_WEIGHT: u32 = 100;
+const URGENT_WEIGHT: u32 = 100;
 /// What one call of [`add_lazy`](crate::RefManager::add_lazy) or `add_all_lazy` weighs.
-pub const LAZY_WEIGHT: u32 = 1;
+const LAZY_WEIGHT: u32 = 1;
 /// The weight from which [`maybe_collect`](crate::RefManager::maybe_collect) collects at first.
-pub const DEFAULT_THRESHOLD: u32 = 100;
+const DEFAULT_THRESHOLD: u32 = 100;
 
 /// The state's low bit: an urgent item has arrived since the last collect.
 const WOKEN: isize = 1;

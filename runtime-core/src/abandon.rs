@@ -8,6 +8,7 @@ use crate::{Promise, Result, Workers, check_interrupt, interruptible};
 impl Workers {
     /// Runs `work` and returns its result. If this thread has an interrupt hook, a worker runs it,
     /// and an interrupt leaves it to end there. Its own waits are then interrupted too.
+    #[doc(hidden)]
     pub fn run_abandonable<R: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<R> + Send + 'static,

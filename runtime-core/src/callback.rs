@@ -82,6 +82,7 @@ impl HostCallback {
 
     /// The same function in another role.
     #[must_use]
+    #[doc(hidden)]
     pub fn with_role(self, role: CallbackRole) -> Self {
         Self { role, ..self }
     }
@@ -107,7 +108,6 @@ impl HostCallback {
     }
 
     /// Calls the function, and requires results of the `expected` types. For backends.
-    #[doc(hidden)]
     pub fn invoke(&self, call: Call, expected: &[ValueType]) -> Result<Vec<HostArray>, BoxError> {
         let results = self.invoke_unchecked(call)?;
         let (given, wanted) = (results.len(), expected.len());

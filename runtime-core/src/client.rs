@@ -14,8 +14,8 @@ use crate::executable::{Executable, Schedule};
 use crate::kernel::{Access, Grid, Signature, Source};
 use crate::module::Modules;
 use crate::{
-    BoxError, Error, Future, HostArray, HostMemory, MemoryId, MemoryKind, MemoryStats, PlatformInfo, Result,
-    Scalar, ValueType, error,
+    BoxError, Error, Future, HostArray, MemoryId, MemoryKind, MemoryStats, PlatformInfo, RawMemory,
+    Result, Scalar, ValueType, error,
 };
 
 /// A host callback.
@@ -63,9 +63,9 @@ pub unsafe trait Client: Send + Sync + 'static {
     ///
     /// # Safety
     /// Loading may run code from `source`.
-    unsafe fn load(&self, source: Source) -> Result<Arc<dyn Kernel>>;
+    unsafe fn load_kernel(&self, source: Source) -> Result<Arc<dyn Kernel>>;
 
-    /// The compiler for all its devices, if [`load`](Self::load) takes binaries.
+    /// The compiler for all its devices, if [`load_kernel`](Self::load_kernel) takes binaries.
     fn compiler(&self) -> Option<Arc<dyn Compiler>> {
         None
     }
@@ -81,6 +81,7 @@ pub unsafe trait Client: Send + Sync + 'static {
     /// The kernels are this client's. Every region lies within its binding, and each step keeps the
     /// contract of its [`Stream`] method, where only fresh outputs, the scratch memory and donated
     /// inputs are writable.
+    #[doc(hidden)]
     unsafe fn load_schedule(
         &self,
         _schedule: Schedule,
@@ -134,18 +135,19 @@ pub enum Arg<'a> {
     Scalar(Scalar),
 }
 
-/// Host data for a new buffer, under one of the three contracts.
+/// Host data for a new buffer, and the contract for it. Refuse an unknown one as unsupported.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum HostData<'a> {
     /// It is read only during the call.
     Borrowed(&'a [u8]),
     /// It is lent until the transfer completes.
-    Lent(HostMemory),
+    Lent(RawMemory),
     /// It becomes the buffer, with no copy, or the call fails.
-    Shared(HostMemory),
+    Shared(RawMemory),
     /// Like `Shared`, but other code has allocated it in the memory space itself, and has ordered
     /// its writes before the stream's later work. The address need not be the host's.
-    Native(HostMemory),
+    Native(RawMemory),
 }
 
 /// A sequence of work on one device.
@@ -229,7 +231,7 @@ pub trait Buffer: Any + Send + Sync {
     ///
     /// # Safety
     /// The range lies within the buffer, and `dst` is writable.
-    unsafe fn read_async(&self, offset: u64, dst: HostMemory) -> Result<Future>;
+    unsafe fn read_async(&self, offset: u64, dst: RawMemory) -> Result<Future>;
 
     /// Gives the memory up, without blocking. Work already issued still sees it.
     fn delete(&self);
@@ -238,16 +240,19 @@ pub trait Buffer: Any + Send + Sync {
     fn is_deleted(&self) -> bool;
 
     /// Whether it has been moved to the host, and so takes nothing from its memory space.
+    #[doc(hidden)]
     fn is_spilled(&self) -> bool {
         false
     }
 
     /// Whether it is known to be alive, with no unfinished work that uses it.
+    #[doc(hidden)]
     fn is_idle(&self) -> bool {
         false
     }
 
     /// A number that changes with every write issued, unless other code may write it too.
+    #[doc(hidden)]
     fn version(&self) -> Result<Option<u64>> {
         Ok(None)
     }
@@ -261,6 +266,7 @@ pub trait Buffer: Any + Send + Sync {
 }
 
 /// Memory that is shared with code outside the runtime.
+#[non_exhaustive]
 pub struct Export {
     /// The address of the buffer's first byte, in the device's address space.
     pub address: usize,
@@ -270,12 +276,20 @@ pub struct Export {
     pub pin: Box<dyn Send + Sync>,
 }
 
+impl Export {
+    /// One with no native buffer object.
+    pub fn new(address: usize, pin: Box<dyn Send + Sync>) -> Self {
+        Self { address, native: None, pin }
+    }
+}
+
 /// A loaded kernel.
 pub trait Kernel: Any + Send + Sync {
     /// What it takes.
     fn signature(&self) -> &Signature;
 
     /// Whether the runtime is known to keep it for no launch.
+    #[doc(hidden)]
     fn is_idle(&self) -> bool {
         false
     }

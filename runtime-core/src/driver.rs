@@ -53,7 +53,9 @@ impl<S: Copy> Arg<S> {
 /// A kernel that a queue may keep for as long as it needs, and drop anywhere.
 pub type SharedKernel<D> = Arc<Offloaded<<D as Driver>::Kernel>>;
 
-/// One step of a queue.
+/// One step of a queue. Later releases may add kinds; refuse an unknown one with
+/// [`unsupported`](Self::unsupported).
+#[non_exhaustive]
 pub enum Command<'a, D: Driver> {
     /// Repeats `value` over a region that is not empty.
     Fill {
@@ -87,6 +89,14 @@ pub enum Command<'a, D: Driver> {
     },
     /// Does nothing but wait.
     Barrier,
+}
+
+impl<D: Driver> Command<'_, D> {
+    /// The error for a kind of command that a driver does not know.
+    #[cold]
+    pub fn unsupported(&self) -> Error {
+        crate::error!(Unsupported, "the driver does not know this kind of command; update it")
+    }
 }
 
 impl<D: Driver> Clone for Command<'_, D> {

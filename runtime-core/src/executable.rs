@@ -52,6 +52,7 @@ impl MemoryNeeds {
 
 /// One device's share of an execution.
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct Shard<'a> {
     /// The position of the stream's device among those that the executable was loaded for.
     pub index: usize,
@@ -61,12 +62,29 @@ pub struct Shard<'a> {
     pub args: &'a [Span<'a>],
 }
 
+impl<'a> Shard<'a> {
+    /// One with these fields.
+    #[inline]
+    pub fn new(index: usize, stream: &'a dyn Stream, args: &'a [Span<'a>]) -> Self {
+        Self { index, stream, args }
+    }
+}
+
 /// What one [`Shard`] makes.
+#[non_exhaustive]
 pub struct Outputs {
     /// A buffer for each output, and the space of the stream's device that it is in.
     pub buffers: Vec<(MemoryKind, Arc<dyn Buffer>)>,
     /// The end of the execution.
     pub future: Future,
+}
+
+impl Outputs {
+    /// One with these fields.
+    #[inline]
+    pub fn new(buffers: Vec<(MemoryKind, Arc<dyn Buffer>)>, future: Future) -> Self {
+        Self { buffers, future }
+    }
 }
 
 /// A loaded executable. Its callbacks live until it has been dropped and its work has ended.
@@ -81,6 +99,7 @@ pub trait Executable: Any + Send + Sync {
     unsafe fn execute(&self, shards: &[Shard<'_>]) -> Result<Vec<Outputs>>;
 
     /// Whether the runtime is known to keep its callbacks and kernels for no execution.
+    #[doc(hidden)]
     fn is_idle(&self) -> bool {
         false
     }
@@ -90,6 +109,7 @@ pub trait Executable: Any + Send + Sync {
 ///
 /// Its regions lie in *bindings*, which are numbered in this order: the inputs, the fresh outputs,
 /// the scratch memory, the constants.
+#[doc(hidden)]
 pub struct Schedule {
     /// What happens to each input.
     pub inputs: Vec<Input>,
@@ -107,6 +127,7 @@ pub struct Schedule {
 
 /// What an execution does with an input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 pub enum Input {
     /// It only reads it.
     Read,
@@ -116,6 +137,7 @@ pub enum Input {
 
 /// Where an output's memory comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(hidden)]
 pub enum Output {
     /// A new buffer of this many bytes.
     Fresh(u64),
@@ -124,6 +146,7 @@ pub enum Output {
 }
 
 /// One step of a [`Schedule`].
+#[doc(hidden)]
 pub enum Stage {
     /// Work for the device.
     Device(Step<Arc<dyn Kernel>>),
@@ -132,6 +155,7 @@ pub enum Stage {
 }
 
 /// Work on an execution's *slots*, each of which holds an array on the host or nothing.
+#[doc(hidden)]
 pub enum HostStep {
     /// Copies a region, which holds a value of this type, into a slot.
     Download(Region<usize>, ValueType, usize),

@@ -60,6 +60,7 @@ impl Point {
     /// Asks for `waiter` to be told when the point is reached. Returns `None`, and never tells it,
     /// if that has happened already.
     #[must_use]
+    #[doc(hidden)]
     pub fn watch(&self, until: Until, waiter: Arc<dyn Notify>) -> Option<Watch> {
         self.timeline.watch(self.tick, until, waiter)
     }

@@ -80,7 +80,6 @@ impl Future {
     ///
     /// # Safety
     /// The caller only waits on their timelines. Memory is reused on a timeline's word.
-    #[doc(hidden)]
     pub unsafe fn points(&self) -> impl Iterator<Item = Point> {
         self.parts.iter().map(Outcome::point)
     }
@@ -145,6 +144,7 @@ impl Clone for Future {
     }
 }
 
+#[doc(hidden)]
 impl From<Outcome> for Future {
     #[inline]
     fn from(outcome: Outcome) -> Self {

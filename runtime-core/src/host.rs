@@ -7,7 +7,7 @@ use crate::{Element, Plain};
 
 /// A range of host memory, and the owner that keeps it valid. Dropping it drops the owner, which
 /// is user code.
-pub struct HostMemory {
+pub struct RawMemory {
     address: *mut u8,
     len: usize,
     writable: bool,
@@ -16,9 +16,9 @@ pub struct HostMemory {
 
 // SAFETY: the owner is `Send` and is not touched until it is dropped. The memory is reached only
 // through a raw pointer, whose users answer for the order of their accesses.
-unsafe impl Send for HostMemory {}
+unsafe impl Send for RawMemory {}
 // SAFETY: as above; a shared reference gives no access to the owner.
-unsafe impl Sync for HostMemory {}
+unsafe impl Sync for RawMemory {}
 
 /// A box that may be moved while its contents are borrowed, which a `Box` may not.
 struct Pinned<T: ?Sized>(NonNull<T>);
@@ -37,7 +37,7 @@ impl<T: ?Sized> Drop for Pinned<T> {
     }
 }
 
-impl HostMemory {
+impl RawMemory {
     /// Lends `owner`'s elements for reading.
     pub fn read_only<T: Element, O: AsRef<[T]> + Send + 'static>(owner: O) -> Self {
         let (owner, _owner) = Pinned::new(owner);
@@ -76,7 +76,7 @@ impl HostMemory {
     }
 
     /// The number of bytes.
-    pub fn size(&self) -> usize {
+    pub fn size_in_bytes(&self) -> usize {
         self.len
     }
 
@@ -86,8 +86,8 @@ impl HostMemory {
     }
 }
 
-impl fmt::Debug for HostMemory {
+impl fmt::Debug for RawMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "HostMemory({} bytes at {:p})", self.len, self.address)
+        write!(f, "RawMemory({} bytes at {:p})", self.len, self.address)
     }
 }

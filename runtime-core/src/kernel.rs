@@ -22,13 +22,16 @@ pub struct Source {
     /// Its parameters, for a form of code that may not describe them.
     pub params: Option<Vec<Param>>,
     /// For a kernel that runs on the host.
+    #[doc(hidden)]
     pub around: Option<Around>,
 }
 
 /// Is given each call of a kernel on the host to make, and is kept until its launches have ended.
+#[doc(hidden)]
 pub struct Around(pub Box<Wrapper>);
 
 /// The function in an [`Around`].
+#[doc(hidden)]
 pub type Wrapper = dyn Fn(&mut dyn FnMut()) + Send + Sync;
 
 impl fmt::Debug for Around {
@@ -44,6 +47,7 @@ impl Source {
     }
 
     /// A copy, unless it holds an object of this process.
+    #[doc(hidden)]
     pub fn try_clone(&self) -> Option<Self> {
         let Self { code, entry, flags, params, around: None } = self else { return None };
         let code = match code {
@@ -146,6 +150,7 @@ pub enum Param {
 
 impl Param {
     /// The bytes of a device address.
+    #[doc(hidden)]
     pub const ADDRESS_SIZE: usize = 8;
 
     /// The bytes that it takes as a parameter of native code, where an array is its address.

@@ -8,10 +8,14 @@ pub mod driver;
 pub mod executable;
 pub mod kernel;
 pub mod module;
+#[doc(hidden)]
 pub mod process;
 pub mod replay;
+#[doc(hidden)]
 pub mod scope;
+#[doc(hidden)]
 pub mod sync;
+#[doc(hidden)]
 pub mod wire;
 
 mod abandon;
@@ -34,23 +38,28 @@ mod value;
 mod wait;
 mod workers;
 
-pub use after::after;
 pub use callback::{Call, CallbackRole, HostCallback};
 pub use dtype::{DType, Element, Plain, Scalar};
 pub use error::{BoxError, Bytes, Error, ErrorKind, Result, catch_panic};
 pub use frontier::{Frontier, Point};
 pub use future::Future;
-pub use host::HostMemory;
+pub use host::RawMemory;
 pub use host_array::HostArray;
 pub use host_slab::HostSlab;
-pub use notify::{Notify, notify_all};
-pub use outcome::{Failure, Ledger, Outcome};
 pub use platform::{
     DeviceInfo, MemoryId, MemoryInfo, MemoryKind, MemoryStats, PlatformInfo, Reach,
 };
 pub use promise::Promise;
-pub use shape::Shape;
-pub use timeline::{ExternalTimeline, Tick, Timeline, TimelineOwner, Until, Watch};
+pub use timeline::{ExternalTimeline, Tick, Timeline};
 pub use value::ValueType;
-pub use wait::{check_interrupt, deadline_after, interruptible, wait_any, wait_any_or};
+pub use wait::{check_interrupt, interruptible, wait_any};
 pub use workers::{Offloaded, Workers};
+// For Ebbtide's own crates. Like all that is hidden, these may change in any release.
+#[doc(hidden)]
+pub use {
+    after::after,
+    notify::{Notify, notify_all},
+    outcome::{Failure, Ledger, Outcome},
+    timeline::{TimelineOwner, Until, Watch},
+    wait::{deadline_after, wait_any_or},
+};

@@ -19,7 +19,7 @@ pub struct ModuleOptions {
     pub devices: Option<Vec<usize>>,
 }
 
-/// The value of a plugin's option.
+/// The value of a plugin's option, or of a platform's attribute.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum OptionValue {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::module::OptionValue;
+
 /// A backend and its devices. A device's id is its index here.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -13,7 +15,7 @@ pub struct PlatformInfo {
     /// At least one device.
     pub devices: Vec<DeviceInfo>,
     /// Whatever else the backend has to say of itself, by name.
-    pub attributes: Vec<(String, i64)>,
+    pub attributes: Vec<(String, OptionValue)>,
 }
 
 impl PlatformInfo {
@@ -23,8 +25,8 @@ impl PlatformInfo {
     }
 
     /// Adds an attribute.
-    pub fn with(mut self, name: &str, value: i64) -> Self {
-        self.attributes.push((name.to_owned(), value));
+    pub fn with(mut self, name: &str, value: impl Into<OptionValue>) -> Self {
+        self.attributes.push((name.to_owned(), value.into()));
         self
     }
 }
@@ -85,6 +87,7 @@ pub enum Reach {
 
 impl Reach {
     /// Whether a queue can copy between two such spaces.
+    #[doc(hidden)]
     pub fn copies_with(self, other: Self) -> bool {
         matches!(
             (self, other),

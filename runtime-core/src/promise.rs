@@ -27,6 +27,7 @@ impl Promise {
     }
 
     /// Its point, with the means to fail it ahead of time.
+    #[doc(hidden)]
     pub fn outcome(&self) -> &Outcome {
         &self.0
     }

@@ -13,6 +13,7 @@ use crate::{Offloaded, Scalar};
 
 /// A [`Command`] over bindings, under the same conditions. `K` refers to a kernel.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Step<K> {
     /// See [`Command::Fill`].
     Fill {

@@ -8,18 +8,18 @@ use crate::{DType, Result, ensure, error};
 
 /// The dimensions of a dense, row-major array whose size is known not to overflow.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Shape {
+pub(crate) struct Shape {
     dims: SmallVec<[usize; 4]>,
     elements: usize,
 }
 
 impl Shape {
     /// The most dimensions that a shape may have, as in NumPy.
-    pub const MAX_RANK: usize = 64;
+    pub(crate) const MAX_RANK: usize = 64;
 
     /// Checks that an array of `dtype` with these dimensions can exist: its bytes fit in an
     /// `isize`, even with empty dimensions left out, so that no stride overflows either.
-    pub fn new(dims: &[usize], dtype: DType) -> Result<Self> {
+    pub(crate) fn new(dims: &[usize], dtype: DType) -> Result<Self> {
         let (rank, most) = (dims.len(), Self::MAX_RANK);
         ensure!(rank <= most, LimitExceeded, "a shape has {rank} dimensions; the limit is {most}");
         dims.iter()
@@ -34,13 +34,13 @@ impl Shape {
 
     /// The dimensions, outermost first.
     #[inline]
-    pub fn dims(&self) -> &[usize] {
+    pub(crate) fn dims(&self) -> &[usize] {
         &self.dims
     }
 
     /// The product of the dimensions.
     #[inline]
-    pub fn elements(&self) -> usize {
+    pub(crate) fn elements(&self) -> usize {
         self.elements
     }
 }

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::{DType, Element, Result, Shape};
+use crate::shape::Shape;
+use crate::{DType, Element, Result};
 
 /// A dtype and a shape, or a token. A token has no data and only orders work; where it has to be an
 /// array, it is a `bool[0]`.

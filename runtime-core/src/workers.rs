@@ -53,6 +53,7 @@ impl Workers {
     }
 
     /// Starts one thread now, so that tasks still run, in turn, if the system later refuses more.
+    #[doc(hidden)]
     pub fn reserve(&self) -> Result<()> {
         let shared = &self.0.0;
         shared
@@ -75,12 +76,14 @@ impl Workers {
     }
 
     /// Lets idle threads exit now, not with the last clone. Later tasks still run.
+    #[doc(hidden)]
     pub fn retire(&self) {
         self.0.0.retire();
     }
 
     /// The process that the threads belong to.
     #[inline]
+    #[doc(hidden)]
     pub fn generation(&self) -> Generation {
         self.0.0.generation
     }

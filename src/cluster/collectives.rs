@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use ebbtide_runtime_core::{ensure, error};
 
-use super::{Job, ReduceOp};
 use super::exchange::Link;
+use super::{Job, ReduceOp};
 use crate::profile::span;
 use crate::{Array, DType, Future, HostArray, Readback, Result, Stream, ValueType};
 

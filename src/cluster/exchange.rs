@@ -139,7 +139,11 @@ impl Link {
 
     /// Like [`gather_room`](Self::gather_room). Numbers of 16 bits are combined in 32.
     pub(super) fn reduce_room(dtype: DType, bytes: usize) -> Result<Vec<f32>> {
-        zeroed(if matches!(dtype, DType::F16 | DType::Bf16) { (bytes / 2).min(PIECE / 4) } else { 0 })
+        zeroed(if matches!(dtype, DType::F16 | DType::Bf16) {
+            (bytes / 2).min(PIECE / 4)
+        } else {
+            0
+        })
     }
 
     /// `data` is aligned for its dtype, and `room` is what [`reduce_room`](Self::reduce_room) gave.

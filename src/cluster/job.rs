@@ -10,8 +10,8 @@ use std::{fmt, mem};
 use ebbtide_runtime_core::sync::{Mutex, Rank};
 use ebbtide_runtime_core::{Point, Promise, Until, Workers, after, ensure, scope};
 
-use super::{Alone, Cluster};
 use super::exchange::Link;
+use super::{Alone, Cluster};
 use crate::{Future, Result};
 
 const MAX_PROCESSES: usize = 1 << 20;

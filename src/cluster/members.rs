@@ -70,7 +70,8 @@ fn exchange(link: &mut Link, own: Result<PlatformInfo>) -> Result<Vec<Vec<Device
 impl Members {
     fn new(process_index: usize, processes: Vec<Vec<DeviceInfo>>) -> Self {
         let first: usize = processes[..process_index].iter().map(Vec::len).sum();
-        let (local, process_count) = (first..first + processes[process_index].len(), processes.len());
+        let (local, process_count) =
+            (first..first + processes[process_index].len(), processes.len());
         let devices = processes.into_iter().enumerate().flat_map(|(process_index, devices)| {
             devices.into_iter().map(move |info| Member { process_index, info })
         });

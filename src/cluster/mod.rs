@@ -11,7 +11,7 @@ use std::fmt;
 
 pub(crate) use self::job::Job;
 pub use self::job::Membership;
-pub(crate) use self::members::{Member, Members};
+pub(crate) use self::members::Members;
 #[cfg(feature = "mpi")]
 pub use self::mpi::Mpi;
 use crate::{BoxError, DType};

@@ -28,7 +28,8 @@ pub struct Mpi {
 unsafe impl Send for Mpi {}
 
 /// The clients that finalising waits for, or none until it has been told to.
-static MEMBERS: LazyLock<Mutex<Option<Vec<Membership>>>> = LazyLock::new(|| Mutex::new(Rank::Registry, None));
+static MEMBERS: LazyLock<Mutex<Option<Vec<Membership>>>> =
+    LazyLock::new(|| Mutex::new(Rank::Registry, None));
 
 fn check(call: &str, code: c_int) -> Result<()> {
     ensure!(code == ffi::MPI_SUCCESS as c_int, Cluster, "{call} returned the error {code}");
@@ -47,7 +48,12 @@ fn check_running() -> Result<()> {
 }
 
 /// `MPI_Finalize` deletes the attributes of `MPI_COMM_SELF` first, while all of MPI still works.
-unsafe extern "C" fn finalising(_: ffi::MPI_Comm, _: c_int, _: *mut c_void, _: *mut c_void) -> c_int {
+unsafe extern "C" fn finalising(
+    _: ffi::MPI_Comm,
+    _: c_int,
+    _: *mut c_void,
+    _: *mut c_void,
+) -> c_int {
     let members = MEMBERS.lock().take().unwrap_or_default();
     // All start before any is waited for: another process may be in a collective of any of them.
     if thread::panicking() || Future::join(members.iter().map(Membership::leave)).wait().is_err() {
@@ -97,7 +103,10 @@ impl Mpi {
                 let (copy, none) = (Some(not_copied as _), ptr::null_mut());
                 let made = ffi::MPI_Comm_create_keyval(copy, Some(finalising), &mut key, none);
                 check("MPI_Comm_create_keyval", made)?;
-                check("MPI_Comm_set_attr", ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, none))?;
+                check(
+                    "MPI_Comm_set_attr",
+                    ffi::MPI_Comm_set_attr(ffi::RSMPI_COMM_SELF, key, none),
+                )?;
             }
             Ok(cluster)
         }
@@ -163,8 +172,9 @@ impl Cluster for Mpi {
         check_running()?;
         let (count, byte, root) = (data.len().try_into()?, datatype(DType::U8)?, root.try_into()?);
         // SAFETY: the buffer has this length.
-        let code =
-            unsafe { ffi::MPI_Bcast(data.as_mut_ptr().cast(), count, byte, root, self.communicator) };
+        let code = unsafe {
+            ffi::MPI_Bcast(data.as_mut_ptr().cast(), count, byte, root, self.communicator)
+        };
         Ok(check("MPI_Bcast", code)?)
     }
 

@@ -86,6 +86,11 @@ fn isolated(callback: &HostCallback) -> HostCallback {
 }
 
 impl Client {
+    /// The same as [`LoadedExecutable::serialize`].
+    pub fn serialize_executable(&self, executable: &LoadedExecutable) -> Result<Vec<u8>> {
+        executable.serialize()
+    }
+
     /// Puts an executable on devices of this client, and binds its callbacks.
     #[track_caller]
     pub fn load(&self, executable: &Executable, options: LoadOptions) -> Result<LoadedExecutable> {
@@ -93,21 +98,30 @@ impl Client {
         let (live, compiled, LoadOptions { devices, callbacks }) =
             (self.live()?, &executable.0.compiled, options);
         let load = || {
-            let (theirs, ours) = (executable.platform(), self.raw_platform());
+            let (theirs, ours) = (executable.raw_platform(), self.raw_platform());
             ensure!(
                 theirs == ours,
                 InvalidArgument,
                 "it is for the target {theirs} {}, and this client is {ours}; compile it again",
                 executable.target()
             );
-            let defaults =
-                || compiled.default_devices().into_iter().map(|id| self.device_from_local_hardware_id(id)).collect();
+            let defaults = || {
+                compiled
+                    .default_devices()
+                    .into_iter()
+                    .map(|id| self.device_from_local_hardware_id(id))
+                    .collect()
+            };
             let devices: Vec<Device> = devices.map_or_else(defaults, Ok)?;
             ensure!(!devices.is_empty(), InvalidArgument, "the list of devices is empty");
             let mut ids = Vec::new();
             for device in &devices {
                 ensure!(device.client() == self, InvalidArgument, "{device} is of another client");
-                ensure!(!ids.contains(&device.local()?), InvalidArgument, "{device} is listed twice");
+                ensure!(
+                    !ids.contains(&device.local()?),
+                    InvalidArgument,
+                    "{device} is listed twice"
+                );
                 ids.push(device.local()?);
             }
             let isolated: Vec<_> = callbacks.iter().map(isolated).collect();
@@ -144,7 +158,7 @@ impl LoadedExecutable {
     }
 
     /// The devices that it is on.
-    pub fn devices(&self) -> &[Device] {
+    pub fn local_devices(&self) -> &[Device] {
         &self.0.devices
     }
 
@@ -154,6 +168,7 @@ impl LoadedExecutable {
     }
 
     /// Whether the runtime has let go of every execution of it. That follows soon after they end.
+    #[doc(hidden)]
     pub fn is_idle(&self) -> bool {
         self.0.backend.get().is_ok_and(|backend| backend.is_idle())
     }
@@ -188,14 +203,10 @@ impl LoadedExecutable {
             indices.push(index);
         }
         self.check_donations(&spans)?;
-        let count = self.parameters().len();
+        let count = self.parameter_shapes().len();
         let mut checked = SmallVec::<[_; 2]>::new();
         for (position, (&(stream, _), index)) in shards.iter().zip(indices).enumerate() {
-            checked.push(Shard {
-                index,
-                stream: stream.backend()?,
-                args: &spans[position * count..][..count],
-            });
+            checked.push(Shard::new(index, stream.backend()?, &spans[position * count..][..count]));
         }
         let _span = span!("execute", executable = self.name());
         let (site, issue) = (Traceback::capture(self.client()), self.client().begin_issue());
@@ -207,9 +218,9 @@ impl LoadedExecutable {
         let made = made.map_err(|error| self.0.devices[0].default_memory().blame(error))?;
 
         let mut executions = Vec::with_capacity(shards.len());
-        for (Outputs { buffers, future }, (stream, _)) in made.into_iter().zip(shards) {
+        for (Outputs { buffers, future, .. }, (stream, _)) in made.into_iter().zip(shards) {
             let mut outputs = Vec::with_capacity(buffers.len());
-            for ((kind, buffer), value_type) in buffers.into_iter().zip(self.outputs()) {
+            for ((kind, buffer), value_type) in buffers.into_iter().zip(self.output_shapes()) {
                 let (memory, layout) =
                     (stream.device().memory(kind)?, Layout::whole(value_type.clone()));
                 outputs.push(Array::made_at(site.clone(), &memory, buffer, layout, false)?);
@@ -229,11 +240,13 @@ impl LoadedExecutable {
         args: &[&'a Array],
         spans: &mut SmallVec<[Span<'a>; 16]>,
     ) -> Result<usize> {
-        let (name, parameters, device) = (self.name(), self.parameters(), stream.device());
-        let index = self.devices().iter().position(|ours| ours == device).ok_or_else(|| {
-            let whose = if device.client() == self.client() { "" } else { " of another client" };
-            error!(InvalidArgument, "`{name}` is not loaded on {device}{whose}")
-        })?;
+        let (name, parameters, device) = (self.name(), self.parameter_shapes(), stream.device());
+        let index =
+            self.local_devices().iter().position(|ours| ours == device).ok_or_else(|| {
+                let whose =
+                    if device.client() == self.client() { "" } else { " of another client" };
+                error!(InvalidArgument, "`{name}` is not loaded on {device}{whose}")
+            })?;
         let (wanted, given) = (parameters.len(), args.len());
         ensure!(wanted == given, InvalidArgument, "`{name}` takes {wanted} arguments, not {given}");
         let mut donated = self.donated().iter().peekable();
@@ -255,7 +268,7 @@ impl LoadedExecutable {
 
     /// `spans` has the arguments of each shard in turn.
     fn check_donations(&self, spans: &[Span<'_>]) -> Result<()> {
-        let (name, donated, count) = (self.name(), self.donated(), self.parameters().len());
+        let (name, donated, count) = (self.name(), self.donated(), self.parameter_shapes().len());
         if donated.is_empty() {
             return Ok(());
         }
@@ -294,6 +307,6 @@ impl Eq for LoadedExecutable {}
 
 impl fmt::Debug for LoadedExecutable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "LoadedExecutable({} on {:?})", self.name(), self.devices())
+        write!(f, "LoadedExecutable({} on {:?})", self.name(), self.local_devices())
     }
 }

@@ -52,7 +52,7 @@ impl<'a> Site<'a> {
     pub(crate) fn platform(self) -> &'a str {
         match self {
             Self::Client(client) => client.raw_platform(),
-            Self::Topology(topology) => topology.platform(),
+            Self::Topology(topology) => topology.raw_platform(),
         }
     }
 
@@ -155,7 +155,7 @@ impl Executable {
     }
 
     /// The backend that it is for, as [`Client::raw_platform`] names it.
-    pub fn platform(&self) -> &str {
+    pub fn raw_platform(&self) -> &str {
         &self.0.platform
     }
 
@@ -165,7 +165,7 @@ impl Executable {
     }
 
     /// The types of its inputs.
-    pub fn parameters(&self) -> &[ValueType] {
+    pub fn parameter_shapes(&self) -> &[ValueType] {
         &self.description().parameters
     }
 
@@ -175,7 +175,7 @@ impl Executable {
     }
 
     /// The types of its outputs.
-    pub fn outputs(&self) -> &[ValueType] {
+    pub fn output_shapes(&self) -> &[ValueType] {
         &self.description().outputs
     }
 
@@ -207,7 +207,13 @@ impl Executable {
 
 impl fmt::Debug for Executable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Executable({}: {:?} -> {:?})", self.name(), self.parameters(), self.outputs())
+        write!(
+            f,
+            "Executable({}: {:?} -> {:?})",
+            self.name(),
+            self.parameter_shapes(),
+            self.output_shapes()
+        )
     }
 }
 

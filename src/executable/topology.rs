@@ -37,6 +37,7 @@ impl Topology {
     /// # Safety
     /// As for [`ClientBuilder::library_folder`](crate::ClientBuilder::library_folder).
     #[allow(unused_variables, reason = "a build may have no backend")]
+    #[doc(hidden)]
     pub unsafe fn with_library_folders(
         platform: &str,
         target: &str,
@@ -67,7 +68,7 @@ impl Topology {
     }
 
     /// The backend that it is of, as [`Client::raw_platform`](crate::Client::raw_platform) names it.
-    pub fn platform(&self) -> &str {
+    pub fn raw_platform(&self) -> &str {
         &self.platform
     }
 

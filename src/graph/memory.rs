@@ -86,9 +86,8 @@ impl Memory {
         let homeless = (0..uses.len()).filter(|&storage| this.homes[storage].is_none());
         let temporaries: Vec<_> =
             homeless.filter_map(|storage| Some((storage, uses[storage]?))).collect();
-        let describe = |&(storage, (_, last_use)): &(usize, _)| Temporary {
-            bytes: body.storages[storage].bytes(),
-            last_use,
+        let describe = |&(storage, (_, last_use)): &(usize, _)| {
+            Temporary::new(body.storages[storage].bytes(), last_use)
         };
         let described: Vec<_> = temporaries.iter().map(describe).collect();
         let release = ReleasePlan::new(body.nodes.len(), &described, settings)?;

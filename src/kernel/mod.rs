@@ -68,7 +68,7 @@ impl Kernel {
             _ => None,
         };
         // SAFETY: as above.
-        let backend = unsafe { live.backend.load(source) }?;
+        let backend = unsafe { live.backend.load_kernel(source) }?;
         let signature = refine(backend.signature().clone(), &access)?;
         let (backend, client) = (Uninherited::new(backend), client.clone());
         Ok(Self(Arc::new(Loaded { backend, signature, may_overlap, client, binary })))
@@ -80,6 +80,7 @@ impl Kernel {
     }
 
     /// Whether the runtime has let go of every launch of it. That follows soon after they end.
+    #[doc(hidden)]
     pub fn is_idle(&self) -> bool {
         self.0.backend.get().is_ok_and(|kernel| kernel.is_idle())
     }

@@ -83,8 +83,7 @@ impl Source {
     /// A compiled function for the CPU, with the parameters that `params` describe.
     ///
     /// # Safety
-    /// As for [`c`](Self::c), and the function stays callable until the client has shut down, or
-    /// until what [`around`](Self::around) was given is dropped.
+    /// As for [`c`](Self::c), and the function stays callable until the client has shut down.
     #[cfg(feature = "cpu")]
     pub unsafe fn c_function(name: &str, function: crate::CFunction, params: &[Param]) -> Self {
         // SAFETY: the caller's promise.
@@ -142,6 +141,7 @@ impl Source {
     /// On the CPU, gives `wrapper` each call of the kernel to make, on whichever thread that is. A
     /// panic in it fails the launch. It is dropped on a runtime thread once the kernel has been and
     /// its launches have ended, so it can own a library that the code is in.
+    #[doc(hidden)]
     pub fn around(mut self, wrapper: impl Fn(&mut dyn FnMut()) + Send + Sync + 'static) -> Self {
         self.source.around = Some(kernel::Around(Box::new(wrapper)));
         self

@@ -132,7 +132,8 @@ impl Memory {
             return error;
         }
         let (client, mut text) = (self.device().client(), error.to_string());
-        let mut spaces = client.local_devices().into_iter().flat_map(|it| it.addressable_memories());
+        let mut spaces =
+            client.local_devices().into_iter().flat_map(|it| it.addressable_memories());
         // The backend numbers only this process's devices.
         let theirs = |it: &Self| {
             let device = it.device().local_hardware_id().unwrap_or_default();
@@ -140,7 +141,11 @@ impl Memory {
         };
         let named = spaces.find(|it| text.contains(&theirs(it)));
         let space = named.as_ref().unwrap_or(self);
-        text = text.replacen(&theirs(space), &format!("{} memory of {}:", space.kind(), space.device()), 1);
+        text = text.replacen(
+            &theirs(space),
+            &format!("{} memory of {}:", space.kind(), space.device()),
+            1,
+        );
         let is_here = |view: &View| {
             view.holding().memory == space.id() && !view.holding().aliased && !view.is_spilled()
         };

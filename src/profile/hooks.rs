@@ -67,7 +67,7 @@ impl Client {
 
     /// Whether [backtraces](Self::set_backtraces) are on. At first they are not.
     #[inline]
-    pub fn backtraces(&self) -> bool {
+    pub(crate) fn backtraces(&self) -> bool {
         self.live().is_ok_and(|live| live.profiler.backtraces.load(Ordering::SeqCst))
     }
 

@@ -88,18 +88,18 @@ impl Profile {
             return id;
         }
         // Viewers list functions by name, so one that has none goes by its file and line.
-        let name = match &*frame.function {
+        let name = match &*frame.function_name {
             "" => self.string(&frame.to_string()),
             name => self.string(name),
         };
-        let file = self.string(&frame.file);
+        let file = self.string(&frame.file_name);
         let Root { functions, locations, .. } = &mut self.root;
         let function = *self.functions.entry((name, file)).or_insert_with(|| {
             functions.push(Function { id: functions.len() as u64 + 1, name, file });
             functions.len() as u64
         });
         let id = locations.len() as u64 + 1;
-        locations.push(Location { id, line: Some(Pair(function, frame.line.into())) });
+        locations.push(Location { id, line: Some(Pair(function, frame.line_num.into())) });
         self.locations.insert(frame, id);
         id
     }

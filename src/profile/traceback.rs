@@ -18,22 +18,30 @@ ebbtide_runtime_core::local!(SUPPLIED: Cell<Option<Arc<dyn Stack>>> = Cell::new(
 
 /// One call in a [`Traceback`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Frame {
     /// The function's name. It is empty if unknown, as for a Rust call site.
-    pub function: String,
+    pub function_name: String,
     /// The source file. It is empty if unknown.
-    pub file: String,
+    pub file_name: String,
     /// The line, counted from 1, or 0 if unknown.
-    pub line: u32,
+    pub line_num: u32,
+}
+
+impl Frame {
+    /// A call at that line of that file, within that function.
+    pub fn new(file_name: String, function_name: String, line_num: u32) -> Self {
+        Self { function_name, file_name, line_num }
+    }
 }
 
 impl fmt::Display for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (&*self.function, &*self.file) {
+        match (&*self.function_name, &*self.file_name) {
             ("", "") => f.write_str("(unknown)"),
             (function, "") => f.write_str(function),
-            ("", file) => write!(f, "{file}:{}", self.line),
-            (function, file) => write!(f, "{function} ({file}:{})", self.line),
+            ("", file) => write!(f, "{file}:{}", self.line_num),
+            (function, file) => write!(f, "{function} ({file}:{})", self.line_num),
         }
     }
 }
@@ -148,7 +156,7 @@ impl fmt::Debug for Traceback {
 }
 
 fn frame_at(caller: &Location<'_>) -> Frame {
-    Frame { function: String::new(), file: caller.file().to_owned(), line: caller.line() }
+    Frame::new(caller.file().to_owned(), String::new(), caller.line())
 }
 
 /// A native backtrace, as return addresses.
@@ -190,20 +198,28 @@ impl Stack for Native {
         for &address in &self.addresses {
             backtrace::resolve(std::ptr::without_provenance_mut(address), |symbol| {
                 frames.push(Frame {
-                    function: symbol.name().map(|name| format!("{name:#}")).unwrap_or_default(),
-                    file: symbol.filename().map(|it| it.display().to_string()).unwrap_or_default(),
-                    line: symbol.lineno().unwrap_or(0),
+                    function_name: symbol
+                        .name()
+                        .map(|name| format!("{name:#}"))
+                        .unwrap_or_default(),
+                    file_name: symbol
+                        .filename()
+                        .map(|it| it.display().to_string())
+                        .unwrap_or_default(),
+                    line_num: symbol.lineno().unwrap_or(0),
                 });
             });
         }
         let caller = frame_at(self.caller);
-        let is_caller = |it: &Frame| it.line == caller.line && it.file.ends_with(&caller.file);
+        let is_caller = |it: &Frame| {
+            it.line_num == caller.line_num && it.file_name.ends_with(&caller.file_name)
+        };
         if let Some(ours) = frames.iter().position(is_caller) {
             return frames.split_off(ours);
         }
         // Without line tables, only names tell the runtime's frames from the program's.
         let is_ours = |it: &Frame| {
-            let name = it.function.trim_start_matches('<');
+            let name = it.function_name.trim_start_matches('<');
             ["ebbtide::", "backtrace::", "core::", "bool>"]
                 .iter()
                 .any(|ours| name.starts_with(ours))

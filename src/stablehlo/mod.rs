@@ -36,14 +36,14 @@ impl StableHlo {
     }
 
     /// How many copies run side by side. The default is the text's `mhlo.num_replicas`, or one.
-    pub fn replicas(mut self, count: usize) -> Self {
+    pub fn num_replicas(mut self, count: usize) -> Self {
         self.options.replicas = Some(count);
         self
     }
 
     /// How many devices share each copy, as its shardings say. The default is the text's
     /// `mhlo.num_partitions`, or one.
-    pub fn partitions(mut self, count: usize) -> Self {
+    pub fn num_partitions(mut self, count: usize) -> Self {
         self.options.partitions = Some(count);
         self
     }

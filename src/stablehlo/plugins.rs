@@ -103,10 +103,10 @@ pub(crate) unsafe fn client(
 
 impl Topology {
     /// Describes devices of one of the [`plugin_platforms`], to compile StableHLO for. The plugin
-    /// defines the `name` and the `options`; not every plugin can do this.
+    /// defines the `target` and the `options`; not every plugin can do this.
     pub fn of_plugin(
         platform: &str,
-        name: &str,
+        target: &str,
         options: &[(String, OptionValue)],
     ) -> Result<Self> {
         let path = find(platform)?.ok_or_else(|| match BUILT.contains(&platform) {
@@ -114,7 +114,7 @@ impl Topology {
             false => unknown(platform),
         })?;
         // SAFETY: whoever named the path has vouched for it.
-        unsafe { Self::of_plugin_at(path, name, options) }
+        unsafe { Self::from_plugin(path, target, options) }
     }
 
     /// Like [`of_plugin`](Self::of_plugin), for the plugin at `path`.
@@ -122,14 +122,14 @@ impl Topology {
     /// # Safety
     /// As for [`ClientBuilder::plugin`](crate::ClientBuilder::plugin).
     #[cfg_attr(not(feature = "pjrt"), expect(unused_variables))]
-    pub unsafe fn of_plugin_at(
+    pub unsafe fn from_plugin(
         path: impl AsRef<Path>,
-        name: &str,
+        target: &str,
         options: &[(String, OptionValue)],
     ) -> Result<Self> {
         let compiler: Result<PluginTopology> = cfg_select! {
             // SAFETY: the caller's promise.
-            feature = "pjrt" => unsafe { Plugin::open(path) }?.topology(name, options),
+            feature = "pjrt" => unsafe { Plugin::open(path) }?.topology(target, options),
             _ => Err(left_out()),
         };
         let compiler = compiler.map_err(|it| it.within("cannot describe the topology"))?;

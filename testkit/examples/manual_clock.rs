@@ -1,11 +1,11 @@
 //! Watches a dropped array's memory come back, one simulated command at a time.
 
-use ebbtide::{Client, Result};
+use ebbtide::Result;
 use ebbtide_testkit::{Sim, SimOptions};
 
 fn main() -> Result<()> {
-    let sim = Sim::new(SimOptions { manual: true, ..SimOptions::default() });
-    let client = Client::builder().driver(sim.driver()).build()?;
+    let sim = Sim::new(SimOptions::new().manual(true));
+    let client = sim.builder().build()?;
     let (first, second) = (client.stream()?, client.stream()?);
     let copy = second.copy_of(&first.zeros::<f32>([1024])?)?;
     loop {

@@ -183,8 +183,12 @@ fn assert_no_live_values_overlap(executable: &LoadedExecutable) -> Result<()> {
     let end = |value: &PlannedValue| value.offset + value.value_type.size_in_bytes() as u64;
     for (index, a) in plan.values().iter().enumerate() {
         let room = match a.buffer {
-            PlannedBuffer::Input(input) => executable.parameters()[input].size_in_bytes() as u64,
-            PlannedBuffer::Output(output) => executable.outputs()[output].size_in_bytes() as u64,
+            PlannedBuffer::Input(input) => {
+                executable.parameter_shapes()[input].size_in_bytes() as u64
+            }
+            PlannedBuffer::Output(output) => {
+                executable.output_shapes()[output].size_in_bytes() as u64
+            }
             PlannedBuffer::Constants => needs.constant_bytes,
             _ => needs.temp_bytes,
         };

@@ -6,9 +6,11 @@ mod sim;
 mod threads;
 mod tools;
 
-pub use graphs::RandomGraph;
 pub use sim::{Fault, Sim, SimDriver, SimOptions};
 pub use threads::Threads;
-pub use tools::{
-    Gate, PATIENCE, Tracked, alone, assert_fails, eventually, in_child, on_drop, release_soon,
+pub use tools::{Gate, PATIENCE, eventually, release_soon};
+#[doc(hidden)]
+pub use {
+    graphs::RandomGraph,
+    tools::{Tracked, alone, assert_fails, in_child, on_drop},
 };

@@ -12,16 +12,16 @@ use ebbtide_testkit::{Fault, Gate, PATIENCE, Sim, SimOptions, assert_fails, even
 
 fn start(options: SimOptions) -> (Sim, Client) {
     let sim = Sim::new(options);
-    let client = Client::builder().driver(sim.driver()).build().unwrap();
+    let client = sim.builder().build().unwrap();
     (sim, client)
 }
 
 fn manual() -> SimOptions {
-    SimOptions { manual: true, ..SimOptions::default() }
+    SimOptions::new().manual(true)
 }
 
 fn discrete() -> SimOptions {
-    SimOptions { discrete: true, ..SimOptions::default() }
+    SimOptions::new().discrete(true)
 }
 
 #[test]
@@ -56,7 +56,7 @@ fn a_failure_follows_the_data_until_the_whole_buffer_is_overwritten() -> Result<
     for (fault, held) in
         [Fault::Submit, Fault::Execute].into_iter().flat_map(|it| [(it, false), (it, true)])
     {
-        let (sim, client) = start(SimOptions { manual: !held, ..SimOptions::default() });
+        let (sim, client) = start(SimOptions::new().manual(!held));
         let (a, b, gate) = (client.stream()?, client.stream()?, Gate::default());
         if held {
             a.call(gate.pass())?;
@@ -157,7 +157,7 @@ fn staging_memory_is_bounded_whatever_the_size_of_the_transfer() -> Result<()> {
 
 #[test]
 fn a_read_does_not_wait_for_staging_memory_that_is_held_behind_it() -> Result<()> {
-    let (_sim, client) = start(SimOptions { capacity: 1 << 20, ..discrete() });
+    let (_sim, client) = start(discrete().capacity(1 << 20));
     let (stream, gate, data) = (client.stream()?, Gate::default(), vec![1u8; 64 << 10]);
     stream.call(gate.pass())?;
     let x = stream.zeros::<u8>([data.len()])?;
@@ -171,7 +171,7 @@ fn a_read_does_not_wait_for_staging_memory_that_is_held_behind_it() -> Result<()
 
 #[test]
 fn a_loss_in_the_middle_of_a_staged_read_hangs_nothing() -> Result<()> {
-    let (sim, client) = start(SimOptions { manual: true, ..discrete() });
+    let (sim, client) = start(discrete().manual(true));
     let read = client.empty::<u8>([8])?.read::<u8>()?;
     eventually("the copy is submitted", || sim.submissions() == 1);
     sim.lose_device(0);
@@ -207,7 +207,7 @@ fn a_lost_device_leaves_the_others_working() -> Result<()> {
 
 #[test]
 fn an_exported_block_is_reused_only_after_the_whole_device_is_synchronised() -> Result<()> {
-    let (sim, client) = start(SimOptions { manual: true, ..discrete() });
+    let (sim, client) = start(discrete().manual(true));
     let x = client.zeros::<u8>([8])?;
     // For device memory, it is enough that the write has been submitted.
     let export = x.export()?;

@@ -19,7 +19,7 @@ fn stamp(client: &Client) -> Result<LoadedExecutable> {
 #[test]
 fn a_donation_of_a_released_export_follows_the_consumers_work_once() -> Result<()> {
     let sim = Sim::new(SimOptions::default());
-    let client = Client::builder().driver(sim.driver()).build()?;
+    let client = sim.builder().build()?;
     let (stamp, mut x) = (stamp(&client)?, client.put([1u32, 2], [2])?);
     drop(x.export()?);
     for _ in 0..2 {

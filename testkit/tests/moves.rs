@@ -38,9 +38,8 @@ const LIMIT: usize = 1 << 16;
 
 /// Runs `body` on a client that spills, and checks that everything comes back.
 fn simulate(manual: bool, body: impl FnOnce(&Sim, &Client, &Stream) -> Result<()>) -> Result<()> {
-    let sim = Sim::new(SimOptions { manual, ..SimOptions::default() });
-    let client =
-        Client::builder().driver(sim.driver()).memory_limit(LIMIT as u64).spill(true).build()?;
+    let sim = Sim::new(SimOptions::new().manual(manual));
+    let client = sim.builder().memory_limit(LIMIT as u64).spill(true).build()?;
     body(&sim, &client, &client.stream()?)?;
     client.close(PATIENCE)?;
     sim.assert_clean();
@@ -139,7 +138,7 @@ fn a_host_with_no_room_fails_the_allocation_and_loses_nothing() -> Result<()> {
 fn a_request_that_the_driver_refuses_does_not_wait_to_close_holes_that_are_too_small() -> Result<()>
 {
     let sim = Sim::new(SimOptions::default());
-    let client = Client::builder().driver(sim.driver()).build()?;
+    let client = sim.builder().build()?;
     let (stream, gate) = (client.stream()?, ebbtide_testkit::Gate::default());
     stream.call(gate.pass())?;
     let _busy = stream.zeros::<u8>([64])?;
@@ -169,8 +168,8 @@ fn a_callback_gets_an_error_when_only_arrays_behind_it_could_spill() -> Result<(
 #[test]
 fn copies_on_the_host_of_arrays_that_have_come_back_make_room_for_others() -> Result<()> {
     // The host has room for what is past the limit, but not for everything.
-    let sim = Sim::new(SimOptions { capacity: LIMIT as u64, ..SimOptions::default() });
-    let client = Client::builder().driver(sim.driver()).spill(true).build()?;
+    let sim = Sim::new(SimOptions::new().capacity(LIMIT as u64));
+    let client = sim.builder().spill(true).build()?;
     let stream = client.stream()?;
     let arrays = numbered(&stream, vec![LIMIT / 8; 12])?;
     assert_eq!(arrays.len(), 12);

@@ -295,8 +295,8 @@ fn no_value_changes_when_arrays_move_or_fail_to() {
     let cases = (program, memory, gc, any::<(u64, bool)>());
     let outcome = TestRunner::new(config(500)).run(&cases, |case| {
         let (program, (limit, spill), (collector, threshold), (seed, discrete)) = case;
-        let sim = Sim::new(SimOptions { manual: true, seed, discrete, ..SimOptions::default() });
-        let builder = Client::builder().driver(sim.driver()).memory_limit(limit).spill(spill);
+        let sim = Sim::new(SimOptions::new().manual(true).seed(seed).discrete(discrete));
+        let builder = sim.builder().memory_limit(limit).spill(spill);
         let builder = builder.collector(collector).gc_threshold(threshold).run_ahead_commands(12);
         let (client, totals) = (builder.build()?, &mut *totals.borrow_mut());
         drive(&sim, &client, || {
@@ -337,8 +337,8 @@ proptest! {
         (seed, discrete, tight) in any::<(u64, bool, bool)>(),
     ) {
         for (&collector, threshold) in CollectorKind::ALL.iter().flat_map(|it| THRESHOLDS.map(|threshold| (it, threshold))) {
-            let sim = Sim::new(SimOptions { manual: true, seed, discrete, ..SimOptions::default() });
-            let mut builder = Client::builder().driver(sim.driver()).collector(collector).gc_threshold(threshold);
+            let sim = Sim::new(SimOptions::new().manual(true).seed(seed).discrete(discrete));
+            let mut builder = sim.builder().collector(collector).gc_threshold(threshold);
             if tight {
                 builder = builder.memory_limit(8 * 4 * LEN as u64).run_ahead_commands(6);
             }

@@ -20,7 +20,7 @@ impl Progress for Deaf {
 
 #[test]
 fn breaches_of_the_driver_contract_are_reported() {
-    let sim = Sim::new(SimOptions { manual: true, ..SimOptions::default() });
+    let sim = Sim::new(SimOptions::new().manual(true));
     let driver = sim.driver();
     let [a, b, c] = [(); 3].map(|()| driver.queue(0, Arc::new(Deaf)).unwrap());
     let slab = driver.allocate(MemoryId { device: 0, kind: MemoryKind::Device }, 64).unwrap();

@@ -118,7 +118,7 @@ fn a_file_runs_in_another_process_with_its_callback_bound_again() -> Result<()> 
 fn the_files_of_version_1_are_read_and_written_back_unchanged() -> Result<()> {
     for (file, platform) in [(CPU, "cpu"), (CUDA, "cuda"), (VULKAN, "vulkan")] {
         let executable = read(file)?;
-        assert_eq!((executable.platform(), executable.name()), (platform, "fixture"));
+        assert_eq!((executable.raw_platform(), executable.name()), (platform, "fixture"));
         assert!(executable.code_size() > 0 && executable.serialize()? == file);
     }
     Ok(())
@@ -220,10 +220,7 @@ proptest! {
 #[test]
 fn whatever_is_read_from_a_forged_file_keeps_within_its_memory() -> Result<()> {
     let sim = ebbtide_testkit::Sim::new(Default::default());
-    let (client, file) = (
-        ebbtide::Client::builder().driver(sim.driver()).memory_limit(1 << 20).build()?,
-        without_kernels()?,
-    );
+    let (client, file) = (sim.builder().memory_limit(1 << 20).build()?, without_kernels()?);
     let at = file.windows(3).position(|it| it == b"cpu").unwrap();
     let file = [&file[..at], b"sim", &file[at + 3..]].concat();
     let (ran, refused) = (Cell::new(0), Cell::new(0));
@@ -237,7 +234,7 @@ fn whatever_is_read_from_a_forged_file_keeps_within_its_memory() -> Result<()> {
         let run = || {
             let executable = read(&edit(&file, &edits))?;
             let stream = client.current_stream()?;
-            let inputs = executable.parameters().iter().map(|it| stream.empty_of(it.dtype(), it.shape()));
+            let inputs = executable.parameter_shapes().iter().map(|it| stream.empty_of(it.dtype(), it.shape()));
             let inputs = inputs.collect::<Result<Vec<_>>>()?;
             let loaded = client.load(&executable, with_echoes(&executable))?;
             loaded.execute(&inputs.iter().collect::<Vec<_>>())?.future.wait_timeout(PATIENCE)

@@ -33,15 +33,19 @@ fn assert_refused(
 fn options_that_do_not_fit_the_devices_or_the_module_are_refused() -> Result<()> {
     let plain = || StableHlo::new(double("4xui32", ""));
     assert_refused([
-        (plain().replicas(0), InvalidArgument, "at least one"),
-        (plain().partitions(0), InvalidArgument, "at least one"),
-        (plain().replicas(5), InvalidArgument, "need 5 devices"),
-        (plain().replicas(usize::MAX).partitions(usize::MAX), InvalidArgument, "there are 4"),
+        (plain().num_replicas(0), InvalidArgument, "at least one"),
+        (plain().num_partitions(0), InvalidArgument, "at least one"),
+        (plain().num_replicas(5), InvalidArgument, "need 5 devices"),
+        (
+            plain().num_replicas(usize::MAX).num_partitions(usize::MAX),
+            InvalidArgument,
+            "there are 4",
+        ),
         (plain().device_assignment([]), InvalidArgument, "0 are assigned"),
         (plain().device_assignment([4]), InvalidArgument, "no device 4"),
-        (plain().replicas(2).device_assignment([1, 1]), InvalidArgument, "assigned twice"),
-        (StableHlo::new(SHARDED).partitions(1), InvalidArgument, "is for 2 partitions"),
-        (StableHlo::new(ALL_REDUCE).replicas(3), InvalidArgument, "is for 2 replicas"),
+        (plain().num_replicas(2).device_assignment([1, 1]), InvalidArgument, "assigned twice"),
+        (StableHlo::new(SHARDED).num_partitions(1), InvalidArgument, "is for 2 partitions"),
+        (StableHlo::new(ALL_REDUCE).num_replicas(3), InvalidArgument, "is for 2 replicas"),
     ])
 }
 

@@ -128,7 +128,7 @@ fn each_replica_calls_back_with_its_number() -> Result<()> {
         noted.lock().unwrap().push(call.partition);
         adding(call.replica as u32).invoke_unchecked(call)
     });
-    let module = StableHlo::new(CALL).replicas(2).device_assignment([2, 1]);
+    let module = StableHlo::new(CALL).num_replicas(2).device_assignment([2, 1]);
     let executable = client.compile_and_load(&module, LoadOptions::new().callback(callback))?;
     assert_eq!(run_on_all(&executable, &[[10; 4], [20; 4]])?, [[10; 4], [21; 4]]);
     assert_eq!(*seen.lock().unwrap(), [0, 0]);
@@ -148,7 +148,7 @@ fn a_callback_that_fails_on_one_replica_does_not_strand_the_other_in_a_collectiv
         _ => Err("only here".into()),
     });
     let executable = client()?.compile_and_load(
-        &StableHlo::new(text).replicas(2),
+        &StableHlo::new(text).num_replicas(2),
         LoadOptions::new().callback(callback),
     )?;
     assert_fails(run_on_all(&executable, &[[1; 4], [2; 4]]), CallbackFailed, "only here");

@@ -48,7 +48,7 @@ fn a_module_compiles_for_a_topology_with_no_gpu() -> Result<()> {
     let bytes = h100.compile(&StableHlo::new(double("2x3xf32", DONATED)))?.serialize()?;
     // SAFETY: they are ours.
     let stored = unsafe { Executable::deserialize(&bytes) }?;
-    assert_eq!((stored.platform(), stored.donated()), ("cuda", &[0][..]));
-    assert_eq!(stored.parameters(), [ValueType::of::<f32>([2, 3])?]);
+    assert_eq!((stored.raw_platform(), stored.donated()), ("cuda", &[0][..]));
+    assert_eq!(stored.parameter_shapes(), [ValueType::of::<f32>([2, 3])?]);
     Ok(())
 }

@@ -15,7 +15,7 @@ fn a_module_describes_itself_and_runs() -> Result<()> {
     let double = load(&client, &double("2x3xui32", ""))?;
     let types = [ValueType::of::<u32>([2, 3])?];
     assert_eq!(
-        (double.name(), double.parameters(), double.outputs()),
+        (double.name(), double.parameter_shapes(), double.output_shapes()),
         ("double", &types[..], &types[..])
     );
     let needs = double.memory_needs();
@@ -34,7 +34,7 @@ fn a_module_may_have_no_parameter_no_output_tokens_and_empty_arrays() -> Result<
     let text = "func.func @main(%t: !stablehlo.token, %x: tensor<2x0xf32>) -> (!stablehlo.token, tensor<2x0xf32>) {
         return %t, %x : !stablehlo.token, tensor<2x0xf32> }";
     let pass = load(&client, text)?;
-    assert!(pass.parameters()[0].is_token() && pass.outputs()[0].is_token());
+    assert!(pass.parameter_shapes()[0].is_token() && pass.output_shapes()[0].is_token());
     let first =
         pass.execute(&[&client.zeros::<bool>([0])?, &client.zeros::<f32>([2, 0])?])?.outputs;
     let second = pass.execute(&[&first[0], &first[1]])?.outputs;
@@ -153,10 +153,10 @@ fn partitions_each_take_and_make_their_shard() -> Result<()> {
     }"#;
     let client = client()?;
     for module in
-        [StableHlo::new(SHARDED), StableHlo::new(GSPMD).partitions(2).device_assignment([2, 0])]
+        [StableHlo::new(SHARDED), StableHlo::new(GSPMD).num_partitions(2).device_assignment([2, 0])]
     {
         let reverse = client.compile_and_load(&module, LoadOptions::new())?;
-        assert_eq!(reverse.parameters(), [ValueType::of::<u32>([4])?]);
+        assert_eq!(reverse.parameter_shapes(), [ValueType::of::<u32>([4])?]);
         assert_eq!(
             run_on_all(&reverse, &[[0, 1, 2, 3], [4, 5, 6, 7]])?,
             [[7, 6, 5, 4], [3, 2, 1, 0]]

@@ -45,7 +45,7 @@ fn a_client_describes_its_plugin() -> Result<()> {
         ("cpu", "external", 2)
     );
     assert_eq!(client.stablehlo_version()?, Some([1, 13, 3]));
-    assert!(client.attributes().contains(&("pjrt_c_api_minor_version".to_owned(), 81)));
+    assert!(client.attributes().contains(&("pjrt_c_api_minor_version".to_owned(), 81.into())));
     let handles =
         |name| client.devices().iter().map(|it| it.native_handle(name)).collect::<Result<Vec<_>>>();
     let (clients, devices) = (handles("PJRT_Client")?, handles("PJRT_Device")?);

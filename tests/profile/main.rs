@@ -21,11 +21,8 @@ fn cpu() -> ClientBuilder {
 struct Script(Vec<Frame>);
 
 fn script(functions: &[&str]) -> Arc<Script> {
-    let frame = |(name, line): (&&str, u32)| Frame {
-        function: (*name).to_owned(),
-        file: format!("{name}.py"),
-        line,
-    };
+    let frame =
+        |(name, line): (&&str, u32)| Frame::new(format!("{name}.py"), (*name).to_owned(), line);
     Arc::new(Script(functions.iter().zip(1..).map(frame).collect()))
 }
 

@@ -17,7 +17,7 @@ pub(crate) fn assert_made_here(array: Result<Array>) {
 pub(crate) fn assert_here(traceback: &Traceback) {
     let caller = std::panic::Location::caller();
     let (file, line) = (caller.file().to_owned(), caller.line());
-    assert_eq!(traceback.frames(), [Frame { file, line, ..Frame::default() }]);
+    assert_eq!(traceback.frames(), [Frame::new(file, String::new(), line)]);
 }
 
 #[test]
@@ -58,13 +58,13 @@ fn a_backtrace_starts_at_the_caller_and_can_be_turned_off_again() -> Result<()> 
     let ((traced, line), outer_line) = (inner(&stream), line!());
     client.set_backtraces(false)?;
     let frames = traced.traceback().frames();
-    assert!(frames[0].file.ends_with(file!()) && frames[0].line == line, "{frames:#?}");
+    assert!(frames[0].file_name.ends_with(file!()) && frames[0].line_num == line, "{frames:#?}");
     let has_line_tables = std::backtrace::Backtrace::force_capture().to_string().contains(file!());
     if has_line_tables {
-        assert!(frames[0].function.ends_with("inner"), "{frames:#?}");
-        assert_eq!(frames[1].line, outer_line);
+        assert!(frames[0].function_name.ends_with("inner"), "{frames:#?}");
+        assert_eq!(frames[1].line_num, outer_line);
     } else {
-        assert!(frames[1].function.ends_with("inner"), "{frames:#?}");
+        assert!(frames[1].function_name.ends_with("inner"), "{frames:#?}");
     }
     assert_eq!(inner(&stream).0.traceback().frames().len(), 1);
     Ok(())

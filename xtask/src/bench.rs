@@ -198,7 +198,7 @@ pub(crate) fn compare(prefix: &str) -> Result<()> {
     }
     if wants("python") {
         let venv = Venv::required()?;
-        venv.install_package("release")?;
+        venv.install_wheel()?;
         let mut script = venv.python("benches/compare.py cpu vulkan");
         if let Some(lavapipe) = Lavapipe::install()? {
             lavapipe.offer(&mut script);

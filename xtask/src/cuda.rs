@@ -20,14 +20,14 @@ pub(crate) struct StandIn {
 }
 
 impl StandIn {
-    /// Returns none if it cannot be had on this machine.
-    pub(crate) fn install() -> Result<Option<Self>> {
+    /// Returns its folder, or none if the stand-in cannot be had on this machine.
+    pub(crate) fn install_nvrtc() -> Result<Option<PathBuf>> {
         let has_pip =
             python().args(["-m", "pip", "--version"]).output().is_ok_and(|it| it.status.success());
         if !cfg!(target_os = "linux") || !has_pip || !crate::shell::has_c_compiler() {
             return Ok(None);
         }
-        let (driver, nvrtc) = (target().join("cuda/stand-in"), target().join("cuda/wheels"));
+        let nvrtc = target().join("cuda/wheels");
         install_once(&nvrtc, &WHEELS.join(" "), || {
             let mut pip = python();
             pip.args([
@@ -40,8 +40,17 @@ impl StandIn {
             ]);
             run(pip.args(WHEELS).arg("--target").arg(&nvrtc))
         })?;
+        Ok(Some(nvrtc))
+    }
+
+    /// Returns none if it cannot be had on this machine.
+    pub(crate) fn install() -> Result<Option<Self>> {
+        let Some(nvrtc) = Self::install_nvrtc()? else { return Ok(None) };
+        let driver = target().join("cuda/stand-in");
         run(&mut cargo("build --quiet --package ebbtide-testkit-cuda"))?;
         fs::create_dir_all(&driver)?;
+        let lock = fs::File::create(driver.with_added_extension("lock"))?;
+        lock.lock()?;
         fs::copy(target().join("debug/libcuda_stand_in.so"), driver.join("next"))?;
         fs::rename(driver.join("next"), driver.join("libcuda.so"))?;
         Ok(Some(Self { driver, nvrtc }))

@@ -1,12 +1,17 @@
 //! `cargo xtask`: everything that checks or measures the workspace.
 
+mod api;
 mod bench;
 mod bundle;
 mod cuda;
 mod gpt2;
+mod lint;
+mod mpi;
 mod mutants;
+mod outside;
 mod pjrt;
 mod python;
+mod sanitize;
 mod shell;
 mod suites;
 mod vulkan;
@@ -15,7 +20,7 @@ mod wheel;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::shell::{cargo, loom, root, run};
+use crate::shell::{cargo, run_tests};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Checks and measures the Ebbtide workspace")]
@@ -38,8 +43,23 @@ enum Task {
         /// Only those whose name contains this
         filter: Option<String>,
     },
-    /// Run rustfmt, clippy, rustdoc, ruff, mypy and stubtest, with warnings denied
+    /// Run the linters and `cargo deny`, with warnings denied, and compare the API
     Lint,
+    /// Compare the public API with the listings in api/
+    Api {
+        /// Rewrite the listings instead
+        #[arg(long)]
+        update: bool,
+    },
+    /// Run the Rust tests under AddressSanitizer and ThreadSanitizer
+    Sanitize { only: Option<sanitize::Sanitizer> },
+    /// Run eight threads with random drops and faults, and require that memory stays flat
+    Soak {
+        #[arg(default_value_t = 10)]
+        minutes: u32,
+    },
+    /// Use each library alone from outside the checkout, as packaged and as last committed
+    Outside,
     /// Run the benchmarks, and print each ratio beside its target
     Bench {
         /// Only the groups whose name starts with this
@@ -68,18 +88,9 @@ enum Task {
     },
 }
 
-fn lint() -> Result<()> {
-    run(&mut cargo("fmt --all --check"))?;
-    run(&mut cargo("clippy --workspace --all-targets -- -D warnings"))?;
-    let by_name = "--test vulkan --test cuda --test pjrt --bench cuda --bench pjrt";
-    run(&mut cargo(&format!("clippy --workspace {by_name} -- -D warnings")))?;
-    run(&mut cargo("clippy --package ebbtide --no-default-features -- -D warnings"))?;
-    run(loom("clippy", &root()).args(["--workspace", "--test", "loom", "--", "-D", "warnings"]))?;
-    run(&mut cargo("fmt --manifest-path peers/Cargo.toml --check"))?;
-    run(bench::peers(cargo, "clippy --all-targets").args(["--", "-D", "warnings"]))?;
-    gpt2::lint()?;
-    run(cargo("doc --workspace --no-deps").env("RUSTDOCFLAGS", "-D warnings"))?;
-    python::Venv::required()?.lint()
+fn soak(minutes: u32) -> Result<()> {
+    let mut test = cargo(&format!("test --quiet {} --test soak -- --nocapture", mpi::workspace()));
+    run_tests(test.env("SOAK_SECONDS", (60 * u64::from(minutes)).to_string())).map(drop)
 }
 
 fn main() -> Result<()> {
@@ -87,7 +98,11 @@ fn main() -> Result<()> {
         Task::Test { filter, no_skips } => suites::test(&filter.unwrap_or_default(), no_skips),
         Task::Loom { filter } => suites::models(filter.as_deref()).map(drop),
         Task::Mutants { filter } => mutants::check(&filter.unwrap_or_default()),
-        Task::Lint => lint(),
+        Task::Lint => lint::all(),
+        Task::Api { update } => api::compare(update),
+        Task::Sanitize { only } => sanitize::check(only),
+        Task::Soak { minutes } => soak(minutes),
+        Task::Outside => outside::check(),
         Task::Bench { filter } => bench::compare(&filter.unwrap_or_default()),
         Task::Wheel { check } => wheel::build(check),
         Task::Gpt2 { platform } => gpt2::test(platform.as_deref()),

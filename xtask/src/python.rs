@@ -1,22 +1,34 @@
 //! Virtual environments under `target/`, and the Python package's tests and lints in them.
 
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
 use crate::cuda::StandIn;
+use crate::mpi::workspace;
 use crate::shell::{
-    capture, has_micromamba, install_once, is_installed, micromamba, prepend, python, root, run,
-    scrubbed, target,
+    capture, cargo, has_micromamba, install_once, is_installed, micromamba, prepend, python, root,
+    run, scrubbed, target,
 };
 use crate::vulkan::Lavapipe;
 
 const BASICS: &str = "maturin==1.16.0 numpy==2.4.6 pytest==9.2.0";
 /// The linters, and the libraries that tests and benchmarks set beside ours.
 const EXTRAS: &str = "mypy==2.5.0 ruff==0.17.8 jax==0.10.2 ml_dtypes==0.7.0 numba==0.68.1 wgpu==0.33.0 \
-     xla-cpu-pjrt==0.0.1";
+     xla-cpu-pjrt==0.0.1 mpi4py==4.1.2";
 const FREE_THREADED: &str = "python-freethreading=3.14";
+
+const REMOVE_PACKAGE: &str = "
+import pathlib, shutil, sys, sysconfig
+home = pathlib.Path(sysconfig.get_path('platlib'), 'ebbtide')
+shutil.rmtree(home, ignore_errors=True)
+";
+const PLACE_PACKAGE: &str = "
+shutil.copytree('python/ebbtide', home)
+shutil.copy(sys.argv[1], home / ('_native' + sysconfig.get_config_var('EXT_SUFFIX')))
+";
 
 pub(crate) const REMEDY: &str = "apt-get install gcc python3-venv, for Python 3.11 or later";
 
@@ -73,7 +85,7 @@ impl Venv {
     }
 
     pub(crate) fn pip_install(&self) -> Command {
-        self.python("-m pip install --quiet --disable-pip-version-check")
+        self.python("-m pip install --quiet --no-compile --disable-pip-version-check")
     }
 
     /// Runs maturin, and returns the one file that it made in `folder`.
@@ -89,23 +101,40 @@ impl Venv {
         Ok(folder.join(made.file_name()))
     }
 
-    pub(crate) fn wheel(&self, profile: &str, folder: &Path) -> Result<PathBuf> {
-        self.maturin(
-            &format!("build --quiet --locked --profile {profile} --interpreter python"),
-            folder,
-        )
+    pub(crate) fn wheel(&self, folder: &Path) -> Result<PathBuf> {
+        self.maturin("build --quiet --locked --release --interpreter python", folder)
     }
 
-    /// Builds the package's wheel, and installs that.
-    pub(crate) fn install_package(&self, profile: &str) -> Result<()> {
-        let wheel = self.wheel(profile, &self.0.join("wheels"))?;
+    /// Builds the package's optimised wheel, and installs that.
+    pub(crate) fn install_wheel(&self) -> Result<()> {
+        let wheel = self.wheel(&self.0.join("wheels"))?;
+        // What `install_for_tests` has left would come before the wheel's module.
+        run(self.python("-c").arg(REMOVE_PACKAGE))?;
         run(self.pip_install().args(["--force-reinstall", "--no-deps"]).arg(wheel))
+    }
+
+    /// Puts the package in place with no wheel. Maturin would build every crate again, with other
+    /// features than the workspace's tests have.
+    fn install_for_tests(&self) -> Result<()> {
+        let mut build = cargo(&format!("build --quiet {} --lib --example devices", workspace()));
+        build.env("PYO3_PYTHON", self.programs().join("python"));
+        run(build.env("PYO3_BUILD_EXTENSION_MODULE", "1"))?;
+        let library = target().join(format!("debug/{DLL_PREFIX}_native{DLL_SUFFIX}"));
+        run(self.python("-c").arg([REMOVE_PACKAGE, PLACE_PACKAGE].concat()).arg(library))
+    }
+
+    /// The listing of the package's public API.
+    pub(crate) fn api(&self) -> Result<String> {
+        self.install_for_tests()?;
+        let listed = self.python("../xtask/src/api.py").stderr(Stdio::inherit()).output()?;
+        ensure!(listed.status.success(), "listing the API ended with {}", listed.status);
+        Ok(String::from_utf8(listed.stdout)?)
     }
 
     /// Runs pytest, and returns how many tests passed. The GPU backends are included where their
     /// own suites can run.
     pub(crate) fn test(&self, args: &[&str]) -> Result<usize> {
-        self.install_package("dev")?;
+        self.install_for_tests()?;
         let (mut pytest, mut platforms) = (self.python("-m pytest --quiet"), "cpu".to_owned());
         if let Some(lavapipe) = Lavapipe::install()? {
             lavapipe.provide(&mut pytest);
@@ -122,7 +151,7 @@ impl Venv {
         run(&mut self.python("-m ruff check .."))?;
         run(&mut self.python("-m ruff format --check .."))?;
         run(&mut self.python("-m mypy"))?;
-        self.install_package("dev")?;
+        self.install_for_tests()?;
         run(&mut self.python("-m mypy.stubtest ebbtide --mypy-config-file pyproject.toml"))
     }
 }

@@ -1,12 +1,27 @@
 //! Running commands in the workspace.
 
+use std::cell::RefCell;
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
+
+/// The packages that users depend on.
+pub(crate) const LIBRARIES: [&str; 10] = [
+    "ebbtide",
+    "ebbtide-refmgr",
+    "ebbtide-runtime-core",
+    "ebbtide-gc",
+    "ebbtide-engine",
+    "ebbtide-backend-cpu",
+    "ebbtide-backend-cuda",
+    "ebbtide-backend-pjrt",
+    "ebbtide-backend-vulkan",
+    "ebbtide-testkit",
+];
 
 pub(crate) fn root() -> PathBuf {
     // Read at run time too, since a checkout may move together with its built files.
@@ -48,16 +63,19 @@ pub(crate) fn prepend<'a>(command: &'a mut Command, name: &str, folder: &Path) -
     command.env(name, path)
 }
 
-/// A cargo subcommand for the workspace at `tree`, with the `sync` shims switched to loom.
-pub(crate) fn loom(subcommand: &str, tree: &Path) -> Command {
+/// Cargo with these words, for the workspace at `tree`, with the `sync` shims switched to loom.
+pub(crate) fn loom(words: &str, tree: &Path) -> Command {
     let built = if tree == root() { target().join("loom") } else { tree.with_extension("built") };
-    let mut command = cargo(subcommand);
+    let mut command = cargo(words);
     command.current_dir(tree).args(["--profile", "loom", "--target-dir"]).arg(built);
     command.env("RUSTFLAGS", "--cfg ebbtide_loom");
     command
 }
 
 pub(crate) fn run(command: &mut Command) -> Result<()> {
+    if HELD_BACK.with_borrow(Option::is_some) {
+        return capture(command).map(drop);
+    }
     let status = command.status().with_context(|| format!("could not start {command:?}"))?;
     ensure!(status.success(), "{command:?} ended with {status}");
     Ok(())
@@ -85,6 +103,10 @@ pub(crate) fn install_once(
     what: &str,
     install: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
+    // Suites run side by side, and several need the same things.
+    fs::create_dir_all(folder.with_file_name(""))?;
+    let lock = fs::File::create(folder.with_added_extension("lock"))?;
+    lock.lock()?;
     if !is_installed(folder, what) {
         if folder.exists() {
             fs::remove_dir_all(folder)?;
@@ -127,19 +149,34 @@ pub(crate) fn run_tests(command: &mut Command) -> Result<usize> {
     count_tests(&capture(command)?)
 }
 
-/// Runs a command, and returns its output as well as showing it.
+thread_local! {
+    /// What this thread's commands have printed, if that is being held back.
+    static HELD_BACK: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// Runs `body`, and returns what its commands print instead of showing that.
+pub(crate) fn holding_back<R>(body: impl FnOnce() -> R) -> (R, String) {
+    HELD_BACK.set(Some(String::new()));
+    (body(), HELD_BACK.take().unwrap_or_default())
+}
+
+/// Runs a command, and returns what it prints as well as showing it.
 pub(crate) fn capture(command: &mut Command) -> Result<String> {
-    let mut child = command
-        .stdout(Stdio::piped())
-        .spawn()
-        .with_context(|| format!("could not start {command:?}"))?;
+    let (output, writer) = io::pipe()?;
+    let started = command.stdout(writer.try_clone()?).stderr(writer).spawn();
+    // The pipe ends only once the command has let go of it too.
+    command.stdout(Stdio::null()).stderr(Stdio::null());
+    let mut child = started.with_context(|| format!("could not start {command:?}"))?;
     let mut log = String::new();
-    for line in BufReader::new(child.stdout.take().expect("it is piped")).split(b'\n') {
+    for line in BufReader::new(output).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).into_owned() + "\n";
-        print!("{line}");
+        HELD_BACK.with_borrow_mut(|held| match held {
+            Some(held) => *held += &line,
+            None => print!("{line}"),
+        });
         log += &line;
     }
     let status = child.wait()?;
-    ensure!(status.success(), "it ended with {status}");
+    ensure!(status.success(), "{:?} ended with {status}", command.get_program());
     Ok(log)
 }

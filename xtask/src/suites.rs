@@ -1,112 +1,133 @@
 //! The test suites, and the table that `cargo xtask test` ends with.
 
-use std::process::Stdio;
+use std::process::Command;
+use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
 use crate::cuda::StandIn;
+use crate::mpi::{self, workspace};
 use crate::pjrt::XlaCpu;
 use crate::python::Venv;
-use crate::shell::{cargo, has_c_compiler, loom, root, run, run_tests};
+use crate::shell::{
+    cargo, has_c_compiler, holding_back, loom, root, run, run_tests, scrubbed, target,
+};
 use crate::vulkan::Lavapipe;
 
-/// The packages with an example, and its name.
-const EXAMPLES: &[(&str, &str)] = &[
-    ("ebbtide-refmgr", "interpreter"),
-    ("ebbtide-runtime-core", "futures"),
-    ("ebbtide-gc", "own_queue"),
-    ("ebbtide-engine", "bytes"),
-    ("ebbtide-backend-cpu", "raw_queue"),
-    ("ebbtide-testkit", "manual_clock"),
-    ("ebbtide", "devices"),
-    ("ebbtide", "digits"),
+/// The examples that need no driver or plugin.
+const EXAMPLES: &[&str] = &[
+    "interpreter",
+    "futures",
+    "own_queue",
+    "bytes",
+    "raw_queue",
+    "manual_clock",
+    "devices",
+    "digits",
 ];
 
 /// The tests that compile C have this in their names.
 const C_SOURCE: &str = "c_source";
 
+/// The packages with loom models. The testkit has those of the engine and the facade.
+pub(crate) const MODELLED: &str = "-p ebbtide-refmgr -p ebbtide-runtime-core -p ebbtide-gc \
+    -p ebbtide-backend-cpu -p ebbtide-backend-cuda -p ebbtide-backend-pjrt -p ebbtide-testkit";
+
 enum Verdict {
     Passed(usize),
     /// With what would enable it.
-    Skipped(String),
+    Skipped(&'static str),
 }
 
 type Suite = fn() -> Result<Verdict>;
 
-const SUITES: &[(&str, Suite)] = &[
-    ("crates, conformance and properties", || {
-        let tests = "test --quiet --workspace --no-fail-fast -- --skip";
-        run_tests(cargo(tests).arg(C_SOURCE)).map(Verdict::Passed)
-    }),
-    ("C kernels", c_kernels),
-    ("examples", examples),
-    ("Vulkan, under the validation layer", vulkan),
-    ("CUDA, on the stand-in", cuda),
-    ("PJRT, on XLA's CPU plugin", pjrt),
-    ("Python, on each of those backends", python),
-    ("Python, free-threaded", free_threaded),
-    ("loom models", || models(None).map(Verdict::Passed)),
+/// The suites of a lane run in turn, and the lanes side by side. The second's mostly wait, or use one core.
+const LANES: [&[(&str, Suite)]; 2] = [
+    &[
+        ("crates, conformance and properties", || {
+            run_tests(cargo(&tests("--no-fail-fast -- --skip")).arg(C_SOURCE)).map(Verdict::Passed)
+        }),
+        ("C kernels", c_kernels),
+        ("examples", examples),
+        ("Vulkan, under the validation layer", vulkan),
+        ("PJRT, on XLA's CPU plugin", pjrt),
+        ("MPI, on two processes", two_processes),
+        ("loom models", || models(None).map(Verdict::Passed)),
+    ],
+    &[
+        ("CUDA, on the stand-in", cuda),
+        ("Python, on each of those backends", python),
+        ("Python, free-threaded", free_threaded),
+    ],
 ];
+
+fn tests(words: &str) -> String {
+    format!("test --quiet {} {words}", workspace())
+}
+
+fn example(name: &str) -> Result<Command> {
+    run(&mut cargo(&format!("build --quiet {} --example {name}", workspace())))?;
+    Ok(scrubbed(target().join("debug/examples").join(name)))
+}
 
 fn c_kernels() -> Result<Verdict> {
     if !has_c_compiler() {
-        return Ok(Verdict::Skipped("apt-get install gcc (or set CC)".to_owned()));
+        return Ok(Verdict::Skipped("apt-get install gcc (or set CC)"));
     }
-    run_tests(cargo("test --quiet --workspace --test cpu_kernels").arg(C_SOURCE))
-        .map(Verdict::Passed)
+    run_tests(cargo(&tests("--test cpu_kernels")).arg(C_SOURCE)).map(Verdict::Passed)
 }
 
 fn examples() -> Result<Verdict> {
-    for (package, name) in EXAMPLES {
-        println!("example {name} of {package}");
-        run(cargo("run --quiet --example")
-            .arg(name)
-            .stdout(Stdio::null())
-            .args(["--package", package]))?;
-    }
+    EXAMPLES.iter().try_for_each(|name| run(&mut example(name)?))?;
     Ok(Verdict::Passed(EXAMPLES.len()))
 }
 
 fn vulkan() -> Result<Verdict> {
     let Some(lavapipe) = Lavapipe::install()? else {
-        return Ok(Verdict::Skipped(crate::vulkan::REMEDY.to_owned()));
+        return Ok(Verdict::Skipped(crate::vulkan::REMEDY));
     };
-    run(&mut lavapipe.cargo("run --quiet --package ebbtide-backend-vulkan --example own_queue"))?;
-    let mut digits = lavapipe.cargo("test --quiet --workspace --example digits it_reaches");
+    run(lavapipe.provide(&mut example("own_vk_queue")?))?;
+    let mut digits = lavapipe.cargo(&tests("--example digits it_reaches"));
     let digits = run_tests(digits.env("DIGITS_TEST_PLATFORM", "vulkan"))?;
-    let suite = run_tests(&mut lavapipe.cargo("test --quiet --workspace --test vulkan"))?;
+    let suite = run_tests(&mut lavapipe.cargo(&tests("--test vulkan")))?;
     Ok(Verdict::Passed(1 + digits + suite))
 }
 
 fn cuda() -> Result<Verdict> {
     let Some(stand_in) = StandIn::install()? else {
-        return Ok(Verdict::Skipped(crate::cuda::REMEDY.to_owned()));
+        return Ok(Verdict::Skipped(crate::cuda::REMEDY));
     };
-    run(stand_in
-        .provide(&mut cargo("run --quiet --package ebbtide-backend-cuda --example own_stream")))?;
-    let mut digits = cargo("test --quiet --workspace --example digits it_reaches");
+    run(stand_in.provide(&mut example("own_stream")?))?;
+    let mut digits = cargo(&tests("--example digits it_reaches"));
     let digits = run_tests(stand_in.provide(&mut digits).env("DIGITS_TEST_PLATFORM", "cuda"))?;
-    let suite = run_tests(
-        stand_in.provide(&mut cargo("test --quiet --workspace --test cuda -- --test-threads=1")),
-    )?;
+    let suite = run_tests(stand_in.provide(&mut cargo(&tests("--test cuda -- --test-threads=1"))))?;
     Ok(Verdict::Passed(1 + digits + suite))
 }
 
 fn pjrt() -> Result<Verdict> {
     let Some(plugin) = XlaCpu::install()? else {
-        return Ok(Verdict::Skipped(crate::pjrt::REMEDY.to_owned()));
+        return Ok(Verdict::Skipped(crate::pjrt::REMEDY));
     };
-    run(cargo("run --quiet --package ebbtide-backend-pjrt --example square").arg(&plugin.0))?;
-    let mut tests =
-        cargo("test --quiet --workspace --test pjrt --example run_module -- --skip cuda::");
+    run(example("square")?.arg(&plugin.0))?;
+    let mut tests = cargo(&tests("--test pjrt --example run_module -- --skip cuda::"));
     Ok(Verdict::Passed(1 + run_tests(plugin.provide(&mut tests).env("TF_CPP_MIN_LOG_LEVEL", "2"))?))
+}
+
+fn two_processes() -> Result<Verdict> {
+    if !mpi::is_present() {
+        return Ok(Verdict::Skipped(mpi::REMEDY));
+    }
+    // One of the tests runs it.
+    example("digits")?;
+    run_tests(&mut cargo(&tests("--test mpi"))).map(Verdict::Passed)
 }
 
 fn python() -> Result<Verdict> {
     match Venv::main()?.filter(|_| has_c_compiler()) {
-        Some(venv) => venv.test(&[]).map(Verdict::Passed),
-        None => Ok(Verdict::Skipped(crate::python::REMEDY.to_owned())),
+        Some(venv) if mpi::is_present() => venv.test(&[]).map(Verdict::Passed),
+        Some(venv) => venv.test(&["-m", "not mpi"]).map(Verdict::Passed),
+        None => Ok(Verdict::Skipped(crate::python::REMEDY)),
     }
 }
 
@@ -114,28 +135,51 @@ fn free_threaded() -> Result<Verdict> {
     match Venv::free_threaded()? {
         Some(venv) => {
             // A hundred exits on the CPU show how this interpreter ends.
-            let chosen = ["-m", "not peers and not checkout", "-k", "cpu or not test_p5"];
+            let chosen =
+                ["-m", "not peers and not checkout and not mpi", "-k", "cpu or not test_p5"];
             venv.test(&chosen).map(Verdict::Passed)
         }
-        None => Ok(Verdict::Skipped(crate::vulkan::REMEDY.to_owned())),
+        None => Ok(Verdict::Skipped(crate::vulkan::REMEDY)),
     }
 }
 
 pub(crate) fn models(filter: Option<&str>) -> Result<usize> {
     run_tests(
-        loom("test", &root())
-            .args(["--workspace", "--no-fail-fast", "--test", "loom"])
-            .args(filter),
+        loom(&format!("test --quiet {MODELLED} --no-fail-fast --test loom"), &root()).args(filter),
     )
 }
 
+/// Downloads while the first suite is built. A suite that needs what fails here tries again, and says so.
+fn download() {
+    let _ = (Lavapipe::install(), XlaCpu::install(), Venv::main(), Venv::free_threaded());
+    let _ = StandIn::install_nvrtc();
+}
+
 pub(crate) fn test(filter: &str, no_skips: bool) -> Result<()> {
+    let began = Instant::now();
+    if filter.is_empty() {
+        println!("== building, and downloading what the suites need");
+        let built = thread::scope(|scope| {
+            scope.spawn(download);
+            let by_name = "--examples --tests --test vulkan --test cuda --test pjrt";
+            run(&mut cargo(&format!("build {} {by_name}", workspace())))
+        });
+        built?;
+        println!("== testing; each suite's output is shown when it ends");
+    }
     let time = |(name, suite): &(&'static str, Suite)| {
-        println!("\n== {name}");
         let start = Instant::now();
-        (*name, suite(), start.elapsed().as_secs())
+        let (verdict, log) = holding_back(suite);
+        println!("\n== {name}\n{log}");
+        (*name, verdict, start.elapsed().as_secs())
     };
-    let results: Vec<_> = SUITES.iter().filter(|it| it.0.contains(filter)).map(time).collect();
+    let results: Vec<_> = thread::scope(|scope| {
+        let chosen =
+            |lane: &'static [(_, _)]| lane.iter().filter(|it: &&(&str, _)| it.0.contains(filter));
+        let lanes =
+            LANES.map(|lane| scope.spawn(move || chosen(lane).map(time).collect::<Vec<_>>()));
+        lanes.into_iter().flat_map(|it| it.join().expect("no suite panics")).collect()
+    });
     ensure!(!results.is_empty(), "no suite has {filter:?} in its name");
 
     println!("\n{:<38}{:>7}  result", "suite", "time");
@@ -150,6 +194,7 @@ pub(crate) fn test(filter: &str, no_skips: bool) -> Result<()> {
         };
         println!("{name:<38}{seconds:>5} s  {result}");
     }
+    println!("{:<38}{:>5} s", "all, with building", began.elapsed().as_secs());
     ensure!(failed == 0, "{failed} of the suites failed");
     ensure!(skipped == 0 || !no_skips, "{skipped} of the suites were skipped, under --no-skips");
     Ok(())

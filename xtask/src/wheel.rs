@@ -23,7 +23,7 @@ print(sum(it.locate().stat().st_size for it in importlib.metadata.files("ebbtide
 
 pub(crate) fn build(check: bool) -> Result<()> {
     let (venv, folder) = (Venv::required()?, target().join("wheels"));
-    let (wheel, sdist) = (venv.wheel("release", &folder)?, venv.maturin("sdist", &folder)?);
+    let (wheel, sdist) = (venv.wheel(&folder)?, venv.maturin("sdist", &folder)?);
     println!("{}\n{}", wheel.display(), sdist.display());
     let ways: [OsString; 4] = [
         wheel.into(),
@@ -41,8 +41,11 @@ pub(crate) fn build(check: bool) -> Result<()> {
             .arg(way)
             .current_dir(&outside)
             .env("CARGO_TARGET_DIR", target()))?;
-        let bytes: u64 =
-            capture(trial.python("-c").arg(TRIAL).current_dir(&outside))?.trim().parse()?;
+        let bytes: u64 = capture(trial.python("-c").arg(TRIAL).current_dir(&outside))?
+            .lines()
+            .last()
+            .unwrap_or_default()
+            .parse()?;
         fs::remove_dir_all(&outside)?;
         println!(
             "{}: it works, and takes {:.1} MiB",

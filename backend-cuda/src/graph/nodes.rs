@@ -50,7 +50,7 @@ pub(super) fn for_each(
         Command::Launch { kernel, grid, args } => {
             kernel.with_launch(device, grid, args, |launch| take(Work::Launch(launch)))
         }
-        Command::Replay { .. } | Command::Barrier => unreachable!("no step is such a command"),
+        other => Err(other.unsupported()),
     }
 }
 

@@ -133,6 +133,7 @@ impl Lane {
                     })
                 }
                 Command::Barrier => Ok(()),
+                ref unknown => Err(unknown.unsupported()),
             }
         }
     }

@@ -85,7 +85,7 @@ impl Recorder<'_> {
                 self.prepare_launch(kernel, grid, args, fleeting).map(Prepared::Launch)
             }
             Command::Barrier => Ok(Prepared::Nothing),
-            Command::Replay { .. } => unreachable!("no step is a replay"),
+            ref other => Err(other.unsupported()),
         }
     }
 

@@ -22,6 +22,9 @@ fn with_own_kernel<D: Driver>(step: Step<Arc<dyn AnyKernel>>) -> Result<Step<Sha
         Step::Launch { kernel, grid, args } => {
             Step::Launch { kernel: Kernel::<D>::of(&*kernel)?.loaded.clone(), grid, args }
         }
+        _ => {
+            return Err(ebbtide_runtime_core::error!(Unsupported, "the graph has an unknown step"));
+        }
     })
 }
 

@@ -147,11 +147,9 @@ impl<D: Driver> Loaded<D> {
             let buffer = buffer.expect("each output has memory of its own");
             (buffer.memory.kind, buffer as Arc<dyn client::Buffer>)
         });
-        Ok(Outputs { buffers: buffers.collect(), future })
+        Ok(Outputs::new(buffers.collect(), future))
     }
-}
 
-impl<D: Driver> Loaded<D> {
     /// What a replica makes that is refused after another has started. An error would lose the
     /// other's outputs, and with them its donations.
     #[cold]
@@ -161,7 +159,7 @@ impl<D: Driver> Loaded<D> {
         promise.finish(Err(error));
         let deleted: Arc<dyn client::Buffer> = scratch;
         deleted.delete();
-        Outputs { buffers: vec![(kind, deleted); self.outputs.len()], future }
+        Outputs::new(vec![(kind, deleted); self.outputs.len()], future)
     }
 }
 

@@ -77,6 +77,7 @@ impl CollectorBuilder {
 
     /// Whether an owner that nothing uses may be dropped by the thread that hands it over, as it
     /// is by default. Destructors never nest either way.
+    #[doc(hidden)]
     pub fn inline_destructors(mut self, inline: bool) -> Self {
         self.options.inline_destructors = inline;
         self
@@ -164,6 +165,7 @@ impl Collector {
 
     /// Returns every block to its pool at once, tagged with its uses, whatever the policy. That is
     /// as safe, and lets an allocation wait for exactly the work that holds the memory.
+    #[doc(hidden)]
     pub fn expedite(&self) -> Result<()> {
         self.flush();
         self.0.expedite()

@@ -8,11 +8,19 @@ use crate::{Settings, Threshold};
 
 /// A value that only a graph's own steps use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Temporary {
     /// Its size.
     pub bytes: u64,
     /// The index of the last step that uses it.
     pub last_use: usize,
+}
+
+impl Temporary {
+    /// One of that size and last use.
+    pub fn new(bytes: u64, last_use: usize) -> Self {
+        Self { bytes, last_use }
+    }
 }
 
 /// For each of a graph's temporaries, the step after which it is freed.

@@ -31,6 +31,7 @@ pub struct BlockMap {
 
 /// What a block is used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum BlockState {
     /// It is allocated, or a collector still has it.
     Live,

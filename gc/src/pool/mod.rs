@@ -171,6 +171,7 @@ impl<S: SlabSource> Pool<S> {
 
     /// Like [`allocate`](Self::allocate), with the facts of a failure.
     #[inline]
+    #[doc(hidden)]
     pub fn try_allocate(
         self: &Arc<Self>,
         bytes: u64,

@@ -73,7 +73,7 @@ pub(crate) fn policy(kind: CollectorKind, stream: &Arc<Timeline>) -> Policy {
     let mut settings = Settings::default();
     settings.collector = Some(kind);
     let side = Arc::new(Side(stream.latest()));
-    let streams = Streams { compute: Some(stream.clone()), side: Some(side) };
+    let streams = Streams::new(Some(stream.clone()), Some(side));
     Policy::select(MemoryKind::Device, &settings, &streams).unwrap()
 }
 

@@ -7,7 +7,7 @@ import functools
 import importlib
 import os
 import sys
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any, Protocol
 
 from ebbtide import _native
@@ -33,8 +33,8 @@ def _leave(*_: object) -> None:
 
 
 @functools.cache
-def _watch_the_end(mpi: Any) -> None:
-    """Has the clients leave before MPI is finalised, or the job abort after an uncaught exception."""
+def _watch_the_end(mpi: ModuleType) -> None:
+    """Has the clients leave before MPI ends, or the job abort after an uncaught exception."""
     previous, process = sys.excepthook, os.getpid()
 
     def abort() -> None:
@@ -64,7 +64,8 @@ def _watch_the_end(mpi: Any) -> None:
 class Link:
     """A duplicate of the program's communicator, on which any error of MPI ends the job."""
 
-    def __init__(self, communicator: Any) -> None:
+    def __init__(self, given: object) -> None:
+        communicator: Any = given
         mpi: Any = sys.modules.get("mpi4py.MPI")
         if not isinstance(communicator, getattr(mpi, "Intracomm", ())) or not communicator:
             raise TypeError(f"a cluster is an intracommunicator of mpi4py, not {communicator!r}")

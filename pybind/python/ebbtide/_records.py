@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -15,7 +16,8 @@ class Execution(NamedTuple):
     future: Future
 
 
-class Frame(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Frame:
     """One call in a `Traceback`."""
 
     file_name: str
@@ -26,7 +28,8 @@ class Frame(NamedTuple):
         return f"{self.function_name} ({self.file_name}:{self.line_num})"
 
 
-class Traceback(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Traceback:
     """Where an array or executable was made: up to 128 frames, innermost first."""
 
     frames: tuple[Frame, ...]
@@ -35,7 +38,8 @@ class Traceback(NamedTuple):
         return "\n".join(map(str, self.frames))
 
 
-class Usage(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Usage:
     """The bytes of one memory space, from some seconds into a recording until the next sample."""
 
     seconds: float
@@ -47,4 +51,4 @@ class Usage(NamedTuple):
 
 def traceback(frames: list[tuple[str, str, int]]) -> Traceback:
     """The record of what the native module has looked up."""
-    return Traceback(tuple(map(Frame._make, frames)))
+    return Traceback(tuple(Frame(*it) for it in frames))

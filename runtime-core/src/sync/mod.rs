@@ -26,6 +26,7 @@ pub type AtomicU64 = base::sync::atomic::AtomicU64;
 pub type JoinHandle = base::thread::JoinHandle<()>;
 
 /// Declares a thread-local with a constant initial value.
+#[doc(hidden)]
 #[macro_export]
 #[cfg(not(ebbtide_loom))]
 macro_rules! local {
@@ -35,6 +36,7 @@ macro_rules! local {
 }
 
 /// Declares a thread-local with a constant initial value.
+#[doc(hidden)]
 #[macro_export]
 #[cfg(ebbtide_loom)]
 macro_rules! local {

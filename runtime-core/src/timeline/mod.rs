@@ -41,6 +41,7 @@ pub struct Watch(Tick, u64);
 /// Whatever issues a timeline's work.
 pub trait TimelineOwner: Any + Send + Sync {
     /// Someone now waits for `tick`, so work up to it should not sit in a batch.
+    #[doc(hidden)]
     fn hasten(&self, tick: Tick);
 }
 
@@ -98,11 +99,13 @@ impl Timeline {
     }
 
     /// A timeline that `owner` drives.
+    #[doc(hidden)]
     pub fn owned(workers: &Workers, owner: Weak<dyn TimelineOwner>) -> Arc<Self> {
         Self::with_source(workers, Source::Owned(owner))
     }
 
     /// The owner, if there is one and it is alive.
+    #[doc(hidden)]
     pub fn owner(&self) -> Option<Arc<dyn TimelineOwner>> {
         match &self.source {
             Source::Owned(owner) => owner.upgrade(),
@@ -123,6 +126,7 @@ impl Timeline {
 
     /// Announces `tick`, for an owner that counts under a lock of its own.
     #[inline]
+    #[doc(hidden)]
     pub fn set_issued(&self, tick: Tick) {
         // Release pairs with `latest`: whoever learns of a tick also sees what it waits for.
         self.issued.store(tick, Ordering::Release);
@@ -163,6 +167,7 @@ impl Timeline {
 
     /// Whether `tick` has completed or the device is lost.
     #[inline]
+    #[doc(hidden)]
     pub fn is_settled(&self, tick: Tick) -> bool {
         self.count() >= tick
     }
@@ -176,6 +181,7 @@ impl Timeline {
 
     /// Why `tick` will never complete, if that is so.
     #[inline]
+    #[doc(hidden)]
     pub fn loss(&self, tick: Tick) -> Option<Error> {
         let count = self.count();
         if count & LOST == 0 || count & !LOST >= tick {
@@ -203,6 +209,7 @@ impl Timeline {
     /// [`wake`](Self::wake) after unlocking.
     #[inline]
     #[must_use]
+    #[doc(hidden)]
     pub fn advance(&self, tick: Tick) -> bool {
         self.completed.fetch_max(tick & !LOST, Ordering::SeqCst);
         sync::order_seq_cst();
@@ -210,6 +217,7 @@ impl Timeline {
     }
 
     /// Tells the waiters whose tick has been reached.
+    #[doc(hidden)]
     pub fn wake(&self) {
         sync::assert_unlocked();
         let mut state = self.state.lock();
@@ -264,12 +272,14 @@ impl Timeline {
     }
 
     /// Withdraws a watch, if it has not fired.
+    #[doc(hidden)]
     pub fn unwatch(&self, watch: Watch) {
         let waiter = self.state.lock().watches.remove(&watch);
         drop(waiter);
     }
 
     /// How many watches are registered.
+    #[doc(hidden)]
     pub fn watchers(&self) -> usize {
         self.state.lock().watches.len()
     }
@@ -284,11 +294,13 @@ impl Timeline {
 
     /// Declares that `tick` is held on the host until `points` are reached, for the detection of
     /// deadlocks. Ticks come in order, each before anyone else can learn of it.
+    #[doc(hidden)]
     pub fn hold(&self, tick: Tick, points: impl IntoIterator<Item = Point>) {
         self.state.lock().held.extend(points.into_iter().map(|point| (tick, point)));
     }
 
     /// Forgets what the ticks up to `tick` were held for.
+    #[doc(hidden)]
     pub fn unhold(&self, tick: Tick) {
         let mut state = self.state.lock();
         let ended = state.held.partition_point(|&(held, _)| held <= tick);

@@ -1,18 +1,28 @@
 //! One suite of scenarios for every backend and collector. See [`conformance!`](crate::conformance!).
 //!
-//! A scenario is a function of a [`Case`]. After each, the suite checks that all memory comes back
+//! After each scenario, the suite checks that all memory comes back
 //! unaided, that the client closes, and whatever the [`Target`] checks itself.
 #![allow(missing_docs, reason = "a scenario's name says what it checks")]
 
+#[doc(hidden)]
 pub mod arrays;
+#[doc(hidden)]
 pub mod callbacks;
+#[doc(hidden)]
 pub mod collectives;
+#[doc(hidden)]
 pub mod executables;
+#[doc(hidden)]
 pub mod graph_callbacks;
+#[doc(hidden)]
 pub mod lifecycle;
+#[doc(hidden)]
 pub mod memory;
+#[doc(hidden)]
 pub mod moves;
+#[doc(hidden)]
 pub mod optional;
+#[doc(hidden)]
 pub mod order;
 mod suite;
 mod targets;
@@ -21,16 +31,19 @@ use std::panic::resume_unwind;
 use std::sync::{Mutex, mpsc};
 use std::thread;
 
+#[doc(hidden)]
 pub use ebbtide::CollectorKind;
 use ebbtide::{Array, Client, ClientBuilder, Kernel, Result, Source, Stream};
 
-pub use self::targets::{Cpu, Simulated};
+pub use self::targets::Cpu;
+#[doc(hidden)]
+pub use self::targets::Simulated;
 use crate::{Gate, PATIENCE, eventually};
 
 /// A backend under test.
 pub trait Target: Default + Sync + 'static {
-    /// False for a runtime that has no collector, statistics or kernels. A [`Rig`]'s kernels are then
-    /// another client's, and launching them fails.
+    /// False for a runtime that has no collector, statistics or kernels. Its kernels are then
+    /// loaded on another client, and never launched.
     const ON_ENGINE: bool = true;
 
     /// A builder for a fresh client of the backend.
@@ -57,6 +70,7 @@ pub trait Losable: Target {
 
 /// The ways to keep a stream's later work unfinished.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[doc(hidden)]
 pub enum Stall {
     /// A host callback blocks, so the work is held on the host.
     Callback,
@@ -69,6 +83,7 @@ impl Stall {
 }
 
 /// What a scenario runs on.
+#[doc(hidden)]
 pub struct Case<T> {
     pub target: T,
     pub collector: CollectorKind,
@@ -77,6 +92,7 @@ pub struct Case<T> {
 }
 
 /// A client with two streams and the target's kernels.
+#[doc(hidden)]
 pub struct Rig {
     pub client: Client,
     pub a: Stream,
@@ -141,6 +157,7 @@ impl<T: Target> Case<T> {
 }
 
 /// Runs a scenario, and fails it if it hangs.
+#[doc(hidden)]
 pub fn run<T: Target>(
     name: &'static str,
     collector: CollectorKind,
@@ -160,11 +177,13 @@ pub fn run<T: Target>(
 }
 
 /// `len` numbers from `first` on.
+#[doc(hidden)]
 pub fn ramp(first: u32, len: usize) -> Vec<u32> {
     (first..).take(len).collect()
 }
 
 /// An array's values, which must arrive within [`PATIENCE`].
+#[doc(hidden)]
 pub fn values(array: &Array) -> Result<Vec<u32>> {
     let read = array.read()?;
     read.future().wait_timeout(PATIENCE)?;

@@ -56,14 +56,14 @@ pub struct Simulated<const DISCRETE: bool> {
 
 impl<const DISCRETE: bool> Default for Simulated<DISCRETE> {
     fn default() -> Self {
-        let sim = Sim::new(SimOptions { discrete: DISCRETE, ..SimOptions::default() });
+        let sim = Sim::new(SimOptions::new().discrete(DISCRETE));
         Self { sim, stalls: AtomicUsize::new(0) }
     }
 }
 
 impl<const DISCRETE: bool> Target for Simulated<DISCRETE> {
     fn builder(&self) -> ClientBuilder {
-        Client::builder().driver(self.sim.driver())
+        self.sim.builder()
     }
 
     fn add(&self) -> Source {

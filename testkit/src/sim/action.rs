@@ -36,6 +36,7 @@ impl Action {
             Command::Replay { sequence, bindings } => {
                 sequence.steps().iter().flat_map(|step| step.bind(bindings, Self::of)).collect()
             }
+            unknown => panic!("{}", unknown.unsupported()),
         }
     }
 

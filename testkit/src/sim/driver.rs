@@ -66,7 +66,7 @@ unsafe impl Driver for SimDriver {
             memory
         };
         let device = DeviceInfo::new("simulator", MemoryKind::ALL.iter().map(describe).collect());
-        PlatformInfo::new("sim", "1", vec![device; options.devices])
+        PlatformInfo::new("sim", "1", vec![device; options.device_count])
     }
 
     fn allocate(&self, memory: MemoryId, bytes: u64) -> Result<SimSlab> {

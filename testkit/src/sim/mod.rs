@@ -6,6 +6,7 @@ mod world;
 
 use std::sync::Arc;
 
+use ebbtide::{Client, ClientBuilder};
 use ebbtide_backend_cpu::{CpuDriver, CpuOptions};
 use ebbtide_runtime_core::error;
 use ebbtide_runtime_core::sync::{Condvar, Mutex, Rank};
@@ -16,27 +17,53 @@ use self::world::World;
 
 /// What kind of machine a [`Sim`] is.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct SimOptions {
-    /// How many devices it has.
-    pub devices: usize,
-    /// The size that it claims for each memory space.
-    pub capacity: u64,
-    /// Like a graphics card: the host cannot see device memory or lend its own, and devices reach
-    /// neither each other nor unpinned memory, and cannot fill or copy within pinned memory.
-    pub discrete: bool,
-    /// Commands run only in [`Sim::step`]. Otherwise a thread runs them as they come.
-    pub manual: bool,
-    /// Picks among the commands that could run next.
-    pub seed: u64,
+    device_count: usize,
+    capacity: u64,
+    discrete: bool,
+    manual: bool,
+    seed: u64,
 }
 
 impl Default for SimOptions {
     fn default() -> Self {
-        Self { devices: 2, capacity: 1 << 30, discrete: false, manual: false, seed: 0 }
+        Self { device_count: 2, capacity: 1 << 30, discrete: false, manual: false, seed: 0 }
     }
 }
 
 impl SimOptions {
+    /// Two devices with unified memory of 1 GiB, whose commands run as they come.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How many devices it has.
+    pub fn device_count(self, device_count: usize) -> Self {
+        Self { device_count, ..self }
+    }
+
+    /// The size that it claims for each memory space.
+    pub fn capacity(self, capacity: u64) -> Self {
+        Self { capacity, ..self }
+    }
+
+    /// Like a graphics card: the host cannot see device memory or lend its own, and devices reach
+    /// neither each other nor unpinned memory, and cannot fill or copy within pinned memory.
+    pub fn discrete(self, discrete: bool) -> Self {
+        Self { discrete, ..self }
+    }
+
+    /// Commands run only in [`Sim::step`]. Otherwise a thread runs them as they come.
+    pub fn manual(self, manual: bool) -> Self {
+        Self { manual, ..self }
+    }
+
+    /// Picks among the commands that could run next.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
     fn reach(&self, kind: MemoryKind) -> Reach {
         match kind {
             MemoryKind::PinnedHost if self.discrete => Reach::Transfers,
@@ -48,6 +75,7 @@ impl SimOptions {
 
 /// A failure for [`Sim::inject`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Fault {
     /// A slab is refused as out of memory.
     Allocate,
@@ -82,14 +110,19 @@ impl Sim {
     pub fn new(options: SimOptions) -> Self {
         let mut one_thread = CpuOptions::default();
         one_thread.threads = Some(1);
-        let host = CpuDriver::new(&one_thread).expect("the options are valid");
+        let host = CpuDriver::new(one_thread).expect("the options are valid");
         let world = Mutex::new(Rank::Queue, World::new(options.seed));
         Self(Arc::new(Shared { options, host, world, changed: Condvar::default() }))
     }
 
-    /// A driver for it, to build a client on.
+    /// A driver for it.
     pub fn driver(&self) -> SimDriver {
         SimDriver::new(self.clone())
+    }
+
+    /// A builder for a client of it.
+    pub fn builder(&self) -> ClientBuilder {
+        Client::builder().driver(self.driver())
     }
 
     fn change<R>(&self, change: impl FnOnce(&mut World) -> R) -> R {

@@ -1,7 +1,9 @@
 //! Models of the real facade and engine over the simulator. `cargo xtask loom` runs them.
 #![cfg(ebbtide_loom)]
 
+mod cluster;
 mod moves;
+mod recording;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
@@ -22,8 +24,8 @@ struct Rig {
 
 /// With a `manual` clock the model steps the device; otherwise a thread of the simulator does.
 fn client(manual: bool, options: impl FnOnce(ClientBuilder) -> ClientBuilder) -> (Sim, Client) {
-    let sim = Sim::new(SimOptions { devices: 1, manual, ..SimOptions::default() });
-    let client = options(Client::builder().driver(sim.driver())).build().unwrap();
+    let sim = Sim::new(SimOptions::new().device_count(1).manual(manual));
+    let client = options(sim.builder()).build().unwrap();
     (sim, client)
 }
 
@@ -311,10 +313,9 @@ fn an_export_released_during_a_synchronisation_gets_a_later_one() {
 #[test]
 fn a_copy_on_the_host_against_a_drop_and_a_later_write_keeps_its_place() {
     model(2, || {
-        let options =
-            SimOptions { devices: 1, manual: true, discrete: true, ..SimOptions::default() };
+        let options = SimOptions::new().device_count(1).manual(true).discrete(true);
         let sim = Sim::new(options);
-        let client = Client::builder().driver(sim.driver()).build().unwrap();
+        let client = sim.builder().build().unwrap();
         let [a, b] = [(); 2].map(|()| {
             client.stream().unwrap().with_memory(ebbtide::MemoryKind::UnpinnedHost).unwrap()
         });

@@ -261,14 +261,13 @@ fn a_stalled_queue_delays_no_other_and_a_sequence_keeps_a_bounded_number_of_grap
 }
 
 #[test]
-fn a_replay_that_fails_queues_nothing_and_leaves_nothing() -> Result<()> {
+fn a_replay_with_no_memory_for_a_graph_runs_step_by_step_and_leaves_nothing() -> Result<()> {
     on_driver(|rig, lane| {
         let (chain, memory) = (rig.chain(3)?, rig.words::<3>()?);
         let full = setting(c"memory", 0);
-        assert_fails(lane.replay(&chain, &memory), OutOfMemory, "cuGraphInstantiate");
+        lane.replay(&chain, &memory)?;
         drop(full);
         assert_eq!((calls(), set(c"graphs", 0)), ([0; 4], 0));
-        lane.replay(&chain, &memory)?;
         assert_eq!(rig.read(lane, memory[2])?, 3u32.to_ne_bytes());
         Ok(())
     })

@@ -56,8 +56,8 @@ pub(crate) fn make() -> Result<()> {
         ("test-pjrt", cargo("test --no-run --workspace --test pjrt")),
         ("test-digits", cargo("test --no-run --workspace --example digits")),
         ("devices", cargo("build --workspace --example devices")),
-        ("own-cuda", cargo("build --package ebbtide-backend-cuda --example own_stream")),
-        ("own-vulkan", cargo("build --package ebbtide-backend-vulkan --example own_queue")),
+        ("own-cuda", cargo("build --workspace --example own_stream")),
+        ("own-vulkan", cargo("build --workspace --example own_vk_queue")),
         ("bench-cuda", cargo("bench --no-run --package ebbtide --bench cuda")),
         ("bench-vulkan", peers(cargo, "bench --no-run --bench vulkan")),
         ("bench-vulkan-graph", peers(cargo, "bench --no-run --bench vulkan_graph")),
@@ -72,7 +72,7 @@ pub(crate) fn make() -> Result<()> {
     run(Command::new("tar").args(["-czf", "bin.tar.gz", "bin"]).current_dir(&folder))?;
     fs::remove_dir_all(folder.join("bin"))?;
     let (venv, package) = (Venv::required()?, folder.join("python"));
-    let wheel = venv.wheel("release", &target().join("wheels"))?;
+    let wheel = venv.wheel(&target().join("wheels"))?;
     run(venv.python("-m zipfile --extract").args([&wheel, &package]))?;
     for part in ["tests", "benches"] {
         fs::create_dir(package.join(part))?;

@@ -5,7 +5,7 @@ pub(super) struct Mutant {
     pub(super) file: &'static str,
     /// Each text must occur exactly once, and is replaced.
     pub(super) edits: &'static [(&'static str, &'static str)],
-    /// The package whose model must fail, without its prefix. The facade's is empty.
+    /// The package whose model must fail, without its prefix.
     pub(super) package: &'static str,
     pub(super) model: &'static str,
     /// What the failure must say, so that a model which breaks for another reason does not count.
@@ -261,7 +261,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
             "to release.\n        if view.is_deleted() {",
             "to release.\n        if false {",
         )],
-        package: "",
+        package: "testkit",
         model: "recording::an_array_deleted_as_a_recording_starts_does_not_stay_counted",
         symptom: "the recording miscounts",
     },
@@ -269,7 +269,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
         name: "a recording ends without waking its sampler",
         file: "src/profile/recorder.rs",
         edits: &[(".take();\n        self.activity.notify_one();", ".take();")],
-        package: "",
+        package: "testkit",
         model: "recording::an_array_dropped_as_a_recording_starts_does_not_stay_counted",
         symptom: "deadlock",
     },
@@ -277,7 +277,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
         name: "an exchange does not wait for its turn",
         file: "src/cluster/job.rs",
         edits: &[("points(&turns.last).chain(", "points(&turns.last).take(0).chain(")],
-        package: "",
+        package: "testkit",
         model: "cluster::an_exchange_against_leaving_runs_before_the_farewell_or_is_refused",
         symptom: "the turn before",
     },

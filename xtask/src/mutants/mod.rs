@@ -1,4 +1,5 @@
 //! Shows that the models can fail: each planted fault must compile, and make its model fail.
+//! The loom suite shows that they pass without it.
 
 mod faults;
 
@@ -38,17 +39,13 @@ fn mirror(from: &Path, to: &Path) -> Result<()> {
 
 impl Mutant {
     fn test(&self, tree: &Path, args: &[&str]) -> Result<(Output, String)> {
-        let mut command = loom("test", tree);
-        let package = format!("ebbtide-{}", self.package);
-        command.args(["--package", package.trim_end_matches('-'), "--test", "loom"]);
+        let mut command = loom(&format!("test -p ebbtide-{} --test loom", self.package), tree);
+        // A fault is found early, so building is what takes the time.
+        command.env("CARGO_PROFILE_LOOM_OPT_LEVEL", "0").env("CARGO_INCREMENTAL", "1");
         let output = command.args(args).env("RUST_BACKTRACE", "0").output()?;
         let log =
             String::from_utf8_lossy(&[&output.stdout[..], &output.stderr].concat()).into_owned();
         Ok((output, log))
-    }
-
-    fn run_model(&self, tree: &Path) -> Result<(Output, String)> {
-        self.test(tree, &["--", "--exact", self.model, "--nocapture"])
     }
 
     /// Returns the model's complaint.
@@ -64,7 +61,7 @@ impl Mutant {
         fs::write(&path, mutated)?;
         let outcome = self.test(tree, &["--no-run"]).and_then(|(built, log)| {
             ensure!(built.status.success(), "it does not compile:\n{log}");
-            self.run_model(tree)
+            self.test(tree, &["--", "--exact", self.model, "--nocapture"])
         });
         fs::write(&path, original)?;
 
@@ -85,12 +82,6 @@ pub(crate) fn check(filter: &str) -> Result<()> {
     ensure!(!chosen.is_empty(), "no mutant has {filter:?} in its name");
     let tree = target().join("mutants");
     mirror(&root(), &tree)?;
-    println!("checking that the models pass without the faults");
-    for mutant in &chosen {
-        let (output, log) = mutant.run_model(&tree)?;
-        ensure!(output.status.success() && log.contains(" 1 passed"), "{}:\n{log}", mutant.model);
-    }
-
     let mut missed = 0;
     for mutant in &chosen {
         match mutant.kill(&tree) {

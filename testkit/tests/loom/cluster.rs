@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use ebbtide::{BoxError, Client, Cluster, DType, Membership, ReduceOp};
+use ebbtide::{BoxError, Cluster, DType, Membership, ReduceOp};
 use ebbtide_runtime_core::sync::{model, spawn};
 use ebbtide_testkit::{Sim, SimOptions};
 
@@ -43,7 +43,7 @@ fn an_exchange_against_leaving_runs_before_the_farewell_or_is_refused() {
     model(2, || {
         let sim = Sim::new(SimOptions::new().device_count(1).manual(true));
         let cluster = Logging::default();
-        let client = sim.on(Client::builder()).cluster(cluster.clone()).build().unwrap();
+        let client = sim.builder().cluster(cluster.clone()).build().unwrap();
         let (_joining, membership) = std::mem::take(&mut *cluster.0.lock().unwrap());
         let membership = membership.unwrap();
         let leaver = spawn("model", move || membership.leave().wait().unwrap()).unwrap();

@@ -8,8 +8,8 @@ use ebbtide_testkit::{Sim, SimOptions};
 /// recording must count `left` bytes. Loom also fails the model if the sampler never ends.
 fn start_against<R: 'static + Send>(left: u64, change: fn(&Stream, Array) -> R) {
     model(2, move || {
-        let sim = Sim::new(SimOptions { devices: 1, manual: true, ..SimOptions::default() });
-        let client = Client::builder().driver(sim.driver()).build().unwrap();
+        let sim = Sim::new(SimOptions::new().device_count(1).manual(true));
+        let client = sim.builder().build().unwrap();
         let stream = client.current_stream().unwrap();
         let (x, (keep, _kept)) = (stream.empty::<u8>([8]).unwrap(), std::sync::mpsc::channel());
         let theirs = stream.clone();

@@ -1,0 +1,236 @@
+//! Eight threads work, drop and fail at random, and the memory stays flat. `cargo xtask soak` makes it
+//! last for minutes.
+#![cfg(not(ebbtide_loom))]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::ops::Range;
+use std::panic::resume_unwind;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use ebbtide::{
+    Array, Bytes, Client, CollectorKind, ErrorKind, Graph, Kernel, LoadOptions, LoadedExecutable,
+    ReduceOp, Result, Source, Stream,
+};
+use ebbtide_testkit::{Fault, PATIENCE, Sim, SimOptions, eventually};
+use fastrand::Rng;
+
+const THREADS: usize = 8;
+const SLOTS: usize = 64;
+/// Of the arrays that the executable takes.
+const LEN: usize = 256;
+const PHASES: usize = 10;
+const FAULTS: [Fault; 6] = {
+    use Fault::*;
+    [Allocate, Queue, Submit, Execute, TransferSubmit, TransferExecute]
+};
+
+static HEAP: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: the system's allocator does all the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP.fetch_add(layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HEAP.fetch_sub(layout.size(), Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// A client, and arrays that any thread may take. Every element of one has the number beside it.
+struct Arena {
+    client: Client,
+    sim: Option<Sim>,
+    /// `(x, panics)`: adds one.
+    increase: Kernel,
+    /// The same, on a donated array.
+    executable: LoadedExecutable,
+    slots: Vec<Mutex<Option<(Array, u32)>>>,
+}
+
+impl Arena {
+    fn new(sim: Option<Sim>, collector: CollectorKind) -> Result<Self> {
+        let builder = sim.as_ref().map_or(Client::builder().platform("cpu"), Sim::builder);
+        let builder = builder.collector(collector).run_ahead_commands(32);
+        let client = builder.memory_limit(256 << 10).spill(true).build()?;
+        let increase = |_: Range<usize>, x: &mut [u32], panics: bool| match panics {
+            true => resume_unwind(Box::new("planned")),
+            false => x.iter_mut().for_each(|x| *x += 1),
+        };
+        let (increase, mut graph) =
+            (client.kernel(Source::closure("increase", increase))?, Graph::new("increase"));
+        let x = graph.parameter::<u32>([LEN])?;
+        graph.donate(&x)?;
+        graph.launch(&increase, LEN, (&x, false));
+        graph.result(&x);
+        let executable = client.compile_and_load(&graph, LoadOptions::new())?;
+        let slots = (0..SLOTS).map(|_| Mutex::default()).collect();
+        Ok(Self { client, sim, increase, executable, slots })
+    }
+
+    /// One random operation. Returns how many arrays it has compared with their number.
+    fn step(&self, stream: &mut Stream, random: &mut Rng) -> Result<u64> {
+        let taken = self.slots[random.usize(..SLOTS)].lock().unwrap().take();
+        let Some((x, number)) = taken else {
+            let (len, number) =
+                (if random.bool() { LEN } else { random.usize(1..8192) }, random.u32(..1000));
+            let x = match random.bool() {
+                true => stream.put(vec![number; len], [len])?,
+                false => stream.put(vec![number; len].as_slice(), [len])?,
+            };
+            return Ok(self.keep(x, number, random));
+        };
+        let (x, number) = match random.u32(..100) {
+            0..30 => (
+                stream.launch(&self.increase, x.size(), (&x, random.u8(..) == 0)).map(|_| x)?,
+                number + 1,
+            ),
+            30..40 => (stream.copy_of(&x)?, number),
+            40..48 => (stream.fill(&x, 7u32).map(|_| x)?, 7),
+            48..58 if x.size() == LEN => {
+                (stream.execute(&self.executable, &[&x])?.outputs.remove(0), number + 1)
+            }
+            48..76 => {
+                assert!(x.to_vec::<u32>()?.iter().all(|&it| it == number), "a value has changed");
+                return Ok(1 + self.keep(x, number, random));
+            }
+            76..80 => return x.read::<u32>().map(|_abandoned| 0),
+            80..84 => return stream.call(move || drop(x)).map(|_| 0),
+            84..86 => return stream.try_call(move || Err(format!("{x:?}").into())).map(|_| 0),
+            86..88 => return x.ready().map(|it| it.on_ready(move |_| x.delete())).map(|()| 0),
+            88..90 => return stream.write(&x, vec![0u32; x.size()]).map(|_| 0),
+            90..92 => (stream.all_reduce(&x, ReduceOp::Sum).map(|_| x)?, number),
+            92..94 => {
+                *stream = self.client.stream()?;
+                (x, number)
+            }
+            94..96 => {
+                self.sim.iter().for_each(|sim| sim.inject(FAULTS[random.usize(..FAULTS.len())]));
+                (x, number)
+            }
+            96 if random.u8(..16) == 0 => (self.client.defragment().map(|_| x)?, number),
+            97 => (self.client.trim().map(|_| x)?, number),
+            _ => return Ok(0),
+        };
+        Ok(self.keep(x, number, random))
+    }
+
+    /// Whatever was in the slot is dropped, though another thread may have just used it.
+    fn keep(&self, x: Array, number: u32, random: &mut Rng) -> u64 {
+        let _old = self.slots[random.usize(..SLOTS)].lock().unwrap().replace((x, number));
+        0
+    }
+
+    /// Drops every array, and waits until the memory is back.
+    fn empty(&self) {
+        self.slots.iter().for_each(|slot| drop(slot.lock().unwrap().take()));
+        self.sim.iter().for_each(|sim| _ = sim.withdraw_faults());
+        let memories = self.client.local_devices()[0].addressable_memories();
+        eventually("all memory is back", || {
+            memories
+                .iter()
+                .map(|it| it.stats().unwrap())
+                .all(|it| it.bytes_in_use + it.bytes_pending == 0)
+        });
+        self.client.trim().unwrap();
+        self.sim.iter().for_each(|sim| assert_eq!(sim.take_violations(), [""; 0]));
+    }
+}
+
+fn simulator(discrete: bool) -> Option<Sim> {
+    Some(Sim::new(SimOptions::new().device_count(1).discrete(discrete)))
+}
+
+/// A short life for a client, whose device is lost at work.
+fn lose_a_device(random: &mut Rng) -> Result<()> {
+    let arena = Arena::new(simulator(random.bool()), CollectorKind::ALL[random.usize(..4)])?;
+    let mut stream = arena.client.stream()?;
+    for step in 0..50 {
+        arena.sim.iter().filter(|_| step == 40).for_each(|sim| sim.lose_device(0));
+        let _injected = arena.step(&mut stream, random);
+    }
+    let (client, sim) = (arena.client.clone(), arena.sim.clone());
+    drop((arena, stream));
+    client
+        .close(12 * PATIENCE)
+        .map(|()| sim.iter().for_each(|it| assert_eq!(it.take_violations(), [""; 0])))
+}
+
+fn resident_bytes() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes = status.split_once("VmRSS:")?.1.split_whitespace().next()?;
+    Some(kibibytes.parse::<u64>().ok()? << 10)
+}
+
+#[test]
+fn memory_stays_flat_under_random_drops_and_faults() -> Result<()> {
+    let seconds = env::var("SOAK_SECONDS").map_or(2.0, |it| it.parse().unwrap());
+    let arenas = [
+        Arena::new(None, CollectorKind::StreamOrdered)?,
+        Arena::new(None, CollectorKind::SideStream)?,
+        Arena::new(simulator(true), CollectorKind::DefaultStream)?,
+        Arena::new(simulator(false), CollectorKind::Immediate)?,
+    ];
+    let [steps, compared, failed, lost] = [(); 4].map(|()| AtomicU64::new(0));
+    let mut heaps = Vec::new();
+    for phase in 0..PHASES {
+        let stop = AtomicBool::new(false);
+        let work = |seed: usize| -> Result<()> {
+            let mut random = Rng::with_seed(seed as u64);
+            let stream = |it: &Arena| it.client.current_stream();
+            let mut streams = arenas.iter().map(stream).collect::<Result<Vec<_>>>()?;
+            while !stop.load(Relaxed) {
+                let index = random.usize(..arenas.len());
+                match arenas[index].step(&mut streams[index], &mut random) {
+                    Ok(count) => compared.fetch_add(count, Relaxed),
+                    Err(error) => {
+                        let injected =
+                            matches!(error.kind(), ErrorKind::Driver | ErrorKind::OutOfMemory);
+                        let is_planned = error.kind() == ErrorKind::KernelFailed
+                            || injected && arenas[index].sim.is_some();
+                        assert!(is_planned, "{error:?}");
+                        failed.fetch_add(1, Relaxed)
+                    }
+                };
+                if steps.fetch_add(1, Relaxed).is_multiple_of(2000) {
+                    lose_a_device(&mut random)?;
+                    lost.fetch_add(1, Relaxed);
+                }
+            }
+            Ok(())
+        };
+        thread::scope(|scope| {
+            let start = |index| scope.spawn(move || work(phase * THREADS + index));
+            let threads: Vec<_> = (0..THREADS).map(start).collect();
+            thread::sleep(Duration::from_secs_f64(seconds / PHASES as f64));
+            stop.store(true, Relaxed);
+            threads.into_iter().try_for_each(|it| it.join().unwrap_or_else(|it| resume_unwind(it)))
+        })?;
+        arenas.iter().for_each(Arena::empty);
+        heaps.push((HEAP.load(Relaxed) as u64, resident_bytes().unwrap_or(0)));
+        let (heap, resident) = (Bytes(heaps[phase].0), Bytes(heaps[phase].1));
+        println!(
+            "{steps:?} steps, {compared:?} compared, {failed:?} failed, {lost:?} devices lost; \
+             heap {heap}, resident {resident}"
+        );
+    }
+    assert!(compared.into_inner() > 0 && failed.into_inner() > 0);
+    // Tables grow to their working size first.
+    let (warm, last) = (heaps[PHASES / 3], heaps[PHASES - 1]);
+    assert!(last.0 < warm.0 + (1 << 20), "the heap grows: {heaps:?}");
+    assert!(seconds < 60.0 || last.1 < warm.1 + (16 << 20), "the process grows: {heaps:?}");
+    arenas.iter().try_for_each(|it| it.client.close(PATIENCE))
+}

@@ -1,0 +1,25 @@
+//! The machine's own MPI.
+
+use std::env;
+use std::process::Command;
+use std::sync::LazyLock;
+
+pub(crate) const REMEDY: &str = "apt-get install libopenmpi-dev openmpi-bin libclang-dev";
+
+/// Whether the `mpi` crate can be built, and a job started.
+pub(crate) fn is_present() -> bool {
+    static PRESENT: LazyLock<bool> = LazyLock::new(|| {
+        let runs = |program| Command::new(program).arg("--version").output().is_ok();
+        let libraries = Command::new("/sbin/ldconfig").arg("-p").output();
+        let has_libclang = env::var_os("LIBCLANG_PATH").is_some()
+            || libraries.is_ok_and(|it| String::from_utf8_lossy(&it.stdout).contains("libclang-"));
+        runs("mpicc") && runs("mpirun") && has_libclang
+    });
+    *PRESENT
+}
+
+/// Cargo's words for the whole workspace. Every build of the tests has the same, so that cargo gives each
+/// crate the same features, and builds it once.
+pub(crate) fn workspace() -> &'static str {
+    if is_present() { "--workspace --features ebbtide/mpi" } else { "--workspace" }
+}

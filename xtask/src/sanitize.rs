@@ -1,0 +1,70 @@
+//! The Rust tests under AddressSanitizer and ThreadSanitizer.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
+
+use crate::cuda::StandIn;
+use crate::pjrt::XlaCpu;
+use crate::shell::{cargo, has_micromamba, micromamba, root, run_tests, target};
+use crate::vulkan::Lavapipe;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Sanitizer {
+    Address,
+    Thread,
+}
+
+impl Sanitizer {
+    /// Cargo's words for the tests that `words` choose.
+    fn words(self, words: &str) -> String {
+        let std = if self == Self::Thread { "-Zbuild-std" } else { "" };
+        format!("test {std} --quiet --workspace --no-fail-fast --target host-tuple {words}")
+    }
+
+    fn run(self, command: &mut Command) -> Result<usize> {
+        let name = if self == Self::Thread { "thread" } else { "address" };
+        command.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", format!("-Zsanitizer={name}"));
+        command.env("CARGO_TARGET_DIR", target().join(name));
+        // Tests ask for more memory than there is.
+        let options = "allocator_may_return_null=1";
+        let known = root().join(format!("xtask/{name}.suppressions"));
+        command.env("ASAN_OPTIONS", options);
+        command.env("LSAN_OPTIONS", format!("suppressions={}", known.display()));
+        command.env("TSAN_OPTIONS", format!("{options} halt_on_error=1 die_after_fork=0"));
+        if self == Self::Thread {
+            // The standard library's own locks have to be instrumented too.
+            ensure!(has_micromamba(), "this needs Rust's sources: {}", crate::vulkan::REMEDY);
+            let sources = target().join("rust-src");
+            micromamba(&sources, &[concat!("rust-src=", env!("CARGO_PKG_RUST_VERSION"))])?;
+            command
+                .env("__CARGO_TESTS_ONLY_SRC_ROOT", sources.join("lib/rustlib/src/rust/library"));
+        }
+        run_tests(command)
+    }
+
+    fn check(self) -> Result<usize> {
+        let mut passed = self.run(&mut cargo(&self.words("--tests")))?;
+        // ThreadSanitizer cannot see the order within drivers that were not built with it.
+        if self == Self::Address {
+            let lavapipe = Lavapipe::install()?.context(crate::vulkan::REMEDY)?;
+            passed += self.run(&mut lavapipe.cargo(&self.words("--test vulkan")))?;
+            let stand_in = StandIn::install()?.context(crate::cuda::REMEDY)?;
+            let words = self.words("--test cuda -- --test-threads=1");
+            passed += self.run(stand_in.provide(&mut cargo(&words)))?;
+            let plugin = XlaCpu::install()?.context(crate::pjrt::REMEDY)?;
+            let words = self.words("--test pjrt -- --skip cuda::");
+            passed += self.run(plugin.provide(&mut cargo(&words)))?;
+        }
+        Ok(passed)
+    }
+}
+
+pub(crate) fn check(only: Option<Sanitizer>) -> Result<()> {
+    let all = [("AddressSanitizer", Sanitizer::Address), ("ThreadSanitizer", Sanitizer::Thread)];
+    for (name, sanitizer) in all.into_iter().filter(|it| only.is_none_or(|only| only == it.1)) {
+        println!("{name}: {} passed", sanitizer.check().context(name)?);
+    }
+    Ok(())
+}
