@@ -59,6 +59,7 @@ pub use stream::Stream;
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/executables.md")]
 #[doc = include_str!("../docs/pjrt.md")]

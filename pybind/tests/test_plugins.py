@@ -129,6 +129,16 @@ def test_arrays_travel_by_dlpack_and_pickle(xla):
     same(shared, ramp(4) ** 2)
 
 
+def test_a_pickle_starts_its_plugin_in_another_process(xla):
+    stored = pickle.dumps(xla.put([1, 2]))
+    run(f"""
+        import pickle
+        x = pickle.loads({stored!r})
+        same(x, [1, 2])
+        assert x.device.client.runtime_type == "external"
+    """)
+
+
 def test_lent_objects_live_until_their_uses_end(xla):
     step, room = xla.compile_and_load(SQUARE), np.zeros(20, "f4")
     start = -room.ctypes.data % 64 // 4

@@ -1,5 +1,6 @@
 """Who holds memory: tracebacks, heap profiles and recordings."""
 
+import gc
 import inspect
 import json
 import weakref
@@ -72,6 +73,8 @@ def test_a_stack_keeps_its_code_until_a_collect_and_never_its_variables(cpu):
     assert (alive(), array.traceback.frames[0].function_name) == (None, "make")
     del array
     cpu.collect_garbage()
+    # With no GIL, only the cycle collector frees code objects.
+    gc.collect()
     assert code() is None
 
 
@@ -80,6 +83,7 @@ def test_dropped_stacks_do_not_pile_up_without_a_collect(cpu):
     for index in range(1000):
         codes.add(code := compile(f"client.empty({index})", "<once>", "eval"))
         eval(code, {"client": cpu})
+    gc.collect()
     assert len(codes) < 200
 
 
