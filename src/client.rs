@@ -54,6 +54,27 @@ pub(crate) struct Live {
 pub(crate) type Runtime = (Arc<dyn client::Client>, Option<Arc<dyn Reclamation>>);
 
 impl Live {
+    fn start((backend, reclamation): Runtime) -> Result<Self> {
+        let PlatformInfo { name, devices, .. } = backend.info();
+        let usable = !devices.is_empty() && devices.iter().all(|it| !it.memories.is_empty());
+        ensure!(usable, Unavailable, "{name} has no device, or one without memory");
+        let default_streams = (0..devices.len()).map(|device| backend.default_stream(device));
+        let side_streams =
+            reclamation.iter().flat_map(|it| (0..devices.len()).map(|device| it.side_stream(device)));
+        Ok(Self {
+            side_streams: side_streams.collect::<Result<_>>()?,
+            default_streams: default_streams.collect::<Result<_>>()?,
+            numbered_streams: Mutex::new(Rank::Registry, HashMap::new()),
+            arrays: Registry::new(),
+            executables: Registry::new(),
+            profiler: Profiler::new(),
+            cache: Swap::new(CompileCache::from_env()?),
+            job: OnceLock::new(),
+            backend,
+            reclamation,
+        })
+    }
+
     pub(crate) fn stream(&self, device: usize, id: u64) -> Result<Arc<dyn client::Stream>> {
         if id == 0 {
             return Ok(self.default_streams[device].clone());
@@ -79,37 +100,16 @@ impl Client {
 
     /// The other processes of a `job` hear even of a runtime that could not be started.
     pub(crate) fn over(runtime: Result<Runtime>, job: Option<Job>) -> Result<Self> {
-        let runtime = runtime.and_then(|runtime| {
-            let PlatformInfo { name, devices, .. } = runtime.0.info();
-            let usable = !devices.is_empty() && devices.iter().all(|it| !it.memories.is_empty());
-            ensure!(usable, Unavailable, "{name} has no device, or one without memory");
-            Ok(runtime)
-        });
-        let own = runtime.as_ref().map(|it| it.0.info()).map_err(Clone::clone);
-        let (members, job) = match job {
-            Some(job) => (Members::join(&job, own)?, job.into()),
-            None => (Members::alone(own?), OnceLock::new()),
+        let started = runtime.and_then(Live::start);
+        let own = started.as_ref().map(|it| it.backend.info()).map_err(Clone::clone);
+        let members = match &job {
+            Some(job) => Members::join(job, own)?,
+            None => Members::alone(own?),
         };
-        let (backend, reclamation) = runtime?;
-        let info = backend.info().clone();
-        let default_streams = (0..info.devices.len()).map(|device| backend.default_stream(device));
-        let runtime_type = if reclamation.is_some() { "engine" } else { "external" };
-        let side_streams = reclamation
-            .iter()
-            .flat_map(|it| (0..info.devices.len()).map(|device| it.side_stream(device)));
-        let live = Live {
-            side_streams: side_streams.collect::<Result<_>>()?,
-            default_streams: default_streams.collect::<Result<_>>()?,
-            numbered_streams: Mutex::new(Rank::Registry, HashMap::new()),
-            arrays: Registry::new(),
-            executables: Registry::new(),
-            profiler: Profiler::new(),
-            cache: Swap::new(CompileCache::from_env()?),
-            backend,
-            reclamation,
-            job,
-        };
-        Ok(Self(Arc::new(Inner { info, members, runtime_type, live: Uninherited::new(live) })))
+        let live = Live { job: job.map_or_else(OnceLock::new, OnceLock::from), ..started? };
+        let runtime_type = if live.reclamation.is_some() { "engine" } else { "external" };
+        let (info, live) = (live.backend.info().clone(), Uninherited::new(live));
+        Ok(Self(Arc::new(Inner { info, members, runtime_type, live })))
     }
 
     #[inline]

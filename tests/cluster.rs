@@ -110,6 +110,60 @@ fn a_client_with_no_cluster_is_a_job_of_one() -> Result<()> {
 }
 
 #[test]
+fn a_collective_sees_what_the_streams_earlier_work_writes_to_shared_memory() -> Result<()> {
+    let (stream, gate) = (cpu().build()?.stream()?, Gate::default());
+    let x = stream.put([1u32], [1])?;
+    let (export, pass) = (x.export()?, gate.pass());
+    stream.call(move || {
+        pass();
+        // SAFETY: the export keeps the element in place, and the stream orders this write.
+        unsafe { std::ptr::with_exposed_provenance_mut::<u32>(export.address()).write(2) };
+    })?;
+    let all = stream.all_gather(&x)?;
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    drop(gate);
+    assert_eq!(all.to_vec::<u32>()?, [2]);
+    Ok(())
+}
+
+#[test]
+fn synchronize_reports_the_failure_of_a_collectives_array_once() -> Result<()> {
+    let stream = cpu().build()?.stream()?;
+    let fail = |_: Range<usize>, _: &mut [u32]| std::panic::resume_unwind(Box::new("bang"));
+    let fail = stream.client().kernel(Source::closure("fail", fail))?;
+    for start in [0, 1] {
+        let x = stream.zeros::<u32>([2])?;
+        stream.launch(&fail, 1, (&x,))?;
+        stream.all_reduce(&x.slice(start..)?, ReduceOp::Sum)?;
+        assert_fails(stream.synchronize(), KernelFailed, "bang");
+        stream.synchronize()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_process_whose_call_is_interrupted_never_goes_on_without_the_result() -> Result<()> {
+    let member = |cluster: Threads| {
+        let index = cluster.process_index();
+        let stream = cpu().run_ahead_commands(2).cluster(cluster).build()?.stream()?;
+        let (x, gate) = (stream.put([1u32], [1])?, Gate::default());
+        if index == 1 {
+            // There is room for its copy, and none for its write.
+            stream.call(gate.pass())?;
+            let call = || stream.all_reduce(&x, ReduceOp::Sum);
+            assert_fails(ebbtide::interruptible(|| true, call), ErrorKind::Interrupted, "");
+            drop(gate);
+            assert_fails(stream.all_reduce(&x, ReduceOp::Sum), Closed, "has left its job");
+        } else {
+            stream.all_reduce(&x, ReduceOp::Sum)?.wait()?;
+            assert_fails(stream.broadcast(&x, 0)?.wait(), ErrorKind::Cluster, "has left");
+        }
+        Ok(())
+    };
+    Threads::run(2, member).into_iter().collect()
+}
+
+#[test]
 fn arrays_past_one_transfer_go_in_pieces() -> Result<()> {
     const LEN: usize = (16 << 20) + 3;
     job(2, |stream, index| {

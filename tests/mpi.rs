@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use ebbtide::{Client, DType, ErrorKind, Mpi, ReduceOp, Result, Stream};
+use ebbtide::{Client, Cluster, DType, ErrorKind, Mpi, ReduceOp, Result, Stream};
 use ebbtide_testkit::assert_fails;
 use mpi::traits::{AsRaw, Communicator};
 
@@ -152,6 +152,17 @@ fn the_job_fails_when_one_process_dies() {
         std::process::abort()
     };
     fails_when_the_second(die, "dying");
+}
+
+#[test]
+fn a_cluster_that_is_dropped_unused_fails_the_others_clients() {
+    passes(|| {
+        let cluster = Mpi::world()?;
+        if cluster.process_index() == 0 {
+            assert_fails(join(cluster), ErrorKind::Cluster, "process 1 has left");
+        }
+        Ok(())
+    });
 }
 
 #[test]

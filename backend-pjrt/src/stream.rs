@@ -169,11 +169,11 @@ impl client::Stream for Stream {
         after: &Future,
         producer: Producer,
     ) -> Result<Future> {
-        let ((buffer, need), Span { offset, len, .. }) = (Self::target(&dst)?, dst);
+        let ((buffer, _), Span { offset, len, .. }) = (Self::target(&dst)?, dst);
         // SAFETY: the points are only waited for.
         let after: Vec<_> = unsafe { after.points() }.collect();
         let (uses, terms) =
-            ([(&buffer.tracked, need)], Terms { after: &after, ..Terms::default() });
+            ([(&buffer.tracked, Need::Patch)], Terms { after: &after, ..Terms::default() });
         let (ticket, storages) = self.session.order.issue(&[&self.lane], &uses, terms)?;
         let future = ticket.future();
         ticket.run(false, move |ticket| {

@@ -208,7 +208,7 @@ impl<D: Driver> client::Stream for Stream<D> {
                 // SAFETY: the job has the region to itself, and the caller vouches for the length.
                 unsafe { on_host::write(runtime, producer()?.as_bytes(), (to, dst)) }
             });
-            self.sequencer.issue(job, &[Arg::Array(dst, Access::Overwrite)], &after)
+            self.sequencer.issue(job, &[Arg::Array(dst, Access::ReadWrite)], &after)
         })
     }
 

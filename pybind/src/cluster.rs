@@ -71,7 +71,13 @@ impl Cluster {
         let attached = attach(|py| {
             // SAFETY: the view is released before the borrow ends.
             let view = unsafe { View::new(py, &raw mut *data, ffi::PyBUF_WRITE) };
-            view.and_then(|it| call(self.link.get().bind(py), &it.0)).map_err(|it| it.to_string())
+            let link = self.link.get().bind(py);
+            view.and_then(|it| call(link, &it.0)).map_err(|error| {
+                // The other processes are in the same call, and cannot be told.
+                error.display(py);
+                let _ = link.call_method0("abort");
+                error.to_string()
+            })
         });
         Ok(attached.ok_or(NOT_RUN)??)
     }

@@ -18,8 +18,8 @@ type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// How a StableHLO module is spread over devices. What is not given comes from the module.
 ///
-/// `device_assignment` has the device, or its id, for each partition of the first replica, then of the
-/// second, and so on. The default is the first devices, in order.
+/// `device_assignment` has the device, or its `local_hardware_id`, for each partition of the first
+/// replica, then of the second, and so on. The default is the first local devices, in order.
 #[pyclass(frozen, get_all, module = "ebbtide")]
 #[derive(Debug, Default)]
 pub(crate) struct CompileOptions {
@@ -27,7 +27,7 @@ pub(crate) struct CompileOptions {
     num_replicas: Option<usize>,
     /// How many devices share each copy, as its shardings say.
     num_partitions: Option<usize>,
-    /// The devices' ids.
+    /// The devices' local hardware ids.
     device_assignment: Option<Vec<usize>>,
 }
 

@@ -141,7 +141,11 @@ def test_the_job_ends_with_an_error_when_one_process_fails(failure, symptom):
 
 @mpi
 def test_an_uncaught_exception_ends_a_process_that_waits_in_mpi_itself():
-    status, log = job("assert index == 0, 'planned'; MPI.COMM_WORLD.Barrier()")
+    status, log = job("""
+        threading.Thread(target=threading.Event().wait).start()
+        assert index == 0, "planned"
+        MPI.COMM_WORLD.Barrier()
+    """)
     assert status != 0
     assert "planned" in log
 

@@ -82,6 +82,7 @@ def test_p5_the_process_exits_while_daemon_threads_wait(platform):
                     case 2:
                         with contextlib.suppress(ebbtide.Error):
                             np.asarray(client.put(host[::2], lend=True, stream=stream))
+                        time.sleep(0.001)
                     case 3:
                         with contextlib.suppress(ebbtide.Error):
                             pending.block_until_ready(0.001)

@@ -190,7 +190,7 @@ pub trait Stream: Any + Send + Sync {
     fn call(&self, callback: Callback) -> Result<Future>;
 
     /// Overwrites `dst`, which is on this device, with what `producer` gives on a worker once `after`
-    /// is ready. Its error is the write's. Collectives need this.
+    /// is ready. Its error is the write's, unless `dst` has failed already. Collectives need this.
     ///
     /// # Safety
     /// See the trait. The producer gives as many bytes as the span has.

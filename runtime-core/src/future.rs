@@ -62,6 +62,12 @@ impl Future {
         self.parts.iter().try_for_each(Outcome::result)
     }
 
+    /// The result of a future that is ready. Unlike with a wait, `synchronize` still reports a failure.
+    #[doc(hidden)]
+    pub fn peek(&self) -> Result<()> {
+        self.parts.iter().find_map(Outcome::failure).map_or(Ok(()), |it| Err(it.peek()))
+    }
+
     /// Calls `callback` once with the result, on a runtime thread, where it may block and use the
     /// runtime.
     pub fn on_ready(&self, callback: impl FnOnce(Result<()>) + Send + 'static) {

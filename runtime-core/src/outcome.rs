@@ -26,6 +26,11 @@ impl Failure {
         self.0.0.clone()
     }
 
+    /// The error, which is not being shown to the user.
+    pub(crate) fn peek(&self) -> Error {
+        self.0.0.clone()
+    }
+
     /// Takes the error if the user has not been shown it yet.
     pub fn observe_first(&self) -> Option<Error> {
         (!self.0.1.swap(true, Ordering::SeqCst)).then(|| self.0.0.clone())

@@ -1,8 +1,8 @@
 //! All-reduce, broadcast and all-gather.
 //!
-//! Each is three pieces of ordinary work: a read by the host, an exchange that follows it, and a write
-//! on the stream that follows the exchange. The exchange runs even if the read has failed, since the
-//! other processes have to hear of that.
+//! Each is ordinary work: a copy on the stream, the host's read of that, an exchange that follows the
+//! read, and a write on the stream that follows the exchange. The exchange runs even if the read has
+//! failed, since the other processes have to hear of that.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use ebbtide_runtime_core::{ensure, error};
 use super::exchange::Link;
 use super::{Job, ReduceOp};
 use crate::profile::span;
-use crate::{Array, DType, Future, HostArray, Readback, Result, Stream, ValueType};
+use crate::{Array, DType, Future, HostArray, MemoryKind, Readback, Result, Stream, ValueType};
 
 #[derive(Clone, Copy)]
 enum Collective {
@@ -62,6 +62,8 @@ impl Collective {
         own: Result<(Readback<u8>, ValueType)>,
     ) -> Result<HostArray> {
         let prepared = own.and_then(|(reading, result)| {
+            // The user has not seen a failure yet, though the other processes are told of it.
+            reading.future().peek()?;
             let (own, dtype) = (reading.wait()?, result.dtype());
             let rooms = match self {
                 Self::AllReduce(_) => (Vec::new(), Link::reduce_room(dtype, own.len())?),
@@ -123,7 +125,11 @@ impl Stream {
     }
 
     fn job(&self) -> Result<&Job> {
-        Ok(self.client().live()?.job.get_or_init(Job::alone))
+        let job = &self.client().live()?.job;
+        match job.get() {
+            Some(job) => Ok(job),
+            None => Job::alone().map(|alone| job.get_or_init(|| alone)),
+        }
     }
 
     fn collective(&self, kind: Collective, src: &Array, dst: Result<&Array>) -> Result<Future> {
@@ -131,9 +137,11 @@ impl Stream {
         let _span = span!("transfer", kind = kind.name(), bytes);
         let started = dst.and_then(|dst| {
             kind.check(src.dtype(), job.process_count)?;
-            let (_, to, reached) = (self.local(src)?, self.destination(dst)?, self.mark()?);
-            let reading = src.read_later()?;
-            let inputs = Future::join([reached, reading.future().clone()]);
+            let (_, to) = (self.local(src)?, self.destination(dst)?);
+            // A read of `src` itself would follow its last write, and not all the stream's earlier work.
+            let staging = self.with_memory(MemoryKind::PinnedHost).unwrap_or_else(|_| self.clone());
+            let reading = staging.copy_of(src)?.read_later()?;
+            let inputs = reading.future().clone();
             Ok(((to, inputs), (reading, dst.layout().value_type.clone())))
         });
         // A refused call takes its turn too, or the other processes would pair theirs with the next.
@@ -148,6 +156,7 @@ impl Stream {
         let (exchanged, source) = (pending.future.clone(), Arc::new(move || pending.take()));
         // SAFETY: the span is a writable array of this device, and the result has its type.
         let write = || unsafe { self.backend()?.write_later(to, &exchanged, source) };
-        self.issue(kind.name(), Some(bytes), write)
+        // The others get a result that this process will lack, so it cannot go on with them.
+        self.issue(kind.name(), Some(bytes), write).inspect_err(|_| job.leave())
     }
 }

@@ -68,6 +68,7 @@ impl Job {
              a job has 1 to {MAX_PROCESSES}"
         );
         let workers = Workers::new();
+        workers.reserve()?;
         // The cluster may ask to leave at once, and that has to wait for the link.
         let linked = Promise::new(&workers, &[]);
         let turns = Turns { last: linked.future(), leaving: false };
@@ -81,8 +82,8 @@ impl Job {
     }
 
     /// The job of a client that has joined none.
-    pub(crate) fn alone() -> Self {
-        Self::new(Box::new(Alone)).expect("it is process 0 of 1")
+    pub(crate) fn alone() -> Result<Self> {
+        Self::new(Box::new(Alone))
     }
 
     /// Has a worker run `exchange` in its turn, once `inputs` is ready. See Note [Turns].

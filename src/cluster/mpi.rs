@@ -10,7 +10,7 @@ use ebbtide_runtime_core::{ensure, error};
 use mpi::environment::{self, Threading};
 use mpi::ffi;
 
-use super::{Cluster, Membership, ReduceOp};
+use super::{Cluster, Job, Membership, ReduceOp};
 use crate::{BoxError, DType, Future, HostArray, Result, ValueType};
 
 /// The processes of an MPI communicator, for [`ClientBuilder::cluster`](crate::ClientBuilder::cluster).
@@ -22,6 +22,7 @@ pub struct Mpi {
     communicator: ffi::MPI_Comm,
     rank: usize,
     size: usize,
+    joined: bool,
 }
 
 // SAFETY: under `MPI_THREAD_MULTIPLE`, any thread may use a communicator.
@@ -91,7 +92,7 @@ impl Mpi {
             check("MPI_Comm_rank", ffi::MPI_Comm_rank(original, &mut rank))?;
             check("MPI_Comm_size", ffi::MPI_Comm_size(original, &mut size))?;
             check("MPI_Comm_dup", ffi::MPI_Comm_dup(original, &mut communicator))?;
-            let cluster = Self { communicator, rank: rank as usize, size: size as usize };
+            let cluster = Self { communicator, rank: rank as usize, size: size as usize, joined: false };
             let fatal = ffi::RSMPI_ERRORS_ARE_FATAL;
             check("MPI_Comm_set_errhandler", ffi::MPI_Comm_set_errhandler(communicator, fatal))?;
 
@@ -203,6 +204,7 @@ impl Cluster for Mpi {
     }
 
     fn joining(&mut self, membership: Membership) {
+        self.joined = true;
         if let Some(members) = &mut *MEMBERS.lock() {
             members.retain(|it| !it.has_left());
             members.push(membership);
@@ -212,7 +214,10 @@ impl Cluster for Mpi {
 
 impl Drop for Mpi {
     fn drop(&mut self) {
-        if !environment::is_finalized() {
+        if !self.joined && !environment::is_finalized() {
+            // The others may be waiting for its client. A job that is dropped tells them.
+            drop(Job::new(Box::new(Self { joined: true, ..*self })));
+        } else if !environment::is_finalized() {
             // SAFETY: the duplicate is ours, and no call is using it.
             unsafe { ffi::MPI_Comm_free(&mut self.communicator) };
         }

@@ -134,7 +134,7 @@ fn replicas_reduce_across_the_devices_that_they_are_assigned() -> Result<()> {
         (LoadOptions::new(), LoadOptions::new().devices([client.device(0)?, client.device(2)?]));
     for (options, ids) in [(assigned, [3, 1]), (moved, [0, 2])] {
         let sum = client.load(&compiled, options)?;
-        assert!(sum.devices().iter().map(|it| it.id()).eq(ids));
+        assert!(sum.local_devices().iter().map(|it| it.id()).eq(ids));
         assert_eq!(run_on_all(&sum, &inputs)?, [[11, 22, 33, 44]; 2]);
         assert_fails(run_on_all(&sum, &inputs[..1]), InvalidArgument, "on 2 devices at once");
     }

@@ -67,7 +67,7 @@ fn the_cache_serves_a_second_client_and_tells_options_apart() -> Result<()> {
         client.set_compile_cache(CompileCache::new(folder.path(), 1 << 24))?;
         let double = client.compile_and_load(&module, LoadOptions::new())?;
         assert_eq!(run_on_all(&double, &[[1, 2, 3, 4]])?, [[2, 4, 6, 8]]);
-        Ok(double.devices()[0].id())
+        Ok(double.local_devices()[0].id())
     };
     let module = StableHlo::new(double("4xui32", ""));
     attempt(module.clone())?;

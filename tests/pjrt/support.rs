@@ -63,7 +63,7 @@ pub(crate) fn run_on_all(
     inputs: &[[u32; 4]],
 ) -> Result<Vec<Vec<u32>>> {
     let streams: Vec<_> =
-        executable.devices().iter().map(|it| it.stream()).collect::<Result<_>>()?;
+        executable.local_devices().iter().map(|it| it.stream()).collect::<Result<_>>()?;
     let arrays: Vec<_> =
         streams.iter().zip(inputs).map(|(on, it)| on.put(it, [4])).collect::<Result<_>>()?;
     let args: Vec<_> = arrays.iter().map(|it| [it]).collect();

@@ -21,7 +21,9 @@ pub(crate) fn all() -> Result<()> {
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("fmt --manifest-path peers/Cargo.toml --check"))?;
     let by_name = "--test vulkan --test cuda --test pjrt --test mpi --bench cuda --bench pjrt";
-    clippy(cargo(&format!("clippy {} --all-targets {by_name}", mpi::workspace())))?;
+    for targets in ["--all-targets", by_name] {
+        clippy(cargo(&format!("clippy {} {targets}", mpi::workspace())))?;
+    }
     for feature in ["", "mpi"].into_iter().chain(FEATURES) {
         clippy(cargo(&format!("clippy -p ebbtide --no-default-features --features={feature}")))?;
     }

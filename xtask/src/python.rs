@@ -144,6 +144,8 @@ impl Venv {
             stand_in.provide(&mut pytest);
             platforms += ",cuda";
         }
+        // NumPy's idle threads spin, in each of hundreds of processes.
+        pytest.env("OPENBLAS_NUM_THREADS", "1");
         count_passes(&capture(pytest.args(["--platforms", &platforms]).args(args))?)
     }
 

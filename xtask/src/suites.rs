@@ -161,8 +161,9 @@ pub(crate) fn test(filter: &str, no_skips: bool) -> Result<()> {
         println!("== building, and downloading what the suites need");
         let built = thread::scope(|scope| {
             scope.spawn(download);
-            let by_name = "--examples --tests --test vulkan --test cuda --test pjrt";
-            run(&mut cargo(&format!("build {} {by_name}", workspace())))
+            // Cargo overlooks tests by name beside `--tests`.
+            run(&mut cargo(&format!("build {} --examples --tests", workspace())))?;
+            run(&mut cargo(&format!("build {} --test vulkan --test cuda --test pjrt", workspace())))
         });
         built?;
         println!("== testing; each suite's output is shown when it ends");

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
-import importlib
 import os
 import sys
 from types import ModuleType, TracebackType
@@ -26,10 +26,12 @@ class Membership(Protocol):
 _members: set[Membership] = set()
 
 
-def _leave(*_: object) -> None:
-    # All start before any is waited for: another process may be in a collective of any of them.
-    for left in [member.leave() for member in _members.copy()]:
-        left.result()
+def _abort(mpi: ModuleType) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    if not mpi.Is_finalized():
+        mpi.COMM_WORLD.Abort(1)
 
 
 @functools.cache
@@ -37,28 +39,27 @@ def _watch_the_end(mpi: ModuleType) -> None:
     """Has the clients leave before MPI ends, or the job abort after an uncaught exception."""
     previous, process = sys.excepthook, os.getpid()
 
-    def abort() -> None:
-        if os.getpid() == process:
-            _members.clear()
-            # mpi4py aborts where it would finalise, after every other exit handler.
-            importlib.import_module("mpi4py.run").set_abort_status(1)
-
     def uncaught(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
-        if not (sys.flags.inspect or hasattr(sys, "ps1")):
-            abort()
-        previous(kind, error, at)
-
-    def at_exit() -> None:
         try:
-            _leave()
+            previous(kind, error, at)
+        finally:
+            if os.getpid() == process and not (sys.flags.inspect or hasattr(sys, "ps1")):
+                _abort(mpi)
+
+    def leave(*_: object) -> None:
+        try:
+            # All start before any is waited for: another process may be in a collective of any.
+            for left in [member.leave() for member in _members.copy()]:
+                left.result()
         except BaseException:
-            abort()
+            # MPI must not end while one of our threads is inside it.
+            _abort(mpi)
             raise
 
     sys.excepthook = uncaught
-    atexit.register(at_exit)
+    atexit.register(leave)
     # An explicit `Finalize` deletes this attribute first, while all of MPI still works.
-    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=_leave), None)
+    mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=leave), None)
 
 
 class Link:
@@ -94,6 +95,9 @@ class Link:
         mpi = self._mpi
         datatype = getattr(mpi, _FLOATS.get(dtype, f"{dtype.upper()}_T"))
         self._communicator.Allreduce(mpi.IN_PLACE, [data, datatype], getattr(mpi, _OPS[op]))
+
+    def abort(self) -> None:
+        _abort(self._mpi)
 
     def close(self) -> None:
         if not self._mpi.Is_finalized():

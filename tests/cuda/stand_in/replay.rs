@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::{ptr, slice};
 
-use ebbtide::ErrorKind::OutOfMemory;
 use ebbtide_backend_cuda::{CudaDriver, CudaOptions, CudaQueue, CudaSlab};
 use ebbtide_runtime_core::driver::{
     Arg, Command, Driver, Exporter, Progress, Queue, Region, SharedKernel,
@@ -16,7 +15,7 @@ use ebbtide_runtime_core::{
     DType, Error, MemoryId, MemoryKind, Offloaded, Result, Scalar, Tick, Workers,
 };
 use ebbtide_testkit::conformance::Target;
-use ebbtide_testkit::{assert_fails, eventually};
+use ebbtide_testkit::eventually;
 
 use crate::target::{Cuda, ONE_THREAD, set, setting};
 
@@ -267,7 +266,7 @@ fn a_replay_with_no_memory_for_a_graph_runs_step_by_step_and_leaves_nothing() ->
         let full = setting(c"memory", 0);
         lane.replay(&chain, &memory)?;
         drop(full);
-        assert_eq!((calls(), set(c"graphs", 0)), ([0; 4], 0));
+        assert_eq!((calls(), set(c"graphs", 0)), ([0, 0, 0, 3], 0));
         assert_eq!(rig.read(lane, memory[2])?, 3u32.to_ne_bytes());
         Ok(())
     })
