@@ -59,8 +59,9 @@ impl Live {
         let usable = !devices.is_empty() && devices.iter().all(|it| !it.memories.is_empty());
         ensure!(usable, Unavailable, "{name} has no device, or one without memory");
         let default_streams = (0..devices.len()).map(|device| backend.default_stream(device));
-        let side_streams =
-            reclamation.iter().flat_map(|it| (0..devices.len()).map(|device| it.side_stream(device)));
+        let side_streams = reclamation
+            .iter()
+            .flat_map(|it| (0..devices.len()).map(|device| it.side_stream(device)));
         Ok(Self {
             side_streams: side_streams.collect::<Result<_>>()?,
             default_streams: default_streams.collect::<Result<_>>()?,

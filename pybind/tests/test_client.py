@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import threading
+import types
 import weakref
 
 import pytest
@@ -197,4 +198,6 @@ def test_everything_public_has_a_docstring():
     public = [getattr(ebbtide, name) for name in ebbtide.__all__ if name != "__version__"]
     classes = [it for it in public if isinstance(it, type)]
     members = [value for it in classes for name, value in vars(it).items() if name[0] != "_"]
+    # A record's own docstring covers its fields.
+    members = [it for it in members if not isinstance(it, types.MemberDescriptorType)]
     assert [it for it in public + members if not it.__doc__] == []

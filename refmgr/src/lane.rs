@@ -40,6 +40,13 @@ impl<T> Lane<T> {
         Self { back: end(), front: end() }
     }
 
+    /// Whether the producer's next push will allocate nothing.
+    #[inline]
+    pub(crate) fn has_room(&self) -> bool {
+        // Relaxed: only pushes write this count.
+        self.back.count.load(Ordering::Relaxed) % CHUNK != CHUNK - 1
+    }
+
     /// # Safety
     /// Every earlier push must have happened before this one.
     #[inline]

@@ -70,6 +70,15 @@ impl<T> Lanes<T> {
 
     #[inline]
     pub(crate) fn push(&self, item: T) {
+        match Seat::resting().and_then(|number| get(self.lanes.get(number)?)) {
+            // SAFETY: the seat is this thread's, and a push into room calls no other code.
+            Some(lane) if lane.has_room() => unsafe { lane.push(item) },
+            _ => self.push_seated(item),
+        }
+    }
+
+    #[inline(never)]
+    fn push_seated(&self, item: T) {
         Seat::with(|seat| {
             let slot = self.slot(seat);
             let lane = get(slot).unwrap_or_else(|| install(slot, Lane::new));

@@ -23,22 +23,51 @@ loom::lazy_static! {
     static ref NEWEST: AtomicPtr<Entry> = AtomicPtr::new(ptr::null_mut());
 }
 
+/// What `RESTING` holds while this thread has no seat, or is using it.
+const NONE: usize = usize::MAX;
+
 #[cfg(not(ebbtide_loom))]
-thread_local!(static KEPT: Cell<Option<Seat>> = const { Cell::new(None) });
+thread_local! {
+    static KEPT: Cell<Option<Kept>> = const { Cell::new(None) };
+    /// The number of the seat in `KEPT`. It has no destructor, so reading it is one load.
+    static RESTING: Cell<usize> = const { Cell::new(NONE) };
+}
 #[cfg(ebbtide_loom)]
-thread_local!(static KEPT: Cell<Option<Seat>> = Cell::new(None));
+thread_local! {
+    static KEPT: Cell<Option<Kept>> = Cell::new(None);
+    static RESTING: Cell<usize> = Cell::new(NONE);
+}
 
 /// Exclusive use of one seat number.
 pub(crate) struct Seat(&'static Entry);
 
+/// A seat that a thread keeps between uses.
+struct Kept(Seat);
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let _ = RESTING.try_with(|resting| resting.set(NONE));
+    }
+}
+
 impl Seat {
+    /// The number of the seat that this thread keeps and is not using. The caller may use that until
+    /// it calls any code that could add an item, such as an allocator.
+    #[inline]
+    pub(crate) fn resting() -> Option<usize> {
+        RESTING.try_with(Cell::get).ok().filter(|&number| number != NONE)
+    }
+
     /// Runs `work` with this thread's seat. The seat leaves its slot meanwhile, so a nested call,
     /// like one made after the thread's locals are gone, borrows another.
-    #[inline]
     pub(crate) fn with<R>(work: impl FnOnce(&mut Seat) -> R) -> R {
-        let mut seat = KEPT.try_with(Cell::take).ok().flatten().unwrap_or_else(Self::claim);
-        let result = work(&mut seat);
-        let _ = KEPT.try_with(|kept| kept.set(Some(seat)));
+        let _ = RESTING.try_with(|resting| resting.set(NONE));
+        let kept = KEPT.try_with(Cell::take).ok().flatten();
+        let mut kept = kept.unwrap_or_else(|| Kept(Self::claim()));
+        let (result, number) = (work(&mut kept.0), kept.0.number());
+        if KEPT.try_with(|slot| slot.set(Some(kept))).is_ok() {
+            let _ = RESTING.try_with(|resting| resting.set(number));
+        }
         result
     }
 

@@ -92,7 +92,8 @@ impl Mpi {
             check("MPI_Comm_rank", ffi::MPI_Comm_rank(original, &mut rank))?;
             check("MPI_Comm_size", ffi::MPI_Comm_size(original, &mut size))?;
             check("MPI_Comm_dup", ffi::MPI_Comm_dup(original, &mut communicator))?;
-            let cluster = Self { communicator, rank: rank as usize, size: size as usize, joined: false };
+            let cluster =
+                Self { communicator, rank: rank as usize, size: size as usize, joined: false };
             let fatal = ffi::RSMPI_ERRORS_ARE_FATAL;
             check("MPI_Comm_set_errhandler", ffi::MPI_Comm_set_errhandler(communicator, fatal))?;
 

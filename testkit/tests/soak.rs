@@ -57,7 +57,8 @@ struct Arena {
     /// `(x, panics)`: adds one.
     increase: Kernel,
     /// The same, on a donated array.
-    executable: LoadedExecutable,
+    graph: Graph,
+    executable: Mutex<Option<LoadedExecutable>>,
     slots: Vec<Mutex<Option<(Array, u32)>>>,
 }
 
@@ -76,9 +77,17 @@ impl Arena {
         graph.donate(&x)?;
         graph.launch(&increase, LEN, (&x, false));
         graph.result(&x);
-        let executable = client.compile_and_load(&graph, LoadOptions::new())?;
-        let slots = (0..SLOTS).map(|_| Mutex::default()).collect();
-        Ok(Self { client, sim, increase, executable, slots })
+        let (executable, slots) =
+            (Mutex::default(), (0..SLOTS).map(|_| Mutex::default()).collect());
+        Ok(Self { client, sim, increase, graph, executable, slots })
+    }
+
+    fn executable(&self) -> Result<LoadedExecutable> {
+        let known = self.executable.lock().unwrap().clone();
+        let load = || self.client.compile_and_load(&self.graph, LoadOptions::new());
+        let loaded = known.map_or_else(load, Ok)?;
+        let _old = self.executable.lock().unwrap().replace(loaded.clone());
+        Ok(loaded)
     }
 
     /// One random operation. Returns how many arrays it has compared with their number.
@@ -101,7 +110,7 @@ impl Arena {
             30..40 => (stream.copy_of(&x)?, number),
             40..48 => (stream.fill(&x, 7u32).map(|_| x)?, 7),
             48..58 if x.size() == LEN => {
-                (stream.execute(&self.executable, &[&x])?.outputs.remove(0), number + 1)
+                (stream.execute(&self.executable()?, &[&x])?.outputs.remove(0), number + 1)
             }
             48..76 => {
                 assert!(x.to_vec::<u32>()?.iter().all(|&it| it == number), "a value has changed");
@@ -123,6 +132,10 @@ impl Arena {
             }
             96 if random.u8(..16) == 0 => (self.client.defragment().map(|_| x)?, number),
             97 => (self.client.trim().map(|_| x)?, number),
+            98 => {
+                let _dropped = self.executable.lock().unwrap().take();
+                (x, number)
+            }
             _ => return Ok(0),
         };
         Ok(self.keep(x, number, random))
@@ -137,6 +150,7 @@ impl Arena {
     /// Drops every array, and waits until the memory is back.
     fn empty(&self) {
         self.slots.iter().for_each(|slot| drop(slot.lock().unwrap().take()));
+        drop(self.executable.lock().unwrap().take());
         self.sim.iter().for_each(|sim| _ = sim.withdraw_faults());
         let memories = self.client.local_devices()[0].addressable_memories();
         eventually("all memory is back", || {

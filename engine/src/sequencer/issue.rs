@@ -53,7 +53,7 @@ pub(super) fn position<D: Driver>(uses: &Uses<'_, D>, order: usize) -> usize {
 }
 
 /// Fills `uses` with the buffers of `args`, each once, in the order that they are locked in.
-#[inline]
+#[inline(always)]
 pub(super) fn gather_uses<'a, D: Driver>(args: &[Arg<'a>], uses: &mut Uses<'a, D>) -> Result<()> {
     for arg in args {
         let Arg::Array(span, access) = arg else { continue };
@@ -71,7 +71,7 @@ pub(super) fn gather_uses<'a, D: Driver>(args: &[Arg<'a>], uses: &mut Uses<'a, D
 }
 
 /// Fills `resolved` with `args` as the driver takes them.
-#[inline]
+#[inline(always)]
 pub(super) fn resolve<D: Driver>(
     args: &[Arg<'_>],
     uses: &Uses<'_, D>,
@@ -138,7 +138,7 @@ impl<D: Driver> Sequencer<D> {
 
     /// Gives `work` the next tick, and finds its waits and the failures of its inputs. Also says
     /// whether the driver can have it at once.
-    #[inline]
+    #[inline(always)]
     pub(super) fn open(
         &self,
         state: &mut State<D>,
@@ -189,7 +189,7 @@ impl<D: Driver> Sequencer<D> {
     /// Takes the locks once the buffers are on the device and the stream has room, if it is `bounded`.
     /// Returns the command's charge in bytes. It holds no lock while it waits. A `turn` that it has
     /// to take must outlast the locks.
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit<'a>(
         &self,
         bounded: bool,
@@ -283,6 +283,12 @@ impl<D: Driver> Sequencer<D> {
         after: &[Point],
         waits: &mut Waits<D>,
     ) {
+        let is_own = |(it, buffer): (&Use<'_, D>, &MutexGuard<'_, buffer::State<D>>)| {
+            buffer.hazards.conflicts(&self.timeline, it.writes).next().is_none()
+        };
+        if after.is_empty() && uses.iter().zip(buffers).all(is_own) {
+            return;
+        }
         let mut needed = Frontier::new();
         let mut consider = |point: &Point| {
             if !state.waited.covers(point) && !point.is_complete() {

@@ -137,7 +137,8 @@ impl<T: Target> Case<T> {
 
     fn finish(self) -> Result<()> {
         for (client, drains) in self.clients.into_inner().unwrap() {
-            let memories = client.local_devices().into_iter().flat_map(|it| it.addressable_memories());
+            let memories =
+                client.local_devices().into_iter().flat_map(|it| it.addressable_memories());
             let memories: Vec<_> = memories.filter(|_| T::ON_ENGINE).collect();
             let all = |is_zero: fn(ebbtide::MemoryStats) -> bool| {
                 memories.iter().all(|memory| is_zero(memory.stats().unwrap()))

@@ -82,7 +82,7 @@ fn ptx_passes_through_in_version_1_of_the_format_and_a_damaged_binary_is_refused
     assert!(compile("sm_90", &source)? == stored);
     assert_eq!(load(&stored)?, signature);
 
-    (0..stored.len()).for_each(|len| _ = assert_fails(load(&stored[..len]), InvalidArgument, ""));
+    (0..stored.len()).for_each(|len| assert_fails(load(&stored[..len]), InvalidArgument, ""));
     assert_fails(load(&no_code), InvalidArgument, "has no code");
     assert_fails(load(&[&stored[..], &[0]].concat()), InvalidArgument, "follow its end");
     assert_fails(load(&stored[1..]), InvalidArgument, "compiled for the cuda backend");
