@@ -62,7 +62,8 @@ pub fn model(preemptions: usize, body: impl Fn() + Send + Sync + 'static) {
     // Passing this cap panics.
     builder.max_branches = 20_000;
     builder.preemption_bound = Some(preemptions);
-    builder.check(body);
+    // The first thread's own stack is too small for unoptimised code, and cannot be set.
+    builder.check(move || stacker::grow(256 << 10, &body));
 }
 
 /// Pauses a loop that polls.

@@ -2,9 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use ebbtide::{BoxError, Cluster, DType, Membership, ReduceOp};
+use ebbtide::{BoxError, Client, Cluster, DType, Membership, ReduceOp};
 use ebbtide_runtime_core::sync::{model, spawn};
-use ebbtide_testkit::{Sim, SimOptions};
 
 /// A job of one, which logs the first byte of each header.
 #[derive(Clone, Default)]
@@ -41,14 +40,14 @@ impl Cluster for Logging {
 #[test]
 fn an_exchange_against_leaving_runs_before_the_farewell_or_is_refused() {
     model(2, || {
-        let sim = Sim::new(SimOptions::new().device_count(1).manual(true));
         let cluster = Logging::default();
-        let client = sim.builder().cluster(cluster.clone()).build().unwrap();
-        let (_joining, membership) = std::mem::take(&mut *cluster.0.lock().unwrap());
-        let membership = membership.unwrap();
+        // A client that cannot start queues one exchange and leaves, and has no threads of its own.
+        let builder = Client::builder().plugin_option("for a plugin", 1).cluster(cluster.clone());
+        let membership = cluster.0.lock().unwrap().1.take().unwrap();
         let leaver = spawn("model", move || membership.leave().wait().unwrap()).unwrap();
-        let queued = client.current_stream().unwrap().refuse_collective("planned").is_ok();
+        builder.build().unwrap_err();
         leaver.join().unwrap();
-        assert_eq!(cluster.0.lock().unwrap().0, if queued { &b"FL"[..] } else { b"L" });
+        let log = &cluster.0.lock().unwrap().0;
+        assert!(log == b"FL" || log == b"L", "the headers were {log:?}");
     });
 }

@@ -1,6 +1,6 @@
 //! A recording against the arrays that it counts.
 
-use ebbtide::{Array, Client, Recording, Stream};
+use ebbtide::{Array, Recording, Stream};
 use ebbtide_runtime_core::sync::{model, spawn};
 use ebbtide_testkit::{Sim, SimOptions};
 
