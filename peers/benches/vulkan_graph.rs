@@ -56,9 +56,8 @@ fn compare(criterion: &mut Criterion) -> Result<()> {
     let mut turns = inputs.iter().enumerate().cycle();
     let mut group = criterion.benchmark_group("vulkan_graph");
     group.sample_size(40).sampling_mode(SamplingMode::Flat);
-    let sides: [(_, &dyn Fn(&Array) -> Result<Array>); 2] =
-        [("ebbtide", &replayed), ("baseline", &eager)];
-    for (name, enqueue) in sides {
+    let replayed: &dyn Fn(&Array) -> Result<Array> = &replayed;
+    for (name, enqueue) in [("ebbtide", replayed), ("baseline", &eager)] {
         let mut call = |_| {
             let ((value, x), start) = (turns.next().unwrap(), Instant::now());
             let (y, elapsed) = (enqueue(x).unwrap(), start.elapsed());

@@ -35,6 +35,7 @@ pub(crate) fn compare(update: bool) -> Result<()> {
         let path = root().join(format!("api/{name}.txt"));
         let recorded = fs::read_to_string(&path).unwrap_or_default();
         if update {
+            fs::create_dir_all(root().join("api"))?;
             fs::write(path, listing)?;
         } else if recorded != listing {
             let [old, new] = [&recorded, &listing].map(|it| it.lines().collect::<BTreeSet<_>>());
