@@ -5,7 +5,7 @@
 //! the data, so an execution only waits until its inputs are sent. Work that runs user code counts
 //! as sent only when it has ended, so the plugin is never given work that waits on the host.
 //!
-//! Note [An occupied device]: a plugin runs a device's executions in turn. One that reached it after a module
+//! Note [Host modules]: a plugin runs a device's executions in turn. One that reached it after a module
 //! with callbacks would wait for that unseen, and a callback that waited for it would hang. So such a
 //! module follows the device's earlier executions here, and the later ones follow it.
 
@@ -120,7 +120,7 @@ struct State {
     lanes: Vec<Arc<Lane>>,
     /// The ends of reads by the host.
     reads: Frontier,
-    /// The devices that have a module with callbacks, and when that ends. See Note [An occupied device].
+    /// The devices that have a module with callbacks, and when that ends. See Note [Host modules].
     occupied: Vec<(usize, Point)>,
 }
 

@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 from types import ModuleType, TracebackType
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from ebbtide import _native
 from ebbtide._errors import UnavailableError
@@ -66,10 +66,9 @@ class Link:
     """A duplicate of the program's communicator, on which any error of MPI ends the job."""
 
     def __init__(self, given: object) -> None:
-        communicator: Any = given
         mpi: Any = sys.modules.get("mpi4py.MPI")
-        if not isinstance(communicator, getattr(mpi, "Intracomm", ())) or not communicator:
-            raise TypeError(f"a cluster is an intracommunicator of mpi4py, not {communicator!r}")
+        if not isinstance(given, getattr(mpi, "Intracomm", ())) or not given:
+            raise TypeError(f"a cluster is an intracommunicator of mpi4py, not {given!r}")
         if not mpi.Is_initialized() or mpi.Is_finalized():
             raise UnavailableError("MPI is not running; initialise it before making a client")
         if mpi.Query_thread() != mpi.THREAD_MULTIPLE:
@@ -77,6 +76,7 @@ class Link:
                 "collectives run on the client's threads, so initialise MPI with THREAD_MULTIPLE"
             )
         _watch_the_end(mpi)
+        communicator = cast(Any, given)
         self._mpi, self._communicator = mpi, communicator.Dup()
         self._communicator.Set_errhandler(mpi.ERRORS_ARE_FATAL)
         self.place = (communicator.Get_rank(), communicator.Get_size())
