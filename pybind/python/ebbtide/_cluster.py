@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import sys
 from types import ModuleType, TracebackType
@@ -24,6 +23,7 @@ class Membership(Protocol):
 
 # The clients that have to leave before MPI ends.
 _members: set[Membership] = set()
+_watched: set[ModuleType] = set()
 
 
 def _abort(mpi: ModuleType) -> None:
@@ -34,9 +34,11 @@ def _abort(mpi: ModuleType) -> None:
         mpi.COMM_WORLD.Abort(1)
 
 
-@functools.cache
 def _watch_the_end(mpi: ModuleType) -> None:
     """Has the clients leave before MPI ends, or the job abort after an uncaught exception."""
+    if mpi in _watched:
+        return
+    _watched.add(mpi)
     previous, process = sys.excepthook, os.getpid()
 
     def uncaught(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
