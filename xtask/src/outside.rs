@@ -35,7 +35,7 @@ impl Project<'_> {
         let (dependencies, patches) = (dependencies.join("\n"), &self.patches);
         let manifest = format!(
             "[package]\nname = 'trial'\nedition = '2024'\n[profile.dev]\ndebug = false\n\
-             [dependencies]\n{dependencies}\n{patches}"
+             [lints.rust]\nunexpected_cfgs = 'allow'\n[dependencies]\n{dependencies}\n{patches}"
         );
         fs::create_dir_all(self.folder.join("src"))?;
         fs::write(self.folder.join("Cargo.toml"), manifest)?;
