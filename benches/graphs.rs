@@ -76,13 +76,23 @@ fn replay(criterion: &mut Criterion) -> Result<()> {
     Ok(())
 }
 
+/// Which earlier value a node reads besides the latest, from its index and the number of nodes.
+type Pattern = fn(usize, usize, &mut fastrand::Rng) -> usize;
+
 /// Like a training step: each value of the first half is kept until the second half reads it.
-fn there_and_back(add: &Kernel, nodes: usize) -> Result<Graph> {
-    let (mut graph, mut random) = (Graph::new("there and back"), fastrand::Rng::with_seed(0));
+const THERE_AND_BACK: Pattern = |node, nodes, random| match node < nodes / 2 {
+    true => node - random.usize(..=node.min(8)),
+    false => nodes - node,
+};
+
+/// Few values are live at once, so that gaps matter and the planner has to search.
+const NARROW: Pattern = |node, _, random| node - random.usize(..=node.min(100));
+
+fn patterned(add: &Kernel, nodes: usize, pattern: Pattern) -> Result<Graph> {
+    let (mut graph, mut random) = (Graph::new("patterned"), fastrand::Rng::with_seed(0));
     let mut values = vec![graph.parameter::<f32>([LEN])?];
     for node in 0..nodes {
-        let other =
-            if node < nodes / 2 { node - random.usize(..=node.min(8)) } else { nodes - node };
+        let other = pattern(node, nodes, &mut random);
         let next = graph.temporary::<f32>([LEN << random.usize(..12)])?;
         graph.launch(add, 1, (&values[node], &values[other], &next));
         values.push(next);
@@ -93,12 +103,14 @@ fn there_and_back(add: &Kernel, nodes: usize) -> Result<Graph> {
 
 fn compile(criterion: &mut Criterion) -> Result<()> {
     let (client, add) = start()?;
-    let mut group = criterion.benchmark_group("graph_compile");
-    for (name, nodes) in [("ebbtide", 10_000), ("baseline", 1_000)] {
-        let graph = there_and_back(&add, nodes)?;
-        group.sample_size(20).bench_function(name, |bencher| {
-            bencher.iter(|| client.compile_and_load(&graph, LoadOptions::new()).unwrap());
-        });
+    for (group, pattern) in [("graph_compile", THERE_AND_BACK), ("graph_compile_narrow", NARROW)] {
+        let mut group = criterion.benchmark_group(group);
+        for (name, nodes) in [("ebbtide", 10_000), ("baseline", 1_000)] {
+            let graph = patterned(&add, nodes, pattern)?;
+            group.sample_size(20).bench_function(name, |bencher| {
+                bencher.iter(|| client.compile_and_load(&graph, LoadOptions::new()).unwrap());
+            });
+        }
     }
     Ok(())
 }

@@ -39,10 +39,21 @@ fn a_chain_needs_two_values_and_borrows_its_output() {
 }
 
 #[test]
+fn freed_neighbours_make_room_for_a_larger_value() {
+    let mut values: Vec<_> = [1, 3, 2, 9].map(|last| lifetime(4096, 0, last)).into();
+    values.extend([lifetime(8192, 4, 9), lifetime(4096, 4, 9)]);
+    let placement = Placement::new(&values, &[], 16).unwrap();
+    assert_eq!(placement.scratch_bytes(), 4 * 4096);
+    assert_sound(&values, &[], &placement);
+}
+
+#[test]
 fn a_search_that_gives_up_still_places_soundly() {
     // The short-lived leave 3,000 gaps, each too small for the last.
     let mut values: Vec<_> = (0..6000).map(|it| lifetime(32, it % 2, 1 + 8 * (it % 2))).collect();
     values.extend((0..3000).map(|it| lifetime(16 + 16 * (it as u64 % 7), 1 + it % 5, 5 + it % 4)));
+    // These leave a gap that only a search avoids, so the first pass is not good enough.
+    values.extend([lifetime(1 << 18, 20, 21), lifetime(16, 21, 22), lifetime(1 << 19, 22, 22)]);
     assert_sound(&values, &[], &Placement::new(&values, &[], 16).unwrap());
 }
 
@@ -69,5 +80,11 @@ proptest! {
     #[test]
     fn no_two_live_values_overlap(temporaries in lifetimes(80), hosts in lifetimes(40)) {
         assert_sound(&temporaries, &hosts, &Placement::new(&temporaries, &hosts, 16)?);
+    }
+
+    #[test]
+    fn nor_do_they_beside_a_value_so_large_that_the_first_pass_will_do(mut temporaries in lifetimes(80)) {
+        temporaries.push(lifetime(1 << 30, 0, 100));
+        assert_sound(&temporaries, &[], &Placement::new(&temporaries, &[], 16)?);
     }
 }

@@ -3,6 +3,7 @@
 mod occupancy;
 mod placement;
 mod release;
+mod sweep;
 
 pub use self::placement::{Lifetime, Place, Placement};
 pub use self::release::{ReleasePlan, Temporary};

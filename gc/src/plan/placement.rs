@@ -1,14 +1,18 @@
 //! Where a graph's temporaries lie.
 
-use std::cmp::Reverse;
+use std::cmp::{self, Reverse};
 use std::ops::Range;
 
 use ebbtide_runtime_core::{Result, ensure, error};
 
 use super::occupancy::Occupancy;
+use super::sweep;
 
 /// The most hosts that are used, the largest first. Each adds to the cost of every search.
 const MAX_HOSTS: usize = 32;
+
+/// A placement is good enough when it exceeds the least conceivable by one part in this many.
+const SLACK: u64 = 64;
 
 /// A value's size, and the steps during which it must be kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +60,27 @@ impl Problem<'_> {
     fn times(&self, &Lifetime { first, last, .. }: &Lifetime) -> Range<usize> {
         let before = |step| self.births.partition_point(|&birth| birth < step);
         before(first)..self.births.partition_point(|&birth| birth <= last)
+    }
+
+    /// No placement needs less scratch memory than this.
+    fn least_scratch(&self) -> u64 {
+        let own = || self.hosts.iter().map(|host| &host.2);
+        let values: Vec<_> = self.temporaries.iter().chain(own()).collect();
+        let (mut live, mut peak) = (0, 0);
+        for (_, ends, index) in sweep::events(values.iter().copied()) {
+            live = if ends { live - values[index].bytes } else { live + values[index].bytes };
+            peak = peak.max(live);
+        }
+        peak.saturating_sub(own().map(|it| it.bytes).sum())
+    }
+
+    /// The quick way, which borrows from no host.
+    fn sweep(&self) -> Placement {
+        let offsets = sweep::offsets(self.temporaries, self.alignment);
+        let ends = offsets.iter().zip(self.temporaries).map(|(offset, it)| offset + it.bytes);
+        let scratch_bytes = ends.max().unwrap_or(0);
+        let places = offsets.into_iter().map(|offset| Place { host: None, offset }).collect();
+        Placement { places, scratch_bytes }
     }
 
     /// Gives each temporary the lowest address that is free, those with the greatest `rank` first.
@@ -127,9 +152,14 @@ impl Placement {
             |bytes, steps| (u128::from(bytes) * (u128::from(steps) + 1), bytes),
             |bytes, steps| (steps.into(), bytes),
         ];
-        let best =
-            ranks.into_iter().map(|rank| problem.solve(rank)).min_by_key(|it| it.scratch_bytes);
-        Ok(best.expect("there are three"))
+        let (mut best, least) = (problem.sweep(), problem.least_scratch());
+        for rank in ranks {
+            if best.scratch_bytes <= least + least / SLACK {
+                break;
+            }
+            best = cmp::min_by_key(best, problem.solve(rank), |it| it.scratch_bytes);
+        }
+        Ok(best)
     }
 
     /// Each temporary's place, in the order they were given.
