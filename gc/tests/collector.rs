@@ -50,7 +50,10 @@ fn each_collector_returns_a_block_at_its_own_moment() {
             collector.add(Garbage::block(pool.allocate(1, None).unwrap().0, user.issue().into()));
             assert_eq!((pool.stats().bytes_in_use, pool.stats().bytes_pending), (0, 256));
             [&user, &other][..stage].iter().for_each(|stream| stream.complete(1));
-            pool.allocate(1, Some(&user)).is_ok()
+            let reusable = pool.allocate(1, Some(&user)).is_ok();
+            // Work that never ends would keep its garbage for good.
+            [&user, &other].iter().for_each(|stream| stream.complete(1));
+            reusable
         });
         assert_eq!(reusable, expected, "{kind}");
     }

@@ -56,6 +56,8 @@ fn a_stalled_block_does_not_hold_back_its_neighbours() {
     stream.complete(1);
     assert_eq!(pool.stats().bytes_pending, 4096);
     assert!(pool.allocate(512, None).is_ok());
+    stream.complete(2);
+    assert_eq!(pool.stats().bytes_pending, 0);
 }
 
 #[test]
@@ -167,6 +169,8 @@ fn the_map_shows_live_pending_and_free_blocks() {
         (4096, vec![(0, 4096, Free)]),
     ];
     assert_eq!(map.collect::<Vec<_>>(), expected);
+    stream.complete(2);
+    assert_eq!(pool.stats().bytes_pending, 0);
 }
 
 #[test]

@@ -56,7 +56,8 @@ pub fn r17_the_process_exits_with_global_arrays_and_queued_work<T: Target>(
     const STATUS: &str = "exiting with work queued";
     static GLOBAL: OnceLock<Array> = OnceLock::new();
 
-    let Some(output) = crate::in_child(&[]) else {
+    // An exit abandons work on purpose, which a sanitizer would call a leak.
+    let Some(output) = crate::in_child(&[("ASAN_OPTIONS", "detect_leaks=0")]) else {
         let Rig { client, a, b, increase, .. } = &case.rig()?;
         let (x, busy) = (GLOBAL.get_or_init(|| a.zeros::<u32>([4096]).unwrap()), client.stream()?);
         let _stall = case.stall(a, Stall::Callback)?;
