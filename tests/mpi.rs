@@ -11,7 +11,8 @@ use mpi::traits::{AsRaw, Communicator};
 
 const RANK: &str = "EBBTIDE_TEST_RANK";
 
-/// Returns whether the job ended well, and what it printed. It must end within a minute.
+/// Returns whether the job ended well, and what it printed. After five minutes it counts as hung:
+/// Open MPI polls, so on a busy machine a job of two seconds can take over a minute.
 fn mpirun(program: &Command) -> (bool, String) {
     let (mut output, writer) = std::io::pipe().unwrap();
     let mut job = Command::new("mpirun")
@@ -28,7 +29,7 @@ fn mpirun(program: &Command) -> (bool, String) {
         let mut log = String::new();
         output.read_to_string(&mut log).map(|_| log)
     });
-    for _ in 0..6000 {
+    for _ in 0..30_000 {
         if let Some(status) = job.try_wait().unwrap() {
             return (status.success(), reader.join().unwrap().unwrap());
         }

@@ -28,7 +28,8 @@ def mpirun(*command):
         text=True,
     ) as job:
         try:
-            log = job.communicate(timeout=60)[0]
+            # Open MPI polls, so on a busy machine a short job can take over a minute.
+            log = job.communicate(timeout=300)[0]
         finally:
             job.terminate()
     return job.returncode, log

@@ -10,7 +10,7 @@ use crate::python::Venv;
 use crate::shell::{LIBRARIES, cargo, root, run, target};
 
 fn rust(package: &str) -> Result<String> {
-    let json = target().join(format!("doc/{}.json", package.replace('-', "_")));
+    let json = target().join(format!("api/doc/{}.json", package.replace('-', "_")));
     let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build()?;
     // These follow from what is private, and nobody builds on them.
     let is_incidental =
@@ -25,7 +25,9 @@ pub(crate) fn compare(update: bool) -> Result<()> {
     // Rustdoc's JSON is unstable, and `public-api` reads that of the workspace's `rust-version`.
     run(cargo(&format!("doc --quiet {} --no-deps", mpi::workspace()))
         .env("RUSTDOCFLAGS", "-Z unstable-options --output-format json")
-        .env("RUSTC_BOOTSTRAP", "1"))?;
+        .env("RUSTC_BOOTSTRAP", "1")
+        // Build scripts watch that variable, so beside the tests it would have them all built again.
+        .env("CARGO_TARGET_DIR", target().join("api")))?;
     let mut listings = vec![("python", Venv::required()?.api()?)];
     for package in LIBRARIES {
         listings.push((package, rust(package)?));

@@ -52,15 +52,19 @@ const LANES: [&[(&str, Suite)]; 2] = [
         ("examples", examples),
         ("Vulkan, under the validation layer", vulkan),
         ("PJRT, on XLA's CPU plugin", pjrt),
-        ("MPI, on two processes", two_processes),
         ("loom models", || models(None).map(Verdict::Passed)),
     ],
     &[
         ("CUDA, on the stand-in", cuda),
-        ("Python, on each of those backends", python),
+        // Each Python needs a build of its own. The one that is used again afterwards comes last.
         ("Python, free-threaded", free_threaded),
+        ("Python, on each of those backends", python),
     ],
 ];
+
+/// These run after the lanes. Open MPI polls, so beside other work each message costs a time slice.
+const ALONE: &[(&str, Suite)] =
+    &[("MPI, on two processes", two_processes), ("Python, with mpi4py", mpi4py)];
 
 fn tests(words: &str) -> String {
     format!("test --quiet {} {words}", workspace())
@@ -125,8 +129,17 @@ fn two_processes() -> Result<Verdict> {
 
 fn python() -> Result<Verdict> {
     match Venv::main()?.filter(|_| has_c_compiler()) {
-        Some(venv) if mpi::is_present() => venv.test(&[]).map(Verdict::Passed),
         Some(venv) => venv.test(&["-m", "not mpi"]).map(Verdict::Passed),
+        None => Ok(Verdict::Skipped(crate::python::REMEDY)),
+    }
+}
+
+fn mpi4py() -> Result<Verdict> {
+    if !mpi::is_present() {
+        return Ok(Verdict::Skipped(mpi::REMEDY));
+    }
+    match Venv::main()? {
+        Some(venv) => venv.test(&["-m", "mpi"]).map(Verdict::Passed),
         None => Ok(Verdict::Skipped(crate::python::REMEDY)),
     }
 }
@@ -174,13 +187,14 @@ pub(crate) fn test(filter: &str, no_skips: bool) -> Result<()> {
         println!("\n== {name}\n{log}");
         (*name, verdict, start.elapsed().as_secs())
     };
-    let results: Vec<_> = thread::scope(|scope| {
-        let chosen =
-            |lane: &'static [(_, _)]| lane.iter().filter(|it: &&(&str, _)| it.0.contains(filter));
-        let lanes =
-            LANES.map(|lane| scope.spawn(move || chosen(lane).map(time).collect::<Vec<_>>()));
+    let in_turn = |suites: &[(&'static str, Suite)]| -> Vec<_> {
+        suites.iter().filter(|it| it.0.contains(filter)).map(time).collect()
+    };
+    let mut results: Vec<_> = thread::scope(|scope| {
+        let lanes = LANES.map(|lane| scope.spawn(move || in_turn(lane)));
         lanes.into_iter().flat_map(|it| it.join().expect("no suite panics")).collect()
     });
+    results.extend(in_turn(ALONE));
     ensure!(!results.is_empty(), "no suite has {filter:?} in its name");
 
     println!("\n{:<38}{:>7}  result", "suite", "time");

@@ -117,7 +117,8 @@ impl Problem<'_> {
 }
 
 impl Placement {
-    /// Places `temporaries` at multiples of `alignment`, in O(n log² n).
+    /// Places `temporaries` at multiples of `alignment`, in O(n log n) where one best-fit pass wastes
+    /// little. Otherwise it searches for a tighter placement, with bounded work for each temporary.
     ///
     /// `hosts` are values that have a buffer of their own all along, such as outputs. Temporaries may
     /// lie there outside the host's lifetime.
