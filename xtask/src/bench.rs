@@ -1,6 +1,6 @@
 //! Runs the criterion benchmarks, and sets each median against its baseline's from the same run.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{fmt, fs};
 
@@ -91,6 +91,9 @@ const COMPARISONS: &[Comparison] = &[
     ("cuda_python_put", CUPY, "Python: small put, against CuPy", None),
 ];
 
+/// Many short rounds keep work and its baseline close in time, on a machine whose speed changes.
+const ROUNDS: usize = 7;
+
 /// The groups that only the bundle measures, since their peers are too large to install.
 pub(crate) const BUNDLE_ONLY: &str = "cuda_python";
 
@@ -107,13 +110,17 @@ pub(crate) fn peers(cargo: impl Fn(&str) -> Command, words: &str) -> Command {
 pub(crate) struct Figures(f64, f64, Option<f64>);
 
 impl Figures {
+    fn ratio(&self) -> f64 {
+        self.0 / self.1
+    }
+
     fn cells(&self) -> [String; 4] {
         let duration = |nanos: f64| match nanos {
             ..1e3 => format!("{nanos:.1} ns"),
             ..1e6 => format!("{:.2} µs", nanos / 1e3),
             _ => format!("{:.1} ms", nanos / 1e6),
         };
-        let (&Self(ours, baseline, most), ratio) = (self, self.0 / self.1);
+        let (&Self(ours, baseline, most), ratio) = (self, self.ratio());
         let verdict = |most: f64| {
             format!(
                 "≤ {}{}",
@@ -155,14 +162,22 @@ fn is_chosen(group: &str, prefix: &str) -> bool {
     group.starts_with(prefix) && group.starts_with(BUNDLE_ONLY) == (prefix == BUNDLE_ONLY)
 }
 
-/// The comparisons of the groups that `prefix` chooses.
-pub(crate) fn figures(results: &Path, prefix: &str) -> Vec<(&'static str, Result<Figures>)> {
-    let chosen = COMPARISONS.iter().filter(|(group, ..)| is_chosen(group, prefix));
-    let compare = |&(group, functions, work, most): &Comparison| {
-        let [ours, baseline] = functions.map(|it| median_nanos(results, group, it));
-        (work, ours.and_then(|ours| Ok(Figures(ours, baseline?, most))))
+/// The comparisons of the groups that `prefix` chooses, each from the round with the median ratio. A
+/// round without a group's folder has not run it.
+pub(crate) fn figures(rounds: &[PathBuf], prefix: &str) -> Vec<(&'static str, Result<Figures>)> {
+    let middle = |&(group, functions, _, most): &Comparison| {
+        let of = |round: &PathBuf| {
+            let [ours, baseline] = functions.map(|it| median_nanos(round, group, it));
+            Ok(Figures(ours?, baseline?, most))
+        };
+        let ran = rounds.iter().filter(|round| round.join(group).exists());
+        let mut all = ran.map(of).collect::<Result<Vec<_>>>()?;
+        ensure!(!all.is_empty(), "no result for {group}");
+        all.sort_by(|a, b| a.ratio().total_cmp(&b.ratio()));
+        Ok(all.swap_remove(all.len() / 2))
     };
-    chosen.map(compare).collect()
+    let chosen = COMPARISONS.iter().filter(|(group, ..)| is_chosen(group, prefix));
+    chosen.map(|it| (it.2, middle(it))).collect()
 }
 
 pub(crate) fn compare(prefix: &str) -> Result<()> {
@@ -173,9 +188,11 @@ pub(crate) fn compare(prefix: &str) -> Result<()> {
     if results.exists() {
         fs::remove_dir_all(&results)?;
     }
+    let rounds: Vec<_> = (0..ROUNDS).map(|round| results.join(round.to_string())).collect();
     let measure = |mut bench: Command| {
-        bench.args(["--", "--warm-up-time", "1", "--measurement-time", "4", &format!("^{prefix}")]);
-        run(bench.env("CRITERION_HOME", &results))
+        bench.args("-- --warm-up-time 0.3 --measurement-time 1 --nresamples 1001".split(' '));
+        bench.arg(format!("^{prefix}"));
+        rounds.iter().try_for_each(|round| run(bench.env("CRITERION_HOME", round)))
     };
     let wants = |platform| groups().any(|group| group.starts_with(platform));
     if groups()
@@ -204,7 +221,8 @@ pub(crate) fn compare(prefix: &str) -> Result<()> {
         if let Some(lavapipe) = Lavapipe::install()? {
             lavapipe.offer(&mut script);
         }
-        run(script.env("CRITERION_HOME", &results))?;
+        // It has rounds of its own.
+        run(script.env("CRITERION_HOME", &rounds[0]))?;
     }
     let no_gpu =
         wants("cuda") && cargo("run --quiet --example devices cuda").output()?.stdout.is_empty();
@@ -213,11 +231,29 @@ pub(crate) fn compare(prefix: &str) -> Result<()> {
     }
 
     println!("\n| Work | Ebbtide | Baseline | Ratio | Target |\n|---|---|---|---|---|");
-    for (group, (work, figures)) in groups().zip(figures(&results, prefix)) {
+    for (group, (work, figures)) in groups().zip(figures(&rounds, prefix)) {
         match no_gpu && group.starts_with("cuda") {
             true => println!("| {work} | not measured: no CUDA GPU | | | |"),
             false => println!("| {work} | {} |", figures?.cells().join(" | ")),
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_comparison_comes_whole_from_the_round_with_the_median_ratio() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let rounds = ["a", "b", "c", "not run"].map(|name| folder.path().join(name));
+    for (round, nanos) in rounds.iter().zip([[30, 10], [2, 1], [9, 9]]) {
+        for (function, nanos) in PLAIN.into_iter().zip(nanos) {
+            let path = round.join("saxpy").join(function).join("new");
+            fs::create_dir_all(&path)?;
+            let estimates = serde_json::json!({"median": {"point_estimate": nanos}});
+            fs::write(path.join("estimates.json"), estimates.to_string())?;
+        }
+    }
+    let cells = figures(&rounds, "saxpy").remove(0).1?.cells();
+    assert_eq!(cells, ["2.0 ns", "1.0 ns", "2.00", "≤ 1.1, missed"]);
+    assert!(figures(&rounds, "put").remove(0).1.is_err());
     Ok(())
 }

@@ -160,7 +160,7 @@ impl Bundle {
                 self.note(platform, name, result);
                 continue;
             };
-            for (work, figures) in bench::figures(&self.folder.join("logs/criterion"), prefix) {
+            for (work, figures) in bench::figures(&[self.folder.join("logs/criterion")], prefix) {
                 let shown = |it: bench::Figures| {
                     if real { it.to_string() } else { "measured, but not on a GPU".to_owned() }
                 };
