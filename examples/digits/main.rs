@@ -230,6 +230,8 @@ fn the_planned_peak_of_the_step_is_near_the_largest_live_sum() -> Result<()> {
     let parameters = network::initialise(&client.stream()?, &mut fastrand::Rng::new())?;
     let step = client.compile(&network::step(&Kernels::load(&client)?, &parameters, BATCH)?)?;
     let plan = step.plan()?;
-    assert!(step.memory_needs().peak_bytes() * 10 <= plan.live_bytes() * 11, "{plan}");
+    let ratio = step.memory_needs().peak_bytes() as f64 / plan.live_bytes() as f64;
+    println!("planned over live: {ratio:.3}");
+    assert!(ratio <= 1.1, "{plan}");
     Ok(())
 }
