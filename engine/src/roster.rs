@@ -8,7 +8,7 @@
 use std::sync::{Arc, Weak};
 
 use ebbtide_runtime_core::driver::Driver;
-use ebbtide_runtime_core::sync::{AtomicU64, Mutex, Ordering, Rank};
+use ebbtide_runtime_core::sync::{self, AtomicU64, Mutex, Ordering, Rank};
 use ebbtide_runtime_core::{
     Error, ErrorKind, Failure, Outcome, Point, Result, Tick, Workers, ensure, scope,
 };
@@ -141,7 +141,7 @@ impl<D: Driver> Roster<D> {
     }
 
     pub(crate) fn enter(&self, phase: Phase) {
-        self.common.phase.fetch_max(phase as u64, Ordering::SeqCst);
+        sync::raise(&self.common.phase, phase as u64);
     }
 
     /// Stops every queue. After that, even the work of a lost device is over.

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::driver::Driver;
-use ebbtide_runtime_core::sync::Ordering;
+use ebbtide_runtime_core::sync;
 use ebbtide_runtime_core::{Error, Failure, Ledger, Outcome, Tick, Timeline};
 
 use super::Sequencer;
@@ -65,7 +65,7 @@ impl<D: Driver> Sequencer<D> {
     /// Marks an unfinished command as failed, unless it has an earlier cause.
     pub(super) fn doom_locked(&self, failures: &mut Failures, tick: Tick, failure: Failure) {
         if failures.ledger.find(tick).is_some_and(|outcome| outcome.fail(failure.clone())) {
-            self.reporter.last_doomed.fetch_max(tick, Ordering::SeqCst);
+            sync::raise(&self.reporter.last_doomed, tick);
             failures.remember(tick, &failure);
         }
     }

@@ -79,6 +79,25 @@ pub fn order_seq_cst() {
     loom::sync::atomic::fence(Ordering::SeqCst);
 }
 
+/// `fetch_max`, as a loop. ThreadSanitizer does not see that one, and would report races on all that
+/// it orders, in users' programs too. Loom gets the single step, which has fewer schedules.
+#[inline]
+pub fn raise(atomic: &AtomicU64, to: u64) {
+    #[cfg(not(ebbtide_loom))]
+    atomic.update(Ordering::SeqCst, Ordering::SeqCst, |now| now.max(to));
+    #[cfg(ebbtide_loom)]
+    atomic.fetch_max(to, Ordering::SeqCst);
+}
+
+/// `fetch_min`, likewise.
+#[inline]
+pub(crate) fn lower(atomic: &AtomicU64, to: u64) {
+    #[cfg(not(ebbtide_loom))]
+    atomic.update(Ordering::SeqCst, Ordering::SeqCst, |now| now.min(to));
+    #[cfg(ebbtide_loom)]
+    atomic.fetch_min(to, Ordering::SeqCst);
+}
+
 /// The longest that a thread spins before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
 

@@ -211,7 +211,7 @@ impl Timeline {
     #[must_use]
     #[doc(hidden)]
     pub fn advance(&self, tick: Tick) -> bool {
-        self.completed.fetch_max(tick & !LOST, Ordering::SeqCst);
+        sync::raise(&self.completed, tick & !LOST);
         sync::order_seq_cst();
         self.wake_at.load(Ordering::SeqCst) <= tick
     }
@@ -258,7 +258,7 @@ impl Timeline {
     ) -> Option<Watch> {
         let mut state = self.state.lock();
         // See Note [No lost completion].
-        self.wake_at.fetch_min(tick, Ordering::SeqCst);
+        sync::lower(&self.wake_at, tick);
         sync::order_seq_cst();
         if self.has_reached(tick, until) {
             drop(state);
