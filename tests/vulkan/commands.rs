@@ -13,10 +13,13 @@ fn the_layer_reports_a_missing_barrier() -> Result<()> {
         let (add, x) = (stream.client().kernel(target.add())?, stream.put([1u32; 64], [64])?);
         let (y, z) = (stream.empty::<u32>([64])?, stream.empty::<u32>([64])?);
         let busy = target.occupy(stream)?;
-        // SAFETY: the race is between two kernels, over numbers that nobody uses.
+        // SAFETY: the races are between kernels, over numbers that nobody uses.
         unsafe { target.probe.omit_barriers() };
-        stream.launch(&add, 64, (&x, &x, &y))?;
-        stream.launch(&add, 64, (&y, &x, &z))?;
+        // The first launches may be submitted alone, and end before the next is. The rest share a batch.
+        for _ in 0..4 {
+            stream.launch(&add, 64, (&x, &x, &y))?;
+            stream.launch(&add, 64, (&y, &x, &z))?;
+        }
         drop(busy);
         stream.synchronize()?;
         let messages = std::mem::take(&mut *target.messages.lock().unwrap());
