@@ -78,14 +78,15 @@ fn each_language_gives_the_same_layout_and_result() -> Result<()> {
 
 #[test]
 fn a_kernel_that_overruns_cannot_touch_its_neighbours() -> Result<()> {
-    on_vulkan(|_, stream| {
-        let overrun = "var seen = 0u;
-            for (var at = -2000; at < 2000; at++) { seen |= x[at]; }
-            for (var at = -2000; at < 2000; at++) { x[at] = seen | 1u; }";
-        let glsl = "#version 450
-            layout(local_size_x = 1) in; layout(binding = 0) buffer X { uint x[]; };
-            void main() { for (int at = -2000; at < 2000; at++) x[at] = 1u; }";
-        for source in [wgsl("u32", overrun), Source::glsl(glsl)] {
+    let overrun = "var seen = 0u;
+        for (var at = -2000; at < 2000; at++) { seen |= x[at]; }
+        for (var at = -2000; at < 2000; at++) { x[at] = seen | 1u; }";
+    let glsl = "#version 450
+        layout(local_size_x = 1) in; layout(binding = 0) buffer X { uint x[]; };
+        void main() { for (int at = -2000; at < 2000; at++) x[at] = 1u; }";
+    for source in [wgsl("u32", overrun), Source::glsl(glsl)] {
+        // Only a fresh pool is sure to place the arrays side by side.
+        on_vulkan(|_, stream| {
             let kernel = stream.client().kernel(source)?;
             let arrays = [(); 3].map(|()| stream.put([8u32; 64], [64]).unwrap());
             let [before, x, after] =
@@ -106,11 +107,10 @@ fn a_kernel_that_overruns_cannot_touch_its_neighbours() -> Result<()> {
                 arrays.each_ref().map(|it| it.to_vec::<u32>().unwrap()),
                 [[8; 64], expected, [8; 64]]
             );
-            std::mem::drop(arrays);
-            stream.client().collect_garbage()?;
-        }
-        Ok(())
-    })
+            Ok(())
+        })?;
+    }
+    Ok(())
 }
 
 #[test]
