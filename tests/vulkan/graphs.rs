@@ -49,10 +49,11 @@ fn new_inputs_and_outputs_reuse_the_recording_of_the_steps_between_them() -> Res
         let runs = |range: std::ops::Range<u32>| range.map(|x| run(stream, &chain, x));
         let mut kept = runs(0..10).collect::<Result<Vec<_>>>()?;
         let (probe, busy) = (&target.probe, target.occupy(stream)?);
-        let reused = probe.reused_steps();
-        // The device is busy, so all these are pending at once, and outlive their executable.
-        let (recordings, later) = (probe.recordings(), runs(10..40).collect::<Result<Vec<_>>>()?);
-        kept.extend(later);
+        // The device is busy, so all these are pending at once, and outlive their executable. Each
+        // takes over the scratch of the one before, which an input might take on an idle device.
+        kept.extend(runs(10..15).collect::<Result<Vec<_>>>()?);
+        let (recordings, reused) = (probe.recordings(), probe.reused_steps());
+        kept.extend(runs(15..45).collect::<Result<Vec<_>>>()?);
         drop((chain, busy));
         for (x, (_, output)) in (0..).zip(&kept) {
             assert_eq!(output.to_vec::<u32>()?, chained(x));
@@ -170,6 +171,8 @@ fn unaligned_slices_and_odd_fills_give_the_same_when_replayed() -> Result<()> {
             drop(outputs);
             stream.client().synchronize()?;
             stream.client().collect_garbage()?;
+            // This merges the free blocks, so that the next outputs lie where these did.
+            stream.client().trim()?;
         }
         assert!(target.probe.reused_steps() >= 8, "{:?}", target.probe);
         Ok(())
