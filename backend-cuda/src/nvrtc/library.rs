@@ -1,6 +1,7 @@
 //! NVRTC's functions. We open it ourselves, since cudarc looks only on the loader's path.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::ptr;
 
@@ -50,13 +51,13 @@ pub(super) struct Output {
     pub(super) names: Vec<String>,
 }
 
-fn open(path: &Path) -> Result<&'static libloading::Library, String> {
+fn open(path: &Path) -> Result<ManuallyDrop<libloading::Library>, String> {
     // SAFETY: it is NVIDIA's library, from a place that the user or the system controls.
     let library = unsafe { libloading::Library::new(path) }.map_err(|cause| {
         std::error::Error::source(&cause).map_or(cause.to_string(), ToString::to_string)
     })?;
     // It has exit handlers and threads of its own, so it is never unloaded.
-    Ok(Box::leak(Box::new(library)))
+    Ok(ManuallyDrop::new(library))
 }
 
 /// The library that `function` is in.

@@ -30,7 +30,8 @@ impl Busy {
 
 /// With no `reason`, the child must die of a fault.
 fn caught(reason: Option<&str>, misuse: impl FnOnce(Busy)) {
-    let Some(output) = in_child(&[]) else {
+    // AddressSanitizer would turn the fault into an exit.
+    let Some(output) = in_child(&[("ASAN_OPTIONS", "handle_segv=0")]) else {
         std::mem::forget(enter(0));
         return misuse(Busy::new());
     };
