@@ -5,6 +5,7 @@ mod module;
 
 use std::collections::HashMap;
 use std::ffi::CString;
+use std::mem::ManuallyDrop;
 use std::process::Command;
 use std::sync::atomic::AtomicU32;
 use std::sync::{LazyLock, Mutex};
@@ -56,7 +57,7 @@ fn build(text: &str) -> Result<Vec<Entry>, Box<dyn std::error::Error>> {
         return Err(String::from_utf8_lossy(&compiled.stderr).into());
     }
     // SAFETY: it is the code above, which has no constructors.
-    let library = Box::leak(Box::new(unsafe { libloading::Library::new(&output) }?));
+    let library = ManuallyDrop::new(unsafe { libloading::Library::new(&output) }?);
     let entry = |(index, kernel): (usize, module::Kernel)| {
         let module::Kernel { name, param_sizes, shared_bytes, max_threads } = kernel;
         // SAFETY: `translate` defines it with this type.
