@@ -23,13 +23,14 @@ impl Sanitizer {
         format!("test {std} --quiet --workspace --no-fail-fast --target host-tuple {words}")
     }
 
-    fn run(self, command: &mut Command) -> Result<usize> {
+    /// `leaks` names the file in `xtask/leaks` with those that are expected.
+    fn run(self, command: &mut Command, leaks: &str) -> Result<usize> {
         let name = if self == Self::Thread { "thread" } else { "address" };
         command.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", format!("-Zsanitizer={name}"));
         command.env("CARGO_TARGET_DIR", target().join(name));
         // Tests ask for more memory than there is.
         let options = "allocator_may_return_null=1";
-        let known = root().join(format!("xtask/{name}.suppressions"));
+        let known = root().join(format!("xtask/leaks/{leaks}.txt"));
         command.env("ASAN_OPTIONS", options);
         command.env("LSAN_OPTIONS", format!("suppressions={}", known.display()));
         command.env("TSAN_OPTIONS", format!("{options} halt_on_error=1 die_after_fork=0"));
@@ -45,17 +46,25 @@ impl Sanitizer {
     }
 
     fn check(self) -> Result<usize> {
-        let mut passed = self.run(&mut cargo(&self.words("--tests")))?;
+        let tests = match self {
+            Self::Address => "--tests",
+            // Watching each of its bytes takes longer than a scenario may.
+            Self::Thread => "--tests -- --skip r12_an_array_past_four_gibibytes",
+        };
+        let mut passed = self.run(&mut cargo(&self.words(tests)), "tests")?;
         // ThreadSanitizer cannot see the order within drivers that were not built with it.
         if self == Self::Address {
             let lavapipe = Lavapipe::install()?.context(crate::vulkan::REMEDY)?;
-            passed += self.run(&mut lavapipe.cargo(&self.words("--test vulkan")))?;
+            let mut vulkan = lavapipe.cargo(&self.words("--test vulkan"));
+            // What an unloaded driver's globals pointed to would count as leaked.
+            vulkan.env("VK_LOADER_DISABLE_DYNAMIC_LIBRARY_UNLOADING", "1");
+            passed += self.run(&mut vulkan, "lavapipe")?;
             let stand_in = StandIn::install()?.context(crate::cuda::REMEDY)?;
             let words = self.words("--test cuda -- --test-threads=1");
-            passed += self.run(stand_in.provide(&mut cargo(&words)))?;
+            passed += self.run(stand_in.provide(&mut cargo(&words)), "tests")?;
             let plugin = XlaCpu::install()?.context(crate::pjrt::REMEDY)?;
             let words = self.words("--test pjrt -- --skip cuda::");
-            passed += self.run(plugin.provide(&mut cargo(&words)))?;
+            passed += self.run(plugin.provide(&mut cargo(&words)), "tests")?;
         }
         Ok(passed)
     }
