@@ -142,6 +142,19 @@ fn synchronize_reports_the_failure_of_a_collectives_array_once() -> Result<()> {
 }
 
 #[test]
+fn a_client_that_is_alone_goes_on_after_an_interrupted_call() -> Result<()> {
+    let stream = cpu().run_ahead_commands(2).build()?.stream()?;
+    let (x, gate) = (stream.put([1u32], [1])?, Gate::default());
+    // There is room for its copy, and none for its write.
+    stream.call(gate.pass())?;
+    let call = || stream.all_reduce(&x, ReduceOp::Sum);
+    assert_fails(ebbtide::interruptible(|| true, call), ErrorKind::Interrupted, "");
+    drop(gate);
+    assert_eq!(stream.all_gather(&x)?.to_vec::<u32>()?, [1]);
+    Ok(())
+}
+
+#[test]
 fn a_process_whose_call_is_interrupted_never_goes_on_without_the_result() -> Result<()> {
     let member = |cluster: Threads| {
         let index = cluster.process_index();

@@ -156,7 +156,11 @@ impl Stream {
         let (exchanged, source) = (pending.future.clone(), Arc::new(move || pending.take()));
         // SAFETY: the span is a writable array of this device, and the result has its type.
         let write = || unsafe { self.backend()?.write_later(to, &exchanged, source) };
+        let written = self.issue(kind.name(), Some(bytes), write);
         // The others get a result that this process will lack, so it cannot go on with them.
-        self.issue(kind.name(), Some(bytes), write).inspect_err(|_| job.leave())
+        if written.is_err() && job.process_count > 1 {
+            job.leave();
+        }
+        written
     }
 }
