@@ -184,6 +184,12 @@ fn lose_a_device(random: &mut Rng) -> Result<()> {
 }
 
 fn resident_bytes() -> Option<u64> {
+    // Each of glibc's arenas would otherwise keep the free pages of its busiest moment.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it may be called at any time.
+    unsafe {
+        libc::malloc_trim(0)
+    };
     let status = fs::read_to_string("/proc/self/status").ok()?;
     let kibibytes = status.split_once("VmRSS:")?.1.split_whitespace().next()?;
     Some(kibibytes.parse::<u64>().ok()? << 10)
