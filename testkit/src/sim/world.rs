@@ -4,7 +4,7 @@
 //! it starts. Two unfinished accesses that conflict must be ordered by those clocks, so a missing
 //! wait is reported whichever order the commands then happen to run in.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use ebbtide_backend_cpu::HostSlab;
@@ -51,7 +51,9 @@ struct QueueState {
 
 #[derive(Default)]
 pub(super) struct World {
-    slabs: Vec<Option<SlabInfo>>,
+    /// The live ones, by ids that never recur.
+    slabs: BTreeMap<usize, SlabInfo>,
+    slabs_made: usize,
     queues: Vec<QueueState>,
     lost: Vec<usize>,
     seed: u64,
@@ -111,12 +113,14 @@ impl World {
     }
 
     pub(super) fn allocated_bytes(&self) -> u64 {
-        self.slabs.iter().flatten().map(|slab| slab.bytes).sum()
+        self.slabs.values().map(|slab| slab.bytes).sum()
     }
 
     pub(super) fn add_slab(&mut self, host: HostSlab, info: SlabInfo) -> SimSlab {
-        self.slabs.push(Some(info));
-        SimSlab { id: self.slabs.len() - 1, host }
+        let id = self.slabs_made;
+        self.slabs_made += 1;
+        self.slabs.insert(id, info);
+        SimSlab { id, host }
     }
 
     fn unfinished(&self) -> impl Iterator<Item = (usize, &Pending)> {
@@ -128,7 +132,7 @@ impl World {
     pub(super) fn remove_slab(&mut self, SimSlab { id, .. }: SimSlab) -> bool {
         let touches = |command: &Pending| command.touches.iter().any(|(at, _)| at.slab.id == id);
         let in_flight = self.unfinished().any(|(_, command)| touches(command));
-        let was_live = self.slabs[id].take().is_some();
+        let was_live = self.slabs.remove(&id).is_some();
         self.check(was_live, || format!("slab {id} was freed twice"));
         self.check(!in_flight, || format!("slab {id} was freed while in flight"));
         was_live && !in_flight
@@ -143,7 +147,7 @@ impl World {
         reaches: impl Fn(&SlabInfo) -> bool,
     ) -> bool {
         let (Region { slab: SimSlab { id, .. }, offset, len }, _) = touch;
-        let slab = self.slabs[id].as_ref();
+        let slab = self.slabs.get(&id);
         let exists = slab.is_some_and(|slab| offset + len <= slab.bytes);
         let reachable = slab.is_none_or(reaches);
         let racing = self.unfinished().find(|(queue, other)| {
@@ -205,7 +209,7 @@ impl World {
                 !options.discrete || it.memory.device == device
             });
         }
-        let slabs = touches.iter().filter_map(|(at, _)| self.slabs[at.slab.id].as_ref());
+        let slabs = touches.iter().filter_map(|(at, _)| self.slabs.get(&at.slab.id));
         let reaches: Vec<_> = slabs.map(|slab| options.reach(slab.memory.kind)).collect();
         let able = match (command, &reaches[..]) {
             (Command::Fill { .. }, &[dst]) => dst == Reach::Full,
@@ -270,7 +274,7 @@ impl World {
         queue.running = true;
         let Pending { tick, touches, actions, faulty, .. } = queue.pending.front()?;
         // `remove_slab` or `submit` has reported it.
-        let freed = touches.iter().any(|(region, _)| self.slabs[region.slab.id].is_none());
+        let freed = touches.iter().any(|(region, _)| !self.slabs.contains_key(&region.slab.id));
         let actions = if freed { Vec::new() } else { actions.clone() };
         let progress = queue.progress.clone()?;
         Some(Started { queue: index, tick: *tick, progress, actions, faulty: injected || *faulty })
