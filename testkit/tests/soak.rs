@@ -204,6 +204,11 @@ fn memory_stays_flat_under_random_drops_and_faults() -> Result<()> {
         Arena::new(simulator(true), CollectorKind::DefaultStream)?,
         Arena::new(simulator(false), CollectorKind::Immediate)?,
     ];
+    // A client keeps as many streams as were ever busy at once, and chance decides when that is.
+    for Arena { client, .. } in &arenas {
+        let streams = (0..3 * THREADS).map(|_| client.stream()).collect::<Result<Vec<_>>>()?;
+        streams.iter().try_for_each(|it| it.zeros::<u32>([1])?.ready()?.wait())?;
+    }
     let [steps, compared, failed, lost] = [(); 4].map(|()| AtomicU64::new(0));
     let mut heaps = Vec::new();
     for phase in 0..PHASES {
