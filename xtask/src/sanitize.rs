@@ -47,11 +47,14 @@ impl Sanitizer {
 
     fn check(self) -> Result<usize> {
         let tests = match self {
-            Self::Address => "--tests",
-            // Watching each of its bytes takes longer than a scenario may.
-            Self::Thread => "--tests -- --skip r12_an_array_past_four_gibibytes",
+            Self::Address => "--tests".to_owned(),
+            Self::Thread => {
+                let slow = "r12_an_array_past_four_gibibytes";
+                println!("SKIPPED {slow}: under ThreadSanitizer it outlasts a scenario's deadline");
+                format!("--tests -- --skip {slow}")
+            }
         };
-        let mut passed = self.run(&mut cargo(&self.words(tests)), "tests")?;
+        let mut passed = self.run(&mut cargo(&self.words(&tests)), "tests")?;
         // ThreadSanitizer cannot see the order within drivers that were not built with it.
         if self == Self::Address {
             let lavapipe = Lavapipe::install()?.context(crate::vulkan::REMEDY)?;
