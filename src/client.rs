@@ -128,6 +128,17 @@ impl Client {
             .ok_or_else(|| error!(Unsupported, "{} manages its own memory", self.0.info.name))
     }
 
+    /// The backend's ability to run graphs of kernels.
+    pub(crate) fn graphs(&self) -> Result<&dyn ebbtide_runtime_core::executable::Graphs> {
+        self.live()?.backend.graphs().ok_or_else(|| {
+            error!(
+                Unsupported,
+                "{} cannot run graphs of kernels; use the platform cpu, cuda or vulkan for those",
+                self.raw_platform()
+            )
+        })
+    }
+
     pub(crate) fn side_stream(&self, device: usize) -> Result<Arc<dyn client::Stream>> {
         self.reclamation()?;
         Ok(self.live()?.side_streams[device].clone())

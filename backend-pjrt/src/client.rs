@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ebbtide_runtime_core::client::{self, Client, Kernel};
-use ebbtide_runtime_core::executable::{Executable, Schedule};
 use ebbtide_runtime_core::kernel::Source;
 use ebbtide_runtime_core::module::{Modules, OptionValue};
 use ebbtide_runtime_core::observer::MemoryObserver;
@@ -77,10 +76,6 @@ unsafe impl Client for PjrtClient {
     }
 
     fn check_target(&self, _: usize, _: &str) -> Result<()> {
-        Err(no_kernels())
-    }
-
-    unsafe fn load_schedule(&self, _: Schedule, _: &[usize]) -> Result<Arc<dyn Executable>> {
         Err(no_kernels())
     }
 

@@ -229,6 +229,10 @@ impl ModuleCompiler for Compiler {
         &self.0.identity
     }
 
+    fn read_module(&self, bytes: &[u8]) -> Result<Arc<dyn module::Module>> {
+        crate::module::deserialize(bytes)
+    }
+
     fn device_count(&self) -> usize {
         self.0.ids.len()
     }

@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::executable::Description;
+use ebbtide_runtime_core::module::ModuleHeader;
 use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::wire::{self, Reader, Writer, malformed};
 use ebbtide_runtime_core::{
@@ -273,15 +274,9 @@ impl Module {
     }
 
     fn read(bytes: &[u8]) -> Result<Self> {
-        let (mut input, mut it) = (Reader(bytes), Description::default());
-        let target = input.get()?;
-        (it.name, it.parameters, it.donated, it.outputs) =
-            (input.get()?, input.get()?, input.get()?, input.get()?);
-        for size in sizes(&mut it) {
-            *size = input.get()?;
-        }
-        let spread =
-            Spread { partitions: input.get()?, devices: input.get()?, shardy: input.get()? };
+        let mut input = Reader(bytes);
+        let ModuleHeader { target, description, partitions, devices, .. } = input.get()?;
+        let spread = Spread { partitions, devices, shardy: input.get()? };
         let pinned: Vec<bool> = input.get()?;
         let demands = Demands {
             indices: input.get()?,
@@ -291,11 +286,8 @@ impl Module {
         };
         let code = Code::Stored(wire::copy(input.bytes()?)?);
         input.finish()?;
-        let fits = !spread.devices.is_empty()
-            && spread.devices.len().is_multiple_of(spread.partitions)
-            && pinned.len() == it.parameters.len() + it.outputs.len()
-            && it.donated.iter().all(|&index| index < it.parameters.len());
-        let module = Self { description: it, target, spread, pinned, demands, code };
+        let fits = pinned.len() == description.parameters.len() + description.outputs.len();
+        let module = Self { description, target, spread, pinned, demands, code };
         fits.then_some(module).ok_or_else(|| malformed("the parts of a module do not fit together"))
     }
 }
@@ -303,17 +295,6 @@ impl Module {
 /// Reads what [`serialize`](module::Module::serialize) wrote. It needs no plugin, and runs nothing.
 pub fn deserialize(bytes: &[u8]) -> Result<Arc<dyn module::Module>> {
     Ok(Arc::new(Module::read(bytes)?))
-}
-
-fn sizes(it: &mut Description) -> [&mut u64; 5] {
-    let needs = &mut it.memory;
-    [
-        &mut needs.argument_bytes,
-        &mut needs.output_bytes,
-        &mut needs.alias_bytes,
-        &mut needs.temp_bytes,
-        &mut it.code_size,
-    ]
 }
 
 impl module::Module for Module {
@@ -330,12 +311,15 @@ impl module::Module for Module {
     }
 
     fn serialize(&self) -> Result<Vec<u8>> {
-        let (Self { description: it, spread, demands, .. }, mut out) = (self, Writer::default());
-        out.put(&self.target).put(&it.name).put(&it.parameters).put(&it.donated).put(&it.outputs);
-        for size in sizes(&mut it.clone()) {
-            out.put(size);
-        }
-        out.put(&spread.partitions).put(&spread.devices).put(&spread.shardy).put(&self.pinned);
+        let Self { spread, demands, .. } = self;
+        let mut header = ModuleHeader::default();
+        header.target.clone_from(&self.target);
+        header.description.clone_from(&self.description);
+        header.partitions = spread.partitions;
+        header.devices.clone_from(&spread.devices);
+
+        let mut out = Writer::default();
+        out.put(&header).put(&spread.shardy).put(&self.pinned);
         out.put(&demands.indices).put(&demands.sends).put(&demands.recvs).put(&demands.loops);
         out.bytes(&self.binary()?).finish()
     }

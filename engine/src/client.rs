@@ -8,7 +8,7 @@ use ebbtide_gc::{CollectorKind, Settings, SlabMap};
 use ebbtide_runtime_core::client::{self, Client};
 use ebbtide_runtime_core::compiler::Compiler;
 use ebbtide_runtime_core::driver::Driver;
-use ebbtide_runtime_core::executable::{Executable, Schedule};
+use ebbtide_runtime_core::executable::{Executable, Graphs, Schedule};
 use ebbtide_runtime_core::kernel::Source;
 use ebbtide_runtime_core::observer::MemoryObserver;
 use ebbtide_runtime_core::{
@@ -76,12 +76,8 @@ unsafe impl<D: Driver> Client for Engine<D> {
         self.0.driver.check_target(device, target)
     }
 
-    unsafe fn load_schedule(
-        &self,
-        schedule: Schedule,
-        devices: &[usize],
-    ) -> Result<Arc<dyn Executable>> {
-        Ok(Arc::new(crate::executable::Loaded::new(&self.0, schedule, devices)?))
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        Some(self)
     }
 
     fn native_handle(&self, device: usize, name: &str) -> Result<Option<u64>> {
@@ -113,6 +109,16 @@ unsafe impl<D: Driver> Client for Engine<D> {
 
     fn close(&self) -> Future {
         self.0.close()
+    }
+}
+
+impl<D: Driver> Graphs for Engine<D> {
+    unsafe fn load_schedule(
+        &self,
+        schedule: Schedule,
+        devices: &[usize],
+    ) -> Result<Arc<dyn Executable>> {
+        Ok(Arc::new(crate::executable::Loaded::new(&self.0, schedule, devices)?))
     }
 }
 

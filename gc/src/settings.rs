@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::str::FromStr;
 
+use ebbtide_runtime_core::process::parse_flag;
 use ebbtide_runtime_core::{Error, Result, ensure, error};
 
 use crate::CollectorKind;
@@ -142,14 +143,6 @@ fn parse_gigabytes(text: &str) -> Result<Threshold> {
     let bytes = parse_number(text)? * GIB;
     ensure!(bytes < u64::MAX as f64, InvalidSetting, "{text} GiB does not fit in 64 bits");
     Ok(if bytes < 0.0 { Threshold::Off } else { Threshold::Bytes(bytes as u64) })
-}
-
-fn parse_flag(text: &str) -> Result<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "1" | "true" | "t" | "yes" | "y" | "on" => Ok(true),
-        "0" | "false" | "f" | "no" | "n" | "off" => Ok(false),
-        _ => Err(error!(InvalidSetting, "{text:?} is neither true nor false")),
-    }
 }
 
 fn parse_fraction(text: &str) -> Result<f64> {

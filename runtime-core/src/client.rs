@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::compiler::Compiler;
-use crate::executable::{Executable, Schedule};
+use crate::executable::Graphs;
 use crate::kernel::{Access, Grid, Signature, Source};
 use crate::module::Modules;
 use crate::observer::MemoryObserver;
@@ -76,19 +76,9 @@ pub unsafe trait Client: Send + Sync + 'static {
         Err(error!(Unsupported, "{} loads no compiled kernels", self.info().name))
     }
 
-    /// Makes a graph ready to run on each of `devices`, which differ.
-    ///
-    /// # Safety
-    /// The kernels are this client's. Every region lies within its binding, and each step keeps the
-    /// contract of its [`Stream`] method, where only fresh outputs, the scratch memory and donated
-    /// inputs are writable.
-    #[doc(hidden)]
-    unsafe fn load_schedule(
-        &self,
-        _schedule: Schedule,
-        _devices: &[usize],
-    ) -> Result<Arc<dyn Executable>> {
-        Err(error!(Unsupported, "{} cannot run graphs of kernels", self.info().name))
+    /// The ability to run graphs of kernels.
+    fn graphs(&self) -> Option<&dyn Graphs> {
+        None
     }
 
     /// The ability to compile StableHLO.

@@ -105,6 +105,21 @@ pub trait Executable: Any + Send + Sync {
     }
 }
 
+/// The ability of a [`Client`](crate::client::Client) to run graphs of kernels.
+pub trait Graphs: Send + Sync {
+    /// Makes a graph ready to run on each of `devices`, which differ.
+    ///
+    /// # Safety
+    /// The kernels are this client's. Every region lies within its binding, and each step keeps the
+    /// contract of its [`Stream`] method, where only fresh outputs, the scratch memory and donated
+    /// inputs are writable.
+    unsafe fn load_schedule(
+        &self,
+        schedule: Schedule,
+        devices: &[usize],
+    ) -> Result<Arc<dyn Executable>>;
+}
+
 /// A graph with its memory planned.
 ///
 /// Its regions lie in *bindings*, which are numbered in this order: the inputs, the fresh outputs,

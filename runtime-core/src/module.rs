@@ -3,8 +3,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::executable::{Description, Executable};
-use crate::{HostCallback, Result};
+use crate::executable::{Description, Executable, MemoryNeeds};
+use crate::wire::{Reader, Wire, Writer, malformed};
+use crate::{HostCallback, Result, error};
 
 /// How a module is spread over devices.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -58,8 +59,60 @@ pub trait Module: Any + Send + Sync {
     /// The devices that it was compiled for, as in [`ModuleOptions::devices`].
     fn devices(&self) -> &[usize];
 
-    /// Its stored form.
+    /// Its stored form, which starts with a [`ModuleHeader`].
     fn serialize(&self) -> Result<Vec<u8>>;
+}
+
+/// The start of every stored [`Module`]: what can be told of it without its backend.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ModuleHeader {
+    /// The [`ModuleCompiler::target`] that it was compiled for.
+    pub target: String,
+    /// What it takes, makes and needs on each device.
+    pub description: Description,
+    /// How many devices share each replica.
+    pub partitions: usize,
+    /// The devices that it was compiled for, as in [`ModuleOptions::devices`].
+    pub devices: Vec<usize>,
+}
+
+impl Wire for ModuleHeader {
+    fn write(&self, out: &mut Writer) {
+        let Description { name, parameters, donated, outputs, memory, code_size } =
+            &self.description;
+        out.put(&self.target).put(name).put(parameters).put(donated).put(outputs);
+        out.put(&memory.argument_bytes).put(&memory.output_bytes);
+        out.put(&memory.alias_bytes).put(&memory.temp_bytes).put(code_size);
+        out.put(&self.partitions).put(&self.devices);
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self> {
+        let target = input.get()?;
+        let description = Description {
+            name: input.get()?,
+            parameters: input.get()?,
+            donated: input.get()?,
+            outputs: input.get()?,
+            memory: MemoryNeeds {
+                argument_bytes: input.get()?,
+                output_bytes: input.get()?,
+                alias_bytes: input.get()?,
+                temp_bytes: input.get()?,
+                constant_bytes: 0,
+            },
+            code_size: input.get()?,
+        };
+        let partitions = input.get()?;
+        let devices: Vec<usize> = input.get()?;
+        let fits = !devices.is_empty()
+            && devices.len().is_multiple_of(partitions)
+            && description.donated.iter().all(|&index| index < description.parameters.len());
+        if !fits {
+            return Err(malformed("the parts of a module do not fit together"));
+        }
+        Ok(Self { target, description, partitions, devices })
+    }
 }
 
 /// Compiles modules, for a client's devices or for a topology's.
@@ -83,6 +136,11 @@ pub trait ModuleCompiler: Send + Sync {
     #[doc(hidden)]
     fn count_callbacks(&self, _code: &[u8]) -> Option<usize> {
         None
+    }
+
+    /// Reads what [`Module::serialize`] wrote for one of this backend's modules. It runs nothing.
+    fn read_module(&self, _bytes: &[u8]) -> Result<Arc<dyn Module>> {
+        Err(error!(Unsupported, "{} reads no stored modules", self.platform()))
     }
 
     /// Compiles text or bytecode. The wait for it can be interrupted.

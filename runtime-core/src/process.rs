@@ -256,3 +256,22 @@ pub fn owns(file: &std::fs::Metadata) -> bool {
 pub fn owns(_file: &std::fs::Metadata) -> bool {
     true
 }
+
+/// Reads a setting's text as true or false.
+pub fn parse_flag(text: &str) -> Result<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "1" | "true" | "t" | "yes" | "y" | "on" => Ok(true),
+        "0" | "false" | "f" | "no" | "n" | "off" => Ok(false),
+        _ => Err(crate::error!(InvalidSetting, "{text:?} is neither true nor false")),
+    }
+}
+
+/// Whether the environment variable `name` leaves a measure that reaches into the process switched
+/// on, as it is by default. A value that is neither true nor false is an error that names it.
+pub fn is_switched_on(name: &str) -> Result<bool> {
+    let value = std::env::var_os(name).unwrap_or_default();
+    match value.to_string_lossy().trim() {
+        "" => Ok(true),
+        text => parse_flag(text).map_err(|error| error.within(name)),
+    }
+}

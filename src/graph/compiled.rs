@@ -86,14 +86,9 @@ impl Graph {
     fn compile_at(&self, site: Site<'_>) -> Result<CompiledGraph> {
         self.mistake.clone().map_or_else(|| check_size(&self.body), Err)?;
         let settings = match site {
-            Site::Client(client) if client.reclamation().is_ok() => client.gc_settings()?,
             Site::Client(client) => {
-                client.live()?;
-                return Err(error!(
-                    Unsupported,
-                    "{} cannot run graphs of kernels",
-                    client.raw_platform()
-                ));
+                client.graphs()?;
+                client.gc_settings()?
             }
             Site::Topology(_) => GcSettings::from_env()?,
         };
@@ -178,6 +173,6 @@ impl Compiled for CompiledGraph {
         let schedule = schedule((&self.body, &self.memory), (&self.kernels, &kernels), callbacks)?;
         // SAFETY: `check` has held every node to its command's contract, with the signatures that the
         // kernels have. The plan keeps each value in its binding, and apart from those live with it.
-        unsafe { backend.load_schedule(schedule, devices) }
+        unsafe { client.graphs()?.load_schedule(schedule, devices) }
     }
 }

@@ -1,4 +1,4 @@
-//! The listings of the public API in `api/`, which every release has to keep.
+//! The listings of the public API in `xtask/api/`, which every release has to keep.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -34,10 +34,10 @@ pub(crate) fn compare(update: bool) -> Result<()> {
     }
     let mut differing = Vec::new();
     for (name, listing) in listings {
-        let path = root().join(format!("api/{name}.txt"));
+        let path = root().join(format!("xtask/api/{name}.txt"));
         let recorded = fs::read_to_string(&path).unwrap_or_default();
         if update {
-            fs::create_dir_all(root().join("api"))?;
+            fs::create_dir_all(root().join("xtask/api"))?;
             fs::write(path, listing)?;
         } else if recorded != listing {
             let [old, new] = [&recorded, &listing].map(|it| it.lines().collect::<BTreeSet<_>>());

@@ -101,7 +101,7 @@ pub(crate) const BUNDLE_ONLY: &str = "cuda_python";
 pub(crate) fn peers(cargo: impl Fn(&str) -> Command, words: &str) -> Command {
     let mut command = cargo(words);
     command
-        .args(["--manifest-path", "peers/Cargo.toml", "--target-dir"])
+        .args(["--manifest-path", "benches/peers/Cargo.toml", "--target-dir"])
         .arg(target().join("peers"));
     command
 }

@@ -19,7 +19,7 @@ pub(crate) fn all() -> Result<()> {
     ensure!(mpi::is_present(), "this needs MPI: {}", mpi::REMEDY);
     ensure!(has_micromamba(), "this needs two programs of conda-forge: {}", vulkan::REMEDY);
     run(&mut cargo("fmt --all --check"))?;
-    run(&mut cargo("fmt --manifest-path peers/Cargo.toml --check"))?;
+    run(&mut cargo("fmt --manifest-path benches/peers/Cargo.toml --check"))?;
     let by_name = "--test vulkan --test cuda --test pjrt --test mpi --bench cuda --bench pjrt";
     for targets in ["--all-targets", by_name] {
         clippy(cargo(&format!("clippy {} {targets}", mpi::workspace())))?;

@@ -45,7 +45,7 @@ enum Task {
     },
     /// Run the linters and `cargo deny`, with warnings denied, and compare the API
     Lint,
-    /// Compare the public API with the listings in api/
+    /// Compare the public API with the listings in xtask/api/
     Api {
         /// Rewrite the listings instead
         #[arg(long)]

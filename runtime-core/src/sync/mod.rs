@@ -4,6 +4,8 @@
 #![allow(clippy::disallowed_types, clippy::disallowed_methods)]
 
 mod mutex;
+#[cfg(feature = "parking-lot")]
+pub mod parking;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -43,7 +43,7 @@ pub enum Rank {
 }
 
 #[cfg(debug_assertions)]
-mod order {
+pub(super) mod order {
     use std::cell::Cell;
 
     use super::Rank;
@@ -57,11 +57,11 @@ mod order {
         HELD.try_with(|held| held.iter().rposition(|count| count.get() > 0)).ok().flatten()
     }
 
-    pub(super) struct Token(Rank);
+    pub(crate) struct Token(Rank);
 
     impl Token {
         #[track_caller]
-        pub(super) fn take(rank: Rank) -> Self {
+        pub(crate) fn take(rank: Rank) -> Self {
             let free = rank as usize + usize::from(rank == Rank::Buffer);
             let held = highest();
             assert!(held.is_none_or(|held| held < free), "lock order: {rank:?} under {held:?}");

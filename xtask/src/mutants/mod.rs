@@ -1,8 +1,14 @@
 //! Shows that the models can fail: each planted fault must compile, and make its model fail.
 //! The loom suite shows that they pass without it.
 
-mod crates;
+mod backend_cpu;
+mod backend_cuda;
+mod backend_pjrt;
+mod engine;
 mod facade;
+mod gc;
+mod refmgr;
+mod runtime_core;
 
 use std::fs;
 use std::path::Path;
@@ -26,7 +32,17 @@ struct Mutant {
 }
 
 fn all() -> impl Iterator<Item = &'static Mutant> {
-    crates::MUTANTS.iter().chain(facade::MUTANTS)
+    let lists = [
+        backend_cpu::MUTANTS,
+        backend_cuda::MUTANTS,
+        backend_pjrt::MUTANTS,
+        engine::MUTANTS,
+        facade::MUTANTS,
+        gc::MUTANTS,
+        refmgr::MUTANTS,
+        runtime_core::MUTANTS,
+    ];
+    lists.into_iter().flatten()
 }
 
 /// A model's name without its module, or without the collector that it is a variant for.

@@ -1,0 +1,57 @@
+//! The faults that are planted in `refmgr`, for the models to catch.
+
+use super::Mutant;
+
+pub(super) const MUTANTS: &[Mutant] = &[
+    Mutant {
+        name: "refmgr publishes an item with a relaxed store",
+        file: "refmgr/src/lane.rs",
+        edits: &[("(1), Ordering::Release)", "(1), Ordering::Relaxed)")],
+        package: "refmgr",
+        model: "add_against_two_collects_releases_each_item_once",
+        symptom: "Causality violation",
+    },
+    Mutant {
+        name: "refmgr reads the wake-up flag without a fence",
+        file: "refmgr/src/signal.rs",
+        edits: &[("Urgency) {\n        full_fence();", "Urgency) {")],
+        package: "refmgr",
+        model: "an_item_that_a_collect_missed_has_woken_and_is_due",
+        symptom: "left without a wake-up",
+    },
+    Mutant {
+        name: "refmgr drops items under its lock",
+        file: "refmgr/src/manager.rs",
+        edits: &[
+            ("            drop(collectors);\n", ""),
+            ("drop(items);", "drop((items, collectors));"),
+        ],
+        package: "refmgr",
+        model: "a_destructor_may_add_and_collect_during_a_collect",
+        symptom: "deadlock",
+    },
+    Mutant {
+        name: "refmgr shares a seat that is taken",
+        file: "refmgr/src/seat.rs",
+        edits: &[("if !entry.taken.swap(true, Ordering::Acquire) {", "if true {")],
+        package: "refmgr",
+        model: "producers_that_come_and_go_never_share_a_lane",
+        symptom: "Causality violation",
+    },
+    Mutant {
+        name: "a door lets threads in after it has closed",
+        file: "refmgr/src/door.rs",
+        edits: &[("(state & CLOSED == 0).then_some(state + OCCUPANT)", "Some(state + OCCUPANT)")],
+        package: "refmgr",
+        model: "a_door_that_is_closed_and_empty_has_nobody_behind_it",
+        symptom: "Causality violation",
+    },
+    Mutant {
+        name: "a drainer is not unparked",
+        file: "refmgr/src/drainer.rs",
+        edits: &[("thread.unpark();", "let _ = thread;")],
+        package: "refmgr",
+        model: "a_drainer_that_is_starting_or_sleeping_misses_no_item",
+        symptom: "deadlock",
+    },
+];

@@ -1,0 +1,123 @@
+//! The faults that are planted in `runtime-core`, for the models to catch.
+
+use super::Mutant;
+
+pub(super) const MUTANTS: &[Mutant] = &[
+    Mutant {
+        name: "a waiter does not re-check after registering",
+        file: "runtime-core/src/timeline/mod.rs",
+        edits: &[
+            ("if self.has_reached(tick, until) {", "if reached {"),
+            ("// See Note [No lost completion].", "let reached = self.has_reached(tick, until);"),
+        ],
+        package: "runtime-core",
+        model: "completion_against_two_blocking_waiters_wakes_both",
+        symptom: "deadlock",
+    },
+    Mutant {
+        name: "a worker takes a task without summoning another",
+        file: "runtime-core/src/workers.rs",
+        edits: &[("if state.tasks.is_empty() {", "if true {")],
+        package: "runtime-core",
+        model: "a_blocked_task_does_not_hold_up_the_next",
+        symptom: "deadlock",
+    },
+    Mutant {
+        name: "a task searches for a cycle before adding its own edge",
+        file: "runtime-core/src/scope.rs",
+        edits: &[
+            ("if depends_on(target, task) {", "if cycle {"),
+            (
+                "for target in targets {",
+                "for target in targets { let cycle = depends_on(target, task);",
+            ),
+        ],
+        package: "runtime-core",
+        model: "tasks_that_wait_crosswise_are_told",
+        symptom: "deadlock",
+    },
+    Mutant {
+        name: "a GPU queue leaves its last batch open",
+        file: "runtime-core/src/batching.rs",
+        edits: &[("self.close(&mut state);", "")],
+        package: "runtime-core",
+        model: "batching::recording_against_completion_leaves_no_batch_open",
+        symptom: "deadlock",
+    },
+    Mutant {
+        name: "a callback is forgotten if a point is reached as it is watched",
+        file: "runtime-core/src/after.rs",
+        edits: &[("self.clone()).is_some() {", "self.clone()).is_some() || true {")],
+        package: "runtime-core",
+        model: "completion_against_a_callback_calls_it_once_with_the_result",
+        symptom: "deadlock",
+    },
+    Mutant {
+        name: "a poll that loses the race stays pending",
+        file: "runtime-core/src/future.rs",
+        edits: &[(
+            "                return Poll::Pending;\n            }\n",
+            "            }\n            return Poll::Pending;\n",
+        )],
+        package: "runtime-core",
+        model: "completion_against_a_poll_wakes_the_task",
+        symptom: "deadlock",
+    },
+    Mutant {
+        name: "a lost timeline goes on completing",
+        file: "runtime-core/src/timeline/mod.rs",
+        edits: &[(
+            "sync::raise(&self.completed, tick & !LOST);",
+            "self.completed.fetch_or(tick, Ordering::SeqCst);",
+        )],
+        package: "runtime-core",
+        model: "loss_against_completion_gives_one_answer_for_good",
+        symptom: "left == right",
+    },
+    Mutant {
+        name: "the keeper is not told of a refused thread",
+        file: "runtime-core/src/workers.rs",
+        edits: &[(
+            "            state.summoned = false;\n            self.refusal.notify_one();",
+            "            state.summoned = false;",
+        )],
+        package: "runtime-core",
+        model: "a_refused_thread_is_tried_again_while_every_worker_is_blocked",
+        symptom: "deadlock",
+    },
+    Mutant {
+        name: "an external timeline is polled for only its first waiter",
+        file: "runtime-core/src/timeline/external.rs",
+        edits: &[("state.polling = false;", "state.polling = true;")],
+        package: "runtime-core",
+        model: "an_external_timeline_is_polled_while_anyone_waits",
+        symptom: "deadlock",
+    },
+    Mutant {
+        name: "the result of abandoned work is leaked",
+        file: "runtime-core/src/abandon.rs",
+        edits: &[(
+            "*slot.lock() = Some(result);\n            }",
+            "*slot.lock() = Some(result);\n            } else { std::mem::forget(result) }",
+        )],
+        package: "runtime-core",
+        model: "the_result_of_abandoned_work_is_dropped_once",
+        symptom: "deadlock",
+    },
+    Mutant {
+        name: "a flush overlooks a batch that starts at its tick",
+        file: "runtime-core/src/batching.rs",
+        edits: &[("first <= tick", "first < tick")],
+        package: "runtime-core",
+        model: "batching::a_flush_against_recording_has_submitted_when_it_returns",
+        symptom: "assertion",
+    },
+    Mutant {
+        name: "a failed submit is not reported",
+        file: "runtime-core/src/batching.rs",
+        edits: &[("progress.lose(error);", "")],
+        package: "runtime-core",
+        model: "batching::a_failed_submit_on_any_thread_is_reported_as_a_loss",
+        symptom: "deadlock",
+    },
+];
