@@ -316,7 +316,7 @@ fn compiled_c_source_loads_where_there_is_no_compiler() -> Result<()> {
 }
 
 #[test]
-fn r16_c_source_is_compiled_again_just_when_its_body_flags_headers_or_compiler_change() {
+fn c_source_is_compiled_again_just_when_its_body_flags_headers_or_compiler_change() {
     let folder = tempfile::tempdir().unwrap();
     let [cache, script] = ["cache", "cc.sh"].map(|it| folder.path().join(it).display().to_string());
     let variables = [

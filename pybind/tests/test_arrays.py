@@ -1,4 +1,4 @@
-"""Values in and out (P7), views, and pickles."""
+"""Values in and out, views, and pickles."""
 
 import array
 import base64
@@ -33,7 +33,7 @@ def layouts(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_p7_any_layout_gives_the_right_values(client, dtype):
+def test_any_layout_gives_the_right_values(client, dtype):
     for value in layouts(dtype):
         for options in ({}, {"lend": True}, {"memory": "unpinned_host"}):
             x = client.put(value, **options)
@@ -71,7 +71,7 @@ def test_put_takes_whatever_numpy_does(client):
         (2**70, TypeError, "object"),
     ],
 )
-def test_p7_what_no_array_can_hold_is_named(cpu, value, error, text):
+def test_what_no_array_can_hold_is_named(cpu, value, error, text):
     with pytest.raises(error, match=text):
         cpu.put(value)
 

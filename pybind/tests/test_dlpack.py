@@ -1,4 +1,4 @@
-"""DLPack (P8, P9) and the CUDA Array Interface."""
+"""DLPack and the CUDA Array Interface."""
 
 import ctypes
 import gc
@@ -159,7 +159,7 @@ def test_jax_arrays_go_in_and_come_out(platform):
     assert run(code, platform, JAX_PLATFORMS="cpu") == f"{platform == 'cpu'}\n"
 
 
-def test_p8_an_export_to_the_host_waits_for_a_stalled_write(client):
+def test_an_export_to_the_host_waits_for_a_stalled_write(client):
     with client.stream() as stream, stalled(stream) as gate:
         x = client.empty(4, "i4")
         stream.fill(x, 7)
@@ -194,7 +194,7 @@ def _has(library):
 
 @pytest.mark.platforms("cuda")
 @pytest.mark.parametrize("stream", [None, 1, 2, "own", -1])
-def test_p8_each_cuda_stream_value_gets_the_standards_order(client, cuda, stream):
+def test_each_cuda_stream_value_gets_the_standards_order(client, cuda, stream):
     stream = cuda.stream if stream == "own" else stream
     reader = cuda.stream if stream == -1 else stream or 1
     x = client.put([1], "i4").block_until_ready()
@@ -286,7 +286,7 @@ CONSUMER = """
 """
 
 
-def test_p9_a_deleter_works_on_a_native_thread_and_after_the_interpreter(platform, tmp_path):
+def test_a_deleter_works_on_a_native_thread_and_after_the_interpreter(platform, tmp_path):
     library = tmp_path / "consumer.so"
     command = ["cc", "-shared", "-fPIC", "-pthread", "-x", "c", "-", "-o", library]
     subprocess.run(command, input=CONSUMER, text=True, check=True)

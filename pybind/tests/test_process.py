@@ -1,4 +1,4 @@
-"""Ctrl-C, exit, fork and many threads (P4-P6). Each runs in a process of its own."""
+"""Ctrl-C, exit, fork and many threads. Each runs in a process of its own."""
 
 import signal
 import subprocess
@@ -31,7 +31,7 @@ WAITS = {
 
 
 @pytest.mark.parametrize("wait", WAITS)
-def test_p4_one_ctrl_c_ends_any_wait_and_the_exit_leaves_the_work(platform, wait):
+def test_one_ctrl_c_ends_any_wait_and_the_exit_leaves_the_work(platform, wait):
     code = f"""
         import signal
         # A job in the background inherits that the signal is ignored.
@@ -63,7 +63,7 @@ def test_p4_one_ctrl_c_ends_any_wait_and_the_exit_leaves_the_work(platform, wait
 
 
 @pytest.mark.slow
-def test_p5_the_process_exits_while_daemon_threads_wait(platform):
+def test_the_process_exits_while_daemon_threads_wait(platform):
     code = """
         client = ebbtide.Client(platform)
         never, host = client.stream(), ramp(100)
@@ -186,7 +186,7 @@ client = ebbtide.Client("cpu")"""
     assert printed == "a host callback failed: the interpreter is exiting, so it did not run 1\n"
 
 
-def test_p6_a_child_forked_while_busy_gets_errors_and_can_start_afresh(platform):
+def test_a_child_forked_while_busy_gets_errors_and_can_start_afresh(platform):
     code = """
         import pickle, signal, warnings
         warnings.simplefilter("ignore", DeprecationWarning)

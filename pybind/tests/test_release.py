@@ -1,4 +1,4 @@
-"""Python's objects come back (P1-P3), also from cycles, and never early."""
+"""Python's objects come back, also from cycles, and never early."""
 
 import gc
 import time
@@ -19,7 +19,7 @@ class Buffer(bytearray):
     pass
 
 
-def test_p1_a_lent_array_dies_while_the_program_sleeps(client, platform):
+def test_a_lent_array_dies_while_the_program_sleeps(client, platform):
     aliases = {"cpu": [{"copy": False}], "cuda": [{"copy": False, "memory": "unpinned_host"}]}
     for options in [{"lend": True}, *aliases.get(platform, [])]:
         host = ramp(1000)
@@ -47,7 +47,7 @@ def test_a_lent_array_lives_until_its_uses_end(cpu):
     eventually(lambda: alive() is None)
 
 
-def test_p2_a_destructor_may_allocate_drop_and_collect(platform):
+def test_a_destructor_may_allocate_drop_and_collect(platform):
     code = """
         client, released = ebbtide.Client(platform), []
 
@@ -76,7 +76,7 @@ def test_p2_a_destructor_may_allocate_drop_and_collect(platform):
     assert run(code, platform) == "60 60\n"
 
 
-def test_p3_cyclic_garbage_of_ten_times_the_limit_is_collected(platform):
+def test_cyclic_garbage_of_ten_times_the_limit_is_collected(platform):
     code = """
         client = ebbtide.Client(platform, memory_limit="32MiB")
         gc.disable()

@@ -39,7 +39,7 @@ fn born(path: &Path) -> impl PartialEq + std::fmt::Debug + use<> {
 }
 
 #[test]
-fn r16_an_entry_is_used_until_the_source_changes_or_it_is_damaged() -> Result<()> {
+fn an_entry_is_used_until_the_source_changes_or_it_is_damaged() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let cache = CompileCache::new(folder.path(), 1 << 20);
     let expected = compile(&CompileCache::off(), 1)?;

@@ -49,7 +49,7 @@ impl Sanitizer {
         let tests = match self {
             Self::Address => "--tests".to_owned(),
             Self::Thread => {
-                let slow = "r12_an_array_past_four_gibibytes";
+                let slow = "an_array_past_four_gibibytes";
                 println!("SKIPPED {slow}: under ThreadSanitizer it outlasts a scenario's deadline");
                 format!("--tests -- --skip {slow}")
             }

@@ -10,12 +10,15 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 
 /// The packages that users depend on.
-pub(crate) const LIBRARIES: [&str; 10] = [
+pub(crate) const LIBRARIES: [&str; 13] = [
     "ebbtide",
     "ebbtide-refmgr",
     "ebbtide-runtime-core",
     "ebbtide-gc",
+    "ebbtide-program",
+    "ebbtide-profile",
     "ebbtide-engine",
+    "ebbtide-pjrt-sys",
     "ebbtide-backend-cpu",
     "ebbtide-backend-cuda",
     "ebbtide-backend-pjrt",

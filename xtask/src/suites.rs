@@ -148,8 +148,12 @@ fn free_threaded() -> Result<Verdict> {
     match Venv::free_threaded()? {
         Some(venv) => {
             // A hundred exits on the CPU show how this interpreter ends.
-            let chosen =
-                ["-m", "not peers and not checkout and not mpi", "-k", "cpu or not test_p5"];
+            let chosen = [
+                "-m",
+                "not peers and not checkout and not mpi",
+                "-k",
+                "cpu or not exits_while_daemon_threads_wait",
+            ];
             venv.test(&chosen).map(Verdict::Passed)
         }
         None => Ok(Verdict::Skipped(crate::vulkan::REMEDY)),

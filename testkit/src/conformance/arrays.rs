@@ -103,7 +103,7 @@ pub fn fills_and_copies_keep_their_order_in_every_memory_space<T: Target>(
     Ok(())
 }
 
-pub fn r11_scalars_empty_arrays_and_empty_launches_work<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn scalars_empty_arrays_and_empty_launches_work<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { a, b, add, increase, .. } = &case.rig()?;
     for shape in [&[][..], &[0], &[2, 0, 3]] {
         let size = shape.iter().product();
@@ -118,7 +118,7 @@ pub fn r11_scalars_empty_arrays_and_empty_launches_work<T: Target>(case: &Case<T
     a.client().synchronize()
 }
 
-pub fn r12_a_size_that_overflows_is_refused<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_size_that_overflows_is_refused<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { a, .. } = &case.rig()?;
     for shape in [&[usize::MAX][..], &[1 << 32, 1 << 32], &[1 << 61], &[1 << 62, 0, 1 << 62]] {
         assert_fails(a.zeros::<u32>(shape), LimitExceeded, "overflows");
@@ -130,7 +130,7 @@ pub fn r12_a_size_that_overflows_is_refused<T: Target>(case: &Case<T>) -> Result
     Ok(())
 }
 
-pub fn r12_an_array_past_four_gibibytes_has_the_right_tail_or_is_refused<T: Target>(
+pub fn an_array_past_four_gibibytes_has_the_right_tail_or_is_refused<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
     const LEN: usize = (1 << 32) + 17;

@@ -64,14 +64,14 @@ pub fn a_failed_callback_is_reported_once_and_the_stream_goes_on<T: Target>(
     a.synchronize().and(client.synchronize())
 }
 
-/// What R14 asks of user code: it allocates, drops, and reads an array of another stream.
+/// What user code must be able to do: it allocates, drops, and reads an array of another stream.
 fn use_the_runtime(other: &Stream, array: &Array) -> Result<Vec<u32>> {
     drop(other.zeros::<u32>([4096])?);
     other.client().trim()?;
     other.copy_of(array)?.to_vec()
 }
 
-pub fn r14_callbacks_and_destructors_may_use_the_runtime<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn callbacks_and_destructors_may_use_the_runtime<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { client, a, b, .. } = &case.rig()?;
     let (sender, results) = mpsc::channel();
     let work = || {
@@ -102,7 +102,7 @@ pub fn r14_callbacks_and_destructors_may_use_the_runtime<T: Target>(case: &Case<
     Ok(())
 }
 
-pub fn r15_a_callback_cannot_wait_for_what_is_behind_it<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_callback_cannot_wait_for_what_is_behind_it<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { client, a, b, .. } = &case.rig()?;
     let (own, sender) = (a.clone(), mpsc::channel::<Array>());
     let waits = ask(a, move || {
@@ -123,7 +123,7 @@ pub fn r15_a_callback_cannot_wait_for_what_is_behind_it<T: Target>(case: &Case<T
     Ok(())
 }
 
-pub fn r15_callbacks_that_wait_crosswise_do_not_hang<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn callbacks_that_wait_crosswise_do_not_hang<T: Target>(case: &Case<T>) -> Result<()> {
     let (one, two) = (case.rig()?, case.rig()?);
     for (a, b) in [(&one.a, &one.b), (&one.a, &two.a)] {
         let gate = Gate::default();
@@ -143,7 +143,7 @@ pub fn r15_callbacks_that_wait_crosswise_do_not_hang<T: Target>(case: &Case<T>) 
     Ok(())
 }
 
-pub fn r15_a_callback_may_launch_into_a_full_queue<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_callback_may_launch_into_a_full_queue<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { a, increase, .. } = &case.rig_with(|it| it.run_ahead_commands(4))?;
     let x = a.zeros::<u32>([1])?;
     let (own, kernel, target) = (a.clone(), increase.clone(), x.clone());
@@ -153,7 +153,7 @@ pub fn r15_a_callback_may_launch_into_a_full_queue<T: Target>(case: &Case<T>) ->
     Ok(())
 }
 
-pub fn r15_a_callback_does_not_wait_for_frees_behind_it<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_callback_does_not_wait_for_frees_behind_it<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { a, b, .. } = &case.rig_with(|it| it.memory_limit(1 << 20))?;
     let (gate, other) = (Gate::default(), b.clone());
     let pass = gate.pass();

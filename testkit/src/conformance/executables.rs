@@ -170,9 +170,7 @@ pub fn an_exported_array_cannot_be_donated_until_it_is_released<T: Target>(
     Ok(())
 }
 
-pub fn r11_graphs_work_with_scalars_empty_arrays_and_no_nodes<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn graphs_work_with_scalars_empty_arrays_and_no_nodes<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { client, a, increase, .. } = &case.rig()?;
     let nothing = client.compile_and_load(&Graph::new("nothing"), LoadOptions::new())?;
     a.execute(&nothing, &[])?.future.wait_timeout(PATIENCE)?;
@@ -274,7 +272,7 @@ pub fn replicas_run_on_their_own_devices_or_none_does<T: Target>(case: &Case<T>)
     Ok(())
 }
 
-pub fn r13_a_lost_device_fails_executions_and_releases_their_callbacks<T: Losable>(
+pub fn a_lost_device_fails_executions_and_releases_their_callbacks<T: Losable>(
     case: &Case<T>,
 ) -> Result<()> {
     let rig @ Rig { client, a, .. } = &case.rig()?;

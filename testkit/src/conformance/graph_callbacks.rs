@@ -142,7 +142,7 @@ pub fn a_blocked_callback_outlives_its_executable_and_delays_only_its_dependants
     Ok(())
 }
 
-pub fn r15_a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output<T: Target>(
+pub fn a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
     let rig @ Rig { a, b, .. } = &case.rig()?;

@@ -50,7 +50,7 @@ pub fn an_array_keeps_its_client_running<T: Target>(case: &Case<T>) -> Result<()
 }
 
 /// Runs itself again in a child process, which exits in the middle of its work.
-pub fn r17_the_process_exits_with_global_arrays_and_queued_work<T: Target>(
+pub fn the_process_exits_with_global_arrays_and_queued_work<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
     const STATUS: &str = "exiting with work queued";

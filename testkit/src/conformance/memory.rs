@@ -17,7 +17,7 @@ pub(super) fn stats(client: &Client) -> MemoryStats {
     client.device(0).and_then(|device| device.memory_stats()).unwrap()
 }
 
-pub fn r4_memory_outlives_the_stream_that_uses_it<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn memory_outlives_the_stream_that_uses_it<T: Target>(case: &Case<T>) -> Result<()> {
     for how in Stall::BOTH {
         let Rig { client, a, b, increase, .. } = case.rig()?;
         let x = a.put(ramp(0, 1024), [1024])?;
@@ -37,7 +37,7 @@ pub fn r4_memory_outlives_the_stream_that_uses_it<T: Target>(case: &Case<T>) -> 
     Ok(())
 }
 
-pub fn r5_changing_the_source_of_an_upload_has_no_effect<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn changing_the_source_of_an_upload_has_no_effect<T: Target>(case: &Case<T>) -> Result<()> {
     const LEN: usize = 64 * MIB / 4;
     for how in Stall::BOTH {
         let Rig { a, .. } = &case.rig()?;
@@ -56,9 +56,7 @@ pub fn r5_changing_the_source_of_an_upload_has_no_effect<T: Target>(case: &Case<
     Ok(())
 }
 
-pub fn r6_a_timeout_frees_nothing_and_a_later_wait_succeeds<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_timeout_frees_nothing_and_a_later_wait_succeeds<T: Target>(case: &Case<T>) -> Result<()> {
     for how in Stall::BOTH {
         let Rig { client, a, .. } = &case.rig()?;
         let x = a.put(ramp(0, 1024), [1024])?;
@@ -81,7 +79,7 @@ pub fn r6_a_timeout_frees_nothing_and_a_later_wait_succeeds<T: Target>(
     Ok(())
 }
 
-pub fn r7_memory_and_lent_owners_return_while_the_program_sleeps<T: Target>(
+pub fn memory_and_lent_owners_return_while_the_program_sleeps<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
     for threshold in [0, 1 << 30] {
@@ -99,7 +97,7 @@ pub fn r7_memory_and_lent_owners_return_while_the_program_sleeps<T: Target>(
     Ok(())
 }
 
-pub fn r8_peak_memory_is_bounded_on_a_slow_stream<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn peak_memory_is_bounded_on_a_slow_stream<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { client, a, b, increase, .. } = &case.rig_with(|it| it.run_ahead_commands(128))?;
     for step in 0..100_000 {
         if step % 10_000 == 0 {
@@ -139,7 +137,7 @@ pub fn run_ahead_is_bounded_in_commands_and_in_bytes<T: Target>(case: &Case<T>) 
     a.fill(&x, 2u8)?.wait()
 }
 
-pub fn r9_an_allocation_waits_for_pending_frees<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn an_allocation_waits_for_pending_frees<T: Target>(case: &Case<T>) -> Result<()> {
     for (how, threshold) in Stall::BOTH.into_iter().zip([Threshold::Bytes(0), Threshold::Off]) {
         let rig = case.rig_with(|it| it.memory_limit(10 * MIB as u64).gc_threshold(threshold))?;
         let stall = case.stall(&rig.b, how)?;
@@ -180,7 +178,7 @@ pub fn a_waiting_allocation_takes_memory_that_is_freed_meanwhile<T: Target>(
     Ok(())
 }
 
-pub fn r10_small_arrays_do_not_pin_a_large_freed_block<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn small_arrays_do_not_pin_a_large_freed_block<T: Target>(case: &Case<T>) -> Result<()> {
     const LIMIT: usize = 100 * MIB;
     for pieces in [1, 5, 500] {
         let Rig { a, .. } = &case.rig_with(|it| it.memory_limit(LIMIT as u64))?;

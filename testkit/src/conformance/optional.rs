@@ -104,7 +104,7 @@ pub fn an_export_waits_for_the_write_and_pins_past_a_delete<T: Target>(
     Ok(())
 }
 
-pub fn r13_a_lost_device_fails_each_future_once_and_keeps_its_memory<T: Losable>(
+pub fn a_lost_device_fails_each_future_once_and_keeps_its_memory<T: Losable>(
     case: &Case<T>,
 ) -> Result<()> {
     let Rig { client, a, b, increase, .. } = &case.rig()?;

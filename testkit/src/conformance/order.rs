@@ -21,7 +21,7 @@ fn unrelated_work_finishes(rig: &Rig, how: Stall) -> Result<()> {
     Ok(())
 }
 
-pub fn r1_a_stalled_reader_of_a_slice_sees_it_after_every_handle_is_dropped<T: Target>(
+pub fn a_stalled_reader_of_a_slice_sees_it_after_every_handle_is_dropped<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
     for how in Stall::BOTH {
@@ -46,7 +46,7 @@ pub fn r1_a_stalled_reader_of_a_slice_sees_it_after_every_handle_is_dropped<T: T
     Ok(())
 }
 
-pub fn r2_a_write_waits_for_every_reader<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_write_waits_for_every_reader<T: Target>(case: &Case<T>) -> Result<()> {
     for (how, stalled_reads_first) in
         Stall::BOTH.into_iter().flat_map(|it| [(it, true), (it, false)])
     {
@@ -65,7 +65,7 @@ pub fn r2_a_write_waits_for_every_reader<T: Target>(case: &Case<T>) -> Result<()
     Ok(())
 }
 
-pub fn r3_a_second_read_sees_a_write_in_between<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_second_read_sees_a_write_in_between<T: Target>(case: &Case<T>) -> Result<()> {
     for (how, stall_writer) in Stall::BOTH.into_iter().flat_map(|it| [(it, true), (it, false)]) {
         let rig @ Rig { a, b, .. } = &case.rig()?;
         let x = a.put(ramp(0, N), [N])?;

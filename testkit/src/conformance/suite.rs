@@ -30,7 +30,7 @@ macro_rules! conformance {
         $crate::conformance!(@under side_stream SideStream $target, $groups);
         // It takes gibibytes, and the collector has no part in it.
         $crate::conformance!(@tests StreamOrdered $target, arrays:
-            r12_an_array_past_four_gibibytes_has_the_right_tail_or_is_refused);
+            an_array_past_four_gibibytes_has_the_right_tail_or_is_refused);
         // The other collectors keep a block from every stream until its uses have completed.
         $crate::conformance!(@tests StreamOrdered $target, memory:
             a_stream_splits_and_merges_large_blocks_that_it_has_in_flight);
@@ -55,50 +55,50 @@ macro_rules! conformance {
 
             $crate::conformance!(@anywhere $kind $target);
             $crate::conformance!(@tests $kind $target, order:
-                r1_a_stalled_reader_of_a_slice_sees_it_after_every_handle_is_dropped
-                r2_a_write_waits_for_every_reader
-                r3_a_second_read_sees_a_write_in_between
+                a_stalled_reader_of_a_slice_sees_it_after_every_handle_is_dropped
+                a_write_waits_for_every_reader
+                a_second_read_sees_a_write_in_between
                 a_read_back_has_the_value_at_its_call
                 threads_that_submit_crosswise_lose_no_update);
             $crate::conformance!(@tests $kind $target, memory:
-                r4_memory_outlives_the_stream_that_uses_it
-                r6_a_timeout_frees_nothing_and_a_later_wait_succeeds
-                r7_memory_and_lent_owners_return_while_the_program_sleeps
-                r8_peak_memory_is_bounded_on_a_slow_stream
+                memory_outlives_the_stream_that_uses_it
+                a_timeout_frees_nothing_and_a_later_wait_succeeds
+                memory_and_lent_owners_return_while_the_program_sleeps
+                peak_memory_is_bounded_on_a_slow_stream
                 run_ahead_is_bounded_in_commands_and_in_bytes
-                r9_an_allocation_waits_for_pending_frees
+                an_allocation_waits_for_pending_frees
                 an_allocation_takes_whichever_pending_free_ends_first
                 a_waiting_allocation_takes_memory_that_is_freed_meanwhile
-                r10_small_arrays_do_not_pin_a_large_freed_block
+                small_arrays_do_not_pin_a_large_freed_block
                 sizes_in_rotation_soon_need_no_driver_call
                 out_of_memory_comes_after_the_hook_and_leaves_the_client_usable
                 with_collection_off_garbage_waits_for_a_collect);
             $crate::conformance!(@tests $kind $target, arrays:
                 views_share_their_buffer
                 arrays_move_between_memory_spaces
-                r11_scalars_empty_arrays_and_empty_launches_work
+                scalars_empty_arrays_and_empty_launches_work
                 bad_arguments_are_named_and_change_nothing
                 a_deleted_array_is_refused_but_issued_work_still_sees_it);
             $crate::conformance!(@tests $kind $target, callbacks:
                 callbacks_run_in_stream_order
-                r14_callbacks_and_destructors_may_use_the_runtime
-                r15_a_callback_may_launch_into_a_full_queue
-                r15_a_callback_does_not_wait_for_frees_behind_it);
+                callbacks_and_destructors_may_use_the_runtime
+                a_callback_may_launch_into_a_full_queue
+                a_callback_does_not_wait_for_frees_behind_it);
             $crate::conformance!(@tests $kind $target, executables:
                 random_graphs_give_the_results_of_eager_launches
                 an_execution_keeps_its_place_though_everything_is_dropped
                 one_executable_runs_from_many_threads_and_streams
                 a_donated_input_becomes_the_output_after_its_earlier_uses
                 a_refused_execution_takes_no_donation
-                r11_graphs_work_with_scalars_empty_arrays_and_no_nodes
+                graphs_work_with_scalars_empty_arrays_and_no_nodes
                 a_graph_runs_on_another_client_from_bytes_or_says_why_not);
             $crate::conformance!(@tests $kind $target, graph_callbacks:
                 callbacks_get_what_was_sent_then_and_none_for_tokens_and_gaps
                 a_callback_that_fails_or_returns_the_wrong_thing_fails_its_execution_alone
                 a_blocked_callback_outlives_its_executable_and_delays_only_its_dependants
-                r15_a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output);
+                a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output);
             $crate::conformance!(@tests $kind $target, lifecycle:
-                r17_the_process_exits_with_global_arrays_and_queued_work);
+                the_process_exits_with_global_arrays_and_queued_work);
             $($crate::conformance!(@group $group $kind $target);)*
         }
     };
@@ -109,17 +109,17 @@ macro_rules! conformance {
             a_stream_can_wait_for_a_future_of_another_client
             each_execution_stream_id_has_its_own_stream);
         $crate::conformance!(@tests $kind $target, memory:
-            r5_changing_the_source_of_an_upload_has_no_effect);
+            changing_the_source_of_an_upload_has_no_effect);
         $crate::conformance!(@tests $kind $target, arrays:
             every_dtype_survives_put_fill_copy_and_read
             copies_and_fills_work_at_any_byte_offset_and_length
             fills_and_copies_keep_their_order_in_every_memory_space
-            r12_a_size_that_overflows_is_refused);
+            a_size_that_overflows_is_refused);
         $crate::conformance!(@tests $kind $target, callbacks:
             blocked_callbacks_delay_only_their_dependants
             a_failed_callback_is_reported_once_and_the_stream_goes_on
-            r15_a_callback_cannot_wait_for_what_is_behind_it
-            r15_callbacks_that_wait_crosswise_do_not_hang
+            a_callback_cannot_wait_for_what_is_behind_it
+            callbacks_that_wait_crosswise_do_not_hang
             a_callback_may_wait_for_stalled_work_that_is_not_behind_it);
         $crate::conformance!(@tests $kind $target, collectives:
             collectives_keep_stream_order_though_their_arrays_are_dropped);
@@ -152,9 +152,9 @@ macro_rules! conformance {
     };
     (@group device_loss $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional:
-            r13_a_lost_device_fails_each_future_once_and_keeps_its_memory);
+            a_lost_device_fails_each_future_once_and_keeps_its_memory);
         $crate::conformance!(@tests $kind $target, executables:
-            r13_a_lost_device_fails_executions_and_releases_their_callbacks);
+            a_lost_device_fails_executions_and_releases_their_callbacks);
     };
     (@tests $kind:ident $target:ty, $file:ident: $($scenario:ident)*) => {$(
         #[test]

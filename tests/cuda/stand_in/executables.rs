@@ -138,7 +138,7 @@ fn with_own_toolkit(variables: &[(&str, &str)], body: impl FnOnce(&Path) -> Resu
 }
 
 #[test]
-fn r16_another_nvrtc_compiles_again() -> Result<()> {
+fn another_nvrtc_compiles_again() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     if env::var_os(FOLDER).is_none() {
         compile_for_sm_90(folder.path())?;
@@ -153,7 +153,7 @@ fn r16_another_nvrtc_compiles_again() -> Result<()> {
 }
 
 #[test]
-fn r16_a_kernel_is_compiled_again_when_its_body_flags_or_headers_change_or_its_entry_is_cut() {
+fn a_kernel_is_compiled_again_when_its_body_flags_or_headers_change_or_its_entry_is_cut() {
     let folder = tempfile::tempdir().unwrap();
     with_own_toolkit(&[("EBBTIDE_CACHE_DIR", folder.path().to_str().unwrap())], |toolkit| {
         let cache = PathBuf::from(env::var("EBBTIDE_CACHE_DIR").unwrap());
