@@ -41,7 +41,7 @@ pub use ebbtide_runtime_core::{
 };
 #[doc(hidden)]
 pub use ebbtide_runtime_core::{
-    CallbackRole, ForeignException, process::Queueing, wire::check_room,
+    CallbackRole, ForeignException, process::Queueing, process::is_switched_on, wire::check_room,
 };
 pub use executable::{
     Executable, Execution, LoadOptions, LoadedExecutable, Program, SavedCallback, Topology,
