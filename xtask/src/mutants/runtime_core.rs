@@ -5,7 +5,7 @@ use super::Mutant;
 pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "a waiter does not re-check after registering",
-        file: "runtime-core/src/timeline/mod.rs",
+        file: "runtime-core/src/time/timeline/mod.rs",
         edits: &[
             ("if self.has_reached(tick, until) {", "if reached {"),
             ("// See Note [No lost completion].", "let reached = self.has_reached(tick, until);"),
@@ -16,7 +16,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a worker takes a task without summoning another",
-        file: "runtime-core/src/workers.rs",
+        file: "runtime-core/src/time/workers.rs",
         edits: &[("if state.tasks.is_empty() {", "if true {")],
         package: "runtime-core",
         model: "a_blocked_task_does_not_hold_up_the_next",
@@ -24,7 +24,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a task searches for a cycle before adding its own edge",
-        file: "runtime-core/src/scope.rs",
+        file: "runtime-core/src/time/scope.rs",
         edits: &[
             ("if depends_on(target, task) {", "if cycle {"),
             (
@@ -38,7 +38,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a GPU queue leaves its last batch open",
-        file: "runtime-core/src/batching.rs",
+        file: "runtime-core/src/support/batching.rs",
         edits: &[("self.close(&mut state);", "")],
         package: "runtime-core",
         model: "batching::recording_against_completion_leaves_no_batch_open",
@@ -46,7 +46,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a callback is forgotten if a point is reached as it is watched",
-        file: "runtime-core/src/after.rs",
+        file: "runtime-core/src/time/after.rs",
         edits: &[("self.clone()).is_some() {", "self.clone()).is_some() || true {")],
         package: "runtime-core",
         model: "completion_against_a_callback_calls_it_once_with_the_result",
@@ -54,7 +54,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a poll that loses the race stays pending",
-        file: "runtime-core/src/future.rs",
+        file: "runtime-core/src/time/future.rs",
         edits: &[(
             "                return Poll::Pending;\n            }\n",
             "            }\n            return Poll::Pending;\n",
@@ -65,7 +65,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a lost timeline goes on completing",
-        file: "runtime-core/src/timeline/mod.rs",
+        file: "runtime-core/src/time/timeline/mod.rs",
         edits: &[(
             "sync::raise(&self.completed, tick & !LOST);",
             "self.completed.fetch_or(tick, Ordering::SeqCst);",
@@ -76,7 +76,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "the keeper is not told of a refused thread",
-        file: "runtime-core/src/workers.rs",
+        file: "runtime-core/src/time/workers.rs",
         edits: &[(
             "            state.summoned = false;\n            self.refusal.notify_one();",
             "            state.summoned = false;",
@@ -87,7 +87,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "an external timeline is polled for only its first waiter",
-        file: "runtime-core/src/timeline/external.rs",
+        file: "runtime-core/src/time/timeline/external.rs",
         edits: &[("state.polling = false;", "state.polling = true;")],
         package: "runtime-core",
         model: "an_external_timeline_is_polled_while_anyone_waits",
@@ -95,7 +95,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "the result of abandoned work is leaked",
-        file: "runtime-core/src/abandon.rs",
+        file: "runtime-core/src/time/abandon.rs",
         edits: &[(
             "*slot.lock() = Some(result);\n            }",
             "*slot.lock() = Some(result);\n            } else { std::mem::forget(result) }",
@@ -106,7 +106,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a flush overlooks a batch that starts at its tick",
-        file: "runtime-core/src/batching.rs",
+        file: "runtime-core/src/support/batching.rs",
         edits: &[("first <= tick", "first < tick")],
         package: "runtime-core",
         model: "batching::a_flush_against_recording_has_submitted_when_it_returns",
@@ -114,7 +114,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a failed submit is not reported",
-        file: "runtime-core/src/batching.rs",
+        file: "runtime-core/src/support/batching.rs",
         edits: &[("progress.lose(error);", "")],
         package: "runtime-core",
         model: "batching::a_failed_submit_on_any_thread_is_reported_as_a_loss",

@@ -1,0 +1,228 @@
+//! What both levels of trait say about kernels: source, signature and launch size.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::contract::DType;
+
+/// The most parameters that a kernel may have.
+pub const MAX_PARAMS: usize = 256;
+
+/// A kernel before it is loaded.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Source {
+    /// The code.
+    pub code: Code,
+    /// The function to call, where the code has several.
+    pub entry: Option<String>,
+    /// More arguments for the compiler.
+    pub flags: Vec<String>,
+    /// Its parameters, for a form of code that may not describe them.
+    pub params: Option<Vec<Param>>,
+    /// For a kernel that runs on the host.
+    #[doc(hidden)]
+    pub around: Option<Around>,
+}
+
+/// Is given each call of a kernel on the host to make, and is kept until its launches have ended.
+#[doc(hidden)]
+pub struct Around(pub Box<Wrapper>);
+
+/// The function in an [`Around`].
+#[doc(hidden)]
+pub type Wrapper = dyn Fn(&mut dyn FnMut()) + Send + Sync;
+
+impl fmt::Debug for Around {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Around")
+    }
+}
+
+impl Source {
+    /// `code`, with its only entry and no flags.
+    pub fn new(code: Code) -> Self {
+        Self { code, entry: None, flags: Vec::new(), params: None, around: None }
+    }
+
+    /// A copy, unless it holds an object of this process.
+    #[doc(hidden)]
+    pub fn try_clone(&self) -> Option<Self> {
+        let Self { code, entry, flags, params, around: None } = self else { return None };
+        let code = match code {
+            Code::C(text) => Code::C(text.clone()),
+            Code::Wgsl(text) => Code::Wgsl(text.clone()),
+            Code::Glsl(text) => Code::Glsl(text.clone()),
+            Code::SpirV(bytes) => Code::SpirV(bytes.clone()),
+            Code::Cuda(text) => Code::Cuda(text.clone()),
+            Code::Ptx(text) => Code::Ptx(text.clone()),
+            Code::Cubin(bytes) => Code::Cubin(bytes.clone()),
+            Code::Binary(bytes) => Code::Binary(bytes.clone()),
+            Code::Native(..) => return None,
+        };
+        let (entry, flags, params) = (entry.clone(), flags.clone(), params.clone());
+        Some(Self { code, entry, flags, params, around: None })
+    }
+}
+
+/// The forms that a kernel comes in.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Code {
+    /// C source.
+    C(String),
+    /// WGSL source.
+    Wgsl(String),
+    /// GLSL source of a compute shader.
+    Glsl(String),
+    /// A SPIR-V module.
+    SpirV(Vec<u8>),
+    /// CUDA C++ source.
+    Cuda(String),
+    /// PTX.
+    Ptx(String),
+    /// A CUDA binary for one architecture.
+    Cubin(Vec<u8>),
+    /// What the backend's own [`Compiler`](crate::compiler::Compiler) has made. It needs no entry,
+    /// flags or parameters.
+    Binary(Arc<[u8]>),
+    /// An object of a type that some backend knows, and what to call it in errors.
+    Native(&'static str, Box<dyn Any + Send + Sync>),
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::C(_) => "C source",
+            Self::Wgsl(_) => "WGSL",
+            Self::Glsl(_) => "GLSL",
+            Self::SpirV(_) => "SPIR-V",
+            Self::Cuda(_) => "CUDA C++",
+            Self::Ptx(_) => "PTX",
+            Self::Cubin(_) => "a cubin",
+            Self::Binary(_) => "a compiled kernel",
+            Self::Native(description, _) => description,
+        })
+    }
+}
+
+/// What a command does with an array.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// It only reads it.
+    Read,
+    /// It may read it and write any part of it.
+    ReadWrite,
+    /// It writes every element and depends on none, so an earlier failure does not carry over.
+    Overwrite,
+}
+
+impl Access {
+    /// Whether the array may change.
+    #[inline]
+    pub fn writes(self) -> bool {
+        self != Self::Read
+    }
+}
+
+/// One parameter of a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Param {
+    /// An array.
+    #[non_exhaustive]
+    Array {
+        /// Its dtype, or none if any will do. `U8` also accepts `Bool`.
+        dtype: Option<DType>,
+        /// What the kernel does with it.
+        access: Access,
+        /// Whether it is divided evenly among the launch's items.
+        split: bool,
+    },
+    /// A scalar of exactly this dtype.
+    Scalar(DType),
+    /// Only its size in bytes is known. It takes any scalar of that size, and if that is an
+    /// address's, also any array, which counts as written.
+    Opaque(usize),
+}
+
+impl Param {
+    /// The bytes of a device address.
+    #[doc(hidden)]
+    pub const ADDRESS_SIZE: usize = 8;
+
+    /// The bytes that it takes as a parameter of native code, where an array is its address.
+    pub fn size(self) -> usize {
+        match self {
+            Self::Array { .. } => Self::ADDRESS_SIZE,
+            Self::Scalar(dtype) => dtype.size(),
+            Self::Opaque(size) => size,
+        }
+    }
+
+    /// An array that the kernel gets whole.
+    pub fn array(dtype: impl Into<Option<DType>>, access: Access) -> Self {
+        Self::Array { dtype: dtype.into(), access, split: false }
+    }
+
+    /// A written array, of which each item of the launch gets an equal share.
+    pub fn split(dtype: DType) -> Self {
+        Self::Array { dtype: Some(dtype), access: Access::ReadWrite, split: true }
+    }
+}
+
+/// What a loaded kernel takes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Signature {
+    /// Its name, for errors.
+    pub name: String,
+    /// Its parameters, in order.
+    pub params: Vec<Param>,
+}
+
+impl Signature {
+    /// Describes a kernel.
+    pub fn new(name: &str, params: Vec<Param>) -> Self {
+        Self { name: name.to_owned(), params }
+    }
+}
+
+/// How much work a launch is. A `usize` converts to a number of items.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Grid {
+    /// This many items, grouped as the backend sees fit.
+    Items(u64),
+    /// This many workgroups along each axis, for a kernel that fixes their size, as on Vulkan.
+    Groups([u32; 3]),
+    /// A launch as CUDA describes it.
+    Blocks {
+        /// The blocks along each axis.
+        grid: [u32; 3],
+        /// The threads of a block along each axis.
+        block: [u32; 3],
+        /// The dynamic shared memory of a block.
+        shared_bytes: u32,
+    },
+}
+
+impl Grid {
+    /// Whether there is nothing to do.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        match self {
+            Self::Items(items) => items == 0,
+            Self::Groups(groups) | Self::Blocks { grid: groups, .. } => groups.contains(&0),
+        }
+    }
+}
+
+impl From<usize> for Grid {
+    #[inline]
+    fn from(items: usize) -> Self {
+        Self::Items(items as u64)
+    }
+}

@@ -1,0 +1,188 @@
+//! What a backend says about its devices and their memory.
+
+use std::fmt;
+
+use crate::contract::module::OptionValue;
+
+/// A backend and its devices. A device's id is its index here.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct PlatformInfo {
+    /// The backend's own name, such as `cpu`, `cuda` or `vulkan`.
+    pub name: String,
+    /// The version of whatever the backend drives.
+    pub version: String,
+    /// At least one device.
+    pub devices: Vec<DeviceInfo>,
+    /// Whatever else the backend has to say of itself, by name.
+    pub attributes: Vec<(String, OptionValue)>,
+}
+
+impl PlatformInfo {
+    /// Describes a backend.
+    pub fn new(name: &str, version: &str, devices: Vec<DeviceInfo>) -> Self {
+        Self { name: name.to_owned(), version: version.to_owned(), devices, attributes: Vec::new() }
+    }
+
+    /// Adds an attribute.
+    pub fn with(mut self, name: &str, value: impl Into<OptionValue>) -> Self {
+        self.attributes.push((name.to_owned(), value.into()));
+        self
+    }
+}
+
+/// One device.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The model's name.
+    pub kind: String,
+    /// Its memory spaces, at most one of each kind. The first is the default.
+    pub memories: Vec<MemoryInfo>,
+}
+
+impl DeviceInfo {
+    /// Describes a device.
+    pub fn new(kind: &str, memories: Vec<MemoryInfo>) -> Self {
+        Self { kind: kind.to_owned(), memories }
+    }
+
+    /// Its memory space of this kind.
+    pub fn memory(&self, kind: MemoryKind) -> Option<&MemoryInfo> {
+        self.memories.iter().find(|memory| memory.kind == kind)
+    }
+}
+
+/// One memory space.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct MemoryInfo {
+    /// Which of the device's spaces it is.
+    pub kind: MemoryKind,
+    /// The most bytes that may be taken from it.
+    pub capacity: u64,
+    /// The largest single allocation.
+    pub max_allocation: u64,
+    /// A power of two, from 16 to 65,536, that every buffer's offset in its slab is a multiple of.
+    pub alignment: u64,
+    /// Whether the host can read and write it directly. Where it cannot, transfers are staged
+    /// through the device's pinned space, which must exist and be visible.
+    pub host_visible: bool,
+    /// What the device's queues can do with it. Unless that is everything, the space is
+    /// host-visible, the driver can export it, and the host does the other fills and copies.
+    pub reach: Reach,
+}
+
+/// What a device's queues can do with a memory space, without blocking whoever submits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reach {
+    /// Every command.
+    Full,
+    /// Launches, and copies to or from a space of full reach.
+    Transfers,
+    /// Nothing.
+    None,
+}
+
+impl Reach {
+    /// Whether a queue can copy between two such spaces.
+    #[doc(hidden)]
+    pub fn copies_with(self, other: Self) -> bool {
+        matches!(
+            (self, other),
+            (Self::Full, Self::Full | Self::Transfers) | (Self::Transfers, Self::Full)
+        )
+    }
+}
+
+impl MemoryInfo {
+    /// A host-visible space with 256-byte alignment, all of which one allocation may take.
+    pub fn new(kind: MemoryKind, capacity: u64) -> Self {
+        Self {
+            kind,
+            capacity,
+            max_allocation: capacity,
+            alignment: 256,
+            host_visible: true,
+            reach: Reach::Full,
+        }
+    }
+}
+
+/// The kinds of memory that a device may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MemoryKind {
+    /// The memory that kernels use best.
+    Device,
+    /// Host memory that the device can reach directly.
+    PinnedHost,
+    /// Ordinary host memory.
+    UnpinnedHost,
+}
+
+impl MemoryKind {
+    /// Every kind.
+    pub const ALL: &[Self] = &[Self::Device, Self::PinnedHost, Self::UnpinnedHost];
+
+    /// `device`, `pinned_host` or `unpinned_host`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Device => "device",
+            Self::PinnedHost => "pinned_host",
+            Self::UnpinnedHost => "unpinned_host",
+        }
+    }
+}
+
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Names a memory space within a client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MemoryId {
+    /// The device's id.
+    pub device: usize,
+    /// Which of its spaces.
+    pub kind: MemoryKind,
+}
+
+/// A snapshot of one memory space. Sizes count blocks, which are rounded up to the alignment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// Allocations made so far.
+    pub num_allocs: u64,
+    /// Bytes of live buffers.
+    pub bytes_in_use: u64,
+    /// The most that `bytes_in_use` has been.
+    pub peak_bytes_in_use: u64,
+    /// Bytes of dropped buffers that are still in flight or with the collector.
+    pub bytes_pending: u64,
+    /// The largest allocation so far.
+    pub largest_alloc_size: u64,
+    /// The most that `bytes_reserved` may be.
+    pub bytes_limit: u64,
+    /// Bytes taken from the system: live, pending and cached.
+    pub bytes_reserved: u64,
+    /// The most that `bytes_reserved` has been.
+    pub peak_bytes_reserved: u64,
+    /// The largest cached block that any stream could use now.
+    pub largest_free_block_bytes: u64,
+    /// Bytes of its arrays that are spilled to host memory now, and so not in `bytes_in_use`.
+    pub bytes_spilled: u64,
+    /// Bytes that spilling has copied to host memory so far.
+    pub bytes_moved_out: u64,
+    /// Bytes that spilling has copied back so far.
+    pub bytes_moved_in: u64,
+    /// Bytes that defragmenting has moved so far.
+    pub bytes_defragmented: u64,
+    /// Requests that the driver has granted so far: for a slab, for addresses or for a run of pages.
+    pub num_driver_allocs: u64,
+    /// How often a slab, a run of pages or a range of addresses has gone back to the driver.
+    pub num_driver_frees: u64,
+}

@@ -1,0 +1,21 @@
+//! Tools for writing a backend. They are the ones that Ebbtide's own backends use, and none of them
+//! is needed to keep the [contract](crate::contract).
+//!
+//! | Need | Use |
+//! |---|---|
+//! | Gather a GPU queue's commands into batches, and report their completion | [`batching`] |
+//! | Slabs of ordinary host memory | [`HostSlab`] |
+//! | Stay safe across `fork` and `exit`, and load native libraries | [`process`] |
+//! | Remember the failures that `synchronize` must report | [`Unobserved`] |
+//! | Carry the exception of a callback in another language | [`ForeignException`] |
+//! | Store a compiled kernel or module | [`wire`] |
+
+pub mod batching;
+pub mod process;
+pub mod wire;
+
+mod host_slab;
+mod unobserved;
+
+pub use host_slab::HostSlab;
+pub use unobserved::{ForeignException, Unobserved};
