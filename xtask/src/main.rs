@@ -5,6 +5,7 @@ mod bench;
 mod bundle;
 mod cuda;
 mod gpt2;
+mod instructions;
 mod lint;
 mod mpi;
 mod mutants;
@@ -45,11 +46,14 @@ enum Task {
     },
     /// Run the linters and `cargo deny`, with warnings denied, and compare the API
     Lint,
-    /// Compare the public API with the listings in xtask/api/
+    /// Compare the public API with the listings in xtask/api/, and prove that releases' programs work
     Api {
         /// Rewrite the listings instead
         #[arg(long)]
         update: bool,
+        /// Write the files in tests/released/ for the release at this commit instead
+        #[arg(long, value_name = "COMMIT", conflicts_with = "update")]
+        freeze: Option<String>,
     },
     /// Run the Rust tests under AddressSanitizer and ThreadSanitizer
     Sanitize { only: Option<sanitize::Sanitizer> },
@@ -66,6 +70,12 @@ enum Task {
         filter: Option<String>,
         /// For `pool`: a folder of allocation traces to replay, in place of the generated ones
         traces: Option<std::path::PathBuf>,
+        /// Count the hot paths' instructions with callgrind instead
+        #[arg(long, conflicts_with = "filter")]
+        instructions: bool,
+        /// Count them at this commit too, and fail if any has since risen by more than 2%
+        #[arg(long, value_name = "COMMIT", requires = "instructions")]
+        against: Option<String>,
     },
     /// Build the Python package's wheel and sdist in target/wheels
     Wheel {
@@ -101,11 +111,13 @@ fn main() -> Result<()> {
         Task::Loom { filter } => suites::models(filter.as_deref()).map(drop),
         Task::Mutants { filter } => mutants::check(&filter.unwrap_or_default()),
         Task::Lint => lint::all(),
-        Task::Api { update } => api::compare(update),
+        Task::Api { freeze: Some(commit), .. } => api::released::freeze(&commit),
+        Task::Api { update, .. } => api::compare(update),
         Task::Sanitize { only } => sanitize::check(only),
         Task::Soak { minutes } => soak(minutes),
         Task::Outside => outside::check(),
-        Task::Bench { filter, traces } => bench::compare(&filter.unwrap_or_default(), traces),
+        Task::Bench { instructions: true, against, .. } => instructions::count(against.as_deref()),
+        Task::Bench { filter, traces, .. } => bench::compare(&filter.unwrap_or_default(), traces),
         Task::Wheel { check } => wheel::build(check),
         Task::Gpt2 { platform } => gpt2::test(platform.as_deref()),
         Task::Bundle => bundle::make(),

@@ -126,7 +126,8 @@ impl Venv {
     /// The listing of the package's public API.
     pub(crate) fn api(&self) -> Result<String> {
         self.install_for_tests()?;
-        let listed = self.python("../xtask/src/api.py").stderr(Stdio::inherit()).output()?;
+        let mut list = self.python("../xtask/src/api/list_python.py");
+        let listed = list.stderr(Stdio::inherit()).output()?;
         ensure!(listed.status.success(), "listing the API ended with {}", listed.status);
         Ok(String::from_utf8(listed.stdout)?)
     }

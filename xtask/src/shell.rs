@@ -120,6 +120,28 @@ pub(crate) fn install_once(
     Ok(())
 }
 
+/// Unpacks the files of `commit` under the target folder, and returns where.
+pub(crate) fn export(commit: &str) -> Result<PathBuf> {
+    let git = || {
+        let mut git = Command::new("git");
+        git.current_dir(root());
+        git
+    };
+    let name = format!("{commit}^{{commit}}");
+    let found = git().args(["rev-parse", "--verify", "--end-of-options", &name]).output()?;
+    ensure!(found.status.success(), "this checkout has no commit {commit:?}");
+    let hash = str::from_utf8(&found.stdout)?.trim();
+    let tree = target().join("commits").join(hash);
+    install_once(&tree, hash, || {
+        let archive = tree.with_added_extension("tar");
+        run(git().args(["archive", hash, "--output"]).arg(&archive))?;
+        fs::create_dir(&tree)?;
+        run(Command::new("tar").arg("-xf").arg(&archive).current_dir(&tree))?;
+        Ok(fs::remove_file(archive)?)
+    })?;
+    Ok(tree)
+}
+
 pub(crate) fn has_micromamba() -> bool {
     cfg!(target_os = "linux") && Command::new("micromamba").arg("--version").output().is_ok()
 }

@@ -24,6 +24,7 @@ const EXAMPLES: &[&str] = &[
     "raw_queue",
     "manual_clock",
     "devices",
+    "own_driver",
     "digits",
 ];
 
