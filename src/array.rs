@@ -9,7 +9,7 @@ use ebbtide_runtime_core::client::{self, Buffer, Span};
 use ebbtide_runtime_core::observer::Purpose;
 use ebbtide_runtime_core::process::Uninherited;
 
-use crate::profile::{Claim, Holding};
+use crate::profile::{BufferCharge, BufferInfo};
 use crate::registry::Slot;
 use crate::view;
 use crate::{Client, DType, Device, Future, Memory, Result, Traceback};
@@ -25,7 +25,7 @@ pub(crate) struct View {
     buffer: Uninherited<Arc<dyn Buffer>>,
     memory: Memory,
     slot: Slot,
-    holding: Holding,
+    info: BufferInfo,
     /// Where it was made, if that was from another view.
     derived_at: Option<Traceback>,
 }
@@ -66,8 +66,8 @@ impl View {
     }
 
     #[inline]
-    pub(crate) fn holding(&self) -> &Holding {
-        &self.holding
+    pub(crate) fn info(&self) -> &BufferInfo {
+        &self.info
     }
 
     /// Tells it from every other live view.
@@ -118,21 +118,22 @@ impl Array {
         aliased: bool,
     ) -> Result<Self> {
         let bytes = layout.bytes() as u64;
-        let holding =
-            Holding { site, purpose: Purpose::Array, bytes, memory: memory.id(), aliased };
-        Self::register(memory, buffer, layout, holding, None)
+        let info =
+            BufferInfo { site, purpose: Purpose::Array, bytes, memory: memory.id(), aliased };
+        Self::register(memory, buffer, layout, info, None)
     }
 
     fn register(
         memory: &Memory,
         buffer: Arc<dyn Buffer>,
         layout: Layout,
-        holding: Holding,
+        info: BufferInfo,
         derived_at: Option<Traceback>,
     ) -> Result<Self> {
-        let (client, buffer, memory) =
-            (memory.device().client(), Uninherited::new(buffer), memory.clone());
-        let make = |slot| View { layout, buffer, memory, slot, holding, derived_at };
+        let client = memory.device().client();
+        let buffer = Uninherited::new(buffer);
+        let memory = memory.clone();
+        let make = |slot| View { layout, buffer, memory, slot, info, derived_at };
         let view = client.live()?.profiler.arrays.create(make);
         client.note_made(&view);
         Ok(Self(view))
@@ -145,7 +146,8 @@ impl Array {
 
     #[inline]
     pub(crate) fn span(&self) -> Result<Span<'_>> {
-        let (buffer, layout) = (&**self.0.buffer.get()?, &self.0.layout);
+        let buffer = &**self.0.buffer.get()?;
+        let layout = &self.0.layout;
         Ok(Span { buffer, offset: layout.offset, len: layout.bytes() as u64 })
     }
 
@@ -198,7 +200,7 @@ impl Array {
 
     /// Where it was made. Profiles charge the buffer of a reshape or slice to its first array.
     pub fn traceback(&self) -> &Traceback {
-        self.0.derived_at.as_ref().unwrap_or(&self.0.holding.site)
+        self.0.derived_at.as_ref().unwrap_or(&self.0.info.site)
     }
 
     #[track_caller]
@@ -209,9 +211,9 @@ impl Array {
         }
         let Layout { offset, writable, .. } = self.0.layout;
         let offset = offset + skipped_bytes;
-        let (layout, site) =
-            (Layout { value_type, offset, writable }, Traceback::capture(self.client()));
-        Self::register(self.memory(), buffer.clone(), layout, self.0.holding.clone(), Some(site))
+        let layout = Layout { value_type, offset, writable };
+        let site = Traceback::capture(self.client());
+        Self::register(self.memory(), buffer.clone(), layout, self.0.info.clone(), Some(site))
     }
 
     /// A view of the same elements with another shape.
@@ -315,8 +317,9 @@ impl Array {
         let address = export.address + self.0.layout.offset as usize;
         let native = export.native.map(|(buffer, offset)| (buffer, offset + self.0.layout.offset));
         let buffer = Arc::downgrade(buffer);
-        let _claim = Claim::new(&self.client().live()?.profiler, self.0.holding.clone(), buffer);
-        Ok(Export { address, native, _claim, _pin: Uninherited::new(export.pin) })
+        let _charge =
+            BufferCharge::new(&self.client().live()?.profiler, self.0.info.clone(), buffer);
+        Ok(Export { address, native, _charge, _pin: Uninherited::new(export.pin) })
     }
 
     /// Like [`export`](Self::export), but the address is valid until the buffer is dropped or
@@ -340,7 +343,7 @@ impl fmt::Debug for Array {
 pub struct Export {
     address: usize,
     native: Option<(u64, u64)>,
-    _claim: Arc<Claim>,
+    _charge: Arc<BufferCharge>,
     _pin: Uninherited<Box<dyn Send + Sync>>,
 }
 

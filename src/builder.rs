@@ -221,7 +221,7 @@ impl ClientBuilder {
                 self = self.plugin_option("cpu_device_count", count.try_into().unwrap_or(i64::MAX));
             }
             // SAFETY: whoever named the path has vouched for it.
-            return Ok((unsafe { plugins::client(&path, &self.plugin_options) }?, None));
+            return Ok(Runtime::external(unsafe { plugins::client(&path, &self.plugin_options) }?));
         }
         if let Some((name, _)) = self.plugin_options.first() {
             return Err(error!(InvalidSetting, "the option {name:?} is for PJRT plugins only"));
@@ -229,9 +229,10 @@ impl ClientBuilder {
         if let Backend::Client(runtime) = self.backend {
             let plain = !self.tuned && self.device_count.is_none();
             ensure!(plain, InvalidSetting, "a runtime of your own takes no other option");
-            return Ok((runtime, None));
+            return Ok(Runtime::external(runtime));
         }
-        let (gc, from_env) = (&mut self.engine.gc, GcSettings::from_env()?);
+        let gc = &mut self.engine.gc;
+        let from_env = GcSettings::from_env()?;
         gc.threshold = self.threshold.unwrap_or(from_env.threshold);
         gc.fast = self.fast.unwrap_or(from_env.fast);
         gc.fraction = self.fraction.unwrap_or(from_env.fraction);
@@ -255,7 +256,8 @@ impl ClientBuilder {
             #[cfg(feature = "cpu")]
             "cpu" => {
                 let mut options = ebbtide_backend_cpu::CpuOptions::default();
-                (options.device_count, options.threads) = (self.device_count, self.threads);
+                options.device_count = self.device_count;
+                options.threads = self.threads;
                 start(ebbtide_backend_cpu::CpuDriver::new(options)?, &self.engine)
             }
             #[cfg(feature = "cuda")]
@@ -295,8 +297,7 @@ impl ClientBuilder {
 }
 
 fn start(driver: impl Driver, options: &Options) -> Result<Runtime> {
-    let engine = Arc::new(Engine::new(driver, options.clone())?);
-    Ok((engine.clone(), Some(engine)))
+    Engine::new(driver, options.clone()).map(Runtime::engine)
 }
 
 impl fmt::Debug for ClientBuilder {

@@ -11,13 +11,13 @@ use ebbtide_runtime_core::process::Uninherited;
 use ebbtide_runtime_core::sync::{Mutex, Rank, Swap};
 use ebbtide_runtime_core::{PlatformInfo, client, deadline_after, ensure, error, scope};
 
-use crate::cluster::{Job, Members};
+use crate::cluster::{DeviceTable, Job};
 use crate::executable::Loaded;
-use crate::profile::{Accountant, Profiler, span};
+use crate::profile::{BackendObserver, Profiler, span};
 use crate::registry::Registry;
 use crate::{
-    Array, ClientBuilder, CompileCache, Device, Element, GcSettings, HostData, Kernel, Memory,
-    OptionValue, Result, Source, Stream,
+    Array, ClientBuilder, CompileCache, Device, Element, Error, GcSettings, HostData, Kernel,
+    Memory, OptionValue, Result, Source, Stream,
 };
 
 /// A connection to one platform. Clones are cheap, and equal.
@@ -27,41 +27,65 @@ use crate::{
 #[derive(Clone)]
 pub struct Client(Arc<Inner>);
 
+/// The fields other than `live` never change, so a forked child may read them too.
 struct Inner {
     info: PlatformInfo,
-    members: Members,
+    device_table: DeviceTable,
     runtime_type: &'static str,
     live: Uninherited<Live>,
 }
 
+/// The part of a client that has locks and threads, and so works only in the process that made it.
+/// It is reached through [`Client::live`], which fails in a forked child.
 pub(crate) struct Live {
     pub(crate) backend: Arc<dyn client::Client>,
     pub(crate) executables: Registry<Loaded>,
     pub(crate) profiler: Arc<Profiler>,
-    /// With no cluster, the first collective makes one of this process alone.
+    /// A client that was built without a cluster gets a job of one process at its first collective.
     pub(crate) job: OnceLock<Job>,
     cache: Swap<CompileCache>,
     reclamation: Option<Arc<dyn Reclamation>>,
+    /// One for each local device.
     default_streams: Vec<Arc<dyn client::Stream>>,
-    side_streams: Vec<Arc<dyn client::Stream>>,
-    /// By device and execution stream id.
+    /// One for each local device, if the backend has side streams.
+    side_streams: Option<Vec<Arc<dyn client::Stream>>>,
+    /// The streams of the execution stream ids other than 0, by local device and id.
     numbered_streams: Mutex<HashMap<(usize, u64), Arc<dyn client::Stream>>>,
 }
 
-/// A runtime that has been started, and its collectors if it is the engine.
-pub(crate) type Runtime = (Arc<dyn client::Client>, Option<Arc<dyn Reclamation>>);
+/// A backend that the builder has started, before it is wrapped in a [`Client`].
+pub(crate) struct Runtime {
+    backend: Arc<dyn client::Client>,
+    /// The value of [`Client::runtime_type`].
+    runtime_type: &'static str,
+    /// Control over the backend's collectors and pools, if it offers that.
+    reclamation: Option<Arc<dyn Reclamation>>,
+}
+
+impl Runtime {
+    /// Ebbtide's own engine, over any driver.
+    pub(crate) fn engine(engine: impl client::Client + Reclamation) -> Self {
+        let engine = Arc::new(engine);
+        Self { backend: engine.clone(), runtime_type: "engine", reclamation: Some(engine) }
+    }
+
+    /// A runtime that orders work and manages memory by itself, such as a PJRT plugin.
+    pub(crate) fn external(backend: Arc<dyn client::Client>) -> Self {
+        Self { backend, runtime_type: "external", reclamation: None }
+    }
+}
 
 impl Live {
-    fn start((backend, reclamation): Runtime) -> Result<Self> {
+    fn start(Runtime { backend, reclamation, .. }: Runtime) -> Result<Self> {
         let PlatformInfo { name, devices, .. } = backend.info();
         let usable = !devices.is_empty() && devices.iter().all(|it| !it.memories.is_empty());
         ensure!(usable, Unavailable, "{name} has no device, or one without memory");
         let default_streams = (0..devices.len()).map(|device| backend.default_stream(device));
         let side_streams = reclamation
-            .iter()
-            .flat_map(|it| (0..devices.len()).map(|device| it.side_stream(device)));
+            .as_ref()
+            .map(|it| (0..devices.len()).map(|device| it.side_stream(device)).collect());
         Ok(Self {
-            side_streams: side_streams.collect::<Result<_>>()?,
+            side_streams: side_streams.transpose()?,
             default_streams: default_streams.collect::<Result<_>>()?,
             numbered_streams: Mutex::new(Rank::Registry, HashMap::new()),
             executables: Registry::new(),
@@ -73,6 +97,8 @@ impl Live {
         })
     }
 
+    /// The stream that the execution stream `id` stands for on a local device. It is made at its
+    /// first use.
     pub(crate) fn stream(&self, device: usize, id: u64) -> Result<Arc<dyn client::Stream>> {
         if id == 0 {
             return Ok(self.default_streams[device].clone());
@@ -96,36 +122,50 @@ impl Client {
         ClientBuilder::new()
     }
 
-    /// The other processes of a `job` hear even of a runtime that could not be started.
+    /// Wraps a started `runtime`, and joins `job` if there is one.
+    ///
+    /// `runtime` is a `Result` because a process that failed to start must still take part in the
+    /// join. The other processes then fail too, with its reason, instead of waiting for it.
     pub(crate) fn over(runtime: Result<Runtime>, job: Option<Job>) -> Result<Self> {
+        let runtime_type = runtime.as_ref().map(|it| it.runtime_type).unwrap_or_default();
         let started = runtime.and_then(Live::start);
         let own = started.as_ref().map(|it| it.backend.info()).map_err(Clone::clone);
-        let members = match &job {
-            Some(job) => Members::join(job, own)?,
-            None => Members::alone(own?),
+        let device_table = match &job {
+            Some(job) => DeviceTable::join(job, own)?,
+            None => DeviceTable::single_process(own?),
         };
         let live = Live { job: job.map_or_else(OnceLock::new, OnceLock::from), ..started? };
-        let runtime_type = if live.reclamation.is_some() { "engine" } else { "external" };
-        let (info, live) = (live.backend.info().clone(), Uninherited::new(live));
-        let client = Self(Arc::new(Inner { info, members, runtime_type, live }));
-        client.live()?.backend.set_memory_observer(Arc::new(Accountant::of(&client)?));
+        let info = live.backend.info().clone();
+        let live = Uninherited::new(live);
+        let client = Self(Arc::new(Inner { info, device_table, runtime_type, live }));
+        client.live()?.backend.set_memory_observer(Arc::new(BackendObserver::of(&client)?));
         Ok(client)
     }
 
     #[inline]
-    pub(crate) fn members(&self) -> &Members {
-        &self.0.members
+    pub(crate) fn device_table(&self) -> &DeviceTable {
+        &self.0.device_table
     }
 
+    /// The backend and all other state that changes. This fails with `Forked` in a forked child,
+    /// where a lock may have been held by a thread that no longer exists.
     #[inline]
     pub(crate) fn live(&self) -> Result<&Live> {
         self.0.live.get()
     }
 
+    /// The backend's ability to collect garbage, trim and defragment on request.
     pub(crate) fn reclamation(&self) -> Result<&dyn Reclamation> {
-        let reclamation = self.live()?.reclamation.as_deref();
-        reclamation
-            .ok_or_else(|| error!(Unsupported, "{} manages its own memory", self.0.info.name))
+        self.live()?.reclamation.as_deref().ok_or_else(|| self.manages_own_memory())
+    }
+
+    /// The streams from which the backend's side-stream collectors release, by local device.
+    pub(crate) fn side_streams(&self) -> Result<&[Arc<dyn client::Stream>]> {
+        self.live()?.side_streams.as_deref().ok_or_else(|| self.manages_own_memory())
+    }
+
+    fn manages_own_memory(&self) -> Error {
+        error!(Unsupported, "{} manages its own memory", self.raw_platform())
     }
 
     /// The backend's ability to run graphs of kernels.
@@ -137,11 +177,6 @@ impl Client {
                 self.raw_platform()
             )
         })
-    }
-
-    pub(crate) fn side_stream(&self, device: usize) -> Result<Arc<dyn client::Stream>> {
-        self.reclamation()?;
-        Ok(self.live()?.side_streams[device].clone())
     }
 
     /// `gpu` for any kind of GPU, and otherwise the same as [`raw_platform`](Self::raw_platform).
@@ -175,28 +210,28 @@ impl Client {
 
     /// The index of this process in its [job](ClientBuilder::cluster), or 0 with none.
     pub fn process_index(&self) -> usize {
-        self.0.members.process_index
+        self.0.device_table.process_index
     }
 
     /// How many processes its job has, or 1 with none.
     pub fn process_count(&self) -> usize {
-        self.0.members.process_count
+        self.0.device_table.process_count
     }
 
     /// How many devices this process can use: at least one.
     pub fn local_device_count(&self) -> usize {
-        self.0.members.local.len()
+        self.0.device_table.local.len()
     }
 
     /// The devices that this process can use.
     pub fn local_devices(&self) -> Vec<Device> {
-        self.0.members.local.clone().map(|id| Device::new(self, id)).collect()
+        self.0.device_table.local.clone().map(|id| Device::new(self, id)).collect()
     }
 
     /// The device of this process with that [`local_hardware_id`](Device::local_hardware_id).
     #[inline]
     pub fn device_from_local_hardware_id(&self, id: usize) -> Result<Device> {
-        let local = &self.0.members.local;
+        let local = &self.0.device_table.local;
         ensure!(
             id < local.len(),
             InvalidArgument,
@@ -222,7 +257,7 @@ impl Client {
 
     /// How many devices all the processes have.
     pub fn device_count(&self) -> usize {
-        self.0.members.devices.len()
+        self.0.device_table.devices.len()
     }
 
     /// The devices of all the processes, in the order of their ids.

@@ -21,7 +21,7 @@ impl Device {
     }
 
     fn info(&self) -> &DeviceInfo {
-        &self.client.members().devices[self.id].info
+        &self.client.device_table().devices[self.id].info
     }
 
     /// The backend's number for it.
@@ -45,13 +45,13 @@ impl Device {
 
     /// The index of the process that it belongs to.
     pub fn process_index(&self) -> usize {
-        self.client.members().devices[self.id].process_index
+        self.client.device_table().devices[self.id].process_index
     }
 
     /// Its number in the backend's own order, such as CUDA's ordinal, if it is of this process.
     #[inline]
     pub fn local_hardware_id(&self) -> Option<usize> {
-        let local = &self.client.members().local;
+        let local = &self.client.device_table().local;
         local.contains(&self.id).then(|| self.id - local.start)
     }
 
@@ -121,7 +121,8 @@ impl Device {
     /// The handle stays valid, and is not being captured into a graph, until every clone of the
     /// result has been dropped and the futures of its work are ready.
     pub unsafe fn adopt_stream(&self, handle: u64) -> Result<Stream> {
-        let (backend, device) = (&self.client.live()?.backend, self.local()?);
+        let backend = &self.client.live()?.backend;
+        let device = self.local()?;
         // SAFETY: the caller's promise.
         Ok(Stream::new(self, unsafe { backend.adopt_stream(device, handle) }?))
     }
@@ -138,7 +139,8 @@ impl Device {
 
     /// The stream that the side-stream collector releases from. Work on it delays those releases.
     pub fn side_stream(&self) -> Result<Stream> {
-        Ok(Stream::new(self, self.client.side_stream(self.local()?)?))
+        let device = self.local()?;
+        Ok(Stream::new(self, self.client.side_streams()?[device].clone()))
     }
 }
 

@@ -51,7 +51,8 @@ fn as_bytes<T: Element>(values: &[T]) -> &[u8] {
 }
 
 fn check_aligned(memory: &RawMemory, dtype: DType) -> Result<()> {
-    let (address, alignment) = (memory.address(), dtype.alignment());
+    let address = memory.address();
+    let alignment = dtype.alignment();
     ensure!(
         address.addr().is_multiple_of(alignment),
         InvalidArgument,
@@ -84,7 +85,8 @@ impl Stream {
             }
             _ => unreachable!("this file makes no other contract"),
         };
-        let (wanted, size) = (layout.bytes(), dtype.size());
+        let wanted = layout.bytes();
+        let size = dtype.size();
         ensure!(
             given == wanted,
             InvalidArgument,
@@ -92,7 +94,8 @@ impl Stream {
             wanted / size,
             given / size
         );
-        let (kind, bytes) = (if aliased { "alias" } else { "put" }, given as u64);
+        let kind = if aliased { "alias" } else { "put" };
+        let bytes = given as u64;
         let _span = span!("transfer", kind, bytes);
         let put = || self.backend()?.put(self.memory().kind(), &layout.value_type, data);
         let buffer =

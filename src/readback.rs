@@ -9,6 +9,7 @@ use std::{fmt, slice};
 use ebbtide_runtime_core::sync::{Mutex, Rank};
 use ebbtide_runtime_core::{ensure, error};
 
+use crate::profile::span;
 use crate::{Array, Bytes, DType, Element, Future, RawMemory, Result};
 
 pub(crate) fn room_for<T>(len: usize) -> Result<Vec<T>> {
@@ -34,9 +35,23 @@ unsafe fn make_valid<T: Element>(first: *mut T, len: usize) {
 
 impl Array {
     pub(crate) fn check_dtype<T: Element>(&self) -> Result<()> {
-        let (layout, given) = (self.layout(), T::DTYPE);
+        let layout = self.layout();
+        let given = T::DTYPE;
         ensure!(self.dtype() == given, InvalidArgument, "the array is {layout}, not of {given}");
         Ok(())
+    }
+
+    /// Issues a read by calling `read`, as [`Stream::issue`](crate::Stream::issue) does for a
+    /// stream's commands. Staging memory for the read is charged to the array's call site.
+    fn issue_read(&self, read: impl FnOnce() -> Result<Future>) -> Result<Future> {
+        let bytes = self.size_in_bytes() as u64;
+        let _span = span!("transfer", kind = "read", bytes);
+        let issue = self.client().begin_issue();
+        let future = self.traceback().charge(read).map_err(|error| self.memory().blame(error))?;
+        if let Some(issue) = issue {
+            issue.follow_read(self.device(), bytes, &future);
+        }
+        Ok(future)
     }
 
     /// # Safety
@@ -87,7 +102,8 @@ impl Array {
             }
         }
         self.check_dtype::<T>()?;
-        let (layout, len) = (self.layout(), dst.len());
+        let layout = self.layout();
+        let len = dst.len();
         ensure!(len == self.size(), InvalidArgument, "cannot read {layout} into {len} elements");
         let dst = MakeValid(dst.as_mut_ptr(), len);
         // SAFETY: the slice is ours, and as long as the array.
@@ -129,7 +145,8 @@ impl Array {
 
     /// Like [`read`](Self::read), as a `T` that takes the same bytes in all.
     pub(crate) fn read_later<T: Element>(&self) -> Result<Readback<T>> {
-        let (span, len) = (self.span()?, self.size_in_bytes() / size_of::<T>());
+        let span = self.span()?;
+        let len = self.size_in_bytes() / size_of::<T>();
         let mut values = room_for::<T>(len)?;
         let address = values.as_mut_ptr().cast();
         let values = Arc::new(Mutex::new(Rank::Leaf, values));
@@ -165,7 +182,8 @@ impl<T: Element> Readback<T> {
 
     /// Only after the future has succeeded.
     fn take(&mut self) -> Vec<T> {
-        let (mut values, len) = (mem::take(&mut *self.values.lock()), mem::take(&mut self.len));
+        let mut values = mem::take(&mut *self.values.lock());
+        let len = mem::take(&mut self.len);
         // SAFETY: the read has initialised `len` elements, and touches them no more.
         unsafe {
             make_valid(values.as_mut_ptr(), len);

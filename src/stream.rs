@@ -77,7 +77,9 @@ impl Stream {
     /// The bytes of an array of this device.
     #[inline]
     pub(crate) fn local<'a>(&self, array: &'a Array) -> Result<Span<'a>> {
-        let (span, theirs, ours) = (self.source(array)?, array.device(), self.device());
+        let span = self.source(array)?;
+        let theirs = array.device();
+        let ours = self.device();
         ensure!(
             theirs.id() == ours.id(),
             InvalidArgument,
@@ -91,6 +93,39 @@ impl Stream {
     pub(crate) fn destination<'a>(&self, array: &'a Array) -> Result<Span<'a>> {
         ensure!(array.is_writable(), InvalidArgument, "the array aliases read-only host memory");
         self.local(array)
+    }
+
+    /// Issues a command to the backend by calling `command`, and does what every command needs
+    /// around that. An out-of-memory error gets its [call sites](Memory::blame). If the client is
+    /// being recorded, the command appears on this stream's timeline with this `name` and `bytes`.
+    #[inline]
+    pub(crate) fn issue(
+        &self,
+        name: &str,
+        bytes: Option<u64>,
+        command: impl FnOnce() -> Result<Future>,
+    ) -> Result<Future> {
+        self.issue_with(name, bytes, command, |future| Ok(future.clone()))
+    }
+
+    /// Like [`issue`](Self::issue), for a command whose result is not a future. `end` gets the
+    /// command's future from that result, and is called only during a recording.
+    #[inline]
+    pub(crate) fn issue_with<R>(
+        &self,
+        name: &str,
+        bytes: Option<u64>,
+        command: impl FnOnce() -> Result<R>,
+        end: impl FnOnce(&R) -> Result<Future>,
+    ) -> Result<R> {
+        let issue = self.client().begin_issue();
+        let result = command().map_err(|error| self.memory().blame(error))?;
+        if let Some(issue) = issue
+            && let Ok(future) = end(&result)
+        {
+            issue.follow(self, name, bytes, &future);
+        }
+        Ok(result)
     }
 
     /// A new array whose elements are stale: whatever the memory last held.
@@ -128,7 +163,8 @@ impl Stream {
 
     /// Like [`fill`](Self::fill), for a dtype known only at run time.
     pub fn fill_scalar(&self, dst: &Array, value: Scalar) -> Result<Future> {
-        let (layout, given) = (dst.layout(), value.dtype());
+        let layout = dst.layout();
+        let given = value.dtype();
         ensure!(dst.dtype() == given, InvalidArgument, "the array is {layout}, not of {given}");
         let to = self.destination(dst)?;
         // SAFETY: the span is a writable array of this device, made of whole elements.
@@ -138,7 +174,8 @@ impl Stream {
     /// Copies `src`, from any device of the client, over `dst`, which is on this stream's. They
     /// have one dtype and shape, and do not overlap.
     pub fn copy(&self, src: &Array, dst: &Array) -> Result<Future> {
-        let (from, to) = (self.source(src)?, self.destination(dst)?);
+        let from = self.source(src)?;
+        let to = self.destination(dst)?;
         ensure!(
             src.dtype() == dst.dtype() && src.shape() == dst.shape(),
             InvalidArgument,

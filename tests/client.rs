@@ -12,7 +12,8 @@ use ebbtide_testkit::assert_fails;
 fn devices_and_memories_describe_themselves() -> Result<()> {
     let client =
         Client::builder().platform("cpu").device_count(300).memory_limit(1 << 20).build()?;
-    let (devices, last) = (client.devices(), client.device(299)?);
+    let devices = client.devices();
+    let last = client.device(299)?;
     assert_eq!((client.platform(), devices.len(), &devices[299]), ("cpu", 300, &last));
     let names: Vec<_> = last.addressable_memories().iter().map(ToString::to_string).collect();
     assert_eq!(names, ["cpu:299:device", "cpu:299:pinned_host", "cpu:299:unpinned_host"]);
@@ -81,7 +82,8 @@ const _: fn() = || {
 #[test]
 fn an_arrays_version_and_idleness_follow_its_uses() -> Result<()> {
     let stream = Client::builder().platform("cpu").build()?.stream()?;
-    let (x, gate) = (stream.put([1u8, 2], [2])?, ebbtide_testkit::Gate::default());
+    let x = stream.put([1u8, 2], [2])?;
+    let gate = ebbtide_testkit::Gate::default();
     let first = x.version()?;
     stream.call(gate.pass())?;
     stream.copy_of(&x)?;
@@ -115,10 +117,8 @@ fn a_row_is_a_view_without_the_leading_axis() -> Result<()> {
 #[test]
 fn of_several_sources_the_backends_own_is_loaded() -> Result<()> {
     let client = Client::builder().platform("cpu").build()?;
-    let (foreign, own) = (
-        || ebbtide::Source::wgsl(""),
-        ebbtide::Source::closure("own", |_: std::ops::Range<usize>| ()),
-    );
+    let foreign = || ebbtide::Source::wgsl("");
+    let own = ebbtide::Source::closure("own", |_: std::ops::Range<usize>| ());
     assert_eq!(client.kernel_from([foreign(), own])?.name(), "own");
     assert_fails(client.kernel_from([foreign()]), Unsupported, "not WGSL");
     Ok(())

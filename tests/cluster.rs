@@ -29,7 +29,8 @@ fn devices_are_global_and_only_the_local_ones_can_be_used() -> Result<()> {
     let member = |cluster: Threads| {
         let index = cluster.process_index();
         let client = cpu().device_count(index + 1).memory_limit(4096).cluster(cluster).build()?;
-        let (devices, local) = (client.devices(), client.local_devices());
+        let devices = client.devices();
+        let local = client.local_devices();
         let owners: Vec<_> = devices.iter().map(|it| (it.id(), it.process_index())).collect();
         assert_eq!(owners, [(0, 0), (1, 1), (2, 1)]);
         assert_eq!((client.process_index(), client.process_count()), (index, 2));
@@ -75,9 +76,10 @@ fn every_op_and_kind_of_number_is_combined() -> Result<()> {
     job(3, |stream, index| {
         let own = index as f32 + 2.0;
         for (&op, expected) in ReduceOp::ALL.iter().zip([9.0, 24.0, 2.0, 4.0]) {
-            let (single, half) = (stream.put([own], [])?, stream.put([F16::from_f32(own)], [1])?);
-            let (brain, none) =
-                (stream.put([Bf16::from_f32(own)], [1])?, stream.empty::<f32>([0])?);
+            let single = stream.put([own], [])?;
+            let half = stream.put([F16::from_f32(own)], [1])?;
+            let brain = stream.put([Bf16::from_f32(own)], [1])?;
+            let none = stream.empty::<f32>([0])?;
             for array in [&single, &half, &brain, &none] {
                 stream.all_reduce(array, op)?.wait()?;
             }
@@ -111,9 +113,11 @@ fn a_client_with_no_cluster_is_a_job_of_one() -> Result<()> {
 
 #[test]
 fn a_collective_sees_what_the_streams_earlier_work_writes_to_shared_memory() -> Result<()> {
-    let (stream, gate) = (cpu().build()?.stream()?, Gate::default());
+    let stream = cpu().build()?.stream()?;
+    let gate = Gate::default();
     let x = stream.put([1u32], [1])?;
-    let (export, pass) = (x.export()?, gate.pass());
+    let export = x.export()?;
+    let pass = gate.pass();
     stream.call(move || {
         pass();
         // SAFETY: the export keeps the element in place, and the stream orders this write.
@@ -144,7 +148,8 @@ fn synchronize_reports_the_failure_of_a_collectives_array_once() -> Result<()> {
 #[test]
 fn a_client_that_is_alone_goes_on_after_an_interrupted_call() -> Result<()> {
     let stream = cpu().run_ahead_commands(2).build()?.stream()?;
-    let (x, gate) = (stream.put([1u32], [1])?, Gate::default());
+    let x = stream.put([1u32], [1])?;
+    let gate = Gate::default();
     // There is room for its copy, and none for its write.
     stream.call(gate.pass())?;
     let call = || stream.all_reduce(&x, ReduceOp::Sum);
@@ -159,7 +164,8 @@ fn a_process_whose_call_is_interrupted_never_goes_on_without_the_result() -> Res
     let member = |cluster: Threads| {
         let index = cluster.process_index();
         let stream = cpu().run_ahead_commands(2).cluster(cluster).build()?.stream()?;
-        let (x, gate) = (stream.put([1u32], [1])?, Gate::default());
+        let x = stream.put([1u32], [1])?;
+        let gate = Gate::default();
         if index == 1 {
             // There is room for its copy, and none for its write.
             stream.call(gate.pass())?;
@@ -279,8 +285,10 @@ fn a_client_that_cannot_start_fails_the_others() {
 
 #[test]
 fn a_callback_that_waits_for_a_collective_behind_it_is_told() -> Result<()> {
-    let (client, gate) = (cpu().build()?, Gate::default());
-    let ([first, second], (send, later)) = ([client.stream()?, client.stream()?], mpsc::channel());
+    let client = cpu().build()?;
+    let gate = Gate::default();
+    let [first, second] = [client.stream()?, client.stream()?];
+    let (send, later) = mpsc::channel();
     let pass = gate.pass();
     let waited = first.try_call(move || {
         pass();
@@ -335,7 +343,8 @@ fn a_cluster_that_fails_ends_the_job_and_is_dropped() -> Result<()> {
         );
     }
     let stream = cpu().cluster(Faulty([0, 1], send)).build()?.stream()?;
-    let (membership, x) = (memberships.recv().unwrap(), stream.zeros::<f32>([1])?);
+    let membership = memberships.recv().unwrap();
+    let x = stream.zeros::<f32>([1])?;
     assert_fails(stream.broadcast(&x, 0)?.wait(), ErrorKind::Cluster, "the wire is cut");
     assert_eq!(memberships.try_recv().unwrap_err(), mpsc::TryRecvError::Disconnected);
     let y = stream.zeros::<f32>([1])?;

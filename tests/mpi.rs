@@ -110,7 +110,8 @@ fn a_client_may_take_part_of_the_job() {
 #[test]
 fn finalising_waits_for_the_collectives_of_every_client_that_is_still_alive() {
     passes(|| {
-        let ((first, index), (second, _)) = (join(Mpi::world()?)?, join(Mpi::world()?)?);
+        let (first, index) = join(Mpi::world()?)?;
+        let (second, _) = join(Mpi::world()?)?;
         let x = first.put([1f32], [1])?;
         first.call(|| thread::sleep(Duration::from_millis(100)))?;
         first.all_reduce(&x, ReduceOp::Sum)?;
@@ -192,7 +193,8 @@ fn digits_on_two_processes_learns_the_weights_that_one_does() {
     assert!(digits("one").output().unwrap().status.success());
     let (ended_well, log) = mpirun(digits("two").arg("--mpi"));
     assert!(ended_well && log.contains("on cpu:1") && log.matches("loss").count() == 30, "{log}");
-    let (one, two) = (weights("one"), weights("two"));
+    let one = weights("one");
+    let two = weights("two");
     let apart = one.iter().zip(&two).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max);
     println!("the weights differ by at most {apart:e}");
     assert!(one.len() == 4810 && two.len() == 4810 && apart < 1e-4, "they differ by {apart}");

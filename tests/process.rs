@@ -50,8 +50,8 @@ fn launches_make_no_heap_allocation_in_steady_state() {
     alone(&[], || {
         let client = cpu()?;
         let add = |_: Range<usize>, a: &[u32], b: &[u32], out: &mut [u32]| out[0] += a[0] + b[0];
-        let (add, streams) =
-            (client.kernel(Source::closure("add", add))?, [client.stream()?, client.stream()?]);
+        let add = client.kernel(Source::closure("add", add))?;
+        let streams = [client.stream()?, client.stream()?];
         let [a, b, out] = [1u32, 2, 0].map(|value| client.put([value], [1]).unwrap());
         let launch = |stream: &Stream| stream.launch(&add, 1, (&a, &b, &out));
         let round = || {
@@ -80,8 +80,8 @@ fn an_idle_client_never_wakes_and_a_dropped_one_leaves_no_thread() {
             .threads(2)
             .gc_threshold(Threshold::Bytes(1 << 30))
             .build()?;
-        let (stream, nothing) =
-            (client.stream()?, client.kernel(Source::closure("nothing", |_: Range<usize>| ()))?);
+        let stream = client.stream()?;
+        let nothing = client.kernel(Source::closure("nothing", |_: Range<usize>| ()))?;
         drop(stream.put(vec![0u8; 100], [100])?);
         stream.launch(&nothing, 100, ())?;
         stream.call(|| ())?.wait()?;
@@ -161,8 +161,11 @@ fn a_missing_compiler_is_an_error_that_says_what_to_do() {
 #[test]
 fn a_child_forked_while_busy_gets_errors_and_can_start_afresh() {
     alone(&[], || {
-        let (client, gate, done) = (cpu()?, Gate::default(), AtomicBool::new(false));
-        let (stalled, busy) = (client.stream()?, client.stream()?);
+        let client = cpu()?;
+        let gate = Gate::default();
+        let done = AtomicBool::new(false);
+        let stalled = client.stream()?;
+        let busy = client.stream()?;
         stalled.call(gate.pass())?;
         let x = stalled.zeros::<u8>([4])?;
         let in_child = |inherited: (Client, Stream, ebbtide::Array, ebbtide::Future)| {

@@ -64,7 +64,8 @@ impl Collective {
         let prepared = own.and_then(|(reading, result)| {
             // The user has not seen a failure yet, though the other processes are told of it.
             reading.future().peek()?;
-            let (own, dtype) = (reading.wait()?, result.dtype());
+            let own = reading.wait()?;
+            let dtype = result.dtype();
             let rooms = match self {
                 Self::AllReduce(_) => (Vec::new(), Link::reduce_room(dtype, own.len())?),
                 Self::Broadcast(_) => (Vec::new(), Vec::new()),
@@ -133,11 +134,13 @@ impl Stream {
     }
 
     fn collective(&self, kind: Collective, src: &Array, dst: Result<&Array>) -> Result<Future> {
-        let (job, bytes) = (self.job()?, src.size_in_bytes() as u64);
+        let job = self.job()?;
+        let bytes = src.size_in_bytes() as u64;
         let _span = span!("transfer", kind = kind.name(), bytes);
         let started = dst.and_then(|dst| {
             kind.check(src.dtype(), job.process_count)?;
-            let (_, to) = (self.local(src)?, self.destination(dst)?);
+            self.local(src)?;
+            let to = self.destination(dst)?;
             // A read of `src` itself would follow its last write, and not all the stream's earlier work.
             let staging = self.with_memory(MemoryKind::PinnedHost).unwrap_or_else(|_| self.clone());
             let reading = staging.copy_of(src)?.read_later()?;
@@ -154,7 +157,8 @@ impl Stream {
         let pending = job.queue(&inputs, move |link| kind.exchange(link, &action, own));
         let (to, site, _) = ours?;
         let pending = pending?;
-        let (exchanged, source) = (pending.future.clone(), Arc::new(move || pending.take()));
+        let exchanged = pending.future.clone();
+        let source = Arc::new(move || pending.take());
         // SAFETY: the span is a writable array of this device, and the result has its type.
         let write = || unsafe { self.backend()?.write_later(to, &exchanged, source) };
         let written = self.issue(kind.name(), Some(bytes), || site.charge(write));

@@ -23,7 +23,8 @@ const LEAVING: u8 = b'L';
 const TEXT: usize = 9;
 
 fn header(state: u8, bytes: usize, text: &str) -> [u8; HEADER] {
-    let (mut header, text) = ([0; HEADER], &text[..text.floor_char_boundary(HEADER - TEXT)]);
+    let mut header = [0; HEADER];
+    let text = &text[..text.floor_char_boundary(HEADER - TEXT)];
     header[0] = state;
     header[1..TEXT].copy_from_slice(&(bytes as u64).to_le_bytes());
     header[TEXT..][..text.len()].copy_from_slice(text.as_bytes());

@@ -60,7 +60,8 @@ fn points(future: &Future) -> impl Iterator<Item = Point> {
 
 impl Job {
     pub(crate) fn new(mut cluster: Box<dyn Cluster>) -> Result<Self> {
-        let (process_index, process_count) = (cluster.process_index(), cluster.process_count());
+        let process_index = cluster.process_index();
+        let process_count = cluster.process_count();
         ensure!(
             process_index < process_count && process_count <= MAX_PROCESSES,
             InvalidArgument,
@@ -72,7 +73,8 @@ impl Job {
         // The cluster may ask to leave at once, and that has to wait for the link.
         let linked = Promise::new(&workers, &[]);
         let turns = Turns { last: linked.future(), leaving: false };
-        let (turns, link) = (Mutex::new(Rank::Stream, turns), Mutex::new(Rank::Leaf, None));
+        let turns = Mutex::new(Rank::Stream, turns);
+        let link = Mutex::new(Rank::Leaf, None);
         let membership = Membership(Arc::new(Shared { workers: workers.clone(), turns, link }));
         cluster.joining(membership.clone());
         let link = Link::new(cluster, (process_index, process_count), workers);
@@ -98,7 +100,8 @@ impl Job {
         ensure!(!turns.leaving, Closed, "this client has left its job");
         let turn = shared.take_turn(&mut turns, inputs);
         drop(turns);
-        let (future, result) = (turn.0.future(), Arc::new(Mutex::new(Rank::Leaf, None)));
+        let future = turn.0.future();
+        let result = Arc::new(Mutex::new(Rank::Leaf, None));
         let slot = result.clone();
         shared.run(turn, move |link| {
             let made = exchange(link);

@@ -1,17 +1,17 @@
 //! Several processes: joining a job that another engine runs, and collectives on arrays.
 
 mod collectives;
+mod device_table;
 mod exchange;
 mod job;
-mod members;
 #[cfg(feature = "mpi")]
 mod mpi;
 
 use std::fmt;
 
+pub(crate) use self::device_table::DeviceTable;
 pub(crate) use self::job::Job;
 pub use self::job::Membership;
-pub(crate) use self::members::Members;
 #[cfg(feature = "mpi")]
 pub use self::mpi::Mpi;
 use crate::{BoxError, DType};

@@ -84,7 +84,8 @@ impl Mpi {
     /// # Safety
     /// MPI is running, and `original` is live.
     unsafe fn duplicate(original: ffi::MPI_Comm) -> Result<Self> {
-        let (mut communicator, [mut is_inter, mut rank, mut size, mut key]) = (original, [0; 4]);
+        let mut communicator = original;
+        let [mut is_inter, mut rank, mut size, mut key] = [0; 4];
         // SAFETY: the caller's promise, and each pointer is to a value of the right type.
         unsafe {
             check("MPI_Comm_test_inter", ffi::MPI_Comm_test_inter(original, &mut is_inter))?;
@@ -102,7 +103,8 @@ impl Mpi {
             members.get_or_insert_default();
             drop(members);
             if is_first {
-                let (copy, none) = (Some(not_copied as _), ptr::null_mut());
+                let copy = Some(not_copied as _);
+                let none = ptr::null_mut();
                 let made = ffi::MPI_Comm_create_keyval(copy, Some(finalising), &mut key, none);
                 check("MPI_Comm_create_keyval", made)?;
                 check(
@@ -162,8 +164,10 @@ impl Cluster for Mpi {
         if own.len().checked_mul(self.size) != Some(all.len()) {
             return Err("the result of an all-gather has the wrong length".into());
         }
-        let (count, byte) = (own.len().try_into()?, datatype(DType::U8)?);
-        let (own, all) = (own.as_ptr().cast(), all.as_mut_ptr().cast());
+        let count = own.len().try_into()?;
+        let byte = datatype(DType::U8)?;
+        let own = own.as_ptr().cast();
+        let all = all.as_mut_ptr().cast();
         // SAFETY: the buffers have these lengths.
         let code =
             unsafe { ffi::MPI_Allgather(own, count, byte, all, count, byte, self.communicator) };
@@ -172,7 +176,9 @@ impl Cluster for Mpi {
 
     fn broadcast(&mut self, data: &mut [u8], root: usize) -> Result<(), BoxError> {
         check_running()?;
-        let (count, byte, root) = (data.len().try_into()?, datatype(DType::U8)?, root.try_into()?);
+        let count = data.len().try_into()?;
+        let byte = datatype(DType::U8)?;
+        let root = root.try_into()?;
         // SAFETY: the buffer has this length.
         let code = unsafe {
             ffi::MPI_Bcast(data.as_mut_ptr().cast(), count, byte, root, self.communicator)
@@ -185,12 +191,14 @@ impl Cluster for Mpi {
         if !data.as_ptr().addr().is_multiple_of(dtype.alignment()) {
             return Err("the data of an all-reduce is not aligned".into());
         }
-        let (count, datatype) = ((data.len() / dtype.size()).try_into()?, datatype(dtype)?);
+        let count = (data.len() / dtype.size()).try_into()?;
+        let datatype = datatype(dtype)?;
         // `MPI_IN_PLACE` is a macro, which the bindings lack. The others cannot be told any more of a
         // failure to make this copy, so that ends the process, and with it the job.
         let own = HostArray::from_bytes(ValueType::of::<u8>([data.len()])?, data);
         let own = own.unwrap_or_else(|_| handle_alloc_error(Layout::for_value(data)));
-        let (own, all) = (own.as_bytes().as_ptr().cast(), data.as_mut_ptr().cast());
+        let own = own.as_bytes().as_ptr().cast();
+        let all = data.as_mut_ptr().cast();
         // SAFETY: the operations are constants, and both buffers hold `count` aligned elements.
         let code = unsafe {
             let op = match op {

@@ -1,25 +1,31 @@
-//! What the rest of the facade calls. With no recording, each hook is one load.
+//! A client's [`Profiler`], and the hooks through which the rest of the facade tells it of arrays
+//! and commands. The hooks only observe. While there is no recording, each costs one atomic load.
 //!
-//! Note [No missed array]: a recording raises its flag and then walks the registry, and a new array
-//! or claim is registered and then looks at the flag. The shard's lock orders the two, so at least one sees
-//! the other. The walk holds what it finds, so those arrays are dropped after the flag is up.
+//! Note [No missed array]: a recording must count every array, even one that another thread makes
+//! just as the recording starts. The recording first sets the `recording` flag and then walks the
+//! registries. A new view or charge first registers itself and then reads the flag. Both take the
+//! lock of the registry's shard, so one of them comes first: either the walk finds the new object,
+//! or the object sees the flag and reports itself. If both happen, `LiveBuffers` ignores the second
+//! report. The walk holds a strong reference to all that it finds, so such an object is dropped only
+//! after it has been counted and while the flag is set, and its drop is reported too.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use ebbtide_profile::{Command, Track};
 use ebbtide_runtime_core::ensure;
 use ebbtide_runtime_core::sync::{AtomicBool, Mutex, Ordering, Rank};
 
-use super::Claim;
-use super::recorder::{Command, Lane, Recorder};
+use super::BufferCharge;
+use super::recorder::Recorder;
 use crate::array::View;
 use crate::registry::Registry;
-use crate::{Array, Client, Future, Result, Stream};
+use crate::{Array, Client, Device, Future, Result, Stream};
 
-/// The most bytes of a kernel's name that a recording keeps.
+/// The most bytes of a command's name that a recording keeps.
 const MAX_NAME: usize = 200;
 
-/// Enters a `tracing` span, until the result is dropped.
+/// Enters a `tracing` span, which ends when the result is dropped.
 macro_rules! span {
     ($($span:tt)+) => {
         tracing::trace_span!(target: "ebbtide", $($span)+).entered()
@@ -27,11 +33,13 @@ macro_rules! span {
 }
 pub(crate) use span;
 
-/// What holds a client's memory, its profiling options, and its recording if it has one.
+/// One client's profiling state: all that holds its memory, and its recording if it has one.
 pub(crate) struct Profiler {
     pub(crate) arrays: Registry<View>,
-    pub(super) claims: Registry<Claim>,
+    pub(super) charges: Registry<BufferCharge>,
+    /// Whether new objects capture a native backtrace.
     backtraces: AtomicBool,
+    /// Whether `recorder` is set. The hooks read this first, so that they usually take no lock.
     recording: AtomicBool,
     recorder: Mutex<Option<Arc<Recorder>>>,
 }
@@ -40,18 +48,20 @@ impl Profiler {
     pub(crate) fn new() -> Self {
         Self {
             arrays: Registry::new(),
-            claims: Registry::new(),
+            charges: Registry::new(),
             backtraces: AtomicBool::new(false),
             recording: AtomicBool::new(false),
             recorder: Mutex::new(Rank::Leaf, None),
         }
     }
 
+    /// The recording that is in progress, if there is one.
     #[inline]
     pub(super) fn recorder(&self) -> Option<Arc<Recorder>> {
         self.recording.load(Ordering::SeqCst).then(|| self.recorder.lock().clone())?
     }
 
+    /// Makes the hooks report to `recorder`, unless another recording is in progress.
     pub(super) fn attach(&self, recorder: &Arc<Recorder>) -> Result<()> {
         let mut slot = self.recorder.lock();
         ensure!(
@@ -72,14 +82,15 @@ impl Profiler {
 }
 
 impl Client {
-    /// Whether arrays and executables made from now on keep a full native backtrace, of up to 128
-    /// frames, in place of their call site. That costs microseconds for each.
+    /// Sets whether arrays and executables that are made from now on keep a native backtrace, of up
+    /// to 128 frames, in place of their call site. That costs microseconds for each object, and is
+    /// off by default.
     pub fn set_backtraces(&self, enabled: bool) -> Result<()> {
         self.live()?.profiler.backtraces.store(enabled, Ordering::SeqCst);
         Ok(())
     }
 
-    /// Whether [backtraces](Self::set_backtraces) are on. At first they are not.
+    /// Whether [backtraces](Self::set_backtraces) are on.
     #[inline]
     pub(crate) fn backtraces(&self) -> bool {
         self.live().is_ok_and(|live| live.profiler.backtraces.load(Ordering::SeqCst))
@@ -90,114 +101,81 @@ impl Client {
         self.live().ok()?.profiler.recorder()
     }
 
-    /// Precedes a command. There is none unless the client is being recorded.
+    /// Notes the time, if the client is being recorded. Call this just before a command is issued,
+    /// and [`IssueTime::follow`] once the command has a future.
     #[inline]
-    pub(crate) fn begin_issue(&self) -> Option<Issue> {
-        self.recorder().map(|recorder| Issue { issued: recorder.now(), recorder })
+    pub(crate) fn begin_issue(&self) -> Option<IssueTime> {
+        self.recorder().map(|recorder| IssueTime { issued: recorder.now(), recorder })
     }
 
-    /// Follows a change to the statistics that no array or command stands for.
+    /// Wakes a recording's sampler. Call this after something like a trim, which changes the memory
+    /// statistics without any array or command that the other hooks would report.
     pub(crate) fn note_release(&self) {
         if let Some(recorder) = self.recorder() {
-            recorder.note(|_| ());
+            recorder.update(|_| ());
         }
     }
 
-    /// See Note [No missed array].
+    /// Reports a new view, which must be in the registry already. See Note [No missed array].
     #[inline]
     pub(crate) fn note_made(&self, view: &View) {
         if let Some(recorder) = self.recorder() {
-            recorder.add(view);
+            recorder.add_view(view);
         }
     }
 
+    /// Reports a view that is being dropped.
     #[inline]
     pub(crate) fn note_dropped(&self, view: &View) {
         if let Some(recorder) = self.recorder() {
-            recorder.note(|log| log.tally.remove(view));
+            recorder.update(|log| log.buffers.remove_view(view));
         }
     }
 }
 
 impl Array {
-    /// Follows whatever may have deleted its buffer.
+    /// Reports that the array's buffer is deleted, if it is. Call this after anything that may have
+    /// deleted it, such as a donation.
     #[inline]
     pub(crate) fn note_deletion(&self) {
         if let Some(recorder) = self.client().recorder().filter(|_| self.is_deleted()) {
-            recorder.note(|log| log.tally.note_deletion(&self.0));
+            recorder.update(|log| log.buffers.note_deletion(&self.0));
         }
-    }
-
-    /// Like [`Stream::issue`], for a read by the host.
-    pub(crate) fn issue_read(&self, read: impl FnOnce() -> Result<Future>) -> Result<Future> {
-        let bytes = self.size_in_bytes() as u64;
-        let (_span, issue) = (span!("transfer", kind = "read", bytes), self.client().begin_issue());
-        let future = self.traceback().charge(read).map_err(|error| self.memory().blame(error))?;
-        if let Some(issue) = issue {
-            issue.follow_on((self.device().id(), Lane::Reads), "read", Some(bytes), &future);
-        }
-        Ok(future)
     }
 }
 
-impl Stream {
-    /// Issues a command, which a recording shows on this stream under `name`, with its `bytes`.
-    /// A lack of memory is [explained](crate::Memory::blame).
-    #[inline]
-    pub(crate) fn issue(
-        &self,
-        name: &str,
-        bytes: Option<u64>,
-        command: impl FnOnce() -> Result<Future>,
-    ) -> Result<Future> {
-        self.issue_with(name, bytes, command, |future| Ok(future.clone()))
-    }
-
-    /// Like [`issue`](Self::issue), where only a recording needs the future that `end` gives.
-    #[inline]
-    pub(crate) fn issue_with<R>(
-        &self,
-        name: &str,
-        bytes: Option<u64>,
-        command: impl FnOnce() -> Result<R>,
-        end: impl FnOnce(&R) -> Result<Future>,
-    ) -> Result<R> {
-        let issue = self.client().begin_issue();
-        let result = command().map_err(|error| self.memory().blame(error))?;
-        if let Some(issue) = issue
-            && let Ok(future) = end(&result)
-        {
-            issue.follow(self, name, bytes, &future);
-        }
-        Ok(result)
-    }
-}
-
-/// The moment of a recording at which a command is issued.
-pub(crate) struct Issue {
+/// The time at which a command was issued during a recording.
+pub(crate) struct IssueTime {
     issued: Duration,
     recorder: Arc<Recorder>,
 }
 
-impl Issue {
-    /// Shows the command on `stream`, until `future` is ready.
+impl IssueTime {
+    /// Adds the command to the track of `stream`. It ends when `future` is ready.
     pub(crate) fn follow(&self, stream: &Stream, name: &str, bytes: Option<u64>, future: &Future) {
-        let lane = match stream.device().default_stream() {
-            Ok(default) if default == *stream => Lane::DefaultStream,
-            _ => Lane::Stream(stream.identity().addr()),
+        let track = match stream.device().default_stream() {
+            Ok(default) if default == *stream => Track::DefaultStream,
+            _ => Track::Stream(stream.identity().addr()),
         };
-        self.follow_on((stream.device().id(), lane), name, bytes, future);
+        self.follow_on(stream.device(), track, name, bytes, future);
+    }
+
+    /// Like [`follow`](Self::follow), for a read by the host, which belongs to no stream.
+    pub(crate) fn follow_read(&self, device: &Device, bytes: u64, future: &Future) {
+        self.follow_on(device, Track::Reads, "read", Some(bytes), future);
     }
 
     fn follow_on(
         &self,
-        (device, lane): (usize, Lane),
+        device: &Device,
+        track: Track,
         name: &str,
         bytes: Option<u64>,
         future: &Future,
     ) {
-        let name = name[..name.floor_char_boundary(MAX_NAME)].into();
-        let command = Command { device, lane, name, bytes, issued: self.issued, ended: None };
+        let name = &name[..name.floor_char_boundary(MAX_NAME)];
+        let mut command = Command::new(device.id(), track, name, self.issued);
+        command.bytes = bytes;
         self.recorder.clone().follow(command, future);
     }
 }

@@ -1,17 +1,17 @@
-//! The recording scope, and what it leaves.
+//! The public face of recordings: [`Recording`] starts and stops a `Recorder`, and [`Report`] wraps
+//! the finished data that the `ebbtide-profile` crate writes out.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ebbtide_profile::{SpaceReport, Usage};
 use ebbtide_runtime_core::process::Uninherited;
-use ebbtide_runtime_core::{MemoryId, error, sync};
+use ebbtide_runtime_core::{error, sync};
 
-use super::heap::Census;
-use super::recorder::{Command, Log, Recorder};
-use super::{Usage, page, perfetto};
-use crate::{Client, Memory, Result, SlabMap};
+use super::heap::snapshot_of;
+use super::recorder::{Recorder, snapshot_slabs};
+use crate::{Client, Memory, Result};
 
 /// Follows a client's memory and streams, on all threads, from [`Client::record`] until
 /// [`finish`](Self::finish). Dropping it discards what it has gathered.
@@ -22,16 +22,18 @@ pub struct Recording {
 }
 
 impl Client {
-    /// Starts a recording, which counts the arrays that are alive already. A client has at most one
-    /// at a time.
+    /// Starts a recording. The arrays that are alive already are counted too. A client has at most
+    /// one recording at a time.
     pub fn record(&self) -> Result<Recording> {
-        let (live, recorder) = (self.live()?, Recorder::new());
-        // See Note [No missed array].
-        live.profiler.attach(&recorder)?;
+        let profiler = &self.live()?.profiler;
+        let recorder = Recorder::new();
+        // Attach first, and only then walk the registries. See Note [No missed array].
+        profiler.attach(&recorder)?;
+        // From here on, a failure drops this, which detaches the recorder again.
         let recording =
             Recording { client: self.clone(), recorder: Uninherited::new(recorder.clone()) };
-        live.profiler.claims.live().iter().for_each(|claim| recorder.add_claim(claim));
-        live.profiler.arrays.live().iter().for_each(|view| recorder.add(view));
+        profiler.charges.live().iter().for_each(|charge| recorder.add_charge(charge));
+        profiler.arrays.live().iter().for_each(|view| recorder.add_view(view));
         recorder.sample(self);
         let client = self.clone();
         sync::spawn("ebbtide-record", move || recorder.keep_sampling(&client))
@@ -43,36 +45,41 @@ impl Client {
 impl Recording {
     /// Ends the recording, without waiting for work in flight.
     pub fn finish(self) -> Result<Report> {
-        let (client, recorder) = (&self.client, self.recorder.get()?);
-        // The second sample has what arrays hold now, and not the most that they lately held.
+        let client = &self.client;
+        let recorder = self.recorder.get()?;
+        // A sample has the most that buffers held since the previous one. So it takes a second
+        // sample for the series to end with what they hold now.
         (0..2).for_each(|_| recorder.sample(client));
-        let Log { tally, spaces, commands, forgotten, .. } = recorder.end().unwrap_or_default();
-        let duration = recorder.now();
-        let spaces = spaces.into_iter().map(|((device, position), space)| {
-            let memory = client.device(device)?.addressable_memories().swap_remove(position);
-            let (id, name) = (memory.id(), memory.to_string());
-            let slabs = [space.fullest, (duration, memory.slabs().unwrap_or_default())];
-            Ok(SpaceReport { id, name, usage: space.series.samples(), limit: space.limit, slabs })
-        });
-        let mut spaces = spaces.collect::<Result<Vec<_>>>()?;
-        spaces.retain(|space| space.usage.iter().any(|it| it.arrays + it.reserved() > 0));
-        Ok(Report {
-            platform: client.raw_platform().to_owned(),
-            duration,
-            peak_bytes: tally.peak.bytes,
-            peak_at: tally.peak.at,
-            at_peak: tally.at_peak().collect(),
-            at_end: tally.live().collect(),
-            spaces,
-            commands,
-            forgotten,
-        })
+        let log = recorder.end().unwrap_or_default();
+
+        let mut report = ebbtide_profile::Report::new(client.raw_platform(), recorder.now());
+        for (key, sampled) in log.spaces {
+            let memory =
+                client.device(key.device)?.addressable_memories().swap_remove(key.position);
+            let mut space = SpaceReport::new(memory.id(), &memory.to_string());
+            space.usage = sampled.series.samples();
+            space.limit = sampled.limit;
+            space.fullest_slabs = sampled.fullest_slabs;
+            space.final_slabs = snapshot_slabs(&memory, report.duration);
+            if space.usage.iter().any(|it| it.arrays + it.live + it.pending + it.cached > 0) {
+                report.spaces.push(space);
+            }
+        }
+        report.peak_at = log.buffers.peak.at;
+        report.at_peak = snapshot_of(log.buffers.at_peak());
+        report.at_end = snapshot_of(log.buffers.now());
+        report.commands = log.commands.into();
+        report.forgotten_commands = log.forgotten_commands;
+        Ok(Report(report))
     }
 }
 
 impl Drop for Recording {
     fn drop(&mut self) {
-        if let (Ok(live), Ok(recorder)) = (self.client.live(), self.recorder.get()) {
+        // In a forked child both of these fail, and the parent's locks are left alone.
+        if let Ok(live) = self.client.live()
+            && let Ok(recorder) = self.recorder.get()
+        {
             live.profiler.detach();
             recorder.end();
         }
@@ -86,63 +93,45 @@ impl fmt::Debug for Recording {
 }
 
 /// What a [`Recording`] saw. It keeps no array or client alive.
-pub struct Report {
-    pub(super) platform: String,
-    pub(super) duration: Duration,
-    pub(super) peak_bytes: u64,
-    pub(super) peak_at: Duration,
-    pub(super) at_peak: Census,
-    pub(super) at_end: Census,
-    pub(super) spaces: Vec<SpaceReport>,
-    pub(super) commands: VecDeque<Command>,
-    pub(super) forgotten: u64,
-}
-
-pub(super) struct SpaceReport {
-    pub(super) id: MemoryId,
-    pub(super) name: String,
-    pub(super) usage: Vec<Usage>,
-    pub(super) limit: Option<u64>,
-    /// When they were about the fullest, and at the end.
-    pub(super) slabs: [(Duration, Vec<SlabMap>); 2],
-}
+pub struct Report(ebbtide_profile::Report);
 
 impl Report {
     /// How long the recording lasted.
     pub fn duration(&self) -> Duration {
-        self.duration
+        self.0.duration
     }
 
     /// The most bytes that buffers held at once, in all memory spaces together. It is exact, and
     /// counts all that [`Client::heap_profile`] does except the code of executables.
     pub fn peak_bytes(&self) -> u64 {
-        self.peak_bytes
+        self.0.at_peak.bytes()
     }
 
-    /// The buffers of that moment, in the format of [`Client::heap_profile`].
+    /// The buffers that were alive at the peak, in the format of [`Client::heap_profile`].
     pub fn peak_profile(&self) -> Vec<u8> {
-        self.at_peak.profile(&self.platform).encode()
+        self.0.at_peak.pprof(&self.0.platform)
     }
 
-    /// Up to 2,048 samples of a space of the recorded client, in order. None if it went unused.
+    /// Up to 2,048 samples of one of the recorded client's memory spaces, in order of time. There
+    /// are none if the space went unused.
     pub fn usage(&self, memory: &Memory) -> &[Usage] {
-        self.spaces.iter().find(|it| it.id == memory.id()).map_or(&[], |it| &it.usage)
+        self.0.spaces.iter().find(|it| it.id == memory.id()).map_or(&[], |it| &it.usage)
     }
 
-    /// A page that shows memory over time, the slabs and the top call sites. It has no script, and
-    /// loads nothing.
+    /// An HTML page that shows memory over time, the slabs, and the call sites that hold the most.
+    /// It has no script, and loads nothing.
     pub fn html(&self) -> String {
-        page::Page(self).to_string()
+        self.0.html()
     }
 
     /// The last 100,000 commands, stream by stream, in the JSON trace format that Perfetto opens.
     pub fn timeline(&self) -> String {
-        perfetto::Trace(self).to_string()
+        self.0.timeline()
     }
 }
 
 impl fmt::Debug for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Report({:?}, with a peak of {} bytes)", self.duration, self.peak_bytes)
+        write!(f, "Report({:?}, with a peak of {} bytes)", self.duration(), self.peak_bytes())
     }
 }

@@ -9,7 +9,8 @@ use crate::{KIB, cpu, script};
 /// It takes over 8 bytes, and returns those and `fresh` more.
 pub(crate) fn graph(fresh: usize) -> Result<Graph> {
     let mut graph = Graph::new("step");
-    let (given, made) = (graph.parameter::<u8>([8])?, graph.temporary::<u8>([fresh])?);
+    let given = graph.parameter::<u8>([8])?;
+    let made = graph.temporary::<u8>([fresh])?;
     graph.donate(&given)?;
     graph.fill(&made, 1u8);
     graph.result(&given);
@@ -19,9 +20,12 @@ pub(crate) fn graph(fresh: usize) -> Result<Graph> {
 
 #[test]
 fn executables_and_their_outputs_record_the_callers_line() -> Result<()> {
-    let (client, graph, new) = (cpu().build()?, graph(1)?, LoadOptions::new);
+    let client = cpu().build()?;
+    let graph = graph(1)?;
+    let new = LoadOptions::new;
     let compiled = client.compile(&graph)?;
-    let (loaded, bytes) = (client.load(&compiled, new())?, compiled.serialize()?);
+    let loaded = client.load(&compiled, new())?;
+    let bytes = compiled.serialize()?;
     assert_here(client.compile(&graph)?.traceback());
     assert_here(client.load(&compiled, new())?.traceback());
     assert_here(client.compile_and_load(&graph, new())?.traceback());
@@ -30,7 +34,8 @@ fn executables_and_their_outputs_record_the_callers_line() -> Result<()> {
         assert_here(Executable::deserialize(&bytes)?.traceback());
         assert_here(client.deserialize_executable(&bytes, new())?.traceback());
     }
-    let (stream, x) = (client.stream()?, || client.empty::<u8>([8]));
+    let stream = client.stream()?;
+    let x = || client.empty::<u8>([8]);
     assert_made_here(loaded.execute(&[&x()?]).map(|mut it| it.outputs.remove(0)));
     assert_made_here(stream.execute(&loaded, &[&x()?]).map(|mut it| it.outputs.remove(1)));
     Ok(())
@@ -38,10 +43,12 @@ fn executables_and_their_outputs_record_the_callers_line() -> Result<()> {
 
 #[test]
 fn profiles_have_executables_and_count_a_donated_buffer_once() -> Result<()> {
-    let (client, graph) = (cpu().build()?, graph(100)?);
+    let client = cpu().build()?;
+    let graph = graph(100)?;
     let load = || client.compile_and_load(&graph, LoadOptions::new());
     let loaded = with_stack(script(&["load"]), || [load().unwrap(), load().unwrap()]);
-    let (x, recording) = (client.zeros::<u8>([8])?, client.record()?);
+    let x = client.zeros::<u8>([8])?;
+    let recording = client.record()?;
     let _run = with_stack(script(&["run"]), || loaded[0].execute(&[&x]))?;
     let report = recording.finish()?;
     let expected = [

@@ -81,7 +81,8 @@ fn an_exported_buffer_counts_once_until_its_last_export_is_released() -> Result<
     let counted = ["1 64 kind=buffer device=cpu:0 shared.py:1"];
     for delete in [false, true] {
         let x = with_stack(script(&["shared"]), || client.zeros::<u8>([64]))?;
-        let [first, second] = [x.export()?, x.slice(1..)?.export()?];
+        let first = x.export()?;
+        let second = x.slice(1..)?.export()?;
         assert_eq!(heap(&client), counted);
         let recording = client.record()?;
         let _deleted = Some(x).filter(|_| delete).inspect(|x| x.delete());

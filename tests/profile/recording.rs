@@ -27,7 +27,8 @@ pub(crate) fn events(report: &Report, phase: &str) -> Vec<Value> {
 #[test]
 fn the_peak_profile_has_exactly_what_was_alive_at_the_peak() -> Result<()> {
     let client = cpu().build()?;
-    let (_before, early) = (make(&client, "before", 1)?.slice(..0)?, make(&client, "early", 20)?);
+    let _before = make(&client, "before", 1)?.slice(..0)?;
+    let early = make(&client, "early", 20)?;
     let recording = client.record()?;
     drop((make(&client, "lower", 300)?, early));
     let deleted = make(&client, "deleted", 4000)?;
@@ -51,7 +52,8 @@ fn the_peak_profile_has_exactly_what_was_alive_at_the_peak() -> Result<()> {
 #[test]
 fn usage_tells_live_from_pending_and_cached() -> Result<()> {
     let client = cpu().gc_threshold(Threshold::Bytes(0)).build()?;
-    let (stream, gate) = (client.stream()?, Gate::default());
+    let stream = client.stream()?;
+    let gate = Gate::default();
     let recording = client.record()?;
     let _live = stream.empty::<u8>([64 * KIB])?;
     stream.call(gate.pass())?;
@@ -64,7 +66,8 @@ fn usage_tells_live_from_pending_and_cached() -> Result<()> {
 
 #[test]
 fn a_client_has_one_recording_at_a_time_and_a_dropped_one_keeps_nothing() -> Result<()> {
-    let (client, stack) = (cpu().build()?, script(&["f"]));
+    let client = cpu().build()?;
+    let stack = script(&["f"]);
     let recording = client.record()?;
     assert_fails(client.record(), ErrorKind::InvalidArgument, "being recorded already");
     with_stack(stack.clone(), || client.empty::<u8>([8]))?;
@@ -80,7 +83,9 @@ fn a_client_has_one_recording_at_a_time_and_a_dropped_one_keeps_nothing() -> Res
 #[test]
 fn the_timeline_has_each_streams_commands_in_turn_until_they_end() -> Result<()> {
     let client = cpu().build()?;
-    let (a, b, gate) = (client.current_stream()?, client.stream()?, Gate::default());
+    let a = client.current_stream()?;
+    let b = client.stream()?;
+    let gate = Gate::default();
     let recording = client.record()?;
     let x = a.empty::<u8>([KIB])?;
     a.call(|| thread::sleep(Duration::from_millis(20)))?;
@@ -89,7 +94,8 @@ fn the_timeline_has_each_streams_commands_in_turn_until_they_end() -> Result<()>
     b.call(gate.pass())?;
     let report = recording.finish()?;
 
-    let (slices, names) = (events(&report, "X"), events(&report, "M"));
+    let slices = events(&report, "X");
+    let names = events(&report, "M");
     let describe = |slice: &Value| {
         let thread = names.iter().find(|it| it["tid"] == slice["tid"]).unwrap();
         format!("{} {} {}", thread["args"]["name"], slice["name"], slice["args"]["bytes"])
@@ -111,7 +117,8 @@ fn the_timeline_has_each_streams_commands_in_turn_until_they_end() -> Result<()>
 #[test]
 fn a_long_recording_keeps_only_the_latest_commands() -> Result<()> {
     let client = cpu().build()?;
-    let (recording, x) = (client.record()?, client.empty::<u8>([1])?);
+    let recording = client.record()?;
+    let x = client.empty::<u8>([1])?;
     (0..100_007).try_for_each(|_| x.read_into(&mut [0u8]))?;
     let timeline = recording.finish()?.timeline();
     assert!(timeline.starts_with(r#"{"otherData":{"forgotten_commands":7}"#));
@@ -138,20 +145,23 @@ fn the_slab_map_shows_wide_blocks_singly_and_stays_small_with_many() -> Result<(
 #[test]
 fn hostile_names_stay_text_on_the_page_and_the_timeline() -> Result<()> {
     let client = cpu().build()?;
-    let (recording, long) = (client.record()?, "é".repeat(1 << 20));
+    let recording = client.record()?;
+    let long = "é".repeat(1 << 20);
     let names = ["</td><script>alert(1)</script>", "'\"&lt;<!--", "a\0\n\u{202e}b", &long];
     let _arrays = [
         with_stack(script(&names), || client.empty::<u8>([2]))?,
         with_stack(script(&names[..1]), || client.empty::<u8>([1]))?,
         with_stack(script(&[]), || client.empty::<u8>([1]))?,
     ];
-    let (odd, stream) = ("\"}],\\\n\0", client.stream()?);
+    let odd = "\"}],\\\n\0";
+    let stream = client.stream()?;
     for name in [odd, &format!("x{long}")] {
         let kernel = client.kernel(Source::closure(name, |_: std::ops::Range<usize>| ()))?;
         stream.launch(&kernel, 1, ())?;
     }
     let report = recording.finish()?;
-    let (page, slices) = (report.html(), events(&report, "X"));
+    let page = report.html();
+    let slices = events(&report, "X");
     assert!(slices[0]["name"] == odd && slices[1]["name"] == format!("x{}", &long[..198]));
     for raw in ["<script", "<!--", "&lt;", "\0", "\u{202e}"] {
         assert!(!page.contains(raw), "{raw:?}");

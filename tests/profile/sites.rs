@@ -16,14 +16,16 @@ pub(crate) fn assert_made_here(array: Result<Array>) {
 #[track_caller]
 pub(crate) fn assert_here(traceback: &Traceback) {
     let caller = std::panic::Location::caller();
-    let (file, line) = (caller.file().to_owned(), caller.line());
+    let file = caller.file().to_owned();
+    let line = caller.line();
     assert_eq!(traceback.frames(), [Frame::new(file, String::new(), line)]);
 }
 
 #[test]
 fn every_way_to_make_an_array_records_the_callers_line() -> Result<()> {
     let client = cpu().build()?;
-    let (stream, raw) = (client.stream()?, || RawMemory::read_only(vec![0u8; 2]));
+    let stream = client.stream()?;
+    let raw = || RawMemory::read_only(vec![0u8; 2]);
     let x = stream.empty::<u8>([2])?;
     assert_made_here(stream.empty::<u8>([2]));
     assert_made_here(stream.empty_of(DType::U8, [2]));
@@ -55,7 +57,8 @@ fn a_backtrace_starts_at_the_caller_and_can_be_turned_off_again() -> Result<()> 
     let client = cpu().build()?;
     let stream = client.stream()?;
     client.set_backtraces(true)?;
-    let ((traced, line), outer_line) = (inner(&stream), line!());
+    let (traced, line) = inner(&stream);
+    let outer_line = line!() - 1;
     client.set_backtraces(false)?;
     let frames = traced.traceback().frames();
     assert!(frames[0].file_name.ends_with(file!()) && frames[0].line_num == line, "{frames:#?}");
@@ -72,7 +75,8 @@ fn a_backtrace_starts_at_the_caller_and_can_be_turned_off_again() -> Result<()> 
 
 #[test]
 fn a_supplied_stack_holds_for_its_scope_and_lives_as_long_as_its_arrays() -> Result<()> {
-    let (stream, outer) = (cpu().build()?.stream()?, script(&["layer", "main"]));
+    let stream = cpu().build()?.stream()?;
+    let outer = script(&["layer", "main"]);
     let [nested, x] = with_stack(outer.clone(), || {
         [with_stack(script(&["other"]), || stream.empty::<u8>([1])), stream.put([1u8], [1])]
     });
@@ -95,7 +99,8 @@ fn a_profile_groups_by_stack_size_and_device_and_counts_a_shared_buffer_once() -
     };
     let _alike = [make(&["a", "main"], 0, 8)?, make(&["a", "main"], 0, 8)?];
     let _unlike = [make(&["a", "main"], 1, 8)?, make(&["a", "main"], 0, 9)?, make(&["a"], 0, 8)?];
-    let (whole, deleted) = (make(&["views"], 0, 100)?, make(&["deleted"], 0, 7)?);
+    let whole = make(&["views"], 0, 100)?;
+    let deleted = make(&["deleted"], 0, 7)?;
     let _parts = [whole.slice(..1)?, whole.slice(1..3)?, deleted.reshape([7, 1])?];
     drop(whole);
     deleted.delete();
@@ -113,7 +118,8 @@ fn a_profile_groups_by_stack_size_and_device_and_counts_a_shared_buffer_once() -
 #[test]
 fn running_out_of_memory_names_the_five_sites_that_hold_most_of_that_space() -> Result<()> {
     let client = cpu().memory_limit(1 << 20).build()?;
-    let (stream, big) = (client.stream()?, 900 * KIB);
+    let stream = client.stream()?;
+    let big = 900 * KIB;
     let hold =
         |n: usize| with_stack(script(&[&format!("f{n}")]), || stream.empty::<u8>([n * 16 * KIB]));
     let _held = [1, 2, 3, 3, 4, 5, 7, 8].map(hold);

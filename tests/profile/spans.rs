@@ -47,19 +47,23 @@ fn spans_of<R>(body: impl FnOnce() -> Result<R>) -> Result<Vec<String>> {
 fn each_kind_of_work_has_a_span() {
     // Other tests' threads could tell `tracing` that nobody listens.
     alone(&[], || {
-        let (client, gate) = (cpu().build()?, Gate::default());
-        let (stream, x) = (client.stream()?, client.empty::<u32>([2])?);
+        let client = cpu().build()?;
+        let gate = Gate::default();
+        let stream = client.stream()?;
+        let x = client.empty::<u32>([2])?;
         assert_eq!(spans_of(|| stream.put([1u32], [1]))?[0], "transfer kind=put bytes=4");
         assert_eq!(spans_of(|| stream.copy_of(&x))?[0], "transfer kind=copy bytes=8");
         assert_eq!(spans_of(|| x.to_vec::<u32>())?[0], "transfer kind=read bytes=8");
 
         let nothing = || client.kernel(Source::closure("nothing", |_: std::ops::Range<usize>| ()));
-        let (kernel, graph) = (nothing()?, graph(8)?);
+        let kernel = nothing()?;
+        let graph = graph(8)?;
         assert_eq!(spans_of(nothing)?, ["compile kind=kernel"]);
         assert_eq!(spans_of(|| stream.launch(&kernel, 1, ()))?, ["launch kernel=nothing"]);
         let load = || client.compile_and_load(&graph, LoadOptions::new());
         assert_eq!(spans_of(load)?, ["compile kind=executable", "compile kind=load"]);
-        let (loaded, input) = (load()?, client.empty::<u8>([8])?);
+        let loaded = load()?;
+        let input = client.empty::<u8>([8])?;
         assert_eq!(spans_of(|| loaded.execute(&[&input]))?, ["execute executable=step"]);
         assert_eq!(spans_of(|| client.collect_garbage())?[0], "collect kind=garbage");
         assert_eq!(spans_of(|| client.trim())?, ["collect kind=trim"]);

@@ -7,8 +7,8 @@ pub(super) const MUTANTS: &[Mutant] = &[
         name: "a recording misses a deletion as it starts",
         file: "src/profile/recorder.rs",
         edits: &[(
-            "to release.\n        if view.is_deleted() {",
-            "to release.\n        if false {",
+            "noted again.\n        if view.is_deleted() {",
+            "noted again.\n        if false {",
         )],
         package: "testkit",
         model: "recording::an_array_deleted_as_a_recording_starts_does_not_stay_counted",
@@ -16,8 +16,8 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a recording misses an export as it starts",
-        file: "src/profile/claim.rs",
-        edits: &[("recorder.add_claim(&claim);", "drop(recorder);")],
+        file: "src/profile/charge.rs",
+        edits: &[("recorder.add_charge(&charge);", "drop(recorder);")],
         package: "testkit",
         model: "recording::an_array_exported_and_deleted_as_a_recording_starts_counts_once",
         symptom: "the recording miscounts",
@@ -49,7 +49,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "a recording misses an array that is made as it starts",
         file: "src/profile/hooks.rs",
-        edits: &[("recorder.add(view);", "drop((recorder, view));")],
+        edits: &[("recorder.add_view(view);", "drop((recorder, view));")],
         package: "testkit",
         model: "recording::an_array_made_as_a_recording_starts_counts_once",
         symptom: "the recording miscounts",

@@ -1,14 +1,17 @@
-//! A recording as a JSON trace: a process for each device, and a thread for each of its streams.
+//! Writes a report as a trace in Chrome's JSON format, which Perfetto opens.
 //!
-//! It does without `serde_json`, whose `PartialEq` impls for numbers would reach every user of this
-//! crate and break inference in code such as `assert_eq!(values, [])`.
+//! The format describes processes and their threads. Here each device is a process, and each of its
+//! streams is a thread.
+//!
+//! The JSON is written by hand. `serde_json` implements `PartialEq<Value>` for numbers, and those
+//! impls would reach every program that links this crate, where they break type inference in code
+//! such as `assert_eq!(values, [])`.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::{self, Display, Formatter, Write};
 use std::time::Duration;
 
-use super::recorder::{Command, Lane};
-use super::{Report, Usage};
+use crate::{Command, Report, Track, Usage};
 
 /// Displays as a JSON string.
 struct Quoted<'a>(&'a str);
@@ -24,30 +27,37 @@ impl Display for Quoted<'_> {
     }
 }
 
-/// Rounds to an eighth of a microsecond, which is a whole number of nanoseconds and exact as a
-/// float. So a slice's start and length add up to no more than the next one's start.
+/// Converts a time to microseconds, rounded down to an eighth of one. Eighths are exact as floats
+/// and are whole numbers of nanoseconds, so no rounding in a viewer can make a slice's start plus
+/// its length exceed the next slice's start.
 fn micros(time: Duration) -> f64 {
     (time.as_nanos() / 125) as f64 / 8.0
 }
 
-/// Viewers treat process 0 as the kernel's.
+/// The process id of a device. It is never 0, which viewers treat as the operating system's kernel.
 fn process(device: usize) -> usize {
     device + 1
 }
 
-/// The array of events.
+/// Writes the elements of the trace's array of events.
 struct Events<'a, 'b> {
     out: &'a mut Formatter<'b>,
+    /// What to write before the next event. It has no comma before the first.
     separator: &'static str,
 }
 
 impl Events<'_, '_> {
+    /// Writes one event, with `rest` as its remaining fields. The `phase` is the kind of event: `X`
+    /// is a slice of a thread, `b` and `e` are the ends of a slice that may overlap others, `C` is
+    /// a sample of counters, and `M` is metadata.
     fn add(&mut self, phase: char, name: &str, device: usize, rest: impl Display) -> fmt::Result {
-        let (separator, name, pid) =
-            (std::mem::replace(&mut self.separator, ",\n"), Quoted(name), process(device));
+        let separator = std::mem::replace(&mut self.separator, ",\n");
+        let name = Quoted(name);
+        let pid = process(device);
         write!(self.out, r#"{separator}{{"ph":"{phase}","name":{name},"pid":{pid},{rest}}}"#)
     }
 
+    /// Gives a process or a thread its `name`. `what` is `process_name` or `thread_name`.
     fn name(&mut self, what: &str, device: usize, tid: usize, name: &str) -> fmt::Result {
         self.add(
             'M',
@@ -57,28 +67,31 @@ impl Events<'_, '_> {
         )
     }
 
-    /// The streams' threads are numbered from `first_thread`.
+    /// Writes a slice for each command. The streams get thread ids from `first_thread` upwards.
     fn commands(&mut self, report: &Report, first_thread: usize) -> fmt::Result {
-        let (mut lanes, mut streams) = (HashMap::new(), 0);
+        // For each stream so far: its thread id, and the time at which its last slice ends.
+        let mut threads = HashMap::new();
+        let mut streams = 0;
         for (number, command) in report.commands.iter().enumerate() {
-            let Command { device, lane, ref name, bytes, issued, ended } = *command;
-            let (issued, end) = (micros(issued), micros(ended.unwrap_or(report.duration)));
+            let Command { device, track, ref name, bytes, issued, ended } = *command;
+            let issued = micros(issued);
+            let end = micros(ended.unwrap_or(report.duration));
             let bytes = bytes.map(|bytes| format!(r#","bytes":{bytes}"#)).unwrap_or_default();
             let cut_off = if ended.is_none() { r#","cut_off":true"# } else { "" };
             let args = format_args!(r#""args":{{"issued_us":{issued}{bytes}{cut_off}}}"#);
-            if lane == Lane::Reads {
+            if track == Track::Reads {
                 let id = format_args!(r#""cat":"read","id2":{{"local":"{number}"}}"#);
                 self.add('b', name, device, format_args!(r#""ts":{issued},{id},{args}"#))?;
                 self.add('e', name, device, format_args!(r#""ts":{end},{id}"#))?;
                 continue;
             }
-            let unused = first_thread + lanes.len();
-            let (tid, free_from) = lanes.entry((device, lane)).or_insert((unused, 0.0));
-            if *tid == unused && lane == Lane::DefaultStream {
-                self.name("thread_name", device, unused, "default stream")?;
-            } else if *tid == unused {
+            let next_tid = first_thread + threads.len();
+            let (tid, free_from) = threads.entry((device, track)).or_insert((next_tid, 0.0));
+            if *tid == next_tid && track == Track::DefaultStream {
+                self.name("thread_name", device, next_tid, "default stream")?;
+            } else if *tid == next_tid {
                 streams += 1;
-                self.name("thread_name", device, unused, &format!("stream {streams}"))?;
+                self.name("thread_name", device, next_tid, &format!("stream {streams}"))?;
             }
             // A command starts once it has been issued and the one before it has ended.
             let ts = issued.max(*free_from);
@@ -94,6 +107,7 @@ impl Events<'_, '_> {
         Ok(())
     }
 
+    /// Writes the samples of each memory space as counters of its device.
     fn counters(&mut self, report: &Report) -> fmt::Result {
         for space in &report.spaces {
             for &Usage { at, arrays, live, pending, cached } in &space.usage {
@@ -109,11 +123,13 @@ impl Events<'_, '_> {
     }
 }
 
-pub(super) struct Trace<'a>(pub(super) &'a Report);
+/// Displays as the whole trace.
+pub(crate) struct Trace<'a>(pub(crate) &'a Report);
 
 impl Display for Trace<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (report, forgotten) = (self.0, self.0.forgotten);
+        let report = self.0;
+        let forgotten = report.forgotten_commands;
         write!(f, r#"{{"otherData":{{"forgotten_commands":{forgotten}}},"traceEvents":["#)?;
         let mut events = Events { out: f, separator: "\n" };
         let mut devices: BTreeSet<_> = report.commands.iter().map(|it| it.device).collect();
@@ -122,7 +138,8 @@ impl Display for Trace<'_> {
             let name = format!("{}:{device}", report.platform);
             events.name("process_name", device, process(device), &name)?;
         }
-        // A thread that had its process's id would be shown as the main thread.
+        // Thread ids start above every process id, because a viewer shows a thread that has its
+        // process's id as the main thread.
         events.commands(report, devices.last().map_or(0, |&last| process(last)) + 1)?;
         events.counters(report)?;
         f.write_str("\n]}\n")

@@ -1,11 +1,16 @@
-//! The pprof format: the part of its `profile.proto` that a heap profile needs.
+//! Writes heap profiles in pprof's format, which is a Protocol Buffers message.
+//!
+//! The structs here declare the part of pprof's `profile.proto` that a heap profile needs. In that
+//! format, every text is an index into one table of strings, whose first entry must be empty.
+//! Samples refer to locations, and locations to functions, by ids that start at 1.
 
 use std::collections::HashMap;
 
 use prost::Message;
 
-use super::{Frame, Traceback};
+use crate::{Frame, Site};
 
+/// The outermost message, which `profile.proto` calls `Profile`.
 #[derive(Message)]
 struct Root {
     #[prost(message, repeated, tag = "1")]
@@ -20,7 +25,8 @@ struct Root {
     strings: Vec<String>,
 }
 
-/// Two numbers: a sample type and its unit, a label and its text, or a function and a line.
+/// Stands for three messages that each start with two numbers: `ValueType` (a sample type and its
+/// unit), `Label` (a key and its text) and `Line` (a function's id and a line number).
 #[derive(Message)]
 struct Pair(#[prost(uint64, tag = "1")] u64, #[prost(uint64, tag = "2")] u64);
 
@@ -52,24 +58,28 @@ struct Function {
     file: u64,
 }
 
-/// A profile in the making. It resolves each stack once.
+/// A profile that is being built. Its maps hold the index or id of everything that is in `root`
+/// already, so that each thing is stored once and each site's frames are looked up once.
 #[derive(Default)]
-pub(super) struct Profile {
+pub(crate) struct Profile {
     root: Root,
     strings: HashMap<String, u64>,
+    /// Keyed by the indices of a function's name and file.
     functions: HashMap<(u64, u64), u64>,
     locations: HashMap<Frame, u64>,
-    stacks: HashMap<Traceback, Vec<u64>>,
+    /// The ids of each site's locations, innermost first.
+    stacks: HashMap<Site, Vec<u64>>,
 }
 
 impl Profile {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let mut profile = Self::default();
         profile.string("");
         profile.root.sample_types = profile.pairs(&[("allocations", "count"), ("space", "bytes")]);
         profile
     }
 
+    /// The index of `text` in the table of strings, to which it is added if it is new.
     fn string(&mut self, text: &str) -> u64 {
         self.strings.get(text).copied().unwrap_or_else(|| {
             let index = self.root.strings.len() as u64;
@@ -83,6 +93,7 @@ impl Profile {
         texts.iter().map(|(a, b)| Pair(self.string(a), self.string(b))).collect()
     }
 
+    /// The id of the location for `frame`, which is added, with its function, if it is new.
     fn location(&mut self, frame: Frame) -> u64 {
         if let Some(&id) = self.locations.get(&frame) {
             return id;
@@ -104,8 +115,8 @@ impl Profile {
         id
     }
 
-    /// Adds `count` objects of `size` bytes each.
-    pub(super) fn add(&mut self, site: &Traceback, count: u64, size: u64, labels: &[(&str, &str)]) {
+    /// Adds one sample, which stands for `count` objects of `size` bytes each.
+    pub(crate) fn add(&mut self, site: &Site, count: u64, size: u64, labels: &[(&str, &str)]) {
         let locations = self.stacks.get(site).cloned().unwrap_or_else(|| {
             let ids: Vec<_> = site.frames().into_iter().map(|it| self.location(it)).collect();
             self.stacks.insert(site.clone(), ids.clone());
@@ -116,7 +127,7 @@ impl Profile {
         self.root.samples.push(Sample { locations, values, labels });
     }
 
-    pub(super) fn encode(&self) -> Vec<u8> {
+    pub(crate) fn encode(&self) -> Vec<u8> {
         self.root.encode_to_vec()
     }
 }

@@ -12,16 +12,16 @@ use crate::{Future, MemoryKind, Result};
 /// The most bytes that describe the devices of one process.
 const MAX_DESCRIPTION: usize = 1 << 20;
 
-pub(crate) struct Member {
+pub(crate) struct DeviceEntry {
     pub(crate) process_index: usize,
     pub(crate) info: DeviceInfo,
 }
 
-pub(crate) struct Members {
+pub(crate) struct DeviceTable {
     pub(crate) process_index: usize,
     pub(crate) process_count: usize,
     /// By id: those of the first process, then those of the second, and so on.
-    pub(crate) devices: Vec<Member>,
+    pub(crate) devices: Vec<DeviceEntry>,
     /// The ids of this process's devices.
     pub(crate) local: Range<usize>,
 }
@@ -67,18 +67,18 @@ fn exchange(link: &mut Link, own: Result<PlatformInfo>) -> Result<Vec<Vec<Device
     all.chunks(own.len()).map(parse).collect()
 }
 
-impl Members {
+impl DeviceTable {
     fn new(process_index: usize, processes: Vec<Vec<DeviceInfo>>) -> Self {
         let first: usize = processes[..process_index].iter().map(Vec::len).sum();
-        let (local, process_count) =
-            (first..first + processes[process_index].len(), processes.len());
+        let local = first..first + processes[process_index].len();
+        let process_count = processes.len();
         let devices = processes.into_iter().enumerate().flat_map(|(process_index, devices)| {
-            devices.into_iter().map(move |info| Member { process_index, info })
+            devices.into_iter().map(move |info| DeviceEntry { process_index, info })
         });
         Self { process_index, process_count, devices: devices.collect(), local }
     }
 
-    pub(crate) fn alone(own: &PlatformInfo) -> Self {
+    pub(crate) fn single_process(own: &PlatformInfo) -> Self {
         Self::new(0, vec![own.devices.clone()])
     }
 
@@ -86,7 +86,8 @@ impl Members {
     pub(crate) fn join(job: &Job, own: Result<&PlatformInfo>) -> Result<Self> {
         let sent = own.clone().cloned();
         let pending = job.queue(&Future::ready(), |link| exchange(link, sent));
-        let (own, mut processes) = (own?, pending?.take()?);
+        let own = own?;
+        let mut processes = pending?.take()?;
         processes[job.process_index].clone_from(&own.devices);
         Ok(Self::new(job.process_index, processes))
     }
