@@ -1,4 +1,10 @@
-//! Arrays: typed, shaped views of buffers.
+//! [`Array`], a typed and shaped view of a buffer, and [`Export`], which shares one with other
+//! code.
+//!
+//! A *buffer* is the backend's object: untyped bytes, with a record of the work that uses them. A
+//! [`View`] adds a dtype, a shape and an offset, and an `Array` is a shared handle to a view. So
+//! clones of an array share one view, while a reshape or a slice is a new view of the same buffer.
+//! The buffer is given up when its last view is dropped, or when any of them deletes it.
 
 use std::fmt;
 use std::ops::RangeBounds;
@@ -16,24 +22,29 @@ use crate::{Client, DType, Device, Future, Memory, Result, Traceback};
 
 /// A dense, row-major array in one memory space. Clones, reshapes and slices share its buffer.
 ///
-/// Drop it on any thread at any time: work already issued still sees its memory.
+/// You may drop it on any thread at any time: work that has been issued already still sees its
+/// memory.
 #[derive(Clone)]
 pub struct Array(pub(crate) Arc<View>);
 
+/// The inside of an [`Array`]. It is in its client's registry of arrays for as long as it lives.
 pub(crate) struct View {
     layout: Layout,
     buffer: Uninherited<Arc<dyn Buffer>>,
     memory: Memory,
+    /// The view's place in that registry.
     slot: Slot,
+    /// What profiles know of the whole buffer. All views of a buffer have the same.
     info: BufferInfo,
-    /// Where it was made, if that was from another view.
+    /// Where this view was made, if it is a reshape or a slice of another.
     derived_at: Option<Traceback>,
 }
 
-/// How a view reads its buffer.
+/// Which part of its buffer a view covers, and as what type.
 #[derive(Clone)]
 pub(crate) struct Layout {
     pub(crate) value_type: ValueType,
+    /// Where the view starts in the buffer, in bytes.
     offset: u64,
     pub(crate) writable: bool,
 }
@@ -43,6 +54,7 @@ impl Layout {
         ValueType::new(dtype, dims).map(Self::whole)
     }
 
+    /// The layout of a writable view that covers all of its buffer.
     #[inline]
     pub(crate) fn whole(value_type: ValueType) -> Self {
         Self { value_type, offset: 0, writable: true }
@@ -70,17 +82,18 @@ impl View {
         &self.info
     }
 
-    /// Tells it from every other live view.
+    /// A number that no other live view or charge has.
     pub(crate) fn id(&self) -> usize {
         std::ptr::from_ref(self).addr()
     }
 
-    /// Tells its buffer from that of every other live view.
+    /// A number that all the views of this buffer have, and no live view of another buffer.
     pub(crate) fn buffer_id(&self) -> usize {
         self.buffer.get().map_or(0, |buffer| Arc::as_ptr(buffer).addr())
     }
 
-    /// If not, no other view has its buffer.
+    /// False if this is certainly the buffer's only view. True may also mean that something other
+    /// than a view refers to the buffer.
     pub(crate) fn may_share_buffer(&self) -> bool {
         self.buffer.get().is_ok_and(|buffer| Arc::strong_count(buffer) > 1)
     }
@@ -93,6 +106,7 @@ impl View {
 impl Drop for View {
     fn drop(&mut self) {
         let client = self.memory.device().client();
+        // A forked child must not take the locks of an inherited client.
         if let Ok(live) = client.live() {
             live.profiler.arrays.remove(self.slot);
             client.note_dropped(self);
@@ -101,14 +115,16 @@ impl Drop for View {
 }
 
 impl Array {
-    /// The first view of a buffer, which covers all of it.
+    /// Makes the first view of a new buffer, which must cover all of it, and records the caller as
+    /// the place where it was made.
     #[inline]
     #[track_caller]
     pub(crate) fn new(memory: &Memory, buffer: Arc<dyn Buffer>, layout: Layout) -> Result<Self> {
         Self::made_at(Traceback::capture(memory.device().client()), memory, buffer, layout, false)
     }
 
-    /// Like [`new`](Self::new). The memory of an `aliased` buffer is other code's.
+    /// Like [`new`](Self::new), for a `site` that was captured earlier. `aliased` says that other
+    /// code owns the buffer's memory.
     #[inline]
     pub(crate) fn made_at(
         site: Traceback,
@@ -123,6 +139,7 @@ impl Array {
         Self::register(memory, buffer, layout, info, None)
     }
 
+    /// Makes a view, and adds it to the registry and to any recording in progress.
     fn register(
         memory: &Memory,
         buffer: Arc<dyn Buffer>,
@@ -144,6 +161,7 @@ impl Array {
         &self.0.layout
     }
 
+    /// The buffer and the range of bytes that this array covers, as the backend takes them.
     #[inline]
     pub(crate) fn span(&self) -> Result<Span<'_>> {
         let buffer = &**self.0.buffer.get()?;
@@ -198,11 +216,14 @@ impl Array {
         self.device().client()
     }
 
-    /// Where it was made. Profiles charge the buffer of a reshape or slice to its first array.
+    /// Where this array was made. For a reshape or a slice, that is the call which made the view,
+    /// whereas profiles show the buffer at the place where its first array was made.
     pub fn traceback(&self) -> &Traceback {
         self.0.derived_at.as_ref().unwrap_or(&self.0.info.site)
     }
 
+    /// A new view of the same buffer, which starts `skipped_bytes` after this one. The caller must
+    /// have checked that it lies within this one.
     #[track_caller]
     fn view(&self, value_type: ValueType, skipped_bytes: u64) -> Result<Self> {
         let buffer = self.0.buffer.get()?;
@@ -242,7 +263,8 @@ impl Array {
         memory.device().current_stream()?.with_memory(memory.kind())?.copy_of(self)
     }
 
-    /// The future of the last write to its buffer. It fails if that write or its inputs did.
+    /// The future of the last write to the array's buffer. It fails if that write failed, or if one
+    /// of the write's inputs did.
     pub fn ready(&self) -> Result<Future> {
         self.0.buffer.get()?.ready()
     }
@@ -258,8 +280,8 @@ impl Array {
         self.0.buffer.get().is_ok_and(|buffer| buffer.is_idle())
     }
 
-    /// A number that changes with every write issued to its buffer, for caching what was read. There
-    /// is none once other code may write the memory too.
+    /// A number that changes with every write issued to the buffer, so that a binding can cache
+    /// what it has read. It is `None` once other code may write the memory too.
     #[doc(hidden)]
     pub fn version(&self) -> Result<Option<u64>> {
         self.0.buffer.get()?.version()
@@ -279,39 +301,45 @@ impl Array {
         }
     }
 
-    /// Whether its buffer has been deleted. In a forked child, every inherited array has.
+    /// Whether the array's buffer has been deleted. In a forked child, every inherited array counts
+    /// as deleted.
     pub fn is_deleted(&self) -> bool {
         self.0.is_deleted()
     }
 
-    /// Shares its memory with code outside the runtime. This waits for the last write, and if the
-    /// array is writable for its reads too: until they have completed, or for memory that the host
-    /// cannot see until the device has been given them. Ordering later uses against that code is up
-    /// to you.
+    /// Shares the array's memory with code outside the runtime, until the result is dropped.
+    ///
+    /// This first waits for the array's last write and, if the array is writable, for its pending
+    /// reads. For memory that the host can see, it waits until that work has completed. For other
+    /// memory, it waits only until the device has been given the work.
+    ///
+    /// The runtime does not know what the other code does with the memory, so it is up to you to
+    /// order the array's later uses against that code.
     pub fn export(&self) -> Result<Export> {
-        // SAFETY: no stream is named.
+        // SAFETY: `export_for` requires only that a given stream be valid, and none is given.
         unsafe { self.export_for(None) }
     }
 
-    /// Like [`export`](Self::export), and what is queued later on the native stream `consumer`, a
-    /// `CUstream`, follows that work. The host does not wait for the device.
+    /// Like [`export`](Self::export), for code that will use the memory on the native stream
+    /// `consumer`, a `CUstream`. Whatever is queued there afterwards follows the array's pending
+    /// work, so the host does not wait for the device.
     ///
     /// # Safety
-    /// `consumer` is a valid stream of the array's device.
+    /// `consumer` must be a valid stream of the array's device.
     pub unsafe fn export_to(&self, consumer: u64) -> Result<Export> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that `consumer` is a valid stream of the array's device.
         unsafe { self.export_for(Some(consumer)) }
     }
 
     /// # Safety
-    /// As for `export_to`.
+    /// `consumer`, if given, must be a valid stream of the array's device.
     unsafe fn export_for(&self, consumer: Option<u64>) -> Result<Export> {
         let buffer = self.0.buffer.get()?;
         if self.is_writable() {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller promises that `consumer` is a valid stream.
             unsafe { buffer.follow_reads(consumer) }?;
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that `consumer` is a valid stream.
         let export = unsafe { buffer.clone().export(consumer) };
         let export = export.map_err(|error| self.memory().blame(error))?;
         let address = export.address + self.0.layout.offset as usize;
@@ -322,8 +350,9 @@ impl Array {
         Ok(Export { address, native, _charge, _pin: Uninherited::new(export.pin) })
     }
 
-    /// Like [`export`](Self::export), but the address is valid until the buffer is dropped or
-    /// deleted, and no longer. So the array never moves again.
+    /// Like [`export`](Self::export), but returns only the address, which is valid until the buffer
+    /// is dropped or deleted. The runtime cannot know when you have finished with the address, so
+    /// it never moves the array again.
     pub fn unsafe_buffer_pointer(&self) -> Result<usize> {
         let export = self.export()?;
         self.0.buffer.get()?.pin_for_life();
@@ -337,19 +366,24 @@ impl fmt::Debug for Array {
     }
 }
 
-/// Keeps an array's memory valid and in place, even past a deletion, for code outside the runtime.
-/// Device work that this code queued before dropping it is waited for before the memory is reused
-/// or the array moves.
+/// Keeps an array's memory valid and in place for code outside the runtime, even if the array is
+/// deleted.
+///
+/// You may drop it while device work that the other code has queued is still running. The runtime
+/// waits for that work before it reuses the memory or moves the array.
 pub struct Export {
     address: usize,
+    /// The result of [`native_buffer`](Self::native_buffer).
     native: Option<(u64, u64)>,
+    /// Keeps the buffer in profiles after its arrays have gone.
     _charge: Arc<BufferCharge>,
+    /// The backend's guard, which keeps the memory in place until it is dropped.
     _pin: Uninherited<Box<dyn Send + Sync>>,
 }
 
 impl Export {
-    /// The address of the array's first element, for the host if it can see the memory and for
-    /// the device otherwise.
+    /// The address of the array's first element. It is a host address if the host can see the
+    /// memory, and a device address otherwise.
     pub fn address(&self) -> usize {
         self.address
     }

@@ -1,4 +1,9 @@
-//! Choosing a backend and its options.
+//! [`ClientBuilder`]: choosing a backend, checking its options, and starting it.
+//!
+//! A backend is one of two kinds. A *driver* (CPU, CUDA, Vulkan or your own) only allocates slabs
+//! and runs commands, and gets Ebbtide's engine on top to order work and manage memory. An
+//! *external* runtime (a PJRT plugin or your own) does both itself, and so refuses the engine's
+//! options.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -16,7 +21,7 @@ use crate::{
     Client, Cluster, CollectorKind, ErrorKind, GcSettings, OptionValue, Result, Threshold,
 };
 
-/// The platforms of this build.
+/// The platforms that the enabled cargo features provide.
 pub(crate) const BUILT: &[&str] = &[
     #[cfg(feature = "cpu")]
     "cpu",
@@ -28,23 +33,31 @@ pub(crate) const BUILT: &[&str] = &[
     "gpu",
 ];
 
+/// Puts the engine on top of a user's driver. The closure hides the driver's type.
 type Start = dyn FnOnce(&Options) -> Result<Runtime> + Send;
 
 enum Backend {
+    /// A GPU if there is one, and otherwise the CPU.
     Best,
+    /// A built-in platform, or the name of a PJRT plugin.
     Named(String),
+    /// The path of a PJRT plugin, which the user has vouched for.
     Plugin(PathBuf),
+    /// The user's own driver.
     Driver(Box<Start>),
+    /// The user's own external runtime.
     Client(Arc<dyn client::Client>),
 }
 
-/// The options of a [`Client`]. A garbage setting that is not given comes from the environment.
+/// The options of a [`Client`]. A setting of the garbage collectors that is not given here comes
+/// from the environment variables, if they have it.
 #[must_use]
 pub struct ClientBuilder {
     backend: Backend,
     pub(crate) engine: Options,
-    /// Whether any option of the engine was given.
+    /// Whether any option was given that an external runtime must refuse.
     tuned: bool,
+    // These three override the environment's settings of the collectors, where they are set.
     threshold: Option<Threshold>,
     fast: Option<bool>,
     fraction: Option<f64>,
@@ -52,6 +65,7 @@ pub struct ClientBuilder {
     threads: Option<usize>,
     library_folders: Vec<PathBuf>,
     plugin_options: Vec<(String, OptionValue)>,
+    /// The job to join. If it could not be set up, `build` returns the error.
     job: Option<Result<Job>>,
 }
 
@@ -60,36 +74,37 @@ impl ClientBuilder {
     pub const PLATFORMS: &[&str] = BUILT;
 
     pub(crate) fn new() -> Self {
-        let (engine, tuned, threshold, fast, fraction, device_count, threads) = Default::default();
         Self {
             backend: Backend::Best,
-            engine,
-            tuned,
-            threshold,
-            fast,
-            fraction,
-            device_count,
-            threads,
+            engine: Options::default(),
+            tuned: false,
+            threshold: None,
+            fast: None,
+            fraction: None,
+            device_count: None,
+            threads: None,
             library_folders: Vec::new(),
             plugin_options: Vec::new(),
             job: None,
         }
     }
 
-    /// Picks a backend: `cpu`, `cuda`, `vulkan`, or `gpu` for any real GPU, through CUDA if it can.
-    /// The default is a GPU if there is one, and otherwise the CPU. Only `vulkan` may pick a software
-    /// rasteriser. Any other name is one of [`plugin_platforms`](crate::plugin_platforms).
+    /// Picks a backend by name: `cpu`, `cuda`, `vulkan`, or `gpu` for any real GPU, through CUDA if
+    /// possible. Any other name must be one of [`plugin_platforms`](crate::plugin_platforms).
+    ///
+    /// The default is a GPU if there is one, and otherwise the CPU. A software implementation of
+    /// Vulkan is used only if you ask for `vulkan` by name.
     pub fn platform(mut self, name: &str) -> Self {
         self.backend = Backend::Named(name.to_owned());
         self
     }
 
-    /// Uses the PJRT plugin at `path`. A plugin manages its own memory, so it takes no option but
-    /// [`plugin_option`](Self::plugin_option) and `device_count`.
+    /// Uses the PJRT plugin at `path`. A plugin manages its own memory, so the only options that it
+    /// takes are [`plugin_option`](Self::plugin_option) and [`device_count`](Self::device_count).
     ///
     /// # Safety
-    /// Loading runs the library's code. If it is a plugin, it keeps PJRT's contracts with every option
-    /// and module that it is given.
+    /// Loading the library runs its code, which must be sound. If it is a PJRT plugin, it must keep
+    /// PJRT's contracts for every option and module that it is given.
     pub unsafe fn plugin(mut self, path: impl Into<PathBuf>) -> Self {
         self.backend = Backend::Plugin(path.into());
         self
@@ -102,18 +117,20 @@ impl ClientBuilder {
         self
     }
 
-    /// Uses a driver from another crate.
+    /// Uses a driver from another crate, with Ebbtide's engine on top.
     pub fn driver(mut self, driver: impl Driver) -> Self {
         self.backend = Backend::Driver(Box::new(move |options| start(driver, options)));
         self
     }
 
-    /// Wraps a runtime that implements the client level by itself. It takes no other option.
+    /// Uses a runtime that orders work and manages memory by itself, without Ebbtide's engine. Such
+    /// a runtime takes none of the other options.
     pub fn runtime(mut self, runtime: impl client::Client) -> Self {
         self.backend = Backend::Client(Arc::new(runtime));
         self
     }
 
+    /// Applies `change`, and remembers that an option was given which needs the engine.
     pub(crate) fn tune(mut self, change: impl FnOnce(&mut Self)) -> Self {
         self.tuned = true;
         change(&mut self);
@@ -125,8 +142,9 @@ impl ClientBuilder {
         self.tune(|it| it.engine.memory_limit = Some(bytes))
     }
 
-    /// Whether slabs grow and shrink by the page, as they do by default on Linux's CPU and on CUDA.
-    /// Turn it off for code that needs CUDA's ordinary allocations, such as `cuIpcGetMemHandle`.
+    /// Sets whether slabs grow and shrink by the page, as they do by default on CUDA and on Linux's
+    /// CPU. Turn it off for code that needs CUDA's ordinary allocations, such as
+    /// `cuIpcGetMemHandle`.
     pub fn growable_slabs(self, growable: bool) -> Self {
         self.tune(|it| it.engine.growable_slabs = growable)
     }
@@ -136,41 +154,44 @@ impl ClientBuilder {
         self.tune(|it| it.engine.gc.collector = Some(collector))
     }
 
-    /// How much garbage is gathered before any is released. The default is none.
+    /// How much garbage a collector gathers before it releases any. By default it gathers none.
     pub fn gc_threshold(self, threshold: Threshold) -> Self {
         self.tune(|it| it.threshold = Some(threshold))
     }
 
-    /// Whether device memory gets the stream-ordered collector, as by default, or the
-    /// default-stream one.
+    /// Chooses the collector for device memory: the stream-ordered one if true, which is the
+    /// default, and the default-stream one if false.
     pub fn gc_fast(self, fast: bool) -> Self {
         self.tune(|it| it.fast = Some(fast))
     }
 
-    /// The share of a graph's temporary bytes that is freed after its last use. The default is 1.
+    /// The share of a graph's temporary bytes that is freed right after its last use, from 0 to 1.
+    /// The default is 1.
     pub fn gc_fraction(self, fraction: f64) -> Self {
         self.tune(|it| it.fraction = Some(fraction))
     }
 
-    /// How long garbage under the threshold waits for more. The default is 10 ms.
+    /// How long garbage that is under the threshold waits for more, before it is released anyway.
+    /// The default is 10 ms.
     pub fn gc_idle_after(self, idle: Duration) -> Self {
         self.tune(|it| it.engine.gc_idle_after = idle)
     }
 
-    /// The most unfinished commands of one stream. A caller that reaches it waits until half have
-    /// finished. The default is 1,024.
+    /// The most unfinished commands that one stream may have. A call that reaches the limit waits
+    /// until half of them have finished. The default is 1,024.
     pub fn run_ahead_commands(self, commands: u64) -> Self {
         self.tune(|it| it.engine.run_ahead_commands = commands)
     }
 
-    /// The most bytes of arrays whose first use on a stream is unfinished. One command may exceed
-    /// it alone. The default is 1 GiB.
+    /// The most bytes of arrays that one stream's unfinished commands may be using for the first
+    /// time on that stream. A call that would exceed the limit waits, but a single command may
+    /// exceed it alone. The default is 1 GiB.
     pub fn run_ahead_bytes(self, bytes: u64) -> Self {
         self.tune(|it| it.engine.run_ahead_bytes = bytes)
     }
 
-    /// How many virtual devices the CPU platform has, up to 4,096, or XLA's CPU plugin, up to 1,024.
-    /// The default is one, or the plugin's own.
+    /// How many virtual devices there are: up to 4,096 on the CPU platform, where the default is
+    /// one, and up to 1,024 with XLA's CPU plugin, which has its own default.
     pub fn device_count(mut self, count: usize) -> Self {
         self.device_count = Some(count);
         self
@@ -181,19 +202,22 @@ impl ClientBuilder {
         self.tune(|it| it.threads = Some(threads))
     }
 
-    /// Adds a folder to look for NVRTC in, before the usual places: the library's own, a
-    /// toolkit's, or a Python `site-packages`.
+    /// Adds a folder in which to look for NVRTC, CUDA's run-time compiler, before the usual places.
+    /// It may be the folder of the library itself, that of a CUDA toolkit, or a Python
+    /// `site-packages`.
     ///
     /// # Safety
-    /// A library there that is named like NVRTC is NVIDIA's.
+    /// Any library there that is named like NVRTC must really be NVIDIA's, since it is loaded and
+    /// run.
     pub unsafe fn library_folder(mut self, folder: impl Into<PathBuf>) -> Self {
         self.library_folders.push(folder.into());
         self
     }
 
-    /// Joins a job of several processes, each of which builds a client of the same platform.
-    /// [`build`](Self::build) waits for the others, and fails if any of theirs does. Dropping the
-    /// builder leaves the job.
+    /// Joins a job of several processes, each of which must build a client of the same platform.
+    ///
+    /// [`build`](Self::build) waits for the other processes, and fails if one of them fails to
+    /// build its client. Dropping the builder without building leaves the job.
     pub fn cluster(mut self, cluster: impl Cluster) -> Self {
         self.job = Some(Job::new(Box::new(cluster)));
         self
@@ -205,6 +229,7 @@ impl ClientBuilder {
         Client::over(self.start(), job)
     }
 
+    /// Checks that the options suit the chosen backend, and starts it.
     fn start(mut self) -> Result<Runtime> {
         let plugin = match &self.backend {
             Backend::Plugin(path) => Some(path.clone()),
@@ -220,7 +245,8 @@ impl ClientBuilder {
             if let Some(count) = self.device_count {
                 self = self.plugin_option("cpu_device_count", count.try_into().unwrap_or(i64::MAX));
             }
-            // SAFETY: whoever named the path has vouched for it.
+            // SAFETY: the user has vouched for the library at this path, by passing it to an unsafe
+            // function or by naming it in the environment.
             return Ok(Runtime::external(unsafe { plugins::client(&path, &self.plugin_options) }?));
         }
         if let Some((name, _)) = self.plugin_options.first() {
@@ -249,7 +275,8 @@ impl ClientBuilder {
         Ok(())
     }
 
-    /// A `software` rasteriser may count as a device.
+    /// Starts a built-in platform. `software` says whether Vulkan may use a device that is really
+    /// the CPU.
     #[cfg_attr(not(feature = "vulkan"), expect(unused_variables))]
     fn open(&self, name: &str, software: bool) -> Result<Runtime> {
         match name {
@@ -265,7 +292,8 @@ impl ClientBuilder {
                 self.refuse_cpu_options()?;
                 let mut options = ebbtide_backend_cuda::CudaOptions::default();
                 for folder in &self.library_folders {
-                    // SAFETY: `library_folder` has the same contract.
+                    // SAFETY: the caller of `library_folder` has promised that any NVRTC in this
+                    // folder is NVIDIA's.
                     unsafe { options.add_library_folder(folder.clone()) };
                 }
                 start(ebbtide_backend_cuda::CudaDriver::new(options)?, &self.engine)
@@ -282,6 +310,8 @@ impl ClientBuilder {
         }
     }
 
+    /// Tries each GPU platform in order. A bad setting is reported at once, rather than as one more
+    /// reason why no GPU can be used.
     fn open_gpu(&self) -> Result<Runtime> {
         let mut reasons = String::new();
         for name in ["cuda", "vulkan"].into_iter().filter(|name| BUILT.contains(name)) {
@@ -289,7 +319,7 @@ impl ClientBuilder {
                 Err(error) if error.kind() != ErrorKind::InvalidSetting => {
                     reasons += &format!("\n  {name}: {error}");
                 }
-                settled => return settled,
+                result => return result,
             }
         }
         Err(error!(Unavailable, "no GPU can be used:{reasons}"))

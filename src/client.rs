@@ -1,4 +1,8 @@
-//! The client: one platform's devices, and everything made on them.
+//! [`Client`], the root handle: one platform's devices, and everything that is made on them.
+//!
+//! The `builder` module starts a backend, and this one wraps it. Every device, stream and array
+//! holds a clone of its client, so the backend runs until the last of them is dropped. Other
+//! modules add methods to `Client` for their own subjects, such as executables and profiles.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -20,10 +24,11 @@ use crate::{
     Memory, OptionValue, Result, Source, Stream,
 };
 
-/// A connection to one platform. Clones are cheap, and equal.
+/// A connection to one platform. Clones are cheap, and compare equal.
 ///
-/// Its arrays, streams and kernels keep it running after it is dropped. When the last has gone, its
-/// own threads finish the queued work and free everything; [`close`](Self::close) waits for that.
+/// A client's arrays, streams and kernels keep it running after the `Client` itself is dropped.
+/// When the last of them has gone, its own threads finish the queued work and free everything. Call
+/// [`close`](Self::close) to start that shutdown and wait for it.
 #[derive(Clone)]
 pub struct Client(Arc<Inner>);
 
@@ -187,17 +192,18 @@ impl Client {
         }
     }
 
-    /// The backend's own name.
+    /// The backend's own name, such as `cpu`, `cuda` or `vulkan`.
     pub fn raw_platform(&self) -> &str {
         &self.0.info.name
     }
 
-    /// The version of whatever the backend drives.
+    /// The version of the driver or plugin behind the backend.
     pub fn platform_version(&self) -> &str {
         &self.0.info.version
     }
 
-    /// What orders work and manages memory: `engine` for Ebbtide's own, or else `external`.
+    /// What orders work and manages memory: `engine` for Ebbtide's own engine, and `external` for
+    /// anything else, such as a PJRT plugin.
     pub fn runtime_type(&self) -> &str {
         self.0.runtime_type
     }
@@ -208,12 +214,13 @@ impl Client {
         &self.0.info.attributes
     }
 
-    /// The index of this process in its [job](ClientBuilder::cluster), or 0 with none.
+    /// The index of this process in its [job](ClientBuilder::cluster), or 0 if the client has
+    /// joined none.
     pub fn process_index(&self) -> usize {
         self.0.device_table.process_index
     }
 
-    /// How many processes its job has, or 1 with none.
+    /// How many processes the client's job has, or 1 if it has joined none.
     pub fn process_count(&self) -> usize {
         self.0.device_table.process_count
     }
@@ -241,7 +248,7 @@ impl Client {
         Ok(Device::new(self, local.start + id))
     }
 
-    /// The memory space that other code's CUDA allocation at `address` is in.
+    /// The memory space that contains `address`, which is within a CUDA allocation of other code.
     #[doc(hidden)]
     pub fn locate(&self, address: usize) -> Result<Memory> {
         let found = self.live()?.backend.locate(address)?;
@@ -315,8 +322,8 @@ impl Client {
         Kernel::load(self, source)
     }
 
-    /// Loads the first of `sources` that this backend supports, for a kernel that is written in several
-    /// languages.
+    /// Loads the first of `sources` that this backend supports. Use it for a kernel that is written
+    /// in several languages, to run on whichever platform the client has.
     pub fn kernel_from(&self, sources: impl IntoIterator<Item = Source>) -> Result<Kernel> {
         let mut reasons = String::new();
         for source in sources {
@@ -324,18 +331,19 @@ impl Client {
                 Err(error) if error.kind() == crate::ErrorKind::Unsupported => {
                     reasons += &format!("\n  {error}")
                 }
-                settled => return settled,
+                result => return result,
             }
         }
         Err(error!(Unsupported, "{} supports none of the sources:{reasons}", self.raw_platform()))
     }
 
-    /// Where it keeps what it compiles.
+    /// The cache in which the client keeps what it compiles.
     pub fn compile_cache(&self) -> Result<CompileCache> {
         Ok(CompileCache::clone(&self.live()?.cache.load()))
     }
 
-    /// Uses `cache` from now on, in place of the environment's.
+    /// Uses `cache` from now on. A new client has the cache that the environment variables
+    /// describe.
     pub fn set_compile_cache(&self, cache: CompileCache) -> Result<()> {
         self.live()?.cache.update(|_| cache.clone());
         Ok(())
@@ -347,8 +355,8 @@ impl Client {
         Ok(arrays.filter(|array| !array.is_deleted()).collect())
     }
 
-    /// Waits for all work issued so far. Then it returns a failure that nobody has seen yet, if
-    /// there is one; each is returned once.
+    /// Waits for all the work issued so far, on every stream. If some work has failed and nobody
+    /// has seen the failure yet, it is returned. Each failure is returned only once.
     pub fn synchronize(&self) -> Result<()> {
         self.live()?.backend.synchronize(None).map_err(|error| self.blame(error))
     }
@@ -358,14 +366,15 @@ impl Client {
         self.live()?.backend.synchronize(deadline_after(timeout)).map_err(|error| self.blame(error))
     }
 
-    /// Flushes all garbage, and waits until the memory of every dropped array, and every owner of
-    /// lent memory, has come back.
+    /// Makes the collectors release all that they have gathered. It waits until the memory of every
+    /// dropped array has come back, and the owners of lent host memory have been released.
     pub fn collect_garbage(&self) -> Result<()> {
         let _span = span!("collect", kind = "garbage");
         self.reclamation()?.collect(None).inspect(|()| self.note_release())
     }
 
-    /// Returns cached memory to the system, without waiting, and says how many bytes that was.
+    /// Gives cached memory back to the system, without waiting for any work, and returns how many
+    /// bytes that was.
     pub fn trim(&self) -> Result<u64> {
         let _span = span!("collect", kind = "trim");
         self.reclamation()?.trim().inspect(|_| self.note_release())
@@ -381,18 +390,26 @@ impl Client {
         self.reclamation()?.configure(settings)
     }
 
-    /// Sets what an allocation calls, on its own thread, just before it would fail for lack of
-    /// memory. The hook may drop arrays; the allocation is then tried again. A hook that holds the
-    /// client or one of its arrays keeps the client alive until it is closed.
+    /// Sets a function that an allocation calls, on the allocating thread, just before it would
+    /// fail for lack of memory. The hook may drop arrays, and the allocation is tried again
+    /// afterwards.
+    ///
+    /// A hook that holds the client, or one of its arrays, keeps the client alive until it is
+    /// [closed](Self::close).
     pub fn set_out_of_memory_hook(&self, hook: impl Fn() + Send + Sync + 'static) -> Result<()> {
         self.reclamation()?.set_out_of_memory_hook(Arc::new(hook));
         Ok(())
     }
 
-    /// Refuses new work from every handle, and waits until the queued work has ended and all memory
-    /// but that of live arrays is freed. The shutdown goes on after a timeout, and calling this
-    /// again waits again. In a callback or destructor it starts the shutdown and cannot wait. The
-    /// client also starts to [leave](crate::Membership::leave) its job.
+    /// Shuts the client down. New work is refused through every handle. The call waits until the
+    /// queued work has ended and all memory has been freed, except that of live arrays. The client
+    /// also starts to [leave](crate::Membership::leave) its job.
+    ///
+    /// The shutdown goes on after a timeout, and calling this again waits again. In a callback or a
+    /// destructor, the call starts the shutdown but does not wait, because the shutdown may be
+    /// waiting for that very code. It then fails with
+    /// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock), unless the shutdown has finished
+    /// already.
     pub fn close(&self, timeout: Duration) -> Result<()> {
         let closed = self.live()?.backend.close();
         self.live()?.job.get().into_iter().for_each(Job::leave);

@@ -1,4 +1,8 @@
-//! Devices and their memory spaces.
+//! [`Device`] and [`Memory`], the handles to a client's devices and their memory spaces.
+//!
+//! A device has two numbers. Its *id* is its index among the devices of all the processes in a job.
+//! Its *local* number is the one that the backend uses, which counts only this process's devices.
+//! The two are the same unless the client has joined a job of several processes.
 
 use std::fmt;
 
@@ -8,7 +12,10 @@ use crate::{
     Array, Client, CollectorKind, MemoryKind, MemoryStats, Result, Stream, execution_stream_id,
 };
 
-/// One device of a [`Client`]. It displays as `cpu:0`. One of another process can only be described.
+/// One device of a [`Client`]. It displays as its platform and id, such as `cpu:0`.
+///
+/// In a [job](crate::ClientBuilder::cluster), a device may belong to another process. Such a device
+/// can describe itself, but any attempt to use it is an error.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Device {
     client: Client,
@@ -24,7 +31,8 @@ impl Device {
         &self.client.device_table().devices[self.id].info
     }
 
-    /// The backend's number for it.
+    /// The backend's number for this device. It is an error if the device belongs to another
+    /// process.
     #[inline]
     pub(crate) fn local(&self) -> Result<usize> {
         self.local_hardware_id().ok_or_else(|| {
@@ -48,7 +56,8 @@ impl Device {
         self.client.device_table().devices[self.id].process_index
     }
 
-    /// Its number in the backend's own order, such as CUDA's ordinal, if it is of this process.
+    /// The device's number in the backend's own order, such as CUDA's ordinal. It is `None` if the
+    /// device belongs to another process.
     #[inline]
     pub fn local_hardware_id(&self) -> Option<usize> {
         let local = &self.client.device_table().local;
@@ -66,7 +75,7 @@ impl Device {
         self.client.platform()
     }
 
-    /// The model's name.
+    /// The name of the device's model.
     pub fn device_kind(&self) -> &str {
         &self.info().kind
     }
@@ -77,7 +86,7 @@ impl Device {
         memory.ok_or_else(|| error!(Unsupported, "{self} has no {kind} memory"))
     }
 
-    /// Where its arrays go unless told otherwise.
+    /// The memory space in which the device's arrays are made, unless another is asked for.
     pub fn default_memory(&self) -> Memory {
         Memory { device: self.clone(), kind: self.info().memories[0].kind }
     }
@@ -88,15 +97,17 @@ impl Device {
         kinds.map(|kind| Memory { device: self.clone(), kind }).collect()
     }
 
-    /// A snapshot of its default memory.
+    /// The present statistics of the device's default memory.
     pub fn memory_stats(&self) -> Result<MemoryStats> {
         self.default_memory().stats()
     }
 
-    /// A native object behind it, by the name of its type, valid while the client runs. CUDA has
-    /// `CUdevice` and `CUcontext`. Vulkan has
-    /// `VkInstance`, `VkPhysicalDevice`, `VkDevice`, `VkQueue` and `queueFamilyIndex`; the queue may
-    /// be used only while the client has no work in flight and no exported array is being freed.
+    /// One of the driver's objects behind this device, by the name of its type. It is valid while
+    /// the client runs.
+    ///
+    /// CUDA has `CUdevice` and `CUcontext`. Vulkan has `VkInstance`, `VkPhysicalDevice`,
+    /// `VkDevice`, `VkQueue` and `queueFamilyIndex`. Vulkan's queue may be used only while the
+    /// client has no work in flight and no exported array is being freed.
     pub fn native_handle(&self, name: &str) -> Result<u64> {
         let handle = self.client.live()?.backend.native_handle(self.local()?, name)?;
         handle.ok_or_else(|| error!(Unsupported, "{self} has no native handle called {name:?}"))
@@ -109,25 +120,29 @@ impl Device {
         Ok(arrays.filter(|array| array.device() == self).collect())
     }
 
-    /// A new stream. A device may have 4,096 at once.
+    /// A new stream. A device may have up to 4,096 at once, besides its default stream.
     pub fn stream(&self) -> Result<Stream> {
         Ok(Stream::new(self, self.client.live()?.backend.new_stream(self.local()?)?))
     }
 
-    /// A stream whose work goes to the native stream `handle`, a `CUstream` of other code. Work
-    /// that waits behind a host callback reaches it late; see [`Stream::native_handle`].
+    /// A stream whose work goes to the native stream `handle`, a `CUstream` that other code owns.
+    ///
+    /// Work that has to wait for a host callback reaches the native stream only when that callback
+    /// has ended. Call [`Stream::native_handle`] before the other code queues anything that must
+    /// follow such work.
     ///
     /// # Safety
-    /// The handle stays valid, and is not being captured into a graph, until every clone of the
-    /// result has been dropped and the futures of its work are ready.
+    /// The handle must stay valid, and must not be captured into a CUDA graph, until every clone of
+    /// the result has been dropped and the futures of its work are ready.
     pub unsafe fn adopt_stream(&self, handle: u64) -> Result<Stream> {
         let backend = &self.client.live()?.backend;
         let device = self.local()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the handle stays valid until the stream has been dropped
+        // and its work has completed.
         Ok(Stream::new(self, unsafe { backend.adopt_stream(device, handle) }?))
     }
 
-    /// The stream that it always has.
+    /// The stream that the device always has, which the [`execution_stream_id`] 0 stands for.
     pub fn default_stream(&self) -> Result<Stream> {
         Ok(Stream::new(self, self.client.live()?.stream(self.local()?, 0)?))
     }
@@ -137,7 +152,8 @@ impl Device {
         Ok(Stream::new(self, self.client.live()?.stream(self.local()?, execution_stream_id())?))
     }
 
-    /// The stream that the side-stream collector releases from. Work on it delays those releases.
+    /// The stream from which the side-stream collector releases memory. Work that you put on it
+    /// delays those releases. A backend that manages its own memory has none.
     pub fn side_stream(&self) -> Result<Stream> {
         let device = self.local()?;
         Ok(Stream::new(self, self.client.side_streams()?[device].clone()))
@@ -156,7 +172,8 @@ impl fmt::Debug for Device {
     }
 }
 
-/// One memory space of a [`Device`].
+/// One memory space of a [`Device`], such as its own memory or pinned host memory. It displays as
+/// the device and the kind, such as `cpu:0:device`.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Memory {
     device: Device,
@@ -164,13 +181,14 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// Its name in profiles.
+    /// Identifies the space by its device's id, as profiles do.
     #[inline]
     pub(crate) fn id(&self) -> MemoryId {
         MemoryId { device: self.device.id, kind: self.kind }
     }
 
-    /// The backend's name for it.
+    /// Identifies the space by its device's local number, as the backend does. It is an error if
+    /// the device belongs to another process.
     pub(crate) fn local(&self) -> Result<MemoryId> {
         Ok(MemoryId { device: self.device.local()?, kind: self.kind })
     }
@@ -207,12 +225,12 @@ impl Memory {
         self.device.info().memory(self.kind).is_some_and(|memory| memory.host_visible)
     }
 
-    /// A snapshot of its use. Host memory that arrays alias is not counted.
+    /// The present statistics of the space. Host memory that arrays alias is not counted.
     pub fn stats(&self) -> Result<MemoryStats> {
         self.device.client.live()?.backend.memory_stats(self.local()?)
     }
 
-    /// The collector that it has at present.
+    /// The kind of garbage collector that the space has at present.
     pub fn collector(&self) -> Result<CollectorKind> {
         self.device.client.reclamation()?.collector(self.local()?)
     }

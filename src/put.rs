@@ -1,4 +1,12 @@
-//! Making arrays from host data, under the three contracts.
+//! Making arrays from the host's data.
+//!
+//! The calls differ in their *contract*, which says how long the runtime may use the host's memory:
+//!
+//! - *Borrowed* memory is read before the call returns.
+//! - *Lent* memory comes with an owner, which the runtime keeps until the transfer has completed.
+//! - *Shared* memory is not copied. It becomes the array's buffer, which is called *aliasing* it.
+//!
+//! Every call picks a contract and ends in [`Stream::put_at`].
 
 use std::sync::Arc;
 
@@ -13,14 +21,17 @@ use crate::{
 
 /// Elements on the host, for [`Stream::put`].
 ///
-/// A reference (`&[T]`, `&Vec<T>`, `&[T; N]`) or an array is read before the call returns. An owner
-/// (`Vec<T>`, `Box<[T]>`, `Arc<[T]>`) is lent until the transfer completes.
+/// A reference (`&[T]`, `&Vec<T>`, `&[T; N]`) or a Rust array is read before the call returns. An
+/// owner (`Vec<T>`, `Box<[T]>`, `Arc<[T]>`) is kept by the runtime until the transfer has
+/// completed, so the call need not wait for the data to be read.
 pub trait HostData<T>: private::Sealed<T> {}
 
 impl<T, D: private::Sealed<T>> HostData<T> for D {}
 
 mod private {
     pub trait Sealed<T> {
+        /// Passes the data to `take`, under the contract that suits its type. It is not simply
+        /// returned, because a Rust array that is passed by value lives only during this call.
         fn hand_over<R>(self, take: impl FnOnce(super::Contract<'_>) -> R) -> R;
     }
 }
@@ -46,10 +57,12 @@ host_data! {
 }
 
 fn as_bytes<T: Element>(values: &[T]) -> &[u8] {
-    // SAFETY: elements have no padding.
+    // SAFETY: the result covers exactly the memory of `values`, for the same lifetime. `Element`
+    // promises that the type has no padding, so every byte is initialised.
     unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
 }
 
+/// Kernels use aliased memory where it is, so it has to be aligned for its dtype.
 fn check_aligned(memory: &RawMemory, dtype: DType) -> Result<()> {
     let address = memory.address();
     let alignment = dtype.alignment();
@@ -67,6 +80,7 @@ impl Stream {
         self.put_at(Traceback::capture(self.client()), data, dtype, shape)
     }
 
+    /// Checks `data` against the type, issues the transfer, and makes the array, as made at `site`.
     fn put_at(
         &self,
         site: Traceback,
@@ -103,8 +117,8 @@ impl Stream {
         Array::made_at(site, self.memory(), buffer, layout, aliased)
     }
 
-    /// A new array with a copy of `data`, which is in row-major order. Changing the source
-    /// afterwards is either impossible or without effect; see [`HostData`].
+    /// A new array with a copy of `data`, which is in row-major order. Nothing that you do to the
+    /// source after the call can affect the array; [`HostData`] says why.
     #[track_caller]
     pub fn put<T: Element>(
         &self,
@@ -126,8 +140,8 @@ impl Stream {
         self.put_contract(Contract::Borrowed(bytes), dtype, shape.as_ref())
     }
 
-    /// Like [`put`](Self::put), from any owner. It is dropped when the transfer has completed,
-    /// which may be on a runtime thread.
+    /// Like [`put`](Self::put), from any owner of elements. The owner is dropped when the transfer
+    /// has completed, possibly on one of the runtime's threads.
     #[track_caller]
     pub fn put_lent<T: Element>(
         &self,
@@ -148,9 +162,11 @@ impl Stream {
         self.put_contract(Contract::Lent(memory), dtype, shape.as_ref())
     }
 
-    /// A read-only array that is `owner`'s memory itself, at any address. It never copies: where
-    /// the backend cannot do that, it fails as unsupported. The owner is dropped on a runtime
-    /// thread, once the array has gone and its uses have completed.
+    /// A read-only array that uses `owner`'s memory in place, at whatever address that is.
+    ///
+    /// This never copies. If the backend cannot use the memory in place, the call fails with
+    /// [`Unsupported`](crate::ErrorKind::Unsupported). The owner is dropped on one of the runtime's
+    /// threads, once the array has gone and all work that uses it has completed.
     #[track_caller]
     pub fn alias<T: Element>(
         &self,
@@ -170,7 +186,8 @@ impl Stream {
         self.put_contract(Contract::Shared(RawMemory::writable(owner)), T::DTYPE, shape.as_ref())
     }
 
-    /// Like [`alias`](Self::alias), for any host memory and dtype. It must be aligned for the dtype.
+    /// Like [`alias`](Self::alias), for any host memory and dtype. The memory must be aligned for
+    /// the dtype, and the array is writable if the memory is.
     #[track_caller]
     pub fn alias_raw(
         &self,
@@ -181,12 +198,13 @@ impl Stream {
         self.put_contract(Contract::Shared(memory), dtype, shape.as_ref())
     }
 
-    /// Like [`alias_raw`](Self::alias_raw), for what other code has allocated in this handle's
-    /// memory space, such as a CUDA device pointer. Its writes must have completed, or be ordered
-    /// before the later work of this stream's [native stream](Self::native_handle).
+    /// Like [`alias_raw`](Self::alias_raw), for memory that other code has allocated in this
+    /// handle's memory space, such as a CUDA device pointer. That code's writes must have
+    /// completed, or be ordered before the later work of this stream's [native
+    /// stream](Self::native_handle).
     ///
     /// # Safety
-    /// The address is one of that space.
+    /// The address of `memory` must be a valid address in this handle's memory space.
     #[track_caller]
     pub unsafe fn alias_native(
         &self,
@@ -197,11 +215,13 @@ impl Stream {
         self.put_contract(Contract::Native(memory), dtype, shape.as_ref())
     }
 
-    /// Overwrites `dst` with `data`, in stream order.
+    /// Overwrites `dst` with `data`, after the stream's earlier work. The data is taken as
+    /// [`put`](Self::put) takes it.
     #[track_caller]
     pub fn write<T: Element>(&self, dst: &Array, data: impl HostData<T>) -> Result<Future> {
         dst.check_dtype::<T>()?;
         self.destination(dst)?;
+        // The data goes to a temporary array first, in pinned memory if the device has that.
         let staging = self.with_memory(MemoryKind::PinnedHost).unwrap_or_else(|_| self.clone());
         self.copy(&staging.put(data, dst.shape())?, dst)
     }

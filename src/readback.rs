@@ -1,4 +1,7 @@
-//! Reading an array's values on the host.
+//! Reading an array's values on the host, either blocking or through a [`Readback`].
+//!
+//! A read belongs to no stream. It waits only for the last write to the array's buffer, and later
+//! writes wait for it.
 
 use std::mem::{self, MaybeUninit};
 use std::pin::Pin;
@@ -12,7 +15,9 @@ use ebbtide_runtime_core::{ensure, error};
 use crate::profile::span;
 use crate::{Array, Bytes, DType, Element, Future, RawMemory, Result};
 
-pub(crate) fn room_for<T>(len: usize) -> Result<Vec<T>> {
+/// Like `Vec::with_capacity`, but returns an error instead of aborting if the host is out of
+/// memory.
+pub(crate) fn try_with_capacity<T>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(len).map_err(|_| {
         let bytes = Bytes((len * size_of::<T>()) as u64);
@@ -21,13 +26,15 @@ pub(crate) fn room_for<T>(len: usize) -> Result<Vec<T>> {
     Ok(values)
 }
 
-/// A kernel may leave any byte in a bool array, and Rust allows only 0 and 1.
+/// Turns every nonzero byte of a bool array into 1, and does nothing for other types. A kernel may
+/// leave any byte in such an array, but a Rust `bool` must be 0 or 1.
 ///
 /// # Safety
-/// `first` points to `len` initialised elements that nothing else accesses.
+/// `first` must point to `len` initialised elements, which nothing else accesses during the call.
 unsafe fn make_valid<T: Element>(first: *mut T, len: usize) {
     if T::DTYPE == DType::Bool {
-        // SAFETY: the caller's promise; these elements are bytes.
+        // SAFETY: the caller promises exclusive access to `len` initialised elements, and an
+        // element of this dtype is one byte.
         let bytes = unsafe { slice::from_raw_parts_mut(first.cast::<u8>(), len) };
         bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
     }
@@ -54,11 +61,15 @@ impl Array {
         Ok(future)
     }
 
+    /// Copies the array's bytes to `dst`, and blocks until they are there.
+    ///
     /// # Safety
-    /// `dst` has room for the array, and nothing else accesses it.
+    /// `dst` must be valid for writes of the array's size in bytes, and nothing else may access
+    /// that memory during the call.
     unsafe fn read_to(&self, dst: *mut u8) -> Result<()> {
         let span = self.span()?;
-        // SAFETY: the caller's promise, and a view lies within its buffer.
+        // SAFETY: the caller promises exclusive access to `span.len` bytes at `dst`, which need not
+        // be initialised. The range is within the buffer, as that of every view is.
         let read = || unsafe {
             let dst = slice::from_raw_parts_mut(dst.cast::<MaybeUninit<u8>>(), span.len as usize);
             span.buffer.read(span.offset, dst)
@@ -66,11 +77,12 @@ impl Array {
         self.issue_read(|| read().map(|()| Future::ready())).map(drop)
     }
 
-    /// Copies the elements into a new vector, as a `T` that takes the same bytes in all.
+    /// Copies the array's bytes into a new vector. `T` is either the array's element type or `u8`.
     fn read_as<T: Element>(&self) -> Result<Vec<T>> {
         let len = self.size_in_bytes() / size_of::<T>();
-        let mut values = room_for::<T>(len)?;
-        // SAFETY: the vector has room, and a read that succeeds initialises all of it.
+        let mut values = try_with_capacity::<T>(len)?;
+        // SAFETY: the new vector has capacity for all the bytes, and nothing else refers to it. A
+        // read that succeeds initialises `len` elements, which `make_valid` then makes valid.
         unsafe {
             self.read_to(values.as_mut_ptr().cast())?;
             make_valid(values.as_mut_ptr(), len);
@@ -79,7 +91,8 @@ impl Array {
         Ok(values)
     }
 
-    /// Waits for the last write, and for nothing else, and returns the elements in row-major order.
+    /// Returns the elements in row-major order. It waits for the array's last write, and for no
+    /// other work.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.check_dtype::<T>()?;
         self.read_as()
@@ -93,24 +106,29 @@ impl Array {
     /// Like [`to_vec`](Self::to_vec), into a slice of the same length. After an error the slice may
     /// be partly overwritten.
     pub fn read_into<T: Element>(&self, dst: &mut [T]) -> Result<()> {
-        /// Runs even if the read fails or an interrupt hook panics.
-        struct MakeValid<T: Element>(*mut T, usize);
+        /// Repairs the bools in the caller's slice when dropped. It is a guard so that this also
+        /// happens if the read fails partway, or an interrupt hook panics.
+        struct MakeValid<T: Element> {
+            first: *mut T,
+            len: usize,
+        }
         impl<T: Element> Drop for MakeValid<T> {
             fn drop(&mut self) {
-                // SAFETY: this is the caller's slice, which is still borrowed.
-                unsafe { make_valid(self.0, self.1) }
+                // SAFETY: the fields describe the slice that was passed to `read_into`, which is
+                // initialised and still borrowed exclusively.
+                unsafe { make_valid(self.first, self.len) }
             }
         }
         self.check_dtype::<T>()?;
         let layout = self.layout();
         let len = dst.len();
         ensure!(len == self.size(), InvalidArgument, "cannot read {layout} into {len} elements");
-        let dst = MakeValid(dst.as_mut_ptr(), len);
-        // SAFETY: the slice is ours, and as long as the array.
-        unsafe { self.read_to(dst.0.cast()) }
+        let dst = MakeValid { first: dst.as_mut_ptr(), len };
+        // SAFETY: the slice is borrowed exclusively, and has the array's dtype and length.
+        unsafe { self.read_to(dst.first.cast()) }
     }
 
-    fn check_room(&self, bytes: usize) -> Result<()> {
+    fn check_size(&self, bytes: usize) -> Result<()> {
         let layout = self.layout();
         ensure!(
             bytes == layout.bytes(),
@@ -122,36 +140,41 @@ impl Array {
 
     /// Like [`to_bytes`](Self::to_bytes), into a slice of the same length.
     pub fn read_bytes_into(&self, dst: &mut [u8]) -> Result<()> {
-        self.check_room(dst.len())?;
-        // SAFETY: the slice is ours, and as long as the array.
+        self.check_size(dst.len())?;
+        // SAFETY: the slice is borrowed exclusively, and was checked to have the array's size.
         unsafe { self.read_to(dst.as_mut_ptr()) }
     }
 
     /// Like [`read`](Self::read), for any dtype, into writable memory of the same size.
     pub fn read_raw(&self, dst: RawMemory) -> Result<Future> {
-        self.check_room(dst.size_in_bytes())?;
+        self.check_size(dst.size_in_bytes())?;
         ensure!(dst.is_writable(), InvalidArgument, "cannot read an array into read-only memory");
         let span = self.span()?;
-        // SAFETY: the checks above, and a view lies within its buffer.
+        // SAFETY: `dst` was checked to be writable and to have the array's size. The range is
+        // within the buffer, as that of every view is.
         self.issue_read(|| unsafe { span.buffer.read_async(span.offset, dst) })
     }
 
-    /// Starts to read the elements, as of now, without blocking. Later writes do not change them.
+    /// Starts to read the elements, without blocking. The result has the values as of this call:
+    /// writes that are issued later do not change it.
     #[doc(alias = "copy_to_host_async")]
     pub fn read<T: Element>(&self) -> Result<Readback<T>> {
         self.check_dtype::<T>()?;
         self.read_later()
     }
 
-    /// Like [`read`](Self::read), as a `T` that takes the same bytes in all.
+    /// Like [`read`](Self::read), where `T` is either the array's element type or `u8`.
     pub(crate) fn read_later<T: Element>(&self) -> Result<Readback<T>> {
         let span = self.span()?;
         let len = self.size_in_bytes() / size_of::<T>();
-        let mut values = room_for::<T>(len)?;
+        let mut values = try_with_capacity::<T>(len)?;
         let address = values.as_mut_ptr().cast();
+        // The backend shares the vector, so that its memory outlives a `Readback` that is dropped
+        // early.
         let values = Arc::new(Mutex::new(Rank::Leaf, values));
-        // SAFETY: the vector has room, lives as long as this owner, and is taken only once the
-        // read has succeeded. A view lies within its buffer.
+        // SAFETY: the vector has capacity for the span, and the clone of `values` keeps it
+        // allocated for as long as the backend has `dst`. Nothing else touches it until the read
+        // has succeeded. The range is within the buffer, as that of every view is.
         let future = self.issue_read(|| unsafe {
             let dst = RawMemory::from_raw(address, span.len as usize, true, values.clone());
             span.buffer.read_async(span.offset, dst)
@@ -164,13 +187,15 @@ impl Array {
 #[must_use = "the values are lost unless they are waited for"]
 pub struct Readback<T> {
     future: Future,
+    /// The read fills this vector's spare capacity. Its length stays 0 until it is taken.
     values: Arc<Mutex<Vec<T>>>,
-    /// Zero once the values have been taken.
+    /// How many elements are being read. It becomes 0 once the values have been taken.
     len: usize,
 }
 
 impl<T: Element> Readback<T> {
-    /// The read's completion, to wait for with a timeout, to join, or to give a callback.
+    /// The future of the read. Use it to wait with a timeout, to join it with others, or to attach
+    /// a callback.
     pub fn future(&self) -> &Future {
         &self.future
     }
@@ -180,11 +205,12 @@ impl<T: Element> Readback<T> {
         self.future.wait().map(|()| self.take())
     }
 
-    /// Only after the future has succeeded.
+    /// Takes the values out. Call this only after the future has succeeded.
     fn take(&mut self) -> Vec<T> {
         let mut values = mem::take(&mut *self.values.lock());
         let len = mem::take(&mut self.len);
-        // SAFETY: the read has initialised `len` elements, and touches them no more.
+        // SAFETY: the future has succeeded, so the read has initialised `len` elements and no longer
+        // touches them. On a second call the vector is empty and `len` is 0.
         unsafe {
             make_valid(values.as_mut_ptr(), len);
             values.set_len(len);

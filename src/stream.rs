@@ -1,4 +1,10 @@
-//! Streams, and the commands that need no kernel.
+//! [`Stream`], and its commands that need no kernel: allocating, filling, copying and host
+//! callbacks.
+//!
+//! Each command is checked here and then passed to the backend's stream, whose methods are unsafe
+//! because they check nothing. The stream's other commands follow the same pattern, in the modules
+//! for puts, launches, executables and collectives. All but executions go through
+//! [`Stream::issue`].
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -18,12 +24,13 @@ use crate::{
 
 /// A sequence of work on one device. Clones are the same stream.
 ///
-/// Order between streams is inferred: a read waits for the array's last write, and a write for its
-/// reads too. Calls return once the work is queued, and block only when the stream is full or
-/// memory is short. Dropping a stream cancels nothing.
+/// Order between streams is inferred: a read of an array waits for its last write, and a write also
+/// waits for its earlier reads. A call returns once its work is queued. It blocks only when the
+/// stream is too far ahead of the device, or memory is short. Dropping a stream cancels nothing.
 #[derive(Clone)]
 pub struct Stream {
     backend: Arc<Uninherited<Arc<dyn client::Stream>>>,
+    /// Where this handle makes new arrays. It also leads to the device and the client.
     memory: Memory,
 }
 
@@ -39,24 +46,25 @@ impl Stream {
         Self { backend: Arc::new(Uninherited::new(backend)), memory: device.default_memory() }
     }
 
+    /// The backend's stream. This fails in a forked child.
     #[inline]
     pub(crate) fn backend(&self) -> Result<&dyn client::Stream> {
         Ok(&**self.backend.get()?)
     }
 
-    /// Its client.
+    /// The client that the stream belongs to.
     #[inline]
     pub fn client(&self) -> &Client {
         self.device().client()
     }
 
-    /// Its device.
+    /// The device that runs the stream's work.
     #[inline]
     pub fn device(&self) -> &Device {
         self.memory.device()
     }
 
-    /// Where this handle makes new arrays.
+    /// The memory space in which this handle makes new arrays.
     #[inline]
     pub fn memory(&self) -> &Memory {
         &self.memory
@@ -67,14 +75,14 @@ impl Stream {
         Ok(Self { backend: self.backend.clone(), memory: self.device().memory(kind)? })
     }
 
-    /// The bytes of an array of this client.
+    /// Checks that `array` belongs to this client, on any of its devices, and returns its bytes.
     #[inline]
     fn source<'a>(&self, array: &'a Array) -> Result<Span<'a>> {
         ensure!(array.client() == self.client(), InvalidArgument, "the array is of another client");
         array.span()
     }
 
-    /// The bytes of an array of this device.
+    /// Checks that `array` is on this stream's device, and returns its bytes.
     #[inline]
     pub(crate) fn local<'a>(&self, array: &'a Array) -> Result<Span<'a>> {
         let span = self.source(array)?;
@@ -88,7 +96,7 @@ impl Stream {
         Ok(span)
     }
 
-    /// The bytes of an array that this stream may write.
+    /// Checks that `array` is on this stream's device and may be written, and returns its bytes.
     #[inline]
     pub(crate) fn destination<'a>(&self, array: &'a Array) -> Result<Span<'a>> {
         ensure!(array.is_writable(), InvalidArgument, "the array aliases read-only host memory");
@@ -167,12 +175,13 @@ impl Stream {
         let given = value.dtype();
         ensure!(dst.dtype() == given, InvalidArgument, "the array is {layout}, not of {given}");
         let to = self.destination(dst)?;
-        // SAFETY: the span is a writable array of this device, made of whole elements.
+        // SAFETY: `destination` has checked that the span is a writable array of this device. The
+        // array has the value's dtype, so its offset and length are multiples of the value's size.
         self.issue("fill", Some(to.len), || unsafe { self.backend()?.fill(to, value) })
     }
 
-    /// Copies `src`, from any device of the client, over `dst`, which is on this stream's. They
-    /// have one dtype and shape, and do not overlap.
+    /// Copies `src`, which may be on any device of the client, over `dst`, which must be on this
+    /// stream's device. The two must have the same dtype and shape, and must not overlap.
     pub fn copy(&self, src: &Array, dst: &Array) -> Result<Future> {
         let from = self.source(src)?;
         let to = self.destination(dst)?;
@@ -185,7 +194,9 @@ impl Stream {
         );
         ensure!(!overlap(&from, &to), InvalidArgument, "a copy's source overlaps its destination");
         let _span = span!("transfer", kind = "copy", bytes = to.len);
-        // SAFETY: the checks above.
+        // SAFETY: both spans are arrays of this client, and `to` is writable and on this device.
+        // They were checked above to have the same type, and so the same length, and not to
+        // overlap.
         let copy = || unsafe { self.backend()?.copy(from, to) };
         self.issue("copy", Some(to.len), || dst.traceback().charge(copy))
     }
@@ -199,11 +210,13 @@ impl Stream {
         Ok(dst)
     }
 
-    /// Runs `callback` on a runtime thread, after this stream's earlier work and before its later.
+    /// Runs `callback` on one of the runtime's threads, after this stream's earlier work and before
+    /// its later work.
     ///
-    /// It may block, which delays only what depends on it, and may use the runtime. A wait in it for
-    /// work that is behind it fails with [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock). A panic
-    /// fails the future.
+    /// The callback may block, which delays only the work that depends on it, and it may use the
+    /// runtime. If it waits for work that cannot start until the callback has returned, that wait
+    /// fails with [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock). A panic in it fails the
+    /// future.
     pub fn call(&self, callback: impl FnOnce() + Send + 'static) -> Result<Future> {
         self.try_call(|| {
             callback();
@@ -211,36 +224,39 @@ impl Stream {
         })
     }
 
-    /// Like [`call`](Self::call). An error fails the future, and is its error's `source`.
+    /// Like [`call`](Self::call), for a callback that can fail. Its error fails the future, and
+    /// becomes the `source` of the future's error.
     pub fn try_call(
         &self,
         callback: impl FnOnce() -> Result<(), BoxError> + Send + 'static,
     ) -> Result<Future> {
-        // Threads are reused, and no callback should inherit another's id.
+        // Threads are reused, so reset the id, which an earlier callback on this thread may have
+        // set.
         let callback = Box::new(|| with_execution_stream_id(0, callback));
         self.issue("callback", None, || self.backend()?.call(callback))
     }
 
-    /// Makes this stream's later work wait until `future`, of any client, is ready. Work on arrays
-    /// never needs this.
+    /// Makes this stream's later work wait until `future` is ready, which may belong to any client.
+    /// Work on arrays is ordered automatically, and never needs this.
     pub fn wait_for(&self, future: &Future) -> Result<Future> {
         self.issue("wait for", None, || self.backend()?.wait_for(future))
     }
 
-    /// The `CUstream` behind it, valid while it lives. This waits until the device has been given
-    /// all the work issued so far, so whatever other code queues there next follows that work.
+    /// The `CUstream` behind this stream, which is valid while the stream lives. The call waits
+    /// until the device has been given all the work issued so far, so that whatever other code
+    /// queues there next follows that work.
     pub fn native_handle(&self) -> Result<u64> {
         self.backend()?.native_handle()
     }
 
-    /// The future of all that is on this stream so far, even what other code has queued on its
-    /// native stream.
+    /// A future that is ready when everything on this stream so far has ended, including what other
+    /// code has queued on its [native stream](Self::native_handle).
     pub fn mark(&self) -> Result<Future> {
         self.wait_for(&Future::ready())
     }
 
-    /// Waits for the work issued on this stream so far. Then it returns a failure in that work
-    /// which nobody has seen yet, if there is one; each is returned once.
+    /// Waits for the work issued on this stream so far. If some of that work has failed and nobody
+    /// has seen the failure yet, it is returned. Each failure is returned only once.
     pub fn synchronize(&self) -> Result<()> {
         self.backend()?.synchronize(None).map_err(|error| self.memory.blame(error))
     }
@@ -254,13 +270,15 @@ impl Stream {
 }
 
 impl Stream {
-    /// In a forked child, where the backend is out of reach, only clones are the same.
+    /// An address that tells this stream from all others. It is that of the backend's stream, which
+    /// separately made handles share. A forked child cannot reach the backend, so there only clones
+    /// of one handle have the same identity.
     pub(crate) fn identity(&self) -> *const () {
         self.backend().map_or(Arc::as_ptr(&self.backend).cast(), |it| ptr::from_ref(it).cast())
     }
 }
 
-/// Handles are equal if they are of one stream, wherever they make their arrays.
+/// Handles to the same stream are equal, even if they make their arrays in different memory spaces.
 impl PartialEq for Stream {
     fn eq(&self, other: &Self) -> bool {
         self.identity() == other.identity()

@@ -71,7 +71,7 @@ fn the_facade_wraps_any_implementation_of_the_client_level() -> Result<()> {
     Ok(())
 }
 
-/// Every handle can go to any thread, or this does not compile.
+/// This compiles only if every handle is `Send`, `Sync` and `'static`.
 const _: fn() = || {
     use ebbtide::{Array, Device, Error, Export, Future, Kernel, Memory, Readback, Stream};
     fn shareable<T: Send + Sync + 'static>() {}

@@ -1,4 +1,5 @@
-//! Jobs of several processes, which here are threads.
+//! Jobs of several processes. Threads stand in for the processes here, through testkit's `Threads`
+//! cluster, so no MPI is needed.
 #![cfg(not(ebbtide_loom))]
 
 use std::ops::Range;
@@ -15,7 +16,7 @@ fn cpu() -> ClientBuilder {
     Client::builder().platform("cpu")
 }
 
-/// Runs `body` as each process of a job.
+/// Runs `body` as each of the `count` processes of a job, with a stream and the process's index.
 fn job(count: usize, body: impl Fn(&Stream, usize) -> Result<()> + Sync) -> Result<()> {
     let member = |cluster| {
         let client = cpu().cluster(cluster).build()?;
@@ -78,14 +79,14 @@ fn every_op_and_kind_of_number_is_combined() -> Result<()> {
         for (&op, expected) in ReduceOp::ALL.iter().zip([9.0, 24.0, 2.0, 4.0]) {
             let single = stream.put([own], [])?;
             let half = stream.put([F16::from_f32(own)], [1])?;
-            let brain = stream.put([Bf16::from_f32(own)], [1])?;
+            let bfloat = stream.put([Bf16::from_f32(own)], [1])?;
             let none = stream.empty::<f32>([0])?;
-            for array in [&single, &half, &brain, &none] {
+            for array in [&single, &half, &bfloat, &none] {
                 stream.all_reduce(array, op)?.wait()?;
             }
             assert_eq!(single.to_vec::<f32>()?, [expected]);
             assert_eq!(half.to_vec::<F16>()?, [F16::from_f32(expected)]);
-            assert_eq!(brain.to_vec::<Bf16>()?, [Bf16::from_f32(expected)]);
+            assert_eq!(bfloat.to_vec::<Bf16>()?, [Bf16::from_f32(expected)]);
         }
         let complex = stream.put([Complex { re: own, im: 1.0 }], [1])?;
         stream.all_reduce(&complex, ReduceOp::Sum)?;
@@ -150,7 +151,7 @@ fn a_client_that_is_alone_goes_on_after_an_interrupted_call() -> Result<()> {
     let stream = cpu().run_ahead_commands(2).build()?.stream()?;
     let x = stream.put([1u32], [1])?;
     let gate = Gate::default();
-    // There is room for its copy, and none for its write.
+    // The callback and the collective's copy fill the stream, so its write has to wait.
     stream.call(gate.pass())?;
     let call = || stream.all_reduce(&x, ReduceOp::Sum);
     assert_fails(ebbtide::interruptible(|| true, call), ErrorKind::Interrupted, "");
@@ -167,7 +168,7 @@ fn a_process_whose_call_is_interrupted_never_goes_on_without_the_result() -> Res
         let x = stream.put([1u32], [1])?;
         let gate = Gate::default();
         if index == 1 {
-            // There is room for its copy, and none for its write.
+            // The callback and the collective's copy fill the stream, so its write has to wait.
             stream.call(gate.pass())?;
             let call = || stream.all_reduce(&x, ReduceOp::Sum);
             assert_fails(ebbtide::interruptible(|| true, call), ErrorKind::Interrupted, "");
@@ -287,7 +288,8 @@ fn a_client_that_cannot_start_fails_the_others() {
 fn a_callback_that_waits_for_a_collective_behind_it_is_told() -> Result<()> {
     let client = cpu().build()?;
     let gate = Gate::default();
-    let [first, second] = [client.stream()?, client.stream()?];
+    let first = client.stream()?;
+    let second = client.stream()?;
     let (send, later) = mpsc::channel();
     let pass = gate.pass();
     let waited = first.try_call(move || {
@@ -302,16 +304,21 @@ fn a_callback_that_waits_for_a_collective_behind_it_is_told() -> Result<()> {
     last.wait_timeout(PATIENCE)
 }
 
-/// Claims a place, panics in a broadcast, and hands its membership out.
-struct Faulty([usize; 2], mpsc::Sender<Membership>);
+/// A cluster that reports any index and count, panics in a broadcast, and sends its membership to
+/// the test.
+struct Faulty {
+    index: usize,
+    count: usize,
+    memberships: mpsc::Sender<Membership>,
+}
 
 impl Cluster for Faulty {
     fn process_index(&self) -> usize {
-        self.0[0]
+        self.index
     }
 
     fn process_count(&self) -> usize {
-        self.0[1]
+        self.count
     }
 
     fn all_gather(&mut self, own: &[u8], all: &mut [u8]) -> Result<(), BoxError> {
@@ -328,21 +335,22 @@ impl Cluster for Faulty {
     }
 
     fn joining(&mut self, membership: Membership) {
-        self.1.send(membership).unwrap();
+        self.memberships.send(membership).unwrap();
     }
 }
 
 #[test]
 fn a_cluster_that_fails_ends_the_job_and_is_dropped() -> Result<()> {
     let (send, memberships) = mpsc::channel();
-    for place in [[1, 1], [0, 0], [0, usize::MAX]] {
+    for [index, count] in [[1, 1], [0, 0], [0, usize::MAX]] {
         assert_fails(
-            cpu().cluster(Faulty(place, send.clone())).build(),
+            cpu().cluster(Faulty { index, count, memberships: send.clone() }).build(),
             InvalidArgument,
             "a job has",
         );
     }
-    let stream = cpu().cluster(Faulty([0, 1], send)).build()?.stream()?;
+    let stream =
+        cpu().cluster(Faulty { index: 0, count: 1, memberships: send }).build()?.stream()?;
     let membership = memberships.recv().unwrap();
     let x = stream.zeros::<f32>([1])?;
     assert_fails(stream.broadcast(&x, 0)?.wait(), ErrorKind::Cluster, "the wire is cut");

@@ -1,4 +1,5 @@
-//! Jobs under `mpirun`. Each test starts itself again, as two processes.
+//! Jobs under a real `mpirun`. Each test starts its own executable again, as two processes that run
+//! only that test, and checks how they ended.
 
 use std::io::Read;
 use std::process::{Command, Stdio};
@@ -9,10 +10,13 @@ use ebbtide::{Client, Cluster, DType, ErrorKind, Mpi, ReduceOp, Result, Stream};
 use ebbtide_testkit::assert_fails;
 use mpi::traits::{AsRaw, Communicator};
 
+/// This variable is set in the processes that `mpirun` starts, to tell them from the test that
+/// started it.
 const RANK: &str = "EBBTIDE_TEST_RANK";
 
-/// Returns whether the job ended well, and what it printed. After five minutes it counts as hung:
-/// Open MPI polls, so on a busy machine a job of two seconds can take over a minute.
+/// Runs `program` as two processes, and returns whether the job succeeded and what it printed. The
+/// job counts as hung only after five minutes: Open MPI polls, so on a busy machine a job of two
+/// seconds can take over a minute.
 fn mpirun(program: &Command) -> (bool, String) {
     let (mut output, writer) = std::io::pipe().unwrap();
     let mut job = Command::new("mpirun")
@@ -35,13 +39,14 @@ fn mpirun(program: &Command) -> (bool, String) {
         }
         thread::sleep(Duration::from_millis(10));
     }
-    // Not a kill, so that it ends its processes.
+    // Send SIGTERM, not the SIGKILL of `Child::kill`, so that `mpirun` can end its own processes.
     Command::new("kill").arg(job.id().to_string()).status().unwrap();
     job.wait().unwrap();
     panic!("the job hangs: {:?}", reader.join());
 }
 
-/// Runs `body` in each process of a job, and there returns none.
+/// In the original test, starts a job and returns the result of [`mpirun`]. In each process of that
+/// job, runs `body` and returns `None`.
 fn job(body: impl FnOnce() -> Result<()>) -> Option<(bool, String)> {
     if env::var_os(RANK).is_some() {
         let universe = mpi::initialize_with_threading(mpi::Threading::Multiple);
@@ -54,6 +59,7 @@ fn job(body: impl FnOnce() -> Result<()>) -> Option<(bool, String)> {
     Some(mpirun(test.args([thread::current().name().unwrap(), "--exact", "--nocapture"])))
 }
 
+/// Checks that `body` succeeds in both processes of a job.
 #[track_caller]
 fn passes(body: impl FnOnce() -> Result<()>) {
     if let Some((ended_well, log)) = job(body) {
@@ -79,7 +85,7 @@ fn collectives_work_for_each_of_mpis_numbers() {
                     stream.all_reduce(&x, op)?;
                     assert_eq!(x.to_vec::<$type>()?, [expected as $type; 3]);
                 }
-                // Signed and unsigned differ here.
+                // The minimum of 1 and -1 shows whether MPI was told the right signedness.
                 let x = stream.put([[1, -1][index] as $type], [])?;
                 stream.all_reduce(&x, ReduceOp::Min)?;
                 assert_eq!(x.to_vec::<$type>()?, [(1 as $type).min(-1i8 as $type)]);
@@ -99,7 +105,7 @@ fn a_client_may_take_part_of_the_job() {
     passes(|| {
         let world = mpi::topology::SimpleCommunicator::world();
         let own = world.split_by_color(mpi::topology::Color::with_value(world.rank())).unwrap();
-        // SAFETY: the communicator is live.
+        // SAFETY: `own` keeps the communicator alive until the end of this closure.
         let (stream, index) =
             join(unsafe { Mpi::from_handle(mpi::ffi::RSMPI_Comm_c2f(own.as_raw())) }?)?;
         assert_eq!((index, stream.all_gather(&stream.zeros::<u8>([])?)?.size()), (0, 1));
@@ -125,6 +131,8 @@ fn finalising_waits_for_the_collectives_of_every_client_that_is_still_alive() {
     });
 }
 
+/// Checks that the job fails, and prints `symptom`, if its second process runs `fail` while the
+/// first waits in a collective.
 fn fails_when_the_second(fail: fn() -> Result<()>, symptom: &str) {
     let outcome = job(|| {
         let (stream, index) = join(Mpi::world()?)?;

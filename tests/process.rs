@@ -1,4 +1,5 @@
-//! What only a whole process shows: its heap, its threads, its environment, fork and exit.
+//! Behaviour that only a whole process shows: its heap allocations, its threads, its environment,
+//! fork and exit. Each test uses `alone` to run in a process of its own.
 #![cfg(target_os = "linux")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -11,20 +12,22 @@ use std::{fs, thread};
 use ebbtide::{Client, ErrorKind, Result, Source, Stream, Threshold};
 use ebbtide_testkit::{Gate, PATIENCE, alone, assert_fails, eventually};
 
+/// The system's allocator, with a count of the allocations.
 struct Counting;
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
-// SAFETY: it is the system's allocator.
+// SAFETY: both methods pass their arguments unchanged to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, SeqCst);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that `layout` has a nonzero size.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that `address` came from `alloc` with this layout, and so
+        // from `System`.
         unsafe { System.dealloc(address, layout) }
     }
 }
@@ -36,7 +39,7 @@ fn cpu() -> Result<Client> {
     Client::builder().platform("cpu").build()
 }
 
-/// How often each thread of the runtime has been scheduled.
+/// The name of each of the runtime's threads, and its counts of context switches.
 fn runtime_threads() -> Vec<(String, String)> {
     let tasks = fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path());
     let statuses = tasks.filter_map(|task| fs::read_to_string(task.join("status")).ok());
@@ -55,7 +58,8 @@ fn launches_make_no_heap_allocation_in_steady_state() {
         let [a, b, out] = [1u32, 2, 0].map(|value| client.put([value], [1]).unwrap());
         let launch = |stream: &Stream| stream.launch(&add, 1, (&a, &b, &out));
         let round = || {
-            // Mostly on one stream, with waits between the two and on the host.
+            // Most launches go to one stream. Every seventh goes to the other, so that the streams
+            // wait for each other, and the last hundred are each waited for by the host.
             (0..20_000)
                 .try_for_each(|index| launch(&streams[usize::from(index % 7 == 0)]).map(drop))?;
             (0..100).try_for_each(|_| launch(&streams[0])?.wait())
@@ -130,7 +134,7 @@ fn without_a_gpu_the_error_says_so_and_the_cpu_steps_in() {
             );
         }
         let client = Client::new()?;
-        // SAFETY: the backend refuses it unseen.
+        // SAFETY: the CPU backend has no native streams, so it fails without using the handle.
         assert_fails(
             unsafe { client.device(0)?.adopt_stream(0) },
             ErrorKind::Unsupported,
@@ -151,7 +155,7 @@ fn without_a_gpu_the_error_says_so_and_the_cpu_steps_in() {
 #[test]
 fn a_missing_compiler_is_an_error_that_says_what_to_do() {
     alone(&[("CC", "no-such-cc")], || {
-        // SAFETY: it does nothing.
+        // SAFETY: the kernel has an empty body, so it touches no memory.
         let source = unsafe { Source::c("void f(long begin, long end) {}") };
         assert_fails(cpu()?.kernel(source), ErrorKind::Unavailable, "`no-such-cc`");
         Ok(())
@@ -168,19 +172,19 @@ fn a_child_forked_while_busy_gets_errors_and_can_start_afresh() {
         let busy = client.stream()?;
         stalled.call(gate.pass())?;
         let x = stalled.zeros::<u8>([4])?;
-        let in_child = |inherited: (Client, Stream, ebbtide::Array, ebbtide::Future)| {
-            let (client, stream, x, pending) = inherited;
-            let uses = [
-                client.stream().err(),
-                stream.synchronize().err(),
-                x.to_vec::<u8>().err(),
-                pending.wait().err(),
-            ];
-            drop((client, stream, x, pending));
-            let fresh = cpu().and_then(|it| it.put(vec![7u8], [1])?.to_vec::<u8>());
-            uses.iter().all(|it| it.as_ref().is_some_and(|it| it.kind() == ErrorKind::Forked))
-                && fresh.is_ok_and(|values| values == [7])
-        };
+        let in_child =
+            |client: Client, stream: Stream, x: ebbtide::Array, pending: ebbtide::Future| {
+                let uses = [
+                    client.stream().err(),
+                    stream.synchronize().err(),
+                    x.to_vec::<u8>().err(),
+                    pending.wait().err(),
+                ];
+                drop((client, stream, x, pending));
+                let fresh = cpu().and_then(|it| it.put(vec![7u8], [1])?.to_vec::<u8>());
+                uses.iter().all(|it| it.as_ref().is_some_and(|it| it.kind() == ErrorKind::Forked))
+                    && fresh.is_ok_and(|values| values == [7])
+            };
         let statuses = thread::scope(|scope| {
             scope.spawn(|| {
                 while !done.load(SeqCst) {
@@ -188,15 +192,18 @@ fn a_child_forked_while_busy_gets_errors_and_can_start_afresh() {
                 }
             });
             let fork = |_| {
-                let inherited =
-                    (client.clone(), busy.clone(), x.slice(..).unwrap(), x.ready().unwrap());
+                let client = client.clone();
+                let stream = busy.clone();
+                let view = x.slice(..).unwrap();
+                let pending = x.ready().unwrap();
                 let mut status = -1;
-                // SAFETY: the child uses only the runtime, which allows it, and never returns.
+                // SAFETY: the child calls only the runtime, which may be used after a fork, and
+                // ends with `_exit` instead of returning into the test harness.
                 unsafe {
                     match libc::fork() {
                         0 => {
                             libc::alarm(10);
-                            libc::_exit(i32::from(!in_child(inherited)))
+                            libc::_exit(i32::from(!in_child(client, stream, view, pending)))
                         }
                         child => libc::waitpid(child, &mut status, 0),
                     }
@@ -223,7 +230,9 @@ fn a_wait_in_an_exit_handler_is_cancelled_and_no_callback_starts() {
         assert_fails(waited, ErrorKind::Cancelled, "exiting");
     }
     alone(&[], || {
-        // SAFETY: the handler is a plain function. Being first, it runs after the runtime's own.
+        // SAFETY: the handler is a plain function that lives as long as the process. Handlers run
+        // in reverse order, so this one, registered before any client exists, runs after the
+        // runtime's own.
         unsafe { libc::atexit(at_exit) };
         STREAM.set(cpu()?.stream()?).unwrap();
         Ok(())

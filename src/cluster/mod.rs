@@ -1,4 +1,16 @@
-//! Several processes: joining a job that another engine runs, and collectives on arrays.
+//! Jobs of several processes, and collectives on arrays between them.
+//!
+//! Ebbtide starts no processes. Something else does, usually MPI, and gives each client a
+//! [`Cluster`], through which it can move bytes to the others. An *exchange* is one round of
+//! communication in which all the processes take part: joining the job, one collective, or leaving.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `job` | Runs a client's exchanges one at a time, in the order of the calls |
+//! | `exchange` | The protocol: the processes agree on what to do, and then move the data |
+//! | `device_table` | The exchange that joins a job, in which each process describes its devices |
+//! | `collectives` | All-reduce, broadcast and all-gather, as work on a stream |
+//! | `mpi` | The `Cluster` over MPI |
 
 mod collectives;
 mod device_table;
@@ -16,30 +28,32 @@ pub use self::job::Membership;
 pub use self::mpi::Mpi;
 use crate::{BoxError, DType};
 
-/// The processes of a job, and a way to move bytes between them. With the feature `mpi`, `Mpi` is one.
+/// The processes of a job, and a way to move bytes between them. With the cargo feature `mpi`, the
+/// type `Mpi` implements it.
 ///
-/// A client makes one call at a time, on its own threads, and may be blocked for as long as it takes.
-/// Every process makes the same calls with the same lengths, of at most 64 MiB from each. A call that
-/// fails has to fail in the other processes too, or end the job.
+/// A client calls one method at a time, on threads of its own, and a call may block for as long as
+/// it needs. Every process makes the same calls with the same lengths, and contributes at most 64
+/// MiB to each. If a call fails in one process, it has to fail in the others too, or else end the
+/// whole job.
 pub trait Cluster: Send + 'static {
-    /// Which process this is, from 0.
+    /// Which process this is, counted from 0.
     fn process_index(&self) -> usize;
 
     /// How many processes there are.
     fn process_count(&self) -> usize;
 
-    /// Fills `all` with the `own` of each process, in order.
+    /// Fills `all` with the `own` bytes of each process, in the order of the processes.
     fn all_gather(&mut self, own: &[u8], all: &mut [u8]) -> Result<(), BoxError>;
 
     /// Overwrites `data` with that of the process `root`.
     fn broadcast(&mut self, data: &mut [u8], root: usize) -> Result<(), BoxError>;
 
-    /// Combines each element of `data` with those of the other processes, in place. The dtype is an
-    /// integer, `F32` or `F64`, and the data is aligned for it.
+    /// Combines each element of `data` with the corresponding elements of the other processes, in
+    /// place. The dtype is an integer, `F32` or `F64`, and `data` is aligned for it.
     fn all_reduce(&mut self, data: &mut [u8], dtype: DType, op: ReduceOp) -> Result<(), BoxError>;
 
-    /// Called once, before any transfer. An engine that shuts down keeps `membership`, so that the
-    /// client can leave first.
+    /// Called once, before any transfer. An implementation that has to shut down at some point, as
+    /// MPI does, should keep `membership`, so that it can make the client leave the job first.
     fn joining(&mut self, membership: Membership) {
         drop(membership);
     }
@@ -60,10 +74,10 @@ pub enum ReduceOp {
 }
 
 impl ReduceOp {
-    /// Every one.
+    /// Every operation.
     pub const ALL: &[Self] = &[Self::Sum, Self::Product, Self::Min, Self::Max];
 
-    /// `sum`, `product`, `min` or `max`.
+    /// The name of the operation: `sum`, `product`, `min` or `max`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Sum => "sum",
@@ -80,10 +94,10 @@ impl fmt::Display for ReduceOp {
     }
 }
 
-/// The cluster of a client that has joined none.
-struct Alone;
+/// The cluster of a client that was built without one: a job whose only process is this one.
+struct SingleProcess;
 
-impl Cluster for Alone {
+impl Cluster for SingleProcess {
     fn process_index(&self) -> usize {
         0
     }

@@ -1,4 +1,8 @@
-//! The cluster over MPI.
+//! The [`Cluster`] over MPI.
+//!
+//! The user's program initialises and finalises MPI, but collectives run on the client's own
+//! threads, and MPI must not be finalised under them. So this module has `MPI_Finalize` call
+//! [`finalising`], which makes every client leave its job first.
 
 use std::alloc::{Layout, handle_alloc_error};
 use std::ffi::{c_int, c_void};
@@ -13,23 +17,30 @@ use mpi::ffi;
 use super::{Cluster, Job, Membership, ReduceOp};
 use crate::{BoxError, DType, Future, HostArray, Result, ValueType};
 
-/// The processes of an MPI communicator, for [`ClientBuilder::cluster`](crate::ClientBuilder::cluster).
+/// The processes of an MPI communicator, for
+/// [`ClientBuilder::cluster`](crate::ClientBuilder::cluster).
 ///
-/// The program initialises and finalises MPI itself, with `MPI_THREAD_MULTIPLE`. Finalising first lets
-/// every client finish its collectives and leave; during a panic it aborts the job instead. The client
-/// has a duplicate of the communicator, on which any error of MPI ends the job.
+/// Your program initialises and finalises MPI itself, with `MPI_THREAD_MULTIPLE`. `MPI_Finalize`
+/// first waits for every client to finish its collectives and leave the job. If it is called during
+/// a panic, it aborts the job instead.
+///
+/// The client uses its own duplicate of the communicator, on which any error of MPI ends the job.
 pub struct Mpi {
     communicator: ffi::MPI_Comm,
     rank: usize,
     size: usize,
+    /// Whether a job has taken this cluster over. If not, its `Drop` has to tell the other
+    /// processes.
     joined: bool,
 }
 
-// SAFETY: under `MPI_THREAD_MULTIPLE`, any thread may use a communicator.
+// SAFETY: every constructor checks that MPI runs with `MPI_THREAD_MULTIPLE`, under which any thread
+// may use a communicator.
 unsafe impl Send for Mpi {}
 
-/// The clients that finalising waits for, or none until it has been told to.
-static MEMBERS: LazyLock<Mutex<Option<Vec<Membership>>>> =
+/// The clients that [`finalising`] waits for. It is `None` until the first cluster is made, which
+/// is when that callback is registered with MPI.
+static MEMBERSHIPS: LazyLock<Mutex<Option<Vec<Membership>>>> =
     LazyLock::new(|| Mutex::new(Rank::Registry, None));
 
 fn check(call: &str, code: c_int) -> Result<()> {
@@ -48,44 +59,61 @@ fn check_running() -> Result<()> {
     Ok(())
 }
 
-/// `MPI_Finalize` deletes the attributes of `MPI_COMM_SELF` first, while all of MPI still works.
+/// Makes every client leave its job, and waits until they have.
+///
+/// This is the delete callback of an attribute on `MPI_COMM_SELF`. The standard has `MPI_Finalize`
+/// delete those attributes first of all, while the rest of MPI still works.
+///
+/// # Safety
+/// MPI must be running, as it is whenever MPI itself calls this.
 unsafe extern "C" fn finalising(
     _: ffi::MPI_Comm,
     _: c_int,
     _: *mut c_void,
     _: *mut c_void,
 ) -> c_int {
-    let members = MEMBERS.lock().take().unwrap_or_default();
-    // All start before any is waited for: another process may be in a collective of any of them.
-    if thread::panicking() || Future::join(members.iter().map(Membership::leave)).wait().is_err() {
-        // SAFETY: MPI is still running.
+    let memberships = MEMBERSHIPS.lock().take().unwrap_or_default();
+    // Every client starts to leave before any is waited for, because another process may be blocked
+    // in a collective of any one of them.
+    if thread::panicking()
+        || Future::join(memberships.iter().map(Membership::leave)).wait().is_err()
+    {
+        // SAFETY: the caller promises that MPI is running and that `original` is valid. Each
+        // pointer is to a local variable of the type that MPI writes there.
         unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, 1) };
     }
     ffi::MPI_SUCCESS as c_int
 }
 
 impl Mpi {
-    /// All the processes of the job. Each of them has to call this.
+    /// A cluster of all the processes, `MPI_COMM_WORLD`. Every process has to call this.
     pub fn world() -> Result<Self> {
         // SAFETY: the handle is a constant, and names a communicator while MPI is running.
         check_running().and_then(|()| unsafe { Self::duplicate(ffi::RSMPI_COMM_WORLD) })
     }
 
-    /// The processes of an intracommunicator, given as `MPI_Comm_c2f` gives it. Each of them has to
-    /// call this.
+    /// A cluster of the processes of an intracommunicator, whose `handle` is the result of
+    /// `MPI_Comm_c2f`. Each of those processes has to call this.
     ///
     /// # Safety
-    /// The handle is of a live communicator.
+    /// `handle` must belong to a communicator that has not been freed.
     pub unsafe fn from_handle(handle: i32) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: `check_running` has found MPI running, and the caller promises that the
+        // communicator has not been freed.
         check_running().and_then(|()| unsafe { Self::duplicate(ffi::RSMPI_Comm_f2c(handle)) })
     }
 
+    /// Makes a cluster over a duplicate of `original`, so that its messages cannot mix with the
+    /// program's own. The first call also registers [`finalising`].
+    ///
     /// # Safety
-    /// MPI is running, and `original` is live.
+    /// MPI must be running, and `original` must be a communicator that has not been freed.
     unsafe fn duplicate(original: ffi::MPI_Comm) -> Result<Self> {
         let mut communicator = original;
-        let [mut is_inter, mut rank, mut size, mut key] = [0; 4];
+        let mut is_inter = 0;
+        let mut rank = 0;
+        let mut size = 0;
+        let mut key = 0;
         // SAFETY: the caller's promise, and each pointer is to a value of the right type.
         unsafe {
             check("MPI_Comm_test_inter", ffi::MPI_Comm_test_inter(original, &mut is_inter))?;
@@ -98,10 +126,10 @@ impl Mpi {
             let fatal = ffi::RSMPI_ERRORS_ARE_FATAL;
             check("MPI_Comm_set_errhandler", ffi::MPI_Comm_set_errhandler(communicator, fatal))?;
 
-            let mut members = MEMBERS.lock();
-            let is_first = members.is_none();
-            members.get_or_insert_default();
-            drop(members);
+            let mut memberships = MEMBERSHIPS.lock();
+            let is_first = memberships.is_none();
+            memberships.get_or_insert_default();
+            drop(memberships);
             if is_first {
                 let copy = Some(not_copied as _);
                 let none = ptr::null_mut();
@@ -117,7 +145,11 @@ impl Mpi {
     }
 }
 
-/// Keeps the attribute off duplicates of `MPI_COMM_SELF`.
+/// The attribute's copy callback. It keeps the attribute off duplicates of `MPI_COMM_SELF`, since
+/// freeing one of those would otherwise run [`finalising`] too.
+///
+/// # Safety
+/// `copied` must be valid for a write.
 unsafe extern "C" fn not_copied(
     _: ffi::MPI_Comm,
     _: c_int,
@@ -126,13 +158,13 @@ unsafe extern "C" fn not_copied(
     _: *mut c_void,
     copied: *mut c_int,
 ) -> c_int {
-    // SAFETY: MPI passes the address of an integer.
+    // SAFETY: MPI, the only caller, passes the address of an integer for the answer.
     unsafe { *copied = 0 };
     ffi::MPI_SUCCESS as c_int
 }
 
 fn datatype(dtype: DType) -> Result<ffi::MPI_Datatype> {
-    // SAFETY: they are constants.
+    // SAFETY: these extern statics are constants, which nothing writes.
     Ok(unsafe {
         match dtype {
             DType::I8 => ffi::RSMPI_INT8_T,
@@ -168,7 +200,8 @@ impl Cluster for Mpi {
         let byte = datatype(DType::U8)?;
         let own = own.as_ptr().cast();
         let all = all.as_mut_ptr().cast();
-        // SAFETY: the buffers have these lengths.
+        // SAFETY: MPI is running. `own` has `count` bytes, and `all` was checked above to have that
+        // many for each process.
         let code =
             unsafe { ffi::MPI_Allgather(own, count, byte, all, count, byte, self.communicator) };
         Ok(check("MPI_Allgather", code)?)
@@ -179,7 +212,7 @@ impl Cluster for Mpi {
         let count = data.len().try_into()?;
         let byte = datatype(DType::U8)?;
         let root = root.try_into()?;
-        // SAFETY: the buffer has this length.
+        // SAFETY: MPI is running, and `data` has `count` bytes, which are borrowed mutably.
         let code = unsafe {
             ffi::MPI_Bcast(data.as_mut_ptr().cast(), count, byte, root, self.communicator)
         };
@@ -193,13 +226,15 @@ impl Cluster for Mpi {
         }
         let count = (data.len() / dtype.size()).try_into()?;
         let datatype = datatype(dtype)?;
-        // `MPI_IN_PLACE` is a macro, which the bindings lack. The others cannot be told any more of a
-        // failure to make this copy, so that ends the process, and with it the job.
+        // The bindings lack `MPI_IN_PLACE`, which is a macro, so the input has to be a copy. The
+        // processes have agreed on this transfer already, and the others cannot be told if the copy
+        // fails. So that failure aborts this process, and `mpirun` then ends the job.
         let own = HostArray::from_bytes(ValueType::of::<u8>([data.len()])?, data);
         let own = own.unwrap_or_else(|_| handle_alloc_error(Layout::for_value(data)));
         let own = own.as_bytes().as_ptr().cast();
         let all = data.as_mut_ptr().cast();
-        // SAFETY: the operations are constants, and both buffers hold `count` aligned elements.
+        // SAFETY: MPI is running, and the extern statics are constants. The two buffers are
+        // separate, and each holds `count` aligned elements.
         let code = unsafe {
             let op = match op {
                 ReduceOp::Sum => ffi::RSMPI_SUM,
@@ -214,9 +249,9 @@ impl Cluster for Mpi {
 
     fn joining(&mut self, membership: Membership) {
         self.joined = true;
-        if let Some(members) = &mut *MEMBERS.lock() {
-            members.retain(|it| !it.has_left());
-            members.push(membership);
+        if let Some(memberships) = &mut *MEMBERSHIPS.lock() {
+            memberships.retain(|it| !it.has_left());
+            memberships.push(membership);
         }
     }
 }
@@ -224,10 +259,13 @@ impl Cluster for Mpi {
 impl Drop for Mpi {
     fn drop(&mut self) {
         if !self.joined && !environment::is_finalized() {
-            // The others may be waiting for its client. A job that is dropped tells them.
+            // No client has used this cluster, but the other processes may be waiting for one to
+            // join. Making a job and dropping it tells them that this process has left. The copy
+            // that the job owns frees the communicator afterwards.
             drop(Job::new(Box::new(Self { joined: true, ..*self })));
         } else if !environment::is_finalized() {
-            // SAFETY: the duplicate is ours, and no call is using it.
+            // SAFETY: MPI is running. This value owns the duplicate communicator, and no call can
+            // be using it, since each borrows `self`.
             unsafe { ffi::MPI_Comm_free(&mut self.communicator) };
         }
     }

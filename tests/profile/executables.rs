@@ -1,3 +1,5 @@
+//! How executables and their outputs appear in tracebacks, profiles and out-of-memory errors.
+
 use ebbtide::{ErrorKind, Executable, Graph, LoadOptions, Result, with_stack};
 use ebbtide_testkit::assert_fails;
 
@@ -6,7 +8,8 @@ use crate::recording::events;
 use crate::sites::{assert_here, assert_made_here};
 use crate::{KIB, cpu, script};
 
-/// It takes over 8 bytes, and returns those and `fresh` more.
+/// A graph with one donated parameter of 8 bytes. It returns that parameter, and a new array of
+/// `fresh` bytes.
 pub(crate) fn graph(fresh: usize) -> Result<Graph> {
     let mut graph = Graph::new("step");
     let given = graph.parameter::<u8>([8])?;
@@ -29,7 +32,7 @@ fn executables_and_their_outputs_record_the_callers_line() -> Result<()> {
     assert_here(client.compile(&graph)?.traceback());
     assert_here(client.load(&compiled, new())?.traceback());
     assert_here(client.compile_and_load(&graph, new())?.traceback());
-    // SAFETY: the bytes are ours.
+    // SAFETY: the bytes are those that `serialize` has just returned, unchanged.
     unsafe {
         assert_here(Executable::deserialize(&bytes)?.traceback());
         assert_here(client.deserialize_executable(&bytes, new())?.traceback());

@@ -12,7 +12,8 @@ use ebbtide_testkit::{Sim, SimOptions, assert_fails};
 use crate::pprof::samples;
 use crate::{KIB, cpu, script};
 
-/// It has 64 KiB of constants, 128 KiB of scratch memory and an output of `output` bytes.
+/// Loads an executable that has 64 KiB of constants, 128 KiB of scratch memory and an output of
+/// `output` bytes.
 fn load(client: &Client, output: usize) -> Result<LoadedExecutable> {
     let mut graph = Graph::new("model");
     let constant = graph.constant(&vec![1u8; 64 * KIB][..], [64 * KIB])?;
@@ -133,7 +134,8 @@ fn an_error_that_arrives_through_a_future_names_who_held_the_memory_then() -> Re
 fn a_backends_own_error_in_a_future_names_the_sites_of_the_fullest_space() -> Result<()> {
     let client = cpu().build()?;
     let hog = with_stack(script(&["hog"]), || client.zeros::<u8>([KIB]))?;
-    // SAFETY: the point only leads to the client's workers.
+    // SAFETY: the point is used only to reach the client's workers, and its timeline is never
+    // advanced.
     let point = unsafe { hog.ready()?.points().collect::<Vec<_>>() }.remove(0);
     let promise = Promise::new(point.timeline().workers(), &[]);
     let future = promise.future();
@@ -146,7 +148,8 @@ fn a_backends_own_error_in_a_future_names_the_sites_of_the_fullest_space() -> Re
 
 #[test]
 fn one_source_line_is_one_row_of_the_page() -> Result<()> {
-    /// Stacks that differ in something finer than their lines, as Python's do.
+    /// A stack whose key depends on something finer than its lines. Python's depend on the bytecode
+    /// instruction.
     struct Instruction(u64);
     impl Stack for Instruction {
         fn key(&self) -> u64 {

@@ -18,9 +18,12 @@ fn cpu() -> ClientBuilder {
     Client::builder().platform("cpu")
 }
 
-/// A binding's stack. In debug builds, using or dropping it under a runtime lock panics.
+/// Stands in for a language binding's stack. In debug builds it panics if it is used or dropped
+/// under a lock of the runtime.
 struct Script(Vec<Frame>);
 
+/// A stack of these functions, innermost first. The function `f` at position `n`, counted from 1,
+/// is at line `n` of `f.py`.
 fn script(functions: &[&str]) -> Arc<Script> {
     let frame =
         |(name, line): (&&str, u32)| Frame::new(format!("{name}.py"), (*name).to_owned(), line);

@@ -1,8 +1,10 @@
-//! A reader of pprof profiles that knows only the wire format and the field numbers.
+//! A reader of pprof profiles for the other tests. It knows only the wire format and the field
+//! numbers of `profile.proto`, so it shares no declarations, and no mistakes, with the writer.
 
 use prost::encoding::{WireType, decode_key, decode_varint};
 
-/// The numbers and the byte strings that a message has in a field.
+/// All the values of the field `wanted` in `message`: first those that are numbers, and then those
+/// that are byte strings or nested messages.
 fn field(mut message: &[u8], wanted: u32) -> (Vec<u64>, Vec<&[u8]>) {
     let mut found = (Vec::new(), Vec::new());
     while !message.is_empty() {
@@ -26,7 +28,7 @@ fn packed(message: &[u8], tag: u32) -> Vec<u64> {
     std::iter::from_fn(|| decode_varint(&mut bytes).ok()).collect()
 }
 
-/// Its samples, sorted, each as `count bytes label=text.. file:line..`.
+/// The profile's samples, sorted, each as text of the form `count bytes label=text.. file:line..`.
 pub(crate) fn samples(profile: &[u8]) -> Vec<String> {
     let strings = field(profile, 6).1;
     let text = |message, tag| str::from_utf8(strings[number(message, tag) as usize]).unwrap();

@@ -1,3 +1,5 @@
+//! Recordings of a live client: the peak, the samples, the timeline and the page.
+
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
@@ -13,6 +15,8 @@ fn make(client: &Client, name: &str, bytes: usize) -> Result<Array> {
     with_stack(script(&[name]), || client.empty::<u8>([bytes]))
 }
 
+/// The timeline's events of one phase: `X` for slices, `M` for names, and `b` and `e` for the ends
+/// of reads.
 pub(crate) fn events(report: &Report, phase: &str) -> Vec<Value> {
     let trace: Value = serde_json::from_str(&report.timeline()).unwrap();
     trace["traceEvents"]
@@ -176,6 +180,7 @@ fn hostile_names_stay_text_on_the_page_and_the_timeline() -> Result<()> {
 #[cfg(target_os = "linux")]
 #[test]
 fn an_idle_recording_never_wakes_and_an_ended_one_leaves_no_thread() {
+    // How often the sampler's thread has been scheduled, or `None` if there is no such thread.
     let switches = || {
         let status = |task: std::fs::DirEntry| std::fs::read_to_string(task.path().join("status"));
         let tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten();

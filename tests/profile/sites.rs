@@ -1,3 +1,5 @@
+//! Where arrays count as made, and how profiles and out-of-memory errors group them by that site.
+
 use std::sync::Arc;
 
 use ebbtide::{
@@ -13,6 +15,7 @@ pub(crate) fn assert_made_here(array: Result<Array>) {
     assert_here(array.unwrap().traceback());
 }
 
+/// Checks that `traceback` is the line from which this function is called.
 #[track_caller]
 pub(crate) fn assert_here(traceback: &Traceback) {
     let caller = std::panic::Location::caller();

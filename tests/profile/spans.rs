@@ -1,3 +1,5 @@
+//! The `tracing` spans that the runtime enters.
+
 use std::fmt::{Debug, Write};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -11,7 +13,7 @@ use tracing::{Event, Metadata, Subscriber};
 use crate::cpu;
 use crate::executables::graph;
 
-/// Keeps each span's name and fields.
+/// A subscriber that keeps each span's name and fields, as one line of text.
 #[derive(Default)]
 struct Spans(Mutex<Vec<String>>);
 
@@ -45,7 +47,8 @@ fn spans_of<R>(body: impl FnOnce() -> Result<R>) -> Result<Vec<String>> {
 
 #[test]
 fn each_kind_of_work_has_a_span() {
-    // Other tests' threads could tell `tracing` that nobody listens.
+    // This runs in a process of its own. `tracing` caches whether anyone listens to a span, and the
+    // threads of other tests, which have no subscriber, could make it cache that nobody does.
     alone(&[], || {
         let client = cpu().build()?;
         let gate = Gate::default();

@@ -31,12 +31,12 @@ pub(super) const MUTANTS: &[Mutant] = &[
         symptom: "deadlock",
     },
     Mutant {
-        name: "an exchange does not wait for its turn",
+        name: "an exchange does not wait for the previous one",
         file: "src/cluster/job.rs",
-        edits: &[("points(&turns.last).chain(", "points(&turns.last).take(0).chain(")],
+        edits: &[("points(&queue.last).chain(", "points(&queue.last).take(0).chain(")],
         package: "testkit",
         model: "cluster::an_exchange_against_leaving_runs_before_the_farewell_or_is_refused",
-        symptom: "the turn before",
+        symptom: "the previous exchange",
     },
     Mutant {
         name: "a dropped array takes another out of the list",
