@@ -123,8 +123,8 @@ impl ClientBuilder {
         self
     }
 
-    /// Uses a runtime that orders work and manages memory by itself, without Ebbtide's engine. Such
-    /// a runtime takes none of the other options.
+    /// Uses a runtime that orders work and manages memory by itself, without Ebbtide's engine. It
+    /// refuses the options for memory, garbage, run-ahead, devices and threads.
     pub fn runtime(mut self, runtime: impl client::Client) -> Self {
         self.backend = Backend::Client(Arc::new(runtime));
         self

@@ -209,8 +209,8 @@ impl<T: Element> Readback<T> {
     fn take(&mut self) -> Vec<T> {
         let mut values = mem::take(&mut *self.values.lock());
         let len = mem::take(&mut self.len);
-        // SAFETY: the future has succeeded, so the read has initialised `len` elements and no longer
-        // touches them. On a second call the vector is empty and `len` is 0.
+        // SAFETY: the future has succeeded, so the read has initialised `len` elements and no
+        // longer touches them. On a second call the vector is empty and `len` is 0.
         unsafe {
             make_valid(values.as_mut_ptr(), len);
             values.set_len(len);

@@ -75,8 +75,8 @@ fn the_facade_wraps_any_implementation_of_the_client_level() -> Result<()> {
 const _: fn() = || {
     use ebbtide::{Array, Device, Error, Export, Future, Kernel, Memory, Readback, Stream};
     fn shareable<T: Send + Sync + 'static>() {}
-    shareable::<(Client, Device, Memory, Array, Stream, Kernel, Future, Readback<u8>, Export, Error)>(
-    );
+    shareable::<(Client, Device, Memory, Array, Stream, Kernel, Future)>();
+    shareable::<(Readback<u8>, Export, Error)>();
 };
 
 #[test]

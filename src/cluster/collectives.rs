@@ -26,7 +26,7 @@ use crate::{
 #[derive(Clone, Copy)]
 enum Collective {
     AllReduce(ReduceOp),
-    /// It holds the index of the process that sends.
+    /// The number is the index of the process that sends.
     Broadcast(usize),
     AllGather,
 }
@@ -190,8 +190,8 @@ impl Stream {
             kind.check(src.dtype(), job.process_count)?;
             self.local(src)?;
             let destination = Destination { span: self.destination(dst)?, site: dst.traceback() };
-            // A direct read of `src` would wait only for its last write. The copy also waits for the
-            // stream's other earlier work, which may write to `src` through an export.
+            // A direct read of `src` would wait only for its last write. The copy also waits for
+            // the stream's other earlier work, which may write to `src` through an export.
             let staging = self.with_memory(MemoryKind::PinnedHost).unwrap_or_else(|_| self.clone());
             let reading = staging.copy_of(src)?.read_later()?;
             let result_type = dst.layout().value_type.clone();
@@ -214,8 +214,8 @@ impl Stream {
         // device. The exchange gives a result of that array's type, and so of the span's size.
         let write = || unsafe { self.backend()?.write_later(span, &exchanged, source) };
         let written = self.issue(kind.name(), Some(bytes), || site.charge(write));
-        // The exchange is queued and will succeed in the other processes, but this one will not have
-        // the result. It must leave, or they would go on as if all had the same data.
+        // The exchange is queued and will succeed in the other processes, but this one will not
+        // have the result. It must leave, or they would go on as if all had the same data.
         if written.is_err() && job.process_count > 1 {
             job.leave();
         }

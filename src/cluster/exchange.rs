@@ -21,8 +21,8 @@ use crate::{BoxError, DType, Error, Result};
 /// several pieces, because MPI's counts have 32 bits.
 const PIECE: usize = 64 << 20;
 
-/// The size of a header. It holds one byte of state, the length of the data in eight bytes, and then
-/// text, padded with zeros: what the process is about to do, or why it has failed.
+/// The size of a header. It holds one byte of state, the length of the data in eight bytes, and
+/// then text, padded with zeros: what the process is about to do, or why it has failed.
 const HEADER: usize = 256;
 /// Where a header's text starts.
 const TEXT: usize = 9;

@@ -57,8 +57,8 @@ struct Place {
 
 /// The result of a queued exchange, which is there once `future` is ready.
 pub(super) struct Pending<R> {
-    /// This future never fails. An error is stored in `result` instead, so that it is reported once,
-    /// by whoever takes it.
+    /// This future never fails. An error is stored in `result` instead, so that it is reported
+    /// once, by whoever takes it.
     pub(super) future: Future,
     result: Arc<Mutex<Option<Result<R>>>>,
 }

@@ -78,8 +78,7 @@ unsafe extern "C" fn finalising(
     if thread::panicking()
         || Future::join(memberships.iter().map(Membership::leave)).wait().is_err()
     {
-        // SAFETY: the caller promises that MPI is running and that `original` is valid. Each
-        // pointer is to a local variable of the type that MPI writes there.
+        // SAFETY: MPI is still running during this callback, so `MPI_COMM_WORLD` is valid.
         unsafe { ffi::MPI_Abort(ffi::RSMPI_COMM_WORLD, 1) };
     }
     ffi::MPI_SUCCESS as c_int
@@ -114,7 +113,8 @@ impl Mpi {
         let mut rank = 0;
         let mut size = 0;
         let mut key = 0;
-        // SAFETY: the caller's promise, and each pointer is to a value of the right type.
+        // SAFETY: the caller promises that MPI is running and that `original` is valid. Each
+        // pointer is to a local variable of the type that MPI writes there.
         unsafe {
             check("MPI_Comm_test_inter", ffi::MPI_Comm_test_inter(original, &mut is_inter))?;
             ensure!(is_inter == 0, InvalidArgument, "a cluster cannot be an intercommunicator");

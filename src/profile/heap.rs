@@ -38,8 +38,8 @@ pub(super) fn snapshot_of<'a>(buffers: impl IntoIterator<Item = &'a BufferInfo>)
 impl Profiler {
     /// Counts each live buffer that is `wanted` once, however many views and charges it has.
     ///
-    /// The second argument of `wanted` tells whether the buffer is spilled. It is a function so that
-    /// the backend is asked only if the answer matters.
+    /// The second argument of `wanted` tells whether the buffer is spilled. It is a function so
+    /// that the backend is asked only if the answer matters.
     pub(super) fn snapshot(
         &self,
         wanted: impl Fn(&BufferInfo, &dyn Fn() -> bool) -> bool,

@@ -6,8 +6,8 @@
 //! registries. A new view or charge first registers itself and then reads the flag. Both take the
 //! lock of the registry's shard, so one of them comes first: either the walk finds the new object,
 //! or the object sees the flag and reports itself. If both happen, `LiveBuffers` ignores the second
-//! report. The walk holds a strong reference to all that it finds, so such an object is dropped only
-//! after it has been counted and while the flag is set, and its drop is reported too.
+//! report. The walk holds a strong reference to all that it finds, so such an object is dropped
+//! only after it has been counted and while the flag is set, and its drop is reported too.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,10 +1,10 @@
 //! A recording's running count of the live buffers, from which it gets their exact peak.
 //!
 //! Note [The peak]: a growing program reaches a new peak with every allocation, so copying the set
-//! of live buffers at each peak would take quadratic time. Instead, each buffer gets a serial number
-//! when it starts to be counted, and a peak remembers only the latest number. The buffers of the
-//! peak are then those that are still alive and have a number up to that one, together with those
-//! up to that number which have gone since. The latter are moved to `Peak::gone` as they go.
+//! of live buffers at each peak would take quadratic time. Instead, each buffer gets a serial
+//! number when it starts to be counted, and a peak remembers only the latest number. The buffers of
+//! the peak are then those that are still alive and have a number up to that one, together with
+//! those up to that number which have gone since. The latter are moved to `Peak::gone` as they go.
 
 use std::collections::{HashMap, HashSet};
 use std::mem;
@@ -15,12 +15,14 @@ use ebbtide_runtime_core::MemoryId;
 use super::{BufferCharge, BufferInfo};
 use crate::array::View;
 
-/// It is used under the recorder's lock, where no stack may be destroyed, because a stack's
-/// destructor is a binding's code.
+/// The buffers that are alive during a recording, and those that were alive at its peak.
+///
+/// The methods run under the recorder's lock. They must not destroy a stack there, because a
+/// stack's destructor is a language binding's code.
 #[derive(Default)]
 pub(super) struct LiveBuffers {
-    /// The ids of the views and charges that have been added. One may be reported twice (see Note
-    /// [No missed array]), or removed without having been added, and this set makes both harmless.
+    /// The ids of the views and charges that have been added. By Note [No missed array], one may be
+    /// reported twice, or be removed without having been added. This set makes both harmless.
     holders: HashSet<usize>,
     /// By the buffer's id.
     buffers: HashMap<usize, Entry>,
@@ -42,7 +44,7 @@ struct Entry {
     deleted: bool,
     /// See Note [The peak].
     serial: u64,
-    /// It is set exactly while the buffer's bytes are counted.
+    /// What profiles know of the buffer. This is set exactly while its bytes are counted.
     counted: Option<BufferInfo>,
 }
 
@@ -128,10 +130,11 @@ impl LiveBuffers {
         }
     }
 
-    /// Applies `change` to a buffer's entry, and stops counting the buffer if it is no longer alive.
+    /// Applies `change` to a buffer's entry, and stops counting the buffer if it is no longer
+    /// alive.
     ///
-    /// This may drop a `BufferInfo` under the lock. That destroys no stack, because the caller's view
-    /// or charge still refers to the same one.
+    /// This may drop a `BufferInfo` under the lock. That destroys no stack, because the caller's
+    /// view or charge still refers to the same one.
     fn change(&mut self, buffer: usize, change: impl FnOnce(&mut Entry)) {
         let Some(entry) = self.buffers.get_mut(&buffer) else { return };
         change(entry);

@@ -47,8 +47,8 @@ impl BackendObserver {
         format!("{kind} memory of {}:{device}:", self.platform)
     }
 
-    /// The buffers that take memory from `space`. A spilled buffer takes it from its device's pinned
-    /// space, and an aliased one from no space.
+    /// The buffers that take memory from `space`. A spilled buffer takes it from its device's
+    /// pinned space, and an aliased one from no space.
     fn buffers_in(&self, space: MemoryId) -> HeapSnapshot {
         self.profiler.snapshot(|info, is_spilled| {
             let kind = if is_spilled() { MemoryKind::PinnedHost } else { info.memory.kind };

@@ -1,8 +1,9 @@
 //! The state of a recording in progress, and the loop of its sampling thread.
 //!
 //! The hooks report arrays and commands as they happen, from any thread. The allocator's statistics
-//! have no such hook, so a thread, the *sampler*, polls them. It does so only for a while after each
-//! report, and then sleeps until the next, so that recording an idle client causes no wake-ups.
+//! have no such hook, so a thread, the *sampler*, polls them. It does so only for a while after
+//! each report, and then sleeps until the next, so that recording an idle client causes no
+//! wake-ups.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;

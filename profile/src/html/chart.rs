@@ -46,7 +46,8 @@ impl<'a> Chart<'a> {
     }
 
     /// Draws one quantity as a step curve that starts at zero. An area's curve returns to zero at
-    /// the right edge, so that it can be filled. The curve of class `arrays` is a line and does not.
+    /// the right edge, so that it can be filled. The curve of class `arrays` is a line and does
+    /// not.
     fn path(&self, f: &mut Formatter<'_>, class: &str, bytes: fn(&Usage) -> u64) -> fmt::Result {
         write!(f, "<path class='{class}' d='M{LEFT} {}", self.y(0))?;
         for it in &self.space.usage {
