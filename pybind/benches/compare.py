@@ -69,9 +69,12 @@ def imports() -> None:
 
 def latencies(client: ebbtide.Client) -> None:
     """How soon a lent array is released, and a Ctrl-C is answered."""
-    released, interrupted, sent = [], [], [0.0]
+    released = []
+    interrupted = []
+    sent = [0.0]
     for _ in range(20):
-        host, died = HOST.copy(), threading.Event()
+        host = HOST.copy()
+        died = threading.Event()
         weakref.finalize(host, died.set)
         x = client.put(host, copy=False)
         start = time.perf_counter()
@@ -142,7 +145,8 @@ def modules() -> None:
     def beside_jax(group: str, function: Callable[..., object], args: list[Any]) -> None:
         jitted = jax.jit(function)
         step = client.compile_and_load(jitted.lower(*args))
-        ours, theirs = [client.put(it) for it in args], jax.device_put(args)
+        ours = [client.put(it) for it in args]
+        theirs = jax.device_put(args)
         assert np.allclose(step(*ours)[0], jitted(*theirs), 1e-3, 1e-4)
         compare(
             group,
@@ -150,7 +154,8 @@ def modules() -> None:
             jax=lambda: jitted(*theirs).block_until_ready(),
         )
 
-    client, random = ebbtide.Client("xla-cpu"), np.random.default_rng(0)
+    client = ebbtide.Client("xla-cpu")
+    random = np.random.default_rng(0)
     beside_jax("python_execute", lambda x: x + 1, [HOST])
     shapes = [(128, 256), (256, 768), (256, 256), (256, 1024), (1024, 256)]
     beside_jax("python_block", block, [random.normal(0, 0.05, it).astype("f4") for it in shapes])
@@ -166,7 +171,9 @@ def on_cpu() -> None:
         "void f(long begin, long end, const float *x, float *y) {"
         "  for (long i = begin; i < end; i++) y[i] = x[i] + 1; }"
     )
-    x, theirs, jitted = client.put(HOST), jax.device_put(HOST), jax.jit(lambda x: x + 1)
+    x = client.put(HOST)
+    theirs = jax.device_put(HOST)
+    jitted = jax.jit(lambda x: x + 1)
 
     def ours() -> ebbtide.Array:
         # A fresh output, as JAX makes.
@@ -201,8 +208,11 @@ def on_vulkan() -> None:
         @compute @workgroup_size(64) fn main(@builtin(global_invocation_id) id: vec3u) {
             x[id.x] += 1.0;
         }"""
-    client, dispatches = ebbtide.Client("vulkan"), 200
-    kernel, x, name = client.kernel(code), client.put(HOST), client.devices()[0].device_kind
+    client = ebbtide.Client("vulkan")
+    dispatches = 200
+    kernel = client.kernel(code)
+    x = client.put(HOST)
+    name = client.devices()[0].device_kind
     adapters = wgpu.gpu.enumerate_adapters_sync()
     chosen = next(
         it for it in adapters if (it.info["device"], it.info["backend_type"]) == (name, "Vulkan")
@@ -240,12 +250,17 @@ def on_cuda() -> None:
 
     client = ebbtide.Client("cuda")
     code = 'extern "C" __global__ void f(float *x) { x[threadIdx.x] += 1; }'
-    kernel, raw, x = client.kernel(code), cupy.RawKernel(code, "f"), client.put(HOST)
+    kernel = client.kernel(code)
+    raw = cupy.RawKernel(code, "f")
+    x = client.put(HOST)
     # Each takes our array in, which also checks both protocols against them.
-    by_torch, by_cupy = torch.from_dlpack(x), cupy.asarray(x)
+    by_torch = torch.from_dlpack(x)
+    by_cupy = cupy.asarray(x)
     assert by_torch.data_ptr() == by_cupy.data.ptr == x.unsafe_buffer_pointer()
     assert np.array_equal(client.from_dlpack(by_torch + 1), client.put(by_cupy + 1))
-    by_torch, by_cupy, null = by_torch.clone(), by_cupy.copy(), cupy.cuda.Stream.null
+    by_torch = by_torch.clone()
+    by_cupy = by_cupy.copy()
+    null = cupy.cuda.Stream.null
     compare(
         "cuda_python_launch",
         ebbtide=lambda: kernel.launch(x, size=ITEMS).result(),

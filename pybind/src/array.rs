@@ -9,14 +9,14 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use crate::client::Client;
 use crate::device::{Device, Memory};
-use crate::error::{Raise, invalid};
-use crate::garbage::Owned;
+use crate::error::{OrRaise, invalid};
+use crate::garbage::DeferredRef;
 use crate::host::HostArray;
-use crate::interpreter::{blocking, helper};
-use crate::loan::{Loan, Use};
-use crate::placement::{Placement, Wishes};
-use crate::readback::Prefetch;
-use crate::stack::{self, making};
+use crate::interpreter::{blocking, call_python};
+use crate::lent::{LentObject, UseGuard};
+use crate::placement::{Placement, PlacementArgs};
+use crate::readback::PrefetchSlot;
+use crate::stack::{self, blocking_with_stack};
 use crate::stream::Stream;
 use crate::{dlpack, dtype, foreign, future, view};
 
@@ -28,10 +28,21 @@ use crate::{dlpack, dtype, foreign, future, view};
 pub(crate) struct Array {
     pub(crate) inner: ebbtide::Array,
     pub(crate) memory: Py<Memory>,
-    pub(crate) prefetched: Prefetch,
+    pub(crate) prefetched: PrefetchSlot,
     /// Keeps the memory past a deletion, for the consumers of its CUDA Array Interface.
     pub(crate) pin: OnceLock<Box<ebbtide::Export>>,
-    loan: Option<Py<Loan>>,
+    lent: Option<Py<LentObject>>,
+}
+
+/// What a new array does with the host memory that its elements come from.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum HostUse {
+    /// The memory has been read when the call returns. This is the default of `put`.
+    Copy,
+    /// The memory is kept, and read at some time before the array is ready (`lend=True`).
+    Lend,
+    /// The memory becomes the array's own (`copy=False`).
+    Alias,
 }
 
 impl Array {
@@ -39,14 +50,14 @@ impl Array {
     pub(crate) fn new<'py>(
         memory: &Bound<'py, Memory>,
         inner: ebbtide::Array,
-        loan: Option<Py<Loan>>,
+        lent: Option<Py<LentObject>>,
     ) -> PyResult<Bound<'py, Self>> {
         let array = Self {
             inner,
             memory: memory.clone().unbind(),
-            prefetched: Prefetch::default(),
+            prefetched: PrefetchSlot::default(),
             pin: OnceLock::new(),
-            loan,
+            lent,
         };
         let array = Bound::new(memory.py(), array)?;
         memory.get().device.get().client.get().arrays.add(&array)?;
@@ -54,19 +65,23 @@ impl Array {
     }
 
     /// The wrapper of an array whose memory `owner` keeps.
-    pub(crate) fn lent<'py>(
+    pub(crate) fn aliasing<'py>(
         memory: &Bound<'py, Memory>,
         inner: ebbtide::Array,
-        owner: &Arc<Owned>,
+        owner: &Arc<DeferredRef>,
     ) -> PyResult<Bound<'py, Self>> {
         let watched = inner.clone();
-        Self::new(memory, inner, Some(Loan::new(memory.py(), owner, move || watched.is_idle())?))
+        Self::new(
+            memory,
+            inner,
+            Some(LentObject::new(memory.py(), owner, move || watched.is_idle())?),
+        )
     }
 
     /// To be held through any call that detaches or exports. See Note [Sole owner].
     #[inline]
-    pub(crate) fn begin_use(&self) -> Use {
-        Loan::begin_use(&self.loan)
+    pub(crate) fn begin_use(&self) -> UseGuard {
+        LentObject::begin_use(&self.lent)
     }
 
     fn view<'py>(
@@ -76,8 +91,8 @@ impl Array {
     ) -> PyResult<Bound<'py, Self>> {
         Self::new(
             self.memory.bind(py),
-            stack::here(py, make)?.or_raise(py)?,
-            self.loan.as_ref().map(|it| it.clone_ref(py)),
+            stack::with_current_stack(py, make)?.or_raise(py)?,
+            self.lent.as_ref().map(|it| it.clone_ref(py)),
         )
     }
 
@@ -96,22 +111,24 @@ impl Array {
         Placement { stream, memory }: Placement<'py>,
     ) -> PyResult<Bound<'py, Self>> {
         let _use = self.begin_use();
-        Self::new(&memory, making(memory.py(), || stream.copy_of(&self.inner))?, None)
+        Self::new(&memory, blocking_with_stack(memory.py(), || stream.copy_of(&self.inner))?, None)
     }
 
     #[inline]
     pub(crate) fn put<'py>(
         client: &Bound<'py, Client>,
-        (value, dtype): (&Bound<'py, PyAny>, Option<&Bound<'py, PyAny>>),
-        wishes: Wishes<'_, 'py>,
-        (copy, lend): (bool, bool),
+        value: &Bound<'py, PyAny>,
+        dtype: Option<&Bound<'py, PyAny>>,
+        placement: PlacementArgs<'_, 'py>,
+        host_use: HostUse,
     ) -> PyResult<Bound<'py, Self>> {
-        let (py, direct) =
-            (client.py(), dtype.is_none().then(|| HostArray::direct(value)).flatten());
+        let copy = host_use != HostUse::Alias;
+        let py = client.py();
+        let direct = dtype.is_none().then(|| HostArray::direct(value)).flatten();
         if direct.is_none() && dtype.is_none() {
             if let Ok(array) = value.cast::<Self>().map(Bound::get) {
                 if copy && *array.inner.client() == client.get().inner {
-                    return array.copy_into(wishes.resolve(client, None)?);
+                    return array.copy_into(placement.resolve(client, None)?);
                 } else if !copy {
                     return Err(invalid(
                         py,
@@ -119,31 +136,45 @@ impl Array {
                     ));
                 }
             } else if client.get().is_native_cuda()
-                && helper!(py, "ebbtide._host".is_on_cuda(value))?.is_truthy()?
+                && let Some(interface) = foreign::cuda_interface_of(value)?
             {
-                return foreign::from_cuda(client, value, wishes, copy);
+                return foreign::from_cuda(client, value, &interface, placement, copy);
             }
         }
         let host = direct.map_or_else(|| HostArray::new(value, dtype, copy), Ok)?;
-        Self::from_host(&host, wishes.resolve(client, None)?, (copy, lend))
+        Self::from_host(&host, placement.resolve(client, None)?, host_use)
     }
 
     #[inline]
     pub(crate) fn from_host<'py>(
         host: &HostArray<'_>,
         Placement { stream, memory }: Placement<'py>,
-        (copy, lend): (bool, bool),
+        host_use: HostUse,
     ) -> PyResult<Bound<'py, Self>> {
-        let (py, dtype, shape) = (memory.py(), host.dtype, &host.shape);
-        if copy && !lend {
+        let py = memory.py();
+        let dtype = host.dtype;
+        let shape = &host.shape;
+        if host_use == HostUse::Copy {
             let bytes = host.bytes();
-            return Self::new(&memory, making(py, || stream.put_bytes(bytes, dtype, shape))?, None);
+            return Self::new(
+                &memory,
+                blocking_with_stack(py, || stream.put_bytes(bytes, dtype, shape))?,
+                None,
+            );
         }
         let (raw, owner) = host.lend();
-        if copy {
-            return Self::new(&memory, making(py, || stream.put_raw(raw, dtype, shape))?, None);
+        if host_use == HostUse::Lend {
+            return Self::new(
+                &memory,
+                blocking_with_stack(py, || stream.put_raw(raw, dtype, shape))?,
+                None,
+            );
         }
-        Self::lent(&memory, making(py, || stream.alias_raw(raw, dtype, shape))?, &owner)
+        Self::aliasing(
+            &memory,
+            blocking_with_stack(py, || stream.alias_raw(raw, dtype, shape))?,
+            &owner,
+        )
     }
 }
 
@@ -249,7 +280,7 @@ impl Array {
         let own = (device.is_none() && stream.is_none()).then(|| self.memory.bind(py).as_any());
         let client = self.device().get().client.bind(py);
         self.copy_into(
-            Wishes { device, memory: memory.or(own), stream }
+            PlacementArgs { device, memory: memory.or(own), stream }
                 .resolve(client, Some(self.inner.device().id()))?,
         )
     }
@@ -296,7 +327,7 @@ impl Array {
     }
 
     fn __int__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        helper!(py, "builtins".int(self.number(py)?))
+        call_python!(py, "builtins".int(self.number(py)?))
     }
 
     fn __float__(&self, py: Python<'_>) -> PyResult<f64> {
@@ -304,7 +335,7 @@ impl Array {
     }
 
     fn __complex__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        helper!(py, "builtins".complex(self.number(py)?))
+        call_python!(py, "builtins".complex(self.number(py)?))
     }
 
     fn __index__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
@@ -317,7 +348,7 @@ impl Array {
     fn __format__<'py>(&self, py: Python<'py>, spec: &str) -> PyResult<String> {
         match spec {
             "" => Ok(self.__repr__()),
-            _ => helper!(py, "builtins".format(self.number(py)?, spec))?.extract(),
+            _ => call_python!(py, "builtins".format(self.number(py)?, spec))?.extract(),
         }
     }
 
@@ -342,7 +373,7 @@ impl Array {
             ));
         }
         let values = self.read(py)?;
-        if dtype.is_none() { Ok(values) } else { helper!(py, "numpy".asarray(values, dtype)) }
+        if dtype.is_none() { Ok(values) } else { call_python!(py, "numpy".asarray(values, dtype)) }
     }
 
     #[pyo3(signature = (*, stream=None, max_version=None, dl_device=None, copy=None))]
@@ -383,7 +414,7 @@ impl Array {
     }
 
     fn __reduce__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        helper!(slf.py(), "ebbtide._pickling".reduce(slf))
+        call_python!(slf.py(), "ebbtide._pickling".reduce(slf))
     }
 
     fn __repr__(&self) -> String {
@@ -401,6 +432,6 @@ impl Array {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.memory).and_then(|()| visit.call(&self.loan))
+        visit.call(&self.memory).and_then(|()| visit.call(&self.lent))
     }
 }

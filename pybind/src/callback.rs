@@ -9,14 +9,12 @@ use pyo3::types::{PyCapsule, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::error::{NOT_RUN, invalid, run_call};
-use crate::garbage::Owned;
+use crate::garbage::DeferredRef;
 use crate::host::HostArray;
-use crate::interpreter::{attach, helper};
-use crate::sizes::{List, copy_of};
+use crate::interpreter::{attach, call_python};
+use crate::sizes::{BoundedList, copy_of};
 use crate::value_type::ValueType;
-use crate::{dtype, options};
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+use crate::{Any, dtype, options};
 
 /// A callable that an executable finds by its channels or its id, for `host_callbacks`.
 #[pyclass(frozen, weakref, module = "ebbtide")]
@@ -36,13 +34,18 @@ pub(crate) fn callable<'a, 'py>(value: Any<'a, 'py>) -> PyResult<Any<'a, 'py>> {
 /// Pairs each of `types` with one of `channels`.
 fn channels(
     py: Python<'_>,
-    names: [&str; 2],
+    types_name: &str,
     types: &[Bound<'_, PyAny>],
+    channels_name: &str,
     channels: &[Bound<'_, PyAny>],
 ) -> PyResult<Vec<(u16, ebbtide::ValueType)>> {
     if types.len() != channels.len() {
-        let ([shapes, ids], wanted, given) = (names, types.len(), channels.len());
-        return Err(invalid(py, format!("there are {wanted} {shapes}, but {given} {ids}")));
+        let wanted = types.len();
+        let given = channels.len();
+        return Err(invalid(
+            py,
+            format!("there are {wanted} {types_name}, but {given} {channels_name}"),
+        ));
     }
     let pair = |(channel, it)| Ok((options::channel(channel)?, ValueType::of(it)?));
     channels.iter().zip(types).map(pair).collect()
@@ -71,21 +74,17 @@ impl HostCallback {
     #[pyo3(signature = (function, operand_shapes, result_shapes, send_channel_ids, recv_channel_ids, *, serializer=None))]
     fn send_recv<'py>(
         function: Any<'_, 'py>,
-        operand_shapes: List<Bound<'py, PyAny>>,
-        result_shapes: List<Bound<'py, PyAny>>,
-        send_channel_ids: List<Bound<'py, PyAny>>,
-        recv_channel_ids: List<Bound<'py, PyAny>>,
+        operand_shapes: BoundedList<Bound<'py, PyAny>>,
+        result_shapes: BoundedList<Bound<'py, PyAny>>,
+        send_channel_ids: BoundedList<Bound<'py, PyAny>>,
+        recv_channel_ids: BoundedList<Bound<'py, PyAny>>,
         serializer: Option<Any<'_, 'py>>,
     ) -> PyResult<Self> {
         let py = function.py();
-        let sends = channels(
-            py,
-            ["operand_shapes", "send_channel_ids"],
-            &operand_shapes,
-            &send_channel_ids,
-        )?;
+        let sends =
+            channels(py, "operand_shapes", &operand_shapes, "send_channel_ids", &send_channel_ids)?;
         let recvs =
-            channels(py, ["result_shapes", "recv_channel_ids"], &result_shapes, &recv_channel_ids)?;
+            channels(py, "result_shapes", &result_shapes, "recv_channel_ids", &recv_channel_ids)?;
         Self::new(CallbackRole::SendRecv { sends, recvs }, function, serializer)
     }
 
@@ -99,8 +98,8 @@ impl HostCallback {
         operand_count: Any<'_, 'py>,
         serializer: Option<Any<'_, 'py>>,
     ) -> PyResult<Self> {
-        let (id, operands) =
-            (options::count("id", id)? as u64, options::count("operand_count", operand_count)?);
+        let id = options::count("id", id)? as u64;
+        let operands = options::count("operand_count", operand_count)?;
         Self::new(CallbackRole::Output { id, operands }, function, serializer)
     }
 
@@ -115,11 +114,12 @@ impl HostCallback {
 
 /// A read-only NumPy array that owns `array`.
 fn to_numpy(py: Python<'_>, array: ebbtide::HostArray) -> PyResult<Bound<'_, PyAny>> {
-    let (address, value_type) = (array.as_bytes().as_ptr().expose_provenance(), array.value_type());
-    let (shape, dtype) =
-        (PyTuple::new(py, value_type.shape())?, dtype::to_numpy(py, value_type.dtype())?);
+    let address = array.as_bytes().as_ptr().expose_provenance();
+    let value_type = array.value_type();
+    let shape = PyTuple::new(py, value_type.shape())?;
+    let dtype = dtype::to_numpy(py, value_type.dtype())?;
     let keeper = PyCapsule::new_with_value(py, array, c"ebbtide.operand")?;
-    helper!(py, "ebbtide._host".read_only(address, shape, dtype, keeper))
+    call_python!(py, "ebbtide._host".read_only(address, shape, dtype, keeper))
 }
 
 /// Calls a `_calls.Binding`.
@@ -144,7 +144,7 @@ fn invoke(
 
 /// Runs `body` on one of a tuple of bindings, from any thread.
 fn with_binding<R>(
-    bindings: &Owned,
+    bindings: &DeferredRef,
     index: usize,
     body: impl FnOnce(Any<'_, '_>) -> PyResult<R>,
 ) -> Result<R, BoxError> {
@@ -163,7 +163,7 @@ fn with_binding<R>(
 pub(crate) fn bind(
     handles: &[Bound<'_, HostCallback>],
     failed_calls: Any<'_, '_>,
-) -> PyResult<(Vec<ebbtide::HostCallback>, Arc<Owned>)> {
+) -> PyResult<(Vec<ebbtide::HostCallback>, Arc<DeferredRef>)> {
     let py = failed_calls.py();
     let binding = |handle: &Bound<'_, HostCallback>| {
         let HostCallback { role, function, serializer } = handle.get();
@@ -172,14 +172,18 @@ pub(crate) fn bind(
             CallbackRole::Output { .. } => "output",
             _ => "plain",
         };
-        helper!(py, "ebbtide._calls".Binding(style, function, serializer.as_ref(), failed_calls))
+        call_python!(
+            py,
+            "ebbtide._calls".Binding(style, function, serializer.as_ref(), failed_calls)
+        )
     };
     let bindings = handles.iter().map(binding).collect::<PyResult<Vec<_>>>()?;
-    let owner = Owned::shared(PyTuple::new(py, bindings)?);
+    let owner = DeferredRef::shared(PyTuple::new(py, bindings)?);
     // A loan counts the clones of `owner` as uses, so the closures share one.
     let shared = Arc::new(owner.clone());
     let callback = |(index, handle): (usize, &Bound<'_, HostCallback>)| {
-        let (calls, saves) = (shared.clone(), shared.clone());
+        let calls = shared.clone();
+        let saves = shared.clone();
         let callback = ebbtide::HostCallback::new(move |call| {
             Ok(with_binding(&calls, index, |it| invoke(it, call))??)
         });

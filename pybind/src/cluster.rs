@@ -6,12 +6,12 @@ use pyo3::prelude::*;
 
 use crate::error::{NOT_RUN, invalid};
 use crate::future::Future;
-use crate::garbage::Owned;
-use crate::interpreter::{attach, helper};
+use crate::garbage::DeferredRef;
+use crate::interpreter::{attach, call_python};
 
 /// A `_cluster.Link`.
 pub(crate) struct Cluster {
-    link: Owned,
+    link: DeferredRef,
     process_index: usize,
     process_count: usize,
 }
@@ -32,9 +32,9 @@ impl Membership {
 }
 
 /// A `memoryview` of our bytes, which is released with this.
-struct View<'py>(Bound<'py, PyAny>);
+struct MemoryView<'py>(Bound<'py, PyAny>);
 
-impl<'py> View<'py> {
+impl<'py> MemoryView<'py> {
     /// # Safety
     /// The bytes outlive the result, and are writable if `flags` says so.
     unsafe fn new(py: Python<'py>, bytes: *const [u8], flags: i32) -> PyResult<Self> {
@@ -46,7 +46,7 @@ impl<'py> View<'py> {
     }
 }
 
-impl Drop for View<'_> {
+impl Drop for MemoryView<'_> {
     fn drop(&mut self) {
         // An exception's traceback may keep the view. A blocking call of mpi4py keeps no export of it.
         if let Err(error) = self.0.call_method0("release") {
@@ -57,9 +57,9 @@ impl Drop for View<'_> {
 
 impl Cluster {
     pub(crate) fn new(communicator: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let link = helper!(communicator.py(), "ebbtide._cluster".Link(communicator))?;
+        let link = call_python!(communicator.py(), "ebbtide._cluster".Link(communicator))?;
         let (process_index, process_count) = link.getattr("place")?.extract()?;
-        Ok(Self { link: Owned::new(link), process_index, process_count })
+        Ok(Self { link: DeferredRef::new(link), process_index, process_count })
     }
 
     /// Calls the link with a writable view of `data`.
@@ -70,7 +70,7 @@ impl Cluster {
     ) -> Result<(), BoxError> {
         let attached = attach(|py| {
             // SAFETY: the view is released before the borrow ends.
-            let view = unsafe { View::new(py, &raw mut *data, ffi::PyBUF_WRITE) };
+            let view = unsafe { MemoryView::new(py, &raw mut *data, ffi::PyBUF_WRITE) };
             let link = self.link.get().bind(py);
             view.and_then(|it| call(link, &it.0)).map_err(|error| {
                 // The other processes are in the same call, and cannot be told.
@@ -95,7 +95,7 @@ impl ebbtide::Cluster for Cluster {
     fn all_gather(&mut self, own: &[u8], all: &mut [u8]) -> Result<(), BoxError> {
         self.call(all, |link, all| {
             // SAFETY: the view is read-only, and released before the borrow ends.
-            let own = unsafe { View::new(link.py(), own, ffi::PyBUF_READ) }?;
+            let own = unsafe { MemoryView::new(link.py(), own, ffi::PyBUF_READ) }?;
             link.call_method1("all_gather", (&own.0, all)).map(drop)
         })
     }
@@ -105,7 +105,8 @@ impl ebbtide::Cluster for Cluster {
     }
 
     fn all_reduce(&mut self, data: &mut [u8], dtype: DType, op: ReduceOp) -> Result<(), BoxError> {
-        let (dtype, op) = (dtype.name(), op.name());
+        let dtype = dtype.name();
+        let op = op.name();
         self.call(data, |link, data| link.call_method1("all_reduce", (data, dtype, op)).map(drop))
     }
 
@@ -132,7 +133,8 @@ impl Drop for Cluster {
 }
 
 pub(crate) fn reduce_op(name: &Bound<'_, PyAny>) -> PyResult<ReduceOp> {
-    let (py, name) = (name.py(), name.extract::<&str>()?);
+    let py = name.py();
+    let name = name.extract::<&str>()?;
     ReduceOp::ALL.iter().copied().find(|op| op.name() == name).ok_or_else(|| {
         invalid(py, format!("there is no op {name:?}; the choices are sum, product, min and max"))
     })

@@ -8,7 +8,9 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
-use crate::interpreter::{cached, helper, this_thread};
+use crate::device::Device;
+use crate::error::OrRaise;
+use crate::interpreter::{cached, call_python, this_thread};
 use crate::stream::Stream;
 
 /// It is made by the first change, so that a program which makes none never looks it up.
@@ -37,7 +39,8 @@ impl<'py> Current<'py> {
         let found = Self::find(py)?.map(|it| (it.id, it.streams.iter().collect()));
         let (mut id, mut streams) = found.unwrap_or_default();
         edit(&mut id, &mut streams);
-        let variable = cached(py, &VARIABLE, || helper!(py, "contextvars".ContextVar("ebbtide")))?;
+        let variable =
+            cached(py, &VARIABLE, || call_python!(py, "contextvars".ContextVar("ebbtide")))?;
         let value = (this_thread(), id, PyTuple::new(py, streams)?);
         variable.call_method1(intern!(py, "set"), (value,)).map(drop)
     }
@@ -63,6 +66,18 @@ pub(crate) fn entered<'py>(
     let Some(current) = Current::find(py)? else { return Ok(None) };
     let mut streams = current.streams.iter().rev().filter_map(|it| it.cast_into::<Stream>().ok());
     Ok(streams.find(|stream| wanted(stream.get().inner.device())))
+}
+
+/// The stream of `device` that the execution stream id of this thread or task stands for. It
+/// ignores the entered streams.
+#[inline]
+pub(crate) fn stream_for_id(py: Python<'_>, device: &Device) -> PyResult<ebbtide::Stream> {
+    let stream = match get_execution_stream_id(py)? {
+        0 => device.default_stream.clone(),
+        // The facade keeps an id for each thread and knows nothing of tasks, so it is told ours.
+        id => ebbtide::with_execution_stream_id(id, || device.inner.current_stream()),
+    };
+    stream.or_raise(py)
 }
 
 /// This thread's or task's execution stream id. It starts as 0, which means each device's default

@@ -1,15 +1,15 @@
 //! Devices and their memory spaces. Each has one wrapper, which its client makes.
 
-use ebbtide::{MemoryKind, MemoryStats};
+use ebbtide::{BlockMap, MemoryKind, MemoryStats, SlabMap};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict, PyList, PyString};
+use pyo3::types::{IntoPyDict, PyDict, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::array::Array;
 use crate::client::Client;
 use crate::current;
-use crate::error::Raise;
-use crate::interpreter::blocking;
+use crate::error::OrRaise;
+use crate::interpreter::{blocking, call_python};
 use crate::placement::memory_kind;
 use crate::stream::Stream;
 
@@ -19,7 +19,7 @@ pub(crate) struct Device {
     pub(crate) inner: ebbtide::Device,
     pub(crate) client: Py<Client>,
     /// An error on a device of another process.
-    default_stream: ebbtide::Result<ebbtide::Stream>,
+    pub(crate) default_stream: ebbtide::Result<ebbtide::Stream>,
     kinds: Vec<MemoryKind>,
     /// A list, so that the cycle collector can break the cycle there.
     memories: Py<PyList>,
@@ -30,8 +30,10 @@ impl Device {
         client: &Bound<'py, Client>,
         inner: ebbtide::Device,
     ) -> PyResult<Bound<'py, Self>> {
-        let (py, spaces) = (client.py(), inner.addressable_memories());
-        let (default_stream, memories) = (inner.default_stream(), PyList::empty(py));
+        let py = client.py();
+        let spaces = inner.addressable_memories();
+        let default_stream = inner.default_stream();
+        let memories = PyList::empty(py);
         let kinds = spaces.iter().map(ebbtide::Memory::kind).collect();
         let device = Self {
             inner,
@@ -45,16 +47,6 @@ impl Device {
             memories.append(Memory { inner, device: device.clone().unbind() })
         })?;
         Ok(device)
-    }
-
-    /// The stream that the execution stream id stands for.
-    #[inline]
-    pub(crate) fn stream_by_id(&self, py: Python<'_>) -> PyResult<ebbtide::Stream> {
-        let stream = match current::get_execution_stream_id(py)? {
-            0 => self.default_stream.clone(),
-            id => ebbtide::with_execution_stream_id(id, || self.inner.current_stream()),
-        };
-        stream.or_raise(py)
     }
 
     #[inline]
@@ -163,7 +155,8 @@ impl Device {
     /// one that the execution stream id stands for.
     pub(crate) fn current_stream<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Stream>> {
         let entered = current::entered(slf.py(), |it| *it == slf.get().inner)?;
-        entered.map_or_else(|| Stream::new(slf, Ok(slf.get().stream_by_id(slf.py())?)), Ok)
+        entered
+            .map_or_else(|| Stream::new(slf, Ok(current::stream_for_id(slf.py(), slf.get())?)), Ok)
     }
 
     /// The stream that the side-stream collector releases from.
@@ -232,6 +225,23 @@ impl Memory {
     /// A snapshot of its use, like `Device.memory_stats`.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         statistics(py, self.inner.stats())
+    }
+
+    /// A snapshot of the slabs that this space has taken from the system, each with its blocks.
+    /// Allocations wait while it is made. A PJRT plugin manages its own memory, and has none to show.
+    fn slabs<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let block_record = |block: &BlockMap| {
+            let state = format!("{:?}", block.state).to_lowercase();
+            call_python!(py, "ebbtide._records".BlockMap(block.offset, block.size, state))
+        };
+        let slab_record = |slab: &SlabMap| {
+            let blocks = slab.blocks.iter().map(block_record).collect::<PyResult<Vec<_>>>()?;
+            call_python!(
+                py,
+                "ebbtide._records".SlabMap(slab.id, slab.size, PyTuple::new(py, blocks)?)
+            )
+        };
+        blocking(py, || self.inner.slabs())?.iter().map(slab_record).collect()
     }
 
     fn __str__(&self) -> String {

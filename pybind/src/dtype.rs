@@ -8,15 +8,16 @@ use pyo3::types::{PyInt, PyList, PyString, PyTuple};
 use smallvec::SmallVec;
 
 use crate::error::invalid;
-use crate::interpreter::{cached, helper, shield_this_thread};
+use crate::interpreter::{cached, call_python};
 use crate::sizes;
+use crate::thread_exit_guard::guard_this_thread;
 
 pub(crate) const MAX_RANK: usize = 64;
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
 
 /// NumPy's dtypes, as far as they have been asked for.
-static KNOWN: [PyOnceLock<Py<PyAny>>; DType::ALL.len()] = [const { PyOnceLock::new() }; _];
+static NUMPY_DTYPES: [PyOnceLock<Py<PyAny>>; DType::ALL.len()] = [const { PyOnceLock::new() }; _];
 
 pub(crate) fn named(name: &str) -> Option<DType> {
     DType::ALL.iter().copied().find(|dtype| dtype.name() == name)
@@ -25,12 +26,13 @@ pub(crate) fn named(name: &str) -> Option<DType> {
 /// Anything that NumPy takes for a dtype.
 pub(crate) fn extract(value: &Bound<'_, PyAny>) -> PyResult<DType> {
     // NumPy has one object for each of its native dtypes, so this finds most at once.
-    let seen =
-        |dtype: &DType| KNOWN[*dtype as usize].get(value.py()).is_some_and(|it| it.is(value));
+    let seen = |dtype: &DType| {
+        NUMPY_DTYPES[*dtype as usize].get(value.py()).is_some_and(|it| it.is(value))
+    };
     if let Some(dtype) = DType::ALL.iter().copied().find(seen) {
         return Ok(dtype);
     }
-    let name = helper!(value.py(), "ebbtide._host".dtype_name(value))?;
+    let name = call_python!(value.py(), "ebbtide._host".dtype_name(value))?;
     let name = name.cast::<PyString>()?.to_str()?;
     let dtype =
         named(name).ok_or_else(|| PyTypeError::new_err(format!("there is no dtype {name}")))?;
@@ -41,7 +43,9 @@ pub(crate) fn extract(value: &Bound<'_, PyAny>) -> PyResult<DType> {
 }
 
 pub(crate) fn to_numpy(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyAny>> {
-    cached(py, &KNOWN[dtype as usize], || helper!(py, "ebbtide._host".numpy_dtype(dtype.name())))
+    cached(py, &NUMPY_DTYPES[dtype as usize], || {
+        call_python!(py, "ebbtide._host".numpy_dtype(dtype.name()))
+    })
 }
 
 /// NumPy's letter for the dtype's kind. It has none for bfloat16, and calls that raw bytes.
@@ -58,7 +62,7 @@ pub(crate) fn shape(value: &Bound<'_, PyAny>, size: Option<usize>) -> PyResult<S
     if let Some(dim) = value.cast_exact::<PyInt>().ok().and_then(|it| it.extract().ok()) {
         return Ok(Shape::from_slice(&[dim]));
     }
-    shield_this_thread();
+    guard_this_thread();
     let is_sequence = value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyList>();
     let dims: Vec<i64> =
         match is_sequence || !value.is_instance_of::<PyInt>() && value.len().is_ok() {

@@ -6,11 +6,11 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::error::{Raise, invalid};
+use crate::error::{OrRaise, invalid};
 use crate::graph::Graph;
-use crate::interpreter::{blocking, helper};
+use crate::interpreter::{blocking, call_python};
 use crate::stablehlo::{self, CompileOptions};
-use crate::stack::{self, making};
+use crate::stack::{self, blocking_with_stack};
 use crate::value_type::ValueType;
 use crate::{options, sizes};
 
@@ -26,18 +26,18 @@ pub(crate) struct Executable {
 
 /// What a program is compiled for.
 #[derive(Clone, Copy)]
-pub(crate) enum Site<'a> {
+pub(crate) enum CompileFor<'a> {
     Client(&'a ebbtide::Client),
     Topology(&'a ebbtide::Topology),
 }
 
-impl Site<'_> {
+impl CompileFor<'_> {
     pub(crate) fn compile(
         self,
         py: Python<'_>,
         program: &(impl ebbtide::Program + Sync),
     ) -> PyResult<ebbtide::Executable> {
-        making(py, || match self {
+        blocking_with_stack(py, || match self {
             Self::Client(client) => client.compile(program),
             Self::Topology(topology) => topology.compile(program),
         })
@@ -50,14 +50,14 @@ impl Executable {
     }
 
     pub(crate) fn compile(
-        site: Site<'_>,
+        compile_for: CompileFor<'_>,
         program: &Bound<'_, PyAny>,
         options: Option<&CompileOptions>,
     ) -> PyResult<Self> {
         let py = program.py();
         let Ok(graph) = program.cast::<Graph>() else {
-            let compiled = Self::plain(py, stablehlo::compile(site, program, options)?);
-            let callbacks = helper!(py, "ebbtide._modules".callbacks(program))?.extract()?;
+            let compiled = Self::plain(py, stablehlo::compile(compile_for, program, options)?);
+            let callbacks = call_python!(py, "ebbtide._modules".callbacks(program))?.extract()?;
             return Ok(Self { callbacks, ..compiled });
         };
         if options.is_some() {
@@ -68,7 +68,7 @@ impl Executable {
         }
         let graph = graph.try_borrow()?;
         let kernels = PyTuple::new(py, graph.kernels.bind(py))?.unbind();
-        Ok(Self { inner: site.compile(py, &graph.inner)?, kernels, callbacks: None })
+        Ok(Self { inner: compile_for.compile(py, &graph.inner)?, kernels, callbacks: None })
     }
 }
 
@@ -79,7 +79,8 @@ impl Executable {
     #[staticmethod]
     pub(crate) fn deserialize(py: Python<'_>, serialized: &[u8]) -> PyResult<Self> {
         // SAFETY: as with `ctypes`, the program answers for the native code that it loads.
-        let inner = making(py, || unsafe { ebbtide::Executable::deserialize(serialized) })?;
+        let inner =
+            blocking_with_stack(py, || unsafe { ebbtide::Executable::deserialize(serialized) })?;
         Ok(Self::plain(py, inner))
     }
 
@@ -196,8 +197,8 @@ impl Topology {
         compile_cache: Option<&CompileCache>,
     ) -> PyResult<Self> {
         stablehlo::find_plugins(py, Some(platform))?;
-        let (folders, options) =
-            (options::library_folders(py)?, stablehlo::plugin_options(options)?);
+        let folders = options::library_folders(py)?;
+        let options = stablehlo::plugin_options(options)?;
         let make = || match ebbtide::ClientBuilder::PLATFORMS.contains(&platform)
             && options.is_empty()
         {
@@ -237,7 +238,7 @@ impl Topology {
         program: &Bound<'_, PyAny>,
         compile_options: Option<&CompileOptions>,
     ) -> PyResult<Executable> {
-        Executable::compile(Site::Topology(&self.0), program, compile_options)
+        Executable::compile(CompileFor::Topology(&self.0), program, compile_options)
     }
 
     fn __repr__(&self) -> String {

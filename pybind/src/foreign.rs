@@ -2,24 +2,28 @@
 
 use ebbtide::{DType, ErrorKind, MemoryKind, RawMemory};
 use pyo3::exceptions::PyBufferError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict, PyTuple};
 
-use crate::array::Array;
+use crate::array::{Array, HostUse};
 use crate::client::Client;
-use crate::error::Raise;
-use crate::garbage::Owned;
+use crate::error::OrRaise;
+use crate::garbage::DeferredRef;
 use crate::host::HostArray;
-use crate::interpreter::{blocking, helper};
-use crate::placement::{Placement, Wishes};
-use crate::stack::{self, making};
+use crate::interpreter::{blocking, call_python};
+use crate::placement::{Placement, PlacementArgs};
+use crate::stack::{self, blocking_with_stack};
+use crate::thread_exit_guard::guard_this_thread;
 use crate::{current, dlpack, dtype};
 
 /// CUDA's legacy default stream, which also waits for every per-thread default stream.
 pub(crate) const LEGACY_STREAM: u64 = 1;
+/// CUDA's handle for the calling thread's own default stream.
+const PER_THREAD_STREAM: u64 = 2;
 
 /// Another library's array.
-pub(crate) struct Foreign<'py> {
+pub(crate) struct ForeignArray<'py> {
     pub(crate) address: usize,
     pub(crate) dtype: DType,
     pub(crate) shape: Vec<usize>,
@@ -33,7 +37,7 @@ fn refusal(reason: impl std::fmt::Display) -> PyErr {
     PyBufferError::new_err(format!("the memory cannot be shared: {reason}"))
 }
 
-impl<'py> Foreign<'py> {
+impl<'py> ForeignArray<'py> {
     /// How many bytes it has, if it is dense and row-major.
     fn dense_len(&self) -> PyResult<Option<usize>> {
         let len = self.shape.iter().try_fold(self.dtype.size(), |len, &dim| len.checked_mul(dim));
@@ -53,11 +57,9 @@ impl<'py> Foreign<'py> {
         Ok((len == 0 || axes.all(follows)).then_some(len))
     }
 
-    fn lend(&self, len: usize) -> (RawMemory, std::sync::Arc<Owned>) {
-        let (owner, address) = (
-            Owned::shared(self.owner.clone()),
-            if len == 0 { self.dtype.size() } else { self.address },
-        );
+    fn lend(&self, len: usize) -> (RawMemory, std::sync::Arc<DeferredRef>) {
+        let owner = DeferredRef::shared(self.owner.clone());
+        let address = if len == 0 { self.dtype.size() } else { self.address };
         // SAFETY: the protocol promises that the owner keeps the memory.
         let memory = unsafe {
             RawMemory::from_raw(
@@ -82,7 +84,9 @@ impl<'py> Foreign<'py> {
             None => "it is not dense and row-major".to_owned(),
             Some(len) => {
                 let (memory, owner) = self.lend(len);
-                match stack::here(py, || to.stream.alias_raw(memory, self.dtype, &self.shape))? {
+                match stack::with_current_stack(py, || {
+                    to.stream.alias_raw(memory, self.dtype, &self.shape)
+                })? {
                     Err(error)
                         if matches!(
                             error.kind(),
@@ -91,7 +95,7 @@ impl<'py> Foreign<'py> {
                     {
                         error.to_string()
                     }
-                    shared => return Array::lent(&to.memory, shared.or_raise(py)?, &owner),
+                    shared => return Array::aliasing(&to.memory, shared.or_raise(py)?, &owner),
                 }
             }
         };
@@ -100,11 +104,14 @@ impl<'py> Foreign<'py> {
         }
         // As raw bytes, since NumPy may not know the dtype.
         let Self { address, dtype, shape, strides, owner, .. } = self;
-        let bytes =
-            helper!(py, "ebbtide._host".gather(address, dtype.size(), &shape, strides, owner))?;
+        let bytes = call_python!(
+            py,
+            "ebbtide._host".gather(address, dtype.size(), &shape, strides, owner)
+        )?;
         let mut host = HostArray::new(&bytes, None, true)?;
-        (host.dtype, host.shape) = (dtype, shape.into());
-        Array::from_host(&host, to, (true, false))
+        host.dtype = dtype;
+        host.shape = shape.into();
+        Array::from_host(&host, to, HostUse::Copy)
     }
 
     /// Takes it in from the memory of `via`, a stream that is ordered after its writes.
@@ -117,19 +124,22 @@ impl<'py> Foreign<'py> {
         let len = self
             .dense_len()?
             .ok_or_else(|| refusal("it is not dense and row-major; make it contiguous first"))?;
-        let (py, in_place) = (self.owner.py(), via.memory() == to.stream.memory());
+        let py = self.owner.py();
+        let in_place = via.memory() == to.stream.memory();
         if !in_place && copy == Some(false) {
             return Err(refusal(format!("it is in {}, not {}", via.memory(), to.stream.memory())));
         }
-        let ((memory, owner), dtype, shape, stream) =
-            (self.lend(len), self.dtype, &self.shape, &to.stream);
+        let (memory, owner) = self.lend(len);
+        let dtype = self.dtype;
+        let shape = &self.shape;
+        let stream = &to.stream;
         // SAFETY: the protocol says which memory it is, and the backend checks that.
-        let shared = making(py, || unsafe { via.alias_native(memory, dtype, shape) })?;
+        let shared = blocking_with_stack(py, || unsafe { via.alias_native(memory, dtype, shape) })?;
         if in_place && copy != Some(true) {
-            return Array::lent(&to.memory, shared, &owner);
+            return Array::aliasing(&to.memory, shared, &owner);
         }
         // The producer may write again once this returns. A new stream waits for nothing else.
-        let copied = making(py, || {
+        let copied = blocking_with_stack(py, || {
             let copied =
                 stream.device().stream()?.with_memory(stream.memory().kind())?.copy_of(&shared)?;
             copied.block_until_ready().map(|()| copied)
@@ -151,29 +161,43 @@ pub(crate) fn require_cuda(client: &Bound<'_, Client>) -> PyResult<()> {
 pub(crate) fn from_cuda<'py>(
     client: &Bound<'py, Client>,
     source: &Bound<'py, PyAny>,
-    wishes: Wishes<'_, 'py>,
+    interface: &Bound<'py, PyAny>,
+    placement: PlacementArgs<'_, 'py>,
     copy: bool,
 ) -> PyResult<Bound<'py, Array>> {
     let py = client.py();
     if source.hasattr("__dlpack__")? {
-        let writable = helper!(py, "ebbtide._host".is_writable_on_cuda(source))?.is_truthy()?;
-        match dlpack::import::import(client, source, wishes, Some(copy), writable) {
+        let writable =
+            call_python!(py, "ebbtide._host".is_writable_on_cuda(interface))?.is_truthy()?;
+        match dlpack::import::import(client, source, placement, Some(copy), writable) {
             Err(refusal) if refusal.is_instance_of::<PyBufferError>(py) => {}
             imported => return imported,
         }
     }
-    from_interface(client, source, wishes, Some(copy))
+    from_interface(client, source, Some(interface), placement, Some(copy))
 }
 
+/// The `__cuda_array_interface__` of `source`, if it has that attribute. A producer may do real
+/// work for each read of it, such as ordering streams, so one call reads it once and passes it on.
+pub(crate) fn cuda_interface_of<'py>(
+    source: &Bound<'py, PyAny>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    guard_this_thread();
+    source.getattr_opt(intern!(source.py(), "__cuda_array_interface__"))
+}
+
+/// Takes in the GPU memory of `source` by way of `interface`, its `__cuda_array_interface__`. The
+/// caller has checked that `client` is one of the native CUDA backend.
 pub(crate) fn from_interface<'py>(
     client: &Bound<'py, Client>,
     source: &Bound<'py, PyAny>,
-    wishes: Wishes<'_, 'py>,
+    interface: Option<&Bound<'py, PyAny>>,
+    placement: PlacementArgs<'_, 'py>,
     copy: Option<bool>,
 ) -> PyResult<Bound<'py, Array>> {
-    require_cuda(client)?;
-    let (py, described) =
-        (client.py(), helper!(client.py(), "ebbtide._host".read_cuda_interface(source))?);
+    let py = client.py();
+    let described =
+        call_python!(py, "ebbtide._host".read_cuda_interface(source, interface, dtype::MAX_RANK))?;
     let (address, name, shape, strides, writable, stream): (
         _,
         Bound<'_, PyAny>,
@@ -182,7 +206,7 @@ pub(crate) fn from_interface<'py>(
         _,
         Option<u64>,
     ) = described.extract()?;
-    let foreign = Foreign {
+    let foreign = ForeignArray {
         address,
         dtype: dtype::extract(&name)?,
         shape,
@@ -196,17 +220,17 @@ pub(crate) fn from_interface<'py>(
         Some(0) => None,
         _ => Some(blocking(py, || ours.locate(address))?),
     };
-    let to = wishes.resolve(client, found.as_ref().map(|it| it.device().id()))?;
+    let to = placement.resolve(client, found.as_ref().map(|it| it.device().id()))?;
     let at = found.unwrap_or_else(|| to.stream.device().default_memory());
-    let id = current::get_execution_stream_id(py)?;
-    let via = blocking(py, || match stream {
-        // SAFETY: the interface promises that the stream lives as long as its array. The runtime
-        // cannot use a per-thread default stream, but the legacy one follows those.
-        Some(handle) => unsafe {
-            at.device().adopt_stream(if handle == 2 { LEGACY_STREAM } else { handle })
-        },
-        None => ebbtide::with_execution_stream_id(id, || at.device().current_stream()),
-    })?;
+    let via = match stream {
+        Some(handle) => {
+            // The runtime cannot use a per-thread default stream, but the legacy one follows those.
+            let handle = if handle == PER_THREAD_STREAM { LEGACY_STREAM } else { handle };
+            // SAFETY: the CUDA Array Interface promises that the stream lives as long as its array.
+            blocking(py, || unsafe { at.device().adopt_stream(handle) })?
+        }
+        None => current::stream_for_id(py, client.get().device(py, at.device().id())?.get())?,
+    };
     foreign.import_from_device(&via.with_memory(at.kind()).or_raise(py)?, to, copy)
 }
 
@@ -216,7 +240,8 @@ fn description<'py>(
     array: &ebbtide::Array,
     address: usize,
 ) -> PyResult<Bound<'py, PyDict>> {
-    let (interface, dtype) = (PyDict::new(py), array.dtype());
+    let interface = PyDict::new(py);
+    let dtype = array.dtype();
     let order = if cfg!(target_endian = "little") { '<' } else { '>' };
     interface.set_item("shape", PyTuple::new(py, array.shape())?)?;
     interface.set_item(
@@ -235,7 +260,8 @@ fn description<'py>(
 
 /// The consumer keeps the wrapper, and so the memory.
 pub(crate) fn interface<'py>(py: Python<'py>, wrapper: &Array) -> PyResult<Bound<'py, PyDict>> {
-    let (array, _use) = (&wrapper.inner, wrapper.begin_use());
+    let array = &wrapper.inner;
+    let _use = wrapper.begin_use();
     // SAFETY: the legacy stream is always valid.
     let export = blocking(py, || unsafe { array.export_to(LEGACY_STREAM) })?;
     let address = wrapper.pin.get_or_init(|| Box::new(export)).address();
@@ -245,7 +271,9 @@ pub(crate) fn interface<'py>(py: Python<'py>, wrapper: &Array) -> PyResult<Bound
 }
 
 pub(crate) fn host_view<'py>(array: &Bound<'py, Array>) -> PyResult<Bound<'py, PyAny>> {
-    let (py, inner, lent) = (array.py(), &array.get().inner, array.get().begin_use());
+    let py = array.py();
+    let inner = &array.get().inner;
+    let use_guard = array.get().begin_use();
     if !inner.memory().is_host_visible() {
         return Err(refusal(format!(
             "the host cannot see {}; copy the array to pinned_host",
@@ -254,6 +282,6 @@ pub(crate) fn host_view<'py>(array: &Bound<'py, Array>) -> PyResult<Bound<'py, P
     }
     let export = blocking(py, || inner.export())?;
     let interface = description(py, inner, export.address())?;
-    let keeper = PyCapsule::new_with_value(py, (export, lent), c"ebbtide.export")?;
-    helper!(py, "ebbtide._host".view(interface, keeper, dtype::to_numpy(py, inner.dtype())?))
+    let keeper = PyCapsule::new_with_value(py, (export, use_guard), c"ebbtide.export")?;
+    call_python!(py, "ebbtide._host".view(interface, keeper, dtype::to_numpy(py, inner.dtype())?))
 }

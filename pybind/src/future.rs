@@ -11,9 +11,9 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::array::Array;
-use crate::error::{Raise, invalid, raise};
-use crate::garbage::Owned;
-use crate::interpreter::{attach, blocking, helper, is_ending};
+use crate::error::{OrRaise, invalid, raise};
+use crate::garbage::DeferredRef;
+use crate::interpreter::{attach, blocking, call_python, is_exiting};
 
 /// A timeout in seconds. None is for ever.
 pub(crate) fn duration(py: Python<'_>, seconds: Option<f64>) -> PyResult<Duration> {
@@ -51,10 +51,10 @@ pub(crate) fn awaiter<'py>(
     awaited: &Bound<'py, PyAny>,
     future: ebbtide::Future,
 ) -> PyResult<Bound<'py, PyAny>> {
-    helper!(awaited.py(), "ebbtide._awaiting".awaiter(Poller(future), awaited))
+    call_python!(awaited.py(), "ebbtide._awaiting".awaiter(Poller(future), awaited))
 }
 
-fn call_from_runtime(function: &Owned) {
+fn call_from_runtime(function: &DeferredRef) {
     attach(|py| {
         let function = function.get().bind(py);
         if let Err(error) = function.call0() {
@@ -104,11 +104,11 @@ impl Future {
     /// Calls `callback(future)` on a runtime thread once the work has ended. A failure of the work
     /// then counts as seen. A callback of asyncio's own is called on its loop.
     fn add_done_callback(slf: &Bound<'_, Self>, callback: &Bound<'_, PyAny>) -> PyResult<()> {
-        if helper!(slf.py(), "ebbtide._awaiting".add_on_loop(slf, callback))?.is_truthy()? {
+        if call_python!(slf.py(), "ebbtide._awaiting".add_on_loop(slf, callback))?.is_truthy()? {
             return Ok(());
         }
-        let (bound, future) =
-            (Owned::new(helper!(slf.py(), "functools".partial(callback, slf))?), &slf.get().inner);
+        let bound = DeferredRef::new(call_python!(slf.py(), "functools".partial(callback, slf))?);
+        let future = &slf.get().inner;
         slf.py().detach(|| {
             future.on_ready(move |result| {
                 // Making its exception lets the client forget that.
@@ -121,7 +121,7 @@ impl Future {
 
     /// For `asyncio.wait`. Withdraws a callback of asyncio's own, and says how many that was.
     fn remove_done_callback(slf: &Bound<'_, Self>, callback: &Bound<'_, PyAny>) -> PyResult<usize> {
-        helper!(slf.py(), "ebbtide._awaiting".remove_from_loop(slf, callback))?.extract()
+        call_python!(slf.py(), "ebbtide._awaiting".remove_from_loop(slf, callback))?.extract()
     }
 
     /// The same as `is_ready`.
@@ -166,9 +166,9 @@ impl Future {
 #[pyclass(module = "ebbtide._native")]
 pub(crate) struct Poller(ebbtide::Future);
 
-struct Alarm(Owned);
+struct TaskWaker(DeferredRef);
 
-impl Wake for Alarm {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
         call_from_runtime(&self.0);
     }
@@ -178,11 +178,12 @@ impl Wake for Alarm {
 impl Poller {
     /// Returns whether the future is ready, or raises its failure. If not, `wake` will be called.
     fn poll(&mut self, wake: Bound<'_, PyAny>) -> PyResult<bool> {
-        if is_ending() {
+        if is_exiting() {
             // No thread could attach to wake the task.
             return wait(wake.py(), &self.0, None).map(|()| true);
         }
-        let (py, waker) = (wake.py(), Waker::from(Arc::new(Alarm(Owned::new(wake)))));
+        let py = wake.py();
+        let waker = Waker::from(Arc::new(TaskWaker(DeferredRef::new(wake))));
         match py.detach(|| Pin::new(&mut self.0).poll(&mut Context::from_waker(&waker))) {
             Poll::Ready(result) => result.or_raise(py).map(|()| true),
             Poll::Pending => Ok(false),
@@ -200,13 +201,13 @@ impl Poller {
 #[pyfunction]
 #[pyo3(signature = (awaited, /, timeout=None))]
 pub(crate) fn block_until_ready(awaited: &Bound<'_, PyAny>, timeout: Option<f64>) -> PyResult<()> {
-    let (py, is_one) =
-        (awaited.py(), awaited.is_instance_of::<Array>() || awaited.is_instance_of::<Future>());
+    let py = awaited.py();
+    let is_one = awaited.is_instance_of::<Array>() || awaited.is_instance_of::<Future>();
     if is_one {
         return wait(py, &future_of(awaited)?, timeout);
     }
     // The list keeps each future's callback, and so its exception.
-    let all = helper!(py, "builtins".list(awaited))?;
+    let all = call_python!(py, "builtins".list(awaited))?;
     let futures = all.try_iter()?.map(|it| future_of(&it?)).collect::<PyResult<Vec<_>>>()?;
     wait(py, &ebbtide::Future::join(futures), timeout)
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use ebbtide_refmgr::{Drainer, RefManager, Release};
 use pyo3::prelude::*;
 
-use crate::interpreter::{attach, global, shield_this_thread};
+use crate::interpreter::{attach, global};
+use crate::thread_exit_guard::guard_this_thread;
 
 enum Attached {}
 
@@ -22,9 +23,9 @@ static GARBAGE: RefManager<Py<PyAny>, Attached> = RefManager::new();
 static DRAINER: Drainer = Drainer::new();
 
 /// A reference that needs no interpreter to drop.
-pub(crate) struct Owned(ManuallyDrop<Py<PyAny>>);
+pub(crate) struct DeferredRef(ManuallyDrop<Py<PyAny>>);
 
-impl Owned {
+impl DeferredRef {
     pub(crate) fn new<T>(object: Bound<'_, T>) -> Self {
         Self(ManuallyDrop::new(object.into_any().unbind()))
     }
@@ -44,7 +45,7 @@ impl Owned {
     }
 }
 
-impl Drop for Owned {
+impl Drop for DeferredRef {
     fn drop(&mut self) {
         // SAFETY: the reference is taken once, here.
         GARBAGE.add(unsafe { ManuallyDrop::take(&mut self.0) });
@@ -85,7 +86,7 @@ pub(crate) fn collect_cycles(py: Python<'_>) -> PyResult<()> {
 /// runtime has finished with everything that was dropped.
 #[pyfunction]
 pub(crate) fn collect_garbage(py: Python<'_>) -> usize {
-    shield_this_thread();
+    guard_this_thread();
     crate::stack::collect(py);
     GARBAGE.collect(py)
 }

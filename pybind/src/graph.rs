@@ -6,15 +6,13 @@ use pyo3::prelude::*;
 use pyo3::types::{PySet, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
-use crate::error::Raise;
+use crate::error::OrRaise;
 use crate::host::HostArray;
 use crate::kernel::Kernel;
-use crate::sizes::List;
+use crate::sizes::BoundedList;
 use crate::source::Source;
 use crate::value_type::ValueType;
-use crate::{dtype, launch, options, scalar, view};
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+use crate::{Any, dtype, launch, options, scalar, view};
 
 /// An array or token of one `Graph`. `reshape`, and indexing along the leading axis, give views that
 /// share its memory.
@@ -141,7 +139,8 @@ impl Graph {
         block: Option<Any<'_, '_>>,
         shared_bytes: u32,
     ) -> PyResult<()> {
-        let (py, loaded) = (kernel.py(), kernel.cast::<Kernel>().map(|it| &it.get().inner).ok());
+        let py = kernel.py();
+        let loaded = kernel.cast::<Kernel>().map(|it| &it.get().inner).ok();
         let origin = match (loaded, kernel.cast::<Source>()) {
             (Some(loaded), _) => GraphKernel::from(loaded),
             (_, Ok(source)) => source.get().0.clone(),
@@ -152,8 +151,8 @@ impl Graph {
                 )));
             }
         };
-        let (grid, args) =
-            (launch::grid(py, size, grid, block, shared_bytes)?, Vec::from_iter(args));
+        let grid = launch::grid(py, size, grid, block, shared_bytes)?;
+        let args = Vec::from_iter(args);
         let mut converted = Vec::new();
         for (index, arg) in args.iter().enumerate() {
             converted.push(match (arg.cast::<Value>(), loaded) {
@@ -194,12 +193,12 @@ impl Graph {
 
     /// Adds a call of the callable at position `callback` of `host_callbacks`. It gets copies of
     /// `operands`, and what it returns overwrites `results`.
-    #[pyo3(signature = (callback, operands=List::EMPTY, results=List::EMPTY))]
+    #[pyo3(signature = (callback, operands=BoundedList::EMPTY, results=BoundedList::EMPTY))]
     fn call(
         &mut self,
         callback: Any<'_, '_>,
-        operands: List<Bound<'_, Value>>,
-        results: List<Bound<'_, Value>>,
+        operands: BoundedList<Bound<'_, Value>>,
+        results: BoundedList<Bound<'_, Value>>,
     ) -> PyResult<()> {
         let position = options::count("a callback's position in host_callbacks", callback)?;
         self.inner.call(position, &inner(&operands), &inner(&results));
@@ -211,7 +210,7 @@ impl Graph {
     fn output(
         &mut self,
         id: Any<'_, '_>,
-        operands: List<Option<Bound<'_, Value>>>,
+        operands: BoundedList<Option<Bound<'_, Value>>>,
     ) -> PyResult<()> {
         let operands: Vec<_> = operands.iter().map(|it| Some(&it.as_ref()?.get().0)).collect();
         self.inner.output(options::count("id", id)? as u64, &operands);

@@ -10,9 +10,9 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 
 use crate::dtype::{self, Shape};
-use crate::error::Raise;
-use crate::garbage::Owned;
-use crate::interpreter::{global, helper};
+use crate::error::OrRaise;
+use crate::garbage::DeferredRef;
+use crate::interpreter::{call_python, global};
 
 /// Elements in row-major order and the machine's byte order.
 pub(crate) struct HostArray<'py> {
@@ -111,7 +111,7 @@ impl<'py> HostArray<'py> {
         if let Some(direct) = dtype.is_none().then(|| Self::direct(value)).flatten() {
             return Ok(direct);
         }
-        let described = helper!(value.py(), "ebbtide._host".describe(value, dtype, may_copy))?;
+        let described = call_python!(value.py(), "ebbtide._host".describe(value, dtype, may_copy))?;
         let (name, dims, address, len, writable, owner): (String, Vec<usize>, usize, _, _, _) =
             described.extract()?;
         let dtype = dtype::named(&name).ok_or_else(|| {
@@ -138,8 +138,8 @@ impl<'py> HostArray<'py> {
     }
 
     /// Its memory, and the reference that keeps that.
-    pub(crate) fn lend(&self) -> (RawMemory, Arc<Owned>) {
-        let owner = Owned::shared(self.owner.clone());
+    pub(crate) fn lend(&self) -> (RawMemory, Arc<DeferredRef>) {
+        let owner = DeferredRef::shared(self.owner.clone());
         // SAFETY: the owner keeps the memory, and the program answers for its own accesses.
         (
             unsafe { RawMemory::from_raw(self.address, self.len, self.writable, owner.clone()) },

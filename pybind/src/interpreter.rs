@@ -1,6 +1,6 @@
 //! The interpreter's rules: who attaches, how waits detach, and what happens at exit and fork.
 //!
-//! Note [The end]: a thread that attaches while the interpreter ends may abort the process. So the
+//! Note [Interpreter exit]: a thread that attaches while the interpreter ends may abort the process. So the
 //! runtime's threads attach only through a door, which an `atexit` handler closes. One that is
 //! still inside after a short grace is a daemon thread like any other, which `shield` sees to.
 
@@ -14,16 +14,11 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::error::Raise;
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
-pub(crate) use crate::shield::shield_this_thread;
-
-/// Elsewhere, a thread's end unwinds nothing.
-#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
-pub(crate) fn shield_this_thread() {}
+use crate::error::OrRaise;
+use crate::thread_exit_guard::guard_this_thread;
 
 /// How long the exit waits for callbacks and destructors that have started.
-const GRACE: Duration = Duration::from_millis(500);
+const EXIT_GRACE: Duration = Duration::from_millis(500);
 
 static DOOR: Door = Door::new();
 /// The process that imported the package, and its main thread.
@@ -61,14 +56,14 @@ pub(crate) fn note_main_thread(py: Python<'_>) -> PyResult<()> {
 }
 
 /// Whether the exit has begun.
-pub(crate) fn is_ending() -> bool {
+pub(crate) fn is_exiting() -> bool {
     DOOR.enter().is_none()
 }
 
-/// Runs `body`, which may attach, unless the interpreter is ending. See Note [The end].
-pub(crate) fn behind_door<R>(body: impl FnOnce() -> R) -> Option<R> {
+/// Runs `body`, which may attach, unless the interpreter is ending. See Note [Interpreter exit].
+pub(crate) fn unless_exiting<R>(body: impl FnOnce() -> R) -> Option<R> {
     let _inside = DOOR.enter()?;
-    shield_this_thread();
+    guard_this_thread();
     Some(body())
 }
 
@@ -79,7 +74,7 @@ pub(crate) fn attach<R>(body: impl FnOnce(Python<'_>) -> R) -> Option<R> {
         drop(queueing);
         body(py)
     };
-    behind_door(|| Python::try_attach(attached))?
+    unless_exiting(|| Python::try_attach(attached))?
 }
 
 /// The value of `cell`. Unlike with `get_or_init`, `make` may lead back here, or be cut off by a fork.
@@ -105,13 +100,13 @@ macro_rules! global {
 pub(crate) use global;
 
 /// Calls a function of one of the package's own modules, or of NumPy.
-macro_rules! helper {
+macro_rules! call_python {
     ($py:expr, $module:literal . $name:ident ($($arg:expr),+)) => {{
-        $crate::interpreter::shield_this_thread();
+        $crate::thread_exit_guard::guard_this_thread();
         $crate::interpreter::global!($py, $module.$name).and_then(|it| it.call1(($($arg,)+)))
     }};
 }
-pub(crate) use helper;
+pub(crate) use call_python;
 
 /// Runs a call that may block, detached. On the main thread its waits run signal handlers, and end
 /// with the exception of one.
@@ -121,7 +116,7 @@ pub(crate) fn blocking<R: Send>(
     body: impl FnOnce() -> ebbtide::Result<R> + Send,
 ) -> PyResult<R> {
     if !is_main_thread() {
-        shield_this_thread();
+        guard_this_thread();
         return py.detach(body).or_raise(py);
     }
     let (result, signalled) = py.detach(|| {
@@ -144,7 +139,7 @@ pub(crate) fn blocking<R: Send>(
 pub(crate) fn before_exit(py: Python<'_>) {
     DOOR.close();
     py.detach(|| {
-        let deadline = Instant::now() + GRACE;
+        let deadline = Instant::now() + EXIT_GRACE;
         while !DOOR.is_empty() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }

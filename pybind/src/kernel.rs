@@ -9,11 +9,11 @@ use smallvec::SmallVec;
 use crate::array::Array;
 use crate::client::Client;
 use crate::future::Future;
-use crate::garbage::Owned;
+use crate::garbage::DeferredRef;
 use crate::interpreter::blocking;
 use crate::launch;
-use crate::loan::Loan;
-use crate::placement::Wishes;
+use crate::lent::LentObject;
+use crate::placement::PlacementArgs;
 use crate::source::{Options, describe};
 use crate::stream::Stream;
 
@@ -23,7 +23,7 @@ pub(crate) struct Kernel {
     pub(crate) inner: ebbtide::Kernel,
     client: Py<Client>,
     /// Of the object that a function pointer came from.
-    pub(crate) loan: Option<Py<Loan>>,
+    pub(crate) lent: Option<Py<LentObject>>,
 }
 
 impl Kernel {
@@ -33,9 +33,10 @@ impl Kernel {
         language: Option<&str>,
         options: Options<'_>,
     ) -> PyResult<Self> {
-        let (py, ours) = (client.py(), &client.get().inner);
+        let py = client.py();
+        let ours = &client.get().inner;
         let is_code = code.is_instance_of::<PyString>() || code.is_instance_of::<PyBytes>();
-        let owner = (!is_code && language.is_none()).then(|| Owned::shared(code.clone()));
+        let owner = (!is_code && language.is_none()).then(|| DeferredRef::shared(code.clone()));
         let own_language = match ours.raw_platform() {
             "cuda" => "cuda",
             "vulkan" => "wgsl",
@@ -47,9 +48,10 @@ impl Kernel {
         };
         let inner = blocking(py, || ours.kernel(source))?;
         let watched = inner.clone();
-        let loan =
-            owner.map(|owner| Loan::new(py, &owner, move || watched.is_idle())).transpose()?;
-        Ok(Self { inner, client: client.clone().unbind(), loan })
+        let lent = owner
+            .map(|owner| LentObject::new(py, &owner, move || watched.is_idle()))
+            .transpose()?;
+        Ok(Self { inner, client: client.clone().unbind(), lent })
     }
 }
 
@@ -84,8 +86,10 @@ impl Kernel {
     ) -> PyResult<Future> {
         let py = args.py();
         let grid = launch::grid(py, size, grid, block, shared_bytes)?;
-        let (mut converted, mut uses, mut device) = (SmallVec::<[_; 8]>::new(), Vec::new(), None);
-        uses.extend(Loan::begin_use(&self.loan));
+        let mut converted = SmallVec::<[_; 8]>::new();
+        let mut uses = Vec::new();
+        let mut device = None;
+        uses.extend(LentObject::begin_use(&self.lent));
         for (index, value) in args.iter_borrowed().enumerate() {
             converted.push(match value.cast::<Array>() {
                 Ok(array) => {
@@ -99,8 +103,9 @@ impl Kernel {
                 Err(_) => Arg::scalar(launch::scalar(&self.inner, index, &value, "Array")?),
             });
         }
-        let stream =
-            Wishes { stream, ..Wishes::default() }.resolve(self.client.bind(py), device)?.stream;
+        let stream = PlacementArgs { stream, ..PlacementArgs::default() }
+            .resolve(self.client.bind(py), device)?
+            .stream;
         blocking(py, || stream.launch(&self.inner, grid, &converted[..])).map(Future::from)
     }
 
@@ -110,6 +115,6 @@ impl Kernel {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.client).and_then(|()| visit.call(&self.loan))
+        visit.call(&self.client).and_then(|()| visit.call(&self.lent))
     }
 }

@@ -4,14 +4,14 @@ use ebbtide::{Grid, Kernel, Param, Scalar};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
-use crate::error::{invalid, mistaken};
+use crate::error::{invalid, none_if_unfit};
 use crate::source::describe;
 use crate::{dtype, scalar};
 
 /// One to three counts, as all three.
 fn axes(name: &str, value: &Bound<'_, PyAny>) -> PyResult<[u32; 3]> {
-    let given =
-        mistaken(value.py(), dtype::shape(value, None))?.filter(|it| (1..=3).contains(&it.len()));
+    let given = none_if_unfit(value.py(), dtype::shape(value, None))?
+        .filter(|it| (1..=3).contains(&it.len()));
     let count = |axis| u32::try_from(given.as_ref()?.get(axis).copied().unwrap_or(1)).ok();
     let all = || Some([count(0)?, count(1)?, count(2)?]);
     all().ok_or_else(|| {

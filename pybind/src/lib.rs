@@ -20,25 +20,27 @@ mod host;
 mod interpreter;
 mod kernel;
 mod launch;
+mod lent;
 mod live;
 mod loaded;
-mod loan;
 mod options;
 mod placement;
 mod readback;
 mod recording;
 mod scalar;
-#[cfg(all(target_os = "linux", target_env = "gnu"))]
-mod shield;
 mod sizes;
 mod source;
 mod stablehlo;
 mod stack;
 mod stream;
+mod thread_exit_guard;
 mod value_type;
 mod view;
 
 use pyo3::prelude::*;
+
+/// Any Python object, borrowed from the caller.
+type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
 /// The native part of `ebbtide`.
 #[pymodule(gil_used = false)]
@@ -73,11 +75,14 @@ mod _native {
     fn platforms(py: Python<'_>) -> PyResult<Vec<String>> {
         crate::stablehlo::find_plugins(py, None)?;
         let native = ebbtide::ClientBuilder::PLATFORMS.iter().map(ToString::to_string);
-        Ok(native.chain(crate::error::Raise::or_raise(ebbtide::plugin_platforms(), py)?).collect())
+        Ok(native
+            .chain(crate::error::OrRaise::or_raise(ebbtide::plugin_platforms(), py)?)
+            .collect())
     }
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::thread_exit_guard::read_switch(module.py())?;
         crate::interpreter::note_main_thread(module.py())?;
         crate::stack::prepare(module.py())?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))

@@ -15,12 +15,12 @@ use crate::device::Device;
 use crate::error::invalid;
 use crate::executable::Executable;
 use crate::future::Future;
-use crate::interpreter::{blocking, helper};
+use crate::interpreter::{blocking, call_python};
 use crate::kernel::Kernel;
-use crate::loan::{Loan, Use};
-use crate::placement::Wishes;
-use crate::sizes::{self, List};
-use crate::stack::{self, making};
+use crate::lent::{LentObject, UseGuard};
+use crate::placement::PlacementArgs;
+use crate::sizes::{self, BoundedList};
+use crate::stack::{self, blocking_with_stack};
 use crate::stream::Stream;
 
 /// An executable that is ready to run, from any number of threads and streams at once.
@@ -29,17 +29,17 @@ pub(crate) struct LoadedExecutable {
     inner: ebbtide::LoadedExecutable,
     client: Py<Client>,
     /// Of its callbacks.
-    loan: Option<Py<Loan>>,
+    lent: Option<Py<LentObject>>,
 }
 
 /// The keywords of the calls that load.
-pub(crate) struct Loading<'py> {
-    pub(crate) devices: Option<List<Bound<'py, Device>>>,
-    pub(crate) host_callbacks: List<Bound<'py, PyAny>>,
+pub(crate) struct LoadArgs<'py> {
+    pub(crate) devices: Option<BoundedList<Bound<'py, Device>>>,
+    pub(crate) host_callbacks: BoundedList<Bound<'py, PyAny>>,
     pub(crate) deserializer: Option<Bound<'py, PyAny>>,
 }
 
-impl<'py> Loading<'py> {
+impl<'py> LoadArgs<'py> {
     /// The given callbacks, with those that the deserializer makes at their old positions.
     fn handles(
         &self,
@@ -52,7 +52,8 @@ impl<'py> Loading<'py> {
         };
         let mut handles = self.host_callbacks.iter().map(handle).collect::<PyResult<Vec<_>>>()?;
         if let Some(own) = executable.callbacks.as_ref().map(|it| it.bind(py)) {
-            let (wanted, given) = (own.len(), handles.len());
+            let wanted = own.len();
+            let given = handles.len();
             if given == 0 {
                 return own.iter().map(|it| handle(&it)).collect();
             } else if given != wanted {
@@ -65,14 +66,15 @@ impl<'py> Loading<'py> {
         }
         let Some(deserializer) = &self.deserializer else { return Ok(handles) };
         for saved in executable.inner.saved_callbacks() {
-            let (position, bytes) = (saved.position(), saved.bytes());
+            let position = saved.position();
+            let bytes = saved.bytes();
             if position > handles.len() {
                 let message =
                     format!("callback {} was not saved; give it in host_callbacks", handles.len());
                 return Err(invalid(py, message));
             }
             let role = saved.bind(|_| Ok(Vec::new())).role().clone();
-            let serializer = helper!(py, "ebbtide._calls".serialized_as(bytes))?;
+            let serializer = call_python!(py, "ebbtide._calls".serialized_as(bytes))?;
             let handle =
                 HostCallback::new(role, &deserializer.call1((bytes,))?, Some(&serializer))?;
             handles.insert(position, Bound::new(py, handle)?);
@@ -85,8 +87,11 @@ impl<'py> Loading<'py> {
         client: &Bound<'py, Client>,
         executable: &Executable,
     ) -> PyResult<Bound<'py, LoadedExecutable>> {
-        let (py, ours, compiled) = (client.py(), client.get(), &executable.inner);
-        let (handles, mut options) = (self.handles(py, executable)?, LoadOptions::new());
+        let py = client.py();
+        let ours = client.get();
+        let compiled = &executable.inner;
+        let handles = self.handles(py, executable)?;
+        let mut options = LoadOptions::new();
         if let Some(devices) = &self.devices {
             options = options.devices(devices.iter().map(|it| it.get().inner.clone()));
         }
@@ -98,16 +103,17 @@ impl<'py> Loading<'py> {
         }
         let kernels = executable.kernels.bind(py);
         let begin_use =
-            |it: Bound<'_, PyAny>| Ok(Loan::begin_use(&it.cast::<Kernel>()?.get().loan));
+            |it: Bound<'_, PyAny>| Ok(LentObject::begin_use(&it.cast::<Kernel>()?.get().lent));
         let _uses = kernels.iter().map(begin_use).collect::<PyResult<Vec<_>>>()?;
-        let inner = making(py, || ours.inner.load(compiled, options))?;
+        let inner = blocking_with_stack(py, || ours.inner.load(compiled, options))?;
 
         let watched = inner.clone();
-        let loan = owner.map(|it| Loan::new(py, &it, move || watched.is_idle())).transpose()?;
+        let lent =
+            owner.map(|it| LentObject::new(py, &it, move || watched.is_idle())).transpose()?;
         let callbacks = executable.callbacks.as_ref().map(|it| it.clone_ref(py));
         let base =
             Executable { inner: compiled.clone(), kernels: kernels.clone().unbind(), callbacks };
-        let loaded = LoadedExecutable { inner, client: client.clone().unbind(), loan };
+        let loaded = LoadedExecutable { inner, client: client.clone().unbind(), lent };
         let loaded = Bound::new(py, PyClassInitializer::from(base).add_subclass(loaded))?;
         ours.executables.add(&loaded)?;
         Ok(loaded)
@@ -118,7 +124,7 @@ impl<'py> Loading<'py> {
 struct Shard<'a> {
     stream: ebbtide::Stream,
     args: SmallVec<[&'a ebbtide::Array; 8]>,
-    _uses: Vec<Use>,
+    _uses: Vec<UseGuard>,
 }
 
 impl LoadedExecutable {
@@ -130,15 +136,17 @@ impl LoadedExecutable {
         stream: Option<&Bound<'py, Stream>>,
         device: Option<usize>,
     ) -> PyResult<Shard<'a>> {
-        let (py, devices) = (args.py(), self.inner.local_devices());
-        let (mut arrays, mut _uses) = (SmallVec::<[&ebbtide::Array; 8]>::new(), Vec::new());
+        let py = args.py();
+        let devices = self.inner.local_devices();
+        let mut arrays = SmallVec::<[&ebbtide::Array; 8]>::new();
+        let mut _uses = Vec::new();
         for (index, value) in args.iter_borrowed().enumerate() {
             let Ok(array) = value.cast::<Array>().map(|it| it.get()) else {
                 return Err(PyTypeError::new_err(format!(
                     "argument {index} of `{}` needs an ebbtide.Array, not {}; {}",
                     self.inner.name(),
                     value.get_type(),
-                    helper!(py, "ebbtide._modules".advice_on_argument(value))?
+                    call_python!(py, "ebbtide._modules".advice_on_argument(value))?
                 )));
             };
             _uses.extend(array.begin_use().map(Some));
@@ -150,9 +158,9 @@ impl LoadedExecutable {
             None => current::entered(py, |it| devices.contains(it))?
                 .map_or(devices[0].id(), |stream| stream.get().inner.device().id()),
         };
-        let wishes = Wishes { stream, ..Wishes::default() };
+        let placement = PlacementArgs { stream, ..PlacementArgs::default() };
         Ok(Shard {
-            stream: wishes.resolve(self.client.bind(py), Some(device))?.stream,
+            stream: placement.resolve(self.client.bind(py), Some(device))?.stream,
             args: arrays,
             _uses,
         })
@@ -164,8 +172,9 @@ impl LoadedExecutable {
         args: &Bound<'py, PyTuple>,
         stream: Option<&Bound<'py, Stream>>,
     ) -> PyResult<ebbtide::Execution> {
-        let (_use, shard) = (Loan::begin_use(&self.loan), self.shard(args, stream, None)?);
-        making(args.py(), || shard.stream.execute(&self.inner, &shard.args))
+        let _use = LentObject::begin_use(&self.lent);
+        let shard = self.shard(args, stream, None)?;
+        blocking_with_stack(args.py(), || shard.stream.execute(&self.inner, &shard.args))
     }
 
     #[inline]
@@ -186,7 +195,7 @@ impl LoadedExecutable {
         py: Python<'py>,
         it: ebbtide::Execution,
     ) -> PyResult<Bound<'py, PyAny>> {
-        helper!(
+        call_python!(
             py,
             "ebbtide._records".Execution(self.outputs(py, it.outputs)?, Future::from(it.future))
         )
@@ -201,7 +210,7 @@ fn tuple<'py>(values: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyTuple>> {
             "expected a sequence of arguments, not a dict; pass jax.tree.leaves(arguments)",
         ));
     }
-    Ok(helper!(values.py(), "builtins".tuple(values))?.cast_into()?)
+    Ok(call_python!(values.py(), "builtins".tuple(values))?.cast_into()?)
 }
 
 #[pymethods]
@@ -233,25 +242,27 @@ impl LoadedExecutable {
     fn execute_sharded<'py>(
         &self,
         py: Python<'py>,
-        args: List<Bound<'py, PyAny>>,
-        streams: Option<List<Bound<'py, Stream>>>,
+        args: BoundedList<Bound<'py, PyAny>>,
+        streams: Option<BoundedList<Bound<'py, Stream>>>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        let (_use, devices) = (Loan::begin_use(&self.loan), self.inner.local_devices());
+        let _use = LentObject::begin_use(&self.lent);
+        let devices = self.inner.local_devices();
         let counts = [
             ("lists of arguments", Some(args.len())),
             ("streams", streams.as_ref().map(|it| it.len())),
         ];
         for (what, given) in counts {
             if let Some(given) = given.filter(|&it| it != devices.len()) {
-                let (name, wanted) = (self.inner.name(), devices.len());
+                let name = self.inner.name();
+                let wanted = devices.len();
                 return Err(invalid(
                     py,
                     format!("`{name}` is on {wanted} devices, but got {given} {what}"),
                 ));
             }
         }
-        let (args, mut shards) =
-            (args.iter().map(tuple).collect::<PyResult<Vec<_>>>()?, Vec::new());
+        let args = args.iter().map(tuple).collect::<PyResult<Vec<_>>>()?;
+        let mut shards = Vec::new();
         for (index, (args, device)) in args.iter().zip(devices).enumerate() {
             shards.push(self.shard(
                 args,
@@ -260,13 +271,13 @@ impl LoadedExecutable {
             )?);
         }
         let calls: Vec<_> = shards.iter().map(|it| (&it.stream, &it.args[..])).collect();
-        let executions = making(py, || self.inner.execute_sharded(&calls))?;
+        let executions = blocking_with_stack(py, || self.inner.execute_sharded(&calls))?;
         executions.into_iter().map(|it| self.execution(py, it)).collect()
     }
 
     /// Like `Executable.serialize`, with the bytes of each callback that has a serializer.
     fn serialize<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let _use = Loan::begin_use(&self.loan);
+        let _use = LentObject::begin_use(&self.lent);
         sizes::to_bytes(py, &blocking(py, || self.inner.serialize())?)
     }
 
@@ -292,6 +303,6 @@ impl LoadedExecutable {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.client).and_then(|()| visit.call(&self.loan))
+        visit.call(&self.client).and_then(|()| visit.call(&self.lent))
     }
 }

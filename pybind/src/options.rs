@@ -6,7 +6,7 @@ use ebbtide::{CollectorKind, Error, ErrorKind, Threshold};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use crate::error::{Raise, mistaken};
+use crate::error::{OrRaise, none_if_unfit};
 
 /// Reads the setting `name` from its text, or from an integer's.
 fn parse<T>(
@@ -16,7 +16,7 @@ fn parse<T>(
 ) -> PyResult<T> {
     let text = match value.cast::<PyString>() {
         Ok(text) => text.to_string(),
-        Err(_) => mistaken(value.py(), value.extract::<i128>())?
+        Err(_) => none_if_unfit(value.py(), value.extract::<i128>())?
             .map_or_else(|| format!("{value:?}"), |it| it.to_string()),
     };
     read(&text)

@@ -7,7 +7,7 @@ use pyo3::types::PyString;
 use crate::client::Client;
 use crate::current;
 use crate::device::{Device, Memory};
-use crate::error::{Raise, invalid};
+use crate::error::{OrRaise, invalid};
 use crate::stream::Stream;
 
 pub(crate) fn memory_kind(name: &Bound<'_, PyString>) -> PyResult<MemoryKind> {
@@ -24,7 +24,7 @@ pub(crate) fn memory_kind(name: &Bound<'_, PyString>) -> PyResult<MemoryKind> {
 
 /// What a call was told. Each may be missing.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Wishes<'a, 'py> {
+pub(crate) struct PlacementArgs<'a, 'py> {
     pub(crate) device: Option<&'a Bound<'py, Device>>,
     /// A `Memory`, or the name of a kind.
     pub(crate) memory: Option<&'a Bound<'py, PyAny>>,
@@ -37,7 +37,7 @@ pub(crate) struct Placement<'py> {
     pub(crate) memory: Bound<'py, Memory>,
 }
 
-impl<'py> Wishes<'_, 'py> {
+impl<'py> PlacementArgs<'_, 'py> {
     /// The device that they name, if any.
     #[inline]
     pub(crate) fn device(
@@ -74,7 +74,8 @@ impl<'py> Wishes<'_, 'py> {
         client: &Bound<'py, Client>,
         otherwise: Option<usize>,
     ) -> PyResult<Placement<'py>> {
-        let (py, ours) = (client.py(), client.get());
+        let py = client.py();
+        let ours = client.get();
         let id = self.device(client)?.map(|it| it.get().inner.id()).or(otherwise);
         let fits =
             |it: &ebbtide::Device| *it.client() == ours.inner && id.is_none_or(|id| id == it.id());
@@ -86,7 +87,7 @@ impl<'py> Wishes<'_, 'py> {
             Some(stream) => (stream.get().device.bind(py).clone(), stream.get().inner.clone()),
             None => {
                 let device = id.map_or_else(|| ours.local(py, 0), |id| ours.device(py, id))?;
-                let stream = device.get().stream_by_id(py)?;
+                let stream = current::stream_for_id(py, device.get())?;
                 (device, stream)
             }
         };

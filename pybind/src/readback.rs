@@ -10,13 +10,13 @@ use pyo3::types::PyTuple;
 
 use crate::array::Array;
 use crate::dtype;
-use crate::error::Raise;
+use crate::error::OrRaise;
 use crate::host::HostArray;
-use crate::interpreter::{blocking, helper, is_ending, is_main_thread};
+use crate::interpreter::{blocking, call_python, is_exiting, is_main_thread};
 
 /// A read that was started ahead of its use.
 #[pyclass(frozen, module = "ebbtide._native")]
-pub(crate) struct Started {
+pub(crate) struct PrefetchedRead {
     /// The array's, from before the read.
     version: u64,
     values: Py<PyAny>,
@@ -26,15 +26,18 @@ pub(crate) struct Started {
 /// A deque of at most one read. The interpreter makes its changes atomic, so it needs no lock of ours
 /// that a fork could catch held.
 #[derive(Default)]
-pub(crate) struct Prefetch(OnceLock<Py<PyAny>>);
+pub(crate) struct PrefetchSlot(OnceLock<Py<PyAny>>);
 
-impl Prefetch {
-    fn put(&self, py: Python<'_>, started: Started) -> PyResult<()> {
-        let fresh = helper!(py, "collections".deque(PyTuple::empty(py), 1))?.unbind();
+impl PrefetchSlot {
+    fn put(&self, py: Python<'_>, started: PrefetchedRead) -> PyResult<()> {
+        let fresh = call_python!(py, "collections".deque(PyTuple::empty(py), 1))?.unbind();
         self.0.get_or_init(|| fresh).call_method1(py, "append", (started,)).map(drop)
     }
 
-    pub(crate) fn take<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, Started>>> {
+    pub(crate) fn take<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<Option<Bound<'py, PrefetchedRead>>> {
         match self.0.get().map(|slot| slot.bind(py).call_method0("pop")) {
             None => Ok(None),
             Some(Err(error)) if error.is_instance_of::<PyIndexError>(py) => Ok(None),
@@ -44,12 +47,12 @@ impl Prefetch {
 }
 
 /// A NumPy array with room for `array`, and its memory.
-fn room<'py>(
+fn numpy_array_for<'py>(
     py: Python<'py>,
     array: &ebbtide::Array,
 ) -> PyResult<(Bound<'py, PyAny>, HostArray<'py>)> {
     let shape = PyTuple::new(py, array.shape())?;
-    let values = helper!(py, "numpy".empty(shape, dtype::to_numpy(py, array.dtype())?))?;
+    let values = call_python!(py, "numpy".empty(shape, dtype::to_numpy(py, array.dtype())?))?;
     HostArray::new(&values, None, false).map(|host| (values, host))
 }
 
@@ -57,10 +60,10 @@ impl Array {
     pub(crate) fn prefetch(&self, py: Python<'_>) -> PyResult<()> {
         // Where other code may write the memory unseen, an early read could be out of date.
         let Some(version) = self.inner.version().or_raise(py)? else { return Ok(()) };
-        let (values, host) = room(py, &self.inner)?;
+        let (values, host) = numpy_array_for(py, &self.inner)?;
         let (memory, _) = host.lend();
         let future = blocking(py, || self.inner.read_raw(memory))?;
-        self.prefetched.put(py, Started { version, values: values.unbind(), future })
+        self.prefetched.put(py, PrefetchedRead { version, values: values.unbind(), future })
     }
 
     /// Whether a signal handler is likely to run during a read. A worker then does the read, since the
@@ -69,7 +72,7 @@ impl Array {
         const BRIEF: Duration = Duration::from_millis(1);
         const BRIEF_TRANSFER: usize = 1 << 20;
         let array = &self.inner;
-        if !is_main_thread() || is_ending() {
+        if !is_main_thread() || is_exiting() {
             return Ok(false);
         } else if !array.memory().is_host_visible() && array.size_in_bytes() > BRIEF_TRANSFER {
             return Ok(true);
@@ -88,15 +91,16 @@ impl Array {
         if let Some(started) =
             self.prefetched.take(py)?.filter(|it| Some(it.get().version) == version)
         {
-            let Started { values, future, .. } = started.get();
+            let PrefetchedRead { values, future, .. } = started.get();
             blocking(py, || future.wait())?;
-            return helper!(py, "ebbtide._host".with_valid_bools(values));
+            return call_python!(py, "ebbtide._host".with_valid_bools(values));
         }
-        let (_use, (values, host)) = (self.begin_use(), room(py, &self.inner)?);
+        let _use = self.begin_use();
+        let (values, host) = numpy_array_for(py, &self.inner)?;
         if self.would_keep_signals_waiting(py)? {
             let (memory, _) = host.lend();
             blocking(py, || self.inner.read_raw(memory)?.wait())?;
-            return helper!(py, "ebbtide._host".with_valid_bools(values));
+            return call_python!(py, "ebbtide._host".with_valid_bools(values));
         }
         let bytes = match host.bytes().len() {
             0 => &mut [],
@@ -107,7 +111,7 @@ impl Array {
         };
         blocking(py, || self.inner.read_bytes_into(bytes))?;
         if host.dtype == ebbtide::DType::Bool {
-            helper!(py, "ebbtide._host".with_valid_bools(values))
+            call_python!(py, "ebbtide._host".with_valid_bools(values))
         } else {
             Ok(values)
         }

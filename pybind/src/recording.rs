@@ -8,7 +8,7 @@ use pyo3::types::PyTuple;
 
 use crate::device::Memory;
 use crate::error::invalid;
-use crate::interpreter::{blocking, helper};
+use crate::interpreter::{blocking, call_python};
 
 /// Follows a client's memory and streams, on all threads, from `Client.record` until its `with` block
 /// ends or `finish` is called. From then on it has the results.
@@ -35,7 +35,8 @@ impl Recording {
 /// Returns `contents`, and also writes them to `path` if there is one.
 fn saved<T: AsRef<[u8]>>(py: Python<'_>, contents: T, path: Option<PathBuf>) -> PyResult<T> {
     if let Some(path) = path {
-        helper!(py, "pathlib".Path(path))?.call_method1("write_bytes", (contents.as_ref(),))?;
+        call_python!(py, "pathlib".Path(path))?
+            .call_method1("write_bytes", (contents.as_ref(),))?;
     }
     Ok(contents)
 }
@@ -84,7 +85,7 @@ impl Recording {
     fn usage<'py>(&self, py: Python<'py>, memory: &Memory) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let sample = |it: ebbtide::Usage| {
             let seconds = it.at.as_secs_f64();
-            helper!(
+            call_python!(
                 py,
                 "ebbtide._records".Usage(seconds, it.arrays, it.live, it.pending, it.cached)
             )

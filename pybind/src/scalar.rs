@@ -7,7 +7,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt};
 
-use crate::error::{invalid, mistaken};
+use crate::error::{invalid, none_if_unfit};
 use crate::host::{HostArray, numpy_scalar};
 
 pub(crate) fn is_builtin(value: &Bound<'_, PyAny>) -> bool {
@@ -88,8 +88,9 @@ pub(crate) fn extract(
     if let Some(scalar) = numpy_scalar(value) {
         return Ok(scalar);
     }
-    let host =
-        value.hasattr("dtype")?.then(|| mistaken(value.py(), HostArray::new(value, None, true)));
+    let host = value
+        .hasattr("dtype")?
+        .then(|| none_if_unfit(value.py(), HostArray::new(value, None, true)));
     let host = host.transpose()?.flatten().filter(|host| host.shape.is_empty());
     host.and_then(|host| Scalar::from_bytes(host.dtype, host.bytes())).ok_or_else(|| {
         let given = value.get_type();

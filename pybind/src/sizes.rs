@@ -9,19 +9,19 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 
-use crate::error::{Raise, mistaken, raise};
+use crate::error::{OrRaise, none_if_unfit, raise};
 
 /// The most items of a sequence that is an argument.
 const MAX_ITEMS: usize = 1 << 20;
 
 /// A sequence that is an argument. A `Vec` would reserve whatever length it claims.
-pub(crate) struct List<T>(pub(crate) Vec<T>);
+pub(crate) struct BoundedList<T>(pub(crate) Vec<T>);
 
-impl<T> List<T> {
+impl<T> BoundedList<T> {
     pub(crate) const EMPTY: Self = Self(Vec::new());
 }
 
-impl<T> Deref for List<T> {
+impl<T> Deref for BoundedList<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
@@ -29,7 +29,7 @@ impl<T> Deref for List<T> {
     }
 }
 
-impl<'py, T: FromPyObjectOwned<'py>> FromPyObject<'_, 'py> for List<T> {
+impl<'py, T: FromPyObjectOwned<'py>> FromPyObject<'_, 'py> for BoundedList<T> {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
@@ -51,7 +51,7 @@ pub(crate) fn items<'py, T: FromPyObjectOwned<'py>>(
         let message = format!("{what} has too many items; the limit is {most}");
         raise(value.py(), &Error::new(ErrorKind::LimitExceeded, message))
     };
-    if mistaken(value.py(), value.len())?.is_some_and(|len| len > most) {
+    if none_if_unfit(value.py(), value.len())?.is_some_and(|len| len > most) {
         return Err(too_long());
     }
     let mut items = Vec::new();

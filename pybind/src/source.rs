@@ -10,16 +10,16 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 
 use crate::dtype;
-use crate::error::{Raise, invalid};
-use crate::garbage::Owned;
-use crate::interpreter::{behind_door, helper};
-use crate::sizes::List;
+use crate::error::{OrRaise, invalid};
+use crate::garbage::DeferredRef;
+use crate::interpreter::{call_python, unless_exiting};
+use crate::sizes::BoundedList;
 
 /// The keywords that `Client.kernel` and `Source` share.
 pub(crate) struct Options<'a> {
     pub(crate) entry: Option<&'a str>,
-    pub(crate) flags: Option<List<String>>,
-    pub(crate) params: Option<List<String>>,
+    pub(crate) flags: Option<BoundedList<String>>,
+    pub(crate) params: Option<BoundedList<String>>,
     pub(crate) access: Option<BTreeMap<usize, String>>,
     pub(crate) allow_overlap: bool,
 }
@@ -100,7 +100,7 @@ fn from_function(
     params: Option<&[Param]>,
 ) -> PyResult<ebbtide::Source> {
     let described =
-        helper!(function.py(), "ebbtide._functions".describe(function, params.is_some()))?;
+        call_python!(function.py(), "ebbtide._functions".describe(function, params.is_some()))?;
     let (name, address, glue): (String, usize, String) = described.extract()?;
     // SAFETY: see above, and the address is not null.
     unsafe {
@@ -114,11 +114,12 @@ fn from_function(
 }
 
 /// Keeps a function's object, and holds it to the rules for attaching, since it may.
-fn guard(owner: Arc<Owned>) -> impl Fn(&mut dyn FnMut()) + Send + Sync {
+fn call_wrapper(owner: Arc<DeferredRef>) -> impl Fn(&mut dyn FnMut()) + Send + Sync {
     move |call| {
         let _keep = &owner;
         // Unlike a panic, this prints nothing.
-        behind_door(call).unwrap_or_else(|| resume_unwind(Box::new("the interpreter is exiting")));
+        unless_exiting(call)
+            .unwrap_or_else(|| resume_unwind(Box::new("the interpreter is exiting")));
     }
 }
 
@@ -153,10 +154,10 @@ impl Options<'_> {
     pub(crate) fn of_function(
         self,
         py: Python<'_>,
-        owner: &Arc<Owned>,
+        owner: &Arc<DeferredRef>,
     ) -> PyResult<ebbtide::Source> {
         let source = from_function(owner.get().bind(py), self.params(py)?.as_deref())?;
-        self.apply(py, source.around(guard(owner.clone())))
+        self.apply(py, source.around(call_wrapper(owner.clone())))
     }
 
     fn apply(self, py: Python<'_>, mut source: ebbtide::Source) -> PyResult<ebbtide::Source> {
@@ -189,8 +190,8 @@ impl Source {
         source: &Bound<'_, PyAny>,
         language: &str,
         entry: Option<&str>,
-        flags: Option<List<String>>,
-        params: Option<List<String>>,
+        flags: Option<BoundedList<String>>,
+        params: Option<BoundedList<String>>,
         access: Option<BTreeMap<usize, String>>,
         allow_overlap: bool,
     ) -> PyResult<Self> {

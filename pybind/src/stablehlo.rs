@@ -9,13 +9,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyString};
 
 use crate::device::Device;
-use crate::error::{Raise, invalid, mistaken};
-use crate::executable::Site;
-use crate::interpreter::{global, helper};
-use crate::options;
-use crate::sizes::List;
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+use crate::error::{OrRaise, invalid, none_if_unfit};
+use crate::executable::CompileFor;
+use crate::interpreter::{call_python, global};
+use crate::sizes::BoundedList;
+use crate::{Any, options};
 
 /// How a StableHLO module is spread over devices. What is not given comes from the module.
 ///
@@ -39,7 +37,7 @@ impl CompileOptions {
     fn new(
         num_replicas: Option<Any<'_, '_>>,
         num_partitions: Option<Any<'_, '_>>,
-        device_assignment: Option<List<Bound<'_, PyAny>>>,
+        device_assignment: Option<BoundedList<Bound<'_, PyAny>>>,
     ) -> PyResult<Self> {
         let id = |it: Any<'_, '_>| match it.cast::<Device>() {
             Ok(device) => {
@@ -71,7 +69,8 @@ impl CompileOptions {
         &self,
         client: &Bound<'py, crate::client::Client>,
     ) -> PyResult<Option<Vec<Bound<'py, Device>>>> {
-        let (py, ours) = (client.py(), client.get());
+        let py = client.py();
+        let ours = client.get();
         let counts = [self.num_replicas, self.num_partitions];
         let count = counts.into_iter().flatten().reduce(usize::saturating_mul);
         let device = |id| ours.local(py, id);
@@ -110,7 +109,7 @@ impl CompileOptions {
     }
 }
 
-fn is_plugins_refusal(py: Python<'_>, error: &PyErr) -> PyResult<bool> {
+fn is_refusal_by_plugin(py: Python<'_>, error: &PyErr) -> PyResult<bool> {
     let is_refusal = error.is_instance(py, global!(py, "ebbtide._errors".CompileError)?)
         || error.is_instance(py, global!(py, "ebbtide._errors".UnsupportedError)?);
     Ok(is_refusal && error.to_string().contains("the PJRT plugin reports"))
@@ -118,24 +117,26 @@ fn is_plugins_refusal(py: Python<'_>, error: &PyErr) -> PyResult<bool> {
 
 /// Compiles a module as it is, or else rewritten for the plugin's version of StableHLO.
 pub(crate) fn compile(
-    site: Site<'_>,
+    compile_for: CompileFor<'_>,
     program: Any<'_, '_>,
     options: Option<&CompileOptions>,
 ) -> PyResult<ebbtide::Executable> {
-    let (py, defaults) = (program.py(), CompileOptions::default());
-    let (options, read) =
-        (options.unwrap_or(&defaults), helper!(py, "ebbtide._modules".read(program))?);
-    let refusal = match site.compile(py, &options.module(&read)?) {
+    let py = program.py();
+    let defaults = CompileOptions::default();
+    let options = options.unwrap_or(&defaults);
+    let read = call_python!(py, "ebbtide._modules".read(program))?;
+    let refusal = match compile_for.compile(py, &options.module(&read)?) {
         // What our own checks refuse would crash the plugin as bytecode, which they cannot read.
-        Err(error) if is_plugins_refusal(py, &error)? => error,
+        Err(error) if is_refusal_by_plugin(py, &error)? => error,
         other => return other,
     };
-    let version = match site {
-        Site::Client(client) => client.stablehlo_version(),
-        Site::Topology(topology) => topology.stablehlo_version(),
+    let version = match compile_for {
+        CompileFor::Client(client) => client.stablehlo_version(),
+        CompileFor::Topology(topology) => topology.stablehlo_version(),
     };
     let Some([major, minor, patch]) = version.or_raise(py)? else { return Err(refusal) };
-    let older = helper!(py, "ebbtide._modules".rewrite(read.get_item(0)?, (major, minor, patch)))?;
+    let older =
+        call_python!(py, "ebbtide._modules".rewrite(read.get_item(0)?, (major, minor, patch)))?;
     if older.is_none() {
         return Err(refusal);
     }
@@ -145,7 +146,7 @@ pub(crate) fn compile(
             .and_then(|it| if it.is_none() { older.get_item(index) } else { Ok(it) })
     };
     let older = (older.get_item(0)?, count(1)?, count(2)?).into_pyobject(py)?;
-    site.compile(py, &options.module(&older)?)
+    compile_for.compile(py, &options.module(&older)?)
 }
 
 /// Makes the plugins of installed wheels known, unless `platform` is a native one.
@@ -153,7 +154,8 @@ pub(crate) fn find_plugins(py: Python<'_>, platform: Option<&str>) -> PyResult<(
     if platform.is_some_and(|it| ClientBuilder::PLATFORMS.contains(&it)) {
         return Ok(());
     }
-    let installed = helper!(py, "ebbtide._plugins".installed(py.import("sys")?.getattr("path")?))?;
+    let installed =
+        call_python!(py, "ebbtide._plugins".installed(py.import("sys")?.getattr("path")?))?;
     for (name, path) in installed.extract::<BTreeMap<String, PathBuf>>()? {
         // SAFETY: the program imports code from there already.
         unsafe { ebbtide::register_plugin(&name, path) };
@@ -165,17 +167,19 @@ pub(crate) fn plugin_options(
     given: Option<&Bound<'_, PyDict>>,
 ) -> PyResult<Vec<(String, OptionValue)>> {
     let convert = |(name, value): (Bound<'_, PyAny>, Bound<'_, PyAny>)| {
-        let (py, name) = (name.py(), name.extract::<String>()?);
+        let py = name.py();
+        let name = name.extract::<String>()?;
         let converted = if let Ok(truth) = value.cast::<PyBool>() {
             Some(truth.is_true().into())
         } else if let Ok(text) = value.cast::<PyString>() {
             Some(text.to_str()?.into())
         } else if let Ok(real) = value.cast::<PyFloat>() {
             Some((real.value() as f32).into())
-        } else if let Some(whole) = mistaken(py, value.extract::<i64>())? {
+        } else if let Some(whole) = none_if_unfit(py, value.extract::<i64>())? {
             Some(whole.into())
         } else {
-            mistaken(py, value.extract::<List<i64>>())?.map(|it| OptionValue::from(it.0))
+            none_if_unfit(py, value.extract::<BoundedList<i64>>())?
+                .map(|it| OptionValue::from(it.0))
         };
         let refusal = || {
             let kinds = "a bool, a str, a float, a 64-bit integer or a list of those integers";

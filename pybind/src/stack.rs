@@ -14,7 +14,8 @@ use pyo3::types::PyString;
 use pyo3::{ffi, intern};
 use smallvec::SmallVec;
 
-use crate::interpreter::{attach, blocking, helper, shield_this_thread};
+use crate::interpreter::{attach, blocking, call_python};
+use crate::thread_exit_guard::guard_this_thread;
 
 /// The most frames that are kept, from the innermost.
 const MAX_DEPTH: usize = 128;
@@ -49,7 +50,7 @@ pub(crate) fn collect(py: Python<'_>) {
 
 fn release_dropped(py: Python<'_>) {
     // A weak reference to a code object may have a callback.
-    shield_this_thread();
+    guard_this_thread();
     DROPPED.collect(py);
 }
 
@@ -100,7 +101,8 @@ impl Stack {
     #[inline]
     fn capture(py: Python<'_>) -> PyResult<Arc<Self>> {
         let [back, instruction] = ATTRIBUTES.get().expect("the module has been imported");
-        let (mut calls, mut key) = (SmallVec::<[_; 32]>::new(), 0);
+        let mut calls = SmallVec::<[_; 32]>::new();
+        let mut key = 0;
         // SAFETY: the thread is attached, and this is a borrowed frame or null.
         let mut next =
             unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };
@@ -143,7 +145,8 @@ fn resolve(code: &Bound<'_, PyAny>, offset: i32) -> PyResult<Frame> {
     let text = |name| -> PyResult<_> {
         Ok(code.getattr(name)?.cast::<PyString>()?.to_string_lossy().into_owned())
     };
-    let (function, file) = (text(intern!(py, "co_qualname"))?, text(intern!(py, "co_filename"))?);
+    let function = text(intern!(py, "co_qualname"))?;
+    let file = text(intern!(py, "co_filename"))?;
     for range in code.call_method0(intern!(py, "co_lines"))?.try_iter()? {
         let (start, end, line): (i32, i32, Option<u32>) = range?.extract()?;
         if (start..end).contains(&offset) {
@@ -177,17 +180,17 @@ impl Drop for Stack {
 
 /// Runs `body`, whose arrays are made at this thread's Python stack.
 #[inline]
-pub(crate) fn here<R>(py: Python<'_>, body: impl FnOnce() -> R) -> PyResult<R> {
+pub(crate) fn with_current_stack<R>(py: Python<'_>, body: impl FnOnce() -> R) -> PyResult<R> {
     Ok(ebbtide::with_stack(Stack::capture(py)?, body))
 }
 
 /// [`blocking`], for a call that makes arrays or executables.
 #[inline]
-pub(crate) fn making<R: Send>(
+pub(crate) fn blocking_with_stack<R: Send>(
     py: Python<'_>,
     body: impl FnOnce() -> ebbtide::Result<R> + Send,
 ) -> PyResult<R> {
-    here(py, || blocking(py, body))?
+    with_current_stack(py, || blocking(py, body))?
 }
 
 /// An `ebbtide.Traceback`.
@@ -198,11 +201,11 @@ pub(crate) fn traceback<'py>(
     let frames = traceback.stack::<Stack>().map_or(Ok(Vec::new()), |it| it.frames_in(py))?;
     let frames: Vec<_> =
         frames.into_iter().map(|it| (it.file_name, it.function_name, it.line_num)).collect();
-    helper!(py, "ebbtide._records".traceback(frames))
+    call_python!(py, "ebbtide._records".traceback(frames))
 }
 
 /// Records this thread's stack and drops it, so that a benchmark can time that alone.
 #[pyfunction]
 pub(crate) fn record_stack(py: Python<'_>) -> PyResult<()> {
-    here(py, || ())
+    with_current_stack(py, || ())
 }

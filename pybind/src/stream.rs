@@ -7,15 +7,13 @@ use pyo3::{PyTraverseError, PyVisit};
 
 use crate::array::Array;
 use crate::device::Device;
-use crate::error::{NOT_RUN, Raise, run_call};
+use crate::error::{NOT_RUN, OrRaise, run_call};
 use crate::future::{Future, duration, future_of};
-use crate::garbage::Owned;
+use crate::garbage::DeferredRef;
 use crate::host::HostArray;
-use crate::interpreter::{attach, blocking, helper};
-use crate::stack::making;
-use crate::{callback, cluster, current, dtype, options, scalar};
-
-type Any<'a, 'py> = &'a Bound<'py, PyAny>;
+use crate::interpreter::{attach, blocking, call_python};
+use crate::stack::blocking_with_stack;
+use crate::{Any, callback, cluster, current, dtype, options, scalar};
 
 /// A sequence of work on one device. Order between streams is inferred from the arrays that they use.
 ///
@@ -49,7 +47,7 @@ impl Stream {
 }
 
 /// Runs a `_calls.Call` on a thread for callbacks.
-fn run(call: Owned) -> Result<(), BoxError> {
+fn run(call: DeferredRef) -> Result<(), BoxError> {
     let attached = attach(|py| {
         let outcome = run_call(call.get().bind(py)).map_err(|error| error.to_string());
         call.release(py);
@@ -79,9 +77,10 @@ impl Stream {
         kwargs: Option<&Bound<'_, PyDict>>,
     ) -> PyResult<Future> {
         callback::callable(function)?;
-        let (py, failed_calls) = (function.py(), &self.device.get().client.get().failed_calls);
-        let call = helper!(py, "ebbtide._calls".Call(function, args, kwargs, failed_calls))?;
-        let queued = Owned::new(call.clone());
+        let py = function.py();
+        let failed_calls = &self.device.get().client.get().failed_calls;
+        let call = call_python!(py, "ebbtide._calls".Call(function, args, kwargs, failed_calls))?;
+        let queued = DeferredRef::new(call.clone());
         let inner = blocking(py, || self.inner.try_call(|| run(queued)))?;
         Ok(Future { inner, call: Some(call.unbind()) })
     }
@@ -89,17 +88,22 @@ impl Stream {
     /// Copies `source` over `destination`. The source is an array of the same client, dtype and
     /// shape, or a value that NumPy can give those, which has been read when this returns.
     fn copy(&self, source: &Bound<'_, PyAny>, destination: &Array) -> PyResult<Future> {
-        let (py, _use, dst) = (source.py(), destination.begin_use(), &destination.inner);
+        let py = source.py();
+        let _use = destination.begin_use();
+        let dst = &destination.inner;
         if let Ok(source) = source.cast::<Array>().map(Bound::get) {
             let _use = source.begin_use();
             return blocking(py, || self.inner.copy(&source.inner, dst)).map(Future::from);
         }
-        let value = helper!(py, "ebbtide._host".cast(source, dtype::to_numpy(py, dst.dtype())?))?;
+        let value =
+            call_python!(py, "ebbtide._host".cast(source, dtype::to_numpy(py, dst.dtype())?))?;
         let host = HostArray::new(&value, None, true)?;
-        let (bytes, dtype, shape) = (host.bytes(), host.dtype, &host.shape);
+        let bytes = host.bytes();
+        let dtype = host.dtype;
+        let shape = &host.shape;
         let staging =
             self.inner.with_memory(MemoryKind::PinnedHost).unwrap_or_else(|_| self.inner.clone());
-        making(py, || self.inner.copy(&staging.put_bytes(bytes, dtype, shape)?, dst))
+        blocking_with_stack(py, || self.inner.copy(&staging.put_bytes(bytes, dtype, shape)?, dst))
             .map(Future::from)
     }
 
@@ -119,7 +123,8 @@ impl Stream {
     #[pyo3(signature = (array, op=None))]
     fn all_reduce(&self, array: Any<'_, '_>, op: Option<Any<'_, '_>>) -> PyResult<Future> {
         let op = op.map_or(Ok(ReduceOp::Sum), cluster::reduce_op);
-        let (py, (array, op)) = (array.py(), self.for_collective(array, op)?);
+        let py = array.py();
+        let (array, op) = self.for_collective(array, op)?;
         let _use = array.begin_use();
         blocking(py, || self.inner.all_reduce(&array.inner, op)).map(Future::from)
     }
@@ -128,17 +133,19 @@ impl Stream {
     #[pyo3(signature = (array, root=None))]
     fn broadcast(&self, array: Any<'_, '_>, root: Option<Any<'_, '_>>) -> PyResult<Future> {
         let root = root.map_or(Ok(0), |it| options::count("root", it));
-        let (py, (array, root)) = (array.py(), self.for_collective(array, root)?);
+        let py = array.py();
+        let (array, root) = self.for_collective(array, root)?;
         let _use = array.begin_use();
         blocking(py, || self.inner.broadcast(&array.inner, root)).map(Future::from)
     }
 
     /// A new array with the `array` of each process along a new leading axis. See `all_reduce`.
     fn all_gather<'py>(&self, array: Any<'_, 'py>) -> PyResult<Bound<'py, Array>> {
-        let (py, kind) = (array.py(), self.inner.memory().kind());
+        let py = array.py();
+        let kind = self.inner.memory().kind();
         let (array, memory) = self.for_collective(array, self.device.get().memory_of(py, kind))?;
         let _use = array.begin_use();
-        Array::new(&memory, making(py, || self.inner.all_gather(&array.inner))?, None)
+        Array::new(&memory, blocking_with_stack(py, || self.inner.all_gather(&array.inner))?, None)
     }
 
     /// Makes this stream's later work wait until a future or an array, of any client, is ready.

@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::dtype;
-use crate::error::Raise;
+use crate::error::OrRaise;
 
 /// A shape and a dtype, or the type of a token, which has no data and only orders work.
 #[pyclass(frozen, eq, hash, module = "ebbtide")]

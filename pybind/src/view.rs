@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PySlice, PyTuple};
 
 use crate::dtype::{self, Shape};
-use crate::error::{invalid, mistaken};
+use crate::error::{invalid, none_if_unfit};
 
 pub(crate) fn len(shape: &[usize]) -> PyResult<usize> {
     shape
@@ -27,7 +27,8 @@ pub(crate) fn select<'a>(
     shape: &'a [usize],
     index: &Bound<'_, PyAny>,
 ) -> PyResult<(Range<usize>, Option<&'a [usize]>)> {
-    let (py, rows) = (index.py(), len(shape)? as isize);
+    let py = index.py();
+    let rows = len(shape)? as isize;
     if let Ok(slice) = index.cast::<PySlice>() {
         let range = slice.indices(rows)?;
         if range.step != 1 {
@@ -36,7 +37,7 @@ pub(crate) fn select<'a>(
         return Ok((range.start as usize..range.start as usize + range.slicelength, None));
     }
     let Some(given) =
-        mistaken(py, index.extract::<i128>())?.filter(|_| !index.is_instance_of::<PyBool>())
+        none_if_unfit(py, index.extract::<i128>())?.filter(|_| !index.is_instance_of::<PyBool>())
     else {
         return Err(PyTypeError::new_err(format!(
             "an index is an integer or a slice, not {}",

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-PATIENCE = 5
+TIMEOUT = 5
 ROOT = Path(__file__).parents[2]
 
 SAXPY = {
@@ -52,12 +52,13 @@ def ramp(count, dtype="f4"):
 
 
 def same(array, expected):
-    values, expected = np.asarray(array), np.asarray(expected)
+    values = np.asarray(array)
+    expected = np.asarray(expected)
     assert (values.shape, values.tolist()) == (expected.shape, expected.tolist())
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.001)
@@ -67,7 +68,7 @@ def eventually(condition):
 def stalled(stream):
     """Holds the stream's later work behind a callback, until the block ends."""
     gate = threading.Event()
-    stream.call(gate.wait, 6 * PATIENCE)
+    stream.call(gate.wait, 6 * TIMEOUT)
     try:
         yield gate
     finally:

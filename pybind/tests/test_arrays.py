@@ -91,7 +91,8 @@ def test_a_copy_is_taken_during_the_call_and_a_read_never_changes(client):
     host = ramp(1000)
     with client.stream() as stream:
         with stalled(stream):
-            x, y = client.put(host), client.empty(1000, "f4")
+            x = client.put(host)
+            y = client.empty(1000, "f4")
             stream.copy(host, y)
             host[:] = 0
         before = np.asarray(x)
@@ -149,7 +150,8 @@ def test_copy_false_raises_where_the_device_cannot_alias(client):
 
 
 def test_views_share_their_buffer(client):
-    x, stream = client.put(ramp(12)), client.stream()
+    x = client.put(ramp(12))
+    stream = client.stream()
     rows = x.reshape(-1, 3)
     stream.fill(rows[-1], 0)
     stream.copy(rows[0], rows[1:3][0])
@@ -201,7 +203,9 @@ def test_a_deleted_array_says_so_as_jaxlib_does(client):
 
 
 def test_an_early_read_is_used_only_if_nothing_wrote_since(client):
-    x, y, kernel = client.put(ramp(4)), client.zeros(4, "f4"), saxpy(client)
+    x = client.put(ramp(4))
+    y = client.zeros(4, "f4")
+    kernel = saxpy(client)
     with client.stream() as stream, stalled(stream):
         kernel.launch(x, y, 1, size=4)
         y.copy_to_host_async()

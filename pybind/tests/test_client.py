@@ -41,7 +41,8 @@ def test_the_client_layer_has_jaxlibs_names(client, platform):
 
 def test_statistics_and_live_arrays_follow_the_arrays(client):
     device = client.devices()[0]
-    x, deleted = client.zeros(1024, "u1"), client.zeros(2048, "u1")
+    x = client.zeros(1024, "u1")
+    deleted = client.zeros(2048, "u1")
     view = x[:5]
     deleted.delete()
     assert {*client.live_arrays()} == {*device.live_arrays()} == {x, view}
@@ -72,7 +73,8 @@ def test_the_cycle_collector_frees_a_client_with_all_that_it_made(platform):
 
 def test_arguments_say_where_an_array_goes(cpu):
     first, second = cpu.devices()
-    far, pinned = second.stream(), second.memory("pinned_host")
+    far = second.stream()
+    pinned = second.memory("pinned_host")
     assert cpu.put([1]).memory is first.default_memory()
     assert cpu.put([1], device=second).device is cpu.zeros(1, stream=far).device is second
     assert cpu.empty(1, memory=pinned).memory is pinned

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ebbtide
-from support import PATIENCE, busy, eventually, ramp, run, same, stalled
+from support import TIMEOUT, busy, eventually, ramp, run, same, stalled
 from test_arrays import DTYPES, layouts
 
 
@@ -62,12 +62,11 @@ def test_numpy_arrays_of_any_layout_go_in_and_come_out(client, dtype):
 
 def test_memory_is_shared_both_ways_and_kept_by_its_user(cpu):
     host = ramp(6).reshape(2, 3).copy()
-    alive, x = weakref.ref(host), cpu.from_dlpack(host, copy=False)
-    shared, legacy, copied = (
-        np.from_dlpack(x),
-        np.from_dlpack(Legacy(x)),
-        np.from_dlpack(x, copy=True),
-    )
+    alive = weakref.ref(host)
+    x = cpu.from_dlpack(host, copy=False)
+    shared = np.from_dlpack(x)
+    legacy = np.from_dlpack(Legacy(x))
+    copied = np.from_dlpack(x, copy=True)
     separate = cpu.from_dlpack(host, copy=True)
     assert shared.ctypes.data == legacy.ctypes.data == host.ctypes.data
     cpu.stream().fill(x[1], 0).result()
@@ -103,7 +102,8 @@ def test_read_only_is_passed_on_or_refused(cpu):
 
 def test_what_cannot_be_shared_is_refused(cpu):
     x = cpu.put(ramp(4))
-    capsule, copied = x.__dlpack__(), x.__dlpack__(max_version=(1, 0), copy=True)
+    capsule = x.__dlpack__()
+    copied = x.__dlpack__(max_version=(1, 0), copy=True)
     same(cpu.from_dlpack(capsule), ramp(4))
     for error, text, fail in [
         (TypeError, "used already", lambda: cpu.from_dlpack(capsule)),
@@ -135,7 +135,8 @@ def test_what_cannot_be_shared_is_refused(cpu):
 )
 def test_a_bad_tensor_is_refused_and_still_deleted(cpu, spoil, text):
     host = ramp(4)
-    alive, capsule = weakref.ref(host), host.__dlpack__(max_version=(1, 0))
+    alive = weakref.ref(host)
+    capsule = host.__dlpack__(max_version=(1, 0))
     spoil(inside(capsule))
     with pytest.raises(BufferError, match=text):
         cpu.from_dlpack(capsule)
@@ -219,7 +220,8 @@ def test_each_cuda_stream_value_gets_the_standards_order(client, cuda, stream):
 
 class Described:
     def __init__(self, array, **changes):
-        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__ | changes
+        self.array = array
+        self.__cuda_array_interface__ = array.__cuda_array_interface__ | changes
 
 
 @pytest.mark.platforms("cuda")
@@ -293,10 +295,13 @@ def test_a_deleter_works_on_a_native_thread_and_after_the_interpreter(platform, 
     code = f"""
         import ctypes
         # It keeps the GIL during a call, so a deleter that attached would hang.
-        consumer, api = ctypes.PyDLL({str(library)!r}), ctypes.pythonapi
+        consumer = ctypes.PyDLL({str(library)!r})
+        api = ctypes.pythonapi
         api.PyCapsule_GetPointer.restype = ctypes.c_void_p
-        client, cpu = ebbtide.Client(platform), ebbtide.Client("cpu")
-        stats, used = client.devices()[0].memory_stats, b"used_dltensor_versioned"
+        client = ebbtide.Client(platform)
+        cpu = ebbtide.Client("cpu")
+        stats = client.devices()[0].memory_stats
+        used = b"used_dltensor_versioned"
 
         def consume(array):
             capsule = ctypes.py_object(array.__dlpack__(max_version=(1, 0)))
@@ -313,7 +318,7 @@ def test_a_deleter_works_on_a_native_thread_and_after_the_interpreter(platform, 
         eventually(lambda: alive() is None and not stats()["bytes_in_use"])
         consumer.at_exit(consume(client.put([1])), consume(cpu.put(ramp(4), copy=False)))
     """
-    assert run(code, platform, deadline=4 * PATIENCE) == "deleted late\n"
+    assert run(code, platform, deadline=4 * TIMEOUT) == "deleted late\n"
 
 
 @pytest.mark.platforms("cuda")
@@ -350,3 +355,28 @@ def test_a_put_follows_a_producer_whose_interface_names_no_stream(client, has_dl
             copy.block_until_ready(0.1)
     same(copy, [7] * 4)
     assert shared.is_writable()
+
+
+@pytest.mark.platforms("cuda")
+@pytest.mark.parametrize("has_dlpack", [False, True])
+def test_a_put_reads_the_cuda_array_interface_once(client, has_dlpack):
+    theirs = client.put(ramp(4))
+    reads = []
+
+    class Producer:
+        @property
+        def __cuda_array_interface__(self):
+            reads.append(1)
+            return theirs.__cuda_array_interface__
+
+    class RefusingProducer(Producer):
+        """Its DLPack is tried first, and then `put` falls back on the interface."""
+
+        def __dlpack_device__(self):
+            return theirs.__dlpack_device__()
+
+        def __dlpack__(self, **_):
+            raise BufferError
+
+    same(client.put(RefusingProducer() if has_dlpack else Producer()), ramp(4))
+    assert reads == [1]

@@ -39,7 +39,8 @@ def test_a_thread_that_was_refused_is_tried_again():
     code = """
         import resource
         client = ebbtide.Client("cpu")
-        streams, barrier = [client.stream() for _ in range(8)], threading.Barrier(8)
+        streams = [client.stream() for _ in range(8)]
+        barrier = threading.Barrier(8)
         if os.getuid() == 0:
             os.setuid(61234)
         limits = resource.getrlimit(resource.RLIMIT_NPROC)
@@ -55,10 +56,13 @@ def test_a_thread_that_was_refused_is_tried_again():
 def test_no_size_aborts_the_process():
     code = """
         import resource
-        client, graph, long = ebbtide.Client("cpu"), ebbtide.Graph(), range(2**40)
+        client = ebbtide.Client("cpu")
+        graph = ebbtide.Graph()
+        long = range(2**40)
         graph.result(graph.constant(np.ones(100 << 20, "u1")))
         compiled = client.compile(graph)
-        stored, text = compiled.serialize(), " " * (100 << 20)
+        stored = compiled.serialize()
+        text = " " * (100 << 20)
         size = int(open("/proc/self/statm").read().split()[0]) * 4096 + (50 << 20)
         resource.setrlimit(resource.RLIMIT_AS, (size, size))
         for kind, attempt in [
@@ -83,7 +87,8 @@ def test_failures_past_the_limit_keep_no_array(cpu):
     def fail(array):
         raise KeyError
 
-    stream, causes = cpu.stream(), []
+    stream = cpu.stream()
+    causes = []
     for _ in range(1100):
         stream.call(fail, cpu.zeros(1))
     while True:
@@ -97,7 +102,8 @@ def test_failures_past_the_limit_keep_no_array(cpu):
 
 
 def test_an_array_with_no_axis_is_a_number(client):
-    x, whole = client.put([1.5, 0], "f4"), client.put(2, "u8")
+    x = client.put([1.5, 0], "f4")
+    whole = client.put(2, "u8")
     assert (float(x[0]), int(x[0]), complex(x[0]), f"{x[0]:.2f}") == (1.5, 1, 1.5, "1.50")
     assert (bool(x[0]), bool(x[1]), x[:1].item(), x.nbytes) == (True, False, 1.5, 8)
     assert "abc"[whole] == "c"
@@ -163,7 +169,8 @@ def test_loading_a_kernel_leaves_the_floating_point_mode_alone():
             void f(long b, long e) {}'''
         def load():
             ebbtide.Client("cpu").kernel(source, flags=["-ffast-math"])
-            tiny, one = np.float64(1e-310), np.float64(1)
+            tiny = np.float64(1e-310)
+            one = np.float64(1)
             print((tiny / 2).view("u8") > 0, one + np.float64(1e-30) == one)
         # The main thread leaves the loading to a worker.
         threading.Thread(target=load).start()

@@ -18,7 +18,8 @@ LANGUAGES = {"cpu": "c", "cuda": "cuda", "vulkan": "wgsl"}
 def affine(kernel, scale=2):
     """The graph of `scale * x + 1`."""
     graph = Graph("affine")
-    x, y = graph.parameter(4, "f4"), graph.temporary(4, "f4")
+    x = graph.parameter(4, "f4")
+    y = graph.temporary(4, "f4")
     graph.fill(y, 1)
     graph.launch(kernel, x, y, scale, size=4)
     graph.result(y)
@@ -36,7 +37,8 @@ def test_a_call_returns_a_tuple_of_fresh_outputs(client):
 
 def test_constants_views_and_copies_compose(client):
     graph = Graph()
-    x, table = graph.parameter((2, 2), "i4"), graph.temporary((3, 2), "i4")
+    x = graph.parameter((2, 2), "i4")
+    table = graph.temporary((3, 2), "i4")
     graph.copy(x, table[1:])
     graph.copy(graph.constant([7, 8], "i4"), table[0])
     graph.result(table.reshape(-1), table[-1], x)
@@ -49,10 +51,13 @@ def test_constants_views_and_copies_compose(client):
 
 def test_a_donated_input_is_deleted_and_becomes_the_output(client):
     graph = Graph()
-    x, y = graph.parameter(4, "f4"), graph.parameter(4, "f4", donate=True)
+    x = graph.parameter(4, "f4")
+    y = graph.parameter(4, "f4", donate=True)
     graph.launch(saxpy(client), x, y, 1, size=4)
     graph.result(y)
-    step, a, b = client.compile_and_load(graph), client.put(ramp(4)), client.put(ramp(4))
+    step = client.compile_and_load(graph)
+    a = client.put(ramp(4))
+    b = client.put(ramp(4))
     assert (step.donated, step.memory_needs()["alias_bytes"]) == ((1,), 16)
     with pytest.raises(InvalidArgumentError, match="share a buffer"):
         step(a, a)
@@ -64,7 +69,8 @@ def test_a_donated_input_is_deleted_and_becomes_the_output(client):
 
 
 def test_an_exported_array_cannot_be_donated(cpu):
-    graph, x = Graph(), cpu.put(ramp(4))
+    graph = Graph()
+    x = cpu.put(ramp(4))
     graph.result(graph.parameter(4, "f4", donate=True))
     shared = np.from_dlpack(x)
     with pytest.raises(InvalidArgumentError, match="export"):
@@ -73,7 +79,9 @@ def test_an_exported_array_cannot_be_donated(cpu):
 
 
 def test_an_execution_with_no_output_has_a_future_and_a_token_orders_the_next(cpu):
-    seen, first, second = [], Graph(), Graph()
+    seen = []
+    first = Graph()
+    second = Graph()
     first.result(first.token())
     second.call(0, [second.token(parameter=True)])
     first, second = (
@@ -107,7 +115,8 @@ def test_replicas_run_on_their_own_devices(cpu):
 
 
 def test_threads_share_one_executable(client):
-    step, results = client.compile_and_load(affine(saxpy(client), 1)), {}
+    step = client.compile_and_load(affine(saxpy(client), 1))
+    results = {}
 
     def work(number):
         with client.stream():
@@ -123,8 +132,10 @@ def test_threads_share_one_executable(client):
 
 
 def test_mistakes_name_their_node_or_argument(cpu):
-    graph, kernel = Graph("wrong"), saxpy(cpu)
-    x, y = graph.temporary(4, "f4"), graph.temporary(4, "f4")
+    graph = Graph("wrong")
+    kernel = saxpy(cpu)
+    x = graph.temporary(4, "f4")
+    y = graph.temporary(4, "f4")
     graph.copy(x, y)
     step = cpu.compile_and_load(affine(kernel))
     for error, message, call in [
@@ -205,7 +216,8 @@ def test_an_executable_keeps_a_function_kernel_and_cannot_store_it(cpu):
     def five(begin, end, values):
         values[begin] = 5
 
-    graph, alive = Graph(), weakref.ref(five)
+    graph = Graph()
+    alive = weakref.ref(five)
     graph.launch(cpu.kernel(five), y := graph.temporary(1, "f4"), size=1)
     graph.result(y)
     compiled = cpu.compile(graph)

@@ -11,12 +11,14 @@ import ebbtide
 from ebbtide import ExecutionError, Graph, HostCallback, InvalidArgumentError, ValueType
 from support import eventually, ramp, run, same, stalled
 
-FOUR, TOKEN = ValueType(4, "f4"), ValueType.token()
+FOUR = ValueType(4, "f4")
+TOKEN = ValueType.token()
 
 
 def calling():
     graph = Graph()
-    x, y = graph.parameter(4, "f4"), graph.temporary(4, "f4")
+    x = graph.parameter(4, "f4")
+    y = graph.temporary(4, "f4")
     graph.call(0, [x], [y])
     graph.result(y, x)
     return graph
@@ -24,7 +26,8 @@ def calling():
 
 def exchanging():
     graph = Graph()
-    x, y = graph.parameter(4, "f4"), graph.temporary(4, "f4")
+    x = graph.parameter(4, "f4")
+    y = graph.temporary(4, "f4")
     graph.send(1, x)
     graph.send(2, graph.token())
     graph.recv(3, y)
@@ -73,7 +76,8 @@ def test_send_and_recv_meet_a_callback_by_its_channels(client):
 
 
 def test_an_output_callback_gets_its_replica_and_none_for_what_is_missing(cpu):
-    graph, seen = Graph(), {}
+    graph = Graph()
+    seen = {}
     graph.output(9, [None, graph.parameter((), "i4")])
     handle = HostCallback.output(lambda *args: seen.setdefault(args[:2], args[2]), 9, 3)
     step = cpu.compile_and_load(graph, cpu.devices(), host_callbacks=[handle])
@@ -108,7 +112,8 @@ def test_an_exception_fails_each_output_of_that_execution_only(client):
         return x
 
     step = client.compile_and_load(calling(), host_callbacks=[check])
-    bad, good = step(client.put(ramp(4) + 1)), step(client.put(ramp(4)))
+    bad = step(client.put(ramp(4) + 1))
+    good = step(client.put(ramp(4)))
     for output in bad:
         with pytest.raises(ExecutionError, match=r"node 0.*KeyError: 'no such row'") as raised:
             output.block_until_ready()
@@ -128,7 +133,8 @@ def test_missing_and_malformed_callbacks_are_refused(cpu):
 
 
 def test_a_saved_callback_comes_back_through_the_deserializer(cpu):
-    graph, seen = exchanging(), []
+    graph = exchanging()
+    seen = []
     graph.call(0)
     callbacks = [lambda: None, exchange(negate, pickle.dumps)]
     stored = cpu.serialize_executable(cpu.compile_and_load(graph, host_callbacks=callbacks))
@@ -148,8 +154,10 @@ def test_a_cycle_through_a_callback_is_collected_once_no_work_uses_it(client):
         def shift(self, x, token):
             return x + self.offset, token
 
-    model, stream = Model(), client.stream()
-    model.offset, alive = 3, weakref.ref(model)
+    model = Model()
+    stream = client.stream()
+    model.offset = 3
+    alive = weakref.ref(model)
     callbacks = [exchange(model.shift, repr), model.shift]
     model.step = client.compile_and_load(exchanging(), host_callbacks=callbacks)
     x = client.put(ramp(4))
@@ -188,10 +196,12 @@ def test_a_callback_that_waits_for_its_own_execution_fails(cpu):
 
 def test_an_exit_with_callbacks_queued_is_clean(platform):
     code = """
-        client, graph = ebbtide.Client(platform), ebbtide.Graph()
+        client = ebbtide.Client(platform)
+        graph = ebbtide.Graph()
         graph.call(0, [graph.parameter(4, "f4")])
         step = client.compile_and_load(graph, host_callbacks=[lambda _: time.sleep(0.002)])
-        x, streams = client.put(ramp(4)), [client.stream() for _ in range(3)]
+        x = client.put(ramp(4))
+        streams = [client.stream() for _ in range(3)]
         for index in range(150):
             step(x, stream=streams[index % 3])
     """

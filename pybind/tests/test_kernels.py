@@ -15,7 +15,8 @@ INDEX = ctypes.c_size_t
 
 
 def check_saxpy(client, kernel, **launch):
-    x, y = client.put(ramp(100)), client.put(np.ones(100, "f4"))
+    x = client.put(ramp(100))
+    y = client.put(np.ones(100, "f4"))
     kernel.launch(x, y, np.float32(0.5), **launch or {"size": x.size})
     same(y, 1 + ramp(100) / 2)
 
@@ -28,7 +29,9 @@ def test_a_kernel_describes_itself_and_runs(client):
 
 
 def test_bad_arguments_are_named_and_change_nothing(client):
-    kernel, x, y = saxpy(client), client.put(ramp(4)), client.zeros(4, "f4")
+    kernel = saxpy(client)
+    x = client.put(ramp(4))
+    y = client.zeros(4, "f4")
     foreign = ebbtide.Client("cpu").zeros(4, "f4")
     for error, text, args, launch in [
         (ValueError, "takes 3 arguments, not 2", (x, y), {}),
@@ -65,7 +68,8 @@ def test_bad_arguments_are_named_and_change_nothing(client):
     ],
 )
 def test_a_python_number_takes_the_dtype_if_it_fits(cpu, dtype, good, bad):
-    x, stream = cpu.zeros(2, dtype), cpu.stream()
+    x = cpu.zeros(2, dtype)
+    stream = cpu.stream()
     stream.fill(x[:1], good)
     stream.fill(x[1:], np.dtype(dtype).type(good))
     with pytest.raises(ValueError, match="does not fit"):
@@ -125,7 +129,8 @@ def test_cuda_takes_blocks_and_ptx(client):
             st.u32 [%rd0], %r0;
             ret;
         }"""
-    x, kernel = client.zeros(2, "i4"), client.kernel(code, language="ptx")
+    x = client.zeros(2, "i4")
+    kernel = client.kernel(code, language="ptx")
     assert kernel.params == ("8 bytes", "4 bytes")
     with pytest.raises(ValueError, match="names no dtype"):
         kernel.launch(x, 5, size=1)
@@ -141,10 +146,12 @@ def typed_saxpy(begin, end, x, y, a):
 
 def test_a_ctypes_function_is_kept_until_its_launches_end(cpu):
     function = ctypes.CFUNCTYPE(None, INDEX, INDEX, FLOATS, FLOATS, ctypes.c_float)(typed_saxpy)
-    kernel, alive = cpu.kernel(function), weakref.ref(function)
+    kernel = cpu.kernel(function)
+    alive = weakref.ref(function)
     # A cycle, which must not be taken for garbage while a launch is queued.
     function.kernel = kernel
-    x, y = cpu.put(ramp(4)), cpu.zeros(4, "f4")
+    x = cpu.put(ramp(4))
+    y = cpu.zeros(4, "f4")
     with cpu.stream() as stream, stalled(stream):
         kernel.launch(x, y, 2, size=4)
         del function, kernel

@@ -15,7 +15,8 @@ mpi = pytest.mark.mpi
 JOIN = """
 from mpi4py import MPI
 client = ebbtide.Client(platform, cluster=MPI.COMM_WORLD)
-stream, index = client.stream(), client.process_index()
+stream = client.stream()
+index = client.process_index()
 """
 
 
@@ -47,7 +48,8 @@ def passes(code, platform="cpu"):
 def test_devices_are_global_and_remote_ones_are_refused():
     passes("""
         import pickle, pytest
-        own, remote = client.devices()[index], client.devices()[1 - index]
+        own = client.devices()[index]
+        remote = client.devices()[1 - index]
         assert client.process_count() == client.device_count() == 2
         assert client.local_devices() == [own]
         assert (own.local_hardware_id, remote.local_hardware_id) == (0, None)
@@ -77,7 +79,8 @@ def test_collectives_follow_a_stall_and_outlive_their_arrays(platform):
                 x = client.put([3 + 2 * index] * 3, dtype)
                 stream.all_reduce(x, op)
                 same(x, [expected] * 3)
-        x, y = client.put([index + 1j]), client.put([index == 1])
+        x = client.put([index + 1j])
+        y = client.put([index == 1])
         with stalled(stream):
             summed = stream.all_reduce(x)
             stream.broadcast(y, root=1)
@@ -179,6 +182,7 @@ def test_digits_on_two_processes_learns_the_weights_that_one_does(tmp_path):
     subprocess.run([*digits, tmp_path / "one"], check=True, capture_output=True, timeout=60)
     status, log = mpirun(*digits, tmp_path / "two", "--mpi")
     assert (status, log.count("loss"), "on cpu:1" in log) == (0, 30, True), log
-    one, two = np.loadtxt(tmp_path / "one"), np.loadtxt(tmp_path / "two")
+    one = np.loadtxt(tmp_path / "one")
+    two = np.loadtxt(tmp_path / "two")
     assert one.shape == (4810,)
     np.testing.assert_allclose(two, one, rtol=0, atol=1e-4)

@@ -87,6 +87,8 @@ def test_mistakes_are_errors(xla, cpu):
         (UnsupportedError, "graphs", lambda: xla.compile(ebbtide.Graph())),
         (UnsupportedError, "", lambda: xla.kernel("void f(long begin, long end) {}")),
         (UnsupportedError, "", xla.devices()[0].memory_stats),
+        (UnsupportedError, "", xla.devices()[0].default_memory().slabs),
+        (UnsupportedError, "", lambda: xla.set_out_of_memory_hook(print)),
         (ebbtide.CompileError, "does not compile", lambda: xla.compile(SQUARE[:-9])),
         (ebbtide.CompileError, "neither", lambda: xla.compile(b"\xff")),
         (TypeError, "not a int", lambda: xla.compile(3)),
@@ -113,7 +115,8 @@ def test_replicas_exchange_values_on_their_assigned_devices(xla):
 
 
 def test_a_serialized_module_loads_on_another_client_and_device(xla):
-    compiled, other = xla.compile(SQUARE), Client("xla-cpu", device_count=2)
+    compiled = xla.compile(SQUARE)
+    other = Client("xla-cpu", device_count=2)
     options = CompileOptions(device_assignment=[1])
     step = other.deserialize_executable(compiled.serialize(), compile_options=options)
     assert (step.fingerprint, other.live_executables()) == (compiled.fingerprint, [step])
@@ -140,9 +143,11 @@ def test_a_pickle_starts_its_plugin_in_another_process(xla):
 
 
 def test_lent_objects_live_until_their_uses_end(xla):
-    step, room = xla.compile_and_load(SQUARE), np.zeros(20, "f4")
+    step = xla.compile_and_load(SQUARE)
+    room = np.zeros(20, "f4")
     start = -room.ctypes.data % 64 // 4
-    aligned, other = room[start : start + 4], ramp(4)
+    aligned = room[start : start + 4]
+    other = ramp(4)
     aligned[:] = other
     alive = [weakref.ref(it) for it in (room, other)]
     with xla.stream() as stream, stalled(stream):
@@ -161,7 +166,8 @@ def test_a_cycle_through_a_modules_callback_is_collected(xla):
 
     model = Model()
     model.step = xla.compile_and_load(CALLBACK, host_callbacks=[model.negate])
-    (y,), alive = model.step(xla.put(ramp(4))), weakref.ref(model)
+    (y,) = model.step(xla.put(ramp(4)))
+    alive = weakref.ref(model)
     del model
     gc.collect()
     same(y, -ramp(4))

@@ -1,5 +1,6 @@
 """Ctrl-C, exit, fork and many threads. Each runs in a process of its own."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support import PATIENCE, run, script
+from support import TIMEOUT, run, script
 
 SLOW = {
     "cpu": '"void k(long a, long b) {}" + "".join(f"float f{i}(float *x) {{ float s = 0; '
@@ -36,7 +37,8 @@ def test_one_ctrl_c_ends_any_wait_and_the_exit_leaves_the_work(platform, wait):
         import signal
         # A job in the background inherits that the signal is ignored.
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        client, source = ebbtide.Client(platform, memory_limit="10MiB"), {SLOW[platform]}
+        client = ebbtide.Client(platform, memory_limit="10MiB")
+        source = {SLOW[platform]}
         stream = client.stream()
         stream.call(threading.Event().wait)
         x = client.zeros(4, stream=stream)
@@ -54,7 +56,7 @@ def test_one_ctrl_c_ends_any_wait_and_the_exit_leaves_the_work(platform, wait):
             assert child.stdout.readline() == "waiting\n"
             time.sleep(0.2)
             child.send_signal(signal.SIGINT)
-            assert (child.communicate(timeout=PATIENCE)[0], child.returncode) == (
+            assert (child.communicate(timeout=TIMEOUT)[0], child.returncode) == (
                 "interrupted\n",
                 0,
             )
@@ -66,7 +68,8 @@ def test_one_ctrl_c_ends_any_wait_and_the_exit_leaves_the_work(platform, wait):
 def test_the_process_exits_while_daemon_threads_wait(platform):
     code = """
         client = ebbtide.Client(platform)
-        never, host = client.stream(), ramp(100)
+        never = client.stream()
+        host = ramp(100)
         never.call(threading.Event().wait)
         pending = client.zeros(1, stream=never)
 
@@ -120,7 +123,7 @@ def test_callbacks_that_outlast_the_exit_neither_hold_it_nor_crash_it():
 
         sys.modules["late"] = Late()
     """
-    run(code, deadline=PATIENCE * 2)
+    run(code, deadline=TIMEOUT * 2)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +138,8 @@ def test_callbacks_that_outlast_the_exit_neither_hold_it_nor_crash_it():
 def test_the_process_exits_while_python_code_runs_under_ours(busy):
     code = f"""
         import ctypes
-        client, function = ebbtide.Client("cpu"), ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 2)
+        client = ebbtide.Client("cpu")
+        function = ctypes.CFUNCTYPE(None, *[ctypes.c_size_t] * 2)
         kernel = client.kernel(function(lambda *_: time.sleep(0.001)))
 
         def work():
@@ -154,6 +158,51 @@ def test_the_process_exits_while_python_code_runs_under_ours(busy):
     run(code)
 
 
+@pytest.mark.parametrize(("setting", "is_guarded"), [("", True), ("on", True), ("off", False)])
+def test_the_thread_exit_guard_is_installed_unless_it_is_switched_off(setting, is_guarded):
+    code = """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        client = ebbtide.Client("cpu")
+        # The variable is read at import, so this has no effect.
+        name = "EBBTIDE_THREAD_EXIT_GUARD"
+        os.environ[name] = "on" if os.environ[name] == "off" else "off"
+
+        def has_cleanup_handler():
+            # glibc links a new entry to the thread's previous one through the entry's last word.
+            entry = (ctypes.c_size_t * 4)()
+            libc._pthread_cleanup_push(entry, None, None)
+            libc._pthread_cleanup_pop(entry, 0)
+            return entry[3] != 0
+
+        def use_the_client():
+            before = has_cleanup_handler()
+            client.zeros(1).block_until_ready()
+            print(before, has_cleanup_handler())
+
+        thread = threading.Thread(target=use_the_client)
+        thread.start()
+        thread.join()
+        print(has_cleanup_handler(), client.stream().call(has_cleanup_handler).result())
+    """
+    printed = run(code, EBBTIDE_THREAD_EXIT_GUARD=setting)
+    assert printed == f"False {is_guarded}\n{is_guarded} {is_guarded}\n"
+
+
+def test_a_nonsensical_switch_of_the_thread_exit_guard_fails_the_import():
+    ended = subprocess.run(
+        [sys.executable, "-c", "import ebbtide"],
+        env=os.environ | {"EBBTIDE_THREAD_EXIT_GUARD": "perhaps"},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert ended.returncode == 1
+    last_line = ended.stderr.splitlines()[-1]
+    for text in ("InvalidArgumentError", "EBBTIDE_THREAD_EXIT_GUARD", '"perhaps"'):
+        assert text in last_line
+
+
 def test_a_ctrl_c_inside_a_conversion_stays_one(cpu):
     class Interrupted:
         dtype = None
@@ -163,7 +212,8 @@ def test_a_ctrl_c_inside_a_conversion_stays_one(cpu):
 
         __array__ = __index__
 
-    x, value = cpu.zeros(1), Interrupted()
+    x = cpu.zeros(1)
+    value = Interrupted()
     for use in (cpu.zeros, cpu.put, x.__getitem__, lambda it: cpu.stream().fill(x, it)):
         with pytest.raises(KeyboardInterrupt):
             use(value)
@@ -190,8 +240,11 @@ def test_a_child_forked_while_busy_gets_errors_and_can_start_afresh(platform):
     code = """
         import pickle, signal, warnings
         warnings.simplefilter("ignore", DeprecationWarning)
-        client, done = ebbtide.Client(platform), threading.Event()
-        kernel, stream, other = saxpy(client), client.stream(), client.stream()
+        client = ebbtide.Client(platform)
+        done = threading.Event()
+        kernel = saxpy(client)
+        stream = client.stream()
+        other = client.stream()
         stored = pickle.dumps(ebbtide.Client("cpu").put([3]))
 
         def work():
@@ -215,7 +268,8 @@ def test_a_child_forked_while_busy_gets_errors_and_can_start_afresh(platform):
             repr((client, kernel, stream, x, pending))
             del client, kernel, stream, x, pending
             gc.collect()
-            fresh, host = ebbtide.Client("cpu"), ramp(4)
+            fresh = ebbtide.Client("cpu")
+            host = ramp(4)
             alive = weakref.ref(host)
             same(fresh.stream().call(np.asarray, fresh.put(host, lend=True)).result(), ramp(4))
             same(pickle.loads(stored), [3])
@@ -228,7 +282,8 @@ def test_a_child_forked_while_busy_gets_errors_and_can_start_afresh(platform):
         # Not `stalled`, whose end in a child could find its event's lock held.
         gate = threading.Event()
         stream.call(gate.wait)
-        x, pending = client.zeros(4, "f4", stream=stream), stream.mark()
+        x = client.zeros(4, "f4", stream=stream)
+        pending = stream.mark()
         for index in range(20):
             if (pid := os.fork()) == 0:
                 # Mesa's own exit handler crashes in any forked child.
@@ -246,8 +301,11 @@ def test_many_threads_share_everything(platform):
     code = """
         import pickle, random
         client = ebbtide.Client(platform, memory_limit="64MiB")
-        kernel, streams = saxpy(client), [client.stream() for _ in range(3)]
-        ones, total, slots = client.put(np.ones(64, "f4")), client.zeros(64, "f4"), [None] * 8
+        kernel = saxpy(client)
+        streams = [client.stream() for _ in range(3)]
+        ones = client.put(np.ones(64, "f4"))
+        total = client.zeros(64, "f4")
+        slots = [None] * 8
         cpu = ebbtide.Client("cpu")
 
         class Host(np.ndarray):

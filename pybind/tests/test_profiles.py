@@ -13,7 +13,13 @@ from support import ramp, same
 
 
 def here():
+    """The number of the caller's line."""
     return inspect.currentframe().f_back.f_lineno
+
+
+def line_above():
+    """The number of the line above the caller's."""
+    return inspect.currentframe().f_back.f_lineno - 1
 
 
 def fields(message):
@@ -24,7 +30,8 @@ def fields(message):
         return byte if byte < 128 else byte - 128 + (varint(next(stream)) << 7)
 
     for byte in stream:
-        tag, value = varint(byte), varint(next(stream))
+        tag = varint(byte)
+        value = varint(next(stream))
         yield tag >> 3, bytes(next(stream) for _ in range(value)) if tag & 7 == 2 else value
 
 
@@ -35,7 +42,8 @@ def lines_of(profile):
 
 
 def test_each_way_to_make_an_array_records_its_line(client):
-    graph, x = ebbtide.Graph(), client.put(ramp(4))
+    graph = ebbtide.Graph()
+    x = client.put(ramp(4))
     graph.result(graph.constant([1.0]))
     step = client.compile_and_load(graph)
     for array, line in [
@@ -57,7 +65,8 @@ def test_a_traceback_is_innermost_first_and_bounded(cpu):
     def descend(depth):
         return descend(depth - 1) if depth else cpu.zeros(1)
 
-    traceback, line = descend(1).traceback, here()
+    traceback = descend(1).traceback
+    line = line_above()
     assert [it.line_num for it in traceback.frames[:3]] == [line - 2, line - 2, line]
     assert str(traceback).splitlines()[2].endswith(f"bounded ({__file__}:{line})")
     assert len(descend(300).traceback.frames) == 128
@@ -67,7 +76,8 @@ def test_a_stack_keeps_its_code_until_a_collect_and_never_its_variables(cpu):
     scope = {}
     exec("def make(client, variable): return client.zeros(1)", scope)
     variable = ramp(1)
-    alive, code = weakref.ref(variable), weakref.ref(scope["make"].__code__)
+    alive = weakref.ref(variable)
+    code = weakref.ref(scope["make"].__code__)
     array = scope.pop("make")(cpu, variable)
     del variable
     assert (alive(), array.traceback.frames[0].function_name) == (None, "make")
@@ -88,8 +98,10 @@ def test_dropped_stacks_do_not_pile_up_without_a_collect(cpu):
 
 
 def test_a_heap_profile_has_the_lines_of_what_is_alive(client):
-    kept, first = client.zeros(100), here()
-    dropped, second = client.zeros(100), here()
+    kept = client.zeros(100)
+    first = line_above()
+    dropped = client.zeros(100)
+    second = line_above()
     assert {first, second} <= lines_of(client.heap_profile())
     del dropped
     profile = client.heap_profile()
@@ -129,15 +141,18 @@ def test_a_client_has_one_recording_at_a_time(cpu):
 
 def test_running_out_of_memory_names_the_lines_that_hold_it(platform):
     client = ebbtide.Client(platform, memory_limit="8MiB")
-    hoard, line = client.zeros(5 << 20, "u1"), here()
+    hoard = client.zeros(5 << 20, "u1")
+    line = line_above()
     with pytest.raises(MemoryError, match=rf"5.00 MiB in 1 buffer at test_running.*py:{line}\)"):
         client.zeros(5 << 20, "u1")
     same(hoard[:2], np.zeros(2))
 
 
 def test_an_executable_records_where_it_was_compiled_and_loaded(cpu):
-    compiled, first = cpu.compile(ebbtide.Graph()), here()
-    loaded, second = cpu.load(compiled), here()
+    compiled = cpu.compile(ebbtide.Graph())
+    first = line_above()
+    loaded = cpu.load(compiled)
+    second = line_above()
     assert [it.traceback.frames[0].line_num for it in (compiled, loaded)] == [first, second]
     assert b"executable" in cpu.heap_profile()
     assert second in lines_of(cpu.heap_profile())
@@ -147,7 +162,8 @@ def test_defragmenting_gives_memory_back_and_changes_no_value(client):
     arrays = [client.put(ramp(1 << 16) + it) for it in range(64)][::2]
     client.collect_garbage()
     before = arrays[0].device.memory_stats()["bytes_reserved"]
-    moved, stats = client.defragment(), arrays[0].device.memory_stats()
+    moved = client.defragment()
+    stats = arrays[0].device.memory_stats()
     assert moved == stats["bytes_defragmented"] > 0
     assert stats["bytes_reserved"] < before
     for index, array in enumerate(arrays):
@@ -166,9 +182,11 @@ def test_with_spilling_arrays_may_exceed_the_limit(platform):
 
 
 def test_constants_and_exports_are_blamed_at_their_lines(platform):
-    client, graph = ebbtide.Client(platform, memory_limit="8MiB"), ebbtide.Graph()
+    client = ebbtide.Client(platform, memory_limit="8MiB")
+    graph = ebbtide.Graph()
     graph.result(graph.constant(np.ones(5 << 18, "f4"))[:1])
-    loaded, load_line = client.compile_and_load(graph), here()
+    loaded = client.compile_and_load(graph)
+    load_line = line_above()
     with pytest.raises(ebbtide.OutOfMemoryError) as raised:
         client.zeros(1 << 20, "f4")
     assert f"5.00 MiB of constants at {loaded.traceback.frames[0].function_name}" in str(
@@ -176,7 +194,8 @@ def test_constants_and_exports_are_blamed_at_their_lines(platform):
     )
     assert f":{load_line})" in str(raised.value)
 
-    array, export_line = client.zeros(64, memory="pinned_host"), here()
+    array = client.zeros(64, memory="pinned_host")
+    export_line = line_above()
     capsule = array.__dlpack__(dl_device=(1, 0))
     array.delete()
     assert export_line in lines_of(client.heap_profile())
@@ -186,7 +205,8 @@ def test_constants_and_exports_are_blamed_at_their_lines(platform):
 
 def test_one_line_is_one_row_of_the_page(cpu):
     with cpu.record() as recording:
-        _arrays, line = [cpu.zeros(256), cpu.empty(256), cpu.zeros(256)], here()
+        _arrays = [cpu.zeros(256), cpu.empty(256), cpu.zeros(256)]
+        line = line_above()
     # There is a table for the peak, and one for the end.
     assert recording.html().count(f"test_profiles.py:{line})</summary>") == 2
 

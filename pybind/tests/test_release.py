@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ebbtide
-from support import PATIENCE, eventually, ramp, run, same, stalled
+from support import TIMEOUT, eventually, ramp, run, same, stalled
 
 
 class Host(np.ndarray):
@@ -26,7 +26,7 @@ def test_a_lent_array_dies_while_the_program_sleeps(client, platform):
         alive = weakref.ref(host)
         client.put(host, **options).copy(memory="device")
         del host
-        for _ in range(100 * PATIENCE):
+        for _ in range(100 * TIMEOUT):
             if alive() is not None:
                 time.sleep(0.01)
         assert alive() is None
@@ -49,7 +49,8 @@ def test_a_lent_array_lives_until_its_uses_end(cpu):
 
 def test_a_destructor_may_allocate_drop_and_collect(platform):
     code = """
-        client, released = ebbtide.Client(platform), []
+        client = ebbtide.Client(platform)
+        released = []
 
         class Host(np.ndarray):
             def __del__(self):
@@ -63,7 +64,8 @@ def test_a_destructor_may_allocate_drop_and_collect(platform):
 
         def lend(number, depth):
             host = np.zeros(4).view(Host)
-            host.number, host.depth = number, depth
+            host.number = number
+            host.depth = depth
             client.put(host, lend=True)
 
         for number in range(20):
@@ -114,9 +116,12 @@ def test_a_cyclic_callback_survives_a_collection_while_queued_and_not_after(clie
             ran.append(self.payload)
             return self
 
-    ran, node, stream = [], Node(), client.stream()
+    ran = []
+    node = Node()
+    stream = client.stream()
     with stalled(stream):
-        node.payload, node.future = "intact", stream.call(node.run)
+        node.payload = "intact"
+        node.future = stream.call(node.run)
         alive = weakref.ref(node)
         del node
         gc.collect()
@@ -147,8 +152,10 @@ def test_taking_an_address_during_collections_never_finalizes_a_lent_object():
 
         # With few objects to visit, collections come often.
         gc.freeze()
-        host, done = ramp(4).view(Host), threading.Event()
-        x, alive = ebbtide.Client("cpu").put(host, copy=False), weakref.ref(host)
+        host = ramp(4).view(Host)
+        done = threading.Event()
+        x = ebbtide.Client("cpu").put(host, copy=False)
+        alive = weakref.ref(host)
         del host
         sys.setswitchinterval(1e-5)
 
@@ -168,7 +175,8 @@ def test_taking_an_address_during_collections_never_finalizes_a_lent_object():
 
 def test_an_allocation_waits_for_a_collection_on_another_thread():
     code = """
-        client, finalizing = ebbtide.Client("cpu", memory_limit="64MiB"), threading.Event()
+        client = ebbtide.Client("cpu", memory_limit="64MiB")
+        finalizing = threading.Event()
 
         class Slow:
             def __del__(self):

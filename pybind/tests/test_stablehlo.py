@@ -96,7 +96,8 @@ def top_k(jax):
 )
 def test_exported_and_lowered_functions_match_jax(jax, xla, make):
     function, args = make(jax)
-    jitted, arrays = jax.jit(function), [xla.put(it) for it in jax.tree.leaves(args)]
+    jitted = jax.jit(function)
+    arrays = [xla.put(it) for it in jax.tree.leaves(args)]
     expected = jax.tree.leaves(jitted(*args))
     for program in (jax.export.export(jitted)(*args), jitted.lower(*args)):
         for ours, theirs in zip(xla.compile_and_load(program)(*arrays), expected, strict=True):
@@ -111,7 +112,8 @@ def test_a_program_sharded_over_two_devices_matches_jax():
 
         rows = NamedSharding(Mesh(jax.devices(), "rows"), PartitionSpec("rows"))
         centred = jax.jit(lambda x: x - x.mean(0), in_shardings=rows, out_shardings=rows)
-        x, client = ramp(12).reshape(4, 3) ** 2, ebbtide.Client("xla-cpu", device_count=2)
+        x = ramp(12).reshape(4, 3) ** 2
+        client = ebbtide.Client("xla-cpu", device_count=2)
         for program in (jax.export.export(centred)(x), centred.lower(x)):
             step = client.compile_and_load(program)
             halves = zip(np.split(x, 2), step.local_devices(), strict=True)
@@ -126,7 +128,9 @@ def test_pure_callback_and_debug_print_call_what_is_given_at_load(jax, xla):
         jax.debug.print("{}", x.sum())
         return 2 * jax.pure_callback(np.cumsum, x, x)
 
-    printed, jitted, x = [], jax.jit(function), ramp(4)
+    printed = []
+    jitted = jax.jit(function)
+    x = ramp(4)
     step = xla.compile_and_load(jitted.lower(x), host_callbacks=[printed.append, np.cumsum])
     (y,), future = step.execute([xla.put(x)])
     same(y, jitted(x))
@@ -172,7 +176,8 @@ def test_mistakes_with_jaxs_objects_are_explained(jax, xla):
 
 
 def test_a_lowered_function_brings_its_callbacks(jax, capsys):
-    client, x = ebbtide.Client("xla-cpu"), np.ones(2, "f4")
+    client = ebbtide.Client("xla-cpu")
+    x = np.ones(2, "f4")
 
     def calling(function):
         return lambda v: jax.pure_callback(function, v, v)

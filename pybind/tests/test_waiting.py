@@ -9,11 +9,12 @@ import weakref
 import pytest
 
 import ebbtide
-from support import PATIENCE, eventually, run, same, stalled
+from support import TIMEOUT, eventually, run, same, stalled
 
 
 def test_callbacks_run_in_order_on_another_thread_and_give_their_result(client):
-    stream, seen = client.stream(), []
+    stream = client.stream()
+    seen = []
     futures = [stream.call(seen.append, index) for index in range(50)]
     assert stream.call(dict, function=1).result() == {"function": 1}
     assert stream.call(threading.get_ident).result() != threading.get_ident()
@@ -24,7 +25,8 @@ def test_callbacks_run_in_order_on_another_thread_and_give_their_result(client):
 
 
 def test_a_callbacks_exception_is_the_cause_and_is_reported_once(client):
-    stream, cause = client.stream(), KeyError("gone \ud800")
+    stream = client.stream()
+    cause = KeyError("gone \ud800")
 
     def fail(exception):
         raise exception
@@ -58,7 +60,8 @@ def test_a_callback_cannot_wait_for_what_is_behind_it(platform):
 def test_a_wait_times_out_and_can_be_repeated(client):
     other = ebbtide.Client("cpu").zeros(1)
     with client.stream() as stream, stalled(stream):
-        x, follower = client.zeros(4), client.stream()
+        x = client.zeros(4)
+        follower = client.stream()
         followed = follower.wait_for(x)
         for wait in (x.block_until_ready, followed.result, stream.synchronize, client.synchronize):
             with pytest.raises(TimeoutError):
@@ -69,17 +72,18 @@ def test_a_wait_times_out_and_can_be_repeated(client):
         ebbtide.block_until_ready(other)
         assert repr(followed) == "Future(pending)"
     assert x.block_until_ready(float("inf")) is x
-    ebbtide.block_until_ready([x, other, followed], PATIENCE)
+    ebbtide.block_until_ready([x, other, followed], TIMEOUT)
     with pytest.raises(TypeError):
         ebbtide.block_until_ready([1])
 
 
 def test_a_done_callback_gets_its_future(client):
-    stream, results = client.stream(), queue.Queue()
+    stream = client.stream()
+    results = queue.Queue()
     with stalled(stream):
         stream.call(int, "7").add_done_callback(lambda future: results.put(future.result()))
         assert results.empty()
-    assert results.get(timeout=PATIENCE) == 7
+    assert results.get(timeout=TIMEOUT) == 7
 
 
 def test_arrays_and_futures_can_be_awaited_while_the_loop_runs(client):
@@ -94,7 +98,7 @@ def test_arrays_and_futures_can_be_awaited_while_the_loop_runs(client):
             await stream.call(int, "x")
         assert type(caught.value.__cause__) is ValueError
 
-    asyncio.run(asyncio.wait_for(main(), PATIENCE))
+    asyncio.run(asyncio.wait_for(main(), TIMEOUT))
 
 
 def test_a_cancelled_await_leaves_nothing_behind(client):
@@ -122,9 +126,11 @@ def test_a_callback_cannot_await_what_is_behind_it(platform, awaited):
 
 def test_futures_work_with_asyncios_wait(client):
     async def main():
-        stream, other = client.stream(), client.stream()
+        stream = client.stream()
+        other = client.stream()
         with stalled(stream) as gate:
-            late, failed = stream.call(int, "7"), other.call(int, "x")
+            late = stream.call(int, "7")
+            failed = other.call(int, "x")
             assert await asyncio.wait([late], timeout=0.01) == (set(), {late})
             first = await asyncio.wait([late, failed], return_when=asyncio.FIRST_EXCEPTION)
             assert first == ({failed}, {late})
@@ -133,7 +139,7 @@ def test_futures_work_with_asyncios_wait(client):
         assert (late.exception(), late.result()) == (None, 7)
         assert type(failed.exception().__cause__) is ValueError
 
-    asyncio.run(asyncio.wait_for(main(), PATIENCE))
+    asyncio.run(asyncio.wait_for(main(), TIMEOUT))
 
 
 def test_each_task_has_its_own_stream_and_id_and_threads_inherit_neither(cpu):
@@ -158,7 +164,8 @@ def test_each_task_has_its_own_stream_and_id_and_threads_inherit_neither(cpu):
 def test_many_waiters_share_few_threads(way):
     code = f"""
         import asyncio
-        stream, threads = ebbtide.Client("cpu").stream(), []
+        stream = ebbtide.Client("cpu").stream()
+        threads = []
         def count(_=None):
             threads.append(os.stat("/proc/self/task").st_nlink)
         async def wait(future):

@@ -51,10 +51,11 @@ from ebbtide._native import (
     platforms,
     set_execution_stream_id,
 )
-from ebbtide._records import Execution, Frame, Traceback, Usage
+from ebbtide._records import BlockMap, Execution, Frame, SlabMap, Traceback, Usage
 
 __all__ = [
     "Array",
+    "BlockMap",
     "Client",
     "ClosedError",
     "ClusterError",
@@ -78,6 +79,7 @@ __all__ = [
     "Memory",
     "OutOfMemoryError",
     "Recording",
+    "SlabMap",
     "Source",
     "Stream",
     "Topology",

@@ -46,7 +46,7 @@ class Call:
         return self._exception
 
 
-class Keeper:
+class FailureKeeper:
     """The runtime holds this for as long as `synchronize` may report the failure of a call."""
 
     __slots__ = ("_call",)
@@ -71,7 +71,9 @@ class Binding:
         serializer: Callable[[Callable[..., object]], object] | None,
         unobserved: set[Call],
     ) -> None:
-        self._style, self._function, self._serializer = style, function, serializer
+        self._style = style
+        self._function = function
+        self._serializer = serializer
         self._unobserved = unobserved
         # Kept so that each output of that execution can name its cause, and not only the first.
         self.last_failure: Call | None = None

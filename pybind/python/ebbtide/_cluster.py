@@ -34,12 +34,13 @@ def _abort(mpi: ModuleType) -> None:
         mpi.COMM_WORLD.Abort(1)
 
 
-def _watch_the_end(mpi: ModuleType) -> None:
+def _install_exit_handlers(mpi: ModuleType) -> None:
     """Has the clients leave before MPI ends, or the job abort after an uncaught exception."""
     if mpi in _watched:
         return
     _watched.add(mpi)
-    previous, process = sys.excepthook, os.getpid()
+    previous = sys.excepthook
+    process = os.getpid()
 
     def uncaught(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
         try:
@@ -77,9 +78,10 @@ class Link:
             raise UnavailableError(
                 "collectives run on the client's threads, so initialise MPI with THREAD_MULTIPLE"
             )
-        _watch_the_end(mpi)
+        _install_exit_handlers(mpi)
         communicator = cast(Any, given)
-        self._mpi, self._communicator = mpi, communicator.Dup()
+        self._mpi = mpi
+        self._communicator = communicator.Dup()
         self._communicator.Set_errhandler(mpi.ERRORS_ARE_FATAL)
         self.place = (communicator.Get_rank(), communicator.Get_size())
 

@@ -14,10 +14,9 @@ _NAMES = {
 }
 _NATIVE = {np.dtype(name): name for name in _NAMES - {"bfloat16"}}
 # By `dtype.kind`, in which bfloat16 is "V".
-_RANKS = {"b": 0, "i": 1, "u": 1, "f": 2, "V": 2, "c": 3}
+_KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "V": 2, "c": 3}
 _CPU = (1, 0)
 _LEGACY_STREAM = 1
-_MAX_RANK = 64
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -93,7 +92,7 @@ def cast(value: ArrayLike, dtype: np.dtype[Any]) -> NDArray[Any]:
     """`value` as `dtype`, unless that is of a lower kind, as an integer is than a float."""
     array = _as_array(value, None)
     dtype_name(array.dtype)
-    if _RANKS[array.dtype.kind] > _RANKS[dtype.kind] and array.size:
+    if _KIND_ORDER[array.dtype.kind] > _KIND_ORDER[dtype.kind] and array.size:
         raise InvalidArgumentError(f"cannot copy {array.dtype} to {dtype}")
     converted = array.astype(dtype, copy=False)
     if dtype.kind in "iu" and converted is not array and not np.array_equal(converted, array):
@@ -161,27 +160,28 @@ def dlpack_capsule(source: Any, stream: int | None, to_host: bool, copy: bool | 
         return source.__dlpack__(**streams)
 
 
-def is_on_cuda(value: object) -> bool:
-    """Whether it has the CUDA Array Interface."""
-    return hasattr(value, "__cuda_array_interface__")
-
-
-def is_writable_on_cuda(source: Any) -> bool:  # noqa: ANN401
-    """What its CUDA Array Interface says of that."""
-    return not source.__cuda_array_interface__["data"][1]
+def is_writable_on_cuda(interface: dict[str, Any]) -> bool:
+    """Whether a `__cuda_array_interface__` allows writes to its memory."""
+    return not interface["data"][1]
 
 
 def read_cuda_interface(
-    source: Any,  # noqa: ANN401
+    source: object, interface: dict[str, Any] | None, max_rank: int
 ) -> tuple[int, str, tuple[int, ...], tuple[int, ...] | None, bool, int | None]:
-    """Its address, dtype, shape and strides, whether it is writable, and its stream."""
-    if (interface := getattr(source, "__cuda_array_interface__", None)) is None:
+    """Checks `interface`, the `__cuda_array_interface__` of `source` or None if there is none.
+
+    Returns the memory's address, dtype, shape and strides, whether it is writable, and the stream
+    on which it may still be being written.
+    """
+    if interface is None:
         raise TypeError(f"a {type(source).__name__} has no __cuda_array_interface__")
     if missing := {"shape", "typestr", "data"} - interface.keys():
         raise BufferError(f"the __cuda_array_interface__ lacks {sorted(missing)}")
-    shape, strides, stream = interface["shape"], interface.get("strides"), interface.get("stream")
-    if len(shape) > _MAX_RANK:
-        raise BufferError(f"the __cuda_array_interface__ has over {_MAX_RANK} dimensions")
+    shape = interface["shape"]
+    strides = interface.get("strides")
+    stream = interface.get("stream")
+    if len(shape) > max_rank:
+        raise BufferError(f"the __cuda_array_interface__ has over {max_rank} dimensions")
     if stream is None and interface.get("version", 0) < 3:
         # These versions name no stream even while work is pending.
         stream = _LEGACY_STREAM

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from typing_extensions import disjoint_base
 
-from ebbtide._records import Execution, Traceback, Usage
+from ebbtide._records import Execution, SlabMap, Traceback, Usage
 
 _P = ParamSpec("_P")
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -225,6 +225,7 @@ class Client:
         gc_fast: bool | None = None,
         gc_fraction: float | None = None,
     ) -> None: ...
+    def set_out_of_memory_hook(self, function: Callable[[], object] | None) -> None: ...
     def close(self, timeout: float | None = None) -> None: ...
 
 @final
@@ -265,6 +266,7 @@ class Memory:
     def collector(self) -> str: ...
     def addressable_by_devices(self) -> list[Device]: ...
     def stats(self) -> dict[str, int]: ...
+    def slabs(self) -> list[SlabMap]: ...
 
 @final
 class Stream:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FunctionType, TracebackType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from ebbtide._native import Array, Future
@@ -43,7 +43,7 @@ class Traceback:
         """The same calls for an exception's `with_traceback`, in frames that have no variables."""
         traceback = None
         for it in self.frames:
-            code = _stand_in.__code__.replace(
+            code = _frame_template.__code__.replace(
                 co_filename=it.file_name,
                 co_name=it.function_name.rpartition(".")[2],
                 co_qualname=it.function_name,
@@ -53,7 +53,7 @@ class Traceback:
         return traceback
 
 
-def _stand_in() -> Iterator[None]:
+def _frame_template() -> Iterator[None]:
     """A generator has a frame without having run, and that frame leads to no other."""
     yield
 
@@ -67,6 +67,32 @@ class Usage:
     live: int
     pending: int
     cached: int
+
+
+@dataclass(frozen=True, slots=True)
+class BlockMap:
+    """One block of a `SlabMap`: its offset in the slab and its size, in bytes, and its state.
+
+    A "live" block is allocated, or is garbage that a collector still has. A "pending" one has been
+    freed, but unfinished work may still use it. A "free" one can go to any allocation.
+    """
+
+    offset: int
+    size: int
+    state: Literal["live", "pending", "free"]
+
+
+@dataclass(frozen=True, slots=True)
+class SlabMap:
+    """One slab of `Memory.slabs`, with its size in bytes and its blocks, in order and with no gaps.
+
+    `id` tells it from the space's other slabs, though a later slab may get the same number. Of a
+    growable slab, only the pages that have memory are shown, as if they were adjacent.
+    """
+
+    id: int
+    size: int
+    blocks: tuple[BlockMap, ...]
 
 
 def traceback(frames: list[tuple[str, str, int]]) -> Traceback:

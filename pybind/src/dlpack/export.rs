@@ -12,10 +12,10 @@ use super::{
 };
 use crate::array::Array;
 use crate::current;
-use crate::error::{Raise, invalid};
+use crate::error::{OrRaise, invalid};
 use crate::foreign::LEGACY_STREAM;
-use crate::loan::Use;
-use crate::stack::making;
+use crate::lent::UseGuard;
+use crate::stack::blocking_with_stack;
 
 /// The keywords of `__dlpack__`.
 pub(crate) struct Request {
@@ -28,21 +28,24 @@ pub(crate) struct Request {
 /// What a consumer's pointer points to. Dropping it needs no interpreter, so its deleter may be
 /// called on any thread, even after the interpreter has ended.
 #[repr(C)]
-struct Shipment<M> {
+struct ExportedTensor<M> {
     managed: M,
     /// The shape, then the strides.
     _extents: Vec<i64>,
     _export: Export,
-    _use: Use,
+    _use: UseGuard,
 }
 
 unsafe extern "C" fn delete<M>(managed: *mut M) {
     // SAFETY: it is the first field of a boxed shipment, and the protocol deletes it once.
-    drop(unsafe { Box::from_raw(managed.cast::<Shipment<M>>()) });
+    drop(unsafe { Box::from_raw(managed.cast::<ExportedTensor<M>>()) });
 }
 
-fn ship<M: Managed>(py: Python<'_>, shipment: Shipment<M>) -> PyResult<Bound<'_, PyAny>> {
-    let managed = Box::into_raw(Box::new(shipment)).cast::<M>();
+fn into_capsule<M: Managed>(
+    py: Python<'_>,
+    exported: ExportedTensor<M>,
+) -> PyResult<Bound<'_, PyAny>> {
+    let managed = Box::into_raw(Box::new(exported)).cast::<M>();
     // SAFETY: it is ours until the capsule exists.
     unsafe { capsule(py, managed).inspect_err(|_| delete(managed)) }
 }
@@ -69,9 +72,10 @@ pub(crate) fn export<'py>(
     array: &Array,
     request: Request,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let (lent, source) = (array.begin_use(), &array.inner);
-    let (own, refuse) =
-        (device_of(source.memory()), |reason: String| Err(PyBufferError::new_err(reason)));
+    let use_guard = array.begin_use();
+    let source = &array.inner;
+    let own = device_of(source.memory());
+    let refuse = |reason: String| Err(PyBufferError::new_err(reason));
     let device = request.device.unwrap_or(own);
     // DLPack can say that memory is read-only only from version 1.0 on.
     let is_unsafe_to_share = !source.is_writable() && !request.versioned;
@@ -89,7 +93,8 @@ pub(crate) fn export<'py>(
             ));
         }
     };
-    let (consumer, copied) = (consumer(py, device.0, request.stream)?, copied_to.is_some());
+    let consumer = consumer(py, device.0, request.stream)?;
+    let copied = copied_to.is_some();
     if copied && request.copy == Some(false) {
         return refuse(format!("the host cannot see {}, so that needs a copy", source.memory()));
     } else if !copied && is_unsafe_to_share {
@@ -97,15 +102,21 @@ pub(crate) fn export<'py>(
             "the array is read-only, which DLPack can say only from version 1.0 on".to_owned(),
         );
     }
-    let id = current::get_execution_stream_id(py)?;
-    let _export = making(py, || {
-        let copy = |memory| ebbtide::with_execution_stream_id(id, || source.copy_to(&memory));
-        let shared = copied_to.map_or_else(|| Ok(source.clone()), copy)?;
+    let copy_stream = match copied_to {
+        Some(memory) => {
+            let stream = current::stream_for_id(py, array.memory.get().device.get())?;
+            Some(stream.with_memory(memory.kind()).or_raise(py)?)
+        }
+        None => None,
+    };
+    let _export = blocking_with_stack(py, || {
+        let shared = copy_stream.map_or_else(|| Ok(source.clone()), |it| it.copy_of(source))?;
         // SAFETY: the protocol promises that the consumer's stream is valid.
         consumer.map_or_else(|| shared.export(), |stream| unsafe { shared.export_to(stream) })
     })?;
 
-    let (dims, dtype) = (source.shape(), source.dtype());
+    let dims = source.shape();
+    let dtype = source.dtype();
     let strides = (1..=dims.len()).map(|axis| dims[axis..].iter().map(|&dim| dim.max(1)).product());
     let _extents: Vec<_> = dims.iter().copied().chain(strides).map(|it: usize| it as i64).collect();
     let tensor = Tensor {
@@ -123,11 +134,12 @@ pub(crate) fn export<'py>(
         strides: _extents[dims.len()..].as_ptr(),
         byte_offset: 0,
     };
-    let (context, _use) = (ptr::null_mut(), lent.filter(|_| !copied));
+    let context = ptr::null_mut();
+    let _use = use_guard.filter(|_| !copied);
     if !request.versioned {
-        return ship(
+        return into_capsule(
             py,
-            Shipment {
+            ExportedTensor {
                 managed: Legacy { tensor, context, deleter: Some(delete) },
                 _extents,
                 _export,
@@ -143,5 +155,5 @@ pub(crate) fn export<'py>(
         READ_ONLY
     };
     let managed = Versioned { version: [1, 0], context, deleter: Some(delete), flags, tensor };
-    ship(py, Shipment { managed, _extents, _export, _use })
+    into_capsule(py, ExportedTensor { managed, _extents, _export, _use })
 }

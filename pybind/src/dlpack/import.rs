@@ -13,12 +13,11 @@ use super::{
 };
 use crate::array::Array;
 use crate::client::Client;
-use crate::error::Raise;
-use crate::foreign::{Foreign, require_cuda};
-use crate::interpreter::{blocking, helper};
-use crate::placement::Wishes;
-
-const MAX_RANK: i32 = crate::dtype::MAX_RANK as i32;
+use crate::dtype::MAX_RANK;
+use crate::error::OrRaise;
+use crate::foreign::{ForeignArray, require_cuda};
+use crate::interpreter::{blocking, call_python};
+use crate::placement::PlacementArgs;
 
 /// Takes the tensor out of `given`, if it has an `M`. Also returns a capsule that now owns it.
 fn take<'py, M: Managed>(
@@ -45,7 +44,7 @@ fn unpack<'py>(
     given: &Bound<'py, PyAny>,
     copy: Option<bool>,
     legacy_is_writable: bool,
-) -> PyResult<(Foreign<'py>, [i32; 2])> {
+) -> PyResult<(ForeignArray<'py>, [i32; 2])> {
     let refuse = |reason: String| {
         PyBufferError::new_err(format!("this DLPack tensor cannot be used: {reason}"))
     };
@@ -75,7 +74,7 @@ fn unpack<'py>(
     let dtype = dtype.ok_or_else(|| {
         refuse(format!("no dtype has type code {code}, {bits} bits and {lanes} lanes"))
     })?;
-    if !(0..=MAX_RANK).contains(&ndim) || (ndim > 0 && shape.is_null()) {
+    if !(0..=MAX_RANK as i32).contains(&ndim) || (ndim > 0 && shape.is_null()) {
         return Err(refuse(format!(
             "it has {ndim} dimensions, or no shape; the limit is {MAX_RANK}"
         )));
@@ -90,47 +89,54 @@ fn unpack<'py>(
     let strides = (!strides.is_null())
         .then(|| read(strides).map(|it| i128::from(it) * dtype.size() as i128).collect());
     let address = data.expose_provenance().wrapping_add(byte_offset as usize);
-    Ok((Foreign { address, dtype, shape, strides, writable, owner }, device))
+    Ok((ForeignArray { address, dtype, shape, strides, writable, owner }, device))
 }
 
 /// A legacy tensor cannot say whether it may be written, so the caller does.
 pub(crate) fn import<'py>(
     client: &Bound<'py, Client>,
     source: &Bound<'py, PyAny>,
-    wishes: Wishes<'_, 'py>,
+    placement: PlacementArgs<'_, 'py>,
     copy: Option<bool>,
     legacy_is_writable: bool,
 ) -> PyResult<Bound<'py, Array>> {
-    let (py, ours) = (client.py(), &client.get().inner);
+    let py = client.py();
+    let ours = &client.get().inner;
     // The stream of that GPU which the producer is to order its writes before.
     let receiving = |id: i32| {
         require_cuda(client)?;
         let id = usize::try_from(id).unwrap_or(usize::MAX);
         let device = ours.device_from_local_hardware_id(id).or_raise(py)?;
-        let stream = wishes.stream.filter(|it| *it.get().inner.device() == device);
+        let stream = placement.stream.filter(|it| *it.get().inner.device() == device);
         Ok::<_, PyErr>(
-            Wishes { stream, ..Wishes::default() }.resolve(client, Some(device.id()))?.stream,
+            PlacementArgs { stream, ..PlacementArgs::default() }
+                .resolve(client, Some(device.id()))?
+                .stream,
         )
     };
     let (given, via) = if source.is_instance_of::<PyCapsule>() {
         (source.clone(), None)
     } else {
         let (device_type, id): (i32, i32) =
-            helper!(py, "ebbtide._host".dlpack_device(source))?.extract()?;
+            call_python!(py, "ebbtide._host".dlpack_device(source))?.extract()?;
         let on_cuda = [CUDA, CUDA_MANAGED].contains(&device_type) && client.get().is_native_cuda();
         let via = on_cuda.then(|| receiving(id)).transpose()?;
         let handle =
             via.as_ref().map(|stream| blocking(py, || stream.native_handle())).transpose()?;
         let to_host = !on_cuda && ![CPU, CUDA_HOST].contains(&device_type);
-        (helper!(py, "ebbtide._host".dlpack_capsule(source, handle, to_host, copy))?, via)
+        (call_python!(py, "ebbtide._host".dlpack_capsule(source, handle, to_host, copy))?, via)
     };
     match unpack(&given, copy, legacy_is_writable)? {
         (foreign, [CPU | CUDA_HOST, _]) => {
-            foreign.import_from_host(wishes.resolve(client, None)?, copy)
+            foreign.import_from_host(placement.resolve(client, None)?, copy)
         }
         (foreign, [CUDA | CUDA_MANAGED, id]) => {
             let via = via.map_or_else(|| receiving(id), Ok)?;
-            foreign.import_from_device(&via, wishes.resolve(client, Some(via.device().id()))?, copy)
+            foreign.import_from_device(
+                &via,
+                placement.resolve(client, Some(via.device().id()))?,
+                copy,
+            )
         }
         (_, [other, _]) => {
             Err(PyBufferError::new_err(format!("DLPack's device type {other} is not supported")))

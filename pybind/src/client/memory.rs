@@ -1,0 +1,137 @@
+//! A client's methods that give memory back or show who holds it, and its out-of-memory hook.
+
+use ebbtide::Threshold;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyWeakrefReference};
+
+use super::{Client, is_native};
+use crate::error::OrRaise;
+use crate::garbage::{self, DeferredRef};
+use crate::interpreter::{attach, blocking};
+use crate::recording::Recording;
+use crate::{Any, callback, options};
+
+/// Makes an allocation that is about to fail run Python's cycle collector. Arrays in unreachable
+/// cycles hold memory that nothing else can give back.
+pub(super) fn install_cycle_collector(py: Python<'_>, client: &ebbtide::Client) -> PyResult<()> {
+    let collect_cycles = || _ = attach(|py| garbage::collect_cycles(py).is_ok());
+    client.set_out_of_memory_hook(collect_cycles).or_raise(py)
+}
+
+/// Calls the program's out-of-memory hook, if the `Client` behind `weak_client` still exists and
+/// has one.
+fn call_out_of_memory_hook(weak_client: Any<'_, '_>) {
+    let py = weak_client.py();
+    let find = || {
+        let client = weak_client.cast::<PyWeakrefReference>()?.upgrade_as::<Client>()?;
+        client.map(|it| it.get().out_of_memory_hook.bind(py).get_item(0)).transpose()
+    };
+    let hook = match find() {
+        Ok(Some(hook)) if !hook.is_none() => hook,
+        Ok(_) => return,
+        Err(error) => return error.write_unraisable(py, None),
+    };
+    // The allocation may still succeed, and may be on a runtime thread, so it cannot raise this.
+    if let Err(error) = hook.call0() {
+        error.write_unraisable(py, Some(&hook));
+    }
+}
+
+#[pymethods]
+impl Client {
+    /// Waits until the memory of every dropped array has come back, and releases the lent objects
+    /// that the package's own thread has not yet taken. With a plugin it only does the second.
+    fn collect_garbage(&self, py: Python<'_>) -> PyResult<()> {
+        // Releasing an object may drop arrays, which may have lent objects of their own. Other
+        // threads may keep that going for ever.
+        for _ in 0..16 {
+            if is_native(&self.inner) {
+                blocking(py, || self.inner.collect_garbage())?;
+            }
+            if garbage::collect_garbage(py) == 0 {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns cached memory to the system, and says how many bytes that was.
+    fn trim(&self, py: Python<'_>) -> PyResult<u64> {
+        blocking(py, || self.inner.trim())
+    }
+
+    /// Moves arrays closer together, returns the memory that this frees to the system, and says how
+    /// many bytes have moved. Other threads may go on working. Shared memory stays where it is.
+    fn defragment(&self, py: Python<'_>) -> PyResult<u64> {
+        blocking(py, || self.inner.defragment())
+    }
+
+    /// The garbage settings in force, as the keywords of `set_gc_settings`.
+    fn gc_settings<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let settings = self.inner.gc_settings().or_raise(py)?;
+        let all = PyDict::new(py);
+        all.set_item("collector", settings.collector.map_or("auto", |it| it.name()))?;
+        match settings.threshold {
+            Threshold::Bytes(bytes) => all.set_item("gc_threshold", bytes),
+            _ => all.set_item("gc_threshold", "off"),
+        }?;
+        all.set_item("gc_fast", settings.fast)?;
+        all.set_item("gc_fraction", settings.fraction).map(|()| all)
+    }
+
+    /// Changes the garbage settings that are given, and flushes the garbage gathered so far.
+    #[pyo3(signature = (*, collector=None, gc_threshold=None, gc_fast=None, gc_fraction=None))]
+    fn set_gc_settings(
+        &self,
+        py: Python<'_>,
+        collector: Option<Any<'_, '_>>,
+        gc_threshold: Option<Any<'_, '_>>,
+        gc_fast: Option<bool>,
+        gc_fraction: Option<f64>,
+    ) -> PyResult<()> {
+        let mut settings = self.inner.gc_settings().or_raise(py)?;
+        settings.collector = collector.map_or(Ok(settings.collector), options::collector)?;
+        settings.threshold = gc_threshold.map_or(Ok(settings.threshold), options::threshold)?;
+        settings.fast = gc_fast.unwrap_or(settings.fast);
+        settings.fraction = gc_fraction.unwrap_or(settings.fraction);
+        blocking(py, || self.inner.set_gc_settings(settings))
+    }
+
+    /// Sets the function that an allocation calls, with no arguments, just before it would fail for
+    /// lack of memory. The function may drop arrays, such as a cache's. Python's cycle collector runs
+    /// after it, and then the allocation is tried again. `None` removes the function.
+    ///
+    /// It runs on the allocating thread with no lock held, so it may use the client. An exception from
+    /// it goes to `sys.unraisablehook`, and the allocation carries on.
+    fn set_out_of_memory_hook(
+        slf: &Bound<'_, Self>,
+        function: Option<Any<'_, '_>>,
+    ) -> PyResult<()> {
+        let py = slf.py();
+        let function = function.map(callback::callable).transpose()?;
+        // The cycle collector cannot see what the runtime holds, so the runtime gets only a weak
+        // reference to this client, through which it finds the function at each call.
+        let weak_client = DeferredRef::new(PyWeakrefReference::new(slf)?);
+        let hook = move || {
+            attach(|py| {
+                call_out_of_memory_hook(weak_client.get().bind(py));
+                // The collector runs second, since the arrays that the function dropped may be in
+                // cycles.
+                let _ = garbage::collect_cycles(py);
+            });
+        };
+        slf.get().inner.set_out_of_memory_hook(hook).or_raise(py)?;
+        slf.get().out_of_memory_hook.bind(py).set_item(0, function)
+    }
+
+    /// Its live buffers and executables by where they were made, as an uncompressed pprof profile.
+    fn heap_profile(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        // It waits for nothing, and detached it would take the GIL again for every stack.
+        self.inner.heap_profile().or_raise(py)
+    }
+
+    /// Starts a recording of its memory and streams, for a `with` block. It has one at a time.
+    fn record(&self, py: Python<'_>) -> PyResult<Recording> {
+        Recording::start(py, &self.inner)
+    }
+}

@@ -1,0 +1,130 @@
+//! A client's methods that compile and load code: kernels, graphs and StableHLO modules.
+
+use std::collections::BTreeMap;
+
+use pyo3::prelude::*;
+
+use super::Client;
+use crate::device::Device;
+use crate::error::OrRaise;
+use crate::executable::{CompileCache, CompileFor, Executable};
+use crate::kernel::Kernel;
+use crate::loaded::{LoadArgs, LoadedExecutable};
+use crate::sizes::BoundedList;
+use crate::stablehlo::CompileOptions;
+use crate::{Any, source};
+
+#[pymethods]
+#[allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
+impl Client {
+    /// Compiles or loads a kernel, for all devices.
+    ///
+    /// `source` is in `language`: "c", "cuda", "ptx", "cubin", "wgsl", "glsl" or "spirv". The
+    /// default is the platform's own: C, CUDA C++ or WGSL. On the CPU it may also be a ctypes function
+    /// or a Numba `cfunc`. Except for WGSL and GLSL, a kernel can corrupt memory as any native code can.
+    ///
+    /// `params` describes the parameters of PTX, a cubin, or a function that takes its arguments as
+    /// an array of addresses, in the form of `Kernel.params`. `access` maps an argument's index to
+    /// "read", "read_write" or "overwrite".
+    #[pyo3(signature = (source, language=None, *, entry=None, flags=None, params=None, access=None, allow_overlap=false))]
+    fn kernel<'py>(
+        slf: &Bound<'py, Self>,
+        source: Any<'_, 'py>,
+        language: Option<&str>,
+        entry: Option<&str>,
+        flags: Option<BoundedList<String>>,
+        params: Option<BoundedList<String>>,
+        access: Option<BTreeMap<usize, String>>,
+        allow_overlap: bool,
+    ) -> PyResult<Kernel> {
+        let options = source::Options { entry, flags, params, access, allow_overlap };
+        Kernel::load(slf, source, language, options)
+    }
+
+    /// Compiles a program for this client's devices.
+    ///
+    /// A native platform takes a `Graph`, whose memory is planned under the garbage settings in force.
+    /// A plugin takes StableHLO: text, bytecode, a `jax.export` result or a lowered function.
+    #[pyo3(signature = (program, *, compile_options=None))]
+    fn compile(
+        &self,
+        program: Any<'_, '_>,
+        compile_options: Option<&CompileOptions>,
+    ) -> PyResult<Executable> {
+        Executable::compile(CompileFor::Client(&self.inner), program, compile_options)
+    }
+
+    /// Puts an executable on `devices`, by default the first or those that it was compiled for, and
+    /// binds its callbacks. Each of `host_callbacks` is a callable or a `HostCallback`. A lowered
+    /// function of JAX brings its own.
+    ///
+    /// `deserializer(bytes)` makes the callable of each callback that was saved with it. Those take
+    /// their old positions, and `host_callbacks` has only the others.
+    #[pyo3(signature = (executable, devices=None, *, host_callbacks=BoundedList::EMPTY, deserializer=None))]
+    fn load<'py>(
+        slf: &Bound<'py, Self>,
+        executable: &Bound<'py, Executable>,
+        devices: Option<BoundedList<Bound<'py, Device>>>,
+        host_callbacks: BoundedList<Bound<'py, PyAny>>,
+        deserializer: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, LoadedExecutable>> {
+        LoadArgs { devices, host_callbacks, deserializer }.load(slf, executable.get())
+    }
+
+    /// `compile`, and then `load`.
+    #[pyo3(signature = (program, devices=None, *, compile_options=None, host_callbacks=BoundedList::EMPTY))]
+    fn compile_and_load<'py>(
+        slf: &Bound<'py, Self>,
+        program: Any<'_, 'py>,
+        devices: Option<BoundedList<Bound<'py, Device>>>,
+        compile_options: Option<&CompileOptions>,
+        host_callbacks: BoundedList<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, LoadedExecutable>> {
+        LoadArgs { devices, host_callbacks, deserializer: None }
+            .load(slf, &slf.get().compile(program, compile_options)?)
+    }
+
+    /// The same as `executable.serialize()`.
+    fn serialize_executable<'py>(
+        &self,
+        executable: &Bound<'py, Executable>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        executable.call_method0("serialize")
+    }
+
+    /// `Executable.deserialize`, and then `load`. Like a pickle, load only what you trust. The code
+    /// is compiled already, so `compile_options` only choose the devices where `devices` does not.
+    #[pyo3(signature = (serialized, devices=None, *, compile_options=None, host_callbacks=BoundedList::EMPTY, deserializer=None))]
+    fn deserialize_executable<'py>(
+        slf: &Bound<'py, Self>,
+        serialized: &[u8],
+        devices: Option<BoundedList<Bound<'py, Device>>>,
+        compile_options: Option<&CompileOptions>,
+        host_callbacks: BoundedList<Bound<'py, PyAny>>,
+        deserializer: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Bound<'py, LoadedExecutable>> {
+        let assigned = compile_options.map(|it| it.devices(slf)).transpose()?.flatten();
+        let devices = devices.or(assigned.map(BoundedList));
+        let executable = Executable::deserialize(slf.py(), serialized)?;
+        LoadArgs { devices, host_callbacks, deserializer }.load(slf, &executable)
+    }
+
+    /// The loaded executables that have not been dropped.
+    fn live_executables<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<Vec<Bound<'py, LoadedExecutable>>> {
+        self.executables.select(py, |_| true)
+    }
+
+    /// Where it keeps the kernels and programs that it compiles. It can be assigned.
+    #[getter]
+    fn compile_cache(&self, py: Python<'_>) -> PyResult<CompileCache> {
+        self.inner.compile_cache().map(CompileCache).or_raise(py)
+    }
+
+    #[setter]
+    fn set_compile_cache(&self, py: Python<'_>, cache: &CompileCache) -> PyResult<()> {
+        self.inner.set_compile_cache(cache.0.clone()).or_raise(py)
+    }
+}
