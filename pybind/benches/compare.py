@@ -1,6 +1,7 @@
-"""Times the package beside its peers, in one run. `cargo xtask bench python` prints the ratios.
+"""Times the package beside other libraries, in one run.
 
-Each median goes where criterion would put it, under the folder in `CRITERION_HOME`.
+`cargo xtask bench python` runs this and prints the ratios. Each median is saved where criterion
+would put it, under the folder that `CRITERION_HOME` names.
 """
 
 import argparse
@@ -28,6 +29,7 @@ HOST = np.ones(ITEMS, "f4")
 
 
 def save(group: str, name: str, seconds: list[float]) -> None:
+    """Prints the median of `seconds`, and saves it in criterion's format."""
     nanos = 1e9 * statistics.median(seconds)
     print(f"{group}/{name}: {nanos:,.0f} ns", flush=True)
     folder = Path(os.environ["CRITERION_HOME"], group, name, "new")
@@ -36,7 +38,7 @@ def save(group: str, name: str, seconds: list[float]) -> None:
 
 
 def compare(group: str, **contenders: Work) -> None:
-    """Times batches of each in turn, so that a change in the machine's speed affects all alike."""
+    """Times batches of each contender in turn, so that a change of speed affects all alike."""
 
     def batch(work: Work, count: int) -> float:
         start = time.perf_counter()
@@ -53,6 +55,8 @@ def compare(group: str, **contenders: Work) -> None:
 
 
 def imports() -> None:
+    """How long it takes to import the package and get a device, in a fresh process."""
+
     def once(code: str) -> float:
         timed = (
             f"import numpy, time; t = time.perf_counter(); {code}; print(time.perf_counter() - t)"
@@ -68,7 +72,7 @@ def imports() -> None:
 
 
 def latencies(client: ebbtide.Client) -> None:
-    """How soon a lent array is released, and a Ctrl-C is answered."""
+    """How soon a lent array is released, and how soon a Ctrl-C is answered."""
     released = []
     interrupted = []
     sent = [0.0]
@@ -86,7 +90,7 @@ def latencies(client: ebbtide.Client) -> None:
         sent[0] = time.perf_counter()
         os.kill(os.getpid(), signal.SIGINT)
 
-    # A job in the background inherits that the signal is ignored.
+    # A process that a shell starts in the background inherits that SIGINT is ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     gate = threading.Event()
     stalled = client.stream().call(gate.wait)
@@ -110,7 +114,8 @@ def call_sites(client: ebbtide.Client) -> None:
         return len(x.reshape(ITEMS).traceback.frames)
 
     def descend() -> None:
-        # Where `depth` has one frame, a contender has its own and those of `compare` and `batch`.
+        # Recurse until a contender will see 20 frames. In place of the one frame of `depth`, it has
+        # three: its own, and those of `compare` and `batch`.
         if depth() + 2 < 20:
             return descend()
         compare(
@@ -124,6 +129,7 @@ def call_sites(client: ebbtide.Client) -> None:
 
 
 def inventories(client: ebbtide.Client, make_theirs: Work) -> None:
+    """Listing and profiling 100,000 live arrays."""
     import jax
 
     backend = jax.devices()[0].client
@@ -176,7 +182,7 @@ def on_cpu() -> None:
     jitted = jax.jit(lambda x: x + 1)
 
     def ours() -> ebbtide.Array:
-        # A fresh output, as JAX makes.
+        # JAX makes a fresh output for each call, so this does too.
         y = client.empty(ITEMS, HOST.dtype)
         kernel.launch(x, y, size=ITEMS)
         return y.block_until_ready()
@@ -253,7 +259,8 @@ def on_cuda() -> None:
     kernel = client.kernel(code)
     raw = cupy.RawKernel(code, "f")
     x = client.put(HOST)
-    # Each takes our array in, which also checks both protocols against them.
+    # PyTorch takes our array in by DLPack, and CuPy by the CUDA Array Interface. That also checks
+    # both protocols against real consumers.
     by_torch = torch.from_dlpack(x)
     by_cupy = cupy.asarray(x)
     assert by_torch.data_ptr() == by_cupy.data.ptr == x.unsafe_buffer_pointer()

@@ -1,4 +1,7 @@
-//! Arrays.
+//! `ebbtide.Array`: the class, and how `Client.put` makes one from a value.
+//!
+//! Reading an array's values is in `readback`, and sharing its memory with other libraries is in
+//! `dlpack` and `foreign`.
 
 use std::sync::{Arc, OnceLock};
 
@@ -22,15 +25,20 @@ use crate::{dlpack, dtype, foreign, future, view};
 
 /// A dense, row-major array in one memory space.
 ///
-/// Drop it at any time: work already issued still sees it. `numpy.asarray` copies its values out.
-/// `reshape`, and indexing along the leading axis, give views that share its buffer.
+/// An array may be dropped at any time: work that has already been issued still sees its values.
+/// `numpy.asarray` copies the values out. `reshape`, and indexing along the leading axis, give
+/// views that share the array's buffer.
 #[pyclass(frozen, weakref, module = "ebbtide")]
 pub(crate) struct Array {
     pub(crate) inner: ebbtide::Array,
     pub(crate) memory: Py<Memory>,
+    /// The read that `copy_to_host_async` has started, if there is one.
     pub(crate) prefetched: PrefetchSlot,
-    /// Keeps the memory past a deletion, for the consumers of its CUDA Array Interface.
+    /// An export that is taken the first time that the CUDA Array Interface is asked for. That
+    /// protocol has no way to release memory, so the export keeps it valid for as long as this
+    /// object lives, even past `delete()`.
     pub(crate) pin: OnceLock<Box<ebbtide::Export>>,
+    /// The Python object whose memory the array aliases, if it does. Views share this.
     lent: Option<Py<LentObject>>,
 }
 
@@ -46,6 +54,7 @@ pub(crate) enum HostUse {
 }
 
 impl Array {
+    /// Wraps `inner`, which is in `memory`, and enters it among its client's live arrays.
     #[inline]
     pub(crate) fn new<'py>(
         memory: &Bound<'py, Memory>,
@@ -64,7 +73,7 @@ impl Array {
         Ok(array)
     }
 
-    /// The wrapper of an array whose memory `owner` keeps.
+    /// Wraps an array that aliases the memory of the Python object `owner`.
     pub(crate) fn aliasing<'py>(
         memory: &Bound<'py, Memory>,
         inner: ebbtide::Array,
@@ -78,12 +87,15 @@ impl Array {
         )
     }
 
-    /// To be held through any call that detaches or exports. See Note [Sole owner].
+    /// Marks the aliased Python object, if there is one, as in use. The caller must keep the result
+    /// through any call that detaches from the interpreter or exports the array. See Note [Sole
+    /// owner] in `lent`.
     #[inline]
     pub(crate) fn begin_use(&self) -> UseGuard {
         LentObject::begin_use(&self.lent)
     }
 
+    /// Wraps the view of this array that `make` returns.
     fn view<'py>(
         &self,
         py: Python<'py>,
@@ -96,7 +108,7 @@ impl Array {
         )
     }
 
-    /// The element of an array with no axis.
+    /// The element of an array with no axis, as a Python number.
     fn number<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         match self.inner.shape() {
             [] => self.item(py),
@@ -106,6 +118,7 @@ impl Array {
         }
     }
 
+    /// A new array with this one's values, made on the placement's stream and in its memory space.
     fn copy_into<'py>(
         &self,
         Placement { stream, memory }: Placement<'py>,
@@ -114,6 +127,8 @@ impl Array {
         Self::new(&memory, blocking_with_stack(memory.py(), || stream.copy_of(&self.inner))?, None)
     }
 
+    /// The body of `Client.put`. A value may be one of our own arrays, another library's array on a
+    /// GPU, or anything that NumPy accepts.
     #[inline]
     pub(crate) fn put<'py>(
         client: &Bound<'py, Client>,
@@ -124,6 +139,7 @@ impl Array {
     ) -> PyResult<Bound<'py, Self>> {
         let copy = host_use != HostUse::Alias;
         let py = client.py();
+        // A plain NumPy array is the common case, so it skips the checks for the other kinds.
         let direct = dtype.is_none().then(|| HostArray::direct(value)).flatten();
         if direct.is_none() && dtype.is_none() {
             if let Ok(array) = value.cast::<Self>().map(Bound::get) {
@@ -145,6 +161,7 @@ impl Array {
         Self::from_host(&host, placement.resolve(client, None)?, host_use)
     }
 
+    /// A new array with the elements of `host`, whose memory is used as `host_use` says.
     #[inline]
     pub(crate) fn from_host<'py>(
         host: &HostArray<'_>,
@@ -180,60 +197,60 @@ impl Array {
 
 #[pymethods]
 impl Array {
-    /// Its dimensions, outermost first.
+    /// The array's dimensions, outermost first.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, self.inner.shape())
     }
 
-    /// The NumPy dtype of its elements. That of bfloat16 comes from `ml_dtypes`.
+    /// The NumPy dtype of the elements. The dtype of bfloat16 comes from the package `ml_dtypes`.
     #[getter]
     fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         dtype::to_numpy(py, self.inner.dtype()).cloned()
     }
 
-    /// How many dimensions it has.
+    /// The number of dimensions.
     #[getter]
     fn ndim(&self) -> usize {
         self.inner.shape().len()
     }
 
-    /// How many elements it has.
+    /// The number of elements.
     #[getter]
     fn size(&self) -> usize {
         self.inner.size()
     }
 
-    /// How many bytes its elements take.
+    /// The number of bytes that the elements take.
     #[getter]
     fn nbytes(&self) -> usize {
         self.inner.size_in_bytes()
     }
 
-    /// False if it shares memory that was given for reading only.
+    /// False if the array shares memory that was given for reading only.
     fn is_writable(&self) -> bool {
         self.inner.is_writable()
     }
 
-    /// Its device.
+    /// The device that the array is on.
     #[getter]
     fn device(&self) -> &Py<Device> {
         &self.memory.get().device
     }
 
-    /// Its memory space.
+    /// The memory space that the array is in.
     #[getter]
     fn memory(&self) -> &Py<Memory> {
         &self.memory
     }
 
-    /// Where it was made.
+    /// The Python stack at which the array was made.
     #[getter]
     fn traceback<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         stack::traceback(py, self.inner.traceback())
     }
 
-    /// How many bytes its elements take.
+    /// The same as `nbytes`, under jaxlib's name.
     fn on_device_size_in_bytes(&self) -> usize {
         self.inner.size_in_bytes()
     }
@@ -244,17 +261,18 @@ impl Array {
         self.prefetched.take(py).map(drop)
     }
 
-    /// Whether its buffer has been deleted.
+    /// Whether the array's buffer has been deleted, or donated to an execution.
     fn is_deleted(&self) -> bool {
         self.inner.is_deleted()
     }
 
-    /// Whether the last write has ended.
+    /// Whether the last write to the array has ended.
     fn is_ready(&self, py: Python<'_>) -> PyResult<bool> {
         self.inner.is_ready().or_raise(py)
     }
 
-    /// Waits for the last write, for at most `timeout` seconds, and raises its failure if it had one.
+    /// Waits for the last write, for at most `timeout` seconds, and returns the array. If that
+    /// write failed, this raises its failure.
     #[pyo3(signature = (timeout=None))]
     fn block_until_ready<'py>(
         slf: Bound<'py, Self>,
@@ -263,12 +281,14 @@ impl Array {
         future::wait(slf.py(), &slf.get().inner.ready().or_raise(slf.py())?, timeout).map(|()| slf)
     }
 
-    /// Starts to copy the values to the host, for the next `numpy.asarray` if nothing writes first.
+    /// Starts to copy the values to the host. The next `numpy.asarray` uses that copy, unless
+    /// something has written the array meanwhile.
     fn copy_to_host_async(&self, py: Python<'_>) -> PyResult<()> {
         self.prefetch(py)
     }
 
-    /// A copy on another device or in another memory space of its client, by default its own.
+    /// A copy of the array on another device, or in another memory space, of the same client. By
+    /// default the copy goes where the array is.
     #[pyo3(signature = (*, device=None, memory=None, stream=None))]
     fn copy<'py>(
         &self,
@@ -292,14 +312,15 @@ impl Array {
         self.view(shape.py(), || self.inner.reshape(dims))
     }
 
-    /// A NumPy array that shares its memory, once the earlier work on it has ended. Later work is
-    /// not ordered against it. The host must be able to see the memory.
+    /// A NumPy array that shares this array's memory, which the host must be able to see. The call
+    /// waits for the earlier work on the array. Later work is not ordered against what the program
+    /// does with the view.
     fn host_view<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
         foreign::host_view(slf)
     }
 
-    /// The address of its first element, valid until it is dropped or deleted. This waits for the last
-    /// write, or on a GPU until the device has been given it.
+    /// The address of the first element, which is valid until the array is dropped or deleted. The
+    /// call waits for the last write, or on a GPU only until the device has been given that write.
     fn unsafe_buffer_pointer(&self, py: Python<'_>) -> PyResult<usize> {
         let _use = self.begin_use();
         blocking(py, || self.inner.unsafe_buffer_pointer())
@@ -309,7 +330,7 @@ impl Array {
         view::len(self.inner.shape())
     }
 
-    /// Its only element, as a number of Python's. This waits for the last write.
+    /// The array's only element, as a Python number. The call waits for the last write.
     fn item<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         if self.size() != 1 {
             return Err(invalid(py, format!("item() needs one element, not {}", self.size())));

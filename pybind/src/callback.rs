@@ -1,4 +1,9 @@
-//! The host callbacks of executables.
+//! The host callbacks of executables: `ebbtide.HostCallback`, and the closures through which the
+//! runtime calls Python functions.
+//!
+//! At load time, [`bind`] makes a `Binding` of `_calls.py` for each callback, and a closure of the
+//! facade that calls it. The closure runs on a runtime thread: it attaches to the interpreter,
+//! shows the operands as NumPy arrays, and copies the results back.
 
 use std::sync::Arc;
 
@@ -16,7 +21,8 @@ use crate::sizes::{BoundedList, copy_of};
 use crate::value_type::ValueType;
 use crate::{Any, dtype, options};
 
-/// A callable that an executable finds by its channels or its id, for `host_callbacks`.
+/// A function for `host_callbacks` that an executable finds by its channels or by its id, and not
+/// by its position. Make one with `send_recv` or `output`.
 #[pyclass(frozen, weakref, module = "ebbtide")]
 pub(crate) struct HostCallback {
     role: CallbackRole,
@@ -24,6 +30,7 @@ pub(crate) struct HostCallback {
     serializer: Option<Py<PyAny>>,
 }
 
+/// Returns `value` if it can be called, and otherwise raises `TypeError`.
 pub(crate) fn callable<'a, 'py>(value: Any<'a, 'py>) -> PyResult<Any<'a, 'py>> {
     match value.is_callable() {
         true => Ok(value),
@@ -31,7 +38,8 @@ pub(crate) fn callable<'a, 'py>(value: Any<'a, 'py>) -> PyResult<Any<'a, 'py>> {
     }
 }
 
-/// Pairs each of `types` with one of `channels`.
+/// Pairs each of `types` with the channel at the same position. The two names are those of the
+/// Python arguments, for the error if the lengths differ.
 fn channels(
     py: Python<'_>,
     types_name: &str,
@@ -65,13 +73,18 @@ impl HostCallback {
 
 #[pymethods]
 impl HostCallback {
-    /// A callback that gets what a program sends on `send_channel_ids`, as read-only NumPy arrays and
-    /// None for a token. It returns a tuple, which is received on `recv_channel_ids`.
+    /// A callback that gets what a program sends on `send_channel_ids`, as read-only NumPy arrays
+    /// and None for a token. It returns a tuple, whose items the program receives on
+    /// `recv_channel_ids`.
     ///
-    /// Each shape is a `ValueType`, or anything with a `shape` and a `dtype`. `serializer(function)`
-    /// gives bytes for a serialized executable to carry.
+    /// Each shape is a `ValueType`, or anything with a `shape` and a `dtype`.
+    /// `serializer(function)` returns the bytes that stand for the function in a serialized
+    /// executable.
     #[staticmethod]
-    #[pyo3(signature = (function, operand_shapes, result_shapes, send_channel_ids, recv_channel_ids, *, serializer=None))]
+    #[pyo3(signature = (
+        function, operand_shapes, result_shapes, send_channel_ids, recv_channel_ids, *,
+        serializer=None,
+    ))]
     fn send_recv<'py>(
         function: Any<'_, 'py>,
         operand_shapes: BoundedList<Bound<'py, PyAny>>,
@@ -88,8 +101,9 @@ impl HostCallback {
         Self::new(CallbackRole::SendRecv { sends, recvs }, function, serializer)
     }
 
-    /// A callback for `Graph.output` nodes with this id. It is called as `function(replica, partition,
-    /// arrays)`, with a list of `operand_count` read-only NumPy arrays, and None where one is missing.
+    /// A callback for `Graph.output` nodes with this id. It is called as `function(replica,
+    /// partition, arrays)`, with a list of `operand_count` read-only NumPy arrays, and None where
+    /// one is missing.
     #[staticmethod]
     #[pyo3(signature = (function, id, operand_count, *, serializer=None))]
     fn output<'py>(
@@ -112,7 +126,7 @@ impl HostCallback {
     }
 }
 
-/// A read-only NumPy array that owns `array`.
+/// A read-only NumPy array over the bytes of `array`, which it keeps alive through a capsule.
 fn to_numpy(py: Python<'_>, array: ebbtide::HostArray) -> PyResult<Bound<'_, PyAny>> {
     let address = array.as_bytes().as_ptr().expose_provenance();
     let value_type = array.value_type();
@@ -122,7 +136,10 @@ fn to_numpy(py: Python<'_>, array: ebbtide::HostArray) -> PyResult<Bound<'_, PyA
     call_python!(py, "ebbtide._host".read_only(address, shape, dtype, keeper))
 }
 
-/// Calls a `_calls.Binding`.
+/// Runs one call of `binding`, a `Binding` of `_calls.py`, and copies its results.
+///
+/// The inner error is an exception of the program's function. The outer one is a failure to convert
+/// an operand or a result.
 fn invoke(
     binding: Any<'_, '_>,
     call: ebbtide::Call,
@@ -142,7 +159,8 @@ fn invoke(
     made.getattr("result")?.try_iter()?.map(result).collect::<PyResult<_>>().map(Ok)
 }
 
-/// Runs `body` on one of a tuple of bindings, from any thread.
+/// Attaches to the interpreter, from any thread, and runs `body` on item `index` of the tuple
+/// `bindings`.
 fn with_binding<R>(
     bindings: &DeferredRef,
     index: usize,
@@ -159,7 +177,10 @@ fn with_binding<R>(
     Ok(attach(run).ok_or(NOT_RUN)??)
 }
 
-/// The facade's callbacks for `handles`, and the one reference through which they all reach Python.
+/// Makes the facade's callback for each of `handles`.
+///
+/// It also returns the one reference through which they all reach Python, a tuple of their
+/// bindings, for the executable's `LentObject`. `failed_calls` is the client's set of that name.
 pub(crate) fn bind(
     handles: &[Bound<'_, HostCallback>],
     failed_calls: Any<'_, '_>,
@@ -179,7 +200,8 @@ pub(crate) fn bind(
     };
     let bindings = handles.iter().map(binding).collect::<PyResult<Vec<_>>>()?;
     let owner = DeferredRef::shared(PyTuple::new(py, bindings)?);
-    // A loan counts the clones of `owner` as uses, so the closures share one.
+    // A `LentObject` takes each further clone of `owner` for a use in progress. So all the closures
+    // share a single clone, behind an `Arc` of their own.
     let shared = Arc::new(owner.clone());
     let callback = |(index, handle): (usize, &Bound<'_, HostCallback>)| {
         let calls = shared.clone();

@@ -1,7 +1,11 @@
-//! The entered streams and the execution stream id, which belong to a thread or to an asyncio task.
+//! The state that decides which stream a call uses when it names none: the streams entered by `with
+//! stream:` blocks, and the execution stream id.
 //!
-//! They live in a context variable, so a task starts with its creator's and then has its own. A value
-//! names the thread that set it, and any other thread that is given that context starts afresh.
+//! This state belongs to a thread, or under asyncio to a task. It lives in a Python context
+//! variable, so a task starts with its creator's state and then has its own. Contexts can also be
+//! copied to other threads, as `asyncio.to_thread` does, and those must not inherit the state. So
+//! the variable's value, a tuple `(thread, id, streams)`, names the thread that set it, and any
+//! other thread ignores it.
 
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -13,16 +17,20 @@ use crate::error::OrRaise;
 use crate::interpreter::{cached, call_python, this_thread};
 use crate::stream::Stream;
 
-/// It is made by the first change, so that a program which makes none never looks it up.
+/// The context variable. The first change of the state makes it, so a program that never changes
+/// the state does not pay for looking it up on every call.
 static VARIABLE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
+/// The state of one thread or task.
 struct Current<'py> {
+    /// The execution stream id.
     id: u64,
-    /// The streams of the `with` blocks, outermost first.
+    /// The streams of the open `with` blocks, outermost first.
     streams: Bound<'py, PyTuple>,
 }
 
 impl<'py> Current<'py> {
+    /// The state of the calling thread or task, or `None` if it has never set any.
     #[inline]
     fn find(py: Python<'py>) -> PyResult<Option<Self>> {
         let Some(variable) = VARIABLE.get(py) else { return Ok(None) };
@@ -32,6 +40,8 @@ impl<'py> Current<'py> {
         Ok(ours.map(|(_, id, streams)| Self { id, streams }))
     }
 
+    /// Lets `edit` change the id and the entered streams, and stores the result as a new value. The
+    /// old value is left as it is, since other tasks may share it.
     fn change(
         py: Python<'py>,
         edit: impl FnOnce(&mut u64, &mut Vec<Bound<'py, PyAny>>),
@@ -46,18 +56,20 @@ impl<'py> Current<'py> {
     }
 }
 
+/// Begins a `with stream:` block.
 pub(crate) fn enter(stream: &Bound<'_, Stream>) -> PyResult<()> {
     Current::change(stream.py(), |_, streams| streams.push(stream.clone().into_any()))
 }
 
-/// Blocks of generators need not end in the order that they began.
+/// Ends the innermost `with` block of `stream`. That need not be the innermost block of all, since
+/// blocks inside generators can end in any order.
 pub(crate) fn leave(stream: &Bound<'_, Stream>) -> PyResult<()> {
     Current::change(stream.py(), |_, streams| {
         streams.iter().rposition(|it| it.is(stream)).map(|index| streams.remove(index));
     })
 }
 
-/// The innermost entered stream that is `wanted`.
+/// The innermost entered stream whose device `wanted` accepts.
 #[inline]
 pub(crate) fn entered<'py>(
     py: Python<'py>,
@@ -80,8 +92,8 @@ pub(crate) fn stream_for_id(py: Python<'_>, device: &Device) -> PyResult<ebbtide
     stream.or_raise(py)
 }
 
-/// This thread's or task's execution stream id. It starts as 0, which means each device's default
-/// stream.
+/// This thread's or task's execution stream id. It starts as 0, which stands for each device's
+/// default stream.
 #[pyfunction]
 #[inline]
 pub(crate) fn get_execution_stream_id(py: Python<'_>) -> PyResult<u64> {

@@ -1,4 +1,7 @@
-//! Devices and their memory spaces. Each has one wrapper, which its client makes.
+//! `ebbtide.Device` and `ebbtide.Memory`.
+//!
+//! A client makes one Python object for each device and memory space when it starts, and every call
+//! returns those same objects. So they can be compared with `is`.
 
 use ebbtide::{BlockMap, MemoryKind, MemoryStats, SlabMap};
 use pyo3::prelude::*;
@@ -18,10 +21,13 @@ use crate::stream::Stream;
 pub(crate) struct Device {
     pub(crate) inner: ebbtide::Device,
     pub(crate) client: Py<Client>,
-    /// An error on a device of another process.
+    /// The default stream, kept so that most calls need not look it up. A device of another process
+    /// has none, and this holds the error to raise.
     pub(crate) default_stream: ebbtide::Result<ebbtide::Stream>,
+    /// The kind of each item of `memories`.
     kinds: Vec<MemoryKind>,
-    /// A list, so that the cycle collector can break the cycle there.
+    /// The `Memory` objects, the default first. Each refers back to this device, so they are in a
+    /// Python list, where the cycle collector can break that cycle.
     memories: Py<PyList>,
 }
 
@@ -49,6 +55,7 @@ impl Device {
         Ok(device)
     }
 
+    /// The memory space of this kind. If the device has none, the facade supplies the error.
     #[inline]
     pub(crate) fn memory_of<'py>(
         &self,
@@ -63,31 +70,36 @@ impl Device {
     }
 }
 
+/// The statistics of a memory space as a dict, whose keys are the names of the facade's fields.
 fn statistics(py: Python<'_>, stats: ebbtide::Result<MemoryStats>) -> PyResult<Bound<'_, PyDict>> {
     let stats = stats.or_raise(py)?;
     macro_rules! fields {
         ($($name:ident)*) => { [$((stringify!($name), stats.$name)),*] };
     }
-    fields!(num_allocs bytes_in_use peak_bytes_in_use bytes_pending largest_alloc_size bytes_limit bytes_reserved peak_bytes_reserved largest_free_block_bytes
-        bytes_spilled bytes_moved_out bytes_moved_in bytes_defragmented num_driver_allocs num_driver_frees)
-        .into_py_dict(py)
+    fields!(
+        num_allocs bytes_in_use peak_bytes_in_use bytes_pending largest_alloc_size bytes_limit
+        bytes_reserved peak_bytes_reserved largest_free_block_bytes bytes_spilled bytes_moved_out
+        bytes_moved_in bytes_defragmented num_driver_allocs num_driver_frees
+    )
+    .into_py_dict(py)
 }
 
 #[pymethods]
 impl Device {
-    /// Its number among the devices of all the processes.
+    /// The device's number among the devices of all the processes.
     #[getter]
     fn id(&self) -> usize {
         self.inner.id()
     }
 
-    /// The index of the process that it belongs to.
+    /// The index of the process that the device belongs to.
     #[getter]
     fn process_index(&self) -> usize {
         self.inner.process_index()
     }
 
-    /// Its number in the backend's own order, such as CUDA's ordinal. None if it is of another process.
+    /// The device's number in the backend's own order, such as CUDA's ordinal. None for a device of
+    /// another process.
     #[getter]
     fn local_hardware_id(&self) -> Option<usize> {
         self.inner.local_hardware_id()
@@ -99,75 +111,80 @@ impl Device {
         self.inner.platform()
     }
 
-    /// The model's name.
+    /// The name of the device's model.
     #[getter]
     fn device_kind(&self) -> &str {
         self.inner.device_kind()
     }
 
-    /// Its client.
+    /// The client that the device belongs to.
     #[getter]
     fn client(&self) -> &Py<Client> {
         &self.client
     }
 
-    /// Its memory space of this kind: "device", "pinned_host" or "unpinned_host".
+    /// The device's memory space of this kind: "device", "pinned_host" or "unpinned_host".
     fn memory<'py>(&self, kind: &Bound<'py, PyString>) -> PyResult<Bound<'py, Memory>> {
         self.memory_of(kind.py(), memory_kind(kind)?)
     }
 
-    /// Where its arrays go unless told otherwise.
+    /// The memory space that the device's arrays go to, unless a call names another.
     fn default_memory<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, Memory>> {
         crate::item(self.memories.bind(py), 0)
     }
 
-    /// All its memory spaces, the default first.
+    /// All the device's memory spaces, the default first.
     fn addressable_memories<'py>(&self, py: Python<'py>) -> Bound<'py, PyList> {
         self.memories.bind(py).get_slice(0, usize::MAX)
     }
 
-    /// A snapshot of its default memory, in bytes and counts.
+    /// A snapshot of the use of the default memory space, in bytes and counts.
     fn memory_stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         statistics(py, self.inner.memory_stats())
     }
 
-    /// Its arrays that are neither dropped nor deleted.
+    /// The arrays on this device that are neither dropped nor deleted.
     fn live_arrays<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, Array>>> {
         self.client.get().arrays_on(py, Some(&self.inner))
     }
 
-    /// A native object behind it, by the name of its type, such as "CUcontext" or "VkDevice".
+    /// A native object behind the device, chosen by the name of its type, such as "CUcontext" or
+    /// "VkDevice".
     fn native_handle(&self, py: Python<'_>, name: &str) -> PyResult<u64> {
         blocking(py, || self.inner.native_handle(name))
     }
 
-    /// A new stream.
+    /// A new stream on this device.
     pub(crate) fn stream<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Stream>> {
         Stream::new(slf, slf.get().inner.stream())
     }
 
-    /// The stream that it always has.
+    /// The stream that the device always has, which execution stream id 0 stands for.
     fn default_stream<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Stream>> {
         Stream::new(slf, slf.get().inner.default_stream())
     }
 
-    /// The stream that this thread's or task's calls use here: that of the innermost `with` block, or else the
-    /// one that the execution stream id stands for.
+    /// The stream that this thread's or task's calls use on this device. That is the stream of the
+    /// innermost `with` block on the device, or else the one that the execution stream id stands
+    /// for.
     pub(crate) fn current_stream<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Stream>> {
         let entered = current::entered(slf.py(), |it| *it == slf.get().inner)?;
         entered
             .map_or_else(|| Stream::new(slf, Ok(current::stream_for_id(slf.py(), slf.get())?)), Ok)
     }
 
-    /// The stream that the side-stream collector releases from.
+    /// The stream from which the side-stream collector releases memory. Work on it delays those
+    /// releases.
     fn side_stream<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Stream>> {
         Stream::new(slf, slf.get().inner.side_stream())
     }
 
-    /// A stream whose work goes to a `CUstream` of other code, which must outlive that work.
+    /// A stream whose work goes to `handle`, a `CUstream` of other code. That `CUstream` must
+    /// outlive the work.
     fn adopt_stream<'py>(slf: &Bound<'py, Self>, handle: u64) -> PyResult<Bound<'py, Stream>> {
         let device = &slf.get().inner;
-        // SAFETY: as with `ctypes`, the program answers for the addresses that it passes.
+        // SAFETY: the handle must be a valid stream that outlives its work. As with `ctypes`, a
+        // Python program answers for the addresses that it passes.
         Stream::new(slf, Ok(blocking(slf.py(), || unsafe { device.adopt_stream(handle) })?))
     }
 
@@ -193,7 +210,7 @@ pub(crate) struct Memory {
 
 #[pymethods]
 impl Memory {
-    /// "device", "pinned_host" or "unpinned_host".
+    /// The kind of memory: "device", "pinned_host" or "unpinned_host".
     #[getter]
     fn kind(&self) -> &str {
         self.inner.kind().name()
@@ -205,30 +222,32 @@ impl Memory {
         self.inner.platform()
     }
 
-    /// The index of the process that it belongs to.
+    /// The index of the process that the space belongs to.
     #[getter]
     fn process_index(&self) -> usize {
         self.inner.process_index()
     }
 
-    /// The name of the collector that it has at present.
+    /// The name of the collector that the space has at present, which decides when the memory of a
+    /// dropped array may be used again.
     #[getter]
     fn collector(&self, py: Python<'_>) -> PyResult<&'static str> {
         Ok(self.inner.collector().or_raise(py)?.name())
     }
 
-    /// The devices whose arrays it holds.
+    /// The devices whose arrays the space holds.
     fn addressable_by_devices(&self) -> Vec<&Py<Device>> {
         vec![&self.device]
     }
 
-    /// A snapshot of its use, like `Device.memory_stats`.
+    /// A snapshot of the use of the space, with the same keys as `Device.memory_stats`.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         statistics(py, self.inner.stats())
     }
 
     /// A snapshot of the slabs that this space has taken from the system, each with its blocks.
-    /// Allocations wait while it is made. A PJRT plugin manages its own memory, and has none to show.
+    /// Allocations wait while it is made. A PJRT plugin manages its own memory, and has none to
+    /// show.
     fn slabs<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let block_record = |block: &BlockMap| {
             let state = format!("{:?}", block.state).to_lowercase();

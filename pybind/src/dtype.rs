@@ -1,4 +1,4 @@
-//! Dtypes and shapes.
+//! Converting dtypes between NumPy's and the facade's, and reading a shape from an argument.
 
 use ebbtide::DType;
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
@@ -12,20 +12,24 @@ use crate::interpreter::{cached, call_python};
 use crate::sizes;
 use crate::thread_exit_guard::guard_this_thread;
 
+/// The most dimensions that a shape may have, as in NumPy and in the runtime. Each way in checks it
+/// before it reserves room for the dimensions.
 pub(crate) const MAX_RANK: usize = 64;
 
 pub(crate) type Shape = SmallVec<[usize; 4]>;
 
-/// NumPy's dtypes, as far as they have been asked for.
+/// NumPy's dtype object for each `DType`. An entry is filled when it is first needed.
 static NUMPY_DTYPES: [PyOnceLock<Py<PyAny>>; DType::ALL.len()] = [const { PyOnceLock::new() }; _];
 
+/// The dtype with this name, such as "float32".
 pub(crate) fn named(name: &str) -> Option<DType> {
     DType::ALL.iter().copied().find(|dtype| dtype.name() == name)
 }
 
-/// Anything that NumPy takes for a dtype.
+/// Reads a dtype from anything that NumPy takes for one.
 pub(crate) fn extract(value: &Bound<'_, PyAny>) -> PyResult<DType> {
-    // NumPy has one object for each of its native dtypes, so this finds most at once.
+    // NumPy has a single object for each of its native dtypes, so comparing identities finds most
+    // arguments without calling into Python.
     let seen = |dtype: &DType| {
         NUMPY_DTYPES[*dtype as usize].get(value.py()).is_some_and(|it| it.is(value))
     };
@@ -36,19 +40,23 @@ pub(crate) fn extract(value: &Bound<'_, PyAny>) -> PyResult<DType> {
     let name = name.cast::<PyString>()?.to_str()?;
     let dtype =
         named(name).ok_or_else(|| PyTypeError::new_err(format!("there is no dtype {name}")))?;
+    // Fill the entry, so that the next call can take the fast path. That of bfloat16 needs
+    // `ml_dtypes`, which may not be installed.
     if dtype != DType::Bf16 {
         to_numpy(value.py(), dtype)?;
     }
     Ok(dtype)
 }
 
+/// NumPy's dtype object for `dtype`.
 pub(crate) fn to_numpy(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyAny>> {
     cached(py, &NUMPY_DTYPES[dtype as usize], || {
         call_python!(py, "ebbtide._host".numpy_dtype(dtype.name()))
     })
 }
 
-/// NumPy's letter for the dtype's kind. It has none for bfloat16, and calls that raw bytes.
+/// NumPy's letter for the kind of `dtype`, such as 'f'. NumPy has no letter for bfloat16, and calls
+/// it 'V', for raw bytes.
 pub(crate) fn kind(dtype: DType) -> char {
     match dtype {
         DType::Bool => 'b',
@@ -57,7 +65,10 @@ pub(crate) fn kind(dtype: DType) -> char {
     }
 }
 
-/// An integer or a sequence of them. One may be -1 if `size` says how many elements there are.
+/// Reads a shape from an integer or a sequence of integers.
+///
+/// If `size` gives the number of elements, one dimension may be -1, and is worked out from the
+/// others.
 pub(crate) fn shape(value: &Bound<'_, PyAny>, size: Option<usize>) -> PyResult<Shape> {
     if let Some(dim) = value.cast_exact::<PyInt>().ok().and_then(|it| it.extract().ok()) {
         return Ok(Shape::from_slice(&[dim]));
@@ -79,6 +90,7 @@ pub(crate) fn shape(value: &Bound<'_, PyAny>, size: Option<usize>) -> PyResult<S
     let mut given = dims.iter().filter(|&&dim| dim != -1);
     let known =
         given.clone().try_fold(1usize, |product, &dim| product.checked_mul(dim.try_into().ok()?));
+    // What a -1 stands for, if there is exactly one and `size` is known.
     let rest = size
         .filter(|_| given.by_ref().count() + 1 == dims.len())
         .and_then(|it| it.checked_div(known?));

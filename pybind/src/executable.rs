@@ -1,4 +1,5 @@
-//! Compiled programs, and what compiles them without a device.
+//! `ebbtide.Executable`, a compiled program, with `Topology`, which compiles one without a device,
+//! and `CompileCache`. An executable that is on its devices and can run is in `loaded`.
 
 use std::path::PathBuf;
 
@@ -18,13 +19,14 @@ use crate::{options, sizes};
 #[pyclass(frozen, subclass, weakref, module = "ebbtide")]
 pub(crate) struct Executable {
     pub(crate) inner: ebbtide::Executable,
-    /// As in `Graph`.
+    /// The `Kernel` objects that its graph launches, kept for the same reason as `Graph::kernels`.
     pub(crate) kernels: Py<PyTuple>,
-    /// Those that a lowered function has brought.
+    /// The callbacks that came with the program, if it was a lowered function of JAX.
     pub(crate) callbacks: Option<Py<PyTuple>>,
 }
 
-/// What a program is compiled for.
+/// What a program is compiled for: the devices of a client, or a kind of device that need not be
+/// present.
 #[derive(Clone, Copy)]
 pub(crate) enum CompileFor<'a> {
     Client(&'a ebbtide::Client),
@@ -45,10 +47,12 @@ impl CompileFor<'_> {
 }
 
 impl Executable {
+    /// Wraps an executable that refers to no Python object.
     pub(crate) fn plain(py: Python<'_>, inner: ebbtide::Executable) -> Self {
         Self { inner, kernels: PyTuple::empty(py).unbind(), callbacks: None }
     }
 
+    /// Compiles `program`, which is a `Graph` or any of the forms of StableHLO.
     pub(crate) fn compile(
         compile_for: CompileFor<'_>,
         program: &Bound<'_, PyAny>,
@@ -63,7 +67,8 @@ impl Executable {
         if options.is_some() {
             return Err(invalid(
                 py,
-                "compile_options are for StableHLO; a graph has a replica on each device that it is loaded on",
+                "compile_options are for StableHLO; a graph has a replica on each device that it \
+                 is loaded on",
             ));
         }
         let graph = graph.try_borrow()?;
@@ -75,33 +80,35 @@ impl Executable {
 #[pymethods]
 impl Executable {
     /// Reads what `serialize` wrote, and runs none of it. Bytes that are cut short, altered by
-    /// accident or of a newer format are refused. Like a pickle, load only what you trust.
+    /// accident or of a newer format are refused. As with a pickle, load only what you trust.
     #[staticmethod]
     pub(crate) fn deserialize(py: Python<'_>, serialized: &[u8]) -> PyResult<Self> {
-        // SAFETY: as with `ctypes`, the program answers for the native code that it loads.
+        // SAFETY: the bytes hold native code, which is not checked. As with `ctypes`, a Python
+        // program answers for the native code that it asks to load.
         let inner =
             blocking_with_stack(py, || unsafe { ebbtide::Executable::deserialize(serialized) })?;
         Ok(Self::plain(py, inner))
     }
 
-    /// Bytes that any process can load. A kernel that is a function of this process is refused.
+    /// The executable as bytes that any process can load. A kernel that is a function pointer of
+    /// this process is refused.
     fn serialize<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
         sizes::to_bytes(py, &blocking(py, || self.inner.serialize())?)
     }
 
-    /// Its program's name.
+    /// The name of the program.
     #[getter]
     fn name(&self) -> &str {
         self.inner.name()
     }
 
-    /// The backend that it is for, as `Client.raw_platform` names it.
+    /// The backend that the executable is for, as `Client.raw_platform` names it.
     #[getter]
     fn raw_platform(&self) -> &str {
         self.inner.raw_platform()
     }
 
-    /// What its code runs on, such as "sm_90".
+    /// What the compiled code runs on, such as "sm_90".
     #[getter]
     fn target(&self) -> &str {
         self.inner.target()
@@ -113,13 +120,13 @@ impl Executable {
         blocking(py, || self.inner.fingerprint())
     }
 
-    /// The types of its inputs.
+    /// The types of the inputs.
     #[getter]
     fn parameter_shapes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         ValueType::tuple(py, self.inner.parameter_shapes())
     }
 
-    /// The types of its outputs.
+    /// The types of the outputs.
     #[getter]
     fn output_shapes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         ValueType::tuple(py, self.inner.output_shapes())
@@ -131,19 +138,19 @@ impl Executable {
         PyTuple::new(py, self.inner.donated())
     }
 
-    /// The bytes of its compiled code.
+    /// The size of the compiled code, in bytes.
     #[getter]
     fn code_size(&self) -> u64 {
         self.inner.code_size()
     }
 
-    /// Where it was compiled or deserialized.
+    /// The Python stack at which the executable was compiled or deserialized.
     #[getter]
     fn traceback<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         stack::traceback(py, self.inner.traceback())
     }
 
-    /// The bytes that one execution needs on one device, and their planned peak.
+    /// The bytes that one execution needs on one device, by their purpose, and their planned peak.
     fn memory_needs<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let needs = self.inner.memory_needs();
         [
@@ -157,7 +164,7 @@ impl Executable {
         .into_py_dict(py)
     }
 
-    /// A table of a graph's nodes, and of where each value lies and when.
+    /// A table of a graph's nodes, and of where in memory each value lies and for which nodes.
     fn plan_text(&self, py: Python<'_>) -> PyResult<String> {
         blocking(py, || self.inner.plan().map(|it| it.to_string()))
     }
@@ -171,8 +178,9 @@ impl Executable {
     }
 }
 
-/// A kind of device, to compile for with none present: `("cuda", "sm_90")`, `("vulkan", "vulkan1.2")`
-/// or `("cpu", "x86-64-v3")`, say. A PJRT plugin defines its own targets and `options`.
+/// A kind of device, to compile for when none is present. Examples are `("cuda", "sm_90")`,
+/// `("vulkan", "vulkan1.2")` and `("cpu", "x86-64-v3")`. A PJRT plugin defines its own targets and
+/// `options`.
 #[pyclass(frozen, module = "ebbtide")]
 pub(crate) struct Topology(ebbtide::Topology);
 
@@ -202,14 +210,15 @@ impl Topology {
         let make = || match ebbtide::ClientBuilder::PLATFORMS.contains(&platform)
             && options.is_empty()
         {
-            // SAFETY: the program imports code from there already.
+            // SAFETY: native libraries in the folders may be loaded and run. They are on
+            // `sys.path`, so the program already trusts the code in them.
             true => unsafe { ebbtide::Topology::with_library_folders(platform, target, &folders) },
             false => ebbtide::Topology::of_plugin(platform, target, &options),
         };
         Ok(Self::with_cache(blocking(py, make)?, compile_cache))
     }
 
-    /// The same, for the PJRT plugin at `path`.
+    /// A topology of the PJRT plugin at `path`.
     #[staticmethod]
     #[pyo3(signature = (path, target, *, options=None, compile_cache=None))]
     fn from_plugin(
@@ -220,12 +229,13 @@ impl Topology {
         compile_cache: Option<&CompileCache>,
     ) -> PyResult<Self> {
         let options = stablehlo::plugin_options(options)?;
-        // SAFETY: as with `ctypes`, the program answers for the native code that it loads.
+        // SAFETY: the file must be a real PJRT plugin. As with `ctypes`, a Python program answers
+        // for the native code that it asks to load.
         let make = || unsafe { ebbtide::Topology::from_plugin(path, target, &options) };
         Ok(Self::with_cache(blocking(py, make)?, compile_cache))
     }
 
-    /// The backend that it is of, as `Client.raw_platform` names it.
+    /// The backend that the topology is of, as `Client.raw_platform` names it.
     #[getter]
     fn raw_platform(&self) -> &str {
         self.0.raw_platform()
@@ -246,8 +256,8 @@ impl Topology {
     }
 }
 
-/// A folder that keeps what has been compiled, up to a size, for any number of processes. The code in
-/// it is run, so only you may be able to write there.
+/// A folder that keeps compiled code, up to `max_bytes`, for any number of processes. The code in
+/// it is run, so nobody but you should be able to write there.
 #[pyclass(frozen, eq, module = "ebbtide")]
 #[derive(PartialEq)]
 pub(crate) struct CompileCache(pub(crate) ebbtide::CompileCache);
@@ -259,19 +269,19 @@ impl CompileCache {
         Ok(Self(ebbtide::CompileCache::new(folder, options::size("max_bytes", max_bytes)?)))
     }
 
-    /// No cache.
+    /// A cache that keeps nothing.
     #[staticmethod]
     fn off() -> Self {
         Self(ebbtide::CompileCache::off())
     }
 
-    /// The default, which `EBBTIDE_CACHE_DIR` and `EBBTIDE_CACHE_SIZE` change.
+    /// The default cache, which `EBBTIDE_CACHE_DIR` and `EBBTIDE_CACHE_SIZE` change.
     #[staticmethod]
     fn from_env(py: Python<'_>) -> PyResult<Self> {
         ebbtide::CompileCache::from_env().map(Self).or_raise(py)
     }
 
-    /// Its folder, or None if it is off.
+    /// The cache's folder, or None if the cache is off.
     #[getter]
     fn folder(&self) -> Option<PathBuf> {
         self.0.folder().map(PathBuf::from)

@@ -1,4 +1,8 @@
-//! Memory that is shared with other libraries: taking theirs in, and the array interfaces.
+//! Memory that is shared with other libraries.
+//!
+//! On the way in, DLPack and the CUDA Array Interface both describe another library's array as a
+//! [`ForeignArray`], whose memory is then aliased or copied. On the way out, this module describes
+//! our arrays by the CUDA Array Interface and by NumPy's. DLPack's own formats are in `dlpack`.
 
 use ebbtide::{DType, ErrorKind, MemoryKind, RawMemory};
 use pyo3::exceptions::PyBufferError;
@@ -17,28 +21,31 @@ use crate::stack::{self, blocking_with_stack};
 use crate::thread_exit_guard::guard_this_thread;
 use crate::{current, dlpack, dtype};
 
-/// CUDA's legacy default stream, which also waits for every per-thread default stream.
+/// The handle of CUDA's legacy default stream. Work on it also waits for every per-thread default
+/// stream.
 pub(crate) const LEGACY_STREAM: u64 = 1;
 /// CUDA's handle for the calling thread's own default stream.
 const PER_THREAD_STREAM: u64 = 2;
 
-/// Another library's array.
+/// Another library's array, as one of the protocols has described it.
 pub(crate) struct ForeignArray<'py> {
     pub(crate) address: usize,
     pub(crate) dtype: DType,
     pub(crate) shape: Vec<usize>,
-    /// In bytes. None means dense.
+    /// The step of each axis, in bytes. `None` means dense and row-major.
     pub(crate) strides: Option<Vec<i128>>,
     pub(crate) writable: bool,
+    /// The Python object that keeps the memory valid.
     pub(crate) owner: Bound<'py, PyAny>,
 }
 
+/// The `BufferError` for memory that cannot be shared.
 fn refusal(reason: impl std::fmt::Display) -> PyErr {
     PyBufferError::new_err(format!("the memory cannot be shared: {reason}"))
 }
 
 impl<'py> ForeignArray<'py> {
-    /// How many bytes it has, if it is dense and row-major.
+    /// The array's size in bytes if it is dense and row-major, and otherwise `None`.
     fn dense_len(&self) -> PyResult<Option<usize>> {
         let len = self.shape.iter().try_fold(self.dtype.size(), |len, &dim| len.checked_mul(dim));
         let len = len
@@ -57,10 +64,14 @@ impl<'py> ForeignArray<'py> {
         Ok((len == 0 || axes.all(follows)).then_some(len))
     }
 
+    /// The array's `len` bytes in the form that the facade takes, and the reference that keeps them
+    /// valid.
     fn lend(&self, len: usize) -> (RawMemory, std::sync::Arc<DeferredRef>) {
         let owner = DeferredRef::shared(self.owner.clone());
+        // An empty array may have a null address, so it gets one that is aligned and never read.
         let address = if len == 0 { self.dtype.size() } else { self.address };
-        // SAFETY: the protocol promises that the owner keeps the memory.
+        // SAFETY: both protocols promise that the memory is valid, and writable if they say so, for
+        // as long as the owner lives. The `RawMemory` holds a reference to the owner.
         let memory = unsafe {
             RawMemory::from_raw(
                 std::ptr::with_exposed_provenance_mut(address),
@@ -72,13 +83,16 @@ impl<'py> ForeignArray<'py> {
         (memory, owner)
     }
 
-    /// Takes it in from host memory.
+    /// Makes one of our arrays from an array in host memory. It aliases the memory where it can,
+    /// and otherwise copies it, unless `copy` demands one or the other.
     pub(crate) fn import_from_host(
         self,
         to: Placement<'py>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, Array>> {
         let py = self.owner.py();
+        // Try to alias the memory. If that does not return, `obstacle` says why it could not be
+        // done.
         let obstacle = match self.dense_len()? {
             _ if copy == Some(true) => String::new(),
             None => "it is not dense and row-major".to_owned(),
@@ -102,7 +116,7 @@ impl<'py> ForeignArray<'py> {
         if copy == Some(false) {
             return Err(refusal(obstacle));
         }
-        // As raw bytes, since NumPy may not know the dtype.
+        // NumPy gathers the elements as raw bytes, since it may not know the dtype.
         let Self { address, dtype, shape, strides, owner, .. } = self;
         let bytes = call_python!(
             py,
@@ -114,7 +128,9 @@ impl<'py> ForeignArray<'py> {
         Array::from_host(&host, to, HostUse::Copy)
     }
 
-    /// Takes it in from the memory of `via`, a stream that is ordered after its writes.
+    /// Makes one of our arrays from an array in memory that CUDA knows. `via` is a stream whose
+    /// memory space is the one that the array is in, and whose work is ordered after the producer's
+    /// writes.
     pub(crate) fn import_from_device(
         self,
         via: &ebbtide::Stream,
@@ -133,12 +149,14 @@ impl<'py> ForeignArray<'py> {
         let dtype = self.dtype;
         let shape = &self.shape;
         let stream = &to.stream;
-        // SAFETY: the protocol says which memory it is, and the backend checks that.
+        // SAFETY: the memory must be in the memory space of `via`. The caller chose that stream
+        // from what DLPack or the driver says of the memory, and the backend checks it again.
         let shared = blocking_with_stack(py, || unsafe { via.alias_native(memory, dtype, shape) })?;
         if in_place && copy != Some(true) {
             return Array::aliasing(&to.memory, shared, &owner);
         }
-        // The producer may write again once this returns. A new stream waits for nothing else.
+        // The producer may write its memory again once this call returns, so the copy must have
+        // ended by then. It runs on a new stream, where it waits behind no other work.
         let copied = blocking_with_stack(py, || {
             let copied =
                 stream.device().stream()?.with_memory(stream.memory().kind())?.copy_of(&shared)?;
@@ -148,6 +166,7 @@ impl<'py> ForeignArray<'py> {
     }
 }
 
+/// Raises `BufferError` unless `client` can take in the memory of a CUDA device.
 pub(crate) fn require_cuda(client: &Bound<'_, Client>) -> PyResult<()> {
     match client.get().inner.raw_platform() {
         "cuda" if client.get().is_native_cuda() => Ok(()),
@@ -156,8 +175,11 @@ pub(crate) fn require_cuda(client: &Bound<'_, Client>) -> PyResult<()> {
     }
 }
 
-/// Takes in a value that has the CUDA Array Interface. Where it has DLPack too, that goes first, since
-/// the producer then orders its own current stream before ours.
+/// The part of `Client.put` that takes in a value with the CUDA Array Interface, which is
+/// `interface`.
+///
+/// If the value has DLPack too, that is tried first, because with DLPack the producer orders its
+/// own current stream before ours. The interface may name no stream at all.
 pub(crate) fn from_cuda<'py>(
     client: &Bound<'py, Client>,
     source: &Bound<'py, PyAny>,
@@ -214,7 +236,8 @@ pub(crate) fn from_interface<'py>(
         writable,
         owner: source.clone(),
     };
-    // The interface does not say where the memory is.
+    // The interface does not say which device or memory space the address is in, so the driver is
+    // asked. An empty array has no address to ask about.
     let ours = &client.get().inner;
     let found = match foreign.dense_len()? {
         Some(0) => None,
@@ -234,7 +257,8 @@ pub(crate) fn from_interface<'py>(
     foreign.import_from_device(&via.with_memory(at.kind()).or_raise(py)?, to, copy)
 }
 
-/// The keys that NumPy's interface and CUDA's share.
+/// The keys that NumPy's array interface and the CUDA Array Interface share, for `array` at
+/// `address`.
 fn description<'py>(
     py: Python<'py>,
     array: &ebbtide::Array,
@@ -258,11 +282,12 @@ fn description<'py>(
     interface.set_item("version", 3).map(|()| interface)
 }
 
-/// The consumer keeps the wrapper, and so the memory.
+/// The body of `Array.__cuda_array_interface__`. The protocol has the consumer keep `wrapper`
+/// alive, and the export in `wrapper.pin` then keeps the memory.
 pub(crate) fn interface<'py>(py: Python<'py>, wrapper: &Array) -> PyResult<Bound<'py, PyDict>> {
     let array = &wrapper.inner;
     let _use = wrapper.begin_use();
-    // SAFETY: the legacy stream is always valid.
+    // SAFETY: `export_to` needs a valid CUDA stream, and the legacy default stream always is one.
     let export = blocking(py, || unsafe { array.export_to(LEGACY_STREAM) })?;
     let address = wrapper.pin.get_or_init(|| Box::new(export)).address();
     let interface = description(py, array, if array.size() == 0 { 0 } else { address })?;
@@ -270,6 +295,7 @@ pub(crate) fn interface<'py>(py: Python<'py>, wrapper: &Array) -> PyResult<Bound
     interface.set_item("stream", pending.then_some(LEGACY_STREAM)).map(|()| interface)
 }
 
+/// The body of `Array.host_view`. The NumPy array keeps an export of the memory, in a capsule.
 pub(crate) fn host_view<'py>(array: &Bound<'py, Array>) -> PyResult<Bound<'py, PyAny>> {
     let py = array.py();
     let inner = &array.get().inner;

@@ -1,4 +1,7 @@
-//! Futures, and waiting for them from threads and from asyncio.
+//! `ebbtide.Future`, and waiting for futures and arrays.
+//!
+//! A thread waits through [`wait`], detached from the interpreter. An asyncio task waits through
+//! `_awaiting.py`, which polls a [`Poller`] and is woken from a runtime thread.
 
 use std::future::Future as _;
 use std::pin::Pin;
@@ -15,7 +18,7 @@ use crate::error::{OrRaise, invalid, raise};
 use crate::garbage::DeferredRef;
 use crate::interpreter::{attach, blocking, call_python, is_exiting};
 
-/// A timeout in seconds. None is for ever.
+/// Reads a timeout in seconds. `None` means that there is no limit.
 pub(crate) fn duration(py: Python<'_>, seconds: Option<f64>) -> PyResult<Duration> {
     match seconds {
         None => Ok(Duration::MAX),
@@ -26,6 +29,7 @@ pub(crate) fn duration(py: Python<'_>, seconds: Option<f64>) -> PyResult<Duratio
     }
 }
 
+/// Waits for `future`, for at most `timeout` seconds, and raises its failure if it had one.
 #[inline]
 pub(crate) fn wait(py: Python<'_>, future: &ebbtide::Future, timeout: Option<f64>) -> PyResult<()> {
     if timeout.is_none() {
@@ -35,6 +39,7 @@ pub(crate) fn wait(py: Python<'_>, future: &ebbtide::Future, timeout: Option<f64
     blocking(py, || future.wait_timeout(timeout))
 }
 
+/// The future that `value` stands for: a `Future`'s own, or that of an `Array`'s last write.
 pub(crate) fn future_of(value: &Bound<'_, PyAny>) -> PyResult<ebbtide::Future> {
     match (value.cast::<Array>(), value.cast::<Future>()) {
         (Ok(array), _) => array.get().inner.ready().or_raise(value.py()),
@@ -46,7 +51,8 @@ pub(crate) fn future_of(value: &Bound<'_, PyAny>) -> PyResult<ebbtide::Future> {
     }
 }
 
-/// What `await` drives. It gives `result(awaited)`, or else `awaited`, once `future` is ready.
+/// The generator that `__await__` of `awaited` returns. Once `future` is ready, it gives
+/// `awaited.result()` for a `Future`, and `awaited` itself for an `Array`.
 pub(crate) fn awaiter<'py>(
     awaited: &Bound<'py, PyAny>,
     future: ebbtide::Future,
@@ -54,6 +60,8 @@ pub(crate) fn awaiter<'py>(
     call_python!(awaited.py(), "ebbtide._awaiting".awaiter(Poller(future), awaited))
 }
 
+/// Calls `function` from any thread, unless the interpreter is exiting. No caller could catch its
+/// exception, so that goes to `sys.unraisablehook`.
 fn call_from_runtime(function: &DeferredRef) {
     attach(|py| {
         let function = function.get().bind(py);
@@ -67,7 +75,8 @@ fn call_from_runtime(function: &DeferredRef) {
 #[pyclass(frozen, weakref, module = "ebbtide")]
 pub(crate) struct Future {
     pub(crate) inner: ebbtide::Future,
-    /// The `_calls.Call` that it is of, if any.
+    /// For the future of `Stream.call`, the `Call` of `_calls.py` that holds the result or the
+    /// exception.
     pub(crate) call: Option<Py<PyAny>>,
 }
 
@@ -80,7 +89,7 @@ impl From<ebbtide::Future> for Future {
 
 #[pymethods]
 impl Future {
-    /// Whether the work has ended, well or badly.
+    /// Whether the work has ended, whether it succeeded or failed.
     fn is_ready(&self) -> bool {
         self.inner.is_ready()
     }
@@ -94,7 +103,8 @@ impl Future {
         wait(slf.py(), &slf.get().inner, timeout).map(|()| slf)
     }
 
-    /// Like `block_until_ready`, and returns what a callback returned, or else None.
+    /// Waits like `block_until_ready`. Returns what the function of `Stream.call` returned, and
+    /// None for any other work.
     #[pyo3(signature = (timeout=None))]
     fn result(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Option<Py<PyAny>>> {
         wait(py, &self.inner, timeout)?;
@@ -102,7 +112,8 @@ impl Future {
     }
 
     /// Calls `callback(future)` on a runtime thread once the work has ended. A failure of the work
-    /// then counts as seen. A callback of asyncio's own is called on its loop.
+    /// then counts as seen, so `synchronize` does not raise it. A callback of `asyncio.wait` is
+    /// called on its event loop instead.
     fn add_done_callback(slf: &Bound<'_, Self>, callback: &Bound<'_, PyAny>) -> PyResult<()> {
         if call_python!(slf.py(), "ebbtide._awaiting".add_on_loop(slf, callback))?.is_truthy()? {
             return Ok(());
@@ -111,7 +122,8 @@ impl Future {
         let future = &slf.get().inner;
         slf.py().detach(|| {
             future.on_ready(move |result| {
-                // Making its exception lets the client forget that.
+                // Making the exception marks a failed callback as seen, which lets the client drop
+                // it from `failed_calls`.
                 result.err().and_then(|error| attach(|py| drop(raise(py, &error))));
                 call_from_runtime(&bound);
             })
@@ -119,7 +131,8 @@ impl Future {
         Ok(())
     }
 
-    /// For `asyncio.wait`. Withdraws a callback of asyncio's own, and says how many that was.
+    /// Withdraws a callback that `asyncio.wait` has added, and returns how many were withdrawn.
+    /// Other callbacks cannot be withdrawn.
     fn remove_done_callback(slf: &Bound<'_, Self>, callback: &Bound<'_, PyAny>) -> PyResult<usize> {
         call_python!(slf.py(), "ebbtide._awaiting".remove_from_loop(slf, callback))?.extract()
     }
@@ -134,7 +147,7 @@ impl Future {
         false
     }
 
-    /// Like `block_until_ready`, but returns the work's failure, or else None.
+    /// Waits like `block_until_ready`, but returns the work's failure, or None if it succeeded.
     #[pyo3(signature = (timeout=None))]
     fn exception(
         &self,
@@ -162,10 +175,11 @@ impl Future {
     }
 }
 
-/// One task's wait for a future.
+/// One asyncio task's wait for a future. `_awaiting.py` drives it.
 #[pyclass(module = "ebbtide._native")]
 pub(crate) struct Poller(ebbtide::Future);
 
+/// The Rust waker of an asyncio task. It calls a Python function that tells the task's event loop.
 struct TaskWaker(DeferredRef);
 
 impl Wake for TaskWaker {
@@ -176,10 +190,12 @@ impl Wake for TaskWaker {
 
 #[pymethods]
 impl Poller {
-    /// Returns whether the future is ready, or raises its failure. If not, `wake` will be called.
+    /// Returns whether the future is ready, or raises its failure. If it is not ready, a runtime
+    /// thread will call `wake` when it is time to poll again.
     fn poll(&mut self, wake: Bound<'_, PyAny>) -> PyResult<bool> {
         if is_exiting() {
-            // No thread could attach to wake the task.
+            // The interpreter is exiting, so no runtime thread could attach to wake the task. The
+            // only way to finish is to block here.
             return wait(wake.py(), &self.0, None).map(|()| true);
         }
         let py = wake.py();
@@ -190,7 +206,7 @@ impl Poller {
         }
     }
 
-    /// Withdraws the wait.
+    /// Withdraws the wait, so that the runtime lets go of `wake`.
     fn close(&mut self) {
         self.0 = ebbtide::Future::ready();
     }
@@ -206,7 +222,8 @@ pub(crate) fn block_until_ready(awaited: &Bound<'_, PyAny>, timeout: Option<f64>
     if is_one {
         return wait(py, &future_of(awaited)?, timeout);
     }
-    // The list keeps each future's callback, and so its exception.
+    // The list keeps each `Future` alive during the wait, and with it the exception of its
+    // callback, which becomes the `__cause__` of what this raises.
     let all = call_python!(py, "builtins".list(awaited))?;
     let futures = all.try_iter()?.map(|it| future_of(&it?)).collect::<PyResult<Vec<_>>>()?;
     wait(py, &ebbtide::Future::join(futures), timeout)

@@ -1,4 +1,9 @@
-//! Python's objects in native hands. Any thread may drop one, and an attached one releases it.
+//! Releasing the Python objects that Rust code holds.
+//!
+//! Only a thread that is attached to the interpreter may lower a reference count, but the runtime
+//! drops things on any thread, and a drop must never wait for the GIL. So dropping a
+//! [`DeferredRef`] only puts its object in a lock-free queue. A thread of the package, the
+//! *drainer*, then attaches and releases what is queued, and so does `collect_garbage`.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -9,6 +14,7 @@ use pyo3::prelude::*;
 use crate::interpreter::{attach, global};
 use crate::thread_exit_guard::guard_this_thread;
 
+/// Tells the queue that an object can be released only by an attached thread.
 enum Attached {}
 
 impl Release<Py<PyAny>> for Attached {
@@ -19,10 +25,12 @@ impl Release<Py<PyAny>> for Attached {
     }
 }
 
+/// The objects that have been dropped and not yet released.
 static GARBAGE: RefManager<Py<PyAny>, Attached> = RefManager::new();
 static DRAINER: Drainer = Drainer::new();
 
-/// A reference that needs no interpreter to drop.
+/// A reference to a Python object that any thread may drop, attached or not. The object is released
+/// soon afterwards.
 pub(crate) struct DeferredRef(ManuallyDrop<Py<PyAny>>);
 
 impl DeferredRef {
@@ -38,37 +46,43 @@ impl DeferredRef {
         &self.0
     }
 
-    /// Releases it now, which spares the drainer a turn.
+    /// Releases the object now, on a thread that is attached anyway, so that the drainer need not
+    /// wake.
     pub(crate) fn release(self, py: Python<'_>) {
-        // SAFETY: `self` is not dropped, so the reference is taken once.
+        // SAFETY: wrapping `self` in `ManuallyDrop` keeps its `drop` from running, so the reference
+        // is taken only here.
         Attached::release(unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).0) }, &py);
     }
 }
 
 impl Drop for DeferredRef {
     fn drop(&mut self) {
-        // SAFETY: the reference is taken once, here.
+        // SAFETY: `drop` runs once, and nothing uses the field afterwards.
         GARBAGE.add(unsafe { ManuallyDrop::take(&mut self.0) });
     }
 }
 
-/// Makes sure that this process has the thread that releases garbage while the program sleeps.
+/// Starts the drainer, unless this process has one already.
 pub(crate) fn start_drainer() -> std::io::Result<()> {
     let _first = GARBAGE.set_wake_hook(|| DRAINER.wake());
     DRAINER.start("ebbtide-release", || attach(|py| GARBAGE.collect(py)).is_some())
 }
 
+/// In a forked child, forgets the parent's drainer, so that the child's first client starts
+/// another.
 pub(crate) fn forget_drainer() {
     DRAINER.forget();
 }
 
 /// Runs Python's cycle collector, for an allocation that is about to fail.
 pub(crate) fn collect_cycles(py: Python<'_>) -> PyResult<()> {
+    // The number of full collections so far. Generation 2 is the oldest.
     let runs = || {
         global!(py, "gc".get_stats)?.call0()?.get_item(2)?.get_item("collections")?.extract::<u64>()
     };
     collect_garbage(py);
-    // While another collection is running its finalizers, a request for one does nothing.
+    // While another collection is running its finalizers, `gc.collect()` returns at once and does
+    // nothing. So ask again, for about a second at most, until the count has moved.
     for _ in 0..1000 {
         let before = runs()?;
         global!(py, "gc".collect)?.call0()?;
@@ -82,8 +96,8 @@ pub(crate) fn collect_cycles(py: Python<'_>) -> PyResult<()> {
 
 /// Releases the Python objects that the runtime has finished with, and returns how many there were.
 ///
-/// A thread does this by itself within milliseconds. `Client.collect_garbage` also waits until the
-/// runtime has finished with everything that was dropped.
+/// A thread of the package does this by itself within milliseconds. `Client.collect_garbage` does
+/// more: it first waits until the runtime has finished with everything that was dropped.
 #[pyfunction]
 pub(crate) fn collect_garbage(py: Python<'_>) -> usize {
     guard_this_thread();

@@ -1,4 +1,5 @@
-//! Building graphs.
+//! `ebbtide.Graph` and `ebbtide.Value`: building a program of launches, copies and callbacks, node
+//! by node. Compiling it is in `executable`.
 
 use ebbtide::{Arg, GraphKernel};
 use pyo3::exceptions::PyTypeError;
@@ -14,26 +15,26 @@ use crate::source::Source;
 use crate::value_type::ValueType;
 use crate::{Any, dtype, launch, options, scalar, view};
 
-/// An array or token of one `Graph`. `reshape`, and indexing along the leading axis, give views that
-/// share its memory.
+/// An array or a token inside one `Graph`. `reshape`, and indexing along the leading axis, give
+/// views that share its memory.
 #[pyclass(frozen, module = "ebbtide")]
 pub(crate) struct Value(pub(crate) ebbtide::Value);
 
 #[pymethods]
 impl Value {
-    /// Its dimensions, outermost first.
+    /// The value's dimensions, outermost first.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, self.0.shape())
     }
 
-    /// The NumPy dtype of its elements.
+    /// The NumPy dtype of the elements.
     #[getter]
     fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         dtype::to_numpy(py, self.0.dtype()).cloned()
     }
 
-    /// How many elements it has.
+    /// The number of elements.
     #[getter]
     fn size(&self) -> usize {
         self.0.size()
@@ -63,16 +64,19 @@ impl Value {
 
 /// A program of kernel launches, copies and host callbacks, which run in the order they are added.
 ///
-/// Compiling it reports the first mistake among its nodes, which are counted from 0. One thread at a
-/// time may add to it.
+/// Compiling a graph reports the first mistake among its nodes, which are counted from 0. Only one
+/// thread at a time may add to a graph.
 #[pyclass(weakref, module = "ebbtide")]
 pub(crate) struct Graph {
     pub(crate) inner: ebbtide::Graph,
-    /// The wrappers of its loaded kernels, which alone may show a function's object to the cycle
-    /// collector. See Note [Sole owner].
+    /// The `Kernel` objects that the graph launches. A kernel that is a function pointer shows its
+    /// Python object to the cycle collector through its `Kernel`. If the graph did not keep that
+    /// `Kernel` reachable, the collector could finalize a function that the graph will still call.
+    /// See Note [Sole owner] in `lent`.
     pub(crate) kernels: Py<PySet>,
 }
 
+/// The facade's values inside the Python ones.
 fn inner<'a>(values: &'a [Bound<'_, Value>]) -> Vec<&'a ebbtide::Value> {
     values.iter().map(|it| &it.get().0).collect()
 }
@@ -85,8 +89,9 @@ impl Graph {
         Ok(Self { inner: ebbtide::Graph::new(name), kernels: PySet::empty(py)?.unbind() })
     }
 
-    /// The next input. It can only be read, unless it is donated: then each execution takes its array
-    /// over, and the graph may write it, return it or use its memory for other values.
+    /// Adds an input, after those added so far. It can only be read, unless it is donated. Each
+    /// execution takes a donated input's array over, so the graph may write it, return it, or use
+    /// its memory for other values.
     #[pyo3(signature = (shape, dtype, *, donate=false))]
     fn parameter(
         &mut self,
@@ -101,20 +106,21 @@ impl Graph {
         Ok(Value(value))
     }
 
-    /// A copy of `value`, which is anything that NumPy accepts. It can only be read.
+    /// Adds a copy of `value`, which is anything that NumPy accepts. It can only be read.
     #[pyo3(signature = (value, dtype=None))]
     fn constant(&mut self, value: Any<'_, '_>, dtype: Option<Any<'_, '_>>) -> PyResult<Value> {
         Ok(Value(self.inner.constant_of(HostArray::new(value, dtype, true)?.to_owned()?)))
     }
 
-    /// A value for nodes to write and read. It starts stale, and has memory only from its first use to
-    /// its last.
+    /// Adds a value for nodes to write and read. Its elements start as whatever the memory last
+    /// held, and it has memory only from its first use to its last.
     fn temporary(&mut self, shape: Any<'_, '_>, dtype: Any<'_, '_>) -> PyResult<Value> {
         Ok(Value(self.inner.temporary_of(ValueType::new(shape, dtype)?.0)))
     }
 
-    /// A token, which is None to a callback. As a result it is an empty array that is ready when the
-    /// execution has ended. With `parameter=True` it is the next input, and takes such an array.
+    /// Adds a token, a value with no data that only orders work. A callback gets None for it. As a
+    /// result of the graph, it is an empty array that is ready when the execution has ended. With
+    /// `parameter=True` the token is an input, and takes such an array.
     #[pyo3(signature = (*, parameter=false))]
     fn token(&mut self, parameter: bool) -> Value {
         let token = ebbtide::ValueType::token();
@@ -125,10 +131,10 @@ impl Graph {
         })
     }
 
-    /// Adds what `Kernel.launch` does, with values in place of arrays.
+    /// Adds a node that does what `Kernel.launch` does, with values in place of arrays.
     ///
-    /// A `Source` is compiled with the graph. Its parameters are not known before, so its scalars
-    /// must be NumPy's.
+    /// A `Source` is compiled with the graph. The types of its parameters are not known until then,
+    /// so its scalars must be NumPy's, which carry a dtype.
     #[pyo3(signature = (kernel, /, *args, size=None, grid=None, block=None, shared_bytes=0))]
     fn launch(
         &mut self,
@@ -179,20 +185,22 @@ impl Graph {
         Ok(())
     }
 
-    /// Adds a node that sends a copy of `source` to the `HostCallback.send_recv` that has `channel`.
+    /// Adds a node that sends a copy of `source` to the `HostCallback.send_recv` that has
+    /// `channel`.
     fn send(&mut self, channel: Any<'_, '_>, source: &Value) -> PyResult<()> {
         self.inner.send(options::channel(channel)?, &source.0);
         Ok(())
     }
 
-    /// Adds a node that overwrites `destination` with the result that a callback has for `channel`.
+    /// Adds a node that overwrites `destination` with the result that a `HostCallback.send_recv`
+    /// has returned for `channel`.
     fn recv(&mut self, channel: Any<'_, '_>, destination: &Value) -> PyResult<()> {
         self.inner.recv(options::channel(channel)?, &destination.0);
         Ok(())
     }
 
-    /// Adds a call of the callable at position `callback` of `host_callbacks`. It gets copies of
-    /// `operands`, and what it returns overwrites `results`.
+    /// Adds a call of the callable at position `callback` of `host_callbacks`. The callable gets
+    /// copies of `operands`, and what it returns overwrites `results`.
     #[pyo3(signature = (callback, operands=BoundedList::EMPTY, results=BoundedList::EMPTY))]
     fn call(
         &mut self,
@@ -205,8 +213,8 @@ impl Graph {
         Ok(())
     }
 
-    /// Adds a call of the `HostCallback.output` with this id. Operands that are None here, or past the
-    /// end, are None there.
+    /// Adds a call of the `HostCallback.output` with this id. The callback gets None for each
+    /// operand that is None here, and for each that it expects beyond the end of `operands`.
     fn output(
         &mut self,
         id: Any<'_, '_>,
@@ -217,7 +225,7 @@ impl Graph {
         Ok(())
     }
 
-    /// Makes these values, as they are after the last node, the next outputs.
+    /// Adds these values, as they are after the last node, to the graph's outputs.
     #[pyo3(signature = (*values))]
     fn result(&mut self, values: Vec<Bound<'_, Value>>) {
         values.iter().for_each(|it| self.inner.result(&it.get().0));

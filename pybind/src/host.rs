@@ -1,4 +1,8 @@
-//! Python's values as dense elements in host memory.
+//! Reading a Python value as dense elements in host memory, which is the form that the facade
+//! takes.
+//!
+//! A plain NumPy array that needs no conversion is read through the buffer protocol, without
+//! running Python code. Everything else goes through `_host.py`, where NumPy converts it.
 
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
@@ -14,18 +18,21 @@ use crate::error::OrRaise;
 use crate::garbage::DeferredRef;
 use crate::interpreter::{call_python, global};
 
-/// Elements in row-major order and the machine's byte order.
+/// The elements of a Python value, in row-major order and the machine's byte order. Unlike the
+/// facade's `HostArray`, it points into memory that a Python object owns.
 pub(crate) struct HostArray<'py> {
     pub(crate) dtype: DType,
     pub(crate) shape: Shape,
     address: *mut u8,
+    /// The size in bytes.
     len: usize,
     writable: bool,
-    /// Keeps the memory valid. NumPy does not resize an array that has other references.
+    /// Keeps the memory valid. NumPy does not resize an array to which there are other references.
     owner: Bound<'py, PyAny>,
 }
 
-/// The dtype of a buffer's elements, if they are native numbers.
+/// The dtype of a buffer's elements, from their `struct` format and their size in bytes. It is
+/// `None` unless they are numbers in the machine's byte order.
 fn dtype_of(format: &CStr, size: usize) -> Option<DType> {
     let kind = match format.to_bytes() {
         b"?" => 'b',
@@ -38,13 +45,15 @@ fn dtype_of(format: &CStr, size: usize) -> Option<DType> {
     DType::ALL.iter().copied().find(|&it| it.size() == size && dtype::kind(it) == kind)
 }
 
-/// Calls `inspect` with the buffer of `value`, if it has a dense one.
+/// Calls `inspect` with the buffer of `value`, with its format and shape. Returns `None` if `value`
+/// has no buffer that is dense and row-major.
 fn with_buffer<R>(
     value: &Bound<'_, PyAny>,
     inspect: impl FnOnce(&ffi::Py_buffer) -> Option<R>,
 ) -> Option<R> {
     let mut view = MaybeUninit::uninit();
-    // SAFETY: the thread is attached, and the view is filled before it is read and released.
+    // SAFETY: holding a `Bound` proves that the thread is attached. `view` is read and released
+    // only after `PyObject_GetBuffer` has succeeded, which fills it.
     unsafe {
         if ffi::PyObject_GetBuffer(
             value.as_ptr(),
@@ -68,7 +77,8 @@ pub(crate) fn numpy_scalar(value: &Bound<'_, PyAny>) -> Option<ebbtide::Scalar> 
         .is_subclass(global!(value.py(), "numpy".number).ok()?)
         .ok()
         .filter(|&it| it)?;
-    // SAFETY: a buffer that was asked for its format has one, and `len` bytes.
+    // SAFETY: `with_buffer` asks for the format, so `format` is a valid C string. `buf` points to
+    // `len` bytes until the buffer is released, and they are copied before that.
     with_buffer(value, |view| unsafe {
         let dtype =
             dtype_of(CStr::from_ptr(view.format), view.len as usize).filter(|_| view.ndim == 0)?;
@@ -80,13 +90,14 @@ pub(crate) fn numpy_scalar(value: &Bound<'_, PyAny>) -> Option<ebbtide::Scalar> 
 }
 
 impl<'py> HostArray<'py> {
-    /// `value` itself, if it is a plain NumPy array that needs no conversion.
+    /// The memory of `value` itself, if that is a plain NumPy array that needs no conversion.
     #[inline]
     pub(crate) fn direct(value: &Bound<'py, PyAny>) -> Option<Self> {
         if !value.get_type().is(global!(value.py(), "numpy".ndarray).ok()?) {
             return None;
         }
-        // SAFETY: a buffer that was asked for its format and shape has them.
+        // SAFETY: `with_buffer` asks for the format and the shape, so `format` is a valid C string
+        // and `shape` has `ndim` elements.
         with_buffer(value, |view| unsafe {
             let dims = (0..view.ndim as usize).map(|axis| *view.shape.add(axis) as usize);
             Some(Self {
@@ -100,8 +111,9 @@ impl<'py> HostArray<'py> {
         })
     }
 
-    /// Anything that NumPy accepts, as `dtype` if that is given. Without `may_copy`, it is the
-    /// value's own memory or an error.
+    /// The elements of anything that NumPy accepts, converted to `dtype` if that is given. Without
+    /// `may_copy`, the result is the value's own memory, and a value that needs converting is an
+    /// error.
     #[inline]
     pub(crate) fn new(
         value: &Bound<'py, PyAny>,
@@ -122,11 +134,13 @@ impl<'py> HostArray<'py> {
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        // SAFETY: the owner keeps them. A program that writes them meanwhile races, as in NumPy.
+        // SAFETY: `owner` keeps `len` bytes valid at `address` for as long as `self` lives. A
+        // program that writes them from another thread meanwhile has a race of its own, as it would
+        // in NumPy.
         if self.len == 0 { &[] } else { unsafe { slice::from_raw_parts(self.address, self.len) } }
     }
 
-    /// A copy that the runtime can keep.
+    /// A copy of the elements that the runtime can keep.
     pub(crate) fn to_owned(&self) -> PyResult<ebbtide::HostArray> {
         ebbtide::ValueType::new(self.dtype, &self.shape)
             .and_then(|it| ebbtide::HostArray::from_bytes(it, self.bytes()))
@@ -137,13 +151,13 @@ impl<'py> HostArray<'py> {
         self.address.expose_provenance()
     }
 
-    /// Its memory, and the reference that keeps that.
+    /// The memory in the form that the facade takes, and the reference that keeps it valid.
     pub(crate) fn lend(&self) -> (RawMemory, Arc<DeferredRef>) {
         let owner = DeferredRef::shared(self.owner.clone());
-        // SAFETY: the owner keeps the memory, and the program answers for its own accesses.
-        (
-            unsafe { RawMemory::from_raw(self.address, self.len, self.writable, owner.clone()) },
-            owner,
-        )
+        // SAFETY: the `RawMemory` holds a reference to the owner, which keeps the memory valid. The
+        // program answers for its own accesses to memory that it has lent.
+        let memory =
+            unsafe { RawMemory::from_raw(self.address, self.len, self.writable, owner.clone()) };
+        (memory, owner)
     }
 }

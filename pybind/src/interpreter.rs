@@ -1,8 +1,15 @@
-//! The interpreter's rules: who attaches, how waits detach, and what happens at exit and fork.
+//! The rules for using the interpreter: which threads may attach, how a wait detaches, and what
+//! happens at exit and after a fork.
 //!
-//! Note [Interpreter exit]: a thread that attaches while the interpreter ends may abort the process. So the
-//! runtime's threads attach only through a door, which an `atexit` handler closes. One that is
-//! still inside after a short grace is a daemon thread like any other, which `shield` sees to.
+//! A thread is *attached* while it may touch Python objects, which on a build with a GIL means that
+//! it holds the GIL. A call from Python starts attached, and must detach for anything that may
+//! block, which [`blocking`] does. A thread of the runtime starts detached, and uses [`attach`].
+//!
+//! Note [Interpreter exit]: a thread that attaches while the interpreter is shutting down may abort
+//! the process. So the runtime's threads attach only after entering `DOOR`, which counts the
+//! threads inside. An `atexit` handler, [`before_exit`], closes the door and waits a short time for
+//! those threads to leave. One that is still inside after that is treated by Python like any daemon
+//! thread, and `thread_exit_guard` keeps its end from aborting the process.
 
 use std::cell::Cell;
 use std::sync::OnceLock;
@@ -17,18 +24,21 @@ use pyo3::sync::PyOnceLock;
 use crate::error::OrRaise;
 use crate::thread_exit_guard::guard_this_thread;
 
-/// How long the exit waits for callbacks and destructors that have started.
+/// How long the exit waits for callbacks and destructors that have already started.
 const EXIT_GRACE: Duration = Duration::from_millis(500);
 
+/// Admits threads to the interpreter until the exit begins. See Note [Interpreter exit].
 static DOOR: Door = Door::new();
-/// The process that imported the package, and its main thread.
+/// The id of the process that imported the package, and the id of its main thread.
 static FIRST_MAIN_THREAD: OnceLock<(u32, u64)> = OnceLock::new();
 
 thread_local! {
-    /// Whether this is the main thread, once that has been asked. A fork makes it so.
+    /// The cached answer of `is_main_thread`. In a forked child, the thread that forked becomes the
+    /// main one, and `after_fork` records that here.
     static IS_MAIN: Cell<Option<bool>> = const { Cell::new(None) };
 }
 
+/// Whether the caller is Python's main thread, the only one that runs signal handlers.
 #[inline]
 pub(crate) fn is_main_thread() -> bool {
     IS_MAIN.get().unwrap_or_else(|| {
@@ -38,37 +48,44 @@ pub(crate) fn is_main_thread() -> bool {
     })
 }
 
+/// The calling thread's id, as `threading.get_ident` gives it.
 #[inline]
 #[allow(clippy::useless_conversion, reason = "it is narrower on Windows")]
 pub(crate) fn this_thread() -> u64 {
-    // SAFETY: it has no preconditions.
+    // SAFETY: the function has no preconditions. It does not even need an attached thread.
     unsafe { ffi::PyThread_get_thread_ident() }.into()
 }
 
+/// Records which thread is the main one. It runs at import, which may be on any thread.
 pub(crate) fn note_main_thread(py: Python<'_>) -> PyResult<()> {
     let threading = py.import("threading")?;
     let main = threading.call_method0("main_thread")?;
-    // Under gevent, `ident` is a greenlet's.
+    // Under gevent, `ident` is the id of a greenlet and not of a thread, so it is used only if the
+    // caller is not the main thread itself.
     let is_main = main.is(threading.call_method0("current_thread")?);
     let ident = if is_main { this_thread() } else { main.getattr("ident")?.extract()? };
     let _first = FIRST_MAIN_THREAD.set((process::id(), ident));
     Ok(())
 }
 
-/// Whether the exit has begun.
+/// Whether the interpreter's exit has begun.
 pub(crate) fn is_exiting() -> bool {
     DOOR.enter().is_none()
 }
 
-/// Runs `body`, which may attach, unless the interpreter is ending. See Note [Interpreter exit].
+/// Runs `body`, which may attach, and makes the exit wait briefly for it. Returns `None`, and does
+/// not run `body`, if the exit has begun. See Note [Interpreter exit].
 pub(crate) fn unless_exiting<R>(body: impl FnOnce() -> R) -> Option<R> {
     let _inside = DOOR.enter()?;
     guard_this_thread();
     Some(body())
 }
 
-/// Runs `body` attached, unless the interpreter is ending.
+/// Runs `body` attached, from any thread. Returns `None`, and does not run `body`, if the exit has
+/// begun.
 pub(crate) fn attach<R>(body: impl FnOnce(Python<'_>) -> R) -> Option<R> {
+    // Tell the runtime that this thread is only waiting for the GIL. It would otherwise take its
+    // workers for blocked, and start more threads that would all wait for the GIL too.
     let queueing = ebbtide::Queueing::begin();
     let attached = |py: Python<'_>| {
         drop(queueing);
@@ -77,7 +94,11 @@ pub(crate) fn attach<R>(body: impl FnOnce(Python<'_>) -> R) -> Option<R> {
     unless_exiting(|| Python::try_attach(attached))?
 }
 
-/// The value of `cell`. Unlike with `get_or_init`, `make` may lead back here, or be cut off by a fork.
+/// The value of `cell`, which `make` supplies the first time.
+///
+/// `get_or_init` would hold a lock while `make` runs. That could hang, because `make` runs Python
+/// code that may come back here, and because a fork may cut it off. So several threads may each
+/// call `make`, and the first result wins.
 #[inline]
 pub(crate) fn cached<'a, 'py>(
     py: Python<'py>,
@@ -90,7 +111,8 @@ pub(crate) fn cached<'a, 'py>(
     Ok(cell.get(py).expect("it has been set").bind(py))
 }
 
-/// An attribute of a module, which is looked up once.
+/// `global!(py, "module".name)` is that attribute of that module. Each use of the macro looks it up
+/// only once.
 macro_rules! global {
     ($py:expr, $module:literal . $name:ident) => {{
         static CELL: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
@@ -99,7 +121,9 @@ macro_rules! global {
 }
 pub(crate) use global;
 
-/// Calls a function of one of the package's own modules, or of NumPy.
+/// `call_python!(py, "module".function(args))` calls a Python function, such as one of the
+/// package's own or of NumPy. Python code is about to run under Rust frames, so it guards the
+/// thread first.
 macro_rules! call_python {
     ($py:expr, $module:literal . $name:ident ($($arg:expr),+)) => {{
         $crate::thread_exit_guard::guard_this_thread();
@@ -108,8 +132,11 @@ macro_rules! call_python {
 }
 pub(crate) use call_python;
 
-/// Runs a call that may block, detached. On the main thread its waits run signal handlers, and end
-/// with the exception of one.
+/// Runs a call of the facade that may block, detached, and turns its error into an exception.
+///
+/// On the main thread, each wait inside `body` attaches every few milliseconds to run Python's
+/// signal handlers. If a handler raises, as that of Ctrl-C does, the wait ends and this returns the
+/// handler's exception.
 #[inline]
 pub(crate) fn blocking<R: Send>(
     py: Python<'_>,
@@ -121,7 +148,8 @@ pub(crate) fn blocking<R: Send>(
     }
     let (result, signalled) = py.detach(|| {
         let signalled = Cell::new(None);
-        // The main thread is the one that ends the interpreter, so it needs no door.
+        // This attaches without entering `DOOR`. The main thread is the one that shuts the
+        // interpreter down, so that cannot happen during this call.
         let interrupted = || {
             let raised =
                 signalled.take().or_else(|| Python::try_attach(|py| py.check_signals().err())?);
@@ -134,7 +162,8 @@ pub(crate) fn blocking<R: Send>(
     signalled.map_or_else(|| result.or_raise(py), Err)
 }
 
-/// Stops the runtime's threads from attaching.
+/// The package's `atexit` handler. It stops the runtime's threads from attaching, waits a short
+/// time for those that are attached, and releases the objects that are queued.
 #[pyfunction]
 pub(crate) fn before_exit(py: Python<'_>) {
     DOOR.close();
@@ -147,7 +176,7 @@ pub(crate) fn before_exit(py: Python<'_>) {
     crate::garbage::collect_garbage(py);
 }
 
-/// Forgets the threads that a forked child does not have.
+/// Runs in a forked child, and forgets the parent's threads, which the child does not have.
 #[pyfunction]
 pub(crate) fn after_fork() {
     DOOR.forget_occupants();

@@ -1,4 +1,7 @@
-//! Loaded kernels.
+//! `ebbtide.Kernel`: loading a kernel, and launching it on a stream.
+//!
+//! `source` turns the code or function into the facade's `Source`, and `launch` converts the grid
+//! and the scalars.
 
 use ebbtide::Arg;
 use pyo3::prelude::*;
@@ -17,16 +20,19 @@ use crate::placement::PlacementArgs;
 use crate::source::{Options, describe};
 use crate::stream::Stream;
 
-/// One function in a backend's own language, launched in place on arrays and scalars.
+/// One function in a backend's own language. A launch runs it on arrays, which it changes in place,
+/// and on scalars.
 #[pyclass(frozen, weakref, module = "ebbtide")]
 pub(crate) struct Kernel {
     pub(crate) inner: ebbtide::Kernel,
     client: Py<Client>,
-    /// Of the object that a function pointer came from.
+    /// For a kernel that is a function pointer, the ctypes or Numba object that the pointer came
+    /// from.
     pub(crate) lent: Option<Py<LentObject>>,
 }
 
 impl Kernel {
+    /// The body of `Client.kernel`.
     pub(crate) fn load(
         client: &Bound<'_, Client>,
         code: &Bound<'_, PyAny>,
@@ -57,23 +63,25 @@ impl Kernel {
 
 #[pymethods]
 impl Kernel {
-    /// Its name.
+    /// The name of the kernel's function.
     #[getter]
     fn name(&self) -> &str {
         self.inner.name()
     }
 
-    /// What it takes, in order: "float32" for a scalar, "float32[]" for an array that it may write,
-    /// "const float32[]" for one that it only reads, "any[]", or "8 bytes" where only a size is known.
+    /// The kernel's parameters, in order: "float32" for a scalar, "float32[]" for an array that it
+    /// may write, "const float32[]" for one that it only reads, "any[]" for an array of any dtype,
+    /// and "8 bytes" where only a size is known.
     #[getter]
     fn params<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, self.inner.params().iter().map(describe))
     }
 
-    /// Runs it in place on arrays and scalars, over `size` items or a `grid` of workgroups.
+    /// Queues a run of the kernel on arrays and scalars, over `size` items or a `grid` of
+    /// workgroups, and returns its future.
     ///
-    /// On CUDA a grid comes with a `block`, and perhaps dynamic `shared_bytes`. The stream is by
-    /// default the current one of the arrays' device.
+    /// On CUDA a grid comes with a `block`, and perhaps with dynamic `shared_bytes`. The stream is
+    /// by default the current one of the arrays' device.
     #[pyo3(signature = (*args, size=None, grid=None, block=None, shared_bytes=0, stream=None))]
     fn launch<'py>(
         &self,
@@ -87,6 +95,7 @@ impl Kernel {
         let py = args.py();
         let grid = launch::grid(py, size, grid, block, shared_bytes)?;
         let mut converted = SmallVec::<[_; 8]>::new();
+        // The guards of any lent objects, kept until the launch is issued. See Note [Sole owner].
         let mut uses = Vec::new();
         let mut device = None;
         uses.extend(LentObject::begin_use(&self.lent));
@@ -95,6 +104,8 @@ impl Kernel {
                 Ok(array) => {
                     let array = array.get();
                     uses.extend(array.begin_use());
+                    // The first array chooses the device. One of another client is left for the
+                    // facade to refuse.
                     if array.inner.client() == &self.client.get().inner {
                         device.get_or_insert(array.inner.device().id());
                     }

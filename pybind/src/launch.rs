@@ -1,4 +1,5 @@
-//! The size and the scalars of a launch, on a stream or in a graph.
+//! Converting the grid and the scalar arguments of a launch. `Kernel.launch` and `Graph.launch`
+//! share these.
 
 use ebbtide::{Grid, Kernel, Param, Scalar};
 use pyo3::exceptions::PyTypeError;
@@ -8,7 +9,8 @@ use crate::error::{invalid, none_if_unfit};
 use crate::source::describe;
 use crate::{dtype, scalar};
 
-/// One to three counts, as all three.
+/// Reads one to three counts, and fills the missing axes with 1. `name` is the keyword, for the
+/// error.
 fn axes(name: &str, value: &Bound<'_, PyAny>) -> PyResult<[u32; 3]> {
     let given = none_if_unfit(value.py(), dtype::shape(value, None))?
         .filter(|it| (1..=3).contains(&it.len()));
@@ -19,6 +21,7 @@ fn axes(name: &str, value: &Bound<'_, PyAny>) -> PyResult<[u32; 3]> {
     })
 }
 
+/// The grid that a launch's keywords describe.
 #[inline]
 pub(crate) fn grid(
     py: Python<'_>,
@@ -40,7 +43,11 @@ pub(crate) fn grid(
     }
 }
 
-/// Argument `index` of `kernel`, which is not of the class that stands for an `array` here.
+/// Converts argument `index` of `kernel` to a scalar, once the caller has found that it is no
+/// array.
+///
+/// `array` is the name of the class that stands for an array in this launch, "Array" or "Value".
+/// The error names it if the parameter needs one.
 #[inline]
 pub(crate) fn scalar(
     kernel: &Kernel,
@@ -58,17 +65,19 @@ pub(crate) fn scalar(
             value.get_type()
         ))),
         Some(_) => scalar::extract(value, None, what),
-        // It is one too many, which the facade will say.
+        // There are more arguments than parameters. Any scalar will do, since the facade refuses
+        // the launch for its number of arguments.
         None => Ok(Scalar::new(false)),
     }
 }
 
-/// Argument `index` of a kernel whose parameters are not known yet.
+/// Converts argument `index` of a kernel whose parameters are not known yet. The value must carry
+/// its own dtype.
 pub(crate) fn typed_scalar(index: usize, value: &Bound<'_, PyAny>) -> PyResult<Scalar> {
     if scalar::is_builtin(value) {
         let message = format!(
-            "argument {index}: a Source's parameters are not known until it is compiled, so {value} \
-             needs a dtype; pass a NumPy scalar, such as numpy.float32({value})"
+            "argument {index}: a Source's parameters are not known until it is compiled, so \
+             {value} needs a dtype; pass a NumPy scalar, such as numpy.float32({value})"
         );
         return Err(invalid(value.py(), message));
     }

@@ -1,4 +1,7 @@
-//! A client's arrays or executables, as the very objects that the program holds.
+//! The lists behind `live_arrays` and `live_executables`.
+//!
+//! The facade has such lists too, but of its own handles. Python's must return the very objects
+//! that the program holds, so this module keeps a weak reference to each.
 
 use pyo3::prelude::*;
 use pyo3::type_object::PyTypeCheck;
@@ -9,9 +12,11 @@ use crate::interpreter::this_thread;
 
 const SHARDS: u64 = 7;
 
-/// Dicts whose keys are weak references, each with the `pop` that takes a dead one out. A thread adds to
-/// one of them, so that threads seldom share a lock. Unlike a set, a dict is walked in the order that the
-/// objects were made in, which is kind to the caches.
+/// A collection of weak references, from which each removes itself when its object dies.
+///
+/// It is spread over several dicts, and a thread always adds to the same one, so that threads
+/// without a GIL seldom share a dict's lock. They are dicts and not sets because a dict is walked
+/// in the order in which the objects were made, which suits the processor's caches.
 pub(crate) struct LiveObjects(Vec<Shard>);
 
 /// One of the dicts that the objects are spread over.
@@ -37,6 +42,7 @@ impl LiveObjects {
         dict.bind(object.py()).set_item(PyWeakrefReference::new_with(object, discard)?, true)
     }
 
+    /// The objects that are still alive and that `wanted` accepts.
     pub(crate) fn select<'py, T: PyTypeCheck>(
         &self,
         py: Python<'py>,
@@ -44,7 +50,8 @@ impl LiveObjects {
     ) -> PyResult<Vec<Bound<'py, T>>> {
         let mut selected = Vec::new();
         for Shard { dict, .. } in &self.0 {
-            // One step, so that other threads may go on changing the dict.
+            // `keys` copies the references in one step, so other threads may go on changing the
+            // dict while this loop runs.
             let references = dict.bind(py).keys();
             for reference in references {
                 selected

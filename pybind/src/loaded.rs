@@ -1,4 +1,5 @@
-//! Executables on their devices.
+//! `ebbtide.LoadedExecutable`: putting an executable on its devices with its callbacks, and running
+//! it.
 
 use ebbtide::{CallbackRole, LoadOptions};
 use pyo3::exceptions::PyTypeError;
@@ -28,11 +29,11 @@ use crate::stream::Stream;
 pub(crate) struct LoadedExecutable {
     inner: ebbtide::LoadedExecutable,
     client: Py<Client>,
-    /// Of its callbacks.
+    /// The executable's host callbacks, if it has any.
     lent: Option<Py<LentObject>>,
 }
 
-/// The keywords of the calls that load.
+/// The keywords that `Client.load`, `compile_and_load` and `deserialize_executable` share.
 pub(crate) struct LoadArgs<'py> {
     pub(crate) devices: Option<BoundedList<Bound<'py, Device>>>,
     pub(crate) host_callbacks: BoundedList<Bound<'py, PyAny>>,
@@ -40,7 +41,9 @@ pub(crate) struct LoadArgs<'py> {
 }
 
 impl<'py> LoadArgs<'py> {
-    /// The given callbacks, with those that the deserializer makes at their old positions.
+    /// The executable's callbacks, in order. They are the given ones, or else those that a lowered
+    /// function has brought. Each that the deserializer makes is inserted at the position that it
+    /// was saved from.
     fn handles(
         &self,
         py: Python<'py>,
@@ -73,6 +76,8 @@ impl<'py> LoadArgs<'py> {
                     format!("callback {} was not saved; give it in host_callbacks", handles.len());
                 return Err(invalid(py, message));
             }
+            // A saved callback shows its role only once it is bound, so it is bound to a function
+            // that is never called.
             let role = saved.bind(|_| Ok(Vec::new())).role().clone();
             let serializer = call_python!(py, "ebbtide._calls".serialized_as(bytes))?;
             let handle =
@@ -82,6 +87,7 @@ impl<'py> LoadArgs<'py> {
         Ok(handles)
     }
 
+    /// Loads `executable` on `client`, and enters it among the client's live executables.
     pub(crate) fn load(
         self,
         client: &Bound<'py, Client>,
@@ -120,15 +126,20 @@ impl<'py> LoadArgs<'py> {
     }
 }
 
-/// One device's share of a call.
+/// One device's part of an execution: its stream and its arguments.
 struct Shard<'a> {
     stream: ebbtide::Stream,
     args: SmallVec<[&'a ebbtide::Array; 8]>,
+    /// The guards of the arguments that alias Python objects. See Note [Sole owner] in `lent`.
     _uses: Vec<UseGuard>,
 }
 
 impl LoadedExecutable {
-    /// With no stream and no `device`, the device is its arguments', the current stream's or its first.
+    /// Converts one device's arguments, and chooses its stream.
+    ///
+    /// Without a `stream` or a `device`, the device is one of the executable's own: that of the
+    /// first argument which is on one, or else that of the innermost entered stream, or else the
+    /// first.
     #[inline]
     fn shard<'a, 'py>(
         &self,
@@ -166,6 +177,7 @@ impl LoadedExecutable {
         })
     }
 
+    /// Issues one execution on one device.
     #[inline]
     fn run<'py>(
         &self,
@@ -177,6 +189,7 @@ impl LoadedExecutable {
         blocking_with_stack(args.py(), || shard.stream.execute(&self.inner, &shard.args))
     }
 
+    /// Wraps the outputs of an execution as a tuple of `Array`s.
     #[inline]
     fn outputs<'py>(
         &self,
@@ -190,6 +203,7 @@ impl LoadedExecutable {
         PyTuple::new(py, outputs.into_iter().map(wrap).collect::<PyResult<SmallVec<[_; 8]>>>()?)
     }
 
+    /// Wraps the outputs and the future of an execution as an `ebbtide.Execution`.
     fn execution<'py>(
         &self,
         py: Python<'py>,
@@ -202,6 +216,8 @@ impl LoadedExecutable {
     }
 }
 
+/// The iterable of arguments `values` as a tuple. An array and a dict are iterable too, but passing
+/// one is a mistake, so they are refused.
 fn tuple<'py>(values: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyTuple>> {
     if values.is_instance_of::<Array>() {
         return Err(PyTypeError::new_err("expected a sequence of arguments, not one array"));
@@ -215,8 +231,9 @@ fn tuple<'py>(values: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyTuple>> {
 
 #[pymethods]
 impl LoadedExecutable {
-    /// Runs it after the last writes of `args`, and returns a tuple of its outputs at once. Donated
-    /// arguments then read as deleted. The stream is by default the current one of the arrays' device.
+    /// Queues an execution after the last writes of `args`, and returns a tuple of its outputs at
+    /// once. Donated arguments then read as deleted. The stream is by default the current one of
+    /// the arrays' device.
     #[pyo3(signature = (*args, stream=None))]
     fn __call__<'py>(
         &self,
@@ -226,7 +243,8 @@ impl LoadedExecutable {
         self.outputs(args.py(), self.run(args, stream)?.outputs)
     }
 
-    /// Like a call, with a sequence of arguments. Returns the outputs and the future of the execution.
+    /// Like a call, with a sequence of arguments. Returns the outputs and the future of the
+    /// execution.
     #[pyo3(signature = (args, *, stream=None))]
     fn execute<'py>(
         &self,
@@ -236,8 +254,9 @@ impl LoadedExecutable {
         self.execution(args.py(), self.run(&tuple(args)?, stream)?)
     }
 
-    /// Like `execute` on each of its devices, with a sequence of arguments and perhaps a stream for
-    /// each, in the order of `local_devices`. All are checked before any starts.
+    /// Like `execute`, on each of the executable's devices. `args` has a sequence of arguments for
+    /// each device, and `streams`, if given, a stream for each, in the order of `local_devices`.
+    /// All are checked before any execution starts.
     #[pyo3(signature = (args, *, streams=None))]
     fn execute_sharded<'py>(
         &self,
@@ -281,18 +300,18 @@ impl LoadedExecutable {
         sizes::to_bytes(py, &blocking(py, || self.inner.serialize())?)
     }
 
-    /// Its client.
+    /// The client that the executable is loaded on.
     #[getter]
     fn client(&self) -> &Py<Client> {
         &self.client
     }
 
-    /// The devices that it is on, in the order of their replicas and partitions.
+    /// The devices that the executable is on, in the order of their replicas and partitions.
     fn local_devices<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, Device>>> {
         self.inner.local_devices().iter().map(|it| self.client.get().device(py, it.id())).collect()
     }
 
-    /// Where it was loaded.
+    /// The Python stack at which the executable was loaded.
     #[getter]
     fn traceback<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         stack::traceback(py, self.inner.traceback())

@@ -1,4 +1,4 @@
-//! Settings, and other small arguments.
+//! Reading settings and other small arguments, with errors that name the argument.
 
 use std::path::PathBuf;
 
@@ -8,7 +8,8 @@ use pyo3::types::PyString;
 
 use crate::error::{OrRaise, none_if_unfit};
 
-/// Reads the setting `name` from its text, or from an integer's.
+/// Reads the setting `name` from a string or an integer. Either is turned into text for `read`, so
+/// that Python accepts just what the environment variables do.
 fn parse<T>(
     name: &str,
     value: &Bound<'_, PyAny>,
@@ -24,10 +25,12 @@ fn parse<T>(
         .or_raise(value.py())
 }
 
+/// A number of bytes, or a text such as "2GiB".
 pub(crate) fn size(name: &str, value: &Bound<'_, PyAny>) -> PyResult<u64> {
     parse(name, value, ebbtide::parse_size)
 }
 
+/// A whole number that is not negative.
 pub(crate) fn count(name: &str, value: &Bound<'_, PyAny>) -> PyResult<usize> {
     parse(name, value, |text| {
         text.parse()
@@ -35,15 +38,17 @@ pub(crate) fn count(name: &str, value: &Bound<'_, PyAny>) -> PyResult<usize> {
     })
 }
 
+/// The value of `gc_threshold`: a size, or "off".
 pub(crate) fn threshold(value: &Bound<'_, PyAny>) -> PyResult<Threshold> {
     parse("gc_threshold", value, str::parse)
 }
 
-/// `auto` leaves the choice to the memory space.
+/// The name of a collector. "auto" gives `None`, which leaves the choice to each memory space.
 pub(crate) fn collector(value: &Bound<'_, PyAny>) -> PyResult<Option<CollectorKind>> {
     parse("collector", value, |text| (text != "auto").then(|| text.parse()).transpose())
 }
 
+/// The number of a channel between a graph and a `HostCallback.send_recv`.
 pub(crate) fn channel(value: &Bound<'_, PyAny>) -> PyResult<u16> {
     parse("a channel", value, |text| {
         let refusal =
@@ -52,7 +57,7 @@ pub(crate) fn channel(value: &Bound<'_, PyAny>) -> PyResult<u16> {
     })
 }
 
-/// The folders that the program imports from, where wheels put native libraries too.
+/// The folders of `sys.path`. Wheels put native libraries such as NVRTC under those too.
 pub(crate) fn library_folders(py: Python<'_>) -> PyResult<Vec<PathBuf>> {
     let path = py.import("sys")?.getattr("path")?;
     Ok(path.try_iter()?.filter_map(|it| it.ok()?.extract().ok()).collect())

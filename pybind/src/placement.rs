@@ -1,4 +1,5 @@
-//! Where a call's work and its result go: `device=`, `memory=`, `stream=` and the current stream.
+//! Deciding which stream does a call's work, and which memory space gets its result, from the
+//! keywords `device=`, `memory=` and `stream=` and from the current stream.
 
 use ebbtide::MemoryKind;
 use pyo3::prelude::*;
@@ -10,6 +11,7 @@ use crate::device::{Device, Memory};
 use crate::error::{OrRaise, invalid};
 use crate::stream::Stream;
 
+/// The kind of memory with this name, such as "pinned_host".
 pub(crate) fn memory_kind(name: &Bound<'_, PyString>) -> PyResult<MemoryKind> {
     let text = name.to_str()?;
     MemoryKind::ALL.iter().copied().find(|kind| kind.name() == text).ok_or_else(|| {
@@ -22,7 +24,7 @@ pub(crate) fn memory_kind(name: &Bound<'_, PyString>) -> PyResult<MemoryKind> {
     })
 }
 
-/// What a call was told. Each may be missing.
+/// The keywords `device=`, `memory=` and `stream=` of one call. Any of them may be missing.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct PlacementArgs<'a, 'py> {
     pub(crate) device: Option<&'a Bound<'py, Device>>,
@@ -31,14 +33,15 @@ pub(crate) struct PlacementArgs<'a, 'py> {
     pub(crate) stream: Option<&'a Bound<'py, Stream>>,
 }
 
-/// A stream whose new arrays go to `memory`.
+/// Where a call's work and its result go. New arrays of `stream` are made in `memory`.
 pub(crate) struct Placement<'py> {
     pub(crate) stream: ebbtide::Stream,
     pub(crate) memory: Bound<'py, Memory>,
 }
 
 impl<'py> PlacementArgs<'_, 'py> {
-    /// The device that they name, if any.
+    /// The device that the keywords name, if any does. It is an error if they name different
+    /// devices, or a device of another client.
     #[inline]
     pub(crate) fn device(
         &self,
@@ -67,7 +70,12 @@ impl<'py> PlacementArgs<'_, 'py> {
         }
     }
 
-    /// With none named, the device is `otherwise`, or the current stream's, or the first local one.
+    /// Chooses the stream and the memory space.
+    ///
+    /// The device is the one that the keywords name, or else the one with the id `otherwise`. The
+    /// stream is the given one, or else the innermost entered stream on that device, or else the
+    /// one that the execution stream id stands for. If nothing names a device, any entered stream
+    /// of the client will do, and failing that the first local device is used.
     #[inline]
     pub(crate) fn resolve(
         &self,

@@ -1,4 +1,5 @@
-//! An array's values as a NumPy array.
+//! Copying an array's values into a new NumPy array, for `numpy.asarray`, and starting that copy
+//! early, for `copy_to_host_async`.
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -14,26 +15,31 @@ use crate::error::OrRaise;
 use crate::host::HostArray;
 use crate::interpreter::{blocking, call_python, is_exiting, is_main_thread};
 
-/// A read that was started ahead of its use.
+/// A read that `copy_to_host_async` has started.
 #[pyclass(frozen, module = "ebbtide._native")]
 pub(crate) struct PrefetchedRead {
-    /// The array's, from before the read.
+    /// The array's version from before the read. If it has changed, a write has made the read out
+    /// of date.
     version: u64,
+    /// The NumPy array that the read fills.
     values: Py<PyAny>,
     future: ebbtide::Future,
 }
 
-/// A deque of at most one read. The interpreter makes its changes atomic, so it needs no lock of ours
-/// that a fork could catch held.
+/// Where an array keeps its prefetched read: a `collections.deque` of at most one item, made on
+/// first use. The interpreter makes each change of a deque atomic, so this needs no lock of ours,
+/// which a fork could leave locked in the child.
 #[derive(Default)]
 pub(crate) struct PrefetchSlot(OnceLock<Py<PyAny>>);
 
 impl PrefetchSlot {
+    /// Stores a read, in place of any earlier one.
     fn put(&self, py: Python<'_>, started: PrefetchedRead) -> PyResult<()> {
         let fresh = call_python!(py, "collections".deque(PyTuple::empty(py), 1))?.unbind();
         self.0.get_or_init(|| fresh).call_method1(py, "append", (started,)).map(drop)
     }
 
+    /// Removes the stored read and returns it, so that no two callers get the same NumPy array.
     pub(crate) fn take<'py>(
         &self,
         py: Python<'py>,
@@ -46,7 +52,7 @@ impl PrefetchSlot {
     }
 }
 
-/// A NumPy array with room for `array`, and its memory.
+/// A new NumPy array of the shape and dtype of `array`, and a description of its memory.
 fn numpy_array_for<'py>(
     py: Python<'py>,
     array: &ebbtide::Array,
@@ -57,8 +63,10 @@ fn numpy_array_for<'py>(
 }
 
 impl Array {
+    /// The body of `Array.copy_to_host_async`.
     pub(crate) fn prefetch(&self, py: Python<'_>) -> PyResult<()> {
-        // Where other code may write the memory unseen, an early read could be out of date.
+        // An array has no version if other code may write its memory unseen. An early read of it
+        // could be out of date, so none is made.
         let Some(version) = self.inner.version().or_raise(py)? else { return Ok(()) };
         let (values, host) = numpy_array_for(py, &self.inner)?;
         let (memory, _) = host.lend();
@@ -66,8 +74,12 @@ impl Array {
         self.prefetched.put(py, PrefetchedRead { version, values: values.unbind(), future })
     }
 
-    /// Whether a signal handler is likely to run during a read. A worker then does the read, since the
-    /// handler could not wait for anything that is behind its own thread, such as a `close`.
+    /// Whether reading now would take the main thread long enough that a signal handler is likely
+    /// to run during the read.
+    ///
+    /// If so, a worker thread does the read, and the main thread only waits for it. A handler that
+    /// interrupted the main thread's own read could not wait for anything that comes after that
+    /// read, such as `close`.
     fn would_keep_signals_waiting(&self, py: Python<'_>) -> PyResult<bool> {
         const BRIEF: Duration = Duration::from_millis(1);
         const BRIEF_TRANSFER: usize = 1 << 20;
@@ -80,12 +92,12 @@ impl Array {
         let Some(written) = array.ready().ok().filter(|it| !it.is_ready()) else {
             return Ok(false);
         };
-        // The read reports a failure itself.
+        // A failure of the write is ignored here, because the read will report it.
         py.detach(|| _ = written.wait_timeout(BRIEF));
         Ok(!written.is_ready())
     }
 
-    /// The values as of now, in memory that nothing else has.
+    /// The array's present values, as a NumPy array whose memory nothing else has.
     pub(crate) fn read<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let version = self.inner.version().or_raise(py)?;
         if let Some(started) =
@@ -104,7 +116,8 @@ impl Array {
         }
         let bytes = match host.bytes().len() {
             0 => &mut [],
-            // SAFETY: nothing else has the new array yet.
+            // SAFETY: the NumPy array was made above with `len` writable bytes, `values` keeps it
+            // alive, and no other code has seen it yet.
             len => unsafe {
                 slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(host.address()), len)
             },

@@ -1,4 +1,5 @@
-//! The recording scope.
+//! `ebbtide.Recording`: recording a client's memory and streams for a while, and the reports of
+//! that.
 
 use std::path::PathBuf;
 
@@ -10,8 +11,8 @@ use crate::device::Memory;
 use crate::error::invalid;
 use crate::interpreter::{blocking, call_python};
 
-/// Follows a client's memory and streams, on all threads, from `Client.record` until its `with` block
-/// ends or `finish` is called. From then on it has the results.
+/// Follows a client's memory and streams, on all threads, from `Client.record` until its `with`
+/// block ends or `finish` is called. The results can be read only after that.
 #[pyclass(weakref, module = "ebbtide")]
 pub(crate) struct Recording {
     running: Option<ebbtide::Recording>,
@@ -23,11 +24,13 @@ impl Recording {
         Ok(Self { running: Some(blocking(py, || client.record())?), report: None })
     }
 
+    /// Calls `read` with the report, or raises if the recording has not finished.
     fn read<R>(&self, py: Python<'_>, read: impl Fn(&Report) -> R) -> PyResult<R> {
         let report = self.report.as_ref().ok_or_else(|| {
             invalid(py, "the recording has not finished; leave its `with` block, or call finish()")
         })?;
-        // Detached, it would take the GIL again for every stack.
+        // This stays attached, since a detached thread would have to take the GIL again to look up
+        // each stack.
         Ok(read(report))
     }
 }
@@ -43,7 +46,7 @@ fn saved<T: AsRef<[u8]>>(py: Python<'_>, contents: T, path: Option<PathBuf>) -> 
 
 #[pymethods]
 impl Recording {
-    /// Ends it, without waiting for work in flight. A second call does nothing.
+    /// Ends the recording, without waiting for work in flight. A second call does nothing.
     fn finish(&mut self, py: Python<'_>) -> PyResult<()> {
         if let Some(running) = self.running.take() {
             self.report = Some(blocking(py, || running.finish())?);
@@ -51,7 +54,7 @@ impl Recording {
         Ok(())
     }
 
-    /// How many seconds it lasted.
+    /// How many seconds the recording lasted.
     #[getter]
     fn duration(&self, py: Python<'_>) -> PyResult<f64> {
         self.read(py, |it| it.duration().as_secs_f64())
@@ -63,25 +66,28 @@ impl Recording {
         self.read(py, Report::peak_bytes)
     }
 
-    /// The buffers of that moment, like `Client.heap_profile`. It is also written to `path`.
+    /// The buffers that were alive at the peak, in the format of `Client.heap_profile`. With
+    /// `path`, the profile is also written to that file.
     #[pyo3(signature = (path=None))]
     fn peak_profile(&self, py: Python<'_>, path: Option<PathBuf>) -> PyResult<Vec<u8>> {
         saved(py, self.read(py, Report::peak_profile)?, path)
     }
 
-    /// A page of memory over time, the slabs and the top call sites. It is also written to `path`.
+    /// A web page of memory over time, the slabs and the call sites that hold most. With `path`,
+    /// the page is also written to that file.
     #[pyo3(signature = (path=None))]
     fn html(&self, py: Python<'_>, path: Option<PathBuf>) -> PyResult<String> {
         saved(py, self.read(py, Report::html)?, path)
     }
 
-    /// Each stream's commands, as JSON that Perfetto opens. It is also written to `path`.
+    /// Each stream's commands, as JSON that Perfetto opens. With `path`, the JSON is also written
+    /// to that file.
     #[pyo3(signature = (path=None))]
     fn timeline(&self, py: Python<'_>, path: Option<PathBuf>) -> PyResult<String> {
         saved(py, self.read(py, Report::timeline)?, path)
     }
 
-    /// The samples of one memory space, in order.
+    /// The samples of the use of one memory space, in order of time.
     fn usage<'py>(&self, py: Python<'py>, memory: &Memory) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let sample = |it: ebbtide::Usage| {
             let seconds = it.at.as_secs_f64();

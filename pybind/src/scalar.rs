@@ -1,4 +1,5 @@
-//! Python's numbers as a kernel's scalars, or the value of a fill.
+//! Converting Python and NumPy numbers to the facade's scalars, for a kernel's argument or the
+//! value of a fill.
 
 use std::cmp::Ordering;
 
@@ -10,6 +11,8 @@ use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt};
 use crate::error::{invalid, none_if_unfit};
 use crate::host::{HostArray, numpy_scalar};
 
+/// Whether `value` is one of Python's own numbers, which have no dtype. A subclass does not count,
+/// since NumPy's `float64` is one.
 pub(crate) fn is_builtin(value: &Bound<'_, PyAny>) -> bool {
     value.is_exact_instance_of::<PyFloat>()
         || value.is_exact_instance_of::<PyInt>()
@@ -24,7 +27,10 @@ fn complex(value: &Bound<'_, PyAny>) -> PyResult<Complex<f64>> {
     }
 }
 
-/// Narrows a number so that rounding it further gives what rounding it once would.
+/// Narrows `wide` to an `f32`, as a first step towards a 16-bit float.
+///
+/// Rounding to nearest twice can differ from rounding once. So an inexact result is the neighbour
+/// whose last bit is odd, which can never look like a tie to the second rounding.
 fn round_to_odd(wide: f64) -> f32 {
     let nearest = wide as f32;
     match wide.partial_cmp(&nearest.into()) {
@@ -34,8 +40,10 @@ fn round_to_odd(wide: f64) -> f32 {
     }
 }
 
-/// Returns none if the number is of a higher kind than `dtype`, or out of its range.
+/// Converts one of Python's own numbers to `dtype`. Returns `None` if the number is out of the
+/// dtype's range, or of a higher kind, as a float is for an integer dtype.
 fn convert(value: &Bound<'_, PyAny>, dtype: DType) -> Option<Scalar> {
+    // A finite number that would become infinite is out of range.
     let narrow = |wide: f64| Some(wide as f32).filter(|it| it.is_finite() == wide.is_finite());
     let single = || narrow(value.extract().ok()?);
     let odd = || value.extract().ok().map(round_to_odd);
@@ -67,8 +75,9 @@ fn convert(value: &Bound<'_, PyAny>, dtype: DType) -> Option<Scalar> {
     })
 }
 
-/// A NumPy scalar keeps its dtype, and one of Python's own numbers takes `wanted`. An error starts
-/// with `what`.
+/// Converts a number to a scalar. A NumPy scalar, or a NumPy array with no axis, keeps its dtype.
+/// One of Python's own numbers takes the dtype `wanted`. `what` names the argument at the start of
+/// an error.
 #[inline]
 pub(crate) fn extract(
     value: &Bound<'_, PyAny>,
@@ -101,6 +110,7 @@ pub(crate) fn extract(
     })
 }
 
+/// Converts the value of a fill of an array of `dtype`.
 pub(crate) fn of_fill(value: &Bound<'_, PyAny>, dtype: DType) -> PyResult<Scalar> {
     extract(value, Some(dtype), || "the value of a fill".to_owned())
 }

@@ -1,4 +1,7 @@
-//! Values whose size is the user's to choose. None reaches an allocation that would abort.
+//! Converting sequences and bytes whose size the program chooses.
+//!
+//! Rust aborts the process when an allocation fails. So these conversions check the size first, or
+//! allocate in a way that can fail, and raise an exception instead.
 
 use std::ops::Deref;
 
@@ -11,10 +14,11 @@ use pyo3::types::{PyBytes, PyString};
 
 use crate::error::{OrRaise, none_if_unfit, raise};
 
-/// The most items of a sequence that is an argument.
+/// The most items that a sequence may have as an argument.
 const MAX_ITEMS: usize = 1 << 20;
 
-/// A sequence that is an argument. A `Vec` would reserve whatever length it claims.
+/// An argument that is a sequence of at most [`MAX_ITEMS`] items. Use it in place of `Vec`, whose
+/// conversion reserves room for whatever length the object claims, as for `range(2**40)`.
 pub(crate) struct BoundedList<T>(pub(crate) Vec<T>);
 
 impl<T> BoundedList<T> {
@@ -37,13 +41,13 @@ impl<'py, T: FromPyObjectOwned<'py>> FromPyObject<'_, 'py> for BoundedList<T> {
     }
 }
 
-/// The items of a sequence, which is `what` and may have `most`.
+/// The items of the sequence `value`, which may have at most `most`. `what` names it in the error.
 pub(crate) fn items<'py, T: FromPyObjectOwned<'py>>(
     value: &Bound<'py, PyAny>,
     most: usize,
     what: &str,
 ) -> PyResult<Vec<T>> {
-    // SAFETY: the thread is attached, and the object is alive.
+    // SAFETY: holding a `Bound` proves that the thread is attached and that the object is alive.
     if unsafe { ffi::PySequence_Check(value.as_ptr()) } == 0 || value.is_instance_of::<PyString>() {
         return Err(PyTypeError::new_err(format!("expected a sequence, not {}", value.get_type())));
     }
@@ -64,7 +68,7 @@ pub(crate) fn items<'py, T: FromPyObjectOwned<'py>>(
     Ok(items)
 }
 
-/// `bytes` as Python's, or a `MemoryError`.
+/// A copy of `bytes` as a Python object, or a `MemoryError` if there is no room.
 pub(crate) fn to_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyBytes>> {
     PyBytes::new_with(py, bytes.len(), |room| {
         room.copy_from_slice(bytes);
@@ -72,6 +76,7 @@ pub(crate) fn to_bytes<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py
     })
 }
 
+/// A copy of Python's `bytes` that Rust owns, or a `MemoryError` if there is no room.
 pub(crate) fn copy_of(bytes: &Bound<'_, PyBytes>) -> PyResult<Vec<u8>> {
     ebbtide::check_room(bytes.as_bytes().len()).or_raise(bytes.py())?;
     Ok(bytes.as_bytes().to_vec())

@@ -1,4 +1,10 @@
-//! Kernels' sources, from what Python has.
+//! Turning a kernel's code, or a ctypes or Numba function, into the facade's `Source`.
+//! `Client.kernel` loads the result at once, and `ebbtide.Source` keeps it for a graph to compile.
+//!
+//! Note [Trusted kernels]: the facade's ways to load native code and to describe its parameters and
+//! accesses are `unsafe`, because nothing can check them. Python has no `unsafe`. As with `ctypes`,
+//! a program that passes such code answers for the code and for what it says about it, and the
+//! package's documentation says so.
 
 use std::collections::BTreeMap;
 use std::panic::resume_unwind;
@@ -24,6 +30,7 @@ pub(crate) struct Options<'a> {
     pub(crate) allow_overlap: bool,
 }
 
+/// A parameter in the form of `Kernel.params`, such as "const float32[]".
 pub(crate) fn describe(param: &Param) -> String {
     match param {
         Param::Array { dtype, access, .. } => {
@@ -57,14 +64,12 @@ fn parse(py: Python<'_>, text: &str) -> PyResult<Param> {
     })
 }
 
-// In Python, as with `ctypes`, the program answers for the native code that it loads. That is why
-// each `unsafe` block from here on is sound.
-
+/// The source for `code`, which is a `str` or `bytes` in `language`.
 fn from_code(code: &Bound<'_, PyAny>, language: &str) -> PyResult<ebbtide::Source> {
     let wrong = |wanted| {
         PyTypeError::new_err(format!("{language} code is {wanted}, not {}", code.get_type()))
     };
-    // A source copies its code.
+    // A source copies its code, and a failed allocation would abort, so check for room first.
     let room = |len| ebbtide::check_room(len).or_raise(code.py());
     let text = || {
         let text = code.cast::<PyString>().map_err(|_| wrong("a str"))?.to_str()?;
@@ -74,7 +79,7 @@ fn from_code(code: &Bound<'_, PyAny>, language: &str) -> PyResult<ebbtide::Sourc
         let bytes = code.cast::<PyBytes>().map_err(|_| wrong("bytes"))?.as_bytes();
         room(bytes.len()).map(|()| bytes)
     };
-    // SAFETY: see above.
+    // SAFETY: the program answers for its kernel's code. See Note [Trusted kernels].
     unsafe {
         Ok(match language {
             "c" => ebbtide::Source::c(text()?),
@@ -95,6 +100,9 @@ fn from_code(code: &Bound<'_, PyAny>, language: &str) -> PyResult<ebbtide::Sourc
     }
 }
 
+/// The source for a ctypes or Numba function. With `params`, the runtime calls the function
+/// directly, with its arguments as an array of addresses. Without, the source is a line of C that
+/// calls the function with the types that it declares.
 fn from_function(
     function: &Bound<'_, PyAny>,
     params: Option<&[Param]>,
@@ -102,7 +110,8 @@ fn from_function(
     let described =
         call_python!(function.py(), "ebbtide._functions".describe(function, params.is_some()))?;
     let (name, address, glue): (String, usize, String) = described.extract()?;
-    // SAFETY: see above, and the address is not null.
+    // SAFETY: `describe` has refused a null address, so it is a valid function pointer. The program
+    // answers for the function's signature and behaviour. See Note [Trusted kernels].
     unsafe {
         let pointer =
             std::mem::transmute::<*const (), CFunction>(std::ptr::with_exposed_provenance(address));
@@ -113,11 +122,14 @@ fn from_function(
     }
 }
 
-/// Keeps a function's object, and holds it to the rules for attaching, since it may.
+/// What the runtime runs around each call of a kernel that is a function pointer.
+///
+/// The wrapper keeps the function's Python object alive. The function may be written in Python and
+/// so attach, and therefore it is not called once the interpreter is exiting.
 fn call_wrapper(owner: Arc<DeferredRef>) -> impl Fn(&mut dyn FnMut()) + Send + Sync {
     move |call| {
         let _keep = &owner;
-        // Unlike a panic, this prints nothing.
+        // Unwinding fails the launch. `resume_unwind` does that without printing, unlike `panic!`.
         unless_exiting(call)
             .unwrap_or_else(|| resume_unwind(Box::new("the interpreter is exiting")));
     }
@@ -137,6 +149,7 @@ impl Options<'_> {
         self.params.as_ref().map(|all| all.iter().map(|it| parse(py, it)).collect()).transpose()
     }
 
+    /// The source for `code` in `language`, with these options.
     pub(crate) fn of_code(
         self,
         code: &Bound<'_, PyAny>,
@@ -144,13 +157,14 @@ impl Options<'_> {
     ) -> PyResult<ebbtide::Source> {
         let mut source = from_code(code, language)?;
         if let Some(params) = self.params(code.py())? {
-            // SAFETY: see above.
+            // SAFETY: the program answers for the parameters that it declares. See Note [Trusted
+            // kernels].
             source = unsafe { source.params(&params) };
         }
         self.apply(code.py(), source)
     }
 
-    /// `owner` is the function's object.
+    /// The source for the ctypes or Numba function `owner`, with these options.
     pub(crate) fn of_function(
         self,
         py: Python<'_>,
@@ -160,11 +174,13 @@ impl Options<'_> {
         self.apply(py, source.around(call_wrapper(owner.clone())))
     }
 
+    /// Applies the options that every kind of source takes.
     fn apply(self, py: Python<'_>, mut source: ebbtide::Source) -> PyResult<ebbtide::Source> {
         if let Some(entry) = self.entry {
             source = source.entry(entry);
         }
-        // SAFETY: see above.
+        // SAFETY: the program answers for its compiler flags, and for what it says of the kernel's
+        // accesses and overlaps. See Note [Trusted kernels].
         unsafe {
             for flag in self.flags.as_deref().unwrap_or_default() {
                 source = source.flag(flag);
@@ -177,7 +193,7 @@ impl Options<'_> {
     }
 }
 
-/// A kernel's code for `Graph.launch`, which is compiled with the graph and so needs no device. The
+/// A kernel's code for `Graph.launch`. It is compiled with the graph, and so needs no device. The
 /// arguments are those of `Client.kernel`.
 #[pyclass(frozen, module = "ebbtide")]
 pub(crate) struct Source(pub(crate) GraphKernel);
@@ -185,7 +201,9 @@ pub(crate) struct Source(pub(crate) GraphKernel);
 #[pymethods]
 impl Source {
     #[new]
-    #[pyo3(signature = (source, language, *, entry=None, flags=None, params=None, access=None, allow_overlap=false))]
+    #[pyo3(signature = (
+        source, language, *, entry=None, flags=None, params=None, access=None, allow_overlap=false,
+    ))]
     fn new(
         source: &Bound<'_, PyAny>,
         language: &str,

@@ -1,4 +1,7 @@
-//! StableHLO modules, and the PJRT plugins that compile them.
+//! Compiling StableHLO modules, and finding and configuring the PJRT plugins that compile them.
+//!
+//! `_modules.py` gets a module's code out of JAX's objects, and `_plugins.py` finds the plugins of
+//! installed wheels.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -22,9 +25,9 @@ use crate::{Any, options};
 #[pyclass(frozen, get_all, module = "ebbtide")]
 #[derive(Debug, Default)]
 pub(crate) struct CompileOptions {
-    /// How many copies run side by side.
+    /// How many copies of the module run side by side.
     num_replicas: Option<usize>,
-    /// How many devices share each copy, as its shardings say.
+    /// How many devices share each copy, in the way that the module's shardings say.
     num_partitions: Option<usize>,
     /// The devices' local hardware ids.
     device_assignment: Option<Vec<usize>>,
@@ -64,7 +67,9 @@ impl CompileOptions {
 }
 
 impl CompileOptions {
-    /// The devices that these options move a compiled module to, which cannot change its counts.
+    /// The devices that these options choose for a module that is compiled already, or `None` if
+    /// they say nothing of that. The options cannot change such a module's numbers of replicas and
+    /// partitions.
     pub(crate) fn devices<'py>(
         &self,
         client: &Bound<'py, crate::client::Client>,
@@ -84,7 +89,7 @@ impl CompileOptions {
         }
     }
 
-    /// `described` is a `_modules.Module`.
+    /// The facade's module for `described`, a `Module` tuple of `_modules.py`, with these options.
     fn module(&self, described: Any<'_, '_>) -> PyResult<StableHlo> {
         let (code, replicas, partitions): (Bound<'_, PyBytes>, Option<usize>, Option<usize>) =
             described.extract()?;
@@ -109,13 +114,16 @@ impl CompileOptions {
     }
 }
 
+/// Whether `error` is the plugin's own refusal of a module, and not that of one of Ebbtide's
+/// checks.
 fn is_refusal_by_plugin(py: Python<'_>, error: &PyErr) -> PyResult<bool> {
     let is_refusal = error.is_instance(py, global!(py, "ebbtide._errors".CompileError)?)
         || error.is_instance(py, global!(py, "ebbtide._errors".UnsupportedError)?);
     Ok(is_refusal && error.to_string().contains("the PJRT plugin reports"))
 }
 
-/// Compiles a module as it is, or else rewritten for the plugin's version of StableHLO.
+/// Compiles a module as it is. If the plugin refuses it, perhaps for being too new, this has jaxlib
+/// rewrite it in the plugin's version of StableHLO, and tries once more.
 pub(crate) fn compile(
     compile_for: CompileFor<'_>,
     program: Any<'_, '_>,
@@ -126,7 +134,9 @@ pub(crate) fn compile(
     let options = options.unwrap_or(&defaults);
     let read = call_python!(py, "ebbtide._modules".read(program))?;
     let refusal = match compile_for.compile(py, &options.module(&read)?) {
-        // What our own checks refuse would crash the plugin as bytecode, which they cannot read.
+        // Only the plugin's own refusal leads to a rewrite. Ebbtide's checks refuse text that would
+        // crash the plugin, and they cannot read bytecode, so a rewrite would get such a module
+        // past them.
         Err(error) if is_refusal_by_plugin(py, &error)? => error,
         other => return other,
     };
@@ -140,7 +150,8 @@ pub(crate) fn compile(
     if older.is_none() {
         return Err(refusal);
     }
-    // Bytecode does not show its counts, so those of a `jax.export` result carry over.
+    // Bytecode does not show its numbers of replicas and partitions. So those that were known
+    // before the rewrite, from a `jax.export` result, carry over.
     let count = |index| {
         read.get_item(index)
             .and_then(|it| if it.is_none() { older.get_item(index) } else { Ok(it) })
@@ -149,7 +160,8 @@ pub(crate) fn compile(
     compile_for.compile(py, &options.module(&older)?)
 }
 
-/// Makes the plugins of installed wheels known, unless `platform` is a native one.
+/// Registers the PJRT plugins of installed wheels under their platform names. It does nothing if
+/// `platform` is a native one, which needs no plugin.
 pub(crate) fn find_plugins(py: Python<'_>, platform: Option<&str>) -> PyResult<()> {
     if platform.is_some_and(|it| ClientBuilder::PLATFORMS.contains(&it)) {
         return Ok(());
@@ -157,12 +169,14 @@ pub(crate) fn find_plugins(py: Python<'_>, platform: Option<&str>) -> PyResult<(
     let installed =
         call_python!(py, "ebbtide._plugins".installed(py.import("sys")?.getattr("path")?))?;
     for (name, path) in installed.extract::<BTreeMap<String, PathBuf>>()? {
-        // SAFETY: the program imports code from there already.
+        // SAFETY: a registered plugin may be loaded and run. This one is under a folder of
+        // `sys.path`, so the program already trusts the code there.
         unsafe { ebbtide::register_plugin(&name, path) };
     }
     Ok(())
 }
 
+/// Converts the `options` dict of a plugin.
 pub(crate) fn plugin_options(
     given: Option<&Bound<'_, PyDict>>,
 ) -> PyResult<Vec<(String, OptionValue)>> {
@@ -187,6 +201,6 @@ pub(crate) fn plugin_options(
         };
         Ok((name.clone(), converted.ok_or_else(refusal)?))
     };
-    // A copy, since converting may run code that changes the dictionary.
+    // This walks a copy of the dict, since converting a value may run Python code that changes it.
     given.map_or(Ok(Vec::new()), |it| it.copy()?.iter().map(convert).collect())
 }

@@ -1,7 +1,9 @@
-//! Recording the Python stack that an array or executable is made at.
+//! Recording the Python stack at which an array or executable is made, for `traceback`, for
+//! profiles and for out-of-memory errors.
 //!
-//! A capture keeps each frame's code object and instruction, and no frame, so it keeps no variable
-//! alive. Names and lines are looked up only when somebody asks.
+//! Every new array pays for this, so a capture does little. It keeps each frame's code object and
+//! instruction offset. It keeps no frame, and so keeps no variable alive. Names and line numbers
+//! are looked up only when somebody asks for them.
 
 use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
@@ -17,13 +19,16 @@ use smallvec::SmallVec;
 use crate::interpreter::{attach, blocking, call_python};
 use crate::thread_exit_guard::guard_this_thread;
 
-/// The most frames that are kept, from the innermost.
+/// The most frames that are kept, counted from the innermost.
 const MAX_DEPTH: usize = 128;
+/// The number of slots in each thread's cache of stacks.
 const RECENT_STACKS: usize = 32;
 
-/// Code objects, each with the offset of the instruction that it was at.
+/// The calls of one stack, innermost first: each one's code object, and the offset of the
+/// instruction that it was at.
 type Calls = Vec<(Py<PyAny>, i32)>;
 
+/// Tells the queue that code objects can be released only by an attached thread.
 enum Attached {}
 
 impl Release<Calls> for Attached {
@@ -34,41 +39,49 @@ impl Release<Calls> for Attached {
     }
 }
 
-/// Apart from the other garbage, so that making an array runs no lent object's destructor.
+/// The calls of the stacks that have been dropped. A capture empties this queue when it has grown.
+/// It is separate from the queue in `garbage`, so that making an array never runs the destructor of
+/// a lent object.
 static DROPPED: RefManager<Calls, Attached> = RefManager::new();
 
 thread_local! {
-    /// This thread's latest stacks, by their keys. The arrays of a loop share one, and allocate none.
-    static RECENT: RefCell<[Option<Arc<Stack>>; RECENT_STACKS]> = const { RefCell::new([const { None }; _]) };
+    /// This thread's latest stacks, each in the slot that its key selects. So the arrays that a
+    /// loop makes at one line share one stack, and allocate nothing for it.
+    static RECENT: RefCell<[Option<Arc<Stack>>; RECENT_STACKS]> =
+        const { RefCell::new([const { None }; _]) };
 }
 
-/// Releases the code of every stack that has no array or executable, and is no other thread's latest.
+/// Releases the code objects of every stack that no array or executable has, other than those in
+/// the caches of other threads.
 pub(crate) fn collect(py: Python<'_>) {
     drop(RECENT.try_with(RefCell::take));
     release_dropped(py);
 }
 
 fn release_dropped(py: Python<'_>) {
-    // A weak reference to a code object may have a callback.
+    // Releasing a code object may run Python code: the callback of a weak reference to it.
     guard_this_thread();
     DROPPED.collect(py);
 }
 
-/// Reads one attribute of frames. The stable ABI has no function for these, and looking the name up
-/// each time would double the cost of a capture.
+/// Reads one attribute of frames, by calling its descriptor directly. Python's stable ABI has no
+/// function for these attributes, and looking the name up each time would double the cost of a
+/// capture.
 struct Attribute {
     descriptor: Py<PyAny>,
     get: ffi::descrgetfunc,
 }
 
-/// `f_back` and `f_lasti`.
+/// The readers of `f_back`, a frame's caller, and of `f_lasti`, the offset of its instruction.
 static ATTRIBUTES: OnceLock<[Attribute; 2]> = OnceLock::new();
 
 impl Attribute {
     fn new(py: Python<'_>, name: &str) -> PyResult<Self> {
         let descriptor = py.import("types")?.getattr("FrameType")?.getattr(name)?;
         descriptor.getattr("__get__")?;
-        // SAFETY: a built-in type with `__get__` has that slot, and this is the slot's type.
+        // SAFETY: the line above has shown that the descriptor has `__get__`. A built-in type with
+        // that method has a `tp_descr_get` slot that is not null, and `descrgetfunc` is that slot's
+        // type.
         let get = unsafe {
             let slot = ffi::PyType_GetSlot(descriptor.get_type_ptr(), ffi::Py_tp_descr_get);
             mem::transmute::<*mut std::ffi::c_void, ffi::descrgetfunc>(slot)
@@ -78,7 +91,8 @@ impl Attribute {
 
     #[inline]
     fn of<'py>(&self, frame: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        // SAFETY: the thread is attached, and the slot returns a new reference or sets an error.
+        // SAFETY: holding a `Bound` proves that the thread is attached. `get` is the slot of this
+        // descriptor's own type, and returns a new reference, or null with an exception set.
         unsafe {
             let value = (self.get)(self.descriptor.as_ptr(), frame.as_ptr(), ptr::null_mut());
             Bound::from_owned_ptr_or_err(frame.py(), value)
@@ -86,33 +100,39 @@ impl Attribute {
     }
 }
 
-/// Runs at import.
+/// Looks up the readers of the frames' attributes. It runs at import.
 pub(crate) fn prepare(py: Python<'_>) -> PyResult<()> {
     let _first = ATTRIBUTES.set([Attribute::new(py, "f_back")?, Attribute::new(py, "f_lasti")?]);
     Ok(())
 }
 
+/// A captured Python stack. The facade keeps it with each array or executable that was made there.
 struct Stack {
     calls: Calls,
+    /// A hash of `calls`. Two stacks with the same key are taken to be the same.
     key: u64,
 }
 
 impl Stack {
+    /// The calling thread's Python stack, from the cache if it is there.
     #[inline]
     fn capture(py: Python<'_>) -> PyResult<Arc<Self>> {
         let [back, instruction] = ATTRIBUTES.get().expect("the module has been imported");
         let mut calls = SmallVec::<[_; 32]>::new();
         let mut key = 0;
-        // SAFETY: the thread is attached, and this is a borrowed frame or null.
+        // SAFETY: `py` proves that the thread is attached, and `PyEval_GetFrame` returns a borrowed
+        // reference or null.
         let mut next =
             unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };
         while let Some(frame) = next.filter(|it| !it.is_none() && calls.len() < MAX_DEPTH) {
-            // SAFETY: it is a frame, and this returns a new reference.
+            // SAFETY: `frame` came from `PyEval_GetFrame` or `f_back` and is not `None`, so it is a
+            // frame. `PyFrame_GetCode` returns a new reference, and never null.
             let code = unsafe {
                 Bound::from_owned_ptr(py, ffi::PyFrame_GetCode(frame.as_ptr().cast()).cast())
             };
             let offset: i32 = instruction.of(&frame)?.extract()?;
-            // A code object's address is its own for as long as a stack has it.
+            // The address identifies the code object: a stack keeps its code objects alive, so no
+            // other can get that address while the stack exists.
             key = mix(mix(key, code.as_ptr().addr() as u64), offset as u64);
             calls.push((code, offset));
             next = Some(back.of(&frame)?);
@@ -132,14 +152,17 @@ impl Stack {
     }
 }
 
-/// Folds a word into a hash, through both halves of a wide product.
+/// Folds a word into a hash, by combining both halves of a 128-bit product.
 #[inline]
 fn mix(hash: u64, word: u64) -> u64 {
     let product = u128::from(hash ^ word ^ 0x243f_6a88_85a3_08d3) * 0x9e37_79b9_7f4a_7c15;
     product as u64 ^ (product >> 64) as u64
 }
 
-/// It runs no Python code, which could swallow a Ctrl-C.
+/// Looks up the file, function and line of the instruction at `offset` in `code`.
+///
+/// It calls only built-in functions. Python code could run a signal handler, and the Ctrl-C that
+/// this raised would be lost where errors are ignored, as in `Stack::frames`.
 fn resolve(code: &Bound<'_, PyAny>, offset: i32) -> PyResult<Frame> {
     let py = code.py();
     let text = |name| -> PyResult<_> {
@@ -178,13 +201,14 @@ impl Drop for Stack {
     }
 }
 
-/// Runs `body`, whose arrays are made at this thread's Python stack.
+/// Captures this thread's Python stack and runs `body`. The arrays and executables that `body`
+/// makes are recorded as made at that stack.
 #[inline]
 pub(crate) fn with_current_stack<R>(py: Python<'_>, body: impl FnOnce() -> R) -> PyResult<R> {
     Ok(ebbtide::with_stack(Stack::capture(py)?, body))
 }
 
-/// [`blocking`], for a call that makes arrays or executables.
+/// [`blocking`] inside [`with_current_stack`], for a call that makes arrays or executables.
 #[inline]
 pub(crate) fn blocking_with_stack<R: Send>(
     py: Python<'_>,
@@ -193,7 +217,8 @@ pub(crate) fn blocking_with_stack<R: Send>(
     with_current_stack(py, || blocking(py, body))?
 }
 
-/// An `ebbtide.Traceback`.
+/// The facade's `traceback` as an `ebbtide.Traceback`. It has no frames unless this module captured
+/// it.
 pub(crate) fn traceback<'py>(
     py: Python<'py>,
     traceback: &ebbtide::Traceback,

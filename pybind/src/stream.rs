@@ -1,4 +1,5 @@
-//! Streams.
+//! `ebbtide.Stream`: queueing copies, fills, host callbacks and collectives, and waiting for them.
+//! Launches are in `kernel`, and executions in `loaded`.
 
 use ebbtide::{BoxError, MemoryKind, ReduceOp};
 use pyo3::prelude::*;
@@ -15,9 +16,10 @@ use crate::interpreter::{attach, blocking, call_python};
 use crate::stack::blocking_with_stack;
 use crate::{Any, callback, cluster, current, dtype, options, scalar};
 
-/// A sequence of work on one device. Order between streams is inferred from the arrays that they use.
+/// A sequence of work on one device. The order between streams is inferred from the arrays that
+/// they use.
 ///
-/// Inside `with stream:` it is this thread's or task's current stream.
+/// Inside `with stream:`, the stream is this thread's or task's current one.
 #[pyclass(frozen, weakref, module = "ebbtide")]
 pub(crate) struct Stream {
     pub(crate) inner: ebbtide::Stream,
@@ -35,7 +37,10 @@ impl Stream {
         )
     }
 
-    /// The arguments of a collective. If they are wrong, the other processes are told.
+    /// Checks the arguments of a collective: `array`, and `rest`, which the caller has converted.
+    ///
+    /// The other processes are about to make the same call. So if an argument is wrong they are
+    /// told, and do not wait for this process for ever.
     fn for_collective<'a, T>(
         &self,
         array: Any<'a, '_>,
@@ -46,29 +51,30 @@ impl Stream {
     }
 }
 
-/// Runs a `_calls.Call` on a thread for callbacks.
+/// Runs a `Call` of `_calls.py`. The runtime calls this on one of its threads for callbacks.
 fn run(call: DeferredRef) -> Result<(), BoxError> {
     let attached = attach(|py| {
         let outcome = run_call(call.get().bind(py)).map_err(|error| error.to_string());
         call.release(py);
         outcome
     });
+    // Three things can fail: attaching, our own handling of the call, and the program's function.
     Ok(attached.ok_or(NOT_RUN)???)
 }
 
 #[pymethods]
 impl Stream {
-    /// Its device.
+    /// The device that the stream's work runs on.
     #[getter]
     fn device(&self) -> &Py<Device> {
         &self.device
     }
 
     /// Calls `function(*args, **kwargs)` on a runtime thread, after this stream's earlier work and
-    /// before its later. The future has the result.
+    /// before its later work. The future's `result` is what the function returned.
     ///
-    /// It may block and use the runtime. A wait in it for work that is behind it raises
-    /// `DeadlockError`.
+    /// The function may block, and may use the runtime. If it waits for work that cannot run until
+    /// it has returned, that wait raises `DeadlockError`.
     #[pyo3(signature = (function, /, *args, **kwargs))]
     fn call(
         &self,
@@ -86,7 +92,8 @@ impl Stream {
     }
 
     /// Copies `source` over `destination`. The source is an array of the same client, dtype and
-    /// shape, or a value that NumPy can give those, which has been read when this returns.
+    /// shape. It may also be a value of that shape that NumPy can convert to the dtype, and such a
+    /// value has been read when this returns.
     fn copy(&self, source: &Bound<'_, PyAny>, destination: &Array) -> PyResult<Future> {
         let py = source.py();
         let _use = destination.begin_use();
@@ -101,6 +108,7 @@ impl Stream {
         let bytes = host.bytes();
         let dtype = host.dtype;
         let shape = &host.shape;
+        // The value goes into a temporary array first, in pinned host memory if the device has any.
         let staging =
             self.inner.with_memory(MemoryKind::PinnedHost).unwrap_or_else(|_| self.inner.clone());
         blocking_with_stack(py, || self.inner.copy(&staging.put_bytes(bytes, dtype, shape)?, dst))
@@ -118,8 +126,9 @@ impl Stream {
     /// Combines each element of `array` with those of the other processes, in place. `op` is "sum",
     /// the default, or "product", "min" or "max".
     ///
-    /// Every process makes the same collective calls, in the same order, on arrays of the same dtype
-    /// and shape. Where one does not, or has failed or left, the result fails with `ClusterError`.
+    /// Every process must make the same collective calls, in the same order, on arrays of the same
+    /// dtype and shape. If one does not, or has failed or left, the result fails with
+    /// `ClusterError`.
     #[pyo3(signature = (array, op=None))]
     fn all_reduce(&self, array: Any<'_, '_>, op: Option<Any<'_, '_>>) -> PyResult<Future> {
         let op = op.map_or(Ok(ReduceOp::Sum), cluster::reduce_op);
@@ -154,7 +163,7 @@ impl Stream {
         blocking(awaited.py(), || self.inner.wait_for(&future)).map(Future::from)
     }
 
-    /// The future of all that is on this stream so far.
+    /// A future that is ready when all the work issued to this stream so far has ended.
     fn mark(&self, py: Python<'_>) -> PyResult<Future> {
         blocking(py, || self.inner.mark()).map(Future::from)
     }
@@ -166,7 +175,8 @@ impl Stream {
         blocking(py, || self.inner.synchronize_timeout(timeout))
     }
 
-    /// The `CUstream` behind it, once that has been given all the work issued so far.
+    /// The `CUstream` behind this stream. The call waits until that has been given all the work
+    /// issued so far.
     fn native_handle(&self, py: Python<'_>) -> PyResult<u64> {
         blocking(py, || self.inner.native_handle())
     }

@@ -1,8 +1,8 @@
 //! The thread exit guard, which keeps the interpreter's exit from unwinding through Rust frames.
 //!
 //! Before 3.14, Python ends a daemon thread that wakes during its shutdown by calling
-//! `pthread_exit`. In glibc that call unwinds the thread's stack, and a Rust frame on the stack then
-//! aborts the process. Python code can run under any function of this crate, even under a
+//! `pthread_exit`. In glibc that call unwinds the thread's stack, and a Rust frame on the stack
+//! then aborts the process. Python code can run under any function of this crate, even under a
 //! deallocation. So each thread that may run Python code under ours gets a glibc cleanup handler,
 //! which parks the thread for good instead, as Python 3.14 does itself.
 //!

@@ -1,4 +1,5 @@
-//! The types of what executables and their callbacks take and make.
+//! `ebbtide.ValueType`: the type of an input or output of an executable, or of a callback's operand
+//! or result.
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
@@ -13,7 +14,8 @@ use crate::error::OrRaise;
 pub(crate) struct ValueType(pub(crate) ebbtide::ValueType);
 
 impl ValueType {
-    /// The type of anything with a `shape` and a `dtype`.
+    /// The type of a `ValueType`, of a graph's `Value`, or of anything else with a `shape` and a
+    /// `dtype`.
     pub(crate) fn of(value: &Bound<'_, PyAny>) -> PyResult<ebbtide::ValueType> {
         if let Ok(ours) = value.cast::<Self>() {
             return Ok(ours.get().0.clone());
@@ -46,13 +48,14 @@ impl ValueType {
             .or_raise(shape.py())
     }
 
-    /// The type of a token. Where that has to be an array, it is an empty one of bools.
+    /// The type of a token. Where a token has to be passed as an array, that is an empty array of
+    /// bools.
     #[staticmethod]
     fn token() -> Self {
         Self(ebbtide::ValueType::token())
     }
 
-    /// Whether it is a token's.
+    /// Whether this is the type of a token.
     #[getter]
     fn is_token(&self) -> bool {
         self.0.is_token()

@@ -1,4 +1,5 @@
-//! Indices and shapes of views, for arrays and a graph's values alike.
+//! Reading the index or the new shape of a view. `Array` and a graph's `Value` share these, so that
+//! both are indexed and reshaped alike.
 
 use std::ops::Range;
 
@@ -9,6 +10,7 @@ use pyo3::types::{PyBool, PySlice, PyTuple};
 use crate::dtype::{self, Shape};
 use crate::error::{invalid, none_if_unfit};
 
+/// What `len()` gives for this shape: the size of the leading axis.
 pub(crate) fn len(shape: &[usize]) -> PyResult<usize> {
     shape
         .first()
@@ -16,13 +18,15 @@ pub(crate) fn len(shape: &[usize]) -> PyResult<usize> {
         .ok_or_else(|| PyTypeError::new_err("an array with no axis has no length"))
 }
 
-/// The arguments of `reshape`, for something of `size` elements.
+/// The shape that the arguments of `reshape` ask for, as one sequence or as separate integers.
+/// `size` is the number of elements.
 pub(crate) fn new_shape(args: &Bound<'_, PyTuple>, size: usize) -> PyResult<Shape> {
     let given = if args.len() == 1 { args.get_item(0)? } else { args.clone().into_any() };
     dtype::shape(&given, Some(size))
 }
 
-/// The rows that `index` selects, and for an integer the shape of its one row.
+/// The rows of the leading axis that `index`, an integer or a slice, selects. An integer also
+/// removes that axis, so for one the second result is the shape of the row.
 pub(crate) fn select<'a>(
     shape: &'a [usize],
     index: &Bound<'_, PyAny>,

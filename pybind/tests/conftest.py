@@ -1,3 +1,8 @@
+"""The fixtures, and the options that choose which backends the tests run on.
+
+A test that does not run is deselected and never skipped, and the summary lists it with the reason.
+"""
+
 import gc
 import textwrap
 from collections import defaultdict
@@ -6,7 +11,7 @@ import pytest
 
 import ebbtide
 
-# The tests that do not run, by the reason and then by file.
+# The names of the tests that do not run, by the reason and then by file.
 LEFT_OUT = defaultdict(lambda: defaultdict(dict))
 
 
@@ -20,7 +25,7 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    """A test runs on each platform of the run that its `platforms` mark, if any, allows."""
+    """Repeats a test that takes `platform` for each backend, or those of its `platforms` mark."""
     if "platform" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("platforms")
         metafunc.parametrize("platform", mark.args if mark else ["cpu", "cuda", "vulkan"])
@@ -71,7 +76,7 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture
 def client(platform):
-    """A fresh client, all of whose memory has to come back."""
+    """A fresh client of each platform. After the test, all its memory must come back."""
     client = ebbtide.Client(platform)
     yield client
     gc.collect()
@@ -84,7 +89,7 @@ def client(platform):
 
 @pytest.fixture(scope="session", autouse=True)
 def warm_gpu(request):
-    """A real GPU's context takes most of a second to make, so one is kept between tests."""
+    """Keeps a real GPU's context alive between tests, since making one takes most of a second."""
     keep = request.config.getoption("gpu_only")
     yield keep and [
         ebbtide.Client(it).zeros(1) for it in request.config.option.platforms.split(",")
@@ -93,4 +98,5 @@ def warm_gpu(request):
 
 @pytest.fixture
 def cpu():
+    """A client of the CPU with two devices."""
     return ebbtide.Client("cpu", device_count=2)

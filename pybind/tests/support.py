@@ -1,4 +1,4 @@
-"""What the tests share, also in their subprocesses."""
+"""Helpers that the tests share. The scripts that tests run in subprocesses get them too."""
 
 import contextlib
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+# How many seconds a test waits for something that should happen at once.
 TIMEOUT = 5
 ROOT = Path(__file__).parents[2]
 
@@ -44,20 +45,24 @@ def snippets(page):
 
 
 def saxpy(client):
+    """The kernel `y += a * x`, in the language of the client's platform."""
     return client.kernel(SAXPY[client.raw_platform])
 
 
 def ramp(count, dtype="f4"):
+    """The NumPy array 0, 1, 2 and so on."""
     return np.arange(count).astype(dtype)
 
 
 def same(array, expected):
+    """Asserts that two arrays have the same shape and values."""
     values = np.asarray(array)
     expected = np.asarray(expected)
     assert (values.shape, values.tolist()) == (expected.shape, expected.tolist())
 
 
 def eventually(condition):
+    """Polls `condition` until it holds, and fails after `TIMEOUT` seconds."""
     deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
@@ -66,7 +71,7 @@ def eventually(condition):
 
 @contextlib.contextmanager
 def stalled(stream):
-    """Holds the stream's later work behind a callback, until the block ends."""
+    """Holds the stream's later work behind a callback, until the block ends or the gate is set."""
     gate = threading.Event()
     stream.call(gate.wait, 6 * TIMEOUT)
     try:
@@ -90,12 +95,12 @@ def busy(stream):
     finally:
         timer.cancel()
         view.fill(1)
-        # Its thread holds the view, and with that the memory.
+        # The timer's thread holds the view, and so the memory, until it has ended.
         timer.join()
 
 
 def script(code, platform="cpu"):
-    """The command for `code`, which finds `platform` and all of this module defined."""
+    """The command that runs `code`, with `platform` and all of this module's names defined."""
     prelude = (
         f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
         f"import gc, weakref, ebbtide; from support import *; platform = {platform!r}\n"
@@ -104,7 +109,10 @@ def script(code, platform="cpu"):
 
 
 def run(code, platform="cpu", deadline=60, **variables):
-    """Runs `code` in a process of its own, which must end well, and returns what it printed."""
+    """Runs `code` in a process of its own, with these environment variables.
+
+    The process must succeed and write nothing to stderr. Returns what it printed.
+    """
     ended = subprocess.run(
         script(code, platform),
         env=os.environ | variables,

@@ -15,6 +15,7 @@ DTYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8",
 
 
 def layouts(dtype):
+    """Values of `dtype` in every kind of layout: strided, empty, swapped, unaligned and more."""
     base = (np.arange(120) % 101).astype(dtype).reshape(4, 5, 6)
     unaligned = np.frombuffer(b"\0" + base.tobytes(), dtype, offset=1)
     record = np.zeros(7, [("pad", "u1"), ("value", dtype)])
@@ -242,7 +243,7 @@ def test_a_stored_pickle_of_a_missing_gpu_opens_on_the_cpu():
     assert printed == "Array(int16[1, 2], cpu:0:pinned_host, ready) [[7, -8]]\n"
 
 
-# From pinned memory of cuda:1.
+# A pickle that an earlier version wrote, of an array in the pinned memory of cuda:1.
 STORED = """
 gASV2gAAAAAAAACMEWViYnRpZGUuX3BpY2tsaW5nlIwHcmVzdG9yZZSTlCiMFm51bXB5Ll9jb3Jl
 Lm11bHRpYXJyYXmUjAxfcmVjb25zdHJ1Y3SUk5SMBW51bXB5lIwHbmRhcnJheZSTlEsAhZRDAWKU

@@ -16,7 +16,7 @@ from test_arrays import DTYPES, layouts
 
 
 class Legacy:
-    """A producer or a consumer from before DLPack 1.0, by way of `inner`."""
+    """Makes the array `inner` look like a producer from before DLPack 1.0."""
 
     def __init__(self, inner):
         self.inner = inner
@@ -29,6 +29,8 @@ class Legacy:
 
 
 class Versioned(ctypes.Structure):
+    """The leading fields of DLPack's `DLManagedTensorVersioned`."""
+
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
@@ -46,6 +48,7 @@ class Versioned(ctypes.Structure):
 
 
 def inside(capsule):
+    """The tensor that a capsule holds, for a test to read or to spoil."""
     get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
     return Versioned.from_address(address)
@@ -219,6 +222,8 @@ def test_each_cuda_stream_value_gets_the_standards_order(client, cuda, stream):
 
 
 class Described:
+    """Offers `array` by the CUDA Array Interface alone, with some of its keys changed."""
+
     def __init__(self, array, **changes):
         self.array = array
         self.__cuda_array_interface__ = array.__cuda_array_interface__ | changes
@@ -274,6 +279,7 @@ def test_the_cuda_array_interface_is_whole_and_a_bad_one_is_refused(client):
         x.__dlpack__(dl_device=(1, 0), copy=False)
 
 
+# A consumer in C, which calls deleters on threads of its own and after the interpreter has ended.
 CONSUMER = """
     #include <pthread.h>
     #include <stdio.h>
@@ -294,7 +300,7 @@ def test_a_deleter_works_on_a_native_thread_and_after_the_interpreter(platform, 
     subprocess.run(command, input=CONSUMER, text=True, check=True)
     code = f"""
         import ctypes
-        # It keeps the GIL during a call, so a deleter that attached would hang.
+        # A `PyDLL` keeps the GIL during a call, so a deleter that attached would hang.
         consumer = ctypes.PyDLL({str(library)!r})
         api = ctypes.pythonapi
         api.PyCapsule_GetPointer.restype = ctypes.c_void_p

@@ -1,4 +1,4 @@
-"""Signals, scarce threads and memory, failures in numbers, and the habits of NumPy and jaxlib."""
+"""Signals, scarce threads and memory, many failures, and the habits of NumPy and jaxlib."""
 
 import gc
 import operator
@@ -11,6 +11,7 @@ import pytest
 import ebbtide
 from support import eventually, run, same
 
+# A signal arrives while the main thread reads an array. Its handler runs the statement in `{}`.
 SIGNAL_IN_READ = """
     import signal
     client = ebbtide.Client(platform)
@@ -172,7 +173,7 @@ def test_loading_a_kernel_leaves_the_floating_point_mode_alone():
             tiny = np.float64(1e-310)
             one = np.float64(1)
             print((tiny / 2).view("u8") > 0, one + np.float64(1e-30) == one)
-        # The main thread leaves the loading to a worker.
+        # The main thread would leave the loading to a worker, so another thread is the one tested.
         threading.Thread(target=load).start()
     """
     assert run(code) == "True True\n"

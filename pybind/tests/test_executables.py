@@ -84,9 +84,8 @@ def test_an_execution_with_no_output_has_a_future_and_a_token_orders_the_next(cp
     second = Graph()
     first.result(first.token())
     second.call(0, [second.token(parameter=True)])
-    first, second = (
-        cpu.compile_and_load(it, host_callbacks=[seen.append]) for it in (first, second)
-    )
+    first = cpu.compile_and_load(first, host_callbacks=[seen.append])
+    second = cpu.compile_and_load(second, host_callbacks=[seen.append])
     assert first.output_shapes == second.parameter_shapes == (ValueType.token(),)
     with stalled(stream := cpu.stream()):
         outputs, future = second.execute(first(stream=stream))
@@ -168,7 +167,8 @@ def test_an_executable_describes_itself(cpu):
 
 
 def test_live_executables_are_the_programs_own_objects(cpu):
-    first, second = (cpu.compile_and_load(Graph()) for _ in range(2))
+    first = cpu.compile_and_load(Graph())
+    second = cpu.compile_and_load(Graph())
     assert set(cpu.live_executables()) == {first, second}
     del first
     assert cpu.live_executables() == [second]

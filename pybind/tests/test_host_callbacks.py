@@ -16,6 +16,7 @@ TOKEN = ValueType.token()
 
 
 def calling():
+    """A graph that passes its input through callback 0, and returns the result and the input."""
     graph = Graph()
     x = graph.parameter(4, "f4")
     y = graph.temporary(4, "f4")
@@ -25,6 +26,7 @@ def calling():
 
 
 def exchanging():
+    """A graph that sends its input and a token, and receives its result and a token."""
     graph = Graph()
     x = graph.parameter(4, "f4")
     y = graph.temporary(4, "f4")
@@ -37,6 +39,7 @@ def exchanging():
 
 
 def exchange(function, serializer=None):
+    """`function` as the callback for the channels of `exchanging`."""
     return HostCallback.send_recv(
         function, [FOUR, TOKEN], [ramp(4), TOKEN], [1, 2], [3, 65535], serializer=serializer
     )

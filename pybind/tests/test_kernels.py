@@ -148,7 +148,7 @@ def test_a_ctypes_function_is_kept_until_its_launches_end(cpu):
     function = ctypes.CFUNCTYPE(None, INDEX, INDEX, FLOATS, FLOATS, ctypes.c_float)(typed_saxpy)
     kernel = cpu.kernel(function)
     alive = weakref.ref(function)
-    # A cycle, which must not be taken for garbage while a launch is queued.
+    # This makes a cycle, which must not be taken for garbage while a launch is queued.
     function.kernel = kernel
     x = cpu.put(ramp(4))
     y = cpu.zeros(4, "f4")

@@ -37,10 +37,12 @@ def mpirun(*command):
 
 
 def job(code, platform="cpu"):
+    """Runs `code` after `JOIN` in two processes, and returns the exit status and the output."""
     return mpirun(*script(JOIN + textwrap.dedent(code), platform))
 
 
 def passes(code, platform="cpu"):
+    """Asserts that both processes run `code` to its end, and print nothing else."""
     assert job(textwrap.dedent(code) + "print(end='.')", platform) == (0, "..")
 
 

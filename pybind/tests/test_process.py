@@ -1,4 +1,4 @@
-"""Ctrl-C, exit, fork and many threads. Each runs in a process of its own."""
+"""Ctrl-C, exit, fork and many threads. Most of these tests run a process of their own."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ import pytest
 
 from support import TIMEOUT, run, script
 
+# For each platform, an expression for the source of a kernel that takes long to compile.
 SLOW = {
     "cpu": '"void k(long a, long b) {}" + "".join(f"float f{i}(float *x) {{ float s = 0; '
     'for (int j = 0; j < 99; j++) s += x[j * {i}]; return s; }}" for i in range(20000))',
@@ -21,6 +22,7 @@ SLOW = {
     '@compute @workgroup_size(1) fn k() {" + "".join(f"x[{i}] = pow(x[{i + 1}], x[0]);" '
     'for i in range(1500)) + "}"',
 }
+# Each kind of wait that a Ctrl-C must end, with a statement that blocks in it.
 WAITS = {
     "a wait": "x.block_until_ready()",
     "a read": "np.asarray(x)",
@@ -35,7 +37,7 @@ WAITS = {
 def test_one_ctrl_c_ends_any_wait_and_the_exit_leaves_the_work(platform, wait):
     code = f"""
         import signal
-        # A job in the background inherits that the signal is ignored.
+        # A process that a shell starts in the background inherits that SIGINT is ignored.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         client = ebbtide.Client(platform, memory_limit="10MiB")
         source = {SLOW[platform]}
@@ -279,7 +281,8 @@ def test_a_child_forked_while_busy_gets_errors_and_can_start_afresh(platform):
 
         worker = threading.Thread(target=work)
         worker.start()
-        # Not `stalled`, whose end in a child could find its event's lock held.
+        # This does not use `stalled`. A child that left that block would set its event, whose lock
+        # another thread may have held at the fork.
         gate = threading.Event()
         stream.call(gate.wait)
         x = client.zeros(4, "f4", stream=stream)

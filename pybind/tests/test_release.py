@@ -1,4 +1,4 @@
-"""Python's objects come back, also from cycles, and never early."""
+"""Python objects that the runtime holds are released, even from cycles, and never too early."""
 
 import gc
 import time

@@ -83,7 +83,7 @@ def while_loop(jax):
 
 
 def top_k(jax):
-    """Its exported form is newer than the plugin."""
+    """A function whose exported module is in a newer StableHLO than the plugin reads."""
     return lambda x: jax.lax.top_k(x, 3), normal((2, 10))
 
 

@@ -9,7 +9,8 @@ import contextvars  # noqa: F401
 import os
 from collections.abc import Iterator
 
-# The native module calls these, and must not be the one to import them while the interpreter ends.
+# The native module calls into these modules, and into `contextvars`. They are imported here, since
+# an import on first use could come while the interpreter is exiting, and then fail.
 from ebbtide import _awaiting, _calls, _host, _modules, _native, _pickling, _plugins  # noqa: F401
 from ebbtide._errors import (
     ClosedError,

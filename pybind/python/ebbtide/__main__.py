@@ -6,7 +6,8 @@ import textwrap
 
 import ebbtide
 
-# For each platform that needs a compiler from elsewhere, a kernel that shows whether there is one.
+# The platforms whose compiler is installed separately. Each has the name of its language, and a
+# kernel that compiles only if the compiler is there.
 _PROBES = {
     "cpu": ("C", "void probe(__SIZE_TYPE__ begin, __SIZE_TYPE__ end) {}"),
     "cuda": ("CUDA C++", "__global__ void probe() {}"),
@@ -14,6 +15,7 @@ _PROBES = {
 
 
 def _report(platform: str) -> None:
+    """Prints one platform's devices and memory, or why the platform is unavailable."""
     try:
         client = ebbtide.Client(platform)
     except ebbtide.Error as error:

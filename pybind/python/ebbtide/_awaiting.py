@@ -1,4 +1,8 @@
-"""Waiting under asyncio. That is slow to import, and has been imported by whoever awaits."""
+"""Awaiting arrays and futures under asyncio.
+
+asyncio is slow to import, so each function imports it for itself. By the time that a program awaits
+anything, it has imported asyncio anyway.
+"""
 
 from __future__ import annotations
 
@@ -14,12 +18,16 @@ if TYPE_CHECKING:
 
 Callback = Callable[["Future"], object]
 
-# The task that will call each of asyncio's callbacks.
+# For each future and callback that `add_on_loop` has accepted, the task that will make the call.
 _watchers: dict[tuple[Future, Callback], Task[None]] = {}
 
 
 def awaiter(poller: Poller, awaited: Array | Future) -> Generator[Any, None, object]:
-    """What `__await__` returns."""
+    """The generator that `__await__` returns.
+
+    It polls the future, and between polls sleeps until a runtime thread calls `wake`. Its result is
+    that of a `Future`, or an `Array` itself.
+    """
     import asyncio
 
     loop = asyncio.get_running_loop()
@@ -40,12 +48,17 @@ def awaiter(poller: Poller, awaited: Array | Future) -> Generator[Any, None, obj
 
 
 def _is_of_asyncio(callback: Callback) -> bool:
+    """Whether `callback` is one that `asyncio.wait` or one of its relatives adds to a future."""
     module = str(getattr(callback, "__module__", ""))
     return isinstance(callback, FunctionType) and module == "asyncio.tasks"
 
 
 def add_on_loop(future: Future, callback: Callback) -> bool:
-    """Takes on a callback of asyncio's own, which only its loop's thread may call."""
+    """Arranges for a callback of asyncio's own to be called on the running loop.
+
+    Such a callback is not thread-safe, so a runtime thread must not call it. Returns False, having
+    done nothing, for any other callback, or if no loop is running.
+    """
     if not _is_of_asyncio(callback):
         return False
     import asyncio
@@ -55,7 +68,7 @@ def add_on_loop(future: Future, callback: Callback) -> bool:
     except RuntimeError:
         return False
 
-    # A first poll raises here if the wait could never end.
+    # Poll once now, so that a wait that could never end raises `DeadlockError` to the caller.
     with contextlib.closing(future.__await__()) as steps:
         try:
             next(steps, None)
@@ -64,7 +77,7 @@ def add_on_loop(future: Future, callback: Callback) -> bool:
                 raise
 
     async def watch() -> None:
-        # Whoever waits finds a failure in the future.
+        # A failure is ignored here. The callback's owner finds it in the future.
         with contextlib.suppress(Exception):
             await future
         loop.call_soon(callback, future)

@@ -1,4 +1,9 @@
-"""Host callbacks."""
+"""The Python side of host callbacks, both those of `Stream.call` and those of executables.
+
+Results and exceptions are kept in these objects and not in Rust's, so that the cycle collector can
+see what they refer to. `unobserved`, below, is always the client's set of the calls that have
+failed and whose exception nobody has seen yet.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +15,10 @@ import numpy as np
 
 
 class Call:
-    """One call of a callback. The runtime holds it until it has run."""
+    """One call of a callback, and then its result or exception.
+
+    The runtime holds it until it has run, and its `Future` for as long as that lives.
+    """
 
     __slots__ = ("__weakref__", "_exception", "_unobserved", "_work", "result")
 
@@ -27,13 +35,13 @@ class Call:
         self.result: object = None
 
     def __call__(self) -> str | None:
-        """Runs it, and describes its exception if it had one."""
+        """Runs the function, once. Returns None, or a description of its exception."""
         function, args, kwargs = self._work.pop()
         try:
             self.result = function(*args, **kwargs)
         except BaseException as exception:
             self._exception = exception
-            # For `synchronize`, in case the future has been dropped.
+            # The future may have been dropped, so the client keeps this call for `synchronize`.
             self._unobserved.add(self)
             with contextlib.suppress(Exception):
                 return _encodable(f"{type(exception).__name__}: {exception}")
@@ -41,13 +49,17 @@ class Call:
         return None
 
     def observe(self) -> BaseException | None:
-        """Its exception, which the client need keep no longer."""
+        """Returns the call's exception, which the client then need not keep any longer."""
         self._unobserved.discard(self)
         return self._exception
 
 
 class FailureKeeper:
-    """The runtime holds this for as long as `synchronize` may report the failure of a call."""
+    """Takes a failed call out of the client's set when the runtime lets go of this object.
+
+    The runtime holds it for as long as `synchronize` may report the failure. It refers to the call
+    only weakly.
+    """
 
     __slots__ = ("_call",)
 
@@ -60,7 +72,7 @@ class FailureKeeper:
 
 
 class Binding:
-    """One callback of a loaded executable."""
+    """One callback of a loaded executable: its function, how that is called, and its serializer."""
 
     __slots__ = ("_function", "_serializer", "_style", "_unobserved", "last_failure")
 
@@ -75,11 +87,12 @@ class Binding:
         self._function = function
         self._serializer = serializer
         self._unobserved = unobserved
-        # Kept so that each output of that execution can name its cause, and not only the first.
+        # The latest call that failed. It is kept so that every output of that execution can name
+        # the exception as its cause, and not only the first output that is read.
         self.last_failure: Call | None = None
 
     def prepare(self, replica: int, partition: int, operands: list[object]) -> Call:
-        """A call whose result is a list of arrays, with None for a token."""
+        """The `Call` for one execution. Its result is a list of arrays, with None for a token."""
         return Call(self._run, (replica, partition, operands), None, self._unobserved)
 
     def _run(self, replica: int, partition: int, operands: list[object]) -> list[object]:
@@ -91,11 +104,12 @@ class Binding:
             raise TypeError(f"a send/recv callback returns a tuple, not {type(returned).__name__}")
         if not isinstance(returned, tuple | list):
             returned = () if returned is None else (returned,)
-        # Converting may run the program's code too, whose exception should be the cause.
+        # Converting may run the program's code too. It is done inside the call, so that an
+        # exception from it also becomes the cause of the execution's failure.
         return [None if it is None else np.asanyarray(it) for it in returned]
 
     def serialize(self) -> bytes:
-        """What the serializer makes of the function."""
+        """The bytes that the serializer makes of the function."""
         saved = self._serializer and self._serializer(self._function)
         if not isinstance(saved, bytes):
             raise TypeError(f"a serializer returns bytes, not {type(saved).__name__}")
@@ -103,7 +117,7 @@ class Binding:
 
 
 def serialized_as(saved: bytes) -> Callable[[object], bytes]:
-    """The serializer of a callback that was made from these bytes."""
+    """The serializer for a callback that was deserialized from `saved`. It gives the same bytes."""
     return lambda _: saved
 
 

@@ -1,4 +1,8 @@
-"""An mpi4py communicator as the transport of a client's job, and how such a process ends."""
+"""The MPI calls behind a client's job, through mpi4py, and how a process of such a job ends.
+
+A process that simply stopped would leave the others waiting for it for ever. So its clients leave
+the job before MPI ends, and an uncaught exception aborts the whole job.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +25,14 @@ class Membership(Protocol):
     def has_left(self) -> bool: ...
 
 
-# The clients that have to leave before MPI ends.
+# The memberships of the clients that have to leave their jobs before MPI ends.
 _members: set[Membership] = set()
+# The MPI modules for which `_install_exit_handlers` has run.
 _watched: set[ModuleType] = set()
 
 
 def _abort(mpi: ModuleType) -> None:
+    """Ends every process of the job, after flushing this one's output."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
@@ -35,7 +41,7 @@ def _abort(mpi: ModuleType) -> None:
 
 
 def _install_exit_handlers(mpi: ModuleType) -> None:
-    """Has the clients leave before MPI ends, or the job abort after an uncaught exception."""
+    """Makes the clients leave before MPI ends, and an uncaught exception abort the job."""
     if mpi in _watched:
         return
     _watched.add(mpi)
@@ -51,7 +57,8 @@ def _install_exit_handlers(mpi: ModuleType) -> None:
 
     def leave(*_: object) -> None:
         try:
-            # All start before any is waited for: another process may be in a collective of any.
+            # Every client starts to leave before any is waited for, since another process may be in
+            # a collective of any one of them.
             for left in [member.leave() for member in _members.copy()]:
                 left.result()
         except BaseException:
@@ -61,12 +68,16 @@ def _install_exit_handlers(mpi: ModuleType) -> None:
 
     sys.excepthook = uncaught
     atexit.register(leave)
-    # An explicit `Finalize` deletes this attribute first, while all of MPI still works.
+    # The program may call `MPI.Finalize` itself. That first deletes the attributes of `COMM_SELF`,
+    # while all of MPI still works, and so runs `leave` in time.
     mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=leave), None)
 
 
 class Link:
-    """A duplicate of the program's communicator, on which any error of MPI ends the job."""
+    """The exchanges that `cluster.rs` asks for, on a duplicate of the program's communicator.
+
+    The duplicate keeps our messages apart from the program's. Any error of MPI on it ends the job.
+    """
 
     def __init__(self, given: object) -> None:
         mpi: Any = sys.modules.get("mpi4py.MPI")
@@ -86,6 +97,7 @@ class Link:
         self.place = (communicator.Get_rank(), communicator.Get_size())
 
     def joining(self, membership: Membership) -> None:
+        """Remembers a new client's membership, and forgets those of clients that have left."""
         _members.difference_update([it for it in _members.copy() if it.has_left()])
         _members.add(membership)
 

@@ -18,13 +18,13 @@ class InvalidArgumentError(Error, ValueError, RuntimeError):
 
 
 class CompileError(InvalidArgumentError):
-    """A kernel's source was rejected. The message has the compiler's log."""
+    """A kernel's source or a module was rejected. The message has the compiler's log."""
 
     __module__ = "ebbtide"
 
 
 class UnsupportedError(Error, NotImplementedError):
-    """This backend cannot do that at all."""
+    """The backend cannot do what was asked, whatever the arguments."""
 
     __module__ = "ebbtide"
 
@@ -36,7 +36,7 @@ class UnavailableError(Error, RuntimeError):
 
 
 class OutOfMemoryError(Error, MemoryError):
-    """The memory is not there, even after everything was reclaimed."""
+    """An allocation found no room, even after all that could be reclaimed had been."""
 
     __module__ = "ebbtide"
 
@@ -95,7 +95,11 @@ _CLASSES: dict[str, type[Error]] = {
 
 
 def make(kind: str, message: str, failed: Callable[[], Call | None] | None) -> Error:
-    """The exception for one of the runtime's errors, given a weak reference to its call."""
+    """The exception for one of the runtime's errors.
+
+    `kind` is the name of its `ErrorKind`. If a callback caused it, `failed` is a weak reference to
+    that call, whose exception becomes the `__cause__`.
+    """
     error = _CLASSES.get(kind, ExecutionError)(message)
     if failed and (call := failed()):
         error.__cause__ = call.observe()

@@ -26,6 +26,7 @@ _TYPES = {
 
 
 def _c_type(argtype: type[Any]) -> str:
+    """C's spelling of the ctypes type of one parameter."""
     inner = getattr(argtype, "_type_", None)
     if issubclass(argtype, ctypes._Pointer):
         return _TYPES.get(getattr(inner, "_type_", ""), "void") + " *"
@@ -35,7 +36,11 @@ def _c_type(argtype: type[Any]) -> str:
 
 
 def describe(source: Any, packed: bool) -> tuple[str, int, str]:  # noqa: ANN401
-    """Its name and address and, unless it takes its arguments `packed`, C code that calls it."""
+    """The name and address of a ctypes function or Numba `cfunc`, and C code that calls it.
+
+    A `packed` function takes its arguments as an array of addresses. The runtime calls such a
+    function directly, so its C code is empty.
+    """
     function = source if isinstance(source, ctypes._CFuncPtr) else getattr(source, "ctypes", None)  # type: ignore[attr-defined]
     if not isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
         raise TypeError(

@@ -1,4 +1,8 @@
-"""The conversions that are NumPy's or another library's to make."""
+"""Conversions between the program's values and plain memory, for the native module.
+
+They are here because they need NumPy, or speak another library's protocol, and that is simpler in
+Python. A `keeper` is any object that keeps a piece of memory valid while it lives.
+"""
 
 import sys
 from typing import Any
@@ -8,19 +12,22 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ebbtide._errors import InvalidArgumentError, UnavailableError
 
+# The dtypes that an array can hold.
 _NAMES = {
     *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 }
 _NATIVE = {np.dtype(name): name for name in _NAMES - {"bfloat16"}}
-# By `dtype.kind`, in which bfloat16 is "V".
+# The order of the kinds of number, by `dtype.kind`: bools, integers, floats and complex numbers.
+# The kind of bfloat16 is "V".
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "V": 2, "c": 3}
+# DLPack's device type and id for the host, and its number for CUDA's legacy default stream.
 _CPU = (1, 0)
 _LEGACY_STREAM = 1
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    """The dtype of one of `_NAMES`."""
+    """NumPy's dtype for `name`, which is one of `_NAMES`."""
     if name != "bfloat16":
         return np.dtype(name)
     try:
@@ -32,10 +39,10 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def dtype_name(dtype: DTypeLike) -> str:
-    """Which of `_NAMES` it is."""
+    """The name of `dtype` among `_NAMES`. Raises `TypeError` if an array cannot hold that dtype."""
     if isinstance(dtype, str) and dtype in _NAMES:
         return dtype
-    # `dtype.name` takes microseconds.
+    # The table comes first because `dtype.name` is slow: it takes microseconds.
     name = _NATIVE.get(np.dtype(dtype)) or np.dtype(dtype).name
     if name not in _NAMES:
         raise TypeError(f"an array cannot hold {np.dtype(dtype)}; it can hold {sorted(_NAMES)}")
@@ -50,10 +57,14 @@ def _as_array(value: ArrayLike, dtype: DTypeLike | None) -> NDArray[Any]:
 
 
 def _owner_in_place(value: Any, array: NDArray[Any]) -> object:  # noqa: ANN401
-    """What keeps `array`, if it is `value`'s own memory, in a form that shows cycles through it."""
+    """The object that keeps `array` valid. Raises unless `array` is `value`'s own memory.
+
+    Where it can, this returns `value` itself or a memoryview of it. The cycle collector can follow
+    those, but cannot follow a NumPy array to its base.
+    """
     address = array.__array_interface__["data"][0]
     if isinstance(value, np.ndarray) or hasattr(value, "__array_interface__"):
-        # A second description has another address if the first was of a copy.
+        # If making `array` took a copy, the value now reports a different address.
         if value.__array_interface__["data"][0] == address:
             return value if isinstance(value, np.ndarray) else array
     else:
@@ -71,7 +82,11 @@ def _owner_in_place(value: Any, array: NDArray[Any]) -> object:  # noqa: ANN401
 def describe(
     value: ArrayLike, dtype: DTypeLike | None, may_copy: bool
 ) -> tuple[str, tuple[int, ...], int, int, bool, object]:
-    """Its dense elements' dtype, shape, address, bytes, writability and owner."""
+    """Makes the elements of `value` dense, aligned and in the machine's byte order.
+
+    Returns their dtype's name, their shape, address and size in bytes, whether they are writable,
+    and the object that keeps them valid. Without `may_copy`, a value that would need a copy raises.
+    """
     array = _as_array(value, dtype)
     name = dtype_name(array.dtype)
     needs = {
@@ -89,7 +104,11 @@ def describe(
 
 
 def cast(value: ArrayLike, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """`value` as `dtype`, unless that is of a lower kind, as an integer is than a float."""
+    """`value` as an array of `dtype`.
+
+    It refuses a dtype of a lower kind, such as an integer one for floats, and integers that do not
+    fit.
+    """
     array = _as_array(value, None)
     dtype_name(array.dtype)
     if _KIND_ORDER[array.dtype.kind] > _KIND_ORDER[dtype.kind] and array.size:
@@ -101,27 +120,29 @@ def cast(value: ArrayLike, dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def with_valid_bools(values: NDArray[Any]) -> NDArray[Any]:
-    """A kernel may leave any byte in a bool array, and NumPy expects 0 or 1."""
+    """Makes each byte of a bool array 0 or 1, as NumPy expects. A kernel may write any byte."""
     if values.dtype == bool:
         np.not_equal(values.view(np.uint8), 0, out=values)
     return values
 
 
 class _Described:
+    """Memory that NumPy can make an array of. That array keeps this object, and so the keeper."""
+
     def __init__(self, interface: dict[str, object], keeper: object) -> None:
         self.__array_interface__ = interface
         self.keeper = keeper
 
 
 def view(interface: dict[str, object], keeper: object, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An array over the memory that `keeper` keeps."""
+    """A NumPy array of `dtype` over the memory that the array interface `interface` describes."""
     return np.asarray(_Described(interface, keeper)).view(dtype)
 
 
 def read_only(
     address: int, shape: tuple[int, ...], dtype: np.dtype[Any], keeper: object
 ) -> NDArray[Any]:
-    """Like `view`, of dense elements that cannot be written."""
+    """A read-only NumPy array over the dense elements at `address`."""
     typestr = f"|V{dtype.itemsize}"
     interface = {"data": (address, True), "shape": shape, "typestr": typestr, "version": 3}
     return view(interface, keeper, dtype)
@@ -130,7 +151,7 @@ def read_only(
 def gather(
     address: int, size: int, shape: list[int], strides: list[int] | None, keeper: object
 ) -> NDArray[np.uint8]:
-    """The bytes of strided elements of this size, in row-major order."""
+    """The bytes of the strided elements at `address`, each of `size` bytes, in row-major order."""
     if 0 in shape:
         return np.empty(0, np.uint8)
     interface: dict[str, object] = {"data": (address, True), "typestr": f"|V{size}", "version": 3}
@@ -139,7 +160,7 @@ def gather(
 
 
 def dlpack_device(source: Any) -> tuple[int, int]:  # noqa: ANN401
-    """The producer's device type and id."""
+    """DLPack's device type and id for the memory of `source`."""
     if not hasattr(source, "__dlpack__"):
         raise TypeError(f"a {type(source).__name__} has no __dlpack__; use put for it")
     device_type, id = source.__dlpack_device__()
@@ -147,10 +168,14 @@ def dlpack_device(source: Any) -> tuple[int, int]:  # noqa: ANN401
 
 
 def dlpack_capsule(source: Any, stream: int | None, to_host: bool, copy: bool | None) -> object:  # noqa: ANN401
-    """The producer's capsule, in the newest form that it has."""
+    """Asks `source` for a DLPack capsule, in the newest form that it can give.
+
+    `stream` is the CUDA stream that must wait for its writes. `to_host` asks for the values in host
+    memory.
+    """
     if to_host:
         return source.__dlpack__(max_version=(1, 0), dl_device=_CPU, copy=copy)
-    # DLPack has no stream 0, which is CUDA's name for the legacy one.
+    # CUDA's handle 0 means the legacy default stream. DLPack forbids 0, and calls that stream 1.
     streams = {} if stream is None else {"stream": stream or _LEGACY_STREAM}
     try:
         return source.__dlpack__(
@@ -183,7 +208,7 @@ def read_cuda_interface(
     if len(shape) > max_rank:
         raise BufferError(f"the __cuda_array_interface__ has over {max_rank} dimensions")
     if stream is None and interface.get("version", 0) < 3:
-        # These versions name no stream even while work is pending.
+        # Before version 3 the interface names no stream, even while a write is pending.
         stream = _LEGACY_STREAM
     dtype = np.dtype(interface["typestr"])
     faults = {
@@ -197,7 +222,7 @@ def read_cuda_interface(
     for fault, found in faults.items():
         if found:
             raise BufferError(f"the __cuda_array_interface__ {fault}")
-    # The interface cannot name bfloat16, but its array may.
+    # The interface cannot name bfloat16, but the `dtype` of its array may.
     is_bfloat16 = dtype == "V2" and "bfloat16" in str(getattr(source, "dtype", ""))
     address, read_only = interface["data"]
     name = "bfloat16" if is_bfloat16 else dtype_name(dtype)

@@ -1,4 +1,7 @@
-"""StableHLO from what JAX makes. Nothing here needs jax, and only `rewrite` needs jaxlib."""
+"""Getting StableHLO modules and their callbacks out of the objects that JAX makes.
+
+Nothing here imports jax, and only `rewrite` needs jaxlib.
+"""
 
 import dataclasses
 import importlib
@@ -7,7 +10,8 @@ from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any
 
-# The code, and the numbers of replicas and partitions where the code itself will not tell them.
+# A module's code, and then its numbers of replicas and of partitions. A number is None unless it is
+# known from somewhere other than the code.
 Module = tuple[bytes, int | None, int | None]
 
 
@@ -38,12 +42,15 @@ def callbacks(program: object) -> tuple[Callable[..., object], ...] | None:
 
 
 def _without_tokens(callback: Callable[..., Any]) -> Callable[..., object]:
-    """JAX's callbacks return the token that they get, and ours return nothing for it."""
+    """Adapts one of JAX's callbacks, which returns the token that it was given, as None.
+
+    Our callbacks return nothing for a token, so the adapter drops it.
+    """
     return lambda *operands: [it for it in callback(*operands) if it is not None]
 
 
 def advice_on_argument(value: object) -> str:
-    """What to do about an executable's argument that is not one of our arrays."""
+    """The advice that ends the error for an executable's argument that is not an `Array`."""
     is_flat = isinstance(value, list | tuple) and all(isinstance(it, Number) for it in value)
     is_record = dataclasses.is_dataclass(value)
     if is_record or (isinstance(value, list | tuple | Mapping) and not is_flat):
@@ -52,13 +59,16 @@ def advice_on_argument(value: object) -> str:
 
 
 def rewrite(code: bytes, version: tuple[int, int, int]) -> Module | None:
-    """The module in that version of StableHLO, unless it is not newer or jaxlib cannot do it."""
+    """The module `code`, rewritten by jaxlib in an older `version` of StableHLO.
+
+    Returns None if the module is not newer than that, or if jaxlib is missing or cannot do it.
+    """
     written_for = re.match(rb"ML\xefR.StableHLO_v(\d+)\.(\d+)\.(\d+)", code, re.DOTALL)
     if written_for and tuple(map(int, written_for.groups())) <= version:
         return None
     try:
         mlir = importlib.import_module("jaxlib._jax").mlir
-        # The last argument lets Shardy's operations through.
+        # The last argument allows the operations of Shardy, JAX's dialect for shardings.
         older = mlir.serialize_portable_artifact(code, ".".join(map(str, version)), True)
     except (ImportError, AttributeError, TypeError, RuntimeError):
         return None

@@ -1,3 +1,5 @@
+# The types of the native module. Its docstrings are in `pybind/src`, and stubtest compares the two.
+
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Pickles of arrays. They name `restore` and hold its arguments, so neither may change."""
+"""Pickling arrays, and finding a client for an array that is unpickled.
+
+Stored pickles name `restore` and hold its arguments, so neither may ever change.
+"""
 
 from __future__ import annotations
 
@@ -15,28 +18,30 @@ from ebbtide import _plugins
 from ebbtide._errors import ClosedError, UnavailableError
 from ebbtide._native import Array, Client
 
-# By a token that no other process has, oldest first.
+# The clients of this process, oldest first. Each has a random token that no other process has. A
+# pickle holds its client's token, so in the same process it finds that client again.
 _clients: weakref.WeakValueDictionary[bytes, Client] = weakref.WeakValueDictionary()
 
 
 def remember(client: Client) -> None:
-    """Makes a new client a home for unpickled arrays."""
+    """Records a new client, so that unpickled arrays can go to it."""
     _clients[os.urandom(12)] = client
 
 
 def forget_clients() -> None:
-    """A forked child cannot use its parent's."""
+    """Runs in a forked child, which cannot use its parent's clients."""
     _clients.clear()
 
 
 def _living() -> dict[bytes, Client]:
-    # From a snapshot, since other threads may be adding to it.
+    """The clients that still exist, by token."""
+    # This works from a snapshot, since other threads may be adding to `_clients`.
     references: list[Any] = _clients.valuerefs()
     return {it.key: client for it in references if (client := it()) is not None}
 
 
 def _platform(client: Client) -> str:
-    # A plugin may have the name of a native platform.
+    # A plugin may have the same name as a native platform, so its name gets a prefix.
     return client.raw_platform if client.runtime_type == "engine" else f"pjrt-{client.raw_platform}"
 
 
@@ -49,9 +54,10 @@ def reduce(array: Array) -> tuple[Callable[..., Array], tuple[object, ...]]:
 
 
 def restore(values: NDArray[Any], token: bytes, platform: str, device: int, memory: str) -> Array:
-    """The array, in the first of these that exists: the client that it was of, the newest one of
-    its platform, a new one of its platform, and one of the CPU. A device that is not there is
-    replaced by the first.
+    """Unpickles an array, on the first of these clients that can be had.
+
+    They are the client that it was pickled from, the newest one of its platform, a new one of its
+    platform, and one of the CPU. If that client lacks the array's device, its first is used.
     """
 
     def put(client: Client) -> Array:

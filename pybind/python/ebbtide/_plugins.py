@@ -1,4 +1,7 @@
-"""The PJRT plugins of installed wheels. Their packages are not imported, since most import jax."""
+"""Finding the PJRT plugins of installed wheels.
+
+This looks at files and does not import the plugins' packages, since most of those import jax.
+"""
 
 import contextlib
 import os
@@ -14,7 +17,10 @@ def _entries(folder: str) -> list[str]:
 
 
 def installed(path: list[object]) -> dict[str, str]:
-    """Each one's path, by its platform: "xla-cpu" for the package `xla_plugins.xla_cpu_pjrt`."""
+    """The library of each plugin under the folders of `path`, by the name of its platform.
+
+    The package `xla_plugins.xla_cpu_pjrt`, for example, gives the platform "xla-cpu".
+    """
     found: dict[str, str] = {}
     for root in (it for it in path if isinstance(it, str)):
         for namespace in (os.path.join(root, it) for it in _NAMESPACES):

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 class Execution(NamedTuple):
-    """What an execution makes on one device. If its future fails, so do all its outputs."""
+    """The outputs and the future of an execution on one device.
+
+    If the future fails, so do all the outputs.
+    """
 
     outputs: tuple[Array, ...]
     future: Future
@@ -54,13 +57,22 @@ class Traceback:
 
 
 def _frame_template() -> Iterator[None]:
-    """A generator has a frame without having run, and that frame leads to no other."""
+    """A generator whose frame stands for a recorded call.
+
+    A generator has a frame before it has run, and that frame leads to no other.
+    """
     yield
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """The bytes of one memory space, from some seconds into a recording until the next sample."""
+    """One sample of a memory space, which holds from `seconds` into a recording until the next.
+
+    The other fields are in bytes. `arrays` is the most that buffers held at once since the sample
+    before. `live` is what was allocated, `pending` what had been dropped but could not be used
+    again yet, and `cached` what was free and kept for reuse. Those three are 0 if the backend has
+    no statistics.
+    """
 
     seconds: float
     arrays: int
@@ -96,5 +108,5 @@ class SlabMap:
 
 
 def traceback(frames: list[tuple[str, str, int]]) -> Traceback:
-    """The record of what the native module has looked up."""
+    """Makes a `Traceback` from the file, function and line of each frame."""
     return Traceback(tuple(Frame(*it) for it in frames))

@@ -13,6 +13,7 @@ use crate::stream::Stream;
 use crate::{Any, dlpack, dtype, foreign};
 
 impl Client {
+    /// The body of `zeros` and `empty`, which differ only in `make`.
     fn create<'py>(
         slf: &Bound<'py, Self>,
         shape: Any<'_, 'py>,
@@ -26,11 +27,14 @@ impl Client {
         Array::new(&memory, blocking_with_stack(slf.py(), || make(&stream, dtype, &shape))?, None)
     }
 
+    /// The arrays that are neither dropped nor deleted, on `device` or else on any.
     pub(crate) fn arrays_on<'py>(
         &self,
         py: Python<'py>,
         device: Option<&ebbtide::Device>,
     ) -> PyResult<Vec<Bound<'py, Array>>> {
+        // A device of another process has no list here. The facade's call raises the error for
+        // that.
         if let Some(remote) = device.filter(|it| it.local_hardware_id().is_none()) {
             remote.live_arrays().or_raise(py)?;
         }
@@ -46,10 +50,12 @@ impl Client {
 impl Client {
     /// A new array with the elements of `value`, which is anything that NumPy accepts.
     ///
-    /// By default the value has been read when this returns. With `lend=True` it may be read until
-    /// the array is ready, and must not change meanwhile. With `copy=False` the array is the value's
-    /// own memory, or the call raises.
-    #[pyo3(signature = (value, dtype=None, *, device=None, memory=None, stream=None, copy=true, lend=false))]
+    /// By default the value has been read when this returns. With `lend=True` it may be read at any
+    /// time until the array is ready, and must not change meanwhile. With `copy=False` the array
+    /// uses the value's own memory, and the call raises if that is not possible.
+    #[pyo3(signature = (
+        value, dtype=None, *, device=None, memory=None, stream=None, copy=true, lend=false,
+    ))]
     fn put<'py>(
         slf: &Bound<'py, Self>,
         value: Any<'_, 'py>,
@@ -108,8 +114,9 @@ impl Client {
 
     /// An array from an object with `__dlpack__`, or from a DLPack capsule.
     ///
-    /// It shares the memory where it can, and copies otherwise. `copy=True` always copies, and
-    /// `copy=False` raises `BufferError` instead.
+    /// The array shares the source's memory where it can, and is a copy otherwise. `copy=True`
+    /// always copies. `copy=False` never does, and raises `BufferError` if the memory cannot be
+    /// shared.
     #[pyo3(signature = (source, /, *, device=None, memory=None, stream=None, copy=None))]
     fn from_dlpack<'py>(
         slf: &Bound<'py, Self>,
@@ -138,7 +145,7 @@ impl Client {
         foreign::from_interface(slf, source, interface.as_ref(), placement, copy)
     }
 
-    /// The arrays that are neither dropped nor deleted, perhaps only those of one device.
+    /// The arrays that are neither dropped nor deleted. With `device`, only those on that device.
     #[pyo3(signature = (device=None))]
     fn live_arrays<'py>(
         slf: &Bound<'py, Self>,

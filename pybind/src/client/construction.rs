@@ -13,7 +13,9 @@ use crate::live::LiveObjects;
 use crate::{Any, garbage, options, stablehlo};
 
 impl Client {
-    /// Before anything else can fail, so that the other processes hear of that.
+    /// A builder with the cluster set, if there is one. Call this before anything else can fail:
+    /// once the builder has the cluster, the other processes hear of a failure here, and do not
+    /// wait for this process for ever.
     fn builder(cluster: Option<Any<'_, '_>>) -> PyResult<ebbtide::ClientBuilder> {
         let builder = ebbtide::Client::builder();
         Ok(match cluster {
@@ -22,6 +24,7 @@ impl Client {
         })
     }
 
+    /// Builds the client with the plugin's `options`, and wraps it and its devices.
     fn start<'py>(
         py: Python<'py>,
         mut builder: ebbtide::ClientBuilder,
@@ -104,7 +107,8 @@ impl Client {
             run_ahead_bytes => options::size("run_ahead_bytes", run_ahead_bytes)?
         }
         for folder in options::library_folders(py)? {
-            // SAFETY: the program imports code from there already.
+            // SAFETY: native libraries in the folder may be loaded and run. It is on `sys.path`, so
+            // the program already trusts the code in it.
             builder = unsafe { builder.library_folder(folder) };
         }
         if platform.is_some() {
@@ -123,7 +127,8 @@ impl Client {
         options: Option<&Bound<'py, PyDict>>,
         cluster: Option<Any<'_, 'py>>,
     ) -> PyResult<Bound<'py, Self>> {
-        // SAFETY: as with `ctypes`, the program answers for the native code that it loads.
+        // SAFETY: the file must be a real PJRT plugin. As with `ctypes`, a Python program answers
+        // for the native code that it asks to load.
         let mut builder = unsafe { Self::builder(cluster)?.plugin(path) };
         if let Some(count) = device_count {
             builder = builder.device_count(options::count("device_count", count)?);

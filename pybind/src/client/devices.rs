@@ -12,6 +12,7 @@ use crate::placement::PlacementArgs;
 use crate::stream::Stream;
 
 impl Client {
+    /// The device with this id, which may belong to any process of the job.
     #[inline]
     pub(crate) fn device<'py>(&self, py: Python<'py>, id: usize) -> PyResult<Bound<'py, Device>> {
         crate::item(self.devices.bind(py), id)
@@ -35,7 +36,7 @@ impl Client {
         self.inner.platform()
     }
 
-    /// The backend's own name.
+    /// The backend's own name, such as "cpu", "cuda" or "vulkan".
     #[getter]
     fn raw_platform(&self) -> &str {
         self.inner.raw_platform()
@@ -75,17 +76,17 @@ impl Client {
         self.inner.process_index()
     }
 
-    /// How many processes its job has.
+    /// The number of processes in the client's job.
     fn process_count(&self) -> usize {
         self.inner.process_count()
     }
 
-    /// How many devices all the processes have.
+    /// The number of devices of all the processes together.
     fn device_count(&self) -> usize {
         self.inner.device_count()
     }
 
-    /// How many devices this process can use.
+    /// The number of devices that this process can use.
     fn local_device_count(&self) -> usize {
         self.inner.local_device_count()
     }
@@ -115,7 +116,7 @@ impl Client {
         self.local(py, id)
     }
 
-    /// A new stream, by default on the first local device.
+    /// A new stream on `device`, by default the first local one.
     #[pyo3(signature = (device=None))]
     fn stream<'py>(
         slf: &Bound<'py, Self>,

@@ -39,11 +39,13 @@ fn call_out_of_memory_hook(weak_client: Any<'_, '_>) {
 
 #[pymethods]
 impl Client {
-    /// Waits until the memory of every dropped array has come back, and releases the lent objects
-    /// that the package's own thread has not yet taken. With a plugin it only does the second.
+    /// Waits until the memory of every dropped array has come back. Then releases the lent Python
+    /// objects that the runtime has finished with, unless the package's own thread has taken them
+    /// already. On a PJRT plugin it only releases the objects.
     fn collect_garbage(&self, py: Python<'_>) -> PyResult<()> {
-        // Releasing an object may drop arrays, which may have lent objects of their own. Other
-        // threads may keep that going for ever.
+        // Releasing an object may drop arrays, which may have lent objects of their own, so this
+        // takes several rounds. Their number is bounded, since other threads may keep making
+        // garbage.
         for _ in 0..16 {
             if is_native(&self.inner) {
                 blocking(py, || self.inner.collect_garbage())?;
@@ -61,7 +63,8 @@ impl Client {
     }
 
     /// Moves arrays closer together, returns the memory that this frees to the system, and says how
-    /// many bytes have moved. Other threads may go on working. Shared memory stays where it is.
+    /// many bytes have moved. Other threads may go on working meanwhile. Memory that is shared with
+    /// other libraries stays where it is.
     fn defragment(&self, py: Python<'_>) -> PyResult<u64> {
         blocking(py, || self.inner.defragment())
     }
@@ -98,11 +101,11 @@ impl Client {
     }
 
     /// Sets the function that an allocation calls, with no arguments, just before it would fail for
-    /// lack of memory. The function may drop arrays, such as a cache's. Python's cycle collector runs
-    /// after it, and then the allocation is tried again. `None` removes the function.
+    /// lack of memory. The function may drop arrays, such as a cache's. Python's cycle collector
+    /// runs after it, and then the allocation is tried again. `None` removes the function.
     ///
-    /// It runs on the allocating thread with no lock held, so it may use the client. An exception from
-    /// it goes to `sys.unraisablehook`, and the allocation carries on.
+    /// It runs on the allocating thread with no lock held, so it may use the client. An exception
+    /// from it goes to `sys.unraisablehook`, and the allocation carries on.
     fn set_out_of_memory_hook(
         slf: &Bound<'_, Self>,
         function: Option<Any<'_, '_>>,
@@ -124,13 +127,16 @@ impl Client {
         slf.get().out_of_memory_hook.bind(py).set_item(0, function)
     }
 
-    /// Its live buffers and executables by where they were made, as an uncompressed pprof profile.
+    /// The client's live buffers and executables, grouped by where they were made, as an
+    /// uncompressed pprof profile.
     fn heap_profile(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
-        // It waits for nothing, and detached it would take the GIL again for every stack.
+        // This call stays attached. It waits for nothing, and a detached thread would have to take
+        // the GIL again to look up each stack.
         self.inner.heap_profile().or_raise(py)
     }
 
-    /// Starts a recording of its memory and streams, for a `with` block. It has one at a time.
+    /// Starts a recording of the client's memory and streams, for use in a `with` block. A client
+    /// has one recording at a time.
     fn record(&self, py: Python<'_>) -> PyResult<Recording> {
         Recording::start(py, &self.inner)
     }

@@ -17,23 +17,29 @@ use crate::future::duration;
 use crate::interpreter::blocking;
 use crate::live::LiveObjects;
 
-/// A connection to one platform: "cpu", "cuda", "vulkan", "gpu" for any real GPU, a PJRT
-/// plugin's such as "xla-cpu", or by default the best native one that is available.
+/// A connection to one platform: "cpu", "cuda", "vulkan", "gpu" for any real GPU, or the name of a
+/// PJRT plugin, such as "xla-cpu". The default is the best native platform that is available.
 ///
-/// Sizes are integers or texts such as "2GiB". `device_count` and `threads` are for the CPU. With
-/// `spill`, cold arrays move to host memory when a device runs out, and come back when used.
-/// `growable_slabs=False` keeps to the driver's ordinary allocations. A garbage
-/// setting that is not given comes from the environment. A plugin takes only `device_count`
-/// and the `options` that it defines. `cluster` is an mpi4py communicator, each process of which
-/// makes a client too.
+/// Sizes are integers, or texts such as "2GiB". `device_count` and `threads` are for the CPU. With
+/// `spill`, arrays that have not been used lately move to host memory when a device runs out, and
+/// come back when they are used. `growable_slabs=False` keeps to the driver's ordinary allocations.
+/// A garbage setting that is not given comes from the environment.
+///
+/// A plugin takes only `device_count`, `cluster` and the `options` that it defines. `cluster` is an
+/// mpi4py communicator, each process of which must make a client too.
 #[pyclass(frozen, weakref, module = "ebbtide")]
 pub(crate) struct Client {
     pub(crate) inner: ebbtide::Client,
+    /// The client's `Array` objects, for `live_arrays`.
     pub(crate) arrays: LiveObjects,
+    /// The client's `LoadedExecutable` objects, for `live_executables`.
     pub(crate) executables: LiveObjects,
-    /// Keeps the exceptions of callbacks for as long as `synchronize` may raise them.
+    /// A set of the `Call`s of `_calls.py` that have failed. It keeps each one's exception for as
+    /// long as `synchronize` may raise it.
     pub(crate) failed_calls: Py<PyAny>,
-    /// A list, so that the cycle collector can break the cycle there.
+    /// The `Device` objects, by id. Each refers back to this client. A frozen class cannot clear
+    /// its own fields, so they are in a Python list, where the cycle collector can break that
+    /// cycle.
     devices: Py<PyList>,
     /// The id of the first device of this process, which calls use when nothing names another.
     first_local: usize,
@@ -42,13 +48,14 @@ pub(crate) struct Client {
     out_of_memory_hook: Py<PyList>,
 }
 
-/// Whether Ebbtide itself manages the client's memory, and not a plugin.
+/// Whether Ebbtide's own engine orders the client's work and manages its memory. The alternative is
+/// a PJRT plugin.
 pub(crate) fn is_native(client: &ebbtide::Client) -> bool {
     client.runtime_type() == "engine"
 }
 
 impl Client {
-    /// Whether it is Ebbtide's own CUDA backend, and not a plugin for CUDA.
+    /// Whether this is a client of Ebbtide's own CUDA backend, and not of a plugin for CUDA.
     pub(crate) fn is_native_cuda(&self) -> bool {
         self.inner.raw_platform() == "cuda" && is_native(&self.inner)
     }

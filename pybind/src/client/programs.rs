@@ -17,16 +17,20 @@ use crate::{Any, source};
 #[pymethods]
 #[allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
 impl Client {
-    /// Compiles or loads a kernel, for all devices.
+    /// Compiles or loads a kernel, for all the client's devices.
     ///
     /// `source` is in `language`: "c", "cuda", "ptx", "cubin", "wgsl", "glsl" or "spirv". The
-    /// default is the platform's own: C, CUDA C++ or WGSL. On the CPU it may also be a ctypes function
-    /// or a Numba `cfunc`. Except for WGSL and GLSL, a kernel can corrupt memory as any native code can.
+    /// default is the platform's own: C, CUDA C++ or WGSL. On the CPU, `source` may also be a
+    /// ctypes function or a Numba `cfunc`. Except in WGSL and GLSL, a kernel can corrupt memory as
+    /// any native code can.
     ///
-    /// `params` describes the parameters of PTX, a cubin, or a function that takes its arguments as
-    /// an array of addresses, in the form of `Kernel.params`. `access` maps an argument's index to
-    /// "read", "read_write" or "overwrite".
-    #[pyo3(signature = (source, language=None, *, entry=None, flags=None, params=None, access=None, allow_overlap=false))]
+    /// `params` describes, in the form of `Kernel.params`, the parameters of PTX, of a cubin, or of
+    /// a function that takes its arguments as an array of addresses. `access` maps an argument's
+    /// index to "read", "read_write" or "overwrite".
+    #[pyo3(signature = (
+        source, language=None, *, entry=None, flags=None, params=None, access=None,
+        allow_overlap=false,
+    ))]
     fn kernel<'py>(
         slf: &Bound<'py, Self>,
         source: Any<'_, 'py>,
@@ -43,8 +47,9 @@ impl Client {
 
     /// Compiles a program for this client's devices.
     ///
-    /// A native platform takes a `Graph`, whose memory is planned under the garbage settings in force.
-    /// A plugin takes StableHLO: text, bytecode, a `jax.export` result or a lowered function.
+    /// A native platform takes a `Graph`, whose memory is planned under the garbage settings in
+    /// force. A plugin takes StableHLO: text, bytecode, a `jax.export` result or a lowered
+    /// function.
     #[pyo3(signature = (program, *, compile_options=None))]
     fn compile(
         &self,
@@ -54,13 +59,16 @@ impl Client {
         Executable::compile(CompileFor::Client(&self.inner), program, compile_options)
     }
 
-    /// Puts an executable on `devices`, by default the first or those that it was compiled for, and
-    /// binds its callbacks. Each of `host_callbacks` is a callable or a `HostCallback`. A lowered
-    /// function of JAX brings its own.
+    /// Puts an executable on `devices`, and binds its callbacks. The default is the first device,
+    /// or the devices that the executable was compiled for. Each of `host_callbacks` is a callable
+    /// or a `HostCallback`. A lowered function of JAX brings its own callbacks.
     ///
-    /// `deserializer(bytes)` makes the callable of each callback that was saved with it. Those take
-    /// their old positions, and `host_callbacks` has only the others.
-    #[pyo3(signature = (executable, devices=None, *, host_callbacks=BoundedList::EMPTY, deserializer=None))]
+    /// For each callback that was saved with the executable, `deserializer(bytes)` makes the
+    /// callable again. Those callbacks take their old positions, so `host_callbacks` has only the
+    /// others.
+    #[pyo3(signature = (
+        executable, devices=None, *, host_callbacks=BoundedList::EMPTY, deserializer=None,
+    ))]
     fn load<'py>(
         slf: &Bound<'py, Self>,
         executable: &Bound<'py, Executable>,
@@ -72,7 +80,9 @@ impl Client {
     }
 
     /// `compile`, and then `load`.
-    #[pyo3(signature = (program, devices=None, *, compile_options=None, host_callbacks=BoundedList::EMPTY))]
+    #[pyo3(signature = (
+        program, devices=None, *, compile_options=None, host_callbacks=BoundedList::EMPTY,
+    ))]
     fn compile_and_load<'py>(
         slf: &Bound<'py, Self>,
         program: Any<'_, 'py>,
@@ -92,9 +102,14 @@ impl Client {
         executable.call_method0("serialize")
     }
 
-    /// `Executable.deserialize`, and then `load`. Like a pickle, load only what you trust. The code
-    /// is compiled already, so `compile_options` only choose the devices where `devices` does not.
-    #[pyo3(signature = (serialized, devices=None, *, compile_options=None, host_callbacks=BoundedList::EMPTY, deserializer=None))]
+    /// `Executable.deserialize`, and then `load`. As with a pickle, load only what you trust.
+    ///
+    /// The code is compiled already, so all that `compile_options` does is choose the devices, and
+    /// only if `devices` is not given.
+    #[pyo3(signature = (
+        serialized, devices=None, *, compile_options=None, host_callbacks=BoundedList::EMPTY,
+        deserializer=None,
+    ))]
     fn deserialize_executable<'py>(
         slf: &Bound<'py, Self>,
         serialized: &[u8],
@@ -117,7 +132,8 @@ impl Client {
         self.executables.select(py, |_| true)
     }
 
-    /// Where it keeps the kernels and programs that it compiles. It can be assigned.
+    /// Where the client keeps the kernels and programs that it compiles. Assign a `CompileCache` to
+    /// change that.
     #[getter]
     fn compile_cache(&self, py: Python<'_>) -> PyResult<CompileCache> {
         self.inner.compile_cache().map(CompileCache).or_raise(py)

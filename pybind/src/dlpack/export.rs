@@ -1,4 +1,4 @@
-//! Our arrays as DLPack capsules.
+//! `Array.__dlpack__`: giving one of our arrays to another library as a DLPack capsule.
 
 use std::ptr;
 
@@ -20,42 +20,61 @@ use crate::stack::blocking_with_stack;
 /// The keywords of `__dlpack__`.
 pub(crate) struct Request {
     pub(crate) stream: Option<i128>,
+    /// Whether the consumer's `max_version` allows the form of DLPack 1.0.
     pub(crate) versioned: bool,
     pub(crate) device: Option<(i32, i32)>,
     pub(crate) copy: Option<bool>,
 }
 
-/// What a consumer's pointer points to. Dropping it needs no interpreter, so its deleter may be
-/// called on any thread, even after the interpreter has ended.
+/// The allocation behind a capsule. A consumer sees only its first field, and the others keep alive
+/// what that field points to.
+///
+/// Dropping it needs no interpreter, so the deleter may be called on any thread, even after the
+/// interpreter has ended.
 #[repr(C)]
 struct ExportedTensor<M> {
     managed: M,
-    /// The shape, then the strides.
+    /// The shape, and then the strides, which the tensor points into.
     _extents: Vec<i64>,
+    /// Keeps the array's memory valid and in place.
     _export: Export,
+    /// Hides the Python object that the array aliases, if any, from the cycle collector.
     _use: UseGuard,
 }
 
+/// The deleter of the tensors that we export.
+///
+/// # Safety
+///
+/// `managed` must come from [`into_capsule`] with the same `M`, and must not be used again.
 unsafe extern "C" fn delete<M>(managed: *mut M) {
-    // SAFETY: it is the first field of a boxed shipment, and the protocol deletes it once.
+    // SAFETY: `managed` is the first field of a boxed `ExportedTensor`, which has C's layout, so
+    // both have one address. The protocol calls the deleter once.
     drop(unsafe { Box::from_raw(managed.cast::<ExportedTensor<M>>()) });
 }
 
+/// Moves `exported` to the heap, and returns a capsule that owns it.
 fn into_capsule<M: Managed>(
     py: Python<'_>,
     exported: ExportedTensor<M>,
 ) -> PyResult<Bound<'_, PyAny>> {
     let managed = Box::into_raw(Box::new(exported)).cast::<M>();
-    // SAFETY: it is ours until the capsule exists.
+    // SAFETY: nothing else has the new box. If no capsule could be made we still own the tensor,
+    // and so must delete it.
     unsafe { capsule(py, managed).inspect_err(|_| delete(managed)) }
 }
 
-/// The stream that has to wait for the last write, by the standard's numbers for each device type.
+/// The consumer's CUDA stream that must be made to wait for the array's last write, if there is
+/// one.
+///
+/// `stream` is the keyword of `__dlpack__`. On CUDA the standard reads `None` as the legacy default
+/// stream, -1 as a request for no ordering, and a positive number as a stream's handle.
 fn consumer(py: Python<'_>, device_type: i32, stream: Option<i128>) -> PyResult<Option<u64>> {
     match (device_type, stream) {
         (CUDA, None) => Ok(Some(LEGACY_STREAM)),
         (CUDA, Some(handle @ 1..=0xffff_ffff_ffff_ffff)) => Ok(Some(handle as u64)),
-        // The host waits for writes to memory that it can see, which serves any stream.
+        // No stream has to wait in these cases. For memory that the host can see, the export itself
+        // waits for the last write, which serves any stream.
         (CUDA, Some(-1)) | (CUDA_HOST, Some(-1 | 1..)) | (_, None) => Ok(None),
         (CUDA | CUDA_HOST, Some(stream)) => Err(invalid(
             py,
@@ -67,6 +86,7 @@ fn consumer(py: Python<'_>, device_type: i32, stream: Option<i128>) -> PyResult<
     }
 }
 
+/// The body of `Array.__dlpack__`.
 pub(crate) fn export<'py>(
     py: Python<'py>,
     array: &Array,
@@ -80,6 +100,7 @@ pub(crate) fn export<'py>(
     // DLPack can say that memory is read-only only from version 1.0 on.
     let is_unsafe_to_share = !source.is_writable() && !request.versioned;
     let wants_copy = request.copy.unwrap_or(is_unsafe_to_share);
+    // The memory space that a copy goes to, or `None` if the array's own memory is shared.
     let copied_to = match device {
         (CPU, 0) if !source.memory().is_host_visible() => {
             Some(source.device().memory(MemoryKind::PinnedHost).or_raise(py)?)
@@ -111,7 +132,7 @@ pub(crate) fn export<'py>(
     };
     let _export = blocking_with_stack(py, || {
         let shared = copy_stream.map_or_else(|| Ok(source.clone()), |it| it.copy_of(source))?;
-        // SAFETY: the protocol promises that the consumer's stream is valid.
+        // SAFETY: `export_to` needs a valid CUDA stream, and DLPack makes the consumer pass one.
         consumer.map_or_else(|| shared.export(), |stream| unsafe { shared.export_to(stream) })
     })?;
 
@@ -135,6 +156,7 @@ pub(crate) fn export<'py>(
         byte_offset: 0,
     };
     let context = ptr::null_mut();
+    // A copy does not use the aliased object's memory, so its capsule need not keep the guard.
     let _use = use_guard.filter(|_| !copied);
     if !request.versioned {
         return into_capsule(

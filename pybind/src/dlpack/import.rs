@@ -1,4 +1,7 @@
-//! Arrays from DLPack capsules.
+//! `Client.from_dlpack`: taking another library's array in from a DLPack capsule.
+//!
+//! This module obtains the capsule and checks its tensor. `foreign` then shares or copies the
+//! memory.
 
 use ebbtide::DType;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
@@ -19,12 +22,16 @@ use crate::foreign::{ForeignArray, require_cuda};
 use crate::interpreter::{blocking, call_python};
 use crate::placement::PlacementArgs;
 
-/// Takes the tensor out of `given`, if it has an `M`. Also returns a capsule that now owns it.
+/// Takes the tensor over from `given`, if that is an unused capsule that holds an `M`.
+///
+/// It returns the tensor, and a new capsule of our own that deletes the tensor when it is released.
 fn take<'py, M: Managed>(
     given: &Bound<'py, PyAny>,
 ) -> PyResult<Option<(*const M, Bound<'py, PyAny>)>> {
     let [fresh, used] = M::NAMES.map(|name| name.as_ptr());
-    // SAFETY: a capsule with that name owns an `M`, until it is renamed. The names are static.
+    // SAFETY: a capsule with the first name owns an `M` until it is renamed. The check and the
+    // renaming are in one critical section, so only one thread takes the tensor, and may give it to
+    // the new capsule. A capsule keeps a pointer to its name, and the names are static.
     unsafe {
         let taken = with_critical_section(given, || {
             let managed = (ffi::PyCapsule_IsValid(given.as_ptr(), fresh) != 0)
@@ -39,7 +46,8 @@ fn take<'py, M: Managed>(
     }
 }
 
-/// Returns it with its device.
+/// Takes the tensor out of the capsule `given`, and checks it. Returns its description, and its
+/// DLPack device type and id.
 fn unpack<'py>(
     given: &Bound<'py, PyAny>,
     copy: Option<bool>,
@@ -48,7 +56,8 @@ fn unpack<'py>(
     let refuse = |reason: String| {
         PyBufferError::new_err(format!("this DLPack tensor cannot be used: {reason}"))
     };
-    // SAFETY: the owner keeps the tensor, whose layout is known once its version is.
+    // SAFETY: `owner` keeps the tensor alive, and outlives the reference to it. The version is the
+    // first field in every version, and the other fields are read only if it is 1.
     let (tensor, writable, owner): (&Tensor, _, _) = unsafe {
         if let Some((managed, owner)) = take::<Versioned>(given)? {
             let [major, _] = (*managed).version;
@@ -79,7 +88,8 @@ fn unpack<'py>(
             "it has {ndim} dimensions, or no shape; the limit is {MAX_RANK}"
         )));
     }
-    // SAFETY: each of the two has `ndim` elements.
+    // SAFETY: this is called only with the tensor's shape and with its strides, if those are not
+    // null. DLPack gives each of them `ndim` elements, and `ndim` is not negative.
     let read =
         |extents: *const i64| (0..ndim as usize).map(move |axis| unsafe { *extents.add(axis) });
     let shape = read(shape)
@@ -92,7 +102,9 @@ fn unpack<'py>(
     Ok((ForeignArray { address, dtype, shape, strides, writable, owner }, device))
 }
 
-/// A legacy tensor cannot say whether it may be written, so the caller does.
+/// The body of `Client.from_dlpack`. `source` is a capsule, or an object with `__dlpack__`.
+///
+/// A legacy tensor cannot say whether its memory may be written, so `legacy_is_writable` decides.
 pub(crate) fn import<'py>(
     client: &Bound<'py, Client>,
     source: &Bound<'py, PyAny>,
@@ -102,7 +114,8 @@ pub(crate) fn import<'py>(
 ) -> PyResult<Bound<'py, Array>> {
     let py = client.py();
     let ours = &client.get().inner;
-    // The stream of that GPU which the producer is to order its writes before.
+    // Our stream on the GPU with this id. The producer is asked to make that stream wait for its
+    // writes.
     let receiving = |id: i32| {
         require_cuda(client)?;
         let id = usize::try_from(id).unwrap_or(usize::MAX);

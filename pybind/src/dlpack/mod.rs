@@ -1,4 +1,11 @@
-//! DLPack: the layouts of `dlpack.h`, version 1.
+//! DLPack, the protocol by which array libraries share memory.
+//!
+//! A producer's `__dlpack__` returns a Python capsule that owns a *managed tensor*: a description
+//! of the memory, and a deleter that releases it. A consumer takes the tensor over by renaming the
+//! capsule, and calls the deleter when it has finished.
+//!
+//! This file has the C layouts and constants of `dlpack.h`, version 1, and the capsules. `export`
+//! is the producer's side, and `import` the consumer's.
 
 pub(crate) mod export;
 pub(crate) mod import;
@@ -7,6 +14,7 @@ use std::ffi::{CStr, c_void};
 
 use ebbtide::{DType, MemoryKind};
 
+// The values of `DLDeviceType`.
 pub(crate) const CPU: i32 = 1;
 pub(crate) const CUDA: i32 = 2;
 pub(crate) const CUDA_HOST: i32 = 3;
@@ -14,24 +22,28 @@ const VULKAN: i32 = 7;
 const EXTERNAL: i32 = 12;
 const CUDA_MANAGED: i32 = 13;
 
+// The bits of `Versioned::flags`.
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 
+/// `DLTensor`: where the elements are, and how they are laid out.
 #[repr(C)]
 struct Tensor {
     data: *mut c_void,
-    /// Its type and id.
+    /// The device's type, and then its id.
     device: [i32; 2],
     ndim: i32,
+    /// The kind of the elements. See [`code_of`].
     code: u8,
     bits: u8,
     lanes: u16,
     shape: *const i64,
-    /// In elements. Null means dense.
+    /// The step of each axis, in elements. Null means dense and row-major.
     strides: *const i64,
     byte_offset: u64,
 }
 
+/// `DLManagedTensor`, the form from before version 1.0. It cannot say that memory is read-only.
 #[repr(C)]
 struct Legacy {
     tensor: Tensor,
@@ -39,9 +51,11 @@ struct Legacy {
     deleter: Option<unsafe extern "C" fn(*mut Self)>,
 }
 
+/// `DLManagedTensorVersioned`, the form since version 1.0.
 #[repr(C)]
 struct Versioned {
-    /// Major and minor. Under another major version, only the deleter may be touched.
+    /// The major and the minor version. If the major version is not 1, the only other field that a
+    /// consumer may touch is the deleter.
     version: [u32; 2],
     context: *mut c_void,
     deleter: Option<unsafe extern "C" fn(*mut Self)>,
@@ -49,7 +63,7 @@ struct Versioned {
     tensor: Tensor,
 }
 
-/// What a capsule holds.
+/// A managed tensor of either form, which is what a capsule holds.
 trait Managed: Sized {
     /// The capsule's name before and after a consumer has taken it.
     const NAMES: [&CStr; 2];
@@ -73,10 +87,16 @@ impl Managed for Versioned {
     }
 }
 
-/// The destructor of a capsule that owns a tensor for as long as it has the first of its names.
+/// The destructor of a capsule. It deletes the tensor, unless a consumer has renamed the capsule
+/// and so taken the tensor over.
+///
+/// # Safety
+///
+/// The thread must be attached, and `capsule` must have been made by [`capsule`] with the same `M`.
 unsafe extern "C" fn destroy<M: Managed>(capsule: *mut pyo3::ffi::PyObject) {
-    // SAFETY: a capsule with that name holds an `M` that nobody else owns. The deleter may run
-    // Python code, which must not see an exception that is in flight.
+    // SAFETY: a capsule that still has its first name holds an `M` that nobody else owns, and
+    // Python runs destructors attached. An exception that is in flight is set aside, because the
+    // deleter may run Python code.
     unsafe {
         if pyo3::ffi::PyCapsule_IsValid(capsule, M::NAMES[0].as_ptr()) != 0 {
             let managed =
@@ -92,12 +112,15 @@ unsafe extern "C" fn destroy<M: Managed>(capsule: *mut pyo3::ffi::PyObject) {
 /// A capsule that owns `managed`.
 ///
 /// # Safety
-/// The caller owns it, and does so still after an error.
+///
+/// `managed` must point to a valid tensor that the caller owns. On success the capsule owns it.
+/// After an error the caller still does.
 unsafe fn capsule<M: Managed>(
     py: pyo3::Python<'_>,
     managed: *mut M,
 ) -> pyo3::PyResult<pyo3::Bound<'_, pyo3::PyAny>> {
-    // SAFETY: the caller's promise; the name is static.
+    // SAFETY: the caller promises a valid tensor that it may give away, and the name is a static
+    // string. The call returns a new reference, or null with an exception set.
     unsafe {
         let capsule =
             pyo3::ffi::PyCapsule_New(managed.cast(), M::NAMES[0].as_ptr(), Some(destroy::<M>));
@@ -105,6 +128,7 @@ unsafe fn capsule<M: Managed>(
     }
 }
 
+/// The `DLDataTypeCode` of a dtype. The last case, 4, is bfloat16.
 fn code_of(dtype: DType) -> u8 {
     match crate::dtype::kind(dtype) {
         'i' => 0,
@@ -116,6 +140,7 @@ fn code_of(dtype: DType) -> u8 {
     }
 }
 
+/// DLPack's device type and id for an array in `memory`.
 pub(crate) fn device_of(memory: &ebbtide::Memory) -> (i32, i32) {
     let id = memory.device().local_hardware_id().expect("an array's device is local") as i32;
     let client = memory.device().client();
