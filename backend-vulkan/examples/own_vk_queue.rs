@@ -1,4 +1,9 @@
-//! The pool and a collector over a Vulkan queue of the user's own: plain `ash`, and no engine.
+//! Manages the memory of a Vulkan queue of your own with `ebbtide-gc`, using plain `ash` and no
+//! engine.
+//!
+//! It takes two small adapters. [`ExternalTimeline`] tells the collector how far the queue has got,
+//! and [`SlabSource`] gives the pool its memory. `run` then drops blocks while the device is still
+//! using them, and checks that none was reused too early.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,7 +25,7 @@ struct Gpu {
     memory: vk::PhysicalDeviceMemoryProperties,
     queue: vk::Queue,
     commands: vk::CommandPool,
-    /// Submission `n` sets it to `n`.
+    /// A timeline semaphore, which submission number `n` sets to `n` when it finishes.
     semaphore: vk::Semaphore,
     submitted: AtomicU64,
 }
@@ -65,24 +70,30 @@ impl Gpu {
         }
     }
 
-    /// Submits a transfer, and a barrier after it. The pool may hand a stream a block that its
-    /// earlier work still uses, and a Vulkan queue keeps no order without barriers.
+    /// Submits the transfer that `record` records, with a barrier after it.
+    ///
+    /// The barrier is needed because the pool may hand a stream a block that the stream's earlier
+    /// work still uses, and without barriers a Vulkan queue does not keep its commands in order.
     ///
     /// # Safety
     ///
     /// Only one thread may submit, and what it records must stay valid until it has run.
     unsafe fn submit(&self, record: impl FnOnce(vk::CommandBuffer)) -> Result<(), vk::Result> {
-        let (device, semaphores, ticks) = (&self.device, [self.semaphore], [self.issued() + 1]);
+        let device = &self.device;
+        let semaphores = [self.semaphore];
+        let ticks = [self.issued() + 1];
         let info = vk::CommandBufferAllocateInfo::default().command_pool(self.commands);
         let barrier = [vk::MemoryBarrier::default()
             .src_access_mask(Access::TRANSFER_WRITE)
             .dst_access_mask(Access::TRANSFER_READ | Access::TRANSFER_WRITE | Access::HOST_READ)];
-        let (from, to, flags) =
-            (Stage::TRANSFER, Stage::TRANSFER | Stage::HOST, Default::default());
+        let from = Stage::TRANSFER;
+        let to = Stage::TRANSFER | Stage::HOST;
+        let flags = vk::DependencyFlags::empty();
         let mut signal = vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&ticks);
         let submit =
             vk::SubmitInfo::default().signal_semaphores(&semaphores).push_next(&mut signal);
-        // SAFETY: the caller's promise. The command buffer lives as long as its pool.
+        // SAFETY: the caller promises that no other thread uses the queue or the command pool, and
+        // that what it records stays valid. The command buffer lives as long as its pool.
         unsafe {
             let commands = device.allocate_command_buffers(&info.command_buffer_count(1))?;
             device.begin_command_buffer(commands[0], &Default::default())?;
@@ -102,7 +113,8 @@ impl Gpu {
 
 impl Drop for Gpu {
     fn drop(&mut self) {
-        // SAFETY: the source of the slabs is gone, and nothing runs once the device is idle.
+        // SAFETY: `Slabs` holds an `Arc` of this, so the pool and its slabs are gone. Nothing else
+        // uses these objects once the device is idle.
         unsafe {
             let _ = self.device.device_wait_idle();
             self.device.destroy_command_pool(self.commands, None);
@@ -124,11 +136,18 @@ impl ExternalTimeline for Gpu {
     }
 }
 
-/// Buffers with memory of their own, which the host can see.
+/// A buffer with memory of its own, which the host can map.
+#[derive(Clone, Copy)]
+struct Slab {
+    buffer: vk::Buffer,
+    memory: vk::DeviceMemory,
+}
+
+/// Where the pool gets its memory.
 struct Slabs(Arc<Gpu>);
 
 impl SlabSource for Slabs {
-    type Slab = (vk::Buffer, vk::DeviceMemory);
+    type Slab = Slab;
 
     fn allocate(&self, bytes: u64) -> Result<Self::Slab> {
         let Gpu { device, memory, .. } = &*self.0;
@@ -146,16 +165,16 @@ impl SlabSource for Slabs {
             let info = vk::MemoryAllocateInfo::default().allocation_size(needs.size);
             let memory = device.allocate_memory(&info.memory_type_index(index), None);
             let bound = memory.and_then(|memory| device.bind_buffer_memory(buffer, memory, 0));
-            let slab = (buffer, memory.unwrap_or_default());
+            let slab = Slab { buffer, memory: memory.unwrap_or_default() };
             bound.inspect_err(|_| self.free(slab, bytes)).map(|()| slab).map_err(failed)
         }
     }
 
-    fn free(&self, (buffer, memory): Self::Slab, _bytes: u64) {
+    fn free(&self, slab: Slab, _bytes: u64) {
         // SAFETY: the pool frees a slab once, after all of its uses have completed.
         unsafe {
-            self.0.device.destroy_buffer(buffer, None);
-            self.0.device.free_memory(memory, None);
+            self.0.device.destroy_buffer(slab.buffer, None);
+            self.0.device.free_memory(slab.memory, None);
         }
     }
 }
@@ -168,21 +187,26 @@ fn run(gpu: &Arc<Gpu>) -> Result<(), Box<dyn std::error::Error>> {
     let collector = Collector::builder(Policy::Immediate).build();
     let allocate = |bytes| pool.allocate_or_reclaim(bytes, Some(&stream), &collector, &[]);
     let (results, _) = allocate(4 * u64::from(TEMPORARIES))?;
-    let (device, &(results_buffer, results_memory)) = (&gpu.device, results.slab());
+    let device = &gpu.device;
+    let &Slab { buffer: results_buffer, memory: results_memory } = results.slab();
 
-    // 800 MiB of temporaries under a limit of 64 MiB. Each leaves its last word in `results`.
+    // This makes 800 MiB of temporaries under a limit of 64 MiB. Each is filled with its index, and
+    // its last word is copied to `results`.
     for index in 0..TEMPORARIES {
         let (block, mut uses) = allocate(BYTES)?;
-        let (buffer, start) = (block.slab().0, block.offset());
+        let buffer = block.slab().buffer;
+        let start = block.offset();
         let dst_offset = results.offset() + 4 * u64::from(index);
         let word = [vk::BufferCopy { src_offset: start + BYTES - 4, dst_offset, size: 4 }];
-        // SAFETY: only this thread submits, and both blocks are held until the work has run.
+        // SAFETY: only this thread submits. `results` outlives all the work, and the collector
+        // keeps `block` from being freed until its uses have finished.
         unsafe {
             gpu.submit(|commands| device.cmd_fill_buffer(commands, buffer, start, BYTES, index))?;
             gpu.submit(|commands| device.cmd_copy_buffer(commands, buffer, results_buffer, &word))?;
         }
+        // Give the block up while the device may still be using it, and say which work that is.
         uses.join(&[stream.latest()]);
-        collector.add(Garbage::block(block, uses)); // dropped in flight
+        collector.add(Garbage::block(block, uses));
     }
     stream.latest().wait(None)?;
 
@@ -207,7 +231,8 @@ fn run(gpu: &Arc<Gpu>) -> Result<(), Box<dyn std::error::Error>> {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let gpu = Arc::new(Gpu::open()?);
     run(&gpu)?;
-    // A worker drops the timeline's handle. Outlast it, so that no thread is in the driver at exit.
+    // A worker thread drops the timeline's handle to `gpu`. Wait for that, so that this thread
+    // destroys the device, and no other is inside the Vulkan driver when the process exits.
     while Arc::strong_count(&gpu) > 1 {
         thread::yield_now();
     }

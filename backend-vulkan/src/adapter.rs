@@ -1,4 +1,7 @@
-//! What a physical device offers, and what we choose from that.
+//! Physical devices: which ones are usable, and which of their features, queue families and memory
+//! types the driver chooses.
+//!
+//! An [`Adapter`] is only a description, and is cheap to make. The `device` module opens one.
 
 use std::ffi::CStr;
 
@@ -7,13 +10,14 @@ use ash::vk::{self, MemoryPropertyFlags as Memory, PhysicalDeviceType as Type, Q
 use ebbtide_runtime_core::{DeviceInfo, MemoryInfo, MemoryKind, Result};
 use naga::valid::SubgroupOperationSet;
 
+use crate::error::failed;
 use crate::instance::{Instance, no_device};
-use crate::{VulkanOptions, failed};
+use crate::options::VulkanOptions;
 
-/// The most hardware queues that we take from one family.
+/// The most hardware queues that the driver takes from one queue family.
 const MAX_QUEUES: u32 = 8;
 
-/// The optional features that we turn on where a device has them.
+/// The optional features that the driver turns on where a device has them.
 #[derive(Clone, Copy)]
 pub(crate) struct Features {
     pub(crate) float64: bool,
@@ -21,12 +25,17 @@ pub(crate) struct Features {
     pub(crate) int64_atomics: bool,
     /// Arithmetic on halves, and 16-bit values in buffers.
     pub(crate) float16: bool,
+    /// 16-bit values in push constants.
     pub(crate) push_constants16: bool,
+    /// Subgroup operations on types of other widths than 32 bits.
     pub(crate) subgroup_types: bool,
+    /// Buffers have addresses, which an export of device memory needs.
     pub(crate) addresses: bool,
+    /// The device reports how much of each heap this process may still allocate.
     pub(crate) budget: bool,
 }
 
+/// A physical device that meets the driver's requirements.
 #[derive(Clone)]
 pub(crate) struct Adapter {
     pub(crate) raw: vk::PhysicalDevice,
@@ -34,25 +43,29 @@ pub(crate) struct Adapter {
     pub(crate) api_version: u32,
     pub(crate) limits: vk::PhysicalDeviceLimits,
     pub(crate) features: Features,
+    /// The subgroup operations that a compute shader may use.
     pub(crate) subgroup_operations: SubgroupOperationSet,
     pub(crate) memory: vk::PhysicalDeviceMemoryProperties,
+    /// The queue families that the driver uses. Those that can compute come first.
     pub(crate) families: Vec<Family>,
-    /// Whether the host is to use device memory directly.
+    /// Whether the host maps device memory and accesses it directly, as on an integrated GPU.
+    /// Otherwise the engine stages transfers through pinned memory.
     pub(crate) unified: bool,
     kind: Type,
     max_allocation: u64,
 }
 
-/// A queue family that we use.
+/// A queue family that the driver uses.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Family {
     pub(crate) index: u32,
+    /// How many of the family's hardware queues the driver takes.
     pub(crate) queues: u32,
-    /// Otherwise it can only copy.
+    /// Whether its queues can run kernels. If not, they can only copy and fill.
     pub(crate) computes: bool,
 }
 
-/// Every family that computes, and the first that is made just for transfers.
+/// Chooses every family that can compute, followed by the first one that is just for transfers.
 fn choose_families(families: &[vk::QueueFamilyProperties]) -> Vec<Family> {
     let describe = |(index, family): (u32, &vk::QueueFamilyProperties)| {
         let computes = family.queue_flags.contains(QueueFlags::COMPUTE);
@@ -66,7 +79,10 @@ fn choose_families(families: &[vk::QueueFamilyProperties]) -> Vec<Family> {
     chosen
 }
 
-/// The best of the `allowed` memory types for a space, which must be mappable if `visible`.
+/// Returns the index of the memory type that best suits the memory space `kind`.
+///
+/// `allowed` has a bit set for each type that may be chosen. If `visible` is true, the type must be
+/// one that the host can map.
 pub(crate) fn choose_memory_type(
     types: &[vk::MemoryType],
     allowed: u32,
@@ -80,11 +96,13 @@ pub(crate) fn choose_memory_type(
             && ordinary.contains(it.property_flags)
             && (!visible || it.property_flags.contains(Memory::HOST_VISIBLE))
     };
+    // Arrays compare element by element, so the worst drawback is listed first.
     let drawbacks = |&(_, it): &(u32, &vk::MemoryType)| {
         let has = |flag| it.property_flags.contains(flag);
         [
             has(Memory::DEVICE_LOCAL) != (kind == MemoryKind::Device),
-            // The part of a card's memory that the host can map is scarce.
+            // A discrete card may let the host map only a small part of its memory. That part is
+            // best left alone unless mapping is needed.
             has(Memory::HOST_VISIBLE) != visible,
             visible && !has(Memory::HOST_CACHED),
             visible && !has(Memory::HOST_COHERENT),
@@ -94,13 +112,15 @@ pub(crate) fn choose_memory_type(
 }
 
 impl Adapter {
-    /// The devices that we can use, discrete ones first and software ones last.
+    /// Lists the usable devices, discrete ones first and software ones last. If there is none, the
+    /// error says why each device was refused.
     pub(crate) fn all(instance: &Instance, options: &VulkanOptions) -> Result<Vec<Self>> {
-        // SAFETY: the instance is alive.
+        // SAFETY: `instance` is borrowed, so it has not been destroyed.
         let devices = unsafe { instance.raw.enumerate_physical_devices() }.map_err(|result| {
             no_device(&failed("vkEnumeratePhysicalDevices")(result).to_string())
         })?;
-        let (mut usable, mut refusals) = (Vec::new(), Vec::new());
+        let mut usable = Vec::new();
+        let mut refusals = Vec::new();
         for device in devices {
             match Self::inspect(&instance.raw, device, options) {
                 Ok(adapter) => usable.push(adapter),
@@ -118,23 +138,25 @@ impl Adapter {
         Ok(usable)
     }
 
+    /// Describes the physical device `raw` of `instance`, or says why it cannot be used.
     fn inspect(
         instance: &ash::Instance,
         raw: vk::PhysicalDevice,
         options: &VulkanOptions,
     ) -> Result<Self, String> {
-        // SAFETY: the device is this instance's.
-        let (properties, memory, families, extensions) = unsafe {
-            (
-                instance.get_physical_device_properties(raw),
-                instance.get_physical_device_memory_properties(raw),
-                instance.get_physical_device_queue_family_properties(raw),
-                instance.enumerate_device_extension_properties(raw).unwrap_or_default(),
-            )
-        };
+        // SAFETY: `all` got `raw` from this instance.
+        let properties = unsafe { instance.get_physical_device_properties(raw) };
+        // SAFETY: `raw` is this instance's.
+        let memory = unsafe { instance.get_physical_device_memory_properties(raw) };
+        // SAFETY: `raw` is this instance's.
+        let families = unsafe { instance.get_physical_device_queue_family_properties(raw) };
+        // SAFETY: `raw` is this instance's.
+        let extensions =
+            unsafe { instance.enumerate_device_extension_properties(raw) }.unwrap_or_default();
         let name =
             properties.device_name_as_c_str().unwrap_or_default().to_string_lossy().into_owned();
-        let (kind, families) = (properties.device_type, choose_families(&families));
+        let kind = properties.device_type;
+        let families = choose_families(&families);
         let refusals = [
             (
                 kind == Type::CPU && !options.software,
@@ -149,20 +171,19 @@ impl Adapter {
 
         let has =
             |name: &CStr| extensions.iter().any(|it| it.extension_name_as_c_str() == Ok(name));
-        let (mut v11, mut v12) = (
-            vk::PhysicalDeviceVulkan11Features::default(),
-            vk::PhysicalDeviceVulkan12Features::default(),
-        );
+        let mut v11 = vk::PhysicalDeviceVulkan11Features::default();
+        let mut v12 = vk::PhysicalDeviceVulkan12Features::default();
         let mut features =
             vk::PhysicalDeviceFeatures2::default().push_next(&mut v11).push_next(&mut v12);
-        let mut more = vk::PhysicalDeviceVulkan11Properties::default();
-        let mut query = vk::PhysicalDeviceProperties2::default().push_next(&mut more);
-        // SAFETY: the device has Vulkan 1.2.
+        let mut v11_properties = vk::PhysicalDeviceVulkan11Properties::default();
+        let mut query = vk::PhysicalDeviceProperties2::default().push_next(&mut v11_properties);
+        // SAFETY: these structures need Vulkan 1.2, and older devices were refused above.
         unsafe {
             instance.get_physical_device_features2(raw, &mut features);
             instance.get_physical_device_properties2(raw, &mut query);
         }
-        let (core, all) = (features.features, |flags: &[vk::Bool32]| !flags.contains(&vk::FALSE));
+        let core = features.features;
+        let all = |flags: &[vk::Bool32]| !flags.contains(&vk::FALSE);
         if !all(&[v12.timeline_semaphore]) {
             return Err(format!("{name} has no timeline semaphores"));
         }
@@ -184,9 +205,10 @@ impl Adapter {
             addresses: all(&[v12.buffer_device_address]),
             budget: has(ext::memory_budget::NAME),
         };
-        // naga's bits for these operations are Vulkan's.
-        let operations = more.subgroup_supported_operations.as_raw() as u8;
-        let in_compute = more.subgroup_supported_stages.contains(vk::ShaderStageFlags::COMPUTE);
+        // naga numbers the kinds of subgroup operation with the same bits as Vulkan does.
+        let operations = v11_properties.subgroup_supported_operations.as_raw() as u8;
+        let in_compute =
+            v11_properties.subgroup_supported_stages.contains(vk::ShaderStageFlags::COMPUTE);
         Ok(Self {
             raw,
             name,
@@ -202,23 +224,27 @@ impl Adapter {
             families,
             unified: !options.force_staging && [Type::INTEGRATED_GPU, Type::CPU].contains(&kind),
             kind,
-            max_allocation: more.max_memory_allocation_size,
+            max_allocation: v11_properties.max_memory_allocation_size,
         })
     }
 
+    /// Whether slabs of the memory space `kind` are mapped, so that the host can access them.
     pub(crate) fn is_visible(&self, kind: MemoryKind) -> bool {
         self.unified || kind != MemoryKind::Device
     }
 
+    /// Describes the device and its memory spaces to the engine.
     pub(crate) fn describe(&self) -> DeviceInfo {
-        let (types, limits) = (self.memory.memory_types_as_slice(), &self.limits);
+        let types = self.memory.memory_types_as_slice();
+        let limits = &self.limits;
         let describe = |&kind| {
             let index = choose_memory_type(types, u32::MAX, kind, self.is_visible(kind))?;
             let heap = self.memory.memory_heaps[types[index as usize].heap_index as usize];
             let mut memory = MemoryInfo::new(kind, heap.size);
             memory.max_allocation = self.max_allocation.min(heap.size);
             memory.host_visible = self.is_visible(kind);
-            // So a whole buffer can be bound as it lies, and flushed without touching a neighbour.
+            // With this alignment, a whole array can be bound to a kernel without being copied, and
+            // can be flushed without touching the array next to it.
             memory.alignment = limits
                 .min_storage_buffer_offset_alignment
                 .max(limits.non_coherent_atom_size)
@@ -255,7 +281,8 @@ mod tests {
 
     #[test]
     fn every_compute_family_is_used_and_one_that_only_copies() {
-        let (compute, copy) = (QueueFlags::COMPUTE | QueueFlags::TRANSFER, QueueFlags::TRANSFER);
+        let compute = QueueFlags::COMPUTE | QueueFlags::TRANSFER;
+        let copy = QueueFlags::TRANSFER;
         let offered = [
             (compute | QueueFlags::GRAPHICS, 16),
             (copy | QueueFlags::VIDEO_DECODE_KHR, 1),

@@ -1,4 +1,7 @@
-//! A logical device and its hardware queues.
+//! An opened (logical) device, with its hardware queues and the record of whether it is lost.
+//!
+//! Everything that is made from a device holds an `Arc` of it, except slabs, which the engine frees
+//! before it drops the driver. The `memory` module adds the methods that deal with slabs.
 
 use std::sync::{Arc, OnceLock};
 
@@ -8,32 +11,42 @@ use ebbtide_runtime_core::sync::{AtomicU64, Mutex, Ordering, Rank};
 use ebbtide_runtime_core::{Error, Result};
 
 use crate::adapter::Adapter;
+use crate::error::failed;
 use crate::instance::Instance;
-use crate::{Probe, failed};
+use crate::probe::Probe;
 
+/// A `VkDevice`, which is destroyed when this is dropped.
 pub(crate) struct Device {
     pub(crate) raw: ash::Device,
     pub(crate) adapter: Adapter,
-    /// Those that compute come first.
+    /// The queues that can compute, followed by at most one that is just for transfers.
     pub(crate) queues: Vec<HardwareQueue>,
-    /// Live `VkDeviceMemory` objects, of which a device allows only so many.
+    /// The number of live `VkDeviceMemory` objects, which the device limits.
     pub(crate) allocations: AtomicU64,
     pub(crate) probe: Arc<Probe>,
     pub(crate) instance: Arc<Instance>,
+    /// How many streams have been given a compute queue.
     streams_made: AtomicU64,
-    steps: AtomicU64,
-    serials: AtomicU64,
+    /// How many times [`note_use`](Self::note_use) has been called.
+    uses: AtomicU64,
+    next_serial: AtomicU64,
+    /// The first error that lost the device.
     loss: OnceLock<Error>,
 }
 
-/// Any number of streams may share one: each waits only for work that was submitted earlier.
+/// A `VkQueue`.
+///
+/// Any number of streams may share one without deadlock, because a batch waits only for work that
+/// was submitted before it.
 pub(crate) struct HardwareQueue {
+    /// Vulkan lets only one thread at a time submit to a queue, hence the lock.
     pub(crate) raw: Mutex<vk::Queue>,
     pub(crate) family: u32,
     pub(crate) computes: bool,
 }
 
 impl Device {
+    /// Opens `adapter`, with all the features and queues that were chosen for it.
     pub(crate) fn open(
         instance: &Arc<Instance>,
         adapter: &Adapter,
@@ -72,11 +85,13 @@ impl Device {
         let raw = unsafe { instance.raw.create_device(adapter.raw, &info, None) }
             .map_err(failed("vkCreateDevice"))?;
 
+        // Making a device may have registered exit handlers of the Vulkan driver's. The runtime's
+        // wait for native calls has to run before those do.
         NativeCall::precede_exit_handlers();
         let indices =
             adapter.families.iter().flat_map(|it| (0..it.queues).map(move |index| (it, index)));
         let queues = indices.map(|(family, index)| HardwareQueue {
-            // SAFETY: the device was made with this queue.
+            // SAFETY: the device was created above with this many queues of this family.
             raw: Mutex::new(Rank::Driver, unsafe { raw.get_device_queue(family.index, index) }),
             family: family.index,
             computes: family.computes,
@@ -89,13 +104,16 @@ impl Device {
             probe: probe.clone(),
             instance: instance.clone(),
             streams_made: AtomicU64::new(0),
-            steps: AtomicU64::new(0),
-            serials: AtomicU64::new(0),
+            uses: AtomicU64::new(0),
+            next_serial: AtomicU64::new(0),
             loss: OnceLock::new(),
         }))
     }
 
-    /// The index of the hardware queue for a new stream. Streams take the compute queues in turn.
+    /// Chooses the hardware queue for a new stream, and returns its index in `queues`.
+    ///
+    /// A stream that `only_copies` gets the transfer queue, if there is one. Other streams take the
+    /// compute queues in turn.
     pub(crate) fn assign_queue(&self, only_copies: bool) -> usize {
         let computing = self.queues.iter().filter(|queue| queue.computes).count();
         if only_copies && computing < self.queues.len() {
@@ -104,26 +122,36 @@ impl Device {
         self.streams_made.fetch_add(1, Ordering::SeqCst) as usize % computing
     }
 
-    /// Notes an error after which a semaphore will never be signalled, so that nothing more is
-    /// submitted that might wait for it.
+    /// Marks the device as lost, and returns the first error that did so.
+    ///
+    /// Call it for any error after which a semaphore may never be signalled. From then on nothing
+    /// is submitted, since new work might wait for that semaphore for ever.
     pub(crate) fn lose(&self, error: Error) -> Error {
         self.loss.get_or_init(|| error).clone()
     }
 
-    /// A number that no other object of this device ever has.
+    /// Returns a new serial number, which identifies a slab or a pipeline of this device.
+    ///
+    /// Vulkan may reuse the handle of a destroyed object, but a serial number never recurs, so
+    /// caches are keyed by it.
     pub(crate) fn serial(&self) -> u64 {
-        self.serials.fetch_add(1, Ordering::SeqCst)
+        self.next_serial.fetch_add(1, Ordering::SeqCst)
     }
 
-    /// Notes a step of work. Drivers and layers set themselves up bit by bit over the first ones.
-    /// [`NativeCall::note_use`] counts for the process, whose first steps may be long past by now.
+    /// Counts a submit or a wait, and now and then puts the runtime's exit handler first again.
+    ///
+    /// Vulkan drivers and layers set themselves up during a device's first few operations, and
+    /// register exit handlers as they do. [`NativeCall::note_use`] serves the same purpose, but it
+    /// counts for the whole process, whose first operations may be long past when this device is
+    /// opened.
     pub(crate) fn note_use(&self) {
-        let steps = self.steps.fetch_add(1, Ordering::SeqCst);
-        if steps < 16 || steps.is_power_of_two() {
+        let uses = self.uses.fetch_add(1, Ordering::SeqCst);
+        if uses < 16 || uses.is_power_of_two() {
             NativeCall::precede_exit_handlers();
         }
     }
 
+    /// Fails with the error that lost the device, if it is lost.
     pub(crate) fn check_alive(&self) -> Result<()> {
         if self.probe.device_is_lost() {
             self.lose(failed("a call under test")(vk::Result::ERROR_DEVICE_LOST));
@@ -131,12 +159,15 @@ impl Device {
         self.loss.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Waits for everything that has been submitted, by us or through the raw handles. Unlike
-    /// `vkDeviceWaitIdle`, it keeps no queue locked meanwhile.
+    /// Waits for everything that has been submitted, whether by this driver or by other code
+    /// through the raw handles. Unlike `vkDeviceWaitIdle`, this needs no queue to stay locked
+    /// during the wait.
     pub(crate) fn synchronize(&self) -> Result<()> {
         self.check_alive()?;
         let _call = NativeCall::begin()?;
-        // SAFETY: the queue is locked for the submit, and the fence outlives its use.
+        // An empty submit signals its fence once all earlier work on its queue has finished.
+        // SAFETY: the queue is locked for the submit, and the fence is destroyed only after the
+        // wait for it has ended.
         let drain = |queue: &HardwareQueue| unsafe {
             let fence = self.raw.create_fence(&Default::default(), None)?;
             let submitted = self.raw.queue_submit(*queue.raw.lock(), &[], fence);
@@ -152,7 +183,8 @@ impl Device {
 impl Drop for Device {
     fn drop(&mut self) {
         let Ok(_call) = NativeCall::begin() else { return };
-        // SAFETY: every queue, batch and pipeline holds the device, and the driver outlives its slabs.
+        // SAFETY: every queue, batch and pipeline holds an `Arc` of the device, so all are gone.
+        // The engine frees its slabs before it drops the driver, which holds one too.
         unsafe { self.raw.destroy_device(None) }
     }
 }

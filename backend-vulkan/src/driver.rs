@@ -1,62 +1,52 @@
-//! The driver.
+//! [`VulkanDriver`], and the implementations of the driver-level traits.
+//!
+//! This is the engine's way into the crate. Each method finds the right device, and passes the work
+//! on to another module.
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use ash::vk::{self, Handle as _};
 use ebbtide_runtime_core::compiler::Compiler;
-use ebbtide_runtime_core::driver::{Arg, Driver, Exporter, Progress, Region};
+use ebbtide_runtime_core::driver::{Arg, Command, Driver, Exporter, Progress, Queue, Region};
 use ebbtide_runtime_core::kernel::{Code, Grid, Signature, Source};
-use ebbtide_runtime_core::{MemoryId, PlatformInfo, Result, ensure};
+use ebbtide_runtime_core::{MemoryId, PlatformInfo, Result, Tick, ensure};
 
 use crate::adapter::Adapter;
 use crate::device::Device;
-use crate::instance::{Instance, Listener};
-use crate::shader::{Naga, Shader};
-use crate::{Probe, VulkanKernel, VulkanQueue, VulkanRecording, VulkanSlab, compiler_for};
+use crate::instance::Instance;
+use crate::kernel::VulkanKernel;
+use crate::memory::VulkanSlab;
+use crate::options::VulkanOptions;
+use crate::probe::Probe;
+use crate::queue::{VulkanQueue, VulkanRecording};
+use crate::shader::{NagaCompiler, Shader, compiler_for};
 
-/// The options of a [`VulkanDriver`].
-#[derive(Clone)]
-#[non_exhaustive]
-pub struct VulkanOptions {
-    /// Whether software rasterisers count as devices, as they do by default.
-    pub software: bool,
-    /// Treats unified memory like a discrete card's, so that transfers are staged.
-    #[doc(hidden)]
-    pub force_staging: bool,
-    /// Turns on Khronos's validation layer, with its synchronization checks, and gets its warnings
-    /// and errors. It is called inside Vulkan commands, and must neither panic nor use the runtime.
-    pub validation: Option<Listener>,
-    #[doc(hidden)]
-    pub probe: Arc<Probe>,
-}
-
-impl Default for VulkanOptions {
-    fn default() -> Self {
-        Self { software: true, force_staging: false, validation: None, probe: Arc::default() }
-    }
-}
-
-/// Every Vulkan device of the machine, discrete ones first. Each is opened when it is first used.
+/// The driver for all of the machine's usable Vulkan devices, discrete ones first.
+///
+/// The first device is opened at once, and each of the others when it is first used.
 pub struct VulkanDriver {
     adapters: Vec<Adapter>,
+    /// The opened device of each adapter. A device's id is its index in both lists.
     devices: Vec<OnceLock<Arc<Device>>>,
     probe: Arc<Probe>,
     instance: Arc<Instance>,
 }
 
 impl VulkanDriver {
-    /// Loads Vulkan. Fails as unavailable if there is no loader or no usable device.
+    /// Loads Vulkan. Fails with `Unavailable` if there is no loader or no usable device.
     pub fn new(options: VulkanOptions) -> Result<Self> {
         let instance = Instance::new(options.validation.clone())?;
         let adapters = Adapter::all(&instance, &options)?;
         let devices = adapters.iter().map(|_| OnceLock::new()).collect();
         let driver = Self { adapters, devices, probe: options.probe, instance };
-        // If the first device does not open, a caller should learn it now and can fall back.
+        // If the first device cannot be opened, the caller should learn so now, while it can still
+        // fall back to another backend.
         driver.device(0)?;
         Ok(driver)
     }
 
+    /// Returns the device with this id, and opens it if this is its first use.
     #[inline]
     fn device(&self, id: usize) -> Result<&Arc<Device>> {
         if let Some(device) = self.devices[id].get() {
@@ -66,14 +56,16 @@ impl VulkanDriver {
         Ok(self.devices[id].get_or_init(|| device))
     }
 
+    /// Returns the device that allocated `slab`.
     fn owner(&self, slab: VulkanSlab) -> &Device {
         self.devices[slab.device as usize].get().expect("it allocated the slab")
     }
 }
 
-// SAFETY: barriers order a queue's conflicting commands and semaphores its waits, and a tick is
-// reported once its semaphore has reached it. Kernels get exact ranges, and those from text check
-// their bounds. Mapped memory comes from the driver, so Rust sees it as initialised.
+// SAFETY: barriers order the conflicting commands of a queue, semaphores order a command after its
+// waits, and a tick is reported only once the queue's semaphore has reached it. A kernel is bound
+// to exactly its arguments' ranges, and one compiled from WGSL or GLSL checks its bounds. Mapped
+// memory comes from the Vulkan driver, so to Rust it counts as initialised.
 unsafe impl Driver for VulkanDriver {
     type Slab = VulkanSlab;
     type Kernel = VulkanKernel;
@@ -95,30 +87,37 @@ unsafe impl Driver for VulkanDriver {
     }
 
     unsafe fn free(&self, slab: VulkanSlab) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that this driver allocated the slab and that no work uses it
+        // or ever will. `owner` finds the device that it came from.
         unsafe { self.owner(slab).free(slab) }
     }
 
     unsafe fn read(&self, src: Region<VulkanSlab>, dst: *mut u8) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the region is host-visible, and so mapped, that no
+        // unfinished work writes it, and that `dst` has room for it.
         unsafe { self.owner(src.slab).read(src, dst) }
     }
 
     unsafe fn write(&self, src: *const u8, dst: Region<VulkanSlab>) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the region is host-visible, and so mapped, that nothing
+        // else uses it, and that `src` has as many bytes.
         unsafe { self.owner(dst.slab).write(src, dst) }
     }
 
     unsafe fn load(&self, source: Source) -> Result<(VulkanKernel, Signature)> {
         let shader = match &source.code {
             Code::Binary(binary) => Shader::from_binary(binary)?,
-            // SAFETY: the caller's promise.
-            _ => Shader::from_binary(&unsafe { Naga.compile(&source) }?.0)?,
+            // SAFETY: `compile` is unsafe because flags may run code, and this compiler refuses all
+            // flags.
+            _ => Shader::from_binary(&unsafe { NagaCompiler.compile(&source) }?.0)?,
         };
         let kernel = VulkanKernel::new(shader, &self.adapters)?;
-        // Making a pipeline is slow, and can be interrupted only here.
+        // Making a pipeline is slow, so do it now, and not during a launch, for each device that is
+        // already open and can run the kernel.
         for (id, device) in self.devices.iter().enumerate() {
-            if let (Some(device), Ok(())) = (device.get(), &kernel.fitness[id]) {
+            if let Some(device) = device.get()
+                && kernel.runs_on(id)
+            {
                 kernel.pipeline(id, device)?;
             }
         }
@@ -127,10 +126,11 @@ unsafe impl Driver for VulkanDriver {
     }
 
     fn compiler(&self) -> Option<Arc<dyn Compiler>> {
-        Some(Arc::new(Naga))
+        Some(Arc::new(NagaCompiler))
     }
 
-    /// Every device has the only target. Loading a binary checks what more it needs.
+    /// There is only one target, and every device runs it. The optional features that a particular
+    /// kernel needs are checked when it is loaded.
     fn check_target(&self, _device: usize, target: &str) -> Result<()> {
         compiler_for(target).map(drop)
     }
@@ -176,6 +176,26 @@ unsafe impl Driver for VulkanDriver {
     }
 }
 
+impl Queue<VulkanDriver> for VulkanQueue {
+    unsafe fn submit(
+        &self,
+        tick: Tick,
+        waits: &[(&Self, Tick)],
+        command: Command<'_, VulkanDriver>,
+    ) -> Result<()> {
+        // SAFETY: `enqueue` asks of its caller exactly what `Queue::submit` does.
+        unsafe { self.enqueue(tick, waits, command) }
+    }
+
+    fn flush(&self, tick: Tick) {
+        self.flush_batch(tick);
+    }
+
+    fn stop(&self) {
+        self.stop_thread();
+    }
+}
+
 impl Exporter<VulkanSlab> for VulkanDriver {
     fn address(&self, slab: VulkanSlab) -> Result<usize> {
         if !slab.mapped.is_null() {
@@ -194,7 +214,8 @@ impl Exporter<VulkanSlab> for VulkanDriver {
             device.adapter.name
         );
         let info = vk::BufferDeviceAddressInfo::default().buffer(slab.buffer);
-        // SAFETY: the feature is on, and an unmapped slab is made for this.
+        // SAFETY: the feature is on, as just checked, and so every unmapped slab is created with
+        // the usage that gives it an address.
         Ok(unsafe { device.raw.get_buffer_device_address(&info) } as usize)
     }
 

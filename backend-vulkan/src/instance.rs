@@ -1,4 +1,6 @@
-//! The loader, the instance, and the validation layer's messages.
+//! The Vulkan loader and instance, and the passing on of the validation layer's messages.
+//!
+//! The loader is shared by the whole process. Each driver has an instance of its own.
 
 use std::ffi::c_void;
 use std::sync::{Arc, OnceLock};
@@ -8,54 +10,69 @@ use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::process::keeping_float_mode;
 use ebbtide_runtime_core::{Result, error};
 
-use crate::failed;
+use crate::error::failed;
 
+/// The user's function that receives the validation layer's messages.
 pub(crate) type Listener = Arc<dyn Fn(&str) + Send + Sync>;
 
 const ADVICE: &str = "install your GPU's Vulkan driver, or Mesa's lavapipe to run on the CPU";
 
-/// The loader is never unloaded: drivers leave threads and exit handlers behind.
+/// Returns the system's Vulkan loader, and loads it on first use. It is never unloaded, because
+/// Vulkan drivers leave threads and exit handlers behind that still need their code.
 fn loader() -> Result<&'static Entry> {
     static LOADER: OnceLock<Result<Entry>> = OnceLock::new();
-    // SAFETY: the system's loader is sound to load, and stays loaded.
+    // SAFETY: the system's loader is trusted to be sound to load, and the static keeps it loaded
+    // for as long as its functions may be called.
     let load = || keeping_float_mode(|| unsafe { Entry::load() });
     let explain = |cause| error!(Unavailable, "there is no Vulkan loader ({cause}); {ADVICE}");
     LOADER.get_or_init(|| load().map_err(explain)).as_ref().map_err(Clone::clone)
 }
 
+/// The error for a machine that has a loader but no usable device.
 pub(crate) fn no_device(why: &str) -> ebbtide_runtime_core::Error {
     error!(Unavailable, "there is no usable Vulkan device ({why}); {ADVICE}")
 }
 
+/// A `VkInstance`, which is destroyed when this is dropped.
 pub(crate) struct Instance {
     pub(crate) raw: ash::Instance,
+    /// The subscription to the validation layer's messages, if the layer is on.
     messenger: Option<(ext::debug_utils::Instance, vk::DebugUtilsMessengerEXT)>,
-    /// The layer has its address.
+    /// Keeps the listener alive, since the layer has its address.
     _listener: Option<Arc<Listener>>,
 }
 
-unsafe extern "system" fn relay(
+/// The callback that the validation layer calls with each message.
+///
+/// # Safety
+/// `data` must be valid during the call, and `listener` must point to a live [`Listener`].
+unsafe extern "system" fn forward_message(
     _severity: vk::DebugUtilsMessageSeverityFlagsEXT,
     _kinds: vk::DebugUtilsMessageTypeFlagsEXT,
     data: *const vk::DebugUtilsMessengerCallbackDataEXT<'_>,
     listener: *mut c_void,
 ) -> vk::Bool32 {
-    // SAFETY: the layer passes valid data, and the listener outlives the instance.
-    let (data, listener) = unsafe { (&*data, &*listener.cast::<Listener>()) };
-    // SAFETY: both strings are valid during the call.
+    // SAFETY: the layer passes data that is valid during the call.
+    let data = unsafe { &*data };
+    // SAFETY: this is the address that `Instance::new` registered. The instance keeps the listener
+    // until the messenger has been destroyed.
+    let listener = unsafe { &*listener.cast::<Listener>() };
+    // SAFETY: each of the two strings is null, or valid during the call.
     let parts = unsafe { [data.message_id_name_as_c_str(), data.message_as_c_str()] };
     listener(&parts.map(|part| part.unwrap_or_default().to_string_lossy()).join(": "));
     vk::FALSE
 }
 
 impl Instance {
-    /// With a `listener`, the validation layer is on, synchronization checks included.
+    /// Creates an instance. Given a `listener`, it turns on the validation layer, including that
+    /// layer's synchronization checks.
     pub(crate) fn new(listener: Option<Listener>) -> Result<Arc<Self>> {
         use vk::{
             DebugUtilsMessageSeverityFlagsEXT as Severity, DebugUtilsMessageTypeFlagsEXT as Kind,
         };
 
-        let (entry, listener) = (loader()?, listener.map(Arc::new));
+        let entry = loader()?;
+        let listener = listener.map(Arc::new);
         let application =
             vk::ApplicationInfo::default().engine_name(c"Ebbtide").api_version(vk::API_VERSION_1_2);
         let layers = [c"VK_LAYER_KHRONOS_validation".as_ptr()];
@@ -69,7 +86,7 @@ impl Instance {
                 .enabled_extension_names(&extensions)
                 .push_next(&mut checks);
         }
-        // SAFETY: the description is valid, and all that it points to is alive.
+        // SAFETY: `info` points only to local variables and constants, which outlive the call.
         let created = keeping_float_mode(|| unsafe { entry.create_instance(&info, None) });
         let raw = created.map_err(|result| match result {
             vk::Result::ERROR_LAYER_NOT_PRESENT => {
@@ -82,10 +99,11 @@ impl Instance {
             let info = vk::DebugUtilsMessengerCreateInfoEXT::default()
                 .message_severity(Severity::WARNING | Severity::ERROR)
                 .message_type(Kind::VALIDATION | Kind::PERFORMANCE)
-                .pfn_user_callback(Some(relay))
+                .pfn_user_callback(Some(forward_message))
                 .user_data(Arc::as_ptr(listener).cast_mut().cast());
             let utils = ext::debug_utils::Instance::new(entry, &instance.raw);
-            // SAFETY: the extension is on, and the instance keeps the listener.
+            // SAFETY: the debug extension was turned on above, and `instance` keeps the listener
+            // whose address the callback gets.
             let messenger = unsafe { utils.create_debug_utils_messenger(&info, None) };
             instance.messenger =
                 Some((utils, messenger.map_err(failed("vkCreateDebugUtilsMessengerEXT"))?));
@@ -97,7 +115,7 @@ impl Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         let Ok(_call) = NativeCall::begin() else { return };
-        // SAFETY: every device holds the instance, so all have been destroyed.
+        // SAFETY: every device holds an `Arc` of the instance, so all have been destroyed.
         unsafe {
             if let Some((utils, messenger)) = &self.messenger {
                 utils.destroy_debug_utils_messenger(*messenger, None);

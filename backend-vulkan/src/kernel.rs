@@ -1,4 +1,7 @@
-//! A loaded kernel: its pipeline on each device, and the limits of its launches.
+//! A loaded kernel: its pipeline on each device, and the checks that a launch must pass.
+//!
+//! The `shader` module compiles a kernel without any device. This module ties the result to
+//! devices.
 
 use std::ffi::CString;
 use std::fmt;
@@ -12,21 +15,25 @@ use ebbtide_runtime_core::{Result, ensure, error};
 
 use crate::adapter::Adapter;
 use crate::device::Device;
-use crate::failed;
+use crate::error::failed;
 use crate::shader::{Binding, Shader};
 
 /// A kernel of the [`VulkanDriver`](crate::VulkanDriver).
 pub struct VulkanKernel {
     pub(crate) shader: Shader,
-    /// For each device, why the shader cannot run there, if it cannot.
-    pub(crate) fitness: Vec<Result<()>>,
+    /// For each device, by id: `Ok` if it can run the shader, or else the reason why it cannot.
+    device_support: Vec<Result<()>>,
+    /// The pipeline on each device, by id, once it has been needed.
     pipelines: Vec<OnceLock<Pipeline>>,
 }
 
+/// A compute pipeline and its layouts, which are destroyed when this is dropped.
 pub(crate) struct Pipeline {
     pub(crate) raw: vk::Pipeline,
     pub(crate) layout: vk::PipelineLayout,
+    /// The layout of the pipeline's only descriptor set.
     pub(crate) set_layout: vk::DescriptorSetLayout,
+    /// Identifies the pipeline in caches. See [`Device::serial`].
     pub(crate) serial: u64,
     device: Arc<Device>,
 }
@@ -41,10 +48,12 @@ impl Binding {
 }
 
 impl Pipeline {
-    /// The shader is valid for the device.
+    /// Makes the pipeline for `shader`, which must have passed [`Shader::check_device`] for this
+    /// device.
     fn new(device: &Arc<Device>, shader: &Shader) -> Result<Self> {
         let _call = NativeCall::begin()?;
-        let (stage, raw) = (vk::ShaderStageFlags::COMPUTE, &device.raw);
+        let stage = vk::ShaderStageFlags::COMPUTE;
+        let raw = &device.raw;
         let bindings = shader.layout.bindings.iter().map(|(number, binding)| {
             let slot =
                 vk::DescriptorSetLayoutBinding::default().binding(*number).descriptor_count(1);
@@ -61,12 +70,17 @@ impl Pipeline {
         let entry = CString::new(&*shader.entry)
             .map_err(|_| error!(Compile, "the entry's name has a NUL"))?;
 
-        // Whatever exists of it is destroyed if a later step fails.
-        let (null, layout, set_layout) = Default::default();
-        let mut pipeline =
-            Self { raw: null, layout, set_layout, serial: device.serial(), device: device.clone() };
-        // SAFETY: the layout is the shader's own and within the device's limits, and the module is
-        // valid: naga made it, or the user vouched for it.
+        // The handles are filled in one by one. If a step fails, dropping `pipeline` destroys those
+        // that exist by then.
+        let mut pipeline = Self {
+            raw: vk::Pipeline::null(),
+            layout: vk::PipelineLayout::null(),
+            set_layout: vk::DescriptorSetLayout::null(),
+            serial: device.serial(),
+            device: device.clone(),
+        };
+        // SAFETY: the layout was read from the shader itself, and is within the device's limits.
+        // The SPIR-V is valid, because either naga wrote it or the user vouched for it.
         unsafe {
             pipeline.set_layout = raw
                 .create_descriptor_set_layout(&set_info, None)
@@ -99,7 +113,8 @@ impl Pipeline {
 impl Drop for Pipeline {
     fn drop(&mut self) {
         let Ok(_call) = NativeCall::begin() else { return };
-        // SAFETY: a batch holds its kernels until it has completed. Null handles are allowed.
+        // SAFETY: a batch keeps its kernels alive until it has completed, so no work uses the
+        // pipeline. These calls accept the null handles that a failed `new` leaves.
         unsafe {
             self.device.raw.destroy_pipeline(self.raw, None);
             self.device.raw.destroy_pipeline_layout(self.layout, None);
@@ -108,10 +123,13 @@ impl Drop for Pipeline {
     }
 }
 
-/// Whether an argument has to be bound as a copy: its offset is not aligned, or some drivers would
-/// round its length up to a word and let the kernel write past it.
+/// Whether a kernel has to be given a copy of the argument `at`, and not the argument itself.
+///
+/// That is so if its offset is not aligned for a binding. It is also so if it is written and its
+/// length is not whole 4-byte words, because some drivers round the length up and would let the
+/// kernel write past the end. See Note [Argument copies] in `queue/scratch.rs`.
 #[inline]
-pub(crate) fn needs_stand_in<S>(
+pub(crate) fn needs_copy<S>(
     limits: &vk::PhysicalDeviceLimits,
     at: Region<S>,
     access: Access,
@@ -121,28 +139,41 @@ pub(crate) fn needs_stand_in<S>(
 }
 
 impl VulkanKernel {
-    /// Fails unless the shader can run on some device.
+    /// Makes a kernel for the devices that `adapters` describes. If none of them can run the
+    /// shader, this fails with the first one's reason.
     pub(crate) fn new(shader: Shader, adapters: &[Adapter]) -> Result<Self> {
-        let fitness: Vec<_> = adapters.iter().map(|adapter| shader.check_fit(adapter)).collect();
-        fitness.iter().find(|it| it.is_ok()).unwrap_or(&fitness[0]).clone()?;
-        Ok(Self { pipelines: adapters.iter().map(|_| OnceLock::new()).collect(), shader, fitness })
+        let device_support: Vec<_> =
+            adapters.iter().map(|adapter| shader.check_device(adapter)).collect();
+        device_support.iter().find(|it| it.is_ok()).unwrap_or(&device_support[0]).clone()?;
+        Ok(Self {
+            pipelines: adapters.iter().map(|_| OnceLock::new()).collect(),
+            shader,
+            device_support,
+        })
     }
 
-    /// Its pipeline on the device with this id, made on first use.
+    /// Whether the device with this id can run the kernel.
+    pub(crate) fn runs_on(&self, id: usize) -> bool {
+        self.device_support[id].is_ok()
+    }
+
+    /// Returns the kernel's pipeline on `device`, whose id is `id`, and makes it on first use.
     #[inline]
     pub(crate) fn pipeline(&self, id: usize, device: &Arc<Device>) -> Result<&Pipeline> {
         if let Some(pipeline) = self.pipelines[id].get() {
             return Ok(pipeline);
         }
-        self.fitness[id].clone()?;
+        self.device_support[id].clone()?;
         let pipeline = Pipeline::new(device, &self.shader)?;
         Ok(self.pipelines[id].get_or_init(|| pipeline))
     }
 
-    /// The workgroups along each axis. Items lie along the first.
+    /// Returns the number of workgroups along each axis for a launch of `grid`. A plain count of
+    /// items is laid along the x axis, and rounded up to whole workgroups.
     #[inline]
     pub(crate) fn groups(&self, grid: Grid) -> Result<[u64; 3]> {
-        let (name, [x, y, z]) = (&self.shader.entry, self.shader.layout.workgroup);
+        let name = &self.shader.entry;
+        let [x, y, z] = self.shader.layout.workgroup;
         match grid {
             Grid::Items(items) if (y, z) == (1, 1) => Ok([items.div_ceil(x.into()), 1, 1]),
             Grid::Groups(groups) => Ok(groups.map(u64::from)),
@@ -153,6 +184,8 @@ impl VulkanKernel {
         }
     }
 
+    /// Refuses a launch that passes a limit of the device, that has an array smaller than the
+    /// shader assumes, or that has an argument which must be copied and overlaps another.
     #[inline]
     pub(crate) fn check_launch<S: Copy + PartialEq>(
         &self,
@@ -160,7 +193,8 @@ impl VulkanKernel {
         grid: Grid,
         args: &[Arg<S>],
     ) -> Result<()> {
-        let (name, limits) = (&self.shader.entry, &adapter.limits);
+        let name = &self.shader.entry;
+        let limits = &adapter.limits;
         for (groups, most) in
             self.groups(grid)?.into_iter().zip(limits.max_compute_work_group_count)
         {
@@ -175,7 +209,8 @@ impl VulkanKernel {
         for (_, binding) in &self.shader.layout.bindings {
             let &Binding::Storage { argument, min_size } = binding else { continue };
             let Arg::Array(region, access) = args[argument] else { continue };
-            let (len, most) = (region.len, limits.max_storage_buffer_range);
+            let len = region.len;
+            let most = limits.max_storage_buffer_range;
             ensure!(
                 len <= most.into(),
                 LimitExceeded,
@@ -187,7 +222,9 @@ impl VulkanKernel {
                 InvalidArgument,
                 "argument {argument} of `{name}` has {len} bytes, and needs {min_size}"
             );
-            if needs_stand_in(limits, region, access) {
+            // A copy is separate memory. Writes to it would not show through an overlapping
+            // argument, nor that argument's writes in the copy.
+            if needs_copy(limits, region, access) {
                 let conflicts = |(index, other): (usize, &Arg<S>)| {
                     matches!(other, Arg::Array(at, how) if index != argument
                         && (access.writes() || how.writes())

@@ -1,37 +1,42 @@
+// Code map. Each module imports only those that are listed after it.
+//
+// - `driver`: `VulkanDriver`, and the traits through which the engine calls this crate. Start here.
+// - `queue/`: turns a stream's commands into command buffers, and submits them.
+// - `kernel`: a loaded kernel, its pipelines, and the checks of a launch.
+// - `shader/`: compiles WGSL, GLSL or SPIR-V to a shader and its layout, with no device.
+// - `memory`: allocates, frees, reads and writes slabs.
+// - `device`: an opened device, its hardware queues, and its loss.
+// - `adapter`: which physical devices are usable, and what the driver uses of each.
+// - `options`: `VulkanOptions`.
+// - `instance`: the loader, the instance and the validation layer.
+// - `probe`: counters and planted failures, for tests.
+// - `error`: turns Vulkan's result codes into errors.
+//
+// Once a device is open, the calls that allocate, record, submit, wait or destroy are made under a
+// `NativeCall` guard. The exit of the process waits for such calls, and once it has begun no new
+// guard can be had. That keeps threads out of a Vulkan driver whose exit handlers are tearing it
+// down. A `Drop` that cannot get a guard leaks its object.
+
 #![doc = include_str!("../README.md")]
 #![cfg_attr(not(test), deny(clippy::disallowed_types, clippy::disallowed_methods))]
 
 mod adapter;
 mod device;
 mod driver;
+mod error;
 mod instance;
 mod kernel;
 mod memory;
+mod options;
 mod probe;
 mod queue;
 mod shader;
 
-use ash::vk;
-use ebbtide_runtime_core::{Error, ErrorKind};
-
-pub use driver::{VulkanDriver, VulkanOptions};
+pub use driver::VulkanDriver;
 pub use kernel::VulkanKernel;
 pub use memory::VulkanSlab;
+pub use options::VulkanOptions;
 #[doc(hidden)]
 pub use probe::Probe;
 pub use queue::{VulkanQueue, VulkanRecording};
 pub use shader::compiler_for;
-
-/// Turns the result of the Vulkan command `call` into an error of the right kind.
-fn failed(call: &'static str) -> impl Fn(vk::Result) -> Error {
-    move |result| {
-        let kind = match result {
-            vk::Result::ERROR_DEVICE_LOST => ErrorKind::DeviceLost,
-            vk::Result::ERROR_OUT_OF_HOST_MEMORY
-            | vk::Result::ERROR_OUT_OF_DEVICE_MEMORY
-            | vk::Result::ERROR_TOO_MANY_OBJECTS => ErrorKind::OutOfMemory,
-            _ => ErrorKind::Driver,
-        };
-        Error::new(kind, format!("{call} failed with {result:?}"))
-    }
-}

@@ -1,4 +1,10 @@
-//! Slabs: one `VkDeviceMemory` with one `VkBuffer` over all of it.
+//! Slabs: allocating and freeing them, and the host's reads and writes of mapped ones.
+//!
+//! A slab is one `VkDeviceMemory` with one `VkBuffer` over all of it. The engine's pool cuts slabs
+//! into blocks for arrays, so an array is a range of a buffer.
+//!
+//! Mapped memory that is not *coherent* has to be flushed after the host writes it, and invalidated
+//! before the host reads it. Vulkan does both in aligned units that it calls *atoms*.
 
 use std::ptr;
 
@@ -11,34 +17,40 @@ use smallvec::SmallVec;
 
 use crate::adapter::choose_memory_type;
 use crate::device::Device;
-use crate::failed;
+use crate::error::failed;
+
+/// A range of bytes of a slab.
+pub(crate) type SlabRegion = Region<VulkanSlab>;
 
 /// A slab of the [`VulkanDriver`](crate::VulkanDriver).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct VulkanSlab {
     pub(crate) buffer: vk::Buffer,
     memory: vk::DeviceMemory,
-    /// Null unless the host can see it.
+    /// The host's address of the first byte, or null if the slab is not mapped.
     pub(crate) mapped: *mut u8,
-    /// Set by the driver, which knows the device's id.
+    /// The id of the device. [`Device::allocate`] does not know it, so the driver sets it
+    /// afterwards.
     pub(crate) device: u32,
+    /// Identifies the slab in caches. See [`Device::serial`].
     pub(crate) serial: u64,
     pub(crate) coherent: bool,
 }
 
-// SAFETY: it is only handles and an address; whoever uses them answers for the order of accesses.
+// SAFETY: a slab is only handles and an address, none of which is tied to a thread. Accessing the
+// memory takes an `unsafe` call, whose caller has to order the accesses.
 unsafe impl Send for VulkanSlab {}
-// SAFETY: as above.
+// SAFETY: a shared reference only lets a thread copy the slab, and the slab is `Send`.
 unsafe impl Sync for VulkanSlab {}
 
 impl Device {
-    /// `bytes` is a multiple of the space's alignment.
+    /// Allocates a slab in the memory space `kind`. `bytes` must be a multiple of that space's
+    /// alignment.
     pub(crate) fn allocate(&self, kind: MemoryKind, bytes: u64) -> Result<VulkanSlab> {
         let _call = NativeCall::begin()?;
-        let (buffer, memory) = (vk::Buffer::null(), vk::DeviceMemory::null());
         let mut slab = VulkanSlab {
-            buffer,
-            memory,
+            buffer: vk::Buffer::null(),
+            memory: vk::DeviceMemory::null(),
             mapped: ptr::null_mut(),
             device: 0,
             serial: self.serial(),
@@ -48,15 +60,19 @@ impl Device {
         match self.build(&mut slab, kind, bytes, count) {
             Ok(()) => Ok(slab),
             Err(error) => {
-                // SAFETY: nothing has used what there is of it.
+                // SAFETY: the half-built slab is this device's, and has not been given to anyone.
                 unsafe { self.free(slab) };
                 Err(error)
             }
         }
     }
 
+    /// Fills in the handles and the mapping of `slab`. After an error, it holds those that were
+    /// made so far, for the caller to free. `count` is the number of the device's other
+    /// allocations.
     fn build(&self, slab: &mut VulkanSlab, kind: MemoryKind, bytes: u64, count: u64) -> Result<()> {
-        let (adapter, visible) = (&self.adapter, self.adapter.is_visible(kind));
+        let adapter = &self.adapter;
+        let visible = adapter.is_visible(kind);
         let most = adapter.limits.max_memory_allocation_count;
         ensure!(count < most.into(), OutOfMemory, "the device allows only {most} allocations");
 
@@ -71,10 +87,14 @@ impl Device {
         }
         let families: SmallVec<[_; 4]> = adapter.families.iter().map(|it| it.index).collect();
         let mut info = vk::BufferCreateInfo::default().size(bytes).usage(usage);
+        // Any stream may use any slab, and concurrent sharing spares handing it from one queue
+        // family to another.
         if families.len() > 1 {
             info = info.sharing_mode(vk::SharingMode::CONCURRENT).queue_family_indices(&families);
         }
-        // SAFETY: the size is within the device's limit, and the features and families are on.
+        // SAFETY: the engine keeps its slabs within the space's `max_allocation`, and a scratch
+        // slab is sized for one launch's arguments. The device was opened with these families and,
+        // if they are asked for, with buffer addresses.
         let needs = unsafe {
             slab.buffer = self.raw.create_buffer(&info, None).map_err(failed("vkCreateBuffer"))?;
             self.raw.get_buffer_memory_requirements(slab.buffer)
@@ -90,7 +110,8 @@ impl Device {
 
         let info =
             vk::MemoryAllocateInfo::default().allocation_size(needs.size).memory_type_index(index);
-        // SAFETY: the memory is of a type and size that the buffer asked for, and mappable if needed.
+        // SAFETY: the memory has a type and the size that the buffer asked for. If `visible`, then
+        // `choose_memory_type` chose a type that can be mapped.
         unsafe {
             slab.memory = self
                 .raw
@@ -108,12 +129,15 @@ impl Device {
         Ok(())
     }
 
-    /// Past its budget a driver may page silently, so refuse first and let the pool reclaim.
+    /// Refuses an allocation that would pass the budget of `heap`, if the device reports one.
+    ///
+    /// Past the budget, a Vulkan driver may silently page memory out. Failing with `OutOfMemory`
+    /// lets the pool reclaim memory first.
     fn check_budget(&self, heap: usize, bytes: u64) -> Result<()> {
         if self.adapter.features.budget {
             let mut budget = vk::PhysicalDeviceMemoryBudgetPropertiesEXT::default();
             let mut query = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut budget);
-            // SAFETY: the device has the extension.
+            // SAFETY: `features.budget` says that the device has the extension for this query.
             unsafe {
                 self.instance
                     .raw
@@ -130,11 +154,14 @@ impl Device {
         Ok(())
     }
 
+    /// Frees a slab.
+    ///
     /// # Safety
-    /// The slab is this device's, and is never used again.
+    /// This device must have allocated the slab, and nothing may use it now or later.
     pub(crate) unsafe fn free(&self, slab: VulkanSlab) {
         let Ok(_call) = NativeCall::begin() else { return };
-        // SAFETY: the caller's promise. Both calls accept a null handle.
+        // SAFETY: the caller promises that the slab is this device's and out of use. Both calls
+        // accept the null handles of a half-built slab.
         unsafe {
             self.raw.destroy_buffer(slab.buffer, None);
             self.raw.free_memory(slab.memory, None);
@@ -142,23 +169,28 @@ impl Device {
         self.allocations.fetch_sub(1, Ordering::SeqCst);
     }
 
-    /// The whole atoms around a region, if they need flushing. Blocks are aligned to atoms, so this
-    /// stays within the region's block.
+    /// Returns the whole atoms that cover a region, or `None` if it needs no flushing or
+    /// invalidating. The pool aligns blocks to atoms, so the result stays within the region's
+    /// block.
     fn atoms(
         &self,
         Region { slab, offset, len }: Region<VulkanSlab>,
     ) -> Option<[vk::MappedMemoryRange<'static>; 1]> {
         let atom = self.adapter.limits.non_coherent_atom_size;
-        let (start, end) = (offset - offset % atom, (offset + len).next_multiple_of(atom));
+        let start = offset - offset % atom;
+        let end = (offset + len).next_multiple_of(atom);
         let range =
             vk::MappedMemoryRange::default().memory(slab.memory).offset(start).size(end - start);
         ((!slab.coherent || self.probe.memory_is_incoherent()) && len > 0).then_some([range])
     }
 
+    /// Copies the region `src` to the host's memory at `dst`.
+    ///
     /// # Safety
-    /// The region is mapped, no unfinished work writes it, and `dst` has room for it.
+    /// The region must be mapped, no unfinished work may write it, and `dst` must have room for it.
     pub(crate) unsafe fn read(&self, src: Region<VulkanSlab>, dst: *mut u8) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the region is mapped and not being written, and that
+        // `dst` has room for it. The atoms lie within the same mapping.
         unsafe {
             if let Some(atoms) = self.atoms(src) {
                 let _call = NativeCall::begin()?;
@@ -175,11 +207,15 @@ impl Device {
         Ok(())
     }
 
+    /// Copies the host's memory at `src` to the region `dst`.
+    ///
     /// # Safety
-    /// The region is mapped, nothing else uses its atoms, and `src` has as many bytes.
+    /// The region must be mapped, nothing else may use its atoms, and `src` must have as many
+    /// bytes.
     pub(crate) unsafe fn write(&self, src: *const u8, dst: Region<VulkanSlab>) -> Result<()> {
         let _call = NativeCall::begin()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the region is mapped, that nothing else uses its atoms,
+        // and that `src` has as many bytes.
         unsafe {
             ptr::copy_nonoverlapping(
                 src,

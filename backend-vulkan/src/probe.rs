@@ -1,4 +1,7 @@
 //! Lets tests see what the driver does, and make it misbehave.
+//!
+//! A test shares a [`Probe`] with the driver through its options. The public methods are the test's
+//! side, and the others are the driver's.
 
 use ash::vk;
 use ebbtide_runtime_core::sync::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -27,7 +30,7 @@ impl Probe {
         self.barriers.load(SeqCst)
     }
 
-    /// How many command buffers have been recorded to be replayed.
+    /// How many secondary command buffers have been recorded, to be replayed.
     pub fn recordings(&self) -> u64 {
         self.recordings.load(SeqCst)
     }
@@ -42,12 +45,12 @@ impl Probe {
         self.lost.store(true, SeqCst);
     }
 
-    /// Leaves no memory for a reusable command buffer from now on.
+    /// From now on, makes recording a reusable command buffer fail as if memory had run out.
     pub fn refuse_recordings(&self) {
         self.no_recordings.store(true, SeqCst);
     }
 
-    /// Has memory flushed and invalidated as if it were not coherent.
+    /// From now on, has mapped memory flushed and invalidated even where it is coherent.
     pub fn distrust_coherence(&self) {
         self.incoherent.store(true, SeqCst);
     }
@@ -55,7 +58,8 @@ impl Probe {
     /// Leaves out the barriers between commands from now on.
     ///
     /// # Safety
-    /// The races that follow must do no harm.
+    /// Commands that depend on each other will race. The caller must make sure that no such race
+    /// can do harm.
     pub unsafe fn omit_barriers(&self) {
         self.no_barriers.store(true, SeqCst);
     }
@@ -64,6 +68,7 @@ impl Probe {
         self.submits.fetch_add(1, SeqCst);
     }
 
+    /// Fails if the test has called [`refuse_recordings`](Self::refuse_recordings).
     pub(crate) fn allow_recording(&self) -> Result<(), vk::Result> {
         if self.no_recordings.load(SeqCst) {
             Err(vk::Result::ERROR_OUT_OF_DEVICE_MEMORY)

@@ -1,4 +1,4 @@
-//! What reaches the device: submits, barriers, fills and handles.
+//! Tests of what reaches the device: submits, barriers, fills and raw handles.
 
 use ash::vk::{self, Handle};
 use ebbtide::{Client, Complex, ErrorKind, Result};
@@ -10,12 +10,15 @@ use crate::target::on_vulkan;
 #[test]
 fn the_layer_reports_a_missing_barrier() -> Result<()> {
     on_vulkan(|target, stream| {
-        let (add, x) = (stream.client().kernel(target.add())?, stream.put([1u32; 64], [64])?);
-        let (y, z) = (stream.empty::<u32>([64])?, stream.empty::<u32>([64])?);
+        let add = stream.client().kernel(target.add())?;
+        let x = stream.put([1u32; 64], [64])?;
+        let y = stream.empty::<u32>([64])?;
+        let z = stream.empty::<u32>([64])?;
         let busy = target.occupy(stream)?;
-        // SAFETY: the races are between kernels, over numbers that nobody uses.
+        // SAFETY: the only races are between the kernels below, over numbers that nobody uses.
         unsafe { target.probe.omit_barriers() };
-        // The first launches may be submitted alone, and end before the next is. The rest share a batch.
+        // The first launches may each be submitted alone, and end before the next is submitted. The
+        // later ones share a batch, where the layer can see them race.
         for _ in 0..4 {
             stream.launch(&add, 64, (&x, &x, &y))?;
             stream.launch(&add, 64, (&y, &x, &z))?;
@@ -32,8 +35,10 @@ fn the_layer_reports_a_missing_barrier() -> Result<()> {
 fn launches_are_batched_with_barriers_only_between_dependent_ones_and_flush_by_themselves()
 -> Result<()> {
     on_vulkan(|target, stream| {
-        let (add, x) = (stream.client().kernel(target.add())?, stream.put([1u32; 64], [64])?);
-        let (rows, probe) = (stream.empty::<u32>([900, 64])?, &target.probe);
+        let add = stream.client().kernel(target.add())?;
+        let x = stream.put([1u32; 64], [64])?;
+        let rows = stream.empty::<u32>([900, 64])?;
+        let probe = &target.probe;
         let row = |index: usize| rows.slice(index..=index);
         let busy = target.occupy(stream)?;
         for index in 0..800 {
@@ -54,7 +59,8 @@ fn launches_are_batched_with_barriers_only_between_dependent_ones_and_flush_by_t
 #[test]
 fn a_long_fill_of_a_wide_value_reaches_every_element_and_no_further() -> Result<()> {
     on_vulkan(|_, stream| {
-        let (x, value) = (stream.zeros::<Complex<f64>>([100_003])?, Complex { re: 1.5, im: -2.0 });
+        let x = stream.zeros::<Complex<f64>>([100_003])?;
+        let value = Complex { re: 1.5, im: -2.0 };
         stream.fill(&x.slice(1..100_002)?, value)?;
         assert!(
             x.to_vec::<Complex<f64>>()?
@@ -86,7 +92,7 @@ fn raw_handles_are_the_live_objects() -> Result<()> {
         let export = x.slice(5..)?.export()?;
         let (buffer, offset) = export.native_buffer().unwrap();
         // SAFETY: the handles are valid while the client runs, and these calls only read them.
-        let (name, queue, size) = unsafe {
+        unsafe {
             let entry = ash::Entry::load().unwrap();
             let instance = ash::Instance::load(
                 entry.static_fn(),
@@ -97,14 +103,12 @@ fn raw_handles_are_the_live_objects() -> Result<()> {
             let properties = instance.get_physical_device_properties(vk::PhysicalDevice::from_raw(
                 handle("VkPhysicalDevice")?,
             ));
-            (
-                properties.device_name_as_c_str().unwrap().to_string_lossy().into_owned(),
-                device.get_device_queue(handle("queueFamilyIndex")? as u32, 0).as_raw(),
-                device.get_buffer_memory_requirements(vk::Buffer::from_raw(buffer)).size,
-            )
-        };
-        assert_eq!((&*name, queue), (stream.device().device_kind(), handle("VkQueue")?));
-        assert_eq!((offset, size), (20, stream.memory().stats()?.bytes_reserved));
+            let name = properties.device_name_as_c_str().unwrap().to_string_lossy();
+            let queue = device.get_device_queue(handle("queueFamilyIndex")? as u32, 0).as_raw();
+            let size = device.get_buffer_memory_requirements(vk::Buffer::from_raw(buffer)).size;
+            assert_eq!((&*name, queue), (stream.device().device_kind(), handle("VkQueue")?));
+            assert_eq!((offset, size), (20, stream.memory().stats()?.bytes_reserved));
+        }
         assert_fails(handle("CUcontext"), ErrorKind::Unsupported, "CUcontext");
         Ok(())
     })

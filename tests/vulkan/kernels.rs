@@ -1,4 +1,4 @@
-//! Shaders: their languages, their layouts and their limits.
+//! Tests of shaders: their languages, their layouts and their limits.
 
 use ebbtide::ErrorKind::{Compile, InvalidArgument, LimitExceeded, Unsupported};
 use ebbtide::{Access, DType, F16, Grid, Param, Result, Source};
@@ -28,6 +28,7 @@ const GLSL: &str = "#version 450
         if (i >= range.x && i < range.y) y[i] = factor * x[i];
     }";
 
+/// [`GLSL`], compiled to SPIR-V with no bounds checks.
 fn spirv() -> Vec<u8> {
     use naga::valid::{Capabilities, ValidationFlags, Validator};
     let module = naga::front::glsl::Frontend::default()
@@ -43,7 +44,8 @@ fn spirv() -> Vec<u8> {
         .collect()
 }
 
-/// A kernel of one workgroup with a writable array `x` of `element`.
+/// A kernel with `body`, a writable array `x` of `element`, and workgroups of four invocations,
+/// which `i` numbers.
 fn wgsl(element: &str, body: &str) -> Source {
     let prefix = match element {
         "f16" => "enable f16;",
@@ -68,7 +70,8 @@ fn each_language_gives_the_same_layout_and_result() -> Result<()> {
                 kernel.params(),
                 [&arrays[..], &[DType::F32, DType::U32, DType::U32].map(Param::Scalar)].concat()
             );
-            let (x, y) = (stream.put([3f32; 100], [100])?, stream.zeros::<f32>([100])?);
+            let x = stream.put([3f32; 100], [100])?;
+            let y = stream.zeros::<f32>([100])?;
             stream.launch(&kernel, 100, (&x, &y, 0.5f32, 1u32, 99u32))?;
             assert_eq!(y.to_vec::<f32>()?, [&[0.0][..], &[1.5; 98], &[0.0]].concat());
         }
@@ -161,7 +164,8 @@ fn more_argument_lists_than_the_descriptor_cache_holds_all_get_their_own() -> Re
 #[test]
 fn arguments_may_overlap_only_where_they_are_bound_in_place() -> Result<()> {
     on_vulkan(|target, stream| {
-        // SAFETY: each item reads and writes only its own element.
+        // SAFETY: each item reads and writes only its own element, so overlapping arguments cannot
+        // race.
         let add = stream.client().kernel(unsafe { target.add().allow_overlap() })?;
         let x = stream.put([1u32; 4], [4])?;
         stream.launch(&add, 4, (&x, &x, &x))?;
@@ -176,7 +180,8 @@ fn arguments_may_overlap_only_where_they_are_bound_in_place() -> Result<()> {
 fn a_slice_at_any_element_offset_is_an_argument() -> Result<()> {
     on_vulkan(|target, stream| {
         let add = stream.client().kernel(target.add())?;
-        let (x, out) = (stream.put(ramp(0, 100_100), [100_100])?, stream.zeros::<u32>([100_100])?);
+        let x = stream.put(ramp(0, 100_100), [100_100])?;
+        let out = stream.zeros::<u32>([100_100])?;
         let mut expected = vec![0; 100_100];
         for (start, len) in (0..70).map(|start| (start, 9)).chain([(77, 100_000)]) {
             let part = |array: &ebbtide::Array, start| array.slice(start..start + len);
@@ -263,7 +268,7 @@ fn a_bad_shader_is_explained() -> Result<()> {
         let with = |global| using(global, "_ = g");
         let calls =
             (1..40).map(|n| format!("fn f{n}() {{ f{0}(); f{0}(); }}", n - 1)).collect::<String>();
-        // SAFETY: these are refused before they reach the driver.
+        // SAFETY: the modules made with this are invalid, and are refused before they reach Vulkan.
         let binary = |bytes: &[u8]| unsafe { Source::spirv(bytes) };
         let doubling = (0..40).map(|n| format!("#define M{n} M{0} M{0}\n", n + 1));
         let macros = doubling.collect::<String>() + "M0";

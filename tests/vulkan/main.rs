@@ -1,4 +1,8 @@
-//! The Vulkan backend under the validation layer. `cargo xtask test` provides a driver and the layer.
+//! Tests of the Vulkan backend, under Khronos's validation layer. `cargo xtask test` provides a
+//! software driver and the layer.
+//!
+//! The conformance suite runs twice: with the host accessing device memory directly, as on an
+//! integrated GPU, and with transfers staged, as on a discrete one.
 
 mod commands;
 #[path = "../fixtures/mod.rs"]

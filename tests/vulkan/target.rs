@@ -1,4 +1,4 @@
-//! Vulkan as a conformance target, for which any message of the layer is a failure.
+//! Vulkan as a target of the conformance suite. Any message from the validation layer fails a test.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
@@ -8,14 +8,16 @@ use ebbtide_backend_vulkan::{Probe, VulkanDriver, VulkanOptions};
 use ebbtide_testkit::conformance::{Losable, Target};
 use ebbtide_testkit::{PATIENCE, release_soon};
 
-/// Runs for minutes, unless the host raises the flag. Lavapipe cuts longer loops short.
+/// A kernel that keeps the device busy until the host raises the flag. Lavapipe cuts much longer
+/// loops short, so it is launched with enough workgroups to last for minutes.
 const LONG: &str = "
     @group(0) @binding(0) var<storage, read_write> flag: atomic<u32>;
     @compute @workgroup_size(1) fn main() {
         for (var i = 0u; i < 60000u && atomicLoad(&flag) == 0u; i++) {}
     }";
 
-/// `STAGED` takes the other path wherever there are two: staging, and flushes.
+/// With `STAGED`, the driver acts as it would on a discrete card whose mapped memory is not
+/// coherent: transfers are staged, and mapped memory is flushed.
 #[derive(Default)]
 pub(crate) struct Vulkan<const STAGED: bool> {
     pub(crate) messages: Arc<Mutex<Vec<String>>>,
@@ -24,8 +26,9 @@ pub(crate) struct Vulkan<const STAGED: bool> {
 
 impl<const STAGED: bool> Target for Vulkan<STAGED> {
     fn builder(&self) -> ClientBuilder {
-        let (mut options, messages) = (VulkanOptions::default(), self.messages.clone());
-        // The bundle runs where there may be no layer.
+        let mut options = VulkanOptions::default();
+        let messages = self.messages.clone();
+        // The tests that `cargo xtask bundle` packs may run on a machine without the layer.
         if std::env::var_os("VULKAN_TEST_NO_LAYER").is_none() {
             options.validation =
                 Some(Arc::new(move |text| messages.lock().unwrap().push(text.to_owned())));
@@ -72,7 +75,8 @@ impl<const STAGED: bool> Target for Vulkan<STAGED> {
     }
 
     fn verify(&self) {
-        // The layer reports leaks when the instance is destroyed, which drops the listener.
+        // The layer reports leaked objects while the instance is destroyed. The listener, with its
+        // handle to `messages`, is dropped only after that.
         ebbtide_testkit::eventually("Vulkan has shut down", || {
             Arc::strong_count(&self.messages) == 1
         });

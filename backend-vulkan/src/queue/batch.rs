@@ -1,50 +1,63 @@
-//! A command buffer, and everything that must live until it has run.
+//! A batch: one command buffer, and everything that must stay alive until it has run.
+//!
+//! A queue records its commands into primary batches, and uses each again once it has finished. A
+//! recorded run of a sequence (see `replay`) is a secondary batch, which is never cleared.
 
 use std::sync::Arc;
 
 use ash::vk;
 use ebbtide_runtime_core::Result;
-use ebbtide_runtime_core::driver::Region;
 use ebbtide_runtime_core::process::NativeCall;
 
-use super::descriptors::SpareSets;
+use super::descriptors::BatchSets;
 use super::scratch::Constants;
 use crate::device::Device;
-use crate::{VulkanSlab, failed};
+use crate::error::failed;
+use crate::memory::SlabRegion;
 
-pub(crate) struct Batch {
-    pub(crate) commands: vk::CommandBuffer,
-    pub(crate) waits: Vec<(vk::Semaphore, u64)>,
-    pub(crate) bound: (vk::Pipeline, vk::DescriptorSet),
-    /// It writes memory that the host may read.
-    pub(crate) writes_mapped: bool,
+/// What a command buffer has bound at the moment, so that a launch can skip binding it again.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Bound {
+    pub(super) pipeline: vk::Pipeline,
+    pub(super) set: vk::DescriptorSet,
+}
+
+/// A command buffer with a command pool of its own, so that it can be reset while other batches are
+/// recorded.
+pub(super) struct Batch {
+    pub(super) commands: vk::CommandBuffer,
+    /// The semaphores of other queues, and the values that they must reach before the batch starts.
+    pub(super) waits: Vec<(vk::Semaphore, u64)>,
+    pub(super) bound: Bound,
+    /// Whether the batch writes mapped memory. If so, it must end with a barrier for the host.
+    pub(super) writes_mapped: bool,
     pub(super) constants: Constants,
-    pub(super) spare_sets: SpareSets,
+    pub(super) own_sets: BatchSets,
+    /// The kernels, descriptor pools, scratch slabs and recorded runs that the commands use.
     kept: Vec<Arc<dyn Send + Sync>>,
     pool: vk::CommandPool,
     device: Arc<Device>,
 }
 
 impl Batch {
-    pub(crate) fn new(
+    /// Makes an empty batch for the hardware queues of `family`.
+    pub(super) fn new(
         device: &Arc<Device>,
         family: u32,
         level: vk::CommandBufferLevel,
     ) -> Result<Self> {
         let info = vk::CommandPoolCreateInfo::default().queue_family_index(family);
-        // SAFETY: the device has this family.
+        // SAFETY: `family` is that of one of the device's hardware queues.
         let pool = unsafe { device.raw.create_command_pool(&info, None) }
             .map_err(failed("vkCreateCommandPool"))?;
-        let (commands, waits, bound, writes_mapped, kept, constants, spare_sets) =
-            Default::default();
         let mut batch = Self {
-            commands,
-            waits,
-            bound,
-            writes_mapped,
-            kept,
-            constants,
-            spare_sets,
+            commands: vk::CommandBuffer::null(),
+            waits: Vec::new(),
+            bound: Bound::default(),
+            writes_mapped: false,
+            kept: Vec::new(),
+            constants: Constants::default(),
+            own_sets: BatchSets::default(),
             pool,
             device: device.clone(),
         };
@@ -52,46 +65,51 @@ impl Batch {
             .command_pool(pool)
             .level(level)
             .command_buffer_count(1);
-        // SAFETY: the pool is ours alone.
+        // SAFETY: the pool was just created, so no other thread can be using it.
         let buffers = unsafe { device.raw.allocate_command_buffers(&info) };
         batch.commands = buffers.map_err(failed("vkAllocateCommandBuffers"))?[0];
         Ok(batch)
     }
 
-    /// Starts recording. The batch is new, or has finished and been cleared.
-    pub(crate) fn begin(&mut self, usage: vk::CommandBufferUsageFlags) -> Result<()> {
-        // Only a secondary buffer reads it.
+    /// Starts recording. The batch must be new, or have finished and been cleared.
+    pub(super) fn begin(&mut self, usage: vk::CommandBufferUsageFlags) -> Result<()> {
+        // A secondary command buffer needs this structure, and a primary one ignores it.
         let inherited = vk::CommandBufferInheritanceInfo::default();
         let info = vk::CommandBufferBeginInfo::default().flags(usage).inheritance_info(&inherited);
-        // SAFETY: the buffer is in its initial state.
+        // SAFETY: the command buffer of a new or cleared batch is in its initial state.
         unsafe { self.device.raw.begin_command_buffer(self.commands, &info) }
             .map_err(failed("vkBeginCommandBuffer"))
     }
 
-    /// Makes a finished batch as good as new.
-    pub(crate) fn clear(&mut self) -> Result<()> {
-        // SAFETY: the device has finished with the batch.
+    /// Empties a batch that has finished, so that it can be used again, and lets go of what it
+    /// kept.
+    pub(super) fn clear(&mut self) -> Result<()> {
+        // SAFETY: the batcher clears a batch only after the device has reached its tick.
         unsafe { self.device.raw.reset_command_pool(self.pool, Default::default()) }
             .map_err(failed("vkResetCommandPool"))?;
-        (self.bound, self.writes_mapped) = Default::default();
+        self.bound = Bound::default();
+        self.writes_mapped = false;
         self.constants.rewind();
-        self.spare_sets.rewind();
+        self.own_sets.rewind();
         self.waits.clear();
         self.kept.clear();
         Ok(())
     }
 
-    /// Holds `object` until the batch has finished.
+    /// Keeps `object` alive until the batch has finished.
     #[inline]
-    pub(crate) fn keep<T: Send + Sync + 'static>(&mut self, object: &Arc<T>) {
+    pub(super) fn keep<T: Send + Sync + 'static>(&mut self, object: &Arc<T>) {
+        // Consecutive commands mostly keep the same objects. Looking at the last few avoids most
+        // duplicates, and the rest do no harm.
         let is_it = |kept: &Arc<_>| std::ptr::addr_eq(Arc::as_ptr(kept), Arc::as_ptr(object));
         if !self.kept.iter().rev().take(4).any(is_it) {
             self.kept.push(object.clone());
         }
     }
 
-    /// Memory that holds `bytes` until the batch has finished.
-    pub(crate) fn constant(&mut self, bytes: &[u8]) -> Result<Region<VulkanSlab>> {
+    /// Copies `bytes` to memory that the device can read, and that lasts until the batch has
+    /// finished.
+    pub(super) fn constant(&mut self, bytes: &[u8]) -> Result<SlabRegion> {
         let (region, slab) = self.constants.add(&self.device, bytes)?;
         self.keep(&slab);
         Ok(region)
@@ -101,7 +119,8 @@ impl Batch {
 impl Drop for Batch {
     fn drop(&mut self) {
         let Ok(_call) = NativeCall::begin() else { return };
-        // SAFETY: a batch is dropped before it is submitted, or after its work has ended.
+        // SAFETY: a batch is dropped only before it is submitted or after its work has ended, so
+        // the device is not using the pool's command buffer.
         unsafe { self.device.raw.destroy_command_pool(self.pool, None) }
     }
 }

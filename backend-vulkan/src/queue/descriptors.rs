@@ -1,31 +1,37 @@
-//! A queue's descriptor sets, kept by what they bind.
+//! Descriptor sets, through which a launch tells its kernel where the arguments are.
 //!
-//! The pool hands the same blocks out again and again, so most launches find their set here. That
-//! needs no extension, and on lavapipe takes half as long as pushing descriptors.
+//! Each queue has a [`DescriptorCache`], which keeps sets by the pipeline and regions that they
+//! bind. The engine's memory pool hands the same blocks out again and again, so most launches find
+//! their set there. This needs no extension, and on lavapipe takes half as long as push descriptors
+//! do.
+//!
+//! Regions that are unlikely to recur would only fill the cache. They get one of the batch's own
+//! sets, from [`BatchSets`].
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use ash::vk;
 use ebbtide_runtime_core::Result;
-use ebbtide_runtime_core::driver::Region;
 use ebbtide_runtime_core::process::NativeCall;
 use smallvec::SmallVec;
 
 use crate::device::Device;
+use crate::error::failed;
 use crate::kernel::Pipeline;
+use crate::memory::SlabRegion;
 use crate::shader::Binding;
-use crate::{VulkanSlab, failed};
 
 const SETS_PER_POOL: u32 = 256;
 const DESCRIPTORS_PER_POOL: u32 = 2048;
-/// With this many pools full, the cache starts afresh.
+/// When this many pools are full, the cache forgets all its sets and starts afresh.
 const MAX_POOLS: usize = 16;
 /// The most sets that a batch has of its own.
-const MAX_SPARES: usize = 1024;
+const MAX_BATCH_SETS: usize = 1024;
 
-/// It lasts while the cache or an unfinished batch holds it.
-pub(crate) struct DescriptorPool {
+/// A `VkDescriptorPool`. Its owner and the unfinished batches that use its sets each hold an `Arc`
+/// of it, and dropping the last one frees all the sets.
+pub(super) struct DescriptorPool {
     raw: vk::DescriptorPool,
     device: Arc<Device>,
 }
@@ -33,31 +39,39 @@ pub(crate) struct DescriptorPool {
 impl Drop for DescriptorPool {
     fn drop(&mut self) {
         let Ok(_call) = NativeCall::begin() else { return };
-        // SAFETY: no batch holds it, so none of its sets is in use.
+        // SAFETY: every batch that uses one of the pool's sets keeps the pool alive, so no set is
+        // in use now.
         unsafe { self.device.raw.destroy_descriptor_pool(self.raw, None) }
     }
 }
 
+/// The descriptor sets that a queue has written, to be used again.
 #[derive(Default)]
-pub(crate) struct Descriptors {
-    /// By the serial numbers of the pipeline and the slabs, which unlike handles never recur.
+pub(super) struct DescriptorCache {
+    /// Each set, with the index of its pool. The key is the pipeline's serial number, followed by
+    /// the slab's serial number, the offset and the length of each region. Serial numbers never
+    /// recur, unlike handles, so a set that binds a freed slab is never found again.
     sets: HashMap<Box<[u64]>, (vk::DescriptorSet, usize)>,
     pools: Pools,
 }
 
-impl Descriptors {
-    /// The set that gives each of `bindings` its region, and the pool that must outlive its use
-    /// unless it is one of `spares`. The regions are live, aligned, not empty and within the
-    /// device's limits.
+impl DescriptorCache {
+    /// Returns a set that binds each of `bindings` to the corresponding one of `regions`. The
+    /// regions must be live, aligned, not empty and within the device's limits.
+    ///
+    /// If the cache has no such set, a new one is taken from `batch_sets`, provided that it is
+    /// given and has one left. Otherwise the new set joins the cache. A set of the cache's is
+    /// returned with its pool, which the caller must keep alive while the set is in use.
     #[inline]
-    pub(crate) fn set(
+    pub(super) fn set(
         &mut self,
         device: &Arc<Device>,
         pipeline: &Pipeline,
         bindings: &[(u32, Binding)],
-        regions: impl Iterator<Item = Region<VulkanSlab>> + Clone,
-        spares: Option<&mut SpareSets>,
+        regions: impl Iterator<Item = SlabRegion> + Clone,
+        batch_sets: Option<&mut BatchSets>,
     ) -> Result<(vk::DescriptorSet, Option<&Arc<DescriptorPool>>)> {
+        // There is room on the stack for the key of a launch with 16 bindings.
         let mut key = SmallVec::<[u64; 49]>::new();
         key.push(pipeline.serial);
         regions.clone().for_each(|at| key.extend([at.slab.serial, at.offset, at.len]));
@@ -66,8 +80,8 @@ impl Descriptors {
         }
 
         let count = bindings.len() as u32;
-        let spare = spares.map_or(Ok(None), |it| it.take(device, pipeline, count))?;
-        let (set, pool) = if let Some(set) = spare {
+        let from_batch = batch_sets.map_or(Ok(None), |it| it.take(device, pipeline, count))?;
+        let (set, pool) = if let Some(set) = from_batch {
             (set, None)
         } else {
             if self.pools.all.len() == MAX_POOLS && !self.pools.has_room(count) {
@@ -77,7 +91,7 @@ impl Descriptors {
             self.sets.insert(key[..].into(), (set, self.pools.all.len() - 1));
             (set, self.pools.all.last())
         };
-        let describe = |at: Region<VulkanSlab>| {
+        let describe = |at: SlabRegion| {
             [vk::DescriptorBufferInfo { buffer: at.slab.buffer, offset: at.offset, range: at.len }]
         };
         let buffers: SmallVec<[_; 16]> = regions.map(describe).collect();
@@ -85,64 +99,82 @@ impl Descriptors {
             let write = vk::WriteDescriptorSet::default().dst_set(set).dst_binding(*number);
             write.descriptor_type(binding.descriptor_type()).buffer_info(buffer)
         });
-        // SAFETY: nothing uses the set yet, and it has these bindings.
+        // SAFETY: no unfinished work uses the set, which is new or was freed when its batch
+        // finished. It has the pipeline's layout, and so these bindings.
         unsafe { device.raw.update_descriptor_sets(&writes.collect::<SmallVec<[_; 16]>>(), &[]) };
         Ok((set, pool))
     }
 }
 
-/// A batch's own sets, for regions that are unlikely to recur. They are written again when the batch
-/// is used again, which on lavapipe is far cheaper than making a set.
+/// A batch's own descriptor sets, for regions that are unlikely to recur.
+///
+/// When the batch is used again, the same sets are written with other regions. On lavapipe that is
+/// far cheaper than allocating new ones.
 #[derive(Default)]
-pub(crate) struct SpareSets {
-    /// By the pipeline's serial, with how many are in use.
-    sets: HashMap<u64, (Vec<vk::DescriptorSet>, usize)>,
+pub(super) struct BatchSets {
+    /// The sets for each pipeline, by its serial number.
+    by_pipeline: HashMap<u64, PipelineSets>,
     pools: Pools,
+    /// How many sets there are, over all pipelines.
     made: usize,
 }
 
-impl SpareSets {
-    /// A set of the pipeline's that nothing uses, unless the batch has too many.
+#[derive(Default)]
+struct PipelineSets {
+    sets: Vec<vk::DescriptorSet>,
+    /// How many of `sets`, from the first on, the batch's commands are using.
+    used: usize,
+}
+
+impl BatchSets {
+    /// Takes an unused set for `pipeline`, which has `descriptors` bindings. Returns `None` if
+    /// there is none and the batch may not have more.
     fn take(
         &mut self,
         device: &Arc<Device>,
         pipeline: &Pipeline,
         descriptors: u32,
     ) -> Result<Option<vk::DescriptorSet>> {
-        if self.made == MAX_SPARES && !self.sets.contains_key(&pipeline.serial) {
+        if self.made == MAX_BATCH_SETS && !self.by_pipeline.contains_key(&pipeline.serial) {
             return Ok(None);
         }
-        let (sets, used) = self.sets.entry(pipeline.serial).or_default();
-        if *used == sets.len() && self.made < MAX_SPARES {
+        let PipelineSets { sets, used } = self.by_pipeline.entry(pipeline.serial).or_default();
+        if *used == sets.len() && self.made < MAX_BATCH_SETS {
             sets.push(self.pools.allocate(device, pipeline.set_layout, descriptors)?);
             self.made += 1;
         }
         Ok(sets.get(*used).copied().inspect(|_| *used += 1))
     }
 
-    /// Frees them for use again, once the batch has finished.
-    pub(crate) fn rewind(&mut self) {
-        let used: usize = self.sets.values_mut().map(|it| std::mem::take(&mut it.1)).sum();
-        // The idle ones may be for kernels that are gone.
-        if self.made == MAX_SPARES && used < MAX_SPARES / 2 {
+    /// Marks all the sets as unused. The batch must have finished.
+    pub(super) fn rewind(&mut self) {
+        let used: usize =
+            self.by_pipeline.values_mut().map(|it| std::mem::take(&mut it.used)).sum();
+        // If the batch is at its limit but most sets went unused, those may be for kernels that no
+        // longer exist. Starting afresh makes room for the present ones.
+        if self.made == MAX_BATCH_SETS && used < MAX_BATCH_SETS / 2 {
             *self = Self::default();
         }
     }
 }
 
+/// A growing list of descriptor pools. New sets come from the last one.
 #[derive(Default)]
 struct Pools {
     all: Vec<Arc<DescriptorPool>>,
-    /// The sets and descriptors that the last has left.
-    room: (u32, u32),
+    /// How many more sets the last pool can give.
+    sets_left: u32,
+    /// How many more descriptors the last pool can give.
+    descriptors_left: u32,
 }
 
 impl Pools {
     fn has_room(&self, descriptors: u32) -> bool {
-        self.room.0 > 0 && self.room.1 >= descriptors
+        self.sets_left > 0 && self.descriptors_left >= descriptors
     }
 
-    /// A set from the last pool.
+    /// Allocates a set of `layout`, which has `descriptors` bindings, and first adds a pool if the
+    /// last one is full.
     fn allocate(
         &mut self,
         device: &Arc<Device>,
@@ -155,18 +187,22 @@ impl Pools {
                 .map(|ty| vk::DescriptorPoolSize { ty, descriptor_count: DESCRIPTORS_PER_POOL });
             let info =
                 vk::DescriptorPoolCreateInfo::default().max_sets(SETS_PER_POOL).pool_sizes(&sizes);
-            // SAFETY: the description is valid.
+            // SAFETY: `info` points only to `sizes`, and none of its counts is zero.
             let raw = unsafe { device.raw.create_descriptor_pool(&info, None) }
                 .map_err(failed("vkCreateDescriptorPool"))?;
             self.all.push(Arc::new(DescriptorPool { raw, device: device.clone() }));
-            self.room = (SETS_PER_POOL, DESCRIPTORS_PER_POOL);
+            self.sets_left = SETS_PER_POOL;
+            self.descriptors_left = DESCRIPTORS_PER_POOL;
         }
-        self.room = (self.room.0 - 1, self.room.1 - descriptors);
-        let (pool, layouts) = (&self.all[self.all.len() - 1], [layout]);
+        self.sets_left -= 1;
+        self.descriptors_left -= descriptors;
+        let pool = &self.all[self.all.len() - 1];
+        let layouts = [layout];
         let info = vk::DescriptorSetAllocateInfo::default()
             .descriptor_pool(pool.raw)
             .set_layouts(&layouts);
-        // SAFETY: only we allocate from the pool, which has room.
+        // SAFETY: only this method allocates from the pool, under `&mut self`, and the pool has
+        // room.
         Ok(unsafe { device.raw.allocate_descriptor_sets(&info) }
             .map_err(failed("vkAllocateDescriptorSets"))?[0])
     }

@@ -1,78 +1,118 @@
-//! Whether a command needs a barrier before it.
+//! Decides whether a command needs a barrier before it.
+//!
+//! Vulkan may run the commands of a queue at the same time, unless a barrier separates them. A
+//! command needs one if it touches bytes that an earlier command wrote, or writes bytes that an
+//! earlier command read. A barrier orders everything before it, so only the accesses since the last
+//! barrier have to be remembered.
 
 use ash::vk::Handle as _;
-use ebbtide_runtime_core::driver::Region;
 
-use crate::VulkanSlab;
+use crate::memory::SlabRegion;
 
-/// Past this many separate ranges, one barrier is cheaper than remembering them.
-const MAX_RANGES: usize = 4096;
+/// Past this many separate spans, one barrier is cheaper than remembering them.
+const MAX_SPANS: usize = 4096;
 
-/// A buffer and a position in it.
-type Place = (u64, u64);
+/// A region that a command touches.
+#[derive(Clone, Copy)]
+pub(super) struct RegionAccess {
+    pub(super) region: SlabRegion,
+    /// Whether the command may write the region. If not, it only reads it.
+    pub(super) writes: bool,
+}
 
-/// Ranges that neither overlap nor touch, in order.
-#[derive(Default)]
-struct Ranges(Vec<(Place, Place)>);
-
-impl Ranges {
+impl RegionAccess {
     #[inline]
-    fn overlaps(&self, (start, end): (Place, Place)) -> bool {
-        let next = self.0.partition_point(|range| range.1 <= start);
-        self.0.get(next).is_some_and(|range| range.0 < end)
+    pub(super) fn read(region: SlabRegion) -> Self {
+        Self { region, writes: false }
     }
 
     #[inline]
-    fn insert(&mut self, (start, end): (Place, Place)) {
-        let first = self.0.partition_point(|range| range.1 < start);
-        let met = self.0[first..].iter().take_while(|range| range.0 <= end).count();
+    pub(super) fn write(region: SlabRegion) -> Self {
+        Self { region, writes: true }
+    }
+}
+
+/// A buffer's handle and an offset in it. Positions sort by buffer first, so one sorted list serves
+/// all buffers.
+type Position = (u64, u64);
+
+/// The bytes of one buffer from `start` up to, but not including, `end`.
+#[derive(Clone, Copy)]
+struct Span {
+    start: Position,
+    end: Position,
+}
+
+impl Span {
+    #[inline]
+    fn new(buffer: u64, start: u64, end: u64) -> Self {
+        Self { start: (buffer, start), end: (buffer, end) }
+    }
+}
+
+/// A set of bytes, as a sorted list of spans that neither overlap nor touch.
+#[derive(Default)]
+struct Spans(Vec<Span>);
+
+impl Spans {
+    #[inline]
+    fn overlaps(&self, span: Span) -> bool {
+        let next = self.0.partition_point(|it| it.end <= span.start);
+        self.0.get(next).is_some_and(|it| it.start < span.end)
+    }
+
+    /// Adds `span`, and merges it with those that it overlaps or touches.
+    #[inline]
+    fn insert(&mut self, span: Span) {
+        let first = self.0.partition_point(|it| it.end < span.start);
+        let met = self.0[first..].iter().take_while(|it| it.start <= span.end).count();
         if met == 0 {
-            return self.0.insert(first, (start, end));
+            return self.0.insert(first, span);
         }
-        self.0[first] = (start.min(self.0[first].0), end.max(self.0[first + met - 1].1));
+        self.0[first] = Span {
+            start: span.start.min(self.0[first].start),
+            end: span.end.max(self.0[first + met - 1].end),
+        };
         self.0.drain(first + 1..first + met);
     }
 }
 
-/// What a queue's commands have touched since its last barrier.
+/// The bytes that a queue's commands have read and written since its last barrier.
 #[derive(Default)]
-pub(crate) struct Hazards {
-    reads: Ranges,
-    writes: Ranges,
+pub(super) struct Hazards {
+    reads: Spans,
+    writes: Spans,
 }
 
 impl Hazards {
-    pub(crate) fn clear(&mut self) {
+    /// Forgets all accesses. That is right after a barrier, or when all the queue's work has
+    /// finished.
+    pub(super) fn clear(&mut self) {
         self.reads.0.clear();
         self.writes.0.clear();
     }
 
-    /// Notes a command's accesses, each with whether it writes. Returns whether a barrier must come
-    /// first.
+    /// Adds the accesses of the next command, and returns whether the caller must place a barrier
+    /// before that command.
     #[inline]
-    pub(crate) fn admit(
-        &mut self,
-        accesses: impl Iterator<Item = (Region<VulkanSlab>, bool)> + Clone,
-    ) -> bool {
-        self.admit_ranges(accesses.map(|(Region { slab, offset, len }, writes)| {
-            (((slab.buffer.as_raw(), offset), (slab.buffer.as_raw(), offset + len)), writes)
+    pub(super) fn add(&mut self, accesses: impl Iterator<Item = RegionAccess> + Clone) -> bool {
+        self.add_spans(accesses.map(|RegionAccess { region: at, writes }| {
+            (Span::new(at.slab.buffer.as_raw(), at.offset, at.offset + at.len), writes)
         }))
     }
 
+    /// Does the work of [`add`](Self::add). Each span comes with whether it is written.
     #[inline]
-    fn admit_ranges(
-        &mut self,
-        accesses: impl Iterator<Item = ((Place, Place), bool)> + Clone,
-    ) -> bool {
+    fn add_spans(&mut self, accesses: impl Iterator<Item = (Span, bool)> + Clone) -> bool {
         let conflicts =
-            |(range, writes)| self.writes.overlaps(range) || (writes && self.reads.overlaps(range));
-        let barrier = self.reads.0.len() + self.writes.0.len() > MAX_RANGES
-            || accesses.clone().any(conflicts);
+            |(span, writes)| self.writes.overlaps(span) || (writes && self.reads.overlaps(span));
+        let barrier =
+            self.reads.0.len() + self.writes.0.len() > MAX_SPANS || accesses.clone().any(conflicts);
         if barrier {
             self.clear();
         }
-        for (range, writes) in accesses {
-            if writes { &mut self.writes } else { &mut self.reads }.insert(range);
+        for (span, writes) in accesses {
+            if writes { &mut self.writes } else { &mut self.reads }.insert(span);
         }
         barrier
     }
@@ -84,24 +124,28 @@ mod tests {
 
     #[test]
     fn a_barrier_comes_exactly_when_a_byte_is_in_conflict() {
-        let (mut hazards, mut random) = (Hazards::default(), 1u64);
-        // For each byte of two buffers: whether it has been read, and written.
+        let mut hazards = Hazards::default();
+        let mut random = 1u64;
+        // The reference model. For each byte of two buffers, it holds whether the byte has been
+        // read, and whether it has been written, since the last barrier.
         let mut bytes = [[(false, false); 200]; 2];
         let mut barriers = 0;
         for _ in 0..50_000 {
             random = random.wrapping_mul(6364136223846793005).wrapping_add(1);
             let [buffer, start, len, kind] = [(60, 2), (50, 190), (40, 9), (30, 4)]
                 .map(|(shift, below)| (random >> shift) % below);
-            let (end, writes) = (start + len + 1, kind == 0);
+            let end = start + len + 1;
+            let writes = kind == 0;
             let span = start as usize..end as usize;
             let expected =
                 bytes[buffer as usize][span.clone()].iter().any(|it| it.1 || (writes && it.0));
             assert_eq!(
-                hazards.admit_ranges([(((buffer, start), (buffer, end)), writes)].into_iter()),
+                hazards.add_spans([(Span::new(buffer, start, end), writes)].into_iter()),
                 expected
             );
             if expected {
-                (bytes, barriers) = ([[(false, false); 200]; 2], barriers + 1);
+                bytes = [[(false, false); 200]; 2];
+                barriers += 1;
             }
             bytes[buffer as usize][span]
                 .iter_mut()

@@ -1,6 +1,33 @@
-//! A stream's queue: a timeline semaphore, and batches on one of the device's hardware queues.
+//! A stream's queue: turns the engine's commands into Vulkan command buffers, and submits them.
+//!
+//! A command is first *prepared*, which finds it memory and a descriptor set and may fail. It is
+//! then *recorded* into the open batch, which cannot fail. The `Batcher` of `ebbtide-runtime-core`
+//! decides when a batch is submitted, and its thread reports completions to the engine.
+//!
+//! # Code map
+//!
+//! Each module imports only those that are listed after it.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | this one | [`VulkanQueue`], which takes each command and passes it to `replay` or `prepare` |
+//! | `submit` | Submits batches and waits for them, with one timeline semaphore |
+//! | `replay` | Replays a graph's sequence of steps, from reusable command buffers where it can |
+//! | `runs` | Decides which steps of a sequence are recorded together |
+//! | `prepare` | Makes a prepared command out of one of the engine's |
+//! | `record` | Writes a prepared command into a batch, after a barrier if it needs one |
+//! | `command` | Defines the prepared commands |
+//! | `batch` | A command buffer, and what it keeps alive |
+//! | `descriptors` | Allocates and caches descriptor sets |
+//! | `hazards` | Decides whether a command needs a barrier |
+//! | `scratch` | The queue's own memory, for constants and for copies of arguments |
+//!
+//! The engine's `Command` and `Sequence` types have the driver as a type parameter. Functions that
+//! take them are generic over it, so that this module need not import `driver`, which imports it.
+//! The parameter is always [`VulkanDriver`](crate::VulkanDriver).
 
 mod batch;
+mod command;
 mod descriptors;
 mod hazards;
 mod prepare;
@@ -8,39 +35,29 @@ mod record;
 mod replay;
 mod runs;
 mod scratch;
+mod submit;
 
 use std::fmt;
 use std::sync::Arc;
 
-use ash::vk::{self, AccessFlags, PipelineStageFlags};
-use ebbtide_runtime_core::batching::{Batcher, Hardware};
-use ebbtide_runtime_core::driver::{Command, Progress, Queue};
+use ebbtide_runtime_core::batching::Batcher;
+use ebbtide_runtime_core::driver::{Command, Driver, Progress};
 use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::{Result, Tick};
-use smallvec::SmallVec;
 
-use self::batch::Batch;
-use self::record::{History, Recorder};
+use self::record::Recorder;
 pub use self::replay::VulkanRecording;
-use crate::device::{Device, HardwareQueue};
-use crate::{VulkanDriver, failed};
+use self::submit::Submitter;
+use crate::device::Device;
+use crate::kernel::VulkanKernel;
+use crate::memory::VulkanSlab;
 
-/// While work is in flight, how often in nanoseconds to look whether another queue has found the
-/// device lost, or the process is exiting.
-const LOSS_PERIOD: u64 = 10_000_000;
-
-/// A queue of the [`VulkanDriver`].
-pub struct VulkanQueue(Batcher<Lane>);
-
-/// One stream's share of a hardware queue.
-struct Lane {
-    device: Arc<Device>,
-    device_id: usize,
-    queue: usize,
-    semaphore: vk::Semaphore,
-}
+/// A queue of the [`VulkanDriver`](crate::VulkanDriver).
+pub struct VulkanQueue(Batcher<Submitter>);
 
 impl VulkanQueue {
+    /// Makes a queue on `device`, and starts the thread that reports its completions to `progress`.
+    /// If it `only_copies`, it may be put on a hardware queue that cannot run kernels.
     pub(crate) fn start(
         device: &Arc<Device>,
         device_id: usize,
@@ -48,168 +65,61 @@ impl VulkanQueue {
         progress: Arc<dyn Progress>,
     ) -> Result<Self> {
         let _call = NativeCall::begin()?;
-        let mut timeline =
-            vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
-        let info = vk::SemaphoreCreateInfo::default().push_next(&mut timeline);
-        // SAFETY: the device has timeline semaphores on.
-        let semaphore = unsafe { device.raw.create_semaphore(&info, None) }
-            .map_err(failed("vkCreateSemaphore"))?;
-        let lane = Lane {
-            device: device.clone(),
-            device_id,
-            queue: device.assign_queue(only_copies),
-            semaphore,
-        };
-        Batcher::start(lane, progress).map(Self)
+        Batcher::start(Submitter::new(device, device_id, only_copies)?, progress).map(Self)
     }
-}
 
-impl Queue<VulkanDriver> for VulkanQueue {
-    unsafe fn submit(
+    /// Adds `command` to the open batch, to run after `waits`. After an error, nothing of the
+    /// command has been recorded.
+    ///
+    /// # Safety
+    /// The caller owes what the caller of `Queue::submit` does. Above all, each awaited tick must
+    /// have been submitted and flushed, and the command's regions must stay valid until `tick` is
+    /// reported.
+    #[inline]
+    pub(crate) unsafe fn enqueue<D>(
         &self,
         tick: Tick,
         waits: &[(&Self, Tick)],
-        command: Command<'_, VulkanDriver>,
-    ) -> Result<()> {
-        let lane @ Lane { device, device_id, .. } = self.0.hardware();
+        command: Command<'_, D>,
+    ) -> Result<()>
+    where
+        D: Driver<Slab = VulkanSlab, Kernel = VulkanKernel, Recording = VulkanRecording>,
+    {
+        let submitter @ Submitter { device, device_id, .. } = self.0.hardware();
         device.check_alive()?;
         let _call = NativeCall::begin()?;
         self.0.record(tick, !waits.is_empty(), |batch, history| {
             batch
                 .waits
                 .extend(waits.iter().map(|(queue, tick)| (queue.0.hardware().semaphore, *tick)));
-            Recorder { device, device_id: *device_id, queue: lane.queue(), batch, history }
-                .command(command)
+            let mut recorder = Recorder {
+                device,
+                device_id: *device_id,
+                queue: submitter.queue(),
+                batch,
+                history,
+            };
+            match command {
+                Command::Replay { sequence, bindings } => recorder.replay(sequence, bindings),
+                _ => recorder.prepare_and_record(command),
+            }
         })
     }
 
-    fn flush(&self, tick: Tick) {
+    /// Submits the open batch, if it has a command at or before `tick`.
+    #[inline]
+    pub(crate) fn flush_batch(&self, tick: Tick) {
         self.0.flush(tick);
     }
 
-    fn stop(&self) {
+    /// Blocks until all the queue's work has ended and its thread has exited.
+    pub(crate) fn stop_thread(&self) {
         self.0.stop();
-    }
-}
-
-impl Lane {
-    fn queue(&self) -> &HardwareQueue {
-        &self.device.queues[self.queue]
-    }
-
-    fn wait_for(&self, tick: Tick, nanos: u64) -> Result<(), vk::Result> {
-        let (semaphores, values) = ([self.semaphore], [tick]);
-        let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
-        // SAFETY: the semaphore is alive.
-        unsafe { self.device.raw.wait_semaphores(&info, nanos) }
-    }
-}
-
-impl Hardware for Lane {
-    type Batch = Batch;
-    type History = History;
-
-    fn all_finished(history: &mut History) {
-        history.hazards.clear();
-    }
-
-    fn open(&self, spare: Option<Batch>) -> Result<Batch> {
-        self.device.check_alive()?;
-        let new = || Batch::new(&self.device, self.queue().family, vk::CommandBufferLevel::PRIMARY);
-        let mut batch = spare.map_or_else(new, Ok)?;
-        batch.begin(vk::CommandBufferUsageFlags::ONE_TIME_SUBMIT).map(|()| batch)
-    }
-
-    fn submit(&self, batch: &mut Batch, tick: Tick) -> Result<()> {
-        self.device.check_alive()?;
-        let _call = NativeCall::begin()?;
-        let (raw, queue, commands) = (&self.device.raw, self.queue(), [batch.commands]);
-        let (semaphores, values): (SmallVec<[_; 8]>, SmallVec<[_; 8]>) =
-            batch.waits.iter().copied().unzip();
-        let stages: SmallVec<[_; 8]> =
-            smallvec::smallvec![PipelineStageFlags::ALL_COMMANDS; values.len()];
-        let (own, ticks) = ([self.semaphore], [tick]);
-        let mut timeline = vk::TimelineSemaphoreSubmitInfo::default()
-            .wait_semaphore_values(&values)
-            .signal_semaphore_values(&ticks);
-        let info = vk::SubmitInfo::default()
-            .wait_semaphores(&semaphores)
-            .wait_dst_stage_mask(&stages)
-            .command_buffers(&commands)
-            .signal_semaphores(&own)
-            .push_next(&mut timeline);
-        // SAFETY: the batch is open, and is kept until the tick is reached. The queue is locked, and
-        // every awaited value has been submitted.
-        let submitted = unsafe {
-            if batch.writes_mapped {
-                // A semaphore alone does not make writes visible to the host.
-                let ((stages, _, writes), host) =
-                    (record::scope(queue.computes), PipelineStageFlags::HOST);
-                let barrier = [vk::MemoryBarrier::default()
-                    .src_access_mask(writes)
-                    .dst_access_mask(AccessFlags::HOST_READ)];
-                raw.cmd_pipeline_barrier(
-                    batch.commands,
-                    stages,
-                    host,
-                    Default::default(),
-                    &barrier,
-                    &[],
-                    &[],
-                );
-            }
-            raw.end_command_buffer(batch.commands)
-                .and_then(|()| raw.queue_submit(*queue.raw.lock(), &[info], vk::Fence::null()))
-        };
-        self.device.probe.count_submit();
-        self.device.note_use();
-        submitted.map_err(|result| self.device.lose(failed("vkQueueSubmit")(result)))
-    }
-
-    fn wait(&self, tick: Tick) -> Result<Tick> {
-        loop {
-            let _call = NativeCall::begin()?;
-            // A wait may succeed on a lost device; the counter tells.
-            let waited = self.wait_for(tick, LOSS_PERIOD).and_then(|()| {
-                // SAFETY: the semaphore is alive.
-                let reached =
-                    unsafe { self.device.raw.get_semaphore_counter_value(self.semaphore) }?;
-                Some(reached).filter(|&it| it != u64::MAX).ok_or(vk::Result::ERROR_DEVICE_LOST)
-            });
-            self.device.note_use();
-            self.device.check_alive()?;
-            match waited {
-                Ok(reached) => return Ok(reached),
-                Err(vk::Result::TIMEOUT) => {}
-                Err(result) => return Err(self.device.lose(failed("vkWaitSemaphores")(result))),
-            }
-        }
-    }
-
-    fn drain(&self, last: Option<Tick>) {
-        let Some(tick) = last else { return };
-        // On a device that is really lost this fails in finite time, and the work counts as ended.
-        let once = || NativeCall::begin().map(|_call| self.wait_for(tick, LOSS_PERIOD));
-        while let Ok(Err(vk::Result::TIMEOUT)) = once() {}
-    }
-
-    fn clear(&self, batch: &mut Batch) {
-        if let Err(error) = NativeCall::begin().and_then(|_call| batch.clear()) {
-            self.device.lose(error);
-        }
-    }
-}
-
-impl Drop for Lane {
-    fn drop(&mut self) {
-        let Ok(_call) = NativeCall::begin() else { return };
-        // SAFETY: all of the driver's queues have stopped, so nothing signals or awaits it.
-        unsafe { self.device.raw.destroy_semaphore(self.semaphore, None) }
     }
 }
 
 impl fmt::Debug for VulkanQueue {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "VulkanQueue(on hardware queue {})", self.0.hardware().queue)
+        write!(f, "VulkanQueue(on hardware queue {})", self.0.hardware().queue_index)
     }
 }

@@ -1,66 +1,56 @@
-//! The part of a command that can fail: finding it memory and a descriptor set.
+//! The part of issuing a command that can fail: finding it memory and a descriptor set.
 //!
-//! It records nothing, so after an error the batch runs just what it would have.
+//! Preparing writes nothing into the command buffer. So after an error the batch runs exactly what
+//! it would have run without the command, as `Queue::submit` requires.
 
 use std::sync::Arc;
 
 use ash::vk;
-use ebbtide_runtime_core::driver::{Arg, Command, SharedKernel};
+use ebbtide_runtime_core::driver::{Arg, Command, Driver};
 use ebbtide_runtime_core::kernel::{Access, Grid};
-use ebbtide_runtime_core::{Result, Scalar};
+use ebbtide_runtime_core::{Offloaded, Result, Scalar};
 use smallvec::{SmallVec, smallvec};
 
-use super::record::{Range, Recorder};
-use super::replay::Recorded;
+use super::command::{ArgumentCopy, Prepared, PreparedLaunch};
+use super::hazards::RegionAccess;
+use super::record::Recorder;
 use super::scratch::ALIGNMENT;
-use crate::kernel::needs_stand_in;
+use crate::kernel::{VulkanKernel, needs_copy};
+use crate::memory::{SlabRegion, VulkanSlab};
 use crate::shader::{Binding, Block};
-use crate::{VulkanDriver, VulkanSlab};
 
-/// The most of a pattern that a fill takes from the host; the device repeats it from there.
-const SEED: u64 = 4096;
+/// The most bytes of a fill's pattern that the host writes. The device repeats them from there.
+const MAX_PATTERN: u64 = 4096;
 
-/// A command that only has to be recorded, in the batch that it was prepared for.
-#[expect(clippy::large_enum_variant, reason = "a launch is the usual one, and must not allocate")]
-pub(super) enum Prepared {
-    Nothing,
-    Copy {
-        src: Range,
-        dst: Range,
-    },
-    /// A fill with a value that `seed` holds, repeated.
-    Repeat {
-        seed: Range,
-        dst: Range,
-    },
-    /// A fill of whole words, and copies for what lies either side of them.
-    Fill {
-        words: Range,
-        word: u32,
-        edges: Vec<(Range, Range)>,
-    },
-    Launch(Launch),
-    Recorded(Arc<Recorded>),
+/// Whether a later launch is likely to bind the same regions. That decides whether a new descriptor
+/// set joins the queue's cache, or is one of the batch's own.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Recurrence {
+    Likely,
+    Unlikely,
 }
 
-pub(super) struct Launch {
-    pub(super) pipeline: vk::Pipeline,
-    pub(super) layout: vk::PipelineLayout,
-    /// Null if it has no bindings.
-    pub(super) set: vk::DescriptorSet,
-    pub(super) push_constants: SmallVec<[u8; 128]>,
-    pub(super) groups: [u32; 3],
-    /// What each binding gets, and whether it is written.
-    pub(super) accesses: SmallVec<[(Range, bool); 6]>,
-    /// Each copied argument, its stand-in, and whether that is written.
-    pub(super) copies: Vec<(Range, Range, bool)>,
+/// What one binding of a launch is bound to, while the launch is being prepared.
+struct BoundRegion {
+    region: SlabRegion,
+    writes: bool,
+    /// Whether the argument is bound as a copy. `region` is the argument itself until the copy has
+    /// been given a place.
+    is_copied: bool,
 }
 
+/// Whether the argument `at` is bound to scratch memory, and not where it lies. That includes an
+/// empty argument, since Vulkan has no empty bindings.
 #[inline]
-pub(super) fn is_bound_as_copy(limits: &vk::PhysicalDeviceLimits, at: Range, how: Access) -> bool {
-    at.len == 0 || needs_stand_in(limits, at, how)
+pub(super) fn is_bound_as_copy(
+    limits: &vk::PhysicalDeviceLimits,
+    at: SlabRegion,
+    how: Access,
+) -> bool {
+    at.len == 0 || needs_copy(limits, at, how)
 }
 
+/// Lays out the scalar arguments that belong to a uniform block or to the push constants.
 fn pack(block: &Block, args: &[Arg<VulkanSlab>]) -> SmallVec<[u8; 128]> {
     let mut bytes = smallvec![0; block.size as usize];
     for &(argument, offset) in &block.fields {
@@ -71,33 +61,47 @@ fn pack(block: &Block, args: &[Arg<VulkanSlab>]) -> SmallVec<[u8; 128]> {
 }
 
 impl Recorder<'_> {
-    /// For any command but a replay. With `fleeting`, its regions are unlikely to recur.
+    /// Records all of a command, or after an error none of it. The command must not be a replay.
     #[inline]
-    pub(super) fn prepare(
+    pub(super) fn prepare_and_record<D>(&mut self, command: Command<'_, D>) -> Result<()>
+    where
+        D: Driver<Slab = VulkanSlab, Kernel = VulkanKernel>,
+    {
+        self.prepare(command, Recurrence::Likely).map(|prepared| self.record(&prepared))
+    }
+
+    /// Prepares any command but a replay.
+    #[inline]
+    pub(super) fn prepare<D>(
         &mut self,
-        command: Command<'_, VulkanDriver>,
-        fleeting: bool,
-    ) -> Result<Prepared> {
+        command: Command<'_, D>,
+        recurrence: Recurrence,
+    ) -> Result<Prepared>
+    where
+        D: Driver<Slab = VulkanSlab, Kernel = VulkanKernel>,
+    {
         match command {
             Command::Fill { dst, value } => self.prepare_fill(dst, value),
             Command::Copy { src, dst } => Ok(Prepared::Copy { src, dst }),
             Command::Launch { kernel, grid, args } => {
-                self.prepare_launch(kernel, grid, args, fleeting).map(Prepared::Launch)
+                self.prepare_launch(kernel, grid, args, recurrence).map(Prepared::Launch)
             }
             Command::Barrier => Ok(Prepared::Nothing),
             ref other => Err(other.unsupported()),
         }
     }
 
-    /// Vulkan fills only whole, aligned words with one word. The rest is done by copies.
-    fn prepare_fill(&mut self, dst: Range, value: Scalar) -> Result<Prepared> {
+    /// Vulkan's own fill writes only whole, aligned 4-byte words, all with the same value. Whatever
+    /// does not fit that is copied from a constant.
+    fn prepare_fill(&mut self, dst: SlabRegion, value: Scalar) -> Result<Prepared> {
         let value = value.bytes();
         let byte = |index: usize| value[index % value.len()];
         let repeated = |len: u64| (0..len as usize).map(byte).collect::<SmallVec<[u8; 16]>>();
         if !value.iter().enumerate().all(|(index, &it)| it == byte(index % 4)) {
-            let seed = self.batch.constant(&repeated(dst.len.min(SEED)))?;
-            return Ok(Prepared::Repeat { seed, dst });
+            let pattern = self.batch.constant(&repeated(dst.len.min(MAX_PATTERN)))?;
+            return Ok(Prepared::Repeat { pattern, dst });
         }
+        // These count the bytes before the first whole word, and after the last.
         let head = (dst.offset.next_multiple_of(4) - dst.offset).min(dst.len);
         let tail = (dst.len - head) % 4;
         let mut edges = Vec::new();
@@ -110,57 +114,70 @@ impl Recorder<'_> {
         Ok(Prepared::Fill { words, word: u32::from_ne_bytes(std::array::from_fn(byte)), edges })
     }
 
-    /// `check_launch` has accepted it.
+    /// Prepares a launch that [`VulkanKernel::check_launch`] has accepted.
     #[inline]
     fn prepare_launch(
         &mut self,
-        kernel: &SharedKernel<VulkanDriver>,
+        kernel: &Arc<Offloaded<VulkanKernel>>,
         grid: Grid,
         args: &[Arg<VulkanSlab>],
-        fleeting: bool,
-    ) -> Result<Launch> {
-        let (device, layout) = (self.device, &kernel.shader.layout);
-        let (pipeline, groups) =
-            (kernel.pipeline(self.device_id, device)?, kernel.groups(grid)?.map(|it| it as u32));
+        recurrence: Recurrence,
+    ) -> Result<PreparedLaunch> {
+        let device = self.device;
+        let layout = &kernel.shader.layout;
+        let pipeline = kernel.pipeline(self.device_id, device)?;
+        let groups = kernel.groups(grid)?.map(|it| it as u32);
 
-        // What each binding gets, whether it is written, and whether that has yet to be given a copy.
-        let mut bound = SmallVec::<[(Range, bool, bool); 16]>::new();
+        let mut bound = SmallVec::<[BoundRegion; 16]>::new();
         for (_, binding) in &layout.bindings {
             bound.push(match binding {
-                Binding::Uniform(block) => (self.batch.constant(&pack(block, args))?, false, false),
+                Binding::Uniform(block) => {
+                    let region = self.batch.constant(&pack(block, args))?;
+                    BoundRegion { region, writes: false, is_copied: false }
+                }
                 Binding::Storage { argument, .. } => {
-                    let Arg::Array(at, access) = args[*argument] else {
+                    let Arg::Array(region, access) = args[*argument] else {
                         unreachable!("checked at launch")
                     };
-                    (at, access.writes(), is_bound_as_copy(&device.adapter.limits, at, access))
+                    let is_copied = is_bound_as_copy(&device.adapter.limits, region, access);
+                    BoundRegion { region, writes: access.writes(), is_copied }
                 }
             });
         }
+
+        // Give each argument that must be copied a place in scratch memory, and bind that instead.
         let mut copies = Vec::new();
-        let room = |at: &Range| at.len.max(1).next_multiple_of(ALIGNMENT);
-        let needed: u64 = bound.iter().filter(|it| it.2).map(|it| room(&it.0)).sum();
-        let scratch =
-            (needed > 0).then(|| self.history.stand_ins.room_for(device, needed)).transpose()?;
+        let room = |at: &SlabRegion| at.len.max(1).next_multiple_of(ALIGNMENT);
+        let needed: u64 = bound.iter().filter(|it| it.is_copied).map(|it| room(&it.region)).sum();
+        let scratch = (needed > 0)
+            .then(|| self.history.argument_scratch.room_for(device, needed))
+            .transpose()?;
         if let Some(scratch) = &scratch {
             let mut offset = 0;
-            for (at, writes, _) in bound.iter_mut().filter(|it| it.2) {
-                // A binding cannot be empty, but one byte holds no element.
-                let stand_in = scratch.whole.part(offset, at.len.max(1));
-                offset += room(at);
-                copies.extend((at.len > 0).then_some((*at, stand_in, *writes)));
-                *at = stand_in;
+            for binding in bound.iter_mut().filter(|it| it.is_copied) {
+                let original = binding.region;
+                // An empty argument is bound to one byte. That is too small for any element, so the
+                // kernel still sees an empty array.
+                let copy = scratch.whole.part(offset, original.len.max(1));
+                offset += room(&original);
+                if original.len > 0 {
+                    copies.push(ArgumentCopy { original, copy, written: binding.writes });
+                }
+                binding.region = copy;
             }
         }
+
         let mut set = vk::DescriptorSet::null();
         if !bound.is_empty() {
-            let regions = bound.iter().map(|it| it.0);
-            let spares = fleeting.then_some(&mut self.batch.spare_sets);
+            let regions = bound.iter().map(|it| it.region);
+            let batch_sets =
+                (recurrence == Recurrence::Unlikely).then_some(&mut self.batch.own_sets);
             let (found, pool) = self.history.descriptors.set(
                 device,
                 pipeline,
                 &layout.bindings,
                 regions,
-                spares,
+                batch_sets,
             )?;
             pool.into_iter().for_each(|pool| self.batch.keep(pool));
             set = found;
@@ -168,13 +185,14 @@ impl Recorder<'_> {
         self.batch.keep(kernel);
         scratch.iter().for_each(|scratch| self.batch.keep(scratch));
         let push_constants = layout.push_constants.as_ref().map(|block| pack(block, args));
-        Ok(Launch {
+        let access = |it: &BoundRegion| RegionAccess { region: it.region, writes: it.writes };
+        Ok(PreparedLaunch {
             pipeline: pipeline.raw,
             layout: pipeline.layout,
             set,
             push_constants: push_constants.unwrap_or_default(),
             groups,
-            accesses: bound.iter().map(|&(at, writes, _)| (at, writes)).collect(),
+            accesses: bound.iter().map(access).collect(),
             copies,
         })
     }

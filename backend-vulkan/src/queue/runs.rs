@@ -1,56 +1,78 @@
-//! Which steps of a sequence are worth recording together, and the recordings of each such run.
+//! Decides which steps of a sequence are worth recording together, and keeps their recordings. This
+//! is only bookkeeping; `replay` makes the Vulkan calls.
 //!
-//! Note [Runs]: a recording fixes the regions of its bindings. A binding *varies* once it has been
-//! given a second region, and steps that follow each other and touch the same varying bindings are a
-//! run. So weights that stay in place cut nothing, and a new input costs only the steps that read it.
-//! A run is recorded the second time that it meets the same regions. Regions are told apart by their
-//! slabs' serials, which never recur, so the recording for a freed slab can never be found again.
+//! Note [Runs]: a command buffer fixes the regions that its steps touch, but a sequence may be
+//! given other regions on each replay. A binding is said to *vary* once it has been given a second
+//! region. A *run* is a stretch of consecutive steps that all touch the same varying bindings. So
+//! weights that stay in place do not cut the sequence, and an input at a new address affects only
+//! the steps that read it.
+//!
+//! A run is recorded the second time that it meets the same regions, so regions that never recur
+//! cost no recording. Regions are told apart by their slabs' serial numbers, which never recur. The
+//! recording for a freed slab can therefore never be found again.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
-/// Fewer steps than this cost no more to issue one by one.
+/// A run of fewer steps than this costs no more to issue step by step, so it is not recorded.
 const MIN_STEPS: usize = 4;
 /// Only this many of the longest runs are recorded.
 const MAX_RUNS: usize = 64;
-/// The most sets of regions that a run remembers.
+/// The most [`Variant`]s that a run remembers.
 const MAX_VARIANTS: usize = 16;
 
-/// A slab's serial, an offset and a length.
+/// Where a binding lies in one replay: its slab's serial number, its offset and its length.
 pub(super) type Place = [u64; 3];
-type Key = SmallVec<[Place; 2]>;
 
-/// Steps that may be recorded as a `T`.
+/// Consecutive steps that may be recorded together. `T` is the type of a recording.
 pub(super) struct Run<T> {
+    /// The indices of the steps in their sequence.
     pub(super) steps: Range<usize>,
+    /// The varying bindings that each of the steps touches.
     varying: SmallVec<[usize; 4]>,
-    /// By queue family and the places of `varying`, the last used first.
-    variants: Vec<(u32, Key, Option<T>)>,
+    /// The most recently used comes first.
+    variants: Vec<Variant<T>>,
+}
+
+/// A queue family and a set of regions that a run has been replayed with.
+struct Variant<T> {
+    family: u32,
+    /// The place of each of the run's varying bindings.
+    places: SmallVec<[Place; 2]>,
+    recording: Option<T>,
 }
 
 impl<T> Run<T> {
-    /// Where its recording for these places belongs, unless they are new to it.
+    /// Looks up the run's recording for a queue family, with each binding at its `place`.
+    ///
+    /// The first time that the run meets these places, it only remembers them, and returns `None`.
+    /// After that it returns the slot for their recording, which is empty until the caller fills
+    /// it.
     pub(super) fn slot(
         &mut self,
         family: u32,
         place: impl Fn(usize) -> Place,
     ) -> Option<&mut Option<T>> {
-        let key: Key = self.varying.iter().map(|&binding| place(binding)).collect();
-        let Some(index) = self.variants.iter().position(|it| it.0 == family && it.1 == key) else {
+        let places: SmallVec<[Place; 2]> =
+            self.varying.iter().map(|&binding| place(binding)).collect();
+        let Some(index) =
+            self.variants.iter().position(|it| it.family == family && it.places == places)
+        else {
             self.variants.truncate(MAX_VARIANTS - 1);
-            self.variants.insert(0, (family, key, None));
+            self.variants.insert(0, Variant { family, places, recording: None });
             return None;
         };
         self.variants[..=index].rotate_right(1);
-        Some(&mut self.variants[0].2)
+        Some(&mut self.variants[0].recording)
     }
 }
 
-/// See Note [Runs].
+/// The runs of one sequence. See Note [Runs].
 pub(super) struct Runs<T> {
-    /// Each binding that has not varied, in rising order, with its place. None before the first cut.
+    /// Each binding that has not varied yet, in rising order, with the place that it has always
+    /// had. This is `None` before the first replay.
     steady: Option<Vec<(usize, Place)>>,
     runs: Vec<Run<T>>,
 }
@@ -62,9 +84,14 @@ impl<T> Default for Runs<T> {
 }
 
 impl<T> Runs<T> {
-    /// The runs for a replay that has each of `bindings`, which rise, at its `place`. They are in
-    /// order, and need not cover all steps. `steps` has the bindings that each step touches, or none
-    /// for one that cannot be recorded.
+    /// Returns the runs for a replay, in order. They need not cover all the steps.
+    ///
+    /// `bindings` gives the indices of the sequence's bindings in rising order, and `place` says
+    /// where each lies this time. `steps` gives the bindings that each step touches, or `None` for
+    /// a step that cannot be recorded.
+    ///
+    /// If a binding varies for the first time, the sequence is cut into runs afresh, and all
+    /// recordings are dropped.
     pub(super) fn update(
         &mut self,
         bindings: impl Iterator<Item = usize>,
@@ -83,6 +110,8 @@ impl<T> Runs<T> {
     }
 }
 
+/// Cuts a sequence into runs, and keeps the longest. `steps` gives the varying bindings that each
+/// step touches, or `None` for a step that cannot be recorded.
 fn cut<T>(steps: impl Iterator<Item = Option<SmallVec<[usize; 4]>>>) -> Vec<Run<T>> {
     let mut runs = Vec::<Run<T>>::new();
     for (index, varying) in steps.enumerate() {
@@ -105,8 +134,11 @@ fn cut<T>(steps: impl Iterator<Item = Option<SmallVec<[usize; 4]>>>) -> Vec<Run<
 mod tests {
     use super::*;
 
-    /// Replays steps whose bindings are in the slabs `serials`. Gives each run's steps, and whether
-    /// it had a recording, which must be one for those slabs.
+    /// Simulates a replay in which binding `i` lies in the slab `serials[i]`. An empty step is one
+    /// that cannot be recorded.
+    ///
+    /// Returns each run's steps and whether it had a recording. A recording here is the list of the
+    /// slabs and the family that it was made for, and one that is found must match this replay.
     fn replay(
         runs: &mut Runs<Vec<u64>>,
         steps: &[Vec<usize>],
@@ -127,19 +159,22 @@ mod tests {
 
     #[test]
     fn only_bindings_that_have_varied_and_steps_that_cannot_be_recorded_cut_a_sequence() {
-        // An input, scratch with a weight for each step, and an output.
+        // Binding 0 is the input, 1 is scratch memory, 2 is the output, and the rest are weights.
         let mut steps = vec![vec![0, 1]];
         steps.extend((3..12).map(|weight| vec![1, weight]).chain([vec![1, 2]]));
-        let (mut runs, mut serials) = (Runs::default(), Vec::from_iter(0..12));
+        let mut runs = Runs::default();
+        let mut serials = Vec::from_iter(0..12);
         for recorded in [false, false, true] {
             assert_eq!(replay(&mut runs, &steps, &serials, 0), [(0..11, recorded)]);
         }
         for (call, recorded) in [(20, false), (30, false), (40, true)] {
-            (serials[0], serials[2]) = (call, call + 1);
+            serials[0] = call;
+            serials[2] = call + 1;
             assert_eq!(replay(&mut runs, &steps, &serials, 0), [(1..10, recorded)]);
         }
         assert_eq!(replay(&mut runs, &steps, &serials, 1), [(1..10, false)]);
-        (steps[5], serials[1]) = (Vec::new(), 50);
+        steps[5] = Vec::new();
+        serials[1] = 50;
         assert_eq!(replay(&mut runs, &steps, &serials, 0), [(1..5, false), (6..10, false)]);
     }
 

@@ -1,27 +1,35 @@
-//! Memory that a queue needs for itself.
+//! Memory that a queue allocates for itself, outside the engine's pool and its limit.
+//!
+//! There are two kinds: [`Constants`] that the host writes for a command, and [`ArgumentScratch`].
+//!
+//! Note [Argument copies]: a user may pass a slice at any offset to a kernel, but Vulkan binds a
+//! buffer only at aligned offsets. Such an argument, and any other for which `kernel::needs_copy`
+//! is true, is copied to scratch memory before the dispatch. The kernel is bound to the copy, and
+//! if it may write the copy, that is copied back afterwards.
 
 use std::sync::{Arc, Weak};
 
 use ebbtide_runtime_core::driver::Region;
 use ebbtide_runtime_core::{MemoryKind, Result};
 
-use crate::VulkanSlab;
 use crate::device::Device;
+use crate::memory::SlabRegion;
 
-/// The size of an ordinary scratch slab.
-pub(super) const CHUNK: u64 = 256 << 10;
-/// No device asks for more alignment, of a binding or of a flush.
+/// The size of an ordinary scratch slab. A larger one is a multiple of this.
+const CHUNK: u64 = 256 << 10;
+/// The alignment of everything in a scratch slab. Vulkan lets no device ask for more, whether for a
+/// binding or for a flush.
 pub(super) const ALIGNMENT: u64 = 256;
 
-/// A slab that the batches which use it hold.
-pub(crate) struct Scratch {
-    pub(super) whole: Region<VulkanSlab>,
+/// A slab that is freed when this is dropped. Each batch that uses it holds an `Arc` of it.
+pub(super) struct Scratch {
+    pub(super) whole: SlabRegion,
     device: Arc<Device>,
 }
 
 impl Scratch {
-    /// At least `len` bytes.
-    pub(super) fn new(device: &Arc<Device>, kind: MemoryKind, len: u64) -> Result<Self> {
+    /// Allocates at least `len` bytes in the memory space `kind`.
+    fn new(device: &Arc<Device>, kind: MemoryKind, len: u64) -> Result<Self> {
         let len = len.next_multiple_of(CHUNK);
         let whole = Region { slab: device.allocate(kind, len)?, offset: 0, len };
         Ok(Self { whole, device: device.clone() })
@@ -30,25 +38,31 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        // SAFETY: no unfinished batch holds it.
+        // SAFETY: this device allocated the slab. Every batch that uses it keeps it alive until
+        // that batch has finished, so no work uses it now.
         unsafe { self.device.free(self.whole.slab) }
     }
 }
 
-/// Host memory for uniforms and the patterns of fills, taken from one slab after another.
+/// Pinned host memory for uniform blocks and the patterns of fills.
+///
+/// Constants are placed one after another in a slab. When that is full, a new slab takes its place,
+/// and the old one lives on for as long as a batch keeps it.
 #[derive(Default)]
-pub(crate) struct Constants {
+pub(super) struct Constants {
     slab: Option<Arc<Scratch>>,
+    /// How many bytes of `slab` are taken.
     used: u64,
 }
 
 impl Constants {
-    /// Memory that holds `bytes` until a [`rewind`](Self::rewind), and the slab to keep for it.
+    /// Copies `bytes` into a slab, where they stay until a [`rewind`](Self::rewind). Returns their
+    /// region, and the slab, which the caller must keep alive while the region is in use.
     pub(super) fn add(
         &mut self,
         device: &Arc<Device>,
         bytes: &[u8],
-    ) -> Result<(Region<VulkanSlab>, Arc<Scratch>)> {
+    ) -> Result<(SlabRegion, Arc<Scratch>)> {
         let len = bytes.len() as u64;
         let slab = match &self.slab {
             Some(slab) if self.used + len <= slab.whole.len => slab,
@@ -60,32 +74,39 @@ impl Constants {
         };
         let region = slab.whole.part(self.used, len);
         self.used += len.next_multiple_of(ALIGNMENT);
-        // SAFETY: the region is mapped, as long as the bytes, and in atoms of its own.
+        // SAFETY: pinned memory is mapped, and the region is as long as `bytes`. Constants start at
+        // multiples of `ALIGNMENT`, so no other one shares the region's atoms.
         unsafe { device.write(bytes.as_ptr(), region) }.map(|()| (region, slab.clone()))
     }
 
-    /// Takes its slab from the start again, once no work reads it.
+    /// Starts filling the slab from its beginning again. No unfinished work may still read it.
     pub(super) fn rewind(&mut self) {
         self.used = 0;
     }
 }
 
-/// Where a launch puts copies of arguments that cannot be bound where they lie. All of a queue's
-/// launches share one slab, ordered by barriers. A large one goes when they have finished.
+/// Device memory for copies of a launch's arguments. See Note [Argument copies].
+///
+/// All of a queue's launches use the same slab, and barriers keep them from doing so at once.
 #[derive(Default)]
-pub(crate) struct StandIns {
+pub(super) struct ArgumentScratch {
+    /// The slab in use. The reference is weak, so that a large slab is freed as soon as the batches
+    /// that use it have finished.
     current: Weak<Scratch>,
+    /// The same slab if it has the ordinary size, which is small enough to keep for later launches.
     kept: Option<Arc<Scratch>>,
 }
 
-impl StandIns {
+impl ArgumentScratch {
+    /// Returns a slab of at least `len` bytes, which the caller must keep alive while it is in use.
     pub(super) fn room_for(&mut self, device: &Arc<Device>, len: u64) -> Result<Arc<Scratch>> {
         let current = self.current.upgrade();
         let size = current.as_ref().map_or(0, |it| it.whole.len);
         if let Some(current) = current.filter(|_| size >= len) {
             return Ok(current);
         }
-        // Growing by half bounds what the outgrown ones add up to.
+        // Batches in flight may still hold the smaller slabs. Growing by at least half each time
+        // keeps their total within a small multiple of the new one.
         let scratch = Arc::new(Scratch::new(device, MemoryKind::Device, len.max(size + size / 2))?);
         self.current = Arc::downgrade(&scratch);
         self.kept = Some(scratch.clone()).filter(|it| it.whole.len == CHUNK);

@@ -1,4 +1,7 @@
-//! A compiled shader, as it is stored: its SPIR-V, its layout and what it needs of a device.
+//! The stored form of a compiled shader, as the compile cache and serialized executables hold it.
+//!
+//! It consists of a magic string, the format's version, the entry's name, the features that the
+//! shader needs, its layout and its SPIR-V. Later releases have to go on reading it.
 
 use std::collections::HashSet;
 
@@ -6,7 +9,8 @@ use ebbtide_runtime_core::kernel::{MAX_PARAMS, Param};
 use ebbtide_runtime_core::wire::{Reader, Wire, Writer, malformed};
 use ebbtide_runtime_core::{Result, ensure};
 
-use super::{Binding, Block, Layout, Shader};
+use super::compiled::Shader;
+use super::reflect::{Binding, Block, Layout};
 
 const MAGIC: &[u8] = b"ebbtide vulkan kernel";
 const VERSION: u64 = 1;
@@ -20,7 +24,8 @@ impl Shader {
         out.bytes(&words).finish()
     }
 
-    /// Checks all that our own code relies on. The SPIR-V is for the caller to vouch for.
+    /// Reads a stored shader, and checks everything that this crate's own code relies on. Of the
+    /// SPIR-V it checks only the header, so whoever loads the binary vouches for the rest.
     pub(crate) fn from_binary(binary: &[u8]) -> Result<Self> {
         let mut input = Reader(binary);
         let is_ours = input.bytes().is_ok_and(|magic| magic == MAGIC);
@@ -31,11 +36,14 @@ impl Shader {
             Unsupported,
             "the shader has format {version}, and this release reads {VERSION}; compile it again"
         );
-        let (entry, needs, layout) = (input.get()?, input.get()?, input.get()?);
+        let entry = input.get()?;
+        let needs = input.get()?;
+        let layout = input.get()?;
         let (words, rest) = input.bytes()?.as_chunks();
         input.finish()?;
         let words: Vec<_> = words.iter().map(|word| u32::from_le_bytes(*word)).collect();
         match words[..] {
+            // The header of a SPIR-V module has five words.
             [SPIRV_MAGIC, _, _, _, _, ..] if rest.is_empty() => {
                 Ok(Self { words, entry, layout, needs })
             }
@@ -45,9 +53,13 @@ impl Shader {
 }
 
 impl Layout {
-    /// Whether each parameter has one place, which suits it.
+    /// Whether a layout that was read from a file makes sense. No two bindings may share a number.
+    /// Each parameter must be used exactly once: an array by a storage binding, and a scalar by a
+    /// field that lies within its block.
     fn is_consistent(&self) -> bool {
-        let (mut numbers, mut placed) = (HashSet::new(), HashSet::new());
+        let mut numbers = HashSet::new();
+        let mut placed = HashSet::new();
+        // This gives a parameter only the first time that it is asked for.
         let mut param = |index: usize| self.params.get(index).filter(|_| placed.insert(index));
         let mut blocks = Vec::from_iter(&self.push_constants);
         let bindings_fit = self.bindings.iter().all(|(number, binding)| {
@@ -127,7 +139,7 @@ mod tests {
     use ebbtide_runtime_core::kernel::Code;
 
     use super::*;
-    use crate::shader::translate;
+    use crate::shader::translate::translate;
 
     #[test]
     fn a_binary_reads_back_unless_it_is_cut_newer_or_inconsistent() {

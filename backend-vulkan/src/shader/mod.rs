@@ -1,82 +1,79 @@
-//! From a kernel's source to SPIR-V and a layout, through naga.
+//! Compiles a kernel's source to SPIR-V and a layout, with the naga library. It needs no device.
+//!
+//! Each module imports only those that are listed after it.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | this one | The [`Compiler`], which runs `translate` on a thread with a large stack |
+//! | `binary` | Writes and reads a compiled shader's stored form |
+//! | `translate` | Takes source through naga, and through the modules below |
+//! | `compiled` | [`Shader`], the result |
+//! | `text_limits` | Refuses text that naga could not safely parse |
+//! | `module_limits` | Refuses a parsed module that a Vulkan driver might not survive |
+//! | `features` | Finds the optional features that a shader needs |
+//! | `reflect` | Derives the kernel's parameters from the shader's bindings |
 
 mod binary;
-mod needs;
+mod compiled;
+mod features;
+mod module_limits;
 mod reflect;
-mod size;
-mod vet;
+mod text_limits;
+mod translate;
 
 use std::any::TypeId;
 use std::sync::{Arc, mpsc};
 
 use ebbtide_runtime_core::compiler::Compiler;
 use ebbtide_runtime_core::kernel::{Code, Signature, Source};
-use ebbtide_runtime_core::{Error, Promise, Result, Workers, catch_panic, ensure, error};
-use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy};
-use naga::{Module, ShaderStage, back, front};
+use ebbtide_runtime_core::{Promise, Result, Workers, catch_panic, ensure, error};
+use naga::Module;
 
-use self::needs::Needs;
-pub(crate) use self::reflect::{Binding, Block, Layout};
-use self::size::Language;
-use crate::adapter::Adapter;
+pub(crate) use self::compiled::Shader;
+pub(crate) use self::reflect::{Binding, Block};
+use self::translate::{translate, unsupported_code};
 
-const MAX_SPIRV: usize = 16 << 20;
-/// Enough for the limits of `size` in a debug build. It is only reserved, not touched.
+/// The size of the compiling thread's stack. It is enough for any text within `text_limits`, even
+/// in a debug build. The system only reserves it, and pages that are never touched cost nothing.
 const STACK: usize = 256 << 20;
 
-/// The only target. What more a shader needs of a device is in its binary.
+/// The only target. The optional features that a shader needs beyond it are stored in its binary.
 const TARGET: &str = "vulkan1.2";
 
-pub(crate) struct Shader {
-    pub(crate) words: Vec<u32>,
-    pub(crate) entry: String,
-    pub(crate) layout: Layout,
-    needs: Needs,
-}
-
-impl Shader {
-    pub(crate) fn signature(&self) -> Signature {
-        Signature::new(&self.entry, self.layout.params.clone())
-    }
-
-    /// Says why it cannot run on a device, if it cannot.
-    pub(crate) fn check_fit(&self, adapter: &Adapter) -> Result<()> {
-        self.needs.check(&adapter.name, Needs::met_by(adapter))?;
-        self.layout.check_limits(adapter)
-    }
-}
-
-/// The compiler of WGSL, GLSL and SPIR-V for `target`, which must be `vulkan1.2`. It needs neither
-/// a device nor Vulkan itself.
+/// Returns the compiler of WGSL, GLSL and SPIR-V for `target`, which must be `vulkan1.2`. It needs
+/// neither a device nor Vulkan itself.
 pub fn compiler_for(target: &str) -> Result<Arc<dyn Compiler>> {
     ensure!(
         target == TARGET,
         Unsupported,
         "the vulkan backend has no target {target:?}; compile for {TARGET:?}"
     );
-    Ok(Arc::new(Naga))
+    Ok(Arc::new(NagaCompiler))
 }
 
-pub(crate) struct Naga;
+pub(crate) struct NagaCompiler;
 
-impl Compiler for Naga {
+impl Compiler for NagaCompiler {
     fn target(&self) -> &str {
         TARGET
     }
 
     unsafe fn dependencies(&self, _source: &Source) -> Result<Option<Vec<u8>>> {
-        // naga does not tell its version, but the identity of a type changes with its crate's.
+        // naga does not tell its version, but the id of a type changes with its crate's version.
         let releases = format!("{:?} {}", TypeId::of::<Module>(), env!("CARGO_PKG_VERSION"));
-        // These hold our options and checks.
-        let ours = [
+        // The output also depends on the options and checks in this folder, so list every file
+        // here.
+        let sources = [
             include_str!("mod.rs"),
             include_str!("binary.rs"),
-            include_str!("needs.rs"),
+            include_str!("compiled.rs"),
+            include_str!("features.rs"),
+            include_str!("module_limits.rs"),
             include_str!("reflect.rs"),
-            include_str!("size.rs"),
-            include_str!("vet.rs"),
+            include_str!("text_limits.rs"),
+            include_str!("translate.rs"),
         ];
-        Ok(Some((releases + &ours.concat()).into_bytes()))
+        Ok(Some((releases + &sources.concat()).into_bytes()))
     }
 
     unsafe fn compile(&self, source: &Source) -> Result<(Vec<u8>, Signature)> {
@@ -85,21 +82,23 @@ impl Compiler for Naga {
     }
 }
 
-fn foreign(code: &Code) -> Error {
-    error!(Unsupported, "the vulkan backend runs WGSL, GLSL and SPIR-V, not {code}")
-}
-
-/// Compiles on a thread of its own, which has the stack for it and lets the wait be interrupted.
+/// Compiles `source` on a thread of its own. That thread has a large enough stack for naga's
+/// recursion, and the caller's wait for it can be interrupted.
 fn compile(source: &Source) -> Result<Shader> {
     ensure!(source.flags.is_empty(), Unsupported, "Vulkan kernels take no compiler flags");
+    // The thread outlives this call if the wait is interrupted, so it gets its own copy of the
+    // code.
     let code = match &source.code {
         Code::Wgsl(text) => Code::Wgsl(text.clone()),
         Code::Glsl(text) => Code::Glsl(text.clone()),
         Code::SpirV(bytes) => Code::SpirV(bytes.clone()),
-        other => return Err(foreign(other)),
+        other => return Err(unsupported_code(other)),
     };
     let entry = source.entry.clone();
-    let ((sender, receiver), promise) = (mpsc::channel(), Promise::new(&Workers::new(), &[]));
+    // The channel carries the result. The promise is there because a wait for a future, unlike one
+    // for a channel, can be interrupted.
+    let (sender, receiver) = mpsc::channel();
+    let promise = Promise::new(&Workers::new(), &[]);
     let done = promise.future();
     let work = move || {
         let shader = catch_panic(|| translate(&code, entry.as_deref()));
@@ -107,102 +106,11 @@ fn compile(source: &Source) -> Result<Shader> {
             .send(shader.unwrap_or_else(|panic| Err(error!(Compile, "naga gave up: {panic}"))));
         promise.finish(Ok(()));
     };
-    // No model compiles a shader, and the shim's threads have a fixed stack.
+    // The `sync` shim cannot set a thread's stack size. Going around it hides nothing from loom,
+    // since no model compiles a shader.
     #[allow(clippy::disallowed_types)]
     let thread = std::thread::Builder::new().name("ebbtide-compile".to_owned()).stack_size(STACK);
     thread.spawn(work).map_err(|cause| error!(Unavailable, "no thread to compile on: {cause}"))?;
     done.wait()?;
     receiver.recv().expect("sent before the promise was finished")
-}
-
-/// The module, and its text if it has any.
-fn parse(code: &Code) -> Result<(Module, &str)> {
-    let rejected = |report: String| error!(Compile, "{}", report.trim_end());
-    match code {
-        Code::Wgsl(text) => {
-            let text = size::check(text, Language::Wgsl)?;
-            let module =
-                front::wgsl::parse_str(text).map_err(|it| rejected(it.emit_to_string(text)));
-            Ok((module?, text))
-        }
-        Code::Glsl(text) => {
-            let text = size::check(text, Language::Glsl)?;
-            let module = front::glsl::Frontend::default().parse(&ShaderStage::Compute.into(), text);
-            Ok((module.map_err(|it| rejected(it.emit_to_string(text)))?, text))
-        }
-        Code::SpirV(bytes) => {
-            let size = bytes.len();
-            ensure!(
-                size <= MAX_SPIRV,
-                LimitExceeded,
-                "SPIR-V of {size} bytes; the limit is {MAX_SPIRV}"
-            );
-            let options = front::spv::Options { strict_capabilities: false, ..Default::default() };
-            let module = front::spv::parse_u8_slice(bytes, &options);
-            Ok((module.map_err(|cause| error!(Compile, "the SPIR-V cannot be read: {cause}"))?, ""))
-        }
-        _ => Err(foreign(code)),
-    }
-}
-
-fn pick_entry(module: &Module, wanted: Option<&str>) -> Result<usize> {
-    let entries = module.entry_points.iter().enumerate();
-    let entries = entries.filter(|(_, entry)| entry.stage == ShaderStage::Compute);
-    let matching: Vec<_> =
-        entries.clone().filter(|(_, it)| wanted.is_none_or(|name| name == it.name)).collect();
-    if let [(index, _)] = matching[..] {
-        return Ok(index);
-    }
-    let (count, names) =
-        (matching.len(), entries.map(|(_, it)| &it.name).take(20).collect::<Vec<_>>());
-    Err(error!(Compile, "{count} compute entry points match; name one of {names:?}"))
-}
-
-fn translate(code: &Code, entry: Option<&str>) -> Result<Shader> {
-    let (mut module, text) = parse(code)?;
-    let (needs, info) = Needs::find(&module, text)?;
-    let index = pick_entry(&module, entry)?;
-    let entry = module.entry_points[index].name.clone();
-    let is_binary = matches!(code, Code::SpirV(_));
-    let (mut layout, clamps) =
-        Layout::reflect(&mut module, info.get_entry_point(index), !is_binary)?;
-
-    let stage = (ShaderStage::Compute, entry.as_str());
-    let (module, info) = back::pipeline_constants::process_overrides(
-        &module,
-        &info,
-        Some(stage),
-        &Default::default(),
-    )
-    .map_err(|cause| error!(Compile, "every override needs a default: {cause}"))?;
-    layout.measure_workgroup(&module, &entry);
-    let words = match code {
-        Code::SpirV(bytes) => {
-            bytes.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)).collect()
-        }
-        _ => {
-            vet::vet(&module, &info)?;
-            let policy = match clamps {
-                true => BoundsCheckPolicy::Restrict,
-                false => BoundsCheckPolicy::ReadZeroSkipWrite,
-            };
-            let options = back::spv::Options {
-                lang_version: (1, 3),
-                flags: back::spv::WriterFlags::empty(),
-                bounds_check_policies: BoundsCheckPolicies {
-                    index: policy,
-                    buffer: policy,
-                    ..Default::default()
-                },
-                use_storage_input_output_16: false,
-                ..Default::default()
-            };
-            let pipeline =
-                back::spv::PipelineOptions { shader_stage: stage.0, entry_point: entry.clone() };
-            back::spv::write_vec(&module, &info, &options, Some(&pipeline)).map_err(|cause| {
-                error!(Compile, "the shader cannot be made into SPIR-V: {cause}")
-            })?
-        }
-    };
-    Ok(Shader { words, entry, layout, needs })
 }

@@ -1,4 +1,9 @@
-//! A shader's bindings, as a kernel's parameters.
+//! Derives a kernel's parameters from a shader's bindings, and checks them against a device's
+//! limits.
+//!
+//! A storage buffer becomes one array parameter. A uniform block, or the block of push constants,
+//! becomes one scalar parameter for each of its components. The [`Layout`] tells a launch where
+//! each argument goes.
 
 use ebbtide_runtime_core::kernel::{Access, MAX_PARAMS, Param};
 use ebbtide_runtime_core::{DType, Result, ensure, error};
@@ -10,31 +15,38 @@ use naga::{
 
 use crate::adapter::Adapter;
 
-/// Scalar arguments that lie together in memory.
+/// Scalar arguments that are packed together in memory: a uniform block, or the push constants.
 #[derive(Debug)]
 pub(crate) struct Block {
+    /// The size in bytes, a multiple of four.
     pub(crate) size: u32,
-    /// The index of each argument, and its offset.
+    /// The index of each argument, and its offset in the block.
     pub(crate) fields: Vec<(usize, u32)>,
 }
 
+/// What a launch binds to one slot of the kernel's descriptor set.
 #[derive(Debug)]
 pub(crate) enum Binding {
-    /// An array argument, which must have the bytes that the shader takes for granted.
+    /// A storage buffer, which is bound to an array argument.
     Storage {
+        /// The index of the argument.
         argument: usize,
+        /// The fewest bytes that the argument may have. The shader accesses that many unchecked.
         min_size: u32,
     },
     Uniform(Block),
 }
 
+/// A kernel's parameters, where their arguments go, and the shape of its workgroups.
 #[derive(Debug, Default)]
 pub(crate) struct Layout {
     pub(crate) params: Vec<Param>,
-    /// With their numbers in set 0.
+    /// Each binding, with its number in descriptor set 0, the only set.
     pub(crate) bindings: Vec<(u32, Binding)>,
     pub(crate) push_constants: Option<Block>,
+    /// The number of invocations along each axis of a workgroup.
     pub(crate) workgroup: [u32; 3],
+    /// The bytes of workgroup memory that the shader declares.
     pub(super) shared_bytes: u64,
 }
 
@@ -48,8 +60,8 @@ fn dtype(scalar: naga::Scalar) -> Option<DType> {
     family.iter().copied().find(|dtype| dtype.size() == usize::from(scalar.width))
 }
 
-/// For every type, the one dtype that all of it is made of, if there is one. Types come after their
-/// parts, so this needs no recursion.
+/// For each of the module's types, by index, the dtype of its elements if they all have the same
+/// one. naga lists a type after its parts, so this needs no recursion.
 fn element_types(module: &Module) -> Vec<Option<DType>> {
     let mut found = Vec::<Option<DType>>::new();
     for (_, ty) in module.types.iter() {
@@ -66,7 +78,7 @@ fn element_types(module: &Module) -> Vec<Option<DType>> {
     found
 }
 
-/// For every type, whether any of it is atomic.
+/// For each of the module's types, by index, whether it is or contains an atomic.
 fn atomic_types(module: &Module) -> Vec<bool> {
     let mut found = Vec::<bool>::new();
     for (_, ty) in module.types.iter() {
@@ -79,40 +91,49 @@ fn atomic_types(module: &Module) -> Vec<bool> {
     found
 }
 
-/// The bytes of a type that bounds checks do not cover: all but a runtime-sized tail, or where they
-/// `clamp`, all up to that tail's first element.
+/// Returns how many bytes a buffer of type `ty` must have, because bounds checks do not protect
+/// them.
+///
+/// That is everything before a final array whose length is set at run time. If the checks `clamp`
+/// an index, they send it to an element that has to exist, so that array's first element counts
+/// too.
 fn fixed_size(module: &Module, ty: Handle<Type>, clamp: bool) -> u32 {
-    let is_open = |ty: Handle<Type>| {
+    let may_be_empty = |ty: Handle<Type>| {
         !clamp
             && matches!(module.types[ty].inner, TypeInner::Array { size: ArraySize::Dynamic, .. })
     };
     match &module.types[ty].inner {
-        _ if is_open(ty) => 0,
+        _ if may_be_empty(ty) => 0,
         TypeInner::Struct { members, span } => {
-            members.last().filter(|it| is_open(it.ty)).map_or(*span, |it| it.offset)
+            members.last().filter(|it| may_be_empty(it.ty)).map_or(*span, |it| it.offset)
         }
         other => other.size(module.to_ctx()),
     }
 }
 
 impl Layout {
-    /// Reads the bindings of an entry point: all the module's, or with several entry points those
-    /// that it uses. With `renumber`, for a module that naga will write, it moves them all to set 0.
+    /// Reads the layout of the entry point `entry`. It takes all the module's bindings if it is the
+    /// only entry point, and otherwise just those that it uses.
     ///
-    /// It also says whether an index out of bounds must be clamped, not skipped: naga can do nothing
-    /// else for atomics.
+    /// Pass `renumber` for a module that naga will write out. Its bindings are then moved to set 0,
+    /// and numbered from zero.
+    ///
+    /// The second result says whether bounds checks must clamp an index, where they would otherwise
+    /// skip the access. That is so for a shader with atomics, for which naga can only clamp.
     pub(super) fn reflect(
         module: &mut Module,
         entry: &FunctionInfo,
         renumber: bool,
     ) -> Result<(Self, bool)> {
-        let (only_entry, elements) = (module.entry_points.len() == 1, element_types(module));
+        let only_entry = module.entry_points.len() == 1;
+        let elements = element_types(module);
         let globals = module
             .global_variables
             .iter()
             .filter(|(handle, _)| only_entry || !entry[*handle].is_empty());
         let mut globals: Vec<_> =
             globals.map(|(handle, global)| (handle, global.clone())).collect();
+        // This is the order of the parameters: by group and number, and then the push constants.
         globals.sort_by_key(|(_, global)| (global.binding.is_none(), global.binding));
 
         let atomic = atomic_types(module);
@@ -157,7 +178,8 @@ impl Layout {
         Ok((layout, clamps))
     }
 
-    /// Adds a scalar parameter for each component of `ty`, in order.
+    /// Adds a scalar parameter for each component of `ty`, in order, and returns the block that
+    /// packs them. `name` is the variable's name, for error messages.
     fn block(&mut self, module: &Module, ty: Handle<Type>, name: &str) -> Result<Block> {
         let mut block = Block {
             size: module.types[ty].inner.size(module.to_ctx()).next_multiple_of(4),
@@ -192,7 +214,8 @@ impl Layout {
         Ok(block)
     }
 
-    /// Reads what is known only once overrides have their values.
+    /// Reads the workgroup's size and memory. Both may depend on `override` constants, so those
+    /// must already have their values.
     pub(super) fn measure_workgroup(&mut self, module: &Module, entry: &str) {
         let entry = module.entry_points.iter().find(|it| it.name == entry);
         self.workgroup = entry.map_or([1; 3], |entry| entry.workgroup_size);
@@ -204,13 +227,16 @@ impl Layout {
         self.shared_bytes = shared.map(|(_, global)| size(global.ty)).sum();
     }
 
+    /// Refuses a device whose limits the shader passes.
     pub(super) fn check_limits(&self, adapter: &Adapter) -> Result<()> {
-        let (limits, [x, y, z]) = (&adapter.limits, self.workgroup.map(u64::from));
+        let limits = &adapter.limits;
+        let [x, y, z] = self.workgroup.map(u64::from);
         let uniforms = self.bindings.iter().filter_map(|(_, binding)| match binding {
             Binding::Uniform(block) => Some(u64::from(block.size)),
             Binding::Storage { .. } => None,
         });
-        let (all, uniform_count) = (self.bindings.len() as u64, uniforms.clone().count() as u64);
+        let all = self.bindings.len() as u64;
+        let uniform_count = uniforms.clone().count() as u64;
         let pushed = self.push_constants.as_ref();
         let needs = [
             ("workgroup size in x", x, limits.max_compute_work_group_size[0]),

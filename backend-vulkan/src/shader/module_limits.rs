@@ -1,15 +1,21 @@
-//! What naga accepts but a driver may not survive.
+//! Refuses a module that naga accepts, but that a Vulkan driver might not survive.
+//!
+//! WGSL and GLSL are safe to load, so no shader in them may crash or hang the driver's own
+//! compiler. SPIR-V is not checked here, since the user vouches for it.
 
 use ebbtide_runtime_core::{Result, ensure};
 use naga::valid::{FunctionInfo, ModuleInfo};
 use naga::{AddressSpace, Block, Expression, Function, Module, Statement, TypeInner};
 
-/// The most bytes of one value, and of all private and local variables: they go on a stack.
+/// The most bytes of any one value, and of all private and local variables together. A Vulkan
+/// driver may put them on a stack.
 const MAX_PRIVATE: u64 = 64 << 10;
 /// The most expressions and calls that an entry point may have once its calls are inlined.
 const MAX_INLINED: u64 = 1 << 20;
 
-pub(super) fn vet(module: &Module, info: &ModuleInfo) -> Result<()> {
+/// Refuses a module with too much local data, too much code once its calls are inlined, or an index
+/// that does not have 32 bits.
+pub(super) fn check(module: &Module, info: &ModuleInfo) -> Result<()> {
     let size = |inner: &TypeInner| u64::from(inner.size(module.to_ctx()));
     let functions = module.functions.iter().map(|(handle, function)| (function, &info[handle]));
     let entries = module.entry_points.iter().enumerate();
@@ -17,7 +23,8 @@ pub(super) fn vet(module: &Module, info: &ModuleInfo) -> Result<()> {
     let globals =
         module.global_variables.iter().filter(|(_, it)| it.space == AddressSpace::Private);
     let mut private: u64 = globals.map(|(_, global)| size(&module.types[global.ty].inner)).sum();
-    // A function comes after all that it calls.
+    // The inlined size of each function so far, by index. naga lists a function after all that it
+    // calls, so the sizes that `calls` needs are already here.
     let mut inlined = Vec::new();
     for (function, types) in functions.chain(entries) {
         private += function
@@ -42,12 +49,15 @@ pub(super) fn vet(module: &Module, info: &ModuleInfo) -> Result<()> {
     Ok(())
 }
 
+/// Returns the size of the largest value that `function` computes. It also checks the width of each
+/// index, since it visits every expression anyway.
 fn largest_value(module: &Module, function: &Function, types: &FunctionInfo) -> Result<u64> {
     let type_of = |handle: naga::Handle<Expression>| types[handle].ty.inner_with(&module.types);
     let mut largest = 0;
     for (handle, expression) in function.expressions.iter() {
         if let Expression::Access { index, .. } = *expression {
-            // naga would compare it with a 32-bit length, which is not valid SPIR-V.
+            // naga's bounds check would compare any other index with a 32-bit length, which is not
+            // valid SPIR-V.
             let narrow = type_of(index).scalar_width() == Some(4);
             ensure!(narrow, Compile, "an index must have 32 bits; convert it to `u32` or `uint`");
         }
@@ -56,7 +66,7 @@ fn largest_value(module: &Module, function: &Function, types: &FunctionInfo) -> 
     Ok(largest)
 }
 
-/// The inlined size of the calls in `block`.
+/// Returns how much inlining the calls in `block` adds, given the `inlined` size of each function.
 fn calls(block: &Block, inlined: &[u64]) -> u64 {
     let within = |statement: &Statement| match statement {
         Statement::Call { function, .. } => 1 + inlined[function.index()],

@@ -1,4 +1,6 @@
-//! The optional features that a shader needs of a device.
+//! The optional features that a shader needs, and whether a device has them.
+//!
+//! A shader is compiled without a device, so its needs are stored with it and checked at loading.
 
 use ebbtide_runtime_core::wire::{Reader, Wire, Writer};
 use ebbtide_runtime_core::{Result, ensure, error};
@@ -9,7 +11,8 @@ use naga::valid::{
 
 use crate::adapter::{Adapter, Features};
 
-/// In the order of their bits, which are stored.
+/// Each feature's name in error messages, and what naga calls it. A feature's index is its bit in a
+/// [`FeatureSet`]. Those bits are stored in binaries, so the order must not change.
 const FEATURES: [(&str, Capabilities); 5] = [
     ("f64", Capabilities::FLOAT64),
     ("64-bit integers", Capabilities::SHADER_INT64),
@@ -20,15 +23,21 @@ const FEATURES: [(&str, Capabilities); 5] = [
     ("f16", Capabilities::SHADER_FLOAT16),
     ("subgroups", Capabilities::SUBGROUP.union(Capabilities::SUBGROUP_BARRIER)),
 ];
-/// The features' bits are followed by Vulkan's eight for the kinds of subgroup operation.
+/// How many bits a [`FeatureSet`] has: one for each feature, followed by Vulkan's eight for the
+/// kinds of subgroup operation.
 const BITS: usize = FEATURES.len() + 8;
 
+/// A set of optional features, which a shader needs or a device offers.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Needs(u64);
+pub(super) struct FeatureSet(u64);
 
-impl Needs {
-    /// The least with which the module is valid, and what validating it found out.
-    pub(super) fn find(module: &Module, text: &str) -> Result<(Self, ModuleInfo)> {
+impl FeatureSet {
+    /// Validates `module`, whose source is `text`. Returns the fewest features with which it is
+    /// valid, and naga's analysis of it.
+    ///
+    /// naga does not report which features a module uses. So this starts from all of them, and
+    /// drops each one without which the module still validates.
+    pub(super) fn needed_by(module: &Module, text: &str) -> Result<(Self, ModuleInfo)> {
         if let Ok(info) = Self(0).validator().validate(module) {
             return Ok((Self(0), info));
         }
@@ -42,9 +51,11 @@ impl Needs {
         Ok((least, info))
     }
 
-    pub(super) fn met_by(adapter: &Adapter) -> Self {
+    /// Returns the features that a device has.
+    pub(super) fn offered_by(adapter: &Adapter) -> Self {
         let Features { float64, int64, int64_atomics, float16, .. } = adapter.features;
         let operations = u64::from(adapter.subgroup_operations.bits());
+        // These are in the order of `FEATURES`.
         let has = [float64, int64, int64_atomics, float16, operations != 0];
         Self(has.into_iter().rfold(operations, |bits, has| bits << 1 | u64::from(has)))
     }
@@ -57,6 +68,8 @@ impl Needs {
         SubgroupOperationSet::from_bits_truncate((self.0 >> FEATURES.len()) as u8)
     }
 
+    /// Returns a validator that allows just these features, and push constants, which every device
+    /// has.
     fn validator(self) -> Validator {
         let capabilities = self.features().fold(Capabilities::IMMEDIATES, |all, it| all | it.1);
         let mut validator = Validator::new(ValidationFlags::all(), capabilities);
@@ -66,9 +79,10 @@ impl Needs {
         validator
     }
 
-    /// Refuses the device called `name`, unless it has `met` all these needs.
-    pub(super) fn check(self, name: &str, met: Self) -> Result<()> {
-        let missing = Self(self.0 & !met.0);
+    /// Refuses the device called `name`, unless the features that it has `offered` include all of
+    /// these.
+    pub(super) fn check(self, name: &str, offered: Self) -> Result<()> {
+        let missing = Self(self.0 & !offered.0);
         let operations = missing.operations().iter_names();
         let operations = operations.map(|(it, _)| format!("the subgroup operations {it}"));
         let names: Vec<_> = missing.features().map(|it| it.0.into()).chain(operations).collect();
@@ -82,7 +96,7 @@ impl Needs {
     }
 }
 
-impl Wire for Needs {
+impl Wire for FeatureSet {
     fn write(&self, out: &mut Writer) {
         out.tag(self.0);
     }
@@ -104,9 +118,13 @@ mod tests {
                  @compute @workgroup_size(4) fn main() {{ x = {value}; }}"
             );
             let module = naga::front::wgsl::parse_str(&text).unwrap();
-            let (needs, _) = Needs::find(&module, &text).unwrap();
+            let (needs, _) = FeatureSet::needed_by(&module, &text).unwrap();
             needs.check("it", needs).unwrap();
-            needs.check("it", Needs(0)).err().map(|error| error.to_string()).unwrap_or_default()
+            needs
+                .check("it", FeatureSet(0))
+                .err()
+                .map(|error| error.to_string())
+                .unwrap_or_default()
         };
         assert_eq!(lacks("", "u32", "1"), "");
         assert!(lacks("enable f16;", "f16", "1").contains("needs f16, which it lacks"));
