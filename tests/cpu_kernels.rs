@@ -1,4 +1,4 @@
-//! Closures, C functions and C source on the CPU backend.
+//! Tests of the CPU backend's kernels: Rust closures, C functions and C source.
 
 use std::collections::HashSet;
 use std::ffi::c_void;
@@ -25,6 +25,7 @@ fn cpu() -> (Client, Stream) {
     (client, stream)
 }
 
+/// Compiles and loads C source, with `size_t` declared for it.
 fn c(client: &Client, code: &str) -> Result<Kernel> {
     // SAFETY: these tests launch their kernels only with arrays of the right size.
     client.kernel(unsafe { Source::c(&format!("#include <stddef.h>\n{code}")) })
@@ -62,8 +63,10 @@ fn a_closure_gets_every_item_once_with_its_share_on_several_threads() -> Result<
 
 #[test]
 fn a_kernel_that_fills_every_core_does_not_hold_up_another_stream() -> Result<()> {
-    let ((client, busy), gate) = (cpu(), Gate::default());
-    let (pass, (started, shares)) = (gate.pass(), mpsc::channel());
+    let (client, busy) = cpu();
+    let gate = Gate::default();
+    let pass = gate.pass();
+    let (started, shares) = mpsc::channel();
     let long = Source::closure("long", move |_: Range<usize>| (_ = started.send(()), pass()).1);
     busy.launch(&client.kernel(long)?, 3, ())?;
     assert_eq!(shares.iter().take(3).count(), 3);
@@ -82,7 +85,7 @@ fn bools_are_bytes_to_a_kernel_and_valid_when_read() -> Result<()> {
     let mut slice = [false; 2];
     flags.read_into(&mut slice)?;
     for read in [flags.to_vec()?, flags.read()?.wait()?, slice.to_vec()] {
-        // SAFETY: a bool is a byte.
+        // SAFETY: `read` has two bools, and each is one initialised byte.
         assert_eq!(unsafe { read.as_ptr().cast::<[u8; 2]>().read() }, [1, 0]);
     }
     Ok(())
@@ -96,7 +99,9 @@ fn a_panic_fails_the_outputs_and_skips_their_readers() -> Result<()> {
     });
     let reader =
         Source::closure("reader", |_: Range<usize>, _: &[u8], _: &mut [u8]| std::process::abort());
-    let (x, y, gate) = (stream.zeros::<u8>([1000])?, stream.zeros::<u8>([1])?, Gate::default());
+    let x = stream.zeros::<u8>([1000])?;
+    let y = stream.zeros::<u8>([1])?;
+    let gate = Gate::default();
     let pass = gate.pass();
     stream.launch(
         &client.kernel(Source::closure("wait", move |_: Range<usize>| pass()))?,
@@ -114,8 +119,10 @@ fn a_panic_fails_the_outputs_and_skips_their_readers() -> Result<()> {
 
 #[test]
 fn a_kernel_may_not_wait_and_its_captures_die_on_a_worker() -> Result<()> {
-    let ((client, stream), (sender, receiver)) = (cpu(), mpsc::channel());
-    let (own, (dropped, dropper)) = (stream.clone(), mpsc::channel());
+    let (client, stream) = cpu();
+    let (sender, receiver) = mpsc::channel();
+    let own = stream.clone();
+    let (dropped, dropper) = mpsc::channel();
     let capture = on_drop(move || _ = dropped.send(thread::current().name().map(str::to_owned)));
     let waits = move |_: Range<usize>| _ = (&capture, sender.send(own.synchronize()));
     stream.launch(&client.kernel(Source::closure("waits", waits))?, 1, ())?;
@@ -151,8 +158,10 @@ fn c_source_runs_and_its_signature_comes_from_its_types() -> Result<()> {
         arrays.chain([DType::F32, DType::I8, DType::C128].map(Param::Scalar)).collect();
     assert_eq!((kernel.name(), kernel.params()), ("kernel", &expected[..]));
 
-    let (x, y) = (stream.put(vec![-3f32; 5000], [5000])?, stream.zeros::<f32>([5000])?);
-    let (other, c) = (stream.zeros::<bool>([0])?, Complex { re: 0.0, im: 0.5 });
+    let x = stream.put(vec![-3f32; 5000], [5000])?;
+    let y = stream.zeros::<f32>([5000])?;
+    let other = stream.zeros::<bool>([0])?;
+    let c = Complex { re: 0.0, im: 0.5 };
     stream.launch(&kernel, 5000, (&x, &y, &x, &other, 2f32, -1i8, c))?;
     assert_eq!(y.to_vec::<f32>()?, [5.5; 5000]);
     Ok(())
@@ -204,18 +213,19 @@ fn a_c_function_runs_with_narrowed_access_and_overlap_if_allowed() -> Result<()>
     }
     let (client, stream) = cpu();
     let array = Param::array(DType::F32, Access::ReadWrite);
-    // SAFETY: it only reads its first array, and touches only the elements of its own items.
-    let (plain, narrowed, in_place, wrong) = unsafe {
-        let source =
-            || Source::c_function("scale", scale, &[array, array, Param::Scalar(DType::F32)]);
-        (
-            source(),
-            source().access(0, Access::Read),
-            source().allow_overlap(),
-            source().access(2, Access::Read),
-        )
+    let source = || {
+        // SAFETY: `scale` takes these parameters, and touches only the elements of its own items.
+        unsafe { Source::c_function("scale", scale, &[array, array, Param::Scalar(DType::F32)]) }
     };
-    let (x, y) = (stream.alias(vec![1f32, 2.0], [2])?, stream.zeros::<f32>([2])?);
+    let plain = source();
+    // SAFETY: `scale` only reads its first array.
+    let narrowed = unsafe { source().access(0, Access::Read) };
+    // SAFETY: each item reads and writes only its own element, so the arrays may be the same.
+    let in_place = unsafe { source().allow_overlap() };
+    // SAFETY: argument 2 is not an array, so this source is refused and never runs.
+    let wrong = unsafe { source().access(2, Access::Read) };
+    let x = stream.alias(vec![1f32, 2.0], [2])?;
+    let y = stream.zeros::<f32>([2])?;
     assert_fails(
         stream.launch(&client.kernel(plain)?, 2, (&x, &y, 3f32)),
         InvalidArgument,
@@ -233,7 +243,7 @@ fn constant_graph(value: &str, folder: Option<&Path>, flags: &[&str]) -> Result<
     let header =
         folder.map(|it| format!("#include {:?}\n", it.join("terms.h"))).unwrap_or_default();
     let code = format!("{header}void f(long b, long e, int *x) {{ *x = {value}; }}");
-    // SAFETY: it writes one element of an array that has one, and the flags are harmless.
+    // SAFETY: the kernel writes the only element of its array, and the tests' flags are harmless.
     let source = unsafe { flags.iter().fold(Source::c(&code), |it, flag| it.flag(flag)) };
     let mut graph = Graph::new("constant");
     let x = graph.temporary::<i32>([])?;
@@ -290,7 +300,7 @@ fn compiling_c_source_runs_none_of_it() -> Result<()> {
         __attribute__((constructor)) static void early(void) { abort(); }
         void f(long b, long e, int x) {}";
     let mut graph = Graph::new("never loaded");
-    // SAFETY: it is never loaded.
+    // SAFETY: the kernel is only compiled, never loaded, so its constructor does not run.
     graph.launch(unsafe { Source::c(code) }, 1, (5i32,));
     let own = cpu().0.compile(&Graph::new("empty"))?.target().to_owned();
     assert!(Topology::new("cpu", &own)?.compile(&graph)?.code_size() > 0);
@@ -300,14 +310,15 @@ fn compiling_c_source_runs_none_of_it() -> Result<()> {
 #[test]
 fn compiled_c_source_loads_where_there_is_no_compiler() -> Result<()> {
     const FILE: &str = "CPU_TEST_EXECUTABLE";
-    let ((client, _), file) = (cpu(), tempfile::NamedTempFile::new().unwrap());
+    let (client, _) = cpu();
+    let file = tempfile::NamedTempFile::new().unwrap();
     let graph = constant_graph("42", None, &[])?;
     if env::var_os(FILE).is_none() {
         fs::write(&file, client.compile(&graph)?.serialize()?).unwrap();
     }
     alone(&[(FILE, file.path().to_str().unwrap()), ("CC", "/no/such/compiler")], || {
         assert_fails(client.compile(&graph), ebbtide::ErrorKind::Unavailable, "set CC");
-        // SAFETY: the parent wrote them.
+        // SAFETY: the parent process compiled these bytes from the graph above.
         let stored =
             unsafe { Executable::deserialize(&fs::read(env::var(FILE).unwrap()).unwrap()) };
         result_of(&client, &stored?).map(|result| assert_eq!(result, 42))
@@ -326,10 +337,12 @@ fn c_source_is_compiled_again_just_when_its_body_flags_headers_or_compiler_chang
         ("REAL_CC", &env::var("CC").unwrap_or("cc".to_owned())),
     ];
     alone(&variables, || {
-        let (client, cache) = (cpu().0, PathBuf::from(env::var("EBBTIDE_CACHE_DIR").unwrap()));
+        let client = cpu().0;
+        let cache = PathBuf::from(env::var("EBBTIDE_CACHE_DIR").unwrap());
         let folder = cache.parent().unwrap();
         let write = |name, text: &str| fs::write(folder.join(name), text).unwrap();
-        // It notes each build, and its preprocessor does not show what it then adds.
+        // Installs a script as the compiler. It adds a line to the file `builds` for each build. It
+        // defines `EXTRA` only when building, so the preprocessor's output does not show it.
         let install_compiler = |extra: &str| {
             let note = format!("echo >> {:?}", folder.join("builds"));
             let build = format!("{note}; exec $REAL_CC -DEXTRA={extra} \"$@\"");
@@ -338,7 +351,7 @@ fn c_source_is_compiled_again_just_when_its_body_flags_headers_or_compiler_chang
                 &format!("case \"$*\" in *-shared*) {build};; esac; exec $REAL_CC \"$@\""),
             );
         };
-        // The result, and how many builds two compilations took.
+        // Compiles one graph twice. Returns its result, and how many builds that took.
         let twice = |value: &str, flags: &[&str]| -> Result<(i32, usize)> {
             write("builds", "");
             let graph = || constant_graph(&format!("{value} + TERM + EXTRA"), Some(folder), flags);
@@ -357,7 +370,7 @@ fn c_source_is_compiled_again_just_when_its_body_flags_headers_or_compiler_chang
         assert_eq!(twice("1 + FLAG", &["-DFLAG=10"])?, (111, 0));
         install_compiler("1000");
         assert_eq!(twice("1 + FLAG", &["-DFLAG=10"])?, (1111, 1));
-        // Nothing tells when a library changes.
+        // The cache could not tell if a library changed, so a kernel that names one is not cached.
         assert_eq!(twice("1", &["-lc"])?, (1101, 2));
         Ok(())
     });

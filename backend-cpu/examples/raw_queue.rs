@@ -1,4 +1,6 @@
-//! The driver level with no engine: one slab, one queue, one kernel.
+//! Uses the CPU driver directly, with no engine: one slab, one queue and one kernel.
+//!
+//! With no engine, the program itself has to number its commands and to keep their memory valid.
 
 use std::ops::Range;
 use std::sync::{Arc, mpsc};
@@ -8,6 +10,7 @@ use ebbtide_runtime_core::driver::{Arg, Command, Driver, Progress, Queue, Region
 use ebbtide_runtime_core::kernel::{Access, Grid};
 use ebbtide_runtime_core::{Error, MemoryId, MemoryKind, Offloaded, Result, Tick, Workers};
 
+/// Passes on what the queue reports, from its thread to the main one.
 struct Reports(mpsc::Sender<Result<Tick>>);
 
 impl Progress for Reports {
@@ -29,7 +32,8 @@ impl Progress for Reports {
 }
 
 fn main() -> Result<()> {
-    let (driver, (sender, reports)) = (CpuDriver::new(CpuOptions::default())?, mpsc::channel());
+    let driver = CpuDriver::new(CpuOptions::default())?;
+    let (sender, reports) = mpsc::channel();
     let queue = driver.queue(0, Arc::new(Reports(sender)))?;
     let slab = driver.allocate(MemoryId { device: 0, kind: MemoryKind::Device }, 8)?;
     let region = Region { slab, offset: 0, len: 8 };
@@ -40,7 +44,8 @@ fn main() -> Result<()> {
     let args = &[Arg::Array(region, Access::ReadWrite)];
 
     let mut result = [0u8; 8];
-    // SAFETY: the argument matches the kernel, and the slab is read and freed after its report.
+    // SAFETY: the argument matches the kernel's signature. The slab is read and freed only after
+    // the queue has reported that the launch is complete.
     unsafe {
         queue.submit(1, &[], Command::Launch { kernel, grid: Grid::Items(8), args })?;
         reports.recv().expect("the queue is running")?;

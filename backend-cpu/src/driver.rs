@@ -1,18 +1,26 @@
-//! The driver.
+//! [`CpuDriver`] and [`CpuQueue`], and their implementations of the driver-level traits.
+//!
+//! This is the engine's way into the crate. All memory spaces are ordinary host memory, so reading,
+//! writing and sharing them is simple, and is done here. The rest is passed on to other modules.
 
 use std::num::NonZero;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
 use ebbtide_runtime_core::compiler::Compiler;
-use ebbtide_runtime_core::driver::{Arg, Driver, Exporter, Importer, Progress, Region};
+use ebbtide_runtime_core::driver::{
+    Arg, Command, Driver, Exporter, Importer, Progress, Queue, Region,
+};
 use ebbtide_runtime_core::kernel::{Code, Grid, Signature, Source};
 use ebbtide_runtime_core::{
-    DeviceInfo, MemoryId, MemoryInfo, MemoryKind, PlatformInfo, Result, ensure, error,
+    DeviceInfo, HostSlab, MemoryId, MemoryInfo, MemoryKind, PlatformInfo, Result, Tick, ensure,
+    error,
 };
 
-use crate::spread::Cores;
-use crate::{CpuQueue, HostKernel, HostSlab, c};
+use crate::c;
+use crate::kernel::HostKernel;
+use crate::parallel::KernelThreads;
+use crate::queue::QueueThread;
 
 const MAX_DEVICES: usize = 4096;
 const MAX_THREADS: usize = 4096;
@@ -27,15 +35,16 @@ pub struct CpuOptions {
     pub threads: Option<usize>,
 }
 
-/// The host's processors, as any number of devices.
+/// The driver for the host's processors. It presents them as any number of virtual devices, which
+/// share the same memory and the same threads.
 pub struct CpuDriver {
     devices: usize,
     threads: usize,
-    cores: Arc<Cores>,
+    kernel_threads: Arc<KernelThreads>,
 }
 
 impl CpuDriver {
-    /// A driver. It starts no thread until there is work.
+    /// Makes a driver. It starts no thread until one is needed.
     pub fn new(options: CpuOptions) -> Result<Self> {
         let devices = options.device_count.unwrap_or(1);
         let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
@@ -46,12 +55,12 @@ impl CpuDriver {
             let valid = (1..=most).contains(&value);
             ensure!(valid, InvalidSetting, "{name} is {value}; it must be from 1 to {most}");
         }
-        Ok(Self { devices, threads, cores: Arc::new(Cores::new(threads)) })
+        Ok(Self { devices, threads, kernel_threads: Arc::new(KernelThreads::new(threads)) })
     }
 }
 
-// SAFETY: each queue is one thread that runs a command after its waits and reports it afterwards.
-// Slabs and pages start as zeros.
+// SAFETY: each queue is one thread, which runs its commands in order, each after its waits, and
+// reports a command only when it has ended. New slabs and pages are filled with zeros.
 unsafe impl Driver for CpuDriver {
     type Slab = HostSlab;
     type Kernel = HostKernel;
@@ -62,8 +71,8 @@ unsafe impl Driver for CpuDriver {
         let capacity = HostSlab::capacity();
         let describe = |&kind| {
             let mut memory = MemoryInfo::new(kind, capacity);
-            (memory.alignment, memory.max_allocation) =
-                (HostSlab::ALIGNMENT as u64, isize::MAX as u64);
+            memory.alignment = HostSlab::ALIGNMENT as u64;
+            memory.max_allocation = isize::MAX as u64;
             memory
         };
         let device = DeviceInfo::new("cpu", MemoryKind::ALL.iter().map(describe).collect());
@@ -76,29 +85,33 @@ unsafe impl Driver for CpuDriver {
     }
 
     unsafe fn free(&self, slab: HostSlab) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the slab came from `allocate` or `import`, and that no
+        // work uses it or ever will.
         unsafe { slab.free() }
     }
 
     unsafe fn read(&self, src: Region<HostSlab>, dst: *mut u8) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that no unfinished work writes the region, and that `dst` has
+        // room for it.
         unsafe { ptr::copy_nonoverlapping(src.start(), dst, src.len as usize) };
         Ok(())
     }
 
     unsafe fn write(&self, src: *const u8, dst: Region<HostSlab>) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that nothing else uses the region, and that `src` has as many
+        // bytes.
         unsafe { ptr::copy_nonoverlapping(src, dst.start(), dst.len as usize) };
         Ok(())
     }
 
     unsafe fn load(&self, source: Source) -> Result<(HostKernel, Signature)> {
-        let foreign = c::foreign(&source.code);
+        let unsupported = c::unsupported_code(&source.code);
         let kernel: HostKernel = match source.code {
-            Code::Native(_, kernel) => *kernel.downcast().map_err(|_| foreign)?,
-            // SAFETY: the caller's promise.
+            Code::Native(_, kernel) => *kernel.downcast().map_err(|_| unsupported)?,
+            // SAFETY: the caller vouches for the code that loading the binary may run.
             Code::Binary(binary) => unsafe { c::load(&binary) }?,
-            // SAFETY: likewise.
+            // SAFETY: the caller vouches for the source and its flags, and so for the code that
+            // compiling and loading it may run.
             _ => unsafe { c::load(&c::CCompiler::native().compile(&source)?.0) }?,
         };
         let kernel = source.around.into_iter().fold(kernel, HostKernel::wrapped);
@@ -125,7 +138,7 @@ unsafe impl Driver for CpuDriver {
     }
 
     fn queue(&self, _device: usize, progress: Arc<dyn Progress>) -> Result<CpuQueue> {
-        CpuQueue::start(self.cores.clone(), progress)
+        QueueThread::start(self.kernel_threads.clone(), progress).map(CpuQueue)
     }
 
     fn reaches_peer(&self, _device: usize, _memory: MemoryId) -> bool {
@@ -142,7 +155,7 @@ unsafe impl Driver for CpuDriver {
 
     #[cfg(target_os = "linux")]
     fn pager(&self) -> Option<&dyn ebbtide_runtime_core::driver::Pager<HostSlab>> {
-        Some(&crate::pages::Mappings)
+        Some(&crate::pages::MmapPager)
     }
 }
 
@@ -157,7 +170,8 @@ impl Exporter<HostSlab> for CpuDriver {
         Ok(slab.address().expose_provenance())
     }
 
-    /// Host code has no queue that could outlive its release of an export.
+    /// There is nothing to wait for. Host code has no queue on which its work could still be
+    /// running after it has released an export.
     fn synchronize(&self, _device: usize) -> Result<()> {
         Ok(())
     }
@@ -166,5 +180,39 @@ impl Exporter<HostSlab> for CpuDriver {
 impl fmt::Debug for CpuDriver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "CpuDriver({} devices)", self.devices)
+    }
+}
+
+/// A queue of the [`CpuDriver`].
+pub struct CpuQueue(QueueThread<CpuDriver>);
+
+impl Queue<CpuDriver> for CpuQueue {
+    #[inline]
+    unsafe fn submit(
+        &self,
+        tick: Tick,
+        waits: &[(&Self, Tick)],
+        command: Command<'_, CpuDriver>,
+    ) -> Result<()> {
+        let waits = waits.iter().map(|(queue, tick)| queue.0.done().point(*tick));
+        // SAFETY: the caller keeps the command's regions valid, and free of conflicting accesses,
+        // until the tick is reported.
+        unsafe { self.0.push(tick, waits, command) }
+    }
+
+    fn stop(&self) {
+        self.0.stop();
+    }
+}
+
+impl Drop for CpuQueue {
+    fn drop(&mut self) {
+        self.0.ask_to_stop();
+    }
+}
+
+impl fmt::Debug for CpuQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("CpuQueue").field(self.0.done()).finish()
     }
 }

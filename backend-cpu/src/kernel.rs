@@ -1,4 +1,7 @@
-//! A kernel that runs on the host, whatever it was made from.
+//! [`HostKernel`]: a kernel that runs on the host, whatever it was made from.
+//!
+//! A launch has a number of *items*. A *share* is a range of those items that one call of the
+//! kernel handles, on one thread. The `parallel` module decides how a launch is cut into shares.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -6,21 +9,22 @@ use std::ops::Range;
 
 use ebbtide_runtime_core::driver::Arg;
 use ebbtide_runtime_core::kernel::{Around, Code, Param, Signature};
-use ebbtide_runtime_core::{Result, catch_panic, error, scope};
+use ebbtide_runtime_core::{HostSlab, Result, catch_panic, error, scope};
 use smallvec::SmallVec;
 
-use crate::HostSlab;
-use crate::spread::Cost;
+use crate::speed::SpeedEstimate;
 
 /// A kernel in C's calling convention. It handles the items from `begin` up to `end`, and may be
 /// called on several threads at once with disjoint ranges. `args[i]` is the address of argument
 /// `i`: of an array's first element, or of a scalar's value.
 pub type CFunction = unsafe extern "C" fn(begin: usize, end: usize, args: *const *mut c_void);
 
-/// A share of a launch. Only [`HostKernel::run`] makes one, so its holder may rely on that
-/// function's contract.
+/// One call's part of a launch. Only [`HostKernel::run`] makes one, so code that is given a share
+/// may rely on that function's safety contract.
 pub struct Share<'a> {
+    /// The items that this call handles.
     pub(crate) items: Range<usize>,
+    /// The number of items in the whole launch.
     pub(crate) total: usize,
     pub(crate) args: &'a [Arg<HostSlab>],
 }
@@ -30,7 +34,7 @@ type Body = dyn Fn(Share<'_>) + Send + Sync;
 /// A loaded CPU kernel.
 pub struct HostKernel {
     pub(crate) signature: Signature,
-    pub(crate) cost: Cost,
+    pub(crate) speed: SpeedEstimate,
     body: Box<Body>,
 }
 
@@ -39,21 +43,24 @@ impl HostKernel {
         signature: Signature,
         body: impl Fn(Share<'_>) + Send + Sync + 'static,
     ) -> Self {
-        Self { signature, cost: Cost::default(), body: Box::new(body) }
+        Self { signature, speed: SpeedEstimate::default(), body: Box::new(body) }
     }
 
-    /// A kernel that calls `function`. Whoever launches it answers for what that does.
+    /// Makes a kernel that calls `function`. Whoever launches the kernel has to vouch that the
+    /// function is sound for that launch.
     pub fn c_function(name: &str, function: CFunction, params: Vec<Param>) -> Self {
         Self::c_function_in((), Signature::new(name, params), function)
     }
 
-    /// The same, keeping alive the `library` that the function lies in.
+    /// Like [`c_function`](Self::c_function), but the kernel also keeps alive the `library` that
+    /// contains the function.
     pub(crate) fn c_function_in(
         library: impl Send + Sync + 'static,
         signature: Signature,
         function: CFunction,
     ) -> Self {
         Self::new(signature, move |share| {
+            // Mentioning the library makes the closure own it.
             let _keep = &library;
             let addresses: SmallVec<[*mut c_void; 16]> = (share.args.iter())
                 .map(|arg| match arg {
@@ -61,12 +68,13 @@ impl HostKernel {
                     Arg::Scalar(value) => value.bytes().as_ptr().cast_mut().cast(),
                 })
                 .collect();
-            // SAFETY: the caller of `run` vouches for the function with these arguments.
+            // SAFETY: the caller of `run` vouches that the function is sound for these arguments.
             unsafe { function(share.items.start, share.items.end, addresses.as_ptr()) }
         })
     }
 
-    /// Has `around` make each call of the body, which runs at most once however often it is asked to.
+    /// Returns a kernel that calls `around` for each share, and gives it the original body to call.
+    /// However often `around` calls that, the body runs at most once for the share.
     pub(crate) fn wrapped(self, Around(around): Around) -> Self {
         let Self { signature, body, .. } = self;
         Self::new(signature, move |share| {
@@ -75,12 +83,15 @@ impl HostKernel {
         })
     }
 
-    /// Runs `items` out of `total` on this thread, and turns a panic into an error.
+    /// Runs the range `items`, of a launch that has `total` items, on this thread. A panic in the
+    /// kernel is returned as an error.
     ///
     /// # Safety
-    /// The arguments match the signature, and are valid and aligned. Written ones overlap no other,
-    /// and split ones have a multiple of `total` elements. Nothing else makes a conflicting access,
-    /// except calls for other items of this launch. Native code is sound for all this.
+    /// - The arguments must match the signature, and be valid and aligned.
+    /// - A written array may overlap no other argument, and one that is split among the shares must
+    ///   have a multiple of `total` elements.
+    /// - Nothing else may make a conflicting access, except calls for other items of this launch.
+    /// - If the kernel is native code, that code must be sound for these arguments.
     #[inline]
     #[doc(hidden)]
     pub unsafe fn run(

@@ -1,76 +1,106 @@
-//! A queue: a thread that runs commands in order.
+//! A stream's queue: a thread that runs commands in order.
+//!
+//! Submitting appends a command to the batch in the queue's inbox. The thread swaps that batch for
+//! an empty one, and runs it with the lock released. Both batches keep their capacity, so in a
+//! steady state nothing is allocated.
+//!
+//! The engine's `Command` type has the driver as a type parameter. This module is generic over it
+//! so that it need not import `driver`, which imports it. `D` is always
+//! [`CpuDriver`](crate::CpuDriver).
 
 use std::sync::Arc;
-use std::{fmt, mem, ptr};
+use std::{mem, ptr};
 
-use ebbtide_runtime_core::driver::{Arg, Command, Progress, Queue, SharedKernel};
+use ebbtide_runtime_core::driver::{Arg, Command, Driver, Progress, SharedKernel};
 use ebbtide_runtime_core::kernel::{Access, Grid};
 use ebbtide_runtime_core::replay::SharedSequence;
 use ebbtide_runtime_core::sync::{
     self, AtomicBool, Condvar, JoinHandle, Mutex, Ordering, Padded, Rank,
 };
-use ebbtide_runtime_core::{Point, Result, Tick, Timeline, Workers, error};
+use ebbtide_runtime_core::{HostSlab, Point, Result, Tick, Timeline, Workers, error};
 
-use crate::spread::Cores;
-use crate::{CpuDriver, HostSlab};
+use crate::kernel::HostKernel;
+use crate::parallel::KernelThreads;
 
-/// Room for this many commands is set aside at the start, so that submitting does not allocate.
-const ROOM: usize = if cfg!(ebbtide_loom) { 1 } else { 1024 };
+/// A batch starts with room for this many entries, so that submitting does not have to allocate.
+const INITIAL_CAPACITY: usize = if cfg!(ebbtide_loom) { 1 } else { 1024 };
 
-enum Step {
+/// A wait or a command in a [`Batch`]. Each command completes a tick, and takes its arguments from
+/// the batch's list.
+enum Entry<D: Driver> {
+    /// Waits until another queue has reached a point.
     Wait(Point),
-    /// The rest take their arguments from the batch, and complete a tick.
+    /// Its two arguments are the destination and the value.
     Fill(Tick),
+    /// Its two arguments are the source and the destination.
     Copy(Tick),
     Launch {
         tick: Tick,
-        kernel: SharedKernel<CpuDriver>,
+        kernel: SharedKernel<D>,
         grid: Grid,
-        args: usize,
+        arg_count: usize,
     },
+    /// Its arguments are the sequence's bindings.
     Replay {
         tick: Tick,
-        sequence: SharedSequence<CpuDriver>,
-        bindings: usize,
+        sequence: SharedSequence<D>,
+        arg_count: usize,
     },
     Barrier(Tick),
 }
 
-struct Batch {
-    steps: Vec<Step>,
+struct Batch<D: Driver> {
+    entries: Vec<Entry<D>>,
+    /// The arguments of all the entries, in the same order. With one list, no entry needs an
+    /// allocation of its own.
     args: Vec<Arg<HostSlab>>,
 }
 
-impl Batch {
+impl<D: Driver> Batch<D> {
     fn new() -> Self {
-        Self { steps: Vec::with_capacity(ROOM), args: Vec::with_capacity(8 * ROOM) }
+        Self {
+            entries: Vec::with_capacity(INITIAL_CAPACITY),
+            args: Vec::with_capacity(8 * INITIAL_CAPACITY),
+        }
     }
 }
 
-struct Inbox {
-    batch: Batch,
+struct Inbox<D: Driver> {
+    /// The work that the thread has not taken yet.
+    batch: Batch<D>,
+    /// Whether the thread is waiting on [`Shared::arrived`], so that the next submit must wake it.
     sleeping: bool,
+    /// Whether the thread is to exit once it has run everything.
     stopping: bool,
 }
 
-struct Shared {
-    inbox: Padded<Mutex<Inbox>>,
-    /// Lets the thread look for work without taking the lock from a submitter. It is only a hint,
-    /// so its accesses are relaxed.
+/// What the queue's handle and its thread share.
+struct Shared<D: Driver> {
+    inbox: Padded<Mutex<Inbox<D>>>,
+    /// Whether the inbox has work. The thread spins on this before it sleeps, which does not keep
+    /// the lock from a submitter.
+    ///
+    /// Its accesses are relaxed and pair with nothing, because it is only a hint: the thread always
+    /// checks the inbox itself, under the lock.
     has_work: Padded<AtomicBool>,
     arrived: Condvar,
-    /// How far the thread has got, for other queues to wait on.
+    /// The latest tick that the thread has finished. Other queues wait on this.
     done: Arc<Timeline>,
 }
 
-/// A queue of the [`CpuDriver`].
-pub struct CpuQueue {
-    shared: Arc<Shared>,
+/// The handle to a queue's thread. Its owner must stop it, or the thread never exits.
+pub(crate) struct QueueThread<D: Driver> {
+    shared: Arc<Shared<D>>,
     thread: Mutex<Option<JoinHandle>>,
 }
 
-impl CpuQueue {
-    pub(crate) fn start(cores: Arc<Cores>, progress: Arc<dyn Progress>) -> Result<Self> {
+impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> QueueThread<D> {
+    /// Starts a thread that runs launches with the help of `kernel_threads`, and reports to
+    /// `progress`.
+    pub(crate) fn start(
+        kernel_threads: Arc<KernelThreads>,
+        progress: Arc<dyn Progress>,
+    ) -> Result<Self> {
         let inbox = Inbox { batch: Batch::new(), sleeping: false, stopping: false };
         let shared = Arc::new(Shared {
             inbox: Padded(Mutex::new(Rank::Queue, inbox)),
@@ -78,48 +108,52 @@ impl CpuQueue {
             arrived: Condvar::default(),
             done: Timeline::new(&Workers::new()),
         });
-        let runner = Runner { shared: shared.clone(), cores, progress };
+        let runner = Runner { shared: shared.clone(), kernel_threads, progress };
         let thread = sync::spawn("ebbtide-stream", move || runner.run())
             .map_err(|cause| error!(Unavailable, "could not start a stream's thread: {cause}"))?;
         Ok(Self { shared, thread: Mutex::new(Rank::Leaf, Some(thread)) })
     }
 
-    fn ask_to_stop(&self) {
-        self.shared.inbox.lock().stopping = true;
-        self.shared.arrived.notify_one();
-    }
-}
-
-impl Queue<CpuDriver> for CpuQueue {
+    /// The timeline of the ticks that this queue has finished.
     #[inline]
-    unsafe fn submit(
+    pub(crate) fn done(&self) -> &Arc<Timeline> {
+        &self.shared.done
+    }
+
+    /// Queues `command` to run after the earlier commands, and after each of `waits` is reached.
+    ///
+    /// # Safety
+    /// The command's regions must stay valid, and free of conflicting accesses, until `tick` is
+    /// reported.
+    #[inline]
+    pub(crate) unsafe fn push(
         &self,
         tick: Tick,
-        waits: &[(&Self, Tick)],
-        command: Command<'_, CpuDriver>,
+        waits: impl Iterator<Item = Point>,
+        command: Command<'_, D>,
     ) -> Result<()> {
         let mut inbox = self.shared.inbox.lock();
-        let Batch { steps, args } = &mut inbox.batch;
-        let was_empty = steps.is_empty();
-        steps.extend(waits.iter().map(|(queue, tick)| Step::Wait(queue.shared.done.point(*tick))));
-        steps.push(match command {
+        let Batch { entries, args } = &mut inbox.batch;
+        let was_empty = entries.is_empty();
+        entries.extend(waits.map(Entry::Wait));
+        entries.push(match command {
             Command::Fill { dst, value } => {
                 args.extend([Arg::Array(dst, Access::Overwrite), Arg::Scalar(value)]);
-                Step::Fill(tick)
+                Entry::Fill(tick)
             }
             Command::Copy { src, dst } => {
                 args.extend([Arg::Array(src, Access::Read), Arg::Array(dst, Access::Overwrite)]);
-                Step::Copy(tick)
+                Entry::Copy(tick)
             }
             Command::Launch { kernel, grid, args: given } => {
                 args.extend_from_slice(given);
-                Step::Launch { tick, kernel: kernel.clone(), grid, args: given.len() }
+                Entry::Launch { tick, kernel: kernel.clone(), grid, arg_count: given.len() }
             }
             Command::Replay { sequence, bindings } => {
                 args.extend_from_slice(bindings);
-                Step::Replay { tick, sequence: sequence.clone(), bindings: bindings.len() }
+                Entry::Replay { tick, sequence: sequence.clone(), arg_count: bindings.len() }
             }
-            Command::Barrier => Step::Barrier(tick),
+            Command::Barrier => Entry::Barrier(tick),
             unknown => return Err(unknown.unsupported()),
         });
         if was_empty {
@@ -132,51 +166,50 @@ impl Queue<CpuDriver> for CpuQueue {
         Ok(())
     }
 
-    fn stop(&self) {
+    /// Tells the thread to exit once it has run everything, and does not wait for that.
+    pub(crate) fn ask_to_stop(&self) {
+        self.shared.inbox.lock().stopping = true;
+        self.shared.arrived.notify_one();
+    }
+
+    /// Blocks until the thread has run everything and exited.
+    pub(crate) fn stop(&self) {
         self.ask_to_stop();
         let thread = self.thread.lock().take();
-        // It catches every kernel's panic.
+        // The thread catches every kernel's panic, so joining it has no error to report.
         let _ = thread.map(JoinHandle::join);
     }
 }
 
-impl Drop for CpuQueue {
-    fn drop(&mut self) {
-        self.ask_to_stop();
-    }
-}
-
-impl fmt::Debug for CpuQueue {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("CpuQueue").field(&self.shared.done).finish()
-    }
-}
-
-struct Runner {
-    shared: Arc<Shared>,
-    cores: Arc<Cores>,
+/// The state of a queue's thread.
+struct Runner<D: Driver> {
+    shared: Arc<Shared<D>>,
+    kernel_threads: Arc<KernelThreads>,
     progress: Arc<dyn Progress>,
 }
 
-impl Runner {
+impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> Runner<D> {
     fn run(self) {
         let mut batch = Batch::new();
         while self.refill(&mut batch) {
             let mut args = &batch.args[..];
-            // A wait fails only when the process exits, and nothing after it may run then.
-            if batch.steps.drain(..).try_for_each(|step| self.execute(step, &mut args)).is_err() {
+            // A wait fails only when the process is exiting, and then nothing that depends on it
+            // may run, so the thread gives up.
+            if batch.entries.drain(..).try_for_each(|entry| self.execute(entry, &mut args)).is_err()
+            {
                 return;
             }
             batch.args.clear();
         }
     }
 
-    /// Swaps an empty batch for a full one. Returns false when it is time to exit.
-    fn refill(&self, batch: &mut Batch) -> bool {
+    /// Waits for work, and swaps the empty `batch` for the inbox's. Returns false if there is no
+    /// work and the thread has been asked to stop.
+    fn refill(&self, batch: &mut Batch<D>) -> bool {
         let Shared { inbox, has_work, arrived, .. } = &*self.shared;
         sync::spin_until(|| has_work.load(Ordering::Relaxed));
         let mut inbox = inbox.lock();
-        while inbox.batch.steps.is_empty() {
+        while inbox.batch.entries.is_empty() {
             if inbox.stopping {
                 return false;
             }
@@ -188,30 +221,36 @@ impl Runner {
         true
     }
 
-    fn execute(&self, step: Step, args: &mut &[Arg<HostSlab>]) -> Result<()> {
-        let (tick, count) = match step {
-            Step::Wait(point) => return point.wait(None),
-            Step::Fill(tick) | Step::Copy(tick) => (tick, 2),
-            Step::Launch { tick, args, .. } | Step::Replay { tick, bindings: args, .. } => {
-                (tick, args)
+    /// Runs one entry, whose arguments it takes from the front of `args`, and reports the outcome.
+    /// Only a failed wait is returned as an error; a command's failure goes to `progress`.
+    fn execute(&self, entry: Entry<D>, args: &mut &[Arg<HostSlab>]) -> Result<()> {
+        let (tick, count) = match entry {
+            Entry::Wait(point) => return point.wait(None),
+            Entry::Fill(tick) | Entry::Copy(tick) => (tick, 2),
+            Entry::Launch { tick, arg_count, .. } | Entry::Replay { tick, arg_count, .. } => {
+                (tick, arg_count)
             }
-            Step::Barrier(tick) => (tick, 0),
+            Entry::Barrier(tick) => (tick, 0),
         };
         let args = args.split_off(..count).expect("queued with the step");
-        let command = match (&step, args) {
+        let command = match (&entry, args) {
+            // A command whose inputs have failed is skipped, but still completes its tick.
             _ if self.progress.is_doomed(tick) => Command::Barrier,
-            (Step::Fill(_), &[Arg::Array(dst, _), Arg::Scalar(value)]) => {
+            (Entry::Fill(_), &[Arg::Array(dst, _), Arg::Scalar(value)]) => {
                 Command::Fill { dst, value }
             }
-            (Step::Copy(_), &[Arg::Array(src, _), Arg::Array(dst, _)]) => {
+            (Entry::Copy(_), &[Arg::Array(src, _), Arg::Array(dst, _)]) => {
                 Command::Copy { src, dst }
             }
-            (Step::Launch { kernel, grid, .. }, _) => Command::Launch { kernel, grid: *grid, args },
-            (Step::Replay { sequence, .. }, bindings) => Command::Replay { sequence, bindings },
+            (Entry::Launch { kernel, grid, .. }, _) => {
+                Command::Launch { kernel, grid: *grid, args }
+            }
+            (Entry::Replay { sequence, .. }, bindings) => Command::Replay { sequence, bindings },
             _ => Command::Barrier,
         };
-        // SAFETY: `submit`'s caller keeps the regions valid and free of conflicts until the tick is
-        // reported, and the command's waits are over.
+        // SAFETY: the caller of `push` keeps the regions valid and free of conflicting accesses
+        // until the tick is reported, which happens below. The command's waits came before it in
+        // the batch, so they are over.
         if let Err(error) = unsafe { self.perform(command) } {
             self.progress.fail(tick, error);
         }
@@ -220,11 +259,14 @@ impl Runner {
         Ok(())
     }
 
+    /// Does the work of a command, now.
+    ///
     /// # Safety
-    /// The command's regions are valid, and nothing else makes a conflicting access.
+    /// The command's regions must be valid, and nothing else may make a conflicting access.
     #[inline]
-    unsafe fn perform(&self, command: Command<'_, CpuDriver>) -> Result<()> {
-        // SAFETY: the caller's promise. A step's regions lie within the bindings.
+    unsafe fn perform(&self, command: Command<'_, D>) -> Result<()> {
+        // SAFETY: the caller promises that the regions are valid and free of conflicts. That covers
+        // the steps of a replay too, since their regions lie within its bindings.
         unsafe {
             match command {
                 Command::Fill { dst, value } => dst.fill(value),
@@ -235,7 +277,7 @@ impl Runner {
                     let Grid::Items(items) = grid else {
                         unreachable!("`check_launch` refuses it")
                     };
-                    self.cores.launch(kernel, items as usize, args)?;
+                    self.kernel_threads.launch(kernel, items as usize, args)?;
                 }
                 Command::Replay { sequence, bindings } => {
                     for step in sequence.steps() {

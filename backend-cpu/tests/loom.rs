@@ -1,4 +1,4 @@
-//! A model of the CPU queue. `cargo xtask loom` runs it.
+//! A loom model of the CPU queue's sleeping and waking. `cargo xtask loom` runs it.
 #![cfg(ebbtide_loom)]
 
 use std::sync::{Arc, Mutex};
@@ -8,13 +8,19 @@ use ebbtide_runtime_core::driver::{Command, Driver, Progress, Queue};
 use ebbtide_runtime_core::sync::model;
 use ebbtide_runtime_core::{Error, Tick, Timeline, Workers};
 
-/// Logs each completion, with its queue's name.
-struct Reports(char, Arc<Timeline>, Arc<Mutex<Vec<(char, Tick)>>>);
+/// Receives one queue's reports.
+struct Reports {
+    queue_name: char,
+    /// Follows the queue's completions, so that the test can wait for one.
+    timeline: Arc<Timeline>,
+    /// The completions of all queues, in the order that they were reported.
+    log: Arc<Mutex<Vec<(char, Tick)>>>,
+}
 
 impl Progress for Reports {
     fn complete(&self, tick: Tick) {
-        self.2.lock().unwrap().push((self.0, tick));
-        self.1.complete(tick);
+        self.log.lock().unwrap().push((self.queue_name, tick));
+        self.timeline.complete(tick);
     }
 
     fn fail(&self, _: Tick, error: Error) {
@@ -35,13 +41,16 @@ fn submission_against_a_thread_going_to_sleep_loses_no_command() {
     model(2, || {
         let mut options = CpuOptions::default();
         options.threads = Some(1);
-        let (driver, log) = (CpuDriver::new(options).unwrap(), Arc::new(Mutex::new(Vec::new())));
-        let [(a, _), (b, b_done)] = ['a', 'b'].map(|name| {
+        let driver = CpuDriver::new(options).unwrap();
+        let log = Arc::new(Mutex::new(Vec::new()));
+        let [(a, _), (b, b_done)] = ['a', 'b'].map(|queue_name| {
             let timeline = Timeline::new(&Workers::new());
-            let reports = Arc::new(Reports(name, timeline.clone(), log.clone()));
+            let reports =
+                Arc::new(Reports { queue_name, timeline: timeline.clone(), log: log.clone() });
             (driver.queue(0, reports).unwrap(), timeline)
         });
-        // SAFETY: the ticks rise, the wait has been submitted, and barriers touch no memory.
+        // SAFETY: each queue's ticks rise, the awaited tick is submitted before the command that
+        // waits for it, and barriers touch no memory.
         unsafe {
             a.submit(1, &[], Command::Barrier).unwrap();
             a.submit(2, &[], Command::Barrier).unwrap();

@@ -1,4 +1,8 @@
-//! A compiled kernel, as it is stored: a shared library, its signature and where it runs.
+//! The stored form of a compiled C kernel, and the loading of one.
+//!
+//! A binary consists of a magic string, the format's version, the system and the target that it was
+//! compiled for, the kernel's signature, and a shared library. The compile cache and serialized
+//! executables hold these, so later releases have to go on reading them.
 
 use std::env::consts::{ARCH, OS};
 use std::fs;
@@ -10,8 +14,9 @@ use ebbtide_runtime_core::wire::{Reader, Writer, malformed};
 use ebbtide_runtime_core::{Error, Result, ensure, error};
 use libloading::Library;
 
-use super::{target, temporary_folder};
-use crate::{CFunction, HostKernel};
+use super::compilation::temporary_folder;
+use super::target;
+use crate::kernel::{CFunction, HostKernel};
 
 const MAGIC: &[u8] = b"ebbtide cpu kernel";
 const VERSION: u64 = 1;
@@ -26,7 +31,7 @@ pub(super) fn write(target: &str, signature: &Signature, library: &[u8]) -> Resu
     out.put(signature).bytes(library).finish()
 }
 
-/// The signature and the library, if this machine can run it.
+/// Returns the signature and the library of a binary, or refuses it if this machine cannot run it.
 fn read(binary: &[u8]) -> Result<(Signature, &[u8])> {
     let mut input = Reader(binary);
     let is_ours = input.bytes().is_ok_and(|magic| magic == MAGIC);
@@ -38,7 +43,8 @@ fn read(binary: &[u8]) -> Result<(Signature, &[u8])> {
         "the kernel has format {version}, and this release reads {VERSION}; compile it again"
     );
     let (made_for, target): (String, String) = input.get()?;
-    let (signature, library): (Signature, _) = (input.get()?, input.bytes()?);
+    let signature: Signature = input.get()?;
+    let library = input.bytes()?;
     input.finish()?;
     let is_c = |it: &Param| matches!(it, Param::Scalar(_) | Param::Array { split: false, .. });
     if signature.params.len() > MAX_PARAMS || !signature.params.iter().all(is_c) {
@@ -54,7 +60,8 @@ fn read(binary: &[u8]) -> Result<(Signature, &[u8])> {
     Ok((signature, library))
 }
 
-/// The error for a library in `folder` that the system has refused.
+/// Returns the error for a library in `folder` that the system refused to load. Where the `cause`
+/// suggests that programs may not run from that folder, the error says what to do.
 fn explain(cause: &str, folder: &Path) -> Error {
     if !cause.contains("failed to map segment") {
         return error!(Compile, "the kernel could not be loaded: {cause}");
@@ -67,8 +74,11 @@ fn explain(cause: &str, folder: &Path) -> Error {
     )
 }
 
+/// Loads a binary as a kernel. The system loads libraries only from files, so this writes a
+/// temporary one.
+///
 /// # Safety
-/// Loading the library runs its constructors.
+/// Loading the library runs its constructors, so the caller must vouch for the binary's code.
 pub(crate) unsafe fn load(binary: &[u8]) -> Result<HostKernel> {
     let (signature, library) = read(binary)?;
     let folder = temporary_folder()?;
@@ -79,11 +89,11 @@ pub(crate) unsafe fn load(binary: &[u8]) -> Result<HostKernel> {
         let detail = std::error::Error::source(&cause).map(|it| format!(": {it}"));
         explain(&format!("{cause}{}", detail.unwrap_or_default()), folder.path())
     };
-    // SAFETY: the caller vouches for the code, and `entry.h` gives the symbol this type.
-    let (entry, library) = unsafe {
-        let library = keeping_float_mode(|| Library::new(&path)).map_err(unloadable)?;
-        (*library.get::<CFunction>("ebbtide_entry").map_err(unloadable)?, library)
-    };
+    // SAFETY: the caller vouches for the library's code, which includes its constructors.
+    let library = keeping_float_mode(|| unsafe { Library::new(&path) }).map_err(unloadable)?;
+    // SAFETY: `entry.h` defines this symbol with the type `CFunction`. The kernel keeps the library
+    // loaded for as long as it can call the function.
+    let entry = *unsafe { library.get::<CFunction>("ebbtide_entry") }.map_err(unloadable)?;
     Ok(HostKernel::c_function_in(library, signature, entry))
 }
 
@@ -104,7 +114,8 @@ mod tests {
     #[test]
     fn a_cut_longer_newer_or_foreign_binary_is_refused() {
         let signature = |param| Signature::new("f", vec![param]);
-        let (here, good) = (Target::native().name, signature(Param::Scalar(DType::F32)));
+        let here = Target::native().name;
+        let good = signature(Param::Scalar(DType::F32));
         let binary = write(&here, &good, b"not a library").unwrap();
         assert_eq!(read(&binary).unwrap(), (good.clone(), &b"not a library"[..]));
         assert!((0..binary.len()).all(|len| read(&binary[..len]).is_err()));
@@ -123,7 +134,7 @@ mod tests {
             (binary.clone(), "could not be loaded"),
         ];
         for (binary, text) in cases {
-            // SAFETY: none holds a library.
+            // SAFETY: none of these binaries holds a real library, so no code is run.
             let error = unsafe { load(&binary) }.unwrap_err().to_string();
             assert!(error.contains(text), "{error}");
         }

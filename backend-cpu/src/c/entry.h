@@ -1,7 +1,16 @@
-/* Appended to every C kernel. A parameter's code has its element's size in bits 0-7, the element's
- * family in bits 8-11, and from bit 12 on: 0 for a value, 1 for a pointer, 2 for one to const.
- * In `ebbtide_params` the codes follow a marker, so that they can be read without loading it. */
+/* The macros that the generated glue uses (see glue.rs). They are appended to every C kernel.
+ *
+ * They have the C compiler describe the type of each of the kernel's parameters as one number, its
+ * code:
+ *
+ *   bits 0-7    the size of an element, in bytes
+ *   bits 8-11   the element's family: 1 bool, 2 signed, 3 unsigned, 4 float, 5 complex, 0 other
+ *   bits 12 on  0 for a value, 1 for a pointer, 2 for a pointer to const
+ *
+ * The array `ebbtide_params` holds a marker and then the codes, so that they can be found in the
+ * library's bytes without loading it. */
 
+/* An expression of type T, which is never evaluated. Type class 5 is that of pointers. */
 #define EBBTIDE_VALUE(T) (*(T *)0)
 #define EBBTIDE_IS_POINTER(T) (__builtin_classify_type(EBBTIDE_VALUE(T)) == 5)
 
@@ -15,6 +24,7 @@
 #define EBBTIDE_HALF
 #endif
 
+/* Bits 0-11 of the code of T. */
 #define EBBTIDE_ELEMENT(T)                                                                        \
     _Generic(EBBTIDE_VALUE(T), EBBTIDE_CASE(_Bool, 1) EBBTIDE_CASE(signed char, 2)                \
         EBBTIDE_CASE(short, 2) EBBTIDE_CASE(int, 2) EBBTIDE_CASE(long, 2)                         \
@@ -24,7 +34,8 @@
         EBBTIDE_CASE(double, 4) EBBTIDE_CASE(float _Complex, 5) EBBTIDE_CASE(double _Complex, 5)  \
         default : 0)
 
-/* Any pointer and a `void *` have the common type `void *`, with the first one's qualifiers. */
+/* Bits 12 on of the code of T. A conditional between any pointer and a `void *` has the type
+ * `void *` with the qualifiers of the first one's target, which shows whether that is const. */
 #define EBBTIDE_ACCESS(T)                                                                         \
     _Generic(1 ? __builtin_choose_expr(EBBTIDE_IS_POINTER(T), EBBTIDE_VALUE(T), (char *)1)        \
                : (void *)1,                                                                       \
@@ -32,9 +43,11 @@
 
 #define EBBTIDE_CODE(T) (EBBTIDE_ACCESS(T) << 12 | EBBTIDE_ELEMENT(T))
 
+/* Argument i, as a T. An array's address is the value itself; a scalar is read through its own. */
 #define EBBTIDE_ARG(T, i)                                                                         \
     (*(T *)(EBBTIDE_IS_POINTER(T) ? (void *)&ebbtide_args[i] : ebbtide_args[i]))
 
+/* Defines the two symbols that the library exports: the table of codes, and the entry. */
 #define EBBTIDE_ENTRY(call, ...)                                                                  \
     __attribute__((visibility("default"))) const int ebbtide_params[] = {__VA_ARGS__};            \
     __attribute__((visibility("default"))) void ebbtide_entry(                                    \

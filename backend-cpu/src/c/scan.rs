@@ -1,25 +1,33 @@
-//! Finds a kernel's entry in C source, without understanding more of C than its brackets.
+//! Finds a kernel's entry function in C source, and splits its parameters apart.
+//!
+//! It understands no more of C than comments, literals and brackets. What the parameters' types
+//! mean is left to the C compiler; see the `glue` module.
 
 use ebbtide_runtime_core::kernel::MAX_PARAMS;
 use ebbtide_runtime_core::{Result, ensure, error};
 
+/// The end of the error message for an entry whose first parameters are not the range of items.
 pub(super) const MUST_BEGIN: &str = "must begin with the parameters `size_t begin, size_t end`";
 
+/// A kernel's entry function.
 pub(super) struct Function<'a> {
     pub(super) name: String,
-    /// At least two.
+    /// There are at least two, which stand for `begin` and `end`.
     pub(super) params: Vec<Declaration<'a>>,
 }
 
-/// A parameter's tokens, either side of its name.
+/// The declaration of one parameter, as the tokens before and after its name.
 pub(super) struct Declaration<'a> {
     before: Vec<&'a str>,
-    /// It is written as an array, whose first brackets are left out of `after`.
+    /// Whether it is written as an array, and so is really a pointer. If so, its first pair of
+    /// square brackets is left out of `after`.
     decays: bool,
     after: Vec<&'a str>,
 }
 
 impl<'a> Declaration<'a> {
+    /// Takes the last word before any `[` or attribute as the name. Returns `None` if there is no
+    /// name with a type before it.
     fn parse(tokens: &[&'a str]) -> Option<Self> {
         let end = tokens.iter().position(|it| ["[", "__attribute__"].contains(it));
         let end = end.filter(|&end| end > 0).unwrap_or(tokens.len());
@@ -30,7 +38,8 @@ impl<'a> Declaration<'a> {
         Some(Self { before, decays, after: tokens[rest..].to_vec() })
     }
 
-    /// A declaration of `name` with the type that the parameter really has.
+    /// Returns the same declaration with `name` as its name, and with the type that the parameter
+    /// really has.
     pub(super) fn declare(&self, name: &str) -> String {
         let star = if self.decays { "*" } else { "" };
         format!("{} ({star}{name}) {}", self.before.join(" "), self.after.join(" "))
@@ -41,9 +50,12 @@ fn is_word(token: &str) -> bool {
     token.starts_with(|first: char| first.is_alphanumeric() || first == '_')
 }
 
-/// The words and punctuation of `code`, less its comments, literals and preprocessor lines.
+/// Splits `code` into words and punctuation. Comments, string and character literals, and
+/// preprocessor lines are left out.
 fn tokens(code: &str) -> Vec<&str> {
-    let (mut rest, mut found, mut in_directive) = (code, Vec::new(), false);
+    let mut rest = code;
+    let mut found = Vec::new();
+    let mut in_directive = false;
     while let Some(first) = rest.chars().next() {
         let end_of = |closer: &str| rest[2..].find(closer).map_or(rest.len(), |at| at + 2);
         let (len, keep) = match first {
@@ -70,13 +82,15 @@ fn tokens(code: &str) -> Vec<&str> {
     found
 }
 
-/// Whether only the preprocessor can tell which of the lines of `code` count.
+/// Whether `code` has an `#if` of any kind, so that only the preprocessor can tell which lines
+/// count.
 pub(super) fn has_conditionals(code: &str) -> bool {
     let mut directives = code.lines().filter_map(|line| line.trim_start().strip_prefix('#'));
     directives.any(|directive| directive.trim_start().starts_with("if"))
 }
 
-/// The length of the literal that `text` starts with. One left open ends with its line.
+/// Returns the length of the literal that `text` starts with. A literal that is never closed ends
+/// with its line.
 fn literal_len(text: &str, quote: char) -> usize {
     let mut chars = text.char_indices().skip(1);
     while let Some((at, it)) = chars.next() {
@@ -90,7 +104,7 @@ fn literal_len(text: &str, quote: char) -> usize {
     text.len()
 }
 
-/// The index of the bracket that closes the one at `open`.
+/// Returns the index of the bracket that closes the one at index `open`.
 fn closing(tokens: &[&str], open: usize) -> Option<usize> {
     let mut depth = 0usize;
     (open..tokens.len()).find(|&at| {
@@ -103,16 +117,31 @@ fn closing(tokens: &[&str], open: usize) -> Option<usize> {
     })
 }
 
-/// Each function definition: its name, whether it is `static`, and the tokens of its parameters.
-fn definitions<'t, 'a>(tokens: &'t [&'a str]) -> Vec<(&'a str, bool, &'t [&'a str])> {
-    let (mut found, mut at, mut is_static) = (Vec::new(), 0, false);
+/// A function that the source defines.
+struct Definition<'t, 'a> {
+    name: &'a str,
+    is_static: bool,
+    /// The tokens between its parentheses.
+    params: &'t [&'a str],
+}
+
+/// Finds the function definitions: each place at the top level where a word is followed by
+/// parentheses and then by a brace.
+fn definitions<'t, 'a>(tokens: &'t [&'a str]) -> Vec<Definition<'t, 'a>> {
+    let mut found = Vec::new();
+    let mut at = 0;
+    let mut is_static = false;
     while let Some(&token) = tokens.get(at) {
         let end = match token {
             "(" | "[" | "{" => closing(tokens, at).unwrap_or(tokens.len()),
             _ => at,
         };
         if token == "(" && at > 0 && is_word(tokens[at - 1]) && tokens.get(end + 1) == Some(&"{") {
-            found.push((tokens[at - 1], is_static, &tokens[at + 1..end]));
+            found.push(Definition {
+                name: tokens[at - 1],
+                is_static,
+                params: &tokens[at + 1..end],
+            });
         }
         is_static = token == "static" || (is_static && token != ";" && token != "{");
         at = end + 1;
@@ -120,14 +149,14 @@ fn definitions<'t, 'a>(tokens: &'t [&'a str]) -> Vec<(&'a str, bool, &'t [&'a st
     found
 }
 
-/// The function called `entry`, or with no name given the only one that is not `static`.
+/// Finds the function called `entry`, or with no name given, the only one that is not `static`.
 pub(super) fn find_entry<'a>(code: &'a str, entry: Option<&str>) -> Result<Function<'a>> {
     let tokens = tokens(code);
     let mut all = definitions(&tokens);
-    all.retain(|&(name, ..)| name != "__attribute__");
-    let names = all.iter().take(20).map(|&(name, ..)| name).collect::<Vec<_>>().join(", ");
-    all.retain(|&(name, is_static, _)| entry.map_or(!is_static, |entry| entry == name));
-    let &[(name, _, mut rest)] = &all[..] else {
+    all.retain(|it| it.name != "__attribute__");
+    let names = all.iter().take(20).map(|it| it.name).collect::<Vec<_>>().join(", ");
+    all.retain(|it| entry.map_or(!it.is_static, |entry| entry == it.name));
+    let &[Definition { name, params: mut rest, .. }] = &all[..] else {
         let wanted = entry.map_or("non-static function".into(), |it| format!("function {it:?}"));
         let count = all.len();
         return Err(error!(

@@ -1,4 +1,8 @@
-//! The processors that a compiled kernel can be for.
+//! Targets: the processors that a C kernel can be compiled for.
+//!
+//! There are two kinds. A *level*, such as `x86-64-v3`, runs on any processor that has its
+//! features. The *native* target is exactly this machine's processor, and is named by a hash of its
+//! features, so that a binary for it is refused on a processor with other ones.
 
 use std::env::consts::{ARCH, OS};
 
@@ -8,15 +12,15 @@ use sha2::{Digest, Sha256};
 /// A target of this machine's architecture.
 pub(super) struct Target {
     pub(super) name: String,
-    /// What tells the compiler of it.
+    /// The flag that selects this target in the C compiler.
     pub(super) flag: Option<&'static str>,
 }
 
-/// A target that many processors run, with the features that it adds to the one before it, and
-/// whether this processor has each.
+/// A target that many processors can run.
 struct Level {
     name: &'static str,
     flag: &'static str,
+    /// The features that it adds to the level before it, each with whether this processor has it.
     features: Vec<(&'static str, bool)>,
 }
 
@@ -46,15 +50,19 @@ mod arch {
         ]
     }
 
-    /// CPUID's bits for instructions, less those that a hypervisor or new microcode changes.
+    /// Returns the bits of CPUID that stand for instructions. Bits that a hypervisor or a microcode
+    /// update may change are masked out, so that the native target keeps its name.
     pub(super) fn features() -> Vec<u32> {
         let leaf = |leaf: u32, part| {
             let exists = leaf <= __cpuid_count(leaf & 1 << 31, 0).eax;
             let it = __cpuid_count(leaf, part);
             if exists { [it.eax, it.ebx, it.ecx, it.edx] } else { [0; 4] }
         };
-        let (basic, more, newer, amd) = (leaf(1, 0), leaf(7, 0), leaf(7, 1), leaf(0x8000_0001, 0));
-        // The operating system must have turned the wide registers on, too.
+        let basic = leaf(1, 0);
+        let more = leaf(7, 0);
+        let newer = leaf(7, 1);
+        let amd = leaf(0x8000_0001, 0);
+        // CPUID alone does not show whether the operating system has turned the wide registers on.
         let wide = [is_x86_feature_detected!("avx"), is_x86_feature_detected!("avx512f")];
         let words = [
             basic[2] & 0x76d8_3203,
@@ -91,7 +99,8 @@ mod arch {
     }
 }
 
-/// Where we cannot tell processors apart, kernels are built for the compiler's default one.
+/// On other architectures processors are not told apart, and kernels are built for the compiler's
+/// default one.
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod arch {
     pub(super) const NATIVE: Option<&str> = None;
@@ -106,9 +115,10 @@ mod arch {
 }
 
 impl Target {
-    /// This very processor.
+    /// Returns the target for exactly this machine's processor.
     pub(super) fn native() -> Self {
-        // CPUID is slow in a virtual machine. Threads that race here get the same answer.
+        // The name is cached, because CPUID is slow in a virtual machine. No thread waits for
+        // another to compute it: those that race here all get the same answer.
         static NAME: std::sync::OnceLock<String> = std::sync::OnceLock::new();
         let name = NAME.get().cloned().unwrap_or_else(|| {
             let words = arch::features().into_iter().map(u32::to_le_bytes);
@@ -120,6 +130,7 @@ impl Target {
         Self { name, flag: arch::NATIVE }
     }
 
+    /// Looks a target up by name. It need not be one that this processor can run.
     pub(super) fn named(name: &str) -> Result<Self> {
         let portable = arch::levels().into_iter();
         let portable = portable.map(|it| Self { name: it.name.to_owned(), flag: Some(it.flag) });
@@ -143,6 +154,8 @@ pub(crate) fn check(name: &str) -> Result<()> {
     check_level(name, &arch::levels())
 }
 
+/// Refuses the level `name` if this processor lacks one of its features, or one of a lower level's.
+/// A name that is not a level passes.
 fn check_level(name: &str, levels: &[Level]) -> Result<()> {
     let count = levels.iter().position(|it| it.name == name).map_or(0, |index| index + 1);
     let features = levels[..count].iter().flat_map(|level| &level.features);

@@ -1,4 +1,8 @@
-//! Runs the system's C compiler.
+//! Runs the system's C compiler on one kernel: to preprocess it, to build it, or to find what the
+//! result depends on for the compile cache.
+//!
+//! The compiler is the program in `$CC`, or else `cc`. It is started directly, with no shell, and
+//! its input and output are files in a temporary folder.
 
 use std::env;
 use std::fs::{self, File};
@@ -12,45 +16,55 @@ use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::target::Target;
-use super::temporary_folder;
 
-/// The most of the compiler's output that an error quotes.
+/// The most bytes of the compiler's messages that an error quotes.
 const MAX_LOG: usize = 16 << 10;
 
-/// The most of the preprocessor's output that is read.
+/// The most bytes of the preprocessor's output that are read.
 const MAX_TEXT: u64 = 64 << 20;
 
+/// The options that every kernel is compiled with. The user's flags come later, and so override
+/// them.
 const OPTIONS: [&str; 3] = ["-O3", "-fPIC", "-fvisibility=hidden"];
 
-/// One kernel's source, in a folder of its own, and how to compile it.
-pub(super) struct Job<'a> {
-    /// The program and its first arguments.
+/// One kernel's source, in a temporary folder of its own, and the settings to compile it with.
+pub(super) struct Compilation<'a> {
+    /// The compiler's program and its first arguments, separated by spaces.
     compiler: String,
     target: &'a Target,
     flags: &'a [String],
     folder: TempDir,
 }
 
+/// Makes a folder that is removed when the result is dropped.
+pub(super) fn temporary_folder() -> Result<TempDir> {
+    let folder = tempfile::Builder::new().prefix("ebbtide-").tempdir();
+    folder.map_err(|cause| error!(Unavailable, "no temporary folder for a C kernel: {cause}"))
+}
+
 fn no_files(cause: io::Error) -> Error {
     error!(Unavailable, "could not use the temporary folder to compile in: {cause}")
 }
 
-impl<'a> Job<'a> {
+impl<'a> Compilation<'a> {
+    /// Writes `code` to the file `kernel.c` in a new folder.
     pub(super) fn new(code: &str, target: &'a Target, flags: &'a [String]) -> Result<Self> {
         let compiler = env::var("CC").ok().filter(|it| !it.trim().is_empty());
         let compiler = compiler.unwrap_or_else(|| "cc".to_owned());
-        let job = Self { compiler, target, flags, folder: temporary_folder()? };
+        let compilation = Self { compiler, target, flags, folder: temporary_folder()? };
         let text = format!("#line 1 \"kernel.c\"\n{code}\n");
-        fs::write(job.path("kernel.c"), text).map_err(no_files).map(|()| job)
+        fs::write(compilation.path("kernel.c"), text).map_err(no_files).map(|()| compilation)
     }
 
-    /// Adds the code that calls the kernel's entry. It comes before linking or hashing.
+    /// Writes `entry.c`, which includes the kernel and then has the glue. Call this before
+    /// [`link`](Self::link) or [`dependencies`](Self::dependencies).
     pub(super) fn add_glue(&self, glue: &str) -> Result<()> {
-        // In a file of its own, a comment that the code leaves open cannot run on into the glue.
+        // The kernel has a file of its own so that a comment which it leaves open cannot swallow
+        // the glue.
         fs::write(self.path("entry.c"), format!("#include \"kernel.c\"\n{glue}")).map_err(no_files)
     }
 
-    /// What the preprocessor makes of a file, up to a limit.
+    /// Returns the preprocessor's output for `file`, cut off at [`MAX_TEXT`] bytes.
     fn preprocess(&self, file: &str, options: &[&str]) -> Result<Vec<u8>> {
         self.run("stdout", |command| {
             command.args(OPTIONS).args(self.target.flag).arg("-E").args(options);
@@ -63,12 +77,14 @@ impl<'a> Job<'a> {
         Ok(text)
     }
 
-    /// The kernel's own lines as the compiler sees them, without those of its headers.
+    /// Returns the kernel's own lines after preprocessing, without those that came from its
+    /// headers.
     pub(super) fn expanded_code(&self) -> Result<String> {
         let text = self.preprocess("kernel.c", &[])?;
         let mut depth = 0;
         let is_own = |line: &&str| {
-            // A line such as `# 1 "file" 1` enters a header, and with a 2 it returns from one.
+            // The preprocessor writes `# 1 "file" 1` on entering a header, and the same with a
+            // final 2 on returning from one.
             let marker = line.strip_prefix("# ").and_then(|it| it.rsplit_once('"'));
             match marker.and_then(|(_, flags)| flags.split_whitespace().next()) {
                 Some("1") => depth += 1,
@@ -95,7 +111,11 @@ impl<'a> Job<'a> {
         self.user_flags().any(|flag| flag.ends_with("=native") || flag.contains("=native+"))
     }
 
-    /// Runs the compiler, with its standard output in the file `stdout`, to make the file `product`.
+    /// Runs the compiler with the arguments that `add` gives it, to make the file `product`. Its
+    /// standard output goes to the file `stdout`.
+    ///
+    /// If the compiler's exit status is lost, it counts as having succeeded if `product` is not
+    /// empty.
     fn run(&self, product: &str, add: impl FnOnce(&mut Command) -> &mut Command) -> Result<()> {
         let mut words = self.compiler.split_whitespace();
         let mut command = Command::new(words.next().unwrap_or_default());
@@ -119,10 +139,11 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    /// The bytes of the shared library.
+    /// Compiles and links the kernel, and returns the bytes of the shared library.
     pub(super) fn link(&self) -> Result<Vec<u8>> {
         let output = self.path("kernel.so");
-        // A function that is missing is then an error now, not an abort at the first launch.
+        // With this flag, a call to a missing function is an error now. Without it, the process
+        // would abort at the first launch.
         let strict = cfg!(target_os = "linux").then_some("-Wl,-z,defs");
         self.run("kernel.so", |command| {
             command.args(OPTIONS).args(self.target.flag).arg("-shared").args(strict);
@@ -131,7 +152,8 @@ impl<'a> Job<'a> {
         fs::read(output).map_err(|cause| error!(Compile, "the C compiler made no library: {cause}"))
     }
 
-    /// A hash of all that [`link`](Self::link) depends on, if that can be known.
+    /// Returns a hash of the compiler and the preprocessed source, for the compile cache. Returns
+    /// `None` if [`link`](Self::link) may depend on files that the hash does not cover.
     pub(super) fn dependencies(&self) -> Result<Option<Vec<u8>>> {
         if !are_self_contained(self.user_flags()) {
             return Ok(None);
@@ -144,7 +166,7 @@ impl<'a> Job<'a> {
         self.run("stdout", |command| command.arg("--version"))?;
         hash.update(Sha256::digest(fs::read(self.path("stdout")).map_err(no_files)?));
         let text = self.preprocess("entry.c", &["-P"])?;
-        // The assembler can read files too.
+        // Inline assembly can read files that the preprocessor never sees.
         let plain = String::from_utf8_lossy(&text);
         let reads_files = [".incbin", ".include"].iter().any(|it| plain.contains(it));
         let is_whole = (1..MAX_TEXT).contains(&(text.len() as u64));
@@ -152,7 +174,8 @@ impl<'a> Job<'a> {
     }
 }
 
-/// The file that a program's name stands for, with its size and age.
+/// Describes the file that a program's name stands for by its path, size and time of change, so
+/// that replacing the compiler changes the hash.
 fn identify(program: &str) -> Option<String> {
     let folders = match program.contains('/') {
         true => vec![PathBuf::new()],
@@ -163,11 +186,14 @@ fn identify(program: &str) -> Option<String> {
     Some(format!("{:?}", (path.canonicalize().ok()?, about.len(), about.modified().ok())))
 }
 
-/// Whether flags are all known to bring in nothing but what the preprocessor shows.
+/// Whether all the flags are known to bring in no input beyond what the preprocessor's output
+/// shows. An unknown flag counts as one that may.
 fn are_self_contained<'a>(mut flags: impl Iterator<Item = &'a str>) -> bool {
+    // These take a value, and affect only the preprocessor. The first three may be joined to it.
     const WITH_VALUE: [&str; 7] =
         ["-D", "-U", "-I", "-include", "-isystem", "-iquote", "-idirafter"];
     const ALONE: [&str; 6] = ["-w", "-lm", "-pthread", "-pipe", "-ansi", "-pedantic"];
+    // A flag with one of these prefixes is harmless, unless it contains one of `FOR_FILES`.
     const FAMILIES: [&str; 6] = ["-O", "-std=", "-W", "-m", "-g", "-f"];
     const FOR_FILES: [&str; 10] =
         ["plugin", "profile", "list", "module", "use-ld", "llvm", "toolchain", "/", "Wl,", "Wa,"];
@@ -186,8 +212,10 @@ fn are_self_contained<'a>(mut flags: impl Iterator<Item = &'a str>) -> bool {
     true
 }
 
-/// Waits for the compiler, and kills it if the wait is interrupted. The status is lost where the
-/// program ignores `SIGCHLD`, or reaps its children itself.
+/// Waits for the compiler, and kills it if the wait is interrupted.
+///
+/// Returns `None` if the exit status is lost, as it is in a program that ignores `SIGCHLD` or reaps
+/// its children itself.
 fn wait(mut child: Child) -> Result<Option<ExitStatus>> {
     loop {
         match check_interrupt() {
