@@ -1,4 +1,8 @@
-//! The Vulkan backend beside hand-batched wgpu and ash, on one device and with the same WGSL.
+//! Compares the Vulkan backend with wgpu and raw ash, both batched by hand. All three run the same
+//! WGSL on the same device.
+//!
+//! Each runtime implements [`Dispatch`], and perhaps [`Churn`], in a module of its own. Every
+//! benchmark checks its runtime's results once before it is timed.
 
 #[path = "vulkan/with_ash.rs"]
 mod with_ash;
@@ -14,7 +18,7 @@ use crate::with_ash::Ash;
 use crate::with_ebbtide::Ebbtide;
 use crate::with_wgpu::Wgpu;
 
-/// The items of a dispatch, which is one workgroup.
+/// The number of items in a dispatch, which is one workgroup.
 const ITEMS: usize = 64;
 const BYTES: u64 = (ITEMS * size_of::<f32>()) as u64;
 const DISPATCHES: usize = 1000;
@@ -29,7 +33,7 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     y[id.x] += x[id.x];
 }";
 
-/// For temporaries, which need not start at zero.
+/// The kernel for temporaries. It does not read `y`, which therefore need not start at zero.
 const DOUBLE: &str = "
 @group(0) @binding(0) var<storage, read> x: array<f32>;
 @group(0) @binding(1) var<storage, read_write> y: array<f32>;
@@ -56,10 +60,10 @@ trait Dispatch {
     /// Makes `count` outputs of [`ITEMS`] zeros.
     fn outputs(&self, count: usize) -> Self::Outputs;
 
-    /// Adds `x` to each output `repeats` times, a dispatch each, and waits.
+    /// Adds `x` to each output `repeats` times, with one dispatch for each addition, and waits.
     fn add(&self, outputs: &Self::Outputs, repeats: usize);
 
-    /// The outputs, end to end.
+    /// Returns the values of all the outputs, one after another.
     fn read(&self, outputs: &Self::Outputs) -> Vec<f32>;
 }
 
@@ -70,7 +74,7 @@ trait Churn: Dispatch {
     /// Allocates and writes [`DISPATCHES`] temporaries, hands each to `used`, and waits.
     fn churn(&self, used: impl FnMut(Self::Temporary));
 
-    /// The first [`ITEMS`] values of each temporary, end to end.
+    /// Returns the first [`ITEMS`] values of each temporary, one after another.
     fn read_temporaries(&self, temporaries: &[Self::Temporary]) -> Vec<f32>;
 }
 
@@ -110,7 +114,8 @@ fn vulkan(criterion: &mut Criterion) {
     let ebbtide = Ebbtide::new();
     let device = ebbtide.device_name();
     eprintln!("Device: {device}");
-    let (wgpu, ash) = (Wgpu::new(device), Ash::new(device));
+    let wgpu = Wgpu::new(device);
+    let ash = Ash::new(device);
 
     for (name, count, repeats) in
         [("vulkan_dependent", 1, DISPATCHES), ("vulkan_independent", DISPATCHES, 1)]

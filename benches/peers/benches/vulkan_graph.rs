@@ -1,7 +1,9 @@
-//! The host's time to enqueue 100 kernels as one executable, beside as many eager launches.
+//! Compares the host's time to enqueue 100 kernels as one executable with that for 100 eager
+//! launches.
 //!
-//! Each call has an input and an output at addresses that no call has had for a long while. The
-//! baseline's temporaries are made beforehand. Waiting for the device is not timed.
+//! Each call has an input and an output at addresses that no call has had for a long while, so no
+//! cache can hold them. The eager baseline's temporaries are made beforehand. Waiting for the
+//! device is not timed.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -11,7 +13,8 @@ use ebbtide::{Array, Client, Graph, LoadOptions, Result, Source};
 
 const KERNELS: usize = 100;
 const ITEMS: usize = 64;
-/// How many inputs take turns, and how many outputs stay alive: more than any cache of ours holds.
+/// How many inputs take turns, and how many outputs stay alive. It is more than any of the
+/// backend's caches holds.
 const RING: usize = 8192;
 
 const NEXT: &str = "
@@ -23,7 +26,8 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
     y[id.x] = x[id.x] + 1;
 }";
 
-/// What each kernel reads and writes, on the way from `x` to `y`.
+/// Gives the input and the output of each kernel in a chain from `x` to `y`. The values on the way
+/// use the arrays of `between` in turn.
 fn chain<'a, T>(x: &'a T, between: &'a [T], y: &'a T) -> impl Iterator<Item = (&'a T, &'a T)> {
     let between = between.iter().cycle().take(KERNELS - 1);
     [x].into_iter().chain(between.clone()).zip(between.chain([y]))
@@ -31,7 +35,8 @@ fn chain<'a, T>(x: &'a T, between: &'a [T], y: &'a T) -> impl Iterator<Item = (&
 
 fn compare(criterion: &mut Criterion) -> Result<()> {
     let client = Client::builder().platform("vulkan").build()?;
-    let (stream, next) = (client.stream()?, client.kernel(Source::wgsl(NEXT))?);
+    let stream = client.stream()?;
+    let next = client.kernel(Source::wgsl(NEXT))?;
     eprintln!("Device: {}", stream.device().device_kind());
 
     let mut graph = Graph::new("chain");
@@ -59,8 +64,10 @@ fn compare(criterion: &mut Criterion) -> Result<()> {
     let replayed: &dyn Fn(&Array) -> Result<Array> = &replayed;
     for (name, enqueue) in [("ebbtide", replayed), ("baseline", &eager)] {
         let mut call = |_| {
-            let ((value, x), start) = (turns.next().unwrap(), Instant::now());
-            let (y, elapsed) = (enqueue(x).unwrap(), start.elapsed());
+            let (value, x) = turns.next().unwrap();
+            let start = Instant::now();
+            let y = enqueue(x).unwrap();
+            let elapsed = start.elapsed();
             assert_eq!(y.to_vec::<u32>().unwrap(), [(value + KERNELS) as u32; ITEMS], "{name}");
             outputs.push_back(y);
             outputs.pop_front();

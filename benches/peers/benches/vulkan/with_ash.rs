@@ -1,5 +1,8 @@
-//! Raw Vulkan, batched by hand: prebuilt descriptor sets, one re-recorded command buffer, barriers
-//! only between dispatches that share an output, one submit, and a wait on a timeline semaphore.
+//! The baseline in raw Vulkan, batched by hand.
+//!
+//! Its descriptor sets are made beforehand. Each call records one command buffer again, with
+//! barriers only between dispatches that share an output, submits it once, and waits on a timeline
+//! semaphore.
 
 use std::cell::{Cell, RefCell};
 use std::slice;
@@ -27,8 +30,10 @@ fn compile(code: &str) -> Vec<u32> {
     spv::write_vec(&module, &info.unwrap(), &options, None).unwrap()
 }
 
-/// Every handle belongs to `device` and lives until this is dropped. One thread uses it, and the
-/// queue is idle between calls.
+/// A device with everything that the benchmark needs on it.
+///
+/// Every handle belongs to `device`, and lives until this is dropped. Only one thread uses it, and
+/// the queue is idle between calls. The `unsafe` blocks below rely on all of that.
 pub struct Ash {
     _entry: ash::Entry,
     instance: ash::Instance,
@@ -46,7 +51,8 @@ pub struct Ash {
     descriptor_pools: RefCell<Vec<vk::DescriptorPool>>,
 }
 
-/// Outputs are ranges of one buffer, 256 bytes apart, which suits any device's alignment.
+/// The outputs are ranges of one buffer. They are 256 bytes apart, which suits any device's
+/// alignment.
 pub struct Outputs {
     buffer: vk::Buffer,
     sets: Vec<vk::DescriptorSet>,
@@ -164,9 +170,11 @@ impl Ash {
         }
     }
 
-    /// Records, submits and waits. The wait orders each call after the one before.
+    /// Records commands, submits them and waits. The wait orders each call after the one before.
     fn run(&self, record: impl FnOnce(&ash::Device, vk::CommandBuffer)) {
-        let (device, commands, semaphores) = (&self.device, [self.commands], [self.semaphore]);
+        let device = &self.device;
+        let commands = [self.commands];
+        let semaphores = [self.semaphore];
         self.submitted.update(|tick| tick + 1);
         let ticks = [self.submitted.get()];
         // SAFETY: the previous submission has finished, and the semaphore's value only grows.
@@ -189,13 +197,15 @@ impl Ash {
         }
     }
 
+    /// Records a barrier that orders the accesses `to` after the accesses `from`.
+    ///
     /// # Safety
     ///
     /// The command buffer must be recording.
     unsafe fn barrier(&self, from: (Stage, Access), to: (Stage, Access)) {
         let memory = [vk::MemoryBarrier::default().src_access_mask(from.1).dst_access_mask(to.1)];
         let flags = vk::DependencyFlags::empty();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the command buffer is recording.
         unsafe {
             self.device.cmd_pipeline_barrier(self.commands, from.0, to.0, flags, &memory, &[], &[]);
         }
@@ -243,7 +253,8 @@ impl Dispatch for Ash {
     fn add(&self, outputs: &Outputs, repeats: usize) {
         let written = (Stage::COMPUTE_SHADER, Access::SHADER_WRITE);
         let updated = (Stage::COMPUTE_SHADER, Access::SHADER_READ | Access::SHADER_WRITE);
-        // SAFETY: the sets match the pipeline, and a barrier parts any two writes of one output.
+        // SAFETY: the sets match the pipeline, and a barrier separates any two writes of one
+        // output.
         self.run(|device, commands| unsafe {
             device.cmd_bind_pipeline(commands, COMPUTE, self.pipeline);
             for &set in &outputs.sets {

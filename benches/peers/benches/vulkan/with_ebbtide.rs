@@ -1,4 +1,5 @@
-//! Ebbtide, one launch at a time: batching and barriers are left to the runtime.
+//! Ebbtide's side of the comparison. It makes one launch at a time, and leaves batching and
+//! barriers to the runtime.
 
 use ebbtide::{Array, Client, Kernel, Source, Stream};
 

@@ -1,4 +1,5 @@
-//! wgpu, batched by hand: one encoder, one compute pass and one submit, with no debug flags.
+//! The baseline in wgpu, batched by hand: one encoder, one compute pass and one submit for each
+//! call, with wgpu's debugging and validation flags off.
 
 use wgpu::util::{BufferInitDescriptor, DeviceExt};
 use wgpu::{BindGroup, BindGroupLayout, Buffer, BufferUsages, ComputePass, ComputePipeline};
@@ -97,7 +98,8 @@ impl Dispatch for Wgpu {
         (buffers, groups)
     }
 
-    fn add(&self, (_, groups): &Self::Outputs, repeats: usize) {
+    fn add(&self, outputs: &Self::Outputs, repeats: usize) {
+        let (_, groups) = outputs;
         self.run(&self.add, |pass| {
             for group in groups {
                 pass.set_bind_group(0, group, &[]);
@@ -106,7 +108,8 @@ impl Dispatch for Wgpu {
         });
     }
 
-    fn read(&self, (buffers, _): &Self::Outputs) -> Vec<f32> {
+    fn read(&self, outputs: &Self::Outputs) -> Vec<f32> {
+        let (buffers, _) = outputs;
         self.read_temporaries(buffers)
     }
 }
