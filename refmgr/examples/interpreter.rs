@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard};
 use std::thread;
 
-use ebbtide_refmgr::{Held, RefManager, Release};
+use ebbtide_refmgr::{KeepAlive, RefManager, Release};
 
 struct Interpreter {
     live_objects: usize,
@@ -30,8 +30,8 @@ fn main() {
     let main = thread::current();
     assert!(GARBAGE.set_wake_hook(move || main.unpark()));
 
-    let held = Held::new(&GARBAGE, [Object("weights"), Object("labels")]);
-    thread::spawn(move || println!("a native thread uses {} objects, and exits", held.len()));
+    let kept = KeepAlive::new(&GARBAGE, [Object("weights"), Object("labels")]);
+    thread::spawn(move || println!("a native thread uses {} objects, and exits", kept.len()));
 
     while INTERPRETER.lock().unwrap().live_objects > 0 {
         thread::park();

@@ -1,4 +1,9 @@
-//! The manager: adding, and collecting.
+//! The manager, to which any thread adds items, and from which a thread that may release them
+//! collects.
+//!
+//! A thread that adds is a *producer*, and one that collects is a *collector*. Each producer has a
+//! queue of its own, so producers share no lock and do not contend. A collector takes a lock to
+//! move the items out of all the queues, and releases the items after it has unlocked.
 
 use std::any::Any;
 use std::marker::PhantomData;
@@ -6,7 +11,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::PoisonError;
 use std::{fmt, mem};
 
-use crate::lanes::Lanes;
+use crate::queue_table::QueueTable;
 use crate::signal::{Signal, Urgency};
 use crate::sync::{Mutex, Ordering, const_fn, thread_local};
 
@@ -43,13 +48,14 @@ impl<T> Release<T> for Anywhere {
 
 /// A queue of items that wait to be released. See the [crate] documentation.
 pub struct RefManager<T, R: Release<T> = Anywhere> {
-    lanes: Lanes<T>,
+    queues: QueueTable<T>,
     signal: Signal,
     collectors: Mutex<Collectors<T>>,
     release: PhantomData<fn() -> R>,
 }
 
-/// Its lock makes whoever holds it the lanes' one consumer. Producers never take it.
+/// What the collectors share. Each queue allows one consumer at a time, which is the thread that
+/// holds the lock around this. Producers never take that lock.
 struct Collectors<T> {
     running: Vec<Running>,
     /// An empty buffer, kept so that collecting does not allocate.
@@ -59,16 +65,19 @@ struct Collectors<T> {
 /// A thread that is inside `collect`.
 struct Running {
     thread: usize,
-    /// One of its destructors called `collect` too.
+    /// A destructor that this thread ran has called `collect` too, so the outer call owes another
+    /// round.
     again: bool,
 }
 
-/// The most items whose room is kept between collects.
+/// The largest capacity that the spare buffer keeps between collects.
 const SPARE_ITEMS: usize = 1 << 16;
 
-/// Never the same for two threads, even across a fork, and it works while a thread exits.
+/// A number that identifies this thread. No two threads get the same one, even across a fork, and
+/// it can be read while the thread exits.
 fn this_thread() -> usize {
-    // `std`'s atomic: it only has to give each caller another number.
+    // This is `std`'s atomic and not the shim's, because it orders nothing. It only has to give
+    // each caller a different number.
     #[allow(clippy::disallowed_types)]
     static THREADS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
     thread_local!(static NUMBER: usize = THREADS.fetch_add(1, Ordering::SeqCst));
@@ -80,7 +89,7 @@ impl<T, R: Release<T>> RefManager<T, R> {
         /// An empty manager. It can be a `static`.
         pub fn new() -> Self {
             Self {
-                lanes: Lanes::new(),
+                queues: QueueTable::new(),
                 signal: Signal::new(),
                 collectors: Mutex::new(Collectors { running: Vec::new(), spare: Vec::new() }),
                 release: PhantomData,
@@ -91,14 +100,14 @@ impl<T, R: Release<T>> RefManager<T, R> {
     /// Queues an item that should be released soon.
     #[inline]
     pub fn add(&self, item: T) {
-        self.lanes.push(item);
+        self.queues.push(item);
         self.signal.added(Urgency::Urgent);
     }
 
     /// Queues an item whose release can wait. It wakes nobody.
     #[inline]
     pub fn add_lazy(&self, item: T) {
-        self.lanes.push(item);
+        self.queues.push(item);
         self.signal.added(Urgency::Lazy);
     }
 
@@ -114,16 +123,19 @@ impl<T, R: Release<T>> RefManager<T, R> {
 
     fn add_batch(&self, items: impl IntoIterator<Item = T>, urgency: Urgency) {
         /// Signals even if the iterator panics half way.
-        struct Announce<'a>(&'a Signal, Urgency);
-        impl Drop for Announce<'_> {
+        struct SignalOnDrop<'a> {
+            signal: &'a Signal,
+            urgency: Urgency,
+        }
+        impl Drop for SignalOnDrop<'_> {
             fn drop(&mut self) {
-                self.0.added(self.1);
+                self.signal.added(self.urgency);
             }
         }
-        let mut announce = None;
+        let mut guard = None;
         for item in items {
-            self.lanes.push(item);
-            announce.get_or_insert_with(|| Announce(&self.signal, urgency));
+            self.queues.push(item);
+            guard.get_or_insert_with(|| SignalOnDrop { signal: &self.signal, urgency });
         }
     }
 
@@ -153,6 +165,8 @@ impl<T, R: Release<T>> RefManager<T, R> {
         }
     }
 
+    /// Does the work of [`collect`](Self::collect). Returns how many items it released, and the
+    /// first panic of a destructor.
     fn drain(&self, context: &R::Context<'_>) -> (usize, Option<Box<dyn Any + Send>>) {
         let _span = tracing::trace_span!("refmgr_collect").entered();
         let thread = this_thread();
@@ -163,27 +177,32 @@ impl<T, R: Release<T>> RefManager<T, R> {
         }
         collectors.running.push(Running { thread, again: false });
         let mut batch = mem::take(&mut collectors.spare);
-        let (mut released, mut first_panic) = (0, None);
+        let mut released = 0;
+        let mut first_panic = None;
         loop {
             self.signal.reset();
-            // SAFETY: the collectors' lock is held.
-            unsafe { self.lanes.take_all(&mut batch) };
+            // SAFETY: this thread holds the collectors' lock, which orders this call after every
+            // earlier one.
+            unsafe { self.queues.take_all(&mut batch) };
             drop(collectors);
 
             released += batch.len();
             let mut items = batch.drain(..);
+            // After a panic, the iterator goes on from the next item.
             while let Err(payload) = panic::catch_unwind(AssertUnwindSafe(|| {
                 items.by_ref().for_each(|item| R::release(item, context));
             })) {
                 match first_panic {
                     None => first_panic = Some(payload),
-                    Some(_) => discard(payload),
+                    Some(_) => drop_payload(payload),
                 }
             }
             drop(items);
 
-            // Only a cascade earns another round, so busy producers cannot keep this thread here.
-            let cascade = self.lanes.has_own_items();
+            // There is another round only if the destructors added items or called `collect`. Items
+            // from other threads do not count, or busy producers could keep this thread here for
+            // ever.
+            let cascade = self.queues.has_own_items();
             collectors = self.lock();
             let ours = collectors.running.iter_mut().find(|run| run.thread == thread);
             if !(ours.is_some_and(|run| mem::take(&mut run.again)) | cascade) {
@@ -196,7 +215,8 @@ impl<T, R: Release<T>> RefManager<T, R> {
         (released, first_panic)
     }
 
-    /// Sets the weight from which a collect is due, between 1 and 2²⁸. One that is due stays due.
+    /// Sets the weight from which a collect is due. It is clamped to between 1 and 2²⁸. A collect
+    /// that is due already stays due.
     pub fn set_threshold(&self, threshold: u32) {
         let _collectors = self.lock();
         self.signal.set_threshold(threshold);
@@ -217,8 +237,8 @@ impl<T, R: Release<T>> RefManager<T, R> {
     }
 }
 
-/// Drops a panic's payload, whose own destructor may panic.
-pub(crate) fn discard(payload: Box<dyn Any + Send>) {
+/// Drops a panic's payload. If its destructor panics too, the second payload is leaked.
+pub(crate) fn drop_payload(payload: Box<dyn Any + Send>) {
     if let Err(another) = panic::catch_unwind(AssertUnwindSafe(|| drop(payload))) {
         mem::forget(another);
     }
@@ -227,7 +247,7 @@ pub(crate) fn discard(payload: Box<dyn Any + Send>) {
 impl<T, R: Release<T>> Drop for RefManager<T, R> {
     fn drop(&mut self) {
         if let Some(payload) = R::context_on_drop().and_then(|context| self.drain(&context).1) {
-            discard(payload);
+            drop_payload(payload);
         }
     }
 }

@@ -1,9 +1,13 @@
-//! When a collect is due, and who is told.
+//! Deciding when a collect is due, and calling the wake hook.
 //!
-//! Note [No lost wake-up]: a producer publishes, fences, then reads the state; a collector resets
-//! the state, fences, then takes the items. So either the collector takes the item, or the producer
-//! sees the reset and signals again. Once a collect is due and signalled, producers only read the
-//! state, which is why they do not contend.
+//! Each add has a weight, and a collect is due once the weight added since the last one reaches the
+//! threshold. Apart from that, the first urgent add after a collect calls the hook. One atomic, the
+//! *state*, records both.
+//!
+//! Note [No lost wake-up]: a producer publishes its item, fences, and then reads the state. A
+//! collector resets the state, fences, and then takes the items. So either the collector takes the
+//! item, or the producer sees the reset and signals again. Once a collect is due and the hook has
+//! been called, producers only read the state, so they do not contend for its cache line.
 
 use std::sync::OnceLock;
 
@@ -18,7 +22,8 @@ const DEFAULT_THRESHOLD: u32 = 100;
 
 /// The state's low bit: an urgent item has arrived since the last collect.
 const WOKEN: isize = 1;
-/// The rest of the state counts the weight that is missing until a collect is due, in these units.
+/// The bits above [`WOKEN`] count the weight that is still missing until a collect is due. This is
+/// one unit of weight in those bits.
 const UNIT: isize = 2;
 /// Keeps the count clear of overflow on 32-bit targets.
 const MAX_THRESHOLD: u32 = 1 << 28;
@@ -29,10 +34,12 @@ pub(crate) enum Urgency {
     Lazy,
 }
 
+/// The alignment keeps the state, which every add reads, off the cache lines of the manager's other
+/// fields.
 #[repr(align(128))]
 pub(crate) struct Signal {
     state: AtomicIsize,
-    /// The state just after a collect.
+    /// The value that the state is reset to by a collect, which encodes the threshold.
     fresh: AtomicIsize,
     hook: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
@@ -41,14 +48,18 @@ impl Signal {
     const_fn! {
         pub(crate) fn new() -> Self {
             let fresh = DEFAULT_THRESHOLD as isize * UNIT;
-            let (state, fresh) = (AtomicIsize::new(fresh), AtomicIsize::new(fresh));
-            Self { state, fresh, hook: OnceLock::new() }
+            Self {
+                state: AtomicIsize::new(fresh),
+                fresh: AtomicIsize::new(fresh),
+                hook: OnceLock::new(),
+            }
         }
     }
 
     #[inline]
     pub(crate) fn is_due(&self) -> bool {
-        // Relaxed: a hint, which `reset` follows up with a fence.
+        // Relaxed pairs with nothing: the answer is only a hint, and a collect that follows it has
+        // its own fence, in `reset`.
         self.state.load(Ordering::Relaxed) < UNIT
     }
 
@@ -56,7 +67,8 @@ impl Signal {
     #[inline]
     pub(crate) fn added(&self, urgency: Urgency) {
         full_fence();
-        // Relaxed: the fence pairs with the one in `reset`. See Note [No lost wake-up].
+        // Relaxed is enough, because the fence above pairs with the one in `reset`. See
+        // Note [No lost wake-up].
         let state = self.state.load(Ordering::Relaxed);
         if state >= UNIT {
             let weight = if urgency == Urgency::Urgent { URGENT_WEIGHT } else { LAZY_WEIGHT };
@@ -67,6 +79,7 @@ impl Signal {
         }
     }
 
+    /// Calls the hook, unless another producer has done so since the last collect.
     #[cold]
     fn wake(&self) {
         if self.state.fetch_or(WOKEN, Ordering::SeqCst) & WOKEN == 0
@@ -76,14 +89,17 @@ impl Signal {
         }
     }
 
-    /// Starts counting afresh. The caller holds the collectors' lock and takes the items next.
+    /// Resets the weight and the [`WOKEN`] bit. The caller must hold the collectors' lock, and take
+    /// the items next.
     pub(crate) fn reset(&self) {
-        // Relaxed: `fresh` changes only under the collectors' lock.
+        // Relaxed is enough, because `fresh` changes only under the collectors' lock, which the
+        // caller holds.
         self.state.swap(self.fresh.load(Ordering::Relaxed), Ordering::SeqCst);
         full_fence();
     }
 
-    /// The caller holds the collectors' lock.
+    /// Changes the threshold, also for the weight that has been added already. The caller must hold
+    /// the collectors' lock.
     pub(crate) fn set_threshold(&self, threshold: u32) {
         let fresh = threshold.clamp(1, MAX_THRESHOLD) as isize * UNIT;
         let change = fresh - self.fresh.swap(fresh, Ordering::SeqCst);
@@ -93,9 +109,11 @@ impl Signal {
         });
     }
 
+    /// Installs the hook, unless there is one, and calls it at once if an urgent item is waiting.
     pub(crate) fn set_hook(&self, hook: Box<dyn Fn() + Send + Sync>) -> bool {
         let installed = self.hook.set(hook).is_ok();
-        // A read-modify-write: either it sees a producer's flag or that producer sees the hook.
+        // This reads the state with a read-modify-write, which is ordered with the one in `wake`.
+        // So either it sees the bit that a producer set, or that producer sees the hook.
         if installed
             && self.state.fetch_or(0, Ordering::SeqCst) & WOKEN != 0
             && let Some(hook) = self.hook.get()

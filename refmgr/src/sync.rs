@@ -1,4 +1,5 @@
-//! The primitives that this crate shares state through, swapped for loom's by `--cfg ebbtide_loom`.
+//! The atomics, locks and threads that this crate uses. They are `std`'s, or under `--cfg
+//! ebbtide_loom` those of the model checker loom.
 #![allow(clippy::disallowed_types, clippy::disallowed_methods)]
 
 #[cfg(ebbtide_loom)]
@@ -16,7 +17,8 @@ pub(crate) type AtomicUsize = base::sync::atomic::AtomicUsize;
 pub(crate) type AtomicPtr<T> = base::sync::atomic::AtomicPtr<T>;
 pub(crate) type Mutex<T> = base::sync::Mutex<T>;
 
-/// Destructors may need as much stack as on a main thread.
+/// Starts a named thread. Its stack is as large as a main thread's usually is, since it runs the
+/// user's destructors. Loom measures a stack in words.
 pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Result<()> {
     let stack = if cfg!(ebbtide_loom) { 1 << 15 } else { 8 << 20 };
     base::thread::Builder::new().name(name.to_owned()).stack_size(stack).spawn(body).map(drop)

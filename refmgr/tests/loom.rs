@@ -1,19 +1,23 @@
 //! Models of the manager. `cargo xtask loom` runs them.
 #![cfg(ebbtide_loom)]
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use ebbtide_refmgr::{Door, Drainer, RefManager};
+use ebbtide_refmgr::{Drainer, RefManager, ShutdownGate};
 use loom::thread;
 
 /// Explores every schedule with up to `preemptions`, under no cap on time or permutations.
 fn model(preemptions: usize, body: fn()) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = Some(preemptions);
-    (builder.max_duration, builder.max_permutations, builder.checkpoint_file) = (None, None, None);
+    builder.max_duration = None;
+    builder.max_permutations = None;
+    builder.checkpoint_file = None;
     builder.check(move || {
-        // Loom orders the first use of a static before all others; get that out of the way.
+        // Loom orders the first use of a static before all its other uses, which could hide a race.
+        // So the list of producer ids is used once before any thread starts.
         RefManager::<()>::new().add(());
         body();
     });
@@ -33,22 +37,25 @@ fn counted(drops: &Arc<AtomicUsize>) -> Item {
     Item(Some(Box::new(move || _ = drops.fetch_add(1, SeqCst))))
 }
 
-fn setup() -> (Arc<RefManager<Item>>, Arc<AtomicUsize>) {
-    Default::default()
+/// What the threads of a model share.
+#[derive(Clone, Default)]
+struct Shared {
+    manager: Arc<RefManager<Item>>,
+    drops: Arc<AtomicUsize>,
 }
 
 fn spawn(
-    (manager, drops): &(Arc<RefManager<Item>>, Arc<AtomicUsize>),
+    shared: &Shared,
     work: fn(&Arc<RefManager<Item>>, &Arc<AtomicUsize>),
 ) -> thread::JoinHandle<()> {
-    let (manager, drops) = (manager.clone(), drops.clone());
+    let Shared { manager, drops } = shared.clone();
     thread::spawn(move || work(&manager, &drops))
 }
 
 #[test]
 fn add_against_two_collects_releases_each_item_once() {
     model(3, || {
-        let shared @ (manager, drops) = &setup();
+        let shared @ Shared { manager, drops } = &Shared::default();
         let producer = spawn(shared, |manager, drops| {
             (0..3).for_each(|_| manager.add(counted(drops)));
         });
@@ -62,9 +69,9 @@ fn add_against_two_collects_releases_each_item_once() {
 }
 
 #[test]
-fn producers_that_come_and_go_never_share_a_lane() {
+fn producers_that_come_and_go_never_share_a_queue() {
     model(3, || {
-        let shared @ (manager, drops) = &setup();
+        let shared @ Shared { manager, drops } = &Shared::default();
         let producers = [(); 2].map(|()| spawn(shared, |to, drops| to.add(counted(drops))));
         manager.add(counted(drops));
         producers.into_iter().for_each(|producer| producer.join().unwrap());
@@ -75,7 +82,7 @@ fn producers_that_come_and_go_never_share_a_lane() {
 #[test]
 fn an_item_that_a_collect_missed_has_woken_and_is_due() {
     model(4, || {
-        let shared @ (manager, drops) = &setup();
+        let shared @ Shared { manager, drops } = &Shared::default();
         let wakes = Arc::new(AtomicUsize::new(0));
         let counter = wakes.clone();
         assert!(manager.set_wake_hook(move || _ = counter.fetch_add(1, SeqCst)));
@@ -93,8 +100,9 @@ fn an_item_that_a_collect_missed_has_woken_and_is_due() {
 #[test]
 fn a_destructor_may_add_and_collect_during_a_collect() {
     model(3, || {
-        let shared @ (manager, drops) = &setup();
-        let (inner, child) = (manager.clone(), counted(drops));
+        let shared @ Shared { manager, drops } = &Shared::default();
+        let inner = manager.clone();
+        let child = counted(drops);
         manager.add(Item(Some(Box::new(move || {
             inner.add(child);
             inner.collect(());
@@ -110,24 +118,26 @@ fn a_destructor_may_add_and_collect_during_a_collect() {
 }
 
 #[test]
-fn a_door_that_is_closed_and_empty_has_nobody_behind_it() {
+fn a_gate_that_is_closed_and_empty_has_nobody_behind_it() {
     model(4, || {
-        let shared = std::rc::Rc::new((Door::new(), loom::cell::UnsafeCell::new("running")));
+        let gate = Rc::new(ShutdownGate::new());
+        let runtime = Rc::new(loom::cell::UnsafeCell::new("running"));
         let visitors = [(); 2].map(|()| {
-            let shared = shared.clone();
+            let gate = gate.clone();
+            let runtime = runtime.clone();
             thread::spawn(move || {
-                let Some(_inside) = shared.0.enter() else { return };
+                let Some(_inside) = gate.enter() else { return };
                 // SAFETY: loom reports it if this races with the end.
-                assert_eq!(shared.1.with(|runtime| unsafe { *runtime }), "running");
+                assert_eq!(runtime.with(|runtime| unsafe { *runtime }), "running");
             })
         });
-        shared.0.close();
-        if shared.0.is_empty() {
-            // SAFETY: as above.
-            shared.1.with_mut(|runtime| unsafe { *runtime = "ended" });
+        gate.close();
+        if gate.is_empty() {
+            // SAFETY: loom reports it if this races with a visitor's read.
+            runtime.with_mut(|runtime| unsafe { *runtime = "ended" });
         }
         visitors.into_iter().for_each(|visitor| visitor.join().unwrap());
-        assert!(shared.0.is_empty());
+        assert!(gate.is_empty());
     });
 }
 
@@ -135,11 +145,12 @@ fn a_door_that_is_closed_and_empty_has_nobody_behind_it() {
 #[test]
 fn a_drainer_that_is_starting_or_sleeping_misses_no_item() {
     model(4, || {
-        let (manager, drainer) =
-            (Arc::new(RefManager::<()>::new()), &*Box::leak(Box::new(Drainer::new())));
+        let manager = Arc::new(RefManager::<()>::new());
+        let drainer = &*Box::leak(Box::new(Drainer::new()));
         assert!(manager.set_wake_hook(|| drainer.wake()));
-        let (drained, mut left, (done, finished)) =
-            (manager.clone(), 2, loom::sync::mpsc::channel());
+        let drained = manager.clone();
+        let mut left = 2;
+        let (done, finished) = loom::sync::mpsc::channel();
         let collect = move || {
             left -= drained.collect(());
             left > 0 || done.send(()).is_err()

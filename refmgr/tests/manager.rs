@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Barrier};
 use std::thread;
 
-use ebbtide_refmgr::{Held, RefManager, Release};
+use ebbtide_refmgr::{KeepAlive, RefManager, Release};
 
 struct OnDrop(Option<Box<dyn FnOnce() + Send + Sync>>);
 
@@ -44,13 +44,15 @@ fn items_of_many_threads_are_released_once_and_in_each_threads_order() {
     const THREADS: usize = 70;
     const EACH: usize = 3_000;
     let manager = RefManager::<(usize, usize), Log>::new();
-    let (log, all_seated) = (RefCell::new(Vec::new()), Barrier::new(THREADS));
+    let log = RefCell::new(Vec::new());
+    let all_started = Barrier::new(THREADS);
     thread::scope(|scope| {
         for thread in 0..THREADS {
-            let (manager, all_seated) = (&manager, &all_seated);
+            let manager = &manager;
+            let all_started = &all_started;
             scope.spawn(move || {
                 manager.add((thread, 0));
-                all_seated.wait();
+                all_started.wait();
                 (1..EACH).for_each(|item| manager.add((thread, item)));
             });
             manager.collect(&log);
@@ -73,7 +75,8 @@ fn a_thread_local_destructor_can_add_and_collect() {
         assert_eq!(MANAGER.collect(()), 2);
         MANAGER.add(3);
     }));
-    // Registered first, so it runs after the thread has given up its seat.
+    // The destructor of `LAST` is registered first, so it runs after the thread has given up its
+    // producer id.
     thread::spawn(|| LAST.with(|_| MANAGER.add(1))).join().unwrap();
     assert_eq!(MANAGER.collect(()), 1);
 }
@@ -166,14 +169,14 @@ fn a_batch_that_panics_half_way_still_wakes() {
 }
 
 #[test]
-fn a_holder_queues_when_its_last_clone_is_dropped_or_overwritten() {
+fn a_keep_alive_queues_when_its_last_clone_is_dropped_or_overwritten() {
     let manager = Arc::new(RefManager::<u8>::new());
-    let mut held = Held::new(manager.clone(), [1, 2]);
-    drop(held.clone());
-    assert_eq!((manager.collect(()), &held[..]), (0, &[1, 2][..]));
-    held = Held::new(manager.clone(), [3]);
+    let mut kept = KeepAlive::new(manager.clone(), [1, 2]);
+    drop(kept.clone());
+    assert_eq!((manager.collect(()), &kept[..]), (0, &[1, 2][..]));
+    kept = KeepAlive::new(manager.clone(), [3]);
     assert_eq!(manager.maybe_collect(()), 2);
-    drop(held);
+    drop(kept);
     assert_eq!(manager.maybe_collect(()), 1);
 }
 
@@ -191,7 +194,8 @@ fn a_drainer_outlives_a_panic_and_can_start_again_once_it_has_ended() {
     static DRAINER: ebbtide_refmgr::Drainer = ebbtide_refmgr::Drainer::new();
     let (sender, calls) = std::sync::mpsc::channel();
     let next = || calls.recv_timeout(std::time::Duration::from_secs(5));
-    let (first, mut count) = (sender.clone(), 0);
+    let first = sender.clone();
+    let mut count = 0;
     let collect = move || {
         count += 1;
         first.send(count).unwrap();

@@ -5,7 +5,7 @@ use super::Mutant;
 pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "refmgr publishes an item with a relaxed store",
-        file: "refmgr/src/lane.rs",
+        file: "refmgr/src/queue.rs",
         edits: &[("(1), Ordering::Release)", "(1), Ordering::Relaxed)")],
         package: "refmgr",
         model: "add_against_two_collects_releases_each_item_once",
@@ -31,19 +31,22 @@ pub(super) const MUTANTS: &[Mutant] = &[
         symptom: "deadlock",
     },
     Mutant {
-        name: "refmgr shares a seat that is taken",
-        file: "refmgr/src/seat.rs",
+        name: "refmgr hands out a producer id that is taken",
+        file: "refmgr/src/producer_id.rs",
         edits: &[("if !entry.taken.swap(true, Ordering::Acquire) {", "if true {")],
         package: "refmgr",
-        model: "producers_that_come_and_go_never_share_a_lane",
+        model: "producers_that_come_and_go_never_share_a_queue",
         symptom: "Causality violation",
     },
     Mutant {
-        name: "a door lets threads in after it has closed",
-        file: "refmgr/src/door.rs",
-        edits: &[("(state & CLOSED == 0).then_some(state + OCCUPANT)", "Some(state + OCCUPANT)")],
+        name: "a shutdown gate lets threads in after it has closed",
+        file: "refmgr/src/shutdown_gate.rs",
+        edits: &[(
+            "(state & CLOSED == 0).then_some(state + ONE_THREAD)",
+            "Some(state + ONE_THREAD)",
+        )],
         package: "refmgr",
-        model: "a_door_that_is_closed_and_empty_has_nobody_behind_it",
+        model: "a_gate_that_is_closed_and_empty_has_nobody_behind_it",
         symptom: "Causality violation",
     },
     Mutant {

@@ -1,10 +1,15 @@
-//! An unbounded queue with one producer and one consumer at a time.
+//! One producer's queue. It is unbounded, and has one producer and one consumer at a time.
+//!
+//! The items are in a linked list of chunks of fixed size. The producer writes a slot and then
+//! *publishes* it by raising its count. The consumer reads the slots up to that count, and frees
+//! each chunk that it has emptied.
 
 use std::mem::MaybeUninit;
 use std::ptr;
 
 use crate::sync::{AtomicPtr, AtomicUsize, Ordering, UnsafeCell};
 
+/// How many items a chunk holds. Models use few, so that they reach a second chunk.
 const CHUNK: usize = if cfg!(ebbtide_loom) { 2 } else { 256 };
 
 struct Chunk<T> {
@@ -24,16 +29,18 @@ impl<T> Chunk<T> {
 struct End<T> {
     /// The chunk that holds item number `count`.
     chunk: UnsafeCell<*mut Chunk<T>>,
-    /// Items that have passed this end, wrapping.
+    /// How many items have passed this end. It wraps around on overflow.
     count: AtomicUsize,
 }
 
-pub(crate) struct Lane<T> {
+pub(crate) struct ProducerQueue<T> {
+    /// The producer's end.
     back: End<T>,
+    /// The consumer's end.
     front: End<T>,
 }
 
-impl<T> Lane<T> {
+impl<T> ProducerQueue<T> {
     pub(crate) fn new() -> Self {
         let chunk = Chunk::allocate();
         let end = || End { chunk: UnsafeCell::new(chunk), count: AtomicUsize::new(0) };
@@ -43,15 +50,19 @@ impl<T> Lane<T> {
     /// Whether the producer's next push will allocate nothing.
     #[inline]
     pub(crate) fn has_room(&self) -> bool {
-        // Relaxed: only pushes write this count.
+        // Relaxed is enough, because only pushes write this count, and the caller is the producer.
         self.back.count.load(Ordering::Relaxed) % CHUNK != CHUNK - 1
     }
 
+    /// Adds an item at the back.
+    ///
     /// # Safety
-    /// Every earlier push must have happened before this one.
+    /// Pushes must not overlap: every earlier push to this queue must have happened before this
+    /// one.
     #[inline]
     pub(crate) unsafe fn push(&self, item: T) {
-        // Relaxed: only pushes write this count.
+        // Relaxed is enough, because only pushes write this count, and they happened before this
+        // one.
         let count = self.back.count.load(Ordering::Relaxed);
         let index = count % CHUNK;
         // SAFETY: the caller has the back end to itself. The consumer reads no slot at or past
@@ -60,7 +71,7 @@ impl<T> Lane<T> {
             (**chunk).slots[index].with_mut(|slot| (*slot).write(item));
             if index == CHUNK - 1 {
                 let next = Chunk::allocate();
-                // Relaxed: the store to `count` below publishes it.
+                // Relaxed is enough, because the release store to `count` below publishes this too.
                 (**chunk).next.store(next, Ordering::Relaxed);
                 *chunk = next;
             }
@@ -72,11 +83,12 @@ impl<T> Lane<T> {
     /// Moves every published item to `out`, oldest first.
     ///
     /// # Safety
-    /// Every earlier call must have happened before this one.
+    /// Calls must not overlap: every earlier call on this queue must have happened before this one.
     pub(crate) unsafe fn take_all(&self, out: &mut Vec<T>) {
         // Acquire pairs with the store in `push`.
         let end = self.back.count.load(Ordering::Acquire);
-        // Relaxed, here and below: only `take_all` writes this count.
+        // Relaxed is enough, here and for the store below, because only `take_all` writes this
+        // count, and its calls are ordered.
         let mut count = self.front.count.load(Ordering::Relaxed);
         out.reserve(end.wrapping_sub(count));
         while count != end {
@@ -88,7 +100,8 @@ impl<T> Lane<T> {
                 let slots = &(&(**chunk).slots)[first..last];
                 out.extend(slots.iter().map(|slot| slot.with_mut(|at| (*at).assume_init_read())));
                 if last == CHUNK {
-                    // Relaxed: the load of `end` has acquired it.
+                    // Relaxed is enough, because `push` stored this before the count that the load
+                    // of `end` acquired.
                     *chunk = Box::from_raw(*chunk).next.load(Ordering::Relaxed);
                 }
             });
@@ -97,20 +110,23 @@ impl<T> Lane<T> {
         self.front.count.store(count, Ordering::Relaxed);
     }
 
-    /// May wrongly say no while another thread takes items, but never misses a push of the caller.
+    /// Whether every item has been taken. It may wrongly return false while another thread is
+    /// taking items, but it never overlooks an item that the calling thread pushed.
     pub(crate) fn is_empty(&self) -> bool {
-        // Relaxed: the answer gives no access to the items.
+        // Relaxed pairs with nothing, because the answer gives no access to the items.
         self.back.count.load(Ordering::Relaxed) == self.front.count.load(Ordering::Relaxed)
     }
 }
 
-impl<T> Drop for Lane<T> {
-    /// Frees the chunks and forgets the items in them.
+impl<T> Drop for ProducerQueue<T> {
+    /// Frees the chunks, and leaks the items in them, since this thread may not be allowed to
+    /// release those.
     fn drop(&mut self) {
-        // SAFETY: `&mut self` rules out both ends, and the lane owns each chunk from the front on.
+        // SAFETY: `&mut self` means that nobody is using either end, and the queue owns every chunk
+        // from the front one on.
         self.front.chunk.with_mut(|chunk| unsafe {
             while !(*chunk).is_null() {
-                // Relaxed: nothing is shared any more.
+                // Relaxed is enough, because no other thread can reach the queue any more.
                 *chunk = Box::from_raw(*chunk).next.load(Ordering::Relaxed);
             }
         });

@@ -1,4 +1,4 @@
-//! A shared holder whose items go to a manager, not to their destructors.
+//! Shared ownership of items that must be released through a manager, and not dropped in place.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -6,17 +6,18 @@ use std::{fmt, mem};
 
 use crate::{RefManager, Release};
 
-/// Keeps items alive, and queues them as urgent when its last clone is dropped or overwritten.
-/// It dereferences to the slice of items.
-pub struct Held<T>(Arc<Inner<T>>);
+/// Keeps items alive while any clone of it exists, on any thread. When the last clone is dropped or
+/// overwritten, the items are added to a manager as urgent. It dereferences to the slice of items.
+pub struct KeepAlive<T>(Arc<Inner<T>>);
 
 struct Inner<T> {
     items: Vec<T>,
+    /// Adds the items to the manager. Being a closure, it keeps the manager's type out of this one.
     queue: Box<dyn Fn(Vec<T>) + Send + Sync>,
 }
 
-impl<T> Held<T> {
-    /// Holds `items` for `manager`, which is a `&'static` or an `Arc`.
+impl<T> KeepAlive<T> {
+    /// Keeps `items` alive, and later adds them to `manager`, which is a `&'static` or an `Arc`.
     pub fn new<R: Release<T>>(
         manager: impl Deref<Target = RefManager<T, R>> + Send + Sync + 'static,
         items: impl IntoIterator<Item = T>,
@@ -35,13 +36,13 @@ impl<T> Drop for Inner<T> {
     }
 }
 
-impl<T> Clone for Held<T> {
+impl<T> Clone for KeepAlive<T> {
     fn clone(&self) -> Self {
         Self(Arc::clone(&self.0))
     }
 }
 
-impl<T> Deref for Held<T> {
+impl<T> Deref for KeepAlive<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
@@ -49,8 +50,8 @@ impl<T> Deref for Held<T> {
     }
 }
 
-impl<T: fmt::Debug> fmt::Debug for Held<T> {
+impl<T: fmt::Debug> fmt::Debug for KeepAlive<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Held").field(&self.0.items).finish()
+        f.debug_tuple("KeepAlive").field(&self.0.items).finish()
     }
 }
