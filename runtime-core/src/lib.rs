@@ -1,6 +1,9 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(not(test), deny(clippy::disallowed_types, clippy::disallowed_methods))]
 
+// `support` builds on `contract`, and `contract` on `time`. Three imports go the other way, all
+// from `time`: a wait returns a `contract::Error`, a failed future asks the `contract::observer` to
+// explain a lack of memory, and waits and workers ask `support::process` about forks and the exit.
 pub mod contract;
 pub mod support;
 pub mod time;

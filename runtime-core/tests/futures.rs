@@ -1,4 +1,4 @@
-//! Futures, workers and shapes, on real threads.
+//! Futures, workers and frontiers, on real threads.
 #![cfg(not(ebbtide_loom))]
 
 use std::future::Future as _;
@@ -14,7 +14,7 @@ use ebbtide_runtime_core::{
     error, interruptible,
 };
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 fn promise() -> Promise {
     Promise::new(&Workers::new(), &[])
@@ -23,7 +23,8 @@ fn promise() -> Promise {
 #[test]
 fn an_abandoned_wait_leaves_nothing_behind() {
     let promise = promise();
-    let (mut future, timeline) = (promise.future(), promise.point().timeline().clone());
+    let mut future = promise.future();
+    let timeline = promise.point().timeline().clone();
     let timed_out = future.wait_timeout(Duration::from_millis(1));
     assert_eq!(timed_out.unwrap_err().kind(), ErrorKind::Timeout);
     let asked = AtomicUsize::new(0);
@@ -61,16 +62,17 @@ fn a_join_waits_for_all_and_gives_the_first_error_in_order() {
 fn a_callback_runs_on_another_thread_even_if_the_future_is_ready() {
     let (sender, receiver) = mpsc::channel();
     Future::ready().on_ready(move |result| _ = sender.send((result, thread::current().id())));
-    let (result, thread) = receiver.recv_timeout(PATIENCE).unwrap();
+    let (result, thread) = receiver.recv_timeout(TIMEOUT).unwrap();
     assert!(result.is_ok() && thread != thread::current().id());
 }
 
 #[test]
 fn workers_outlive_a_panicking_task() {
-    let (workers, (sender, receiver)) = (Workers::new(), mpsc::channel::<()>());
+    let workers = Workers::new();
+    let (sender, receiver) = mpsc::channel::<()>();
     workers.spawn(|| panic!("on purpose"));
     drop(Offloaded::new(sender, &workers));
-    assert_eq!(receiver.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+    assert_eq!(receiver.recv_timeout(TIMEOUT), Err(mpsc::RecvTimeoutError::Disconnected));
 }
 
 #[test]
@@ -89,7 +91,8 @@ fn failures_last_as_long_as_their_futures_and_no_longer() {
     (3..10_000).for_each(|tick| drop(run(tick)));
     assert_eq!(kept[0].wait().unwrap_err().to_string(), "tick 1");
     kept[1].wait().unwrap();
-    // Each page of failures holds the timeline.
+    // Each page of failures holds a reference to the timeline, so this counts the pages that are
+    // left.
     assert!(Arc::strong_count(&timeline) < 10);
 }
 
@@ -115,14 +118,16 @@ fn sizes_display_in_binary_units() {
 
 #[test]
 fn a_burst_of_brief_tasks_starts_few_threads() {
-    let (workers, (sender, threads)) = (Workers::new(), mpsc::channel());
-    // As under an interpreter's lock, they all queue for one thing.
+    let workers = Workers::new();
+    let (sender, threads) = mpsc::channel();
+    // All the tasks wait for one lock, as callbacks do for an interpreter's.
     let lock = Arc::new(std::sync::Mutex::new(()));
     for _ in 0..2000 {
-        let (lock, sender) = (lock.clone(), sender.clone());
+        let lock = lock.clone();
+        let sender = sender.clone();
         workers.spawn(move || {
             let queueing = ebbtide_runtime_core::process::Queueing::begin();
-            let _held = lock.lock().unwrap();
+            let _guard = lock.lock().unwrap();
             drop(queueing);
             thread::sleep(Duration::from_micros(50));
             sender.send(thread::current().id()).unwrap();
@@ -135,7 +140,8 @@ fn a_burst_of_brief_tasks_starts_few_threads() {
 
 #[test]
 fn a_frontier_of_many_promises_stays_short_and_completes_after_all() {
-    let (workers, mut frontier) = (Workers::new(), ebbtide_runtime_core::Frontier::new());
+    let workers = Workers::new();
+    let mut frontier = ebbtide_runtime_core::Frontier::new();
     let mut promises: Vec<_> = (0..1000).map(|_| Promise::new(&workers, &[])).collect();
     for promise in &promises {
         frontier.condense(&workers);

@@ -16,7 +16,7 @@ pub struct Call {
     pub replica: usize,
     /// The partition that makes it.
     pub partition: usize,
-    /// Copies of the operands, with none for a token or for one that is missing.
+    /// Copies of the operands. An entry is `None` for a token, and for an operand that is missing.
     pub operands: Vec<Option<HostArray>>,
 }
 
@@ -24,18 +24,19 @@ pub struct Call {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CallbackRole {
-    /// By its position in the list.
+    /// The executable names the callback by its position in the list.
     Indexed,
-    /// By its channels. It runs once all its operands have been sent.
+    /// The executable sends the operands, and receives the results, on numbered channels. The
+    /// callback runs once all its operands have been sent.
     SendRecv {
         /// The channel and type of each operand.
         sends: Vec<(u16, ValueType)>,
         /// The channel and type of each result.
         recvs: Vec<(u16, ValueType)>,
     },
-    /// By its id. It returns nothing.
+    /// The executable names the callback by an id, and gets no results from it.
     Output {
-        /// The id.
+        /// The id by which the executable names the callback.
         id: u64,
         /// How many operands it gets.
         operands: usize,
@@ -66,7 +67,8 @@ impl HostCallback {
         recvs: impl IntoIterator<Item = (u16, ValueType)>,
         function: impl Fn(Call) -> Result<Vec<HostArray>, BoxError> + Send + Sync + 'static,
     ) -> Self {
-        let (sends, recvs) = (sends.into_iter().collect(), recvs.into_iter().collect());
+        let sends = sends.into_iter().collect();
+        let recvs = recvs.into_iter().collect();
         Self::new(function).with_role(CallbackRole::SendRecv { sends, recvs })
     }
 
@@ -80,9 +82,8 @@ impl HostCallback {
             .with_role(CallbackRole::Output { id, operands })
     }
 
-    /// The same function in another role.
+    /// Changes how an executable finds the callback. The function and the serializer stay the same.
     #[must_use]
-    #[doc(hidden)]
     pub fn with_role(self, role: CallbackRole) -> Self {
         Self { role, ..self }
     }
@@ -97,20 +98,22 @@ impl HostCallback {
         Self { serializer: Some(Arc::new(serializer)), ..self }
     }
 
-    /// How an executable finds it.
+    /// How an executable finds this callback.
     pub fn role(&self) -> &CallbackRole {
         &self.role
     }
 
-    /// What its serializer returns, if it has one.
+    /// Calls the callback's serializer, if it has one, and returns the bytes.
     pub fn serialize(&self) -> Result<Option<Vec<u8>>, BoxError> {
         self.serializer.as_ref().map(|serializer| serializer()).transpose()
     }
 
-    /// Calls the function, and requires results of the `expected` types. For backends.
+    /// Calls the function, and checks that its results have the `expected` types. Backends use
+    /// this.
     pub fn invoke(&self, call: Call, expected: &[ValueType]) -> Result<Vec<HostArray>, BoxError> {
         let results = self.invoke_unchecked(call)?;
-        let (given, wanted) = (results.len(), expected.len());
+        let given = results.len();
+        let wanted = expected.len();
         if given != wanted {
             return Err(format!("it returned {given} results, not {wanted}").into());
         }
@@ -123,8 +126,8 @@ impl HostCallback {
         Ok(results)
     }
 
-    /// Calls the function, from a callback that wraps this one.
-    #[doc(hidden)]
+    /// Calls the function without checking its results. It is for a callback that wraps this one,
+    /// whose own results a backend will check.
     pub fn invoke_unchecked(&self, call: Call) -> Result<Vec<HostArray>, BoxError> {
         (self.function)(call)
     }

@@ -1,8 +1,54 @@
-//! The client level: what the facade needs from a runtime.
+//! The client level: what the *facade*, the `ebbtide` crate that users call, needs from a runtime.
 //!
-//! `ebbtide-engine` implements it over any [driver](crate::driver). A runtime that orders work and
-//! allocates memory by itself implements it directly. It deals in bytes, and is told a buffer's
-//! type only when it makes one. Views and the validation of arguments belong to the facade.
+//! `ebbtide-engine` implements this level over any [driver](crate::driver), and for most devices a
+//! driver is far less work. Implement it directly only for a runtime that orders work and allocates
+//! memory by itself, as `ebbtide-backend-pjrt` does for a PJRT plugin.
+//!
+//! A [`Client`] makes [`Stream`]s and loads [`Kernel`]s. A stream makes [`Buffer`]s and queues work
+//! on them, and each piece of work returns a [`Future`].
+//!
+//! # Design choices
+//!
+//! - **The traits are object-safe.** The facade chooses a backend at run time, and holds it as `dyn
+//!   Client`. An implementation gets its own buffer, stream or kernel back from a trait object by
+//!   downcasting through [`Any`].
+//! - **This level deals in bytes.** It is told a buffer's type only when it makes the buffer.
+//!   Shapes, views and the validation of arguments belong to the facade, which passes a [`Span`] of
+//!   bytes.
+//! - **Devices and memory spaces are data,** in a [`PlatformInfo`], since they have no behaviour of
+//!   their own here. A device is named by its index there.
+//! - **Data orders the work.** The caller never passes events. A read follows the last write of its
+//!   buffer, and a write follows all earlier uses, whichever streams they are on.
+//! - **Abilities are asked for by name.** [`Client::compiler`], [`Client::graphs`] and
+//!   [`Client::modules`] return `None` by default, and the other optional methods have defaults
+//!   that decline or do nothing.
+//!
+//! # What the facade guarantees
+//!
+//! - Every span lies within a buffer of this client. A span that is written is writable, and
+//!   overlaps no other span of the call unless the kernel allows that.
+//! - A launch's kernel belongs to this client, and its arguments match the kernel's [`Signature`].
+//! - A forked child neither calls nor drops anything that it has inherited.
+//!
+//! Any method may be called from any thread, at the same time as any other, and also from inside a
+//! callback or destructor that the runtime is running. The facade does not check whether a buffer
+//! has been deleted, since that may change at any moment; the runtime answers with [`deleted`].
+//!
+//! # What an implementation owes
+//!
+//! - **Anything may be dropped at any time.** No `Drop` blocks or panics. Work that has been issued
+//!   keeps what it uses alive.
+//! - **Progress needs no further call.** Futures finish and memory returns while the program
+//!   sleeps.
+//! - **User code runs on [`Workers`](crate::Workers).** That includes callbacks, and the
+//!   destructors of [`RawMemory`] owners. It never runs under a lock or inside a callback of a
+//!   native library.
+//! - **Failure follows the data.** Work that fails marks what it would have written, and whatever
+//!   reads that fails with the same cause. Unrelated work goes on, and `synchronize` reports each
+//!   failure that nobody has seen once. [`Unobserved`](crate::Unobserved) keeps that list.
+//! - **A wait that can never end is an error.** Make futures from a [`Promise`](crate::Promise) or
+//!   a [`Ledger`](crate::Ledger), and declare what each waits for. Timeouts, interrupts and
+//!   `WouldDeadlock` then need no further code.
 
 use std::any::Any;
 use std::mem::MaybeUninit;
@@ -21,10 +67,10 @@ use crate::contract::{
 use crate::error;
 use crate::time::Future;
 
-/// A host callback.
+/// A function that a stream runs on the host, between its earlier and its later work.
 pub type Callback = Box<dyn FnOnce() -> Result<(), BoxError> + Send>;
 
-/// What gives the bytes of a write on the host, once.
+/// The function that gives the bytes for [`Stream::write_later`]. It is called at most once.
 pub type Producer = Arc<dyn Fn() -> Result<HostArray> + Send + Sync>;
 
 /// The error for any use of a deleted buffer other than a wait.
@@ -37,13 +83,15 @@ pub fn deleted_wait() -> Error {
     error!(InvalidArgument, "BlockHostUntilReady() called on deleted or donated buffer")
 }
 
-/// A connection to one platform. Its streams, buffers and kernels keep it working after it is
-/// dropped; the last of them starts a shutdown that blocks nobody.
+/// A connection to one platform. Its streams, buffers and kernels keep the runtime working after
+/// the client is dropped. Dropping the last of them starts a shutdown, without waiting for it.
 ///
 /// # Safety
-/// Work is ordered by the data it uses: a read follows the last write, and a write follows all
-/// earlier uses. Memory is neither reused nor returned to its owner while work may touch it, and a
-/// new buffer's bytes are initialised.
+/// The implementation must guarantee the following.
+///
+/// - A read of a buffer follows its last write, and a write follows all its earlier uses.
+/// - Memory is neither reused nor returned to its owner while work may touch it.
+/// - A new buffer's bytes are initialised, though they may be left over from another buffer.
 pub unsafe trait Client: Send + Sync + 'static {
     /// The platform and its devices.
     fn info(&self) -> &PlatformInfo;
@@ -51,13 +99,15 @@ pub unsafe trait Client: Send + Sync + 'static {
     /// The stream that `device` always has.
     fn default_stream(&self, device: usize) -> Result<Arc<dyn Stream>>;
 
-    /// Another stream on `device`.
+    /// Makes another stream on `device`, whose work may run at the same time as that of other
+    /// streams.
     fn new_stream(&self, device: usize) -> Result<Arc<dyn Stream>>;
 
-    /// A stream over the native stream `handle` of `device`, which other code owns and uses too.
+    /// Makes a stream over the native stream `handle` of `device`, such as a `CUstream`, which
+    /// other code owns and also submits work to.
     ///
     /// # Safety
-    /// The handle is valid until the stream has been dropped and its work has completed.
+    /// `handle` stays valid until the stream has been dropped and its work has completed.
     unsafe fn adopt_stream(&self, _device: usize, _handle: u64) -> Result<Arc<dyn Stream>> {
         Err(error!(Unsupported, "{} has no native streams", self.info().name))
     }
@@ -65,7 +115,7 @@ pub unsafe trait Client: Send + Sync + 'static {
     /// Compiles or loads a kernel, for all devices.
     ///
     /// # Safety
-    /// Loading may run code from `source`.
+    /// Loading may run native code from `source`, so the caller must trust that code.
     unsafe fn load_kernel(&self, source: Source) -> Result<Arc<dyn Kernel>>;
 
     /// The compiler for all its devices, if [`load_kernel`](Self::load_kernel) takes binaries.
@@ -73,7 +123,8 @@ pub unsafe trait Client: Send + Sync + 'static {
         None
     }
 
-    /// Refuses a [`Compiler`]'s target whose binaries `device` cannot run, and says why.
+    /// Checks that `device` can run binaries that were compiled for the [`Compiler::target`]
+    /// `target`. The error says why not.
     fn check_target(&self, _device: usize, _target: &str) -> Result<()> {
         Err(error!(Unsupported, "{} loads no compiled kernels", self.info().name))
     }
@@ -88,7 +139,8 @@ pub unsafe trait Client: Send + Sync + 'static {
         None
     }
 
-    /// The native object that goes by `name` for `device`, or none if there is no such thing.
+    /// The handle of the native object called `name`, such as `CUcontext`, that belongs to
+    /// `device`. It is `None` for a name that the backend does not know.
     fn native_handle(&self, _device: usize, _name: &str) -> Result<Option<u64>> {
         Ok(None)
     }
@@ -98,17 +150,21 @@ pub unsafe trait Client: Send + Sync + 'static {
         Ok(None)
     }
 
-    /// Names who is told of the memory that it takes for itself, and who explains a lack of memory.
-    #[doc(hidden)]
+    /// Gives the client the observer that keeps its memory profile. The facade calls it once, just
+    /// after making the client. Pass it on to
+    /// [`Workers::set_memory_observer`](crate::Workers::set_memory_observer), so that out-of-memory
+    /// errors in futures say who holds the memory.
     fn set_memory_observer(&self, _observer: Arc<dyn MemoryObserver>) {}
 
-    /// A snapshot of a memory space.
+    /// The current statistics of a memory space.
     fn memory_stats(&self, memory: MemoryId) -> Result<MemoryStats>;
 
-    /// Waits for all work issued so far, then reports one failure that nobody has seen.
+    /// Waits for all work issued so far, then reports one failure that the user has not been shown
+    /// yet. Fails with `Timeout` at `deadline`.
     fn synchronize(&self, deadline: Option<Instant>) -> Result<()>;
 
-    /// Refuses new work, and returns the future of the shutdown.
+    /// Starts the shutdown, so that new work is refused. The future is ready when the shutdown has
+    /// ended.
     fn close(&self) -> Future;
 }
 
@@ -117,7 +173,7 @@ pub unsafe trait Client: Send + Sync + 'static {
 pub struct Span<'a> {
     /// The buffer.
     pub buffer: &'a dyn Buffer,
-    /// The first byte.
+    /// The position of the span's first byte in the buffer.
     pub offset: u64,
     /// The number of bytes.
     pub len: u64,
@@ -132,30 +188,33 @@ pub enum Arg<'a> {
     Scalar(Scalar),
 }
 
-/// Host data for a new buffer, and the contract for it. Refuse an unknown one as unsupported.
+/// Host data for a new buffer, and the terms on which the runtime may use it. Later releases may
+/// add kinds, so refuse an unknown one with `Unsupported`.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum HostData<'a> {
-    /// It is read only during the call.
+    /// The data may be read only during the call.
     Borrowed(&'a [u8]),
-    /// It is lent until the transfer completes.
+    /// The data is copied, perhaps after the call returns. Its owner is dropped when the copy
+    /// completes.
     Lent(RawMemory),
-    /// It becomes the buffer, with no copy, or the call fails.
+    /// The memory itself becomes the buffer. If that cannot be done without a copy, the call fails.
     Shared(RawMemory),
-    /// Like `Shared`, but other code has allocated it in the memory space itself, and has ordered
-    /// its writes before the stream's later work. The address need not be the host's.
+    /// Like `Shared`, but other code has allocated the memory in the memory space itself, so the
+    /// address may be a device's. That code has ordered its writes before the stream's later work.
     Native(RawMemory),
 }
 
 /// A sequence of work on one device.
 ///
-/// The unsafe methods share a contract: every span lies within a buffer of this client, and a
-/// written span is writable and overlaps no other, unless the kernel allows it.
+/// The callers of its unsafe methods all owe the *rule for spans*: every span lies within a buffer
+/// of this client, and a span that is written is writable and overlaps no other, unless the kernel
+/// allows that.
 pub trait Stream: Any + Send + Sync {
-    /// A buffer with stale contents.
+    /// Makes a buffer whose bytes are initialised but arbitrary.
     fn allocate(&self, memory: MemoryKind, value_type: &ValueType) -> Result<Arc<dyn Buffer>>;
 
-    /// A buffer that holds `data`, which has the type's size.
+    /// Makes a buffer that holds `data`, which has the size of `value_type`.
     fn put(
         &self,
         memory: MemoryKind,
@@ -166,31 +225,36 @@ pub trait Stream: Any + Send + Sync {
     /// Repeats `value` over `dst`, which is on this device.
     ///
     /// # Safety
-    /// See the trait. The span's offset and length are multiples of the value's size.
+    /// The [rule for spans](Stream) holds, and the span's offset and length are multiples of the
+    /// value's size.
     unsafe fn fill(&self, dst: Span<'_>, value: Scalar) -> Result<Future>;
 
-    /// Copies `src`, from any device, to `dst`, which is on this one.
+    /// Copies `src`, which may be on any device, to `dst`, which is on this stream's device.
     ///
     /// # Safety
-    /// See the trait. The spans have one length.
+    /// The [rule for spans](Stream) holds, and the two spans have the same length.
     unsafe fn copy(&self, src: Span<'_>, dst: Span<'_>) -> Result<Future>;
 
     /// Runs a kernel on buffers of this device.
     ///
     /// # Safety
-    /// See the trait. The kernel is this client's, the grid is not empty, the arguments match the
-    /// signature and are aligned for their dtype, and the kernel is sound for them and does no more
-    /// than their accesses say.
+    /// - The [rule for spans](Stream) holds.
+    /// - The kernel is this client's, and the grid is not empty.
+    /// - The arguments match the kernel's signature, and are aligned for their dtype.
+    /// - The kernel is sound for these arguments, and does no more to each than its [`Access`]
+    ///   says.
     unsafe fn launch(&self, kernel: &dyn Kernel, grid: Grid, args: &[Arg<'_>]) -> Result<Future>;
 
-    /// Runs `callback` on the host after the earlier work, and before the later.
+    /// Runs `callback` on a worker, after the stream's earlier work and before its later work.
     fn call(&self, callback: Callback) -> Result<Future>;
 
-    /// Overwrites `dst`, which is on this device, with what `producer` gives on a worker once `after`
-    /// is ready. Its error is the write's, unless `dst` has failed already. Collectives need this.
+    /// Overwrites `dst`, which is on this device, with bytes that do not exist yet. Once `after` is
+    /// ready, a worker calls `producer` to get them. If that fails, so does the write, unless `dst`
+    /// has failed already. Collectives between processes deliver their results this way.
     ///
     /// # Safety
-    /// See the trait. The producer gives as many bytes as the span has.
+    /// The [rule for spans](Stream) holds, and the producer gives exactly as many bytes as `dst`
+    /// has.
     unsafe fn write_later(
         &self,
         _dst: Span<'_>,
@@ -203,12 +267,14 @@ pub trait Stream: Any + Send + Sync {
     /// Makes later work wait until `future` is ready.
     fn wait_for(&self, future: &Future) -> Result<Future>;
 
-    /// The native stream behind it, once that has been given all the work issued so far.
+    /// Returns the handle of the native stream behind this one, after all the work issued so far
+    /// has been submitted to it.
     fn native_handle(&self) -> Result<u64> {
         Err(error!(Unsupported, "this backend has no native streams"))
     }
 
-    /// Waits for the work issued so far, then reports one failure in it that nobody has seen.
+    /// Waits for the stream's work issued so far, then reports one failure of that work that the
+    /// user has not been shown yet. Fails with `Timeout` at `deadline`.
     fn synchronize(&self, deadline: Option<Instant>) -> Result<()>;
 }
 
@@ -217,17 +283,17 @@ pub trait Buffer: Any + Send + Sync {
     /// The future of the last write.
     fn ready(&self) -> Result<Future>;
 
-    /// Fills `dst` with the bytes from `offset` on, as of the last write, and blocks until then.
+    /// Waits for the last write, and then fills `dst` with the bytes from `offset` on.
     ///
     /// # Safety
-    /// The range lies within the buffer.
+    /// The `dst.len()` bytes from `offset` on lie within the buffer.
     unsafe fn read(&self, offset: u64, dst: &mut [MaybeUninit<u8>]) -> Result<()>;
 
     /// Like [`read`](Self::read), without blocking. Once the future is ready, `dst` is no longer
     /// touched.
     ///
     /// # Safety
-    /// The range lies within the buffer, and `dst` is writable.
+    /// `dst` is writable, and as many bytes as it has, from `offset` on, lie within the buffer.
     unsafe fn read_async(&self, offset: u64, dst: RawMemory) -> Result<Future>;
 
     /// Gives the memory up, without blocking. Work already issued still sees it.
@@ -236,49 +302,54 @@ pub trait Buffer: Any + Send + Sync {
     /// Whether it has been deleted.
     fn is_deleted(&self) -> bool;
 
-    /// Whether it has been moved to the host, and so takes nothing from its memory space.
-    #[doc(hidden)]
+    /// Whether the buffer has been *spilled*: moved to host memory to make room, so that it takes
+    /// nothing from its own memory space for now.
     fn is_spilled(&self) -> bool {
         false
     }
 
-    /// Whether it is known to be alive, with no unfinished work that uses it.
-    #[doc(hidden)]
+    /// Whether the buffer is known to be alive and used by no unfinished work or export. A language
+    /// binding asks before it lets its cycle collector see an object that the buffer borrows. False
+    /// is always a safe answer.
     fn is_idle(&self) -> bool {
         false
     }
 
-    /// A number that changes with every write issued, unless other code may write it too.
-    #[doc(hidden)]
+    /// A number that changes with every write that is issued, so that a copy on the host can be
+    /// checked for staleness. It is `None` if writes cannot be counted, as when other code shares
+    /// the memory.
     fn version(&self) -> Result<Option<u64>> {
         Ok(None)
     }
 
-    /// Keeps the memory in place for as long as the buffer lives. The caller holds an export.
-    #[doc(hidden)]
+    /// Keeps the memory at its address for as long as the buffer lives. The caller holds an
+    /// [`Export`] during the call. A runtime that never moves buffers need do nothing.
     fn pin_for_life(&self) {}
 
-    /// Like [`export`](Self::export), waits until other code may write the memory without disturbing
-    /// a read that has been issued. The caller exports it next.
+    /// Waits until other code may write the memory without disturbing a read that has been issued.
+    /// As with [`export`](Self::export), the native stream `consumer` may be made to wait instead
+    /// of this thread. The facade calls it just before it exports a writable buffer.
     ///
     /// # Safety
-    /// `consumer` is a valid stream.
-    #[doc(hidden)]
+    /// `consumer`, if given, is a valid native stream.
     unsafe fn follow_reads(&self, _consumer: Option<u64>) -> Result<()> {
         Ok(())
     }
 
-    /// Waits until other code may use the memory, and keeps it in place for that code.
-    /// Where the device may still be writing it, the native stream `consumer` is made to wait.
+    /// Waits for the last write, and keeps the memory in place so that other code can use it. If
+    /// the device may still be writing, the native stream `consumer` is made to wait instead of
+    /// this thread.
     ///
     /// # Safety
-    /// `consumer` is a valid stream.
+    /// `consumer`, if given, is a valid native stream.
     unsafe fn export(self: Arc<Self>, consumer: Option<u64>) -> Result<Export>;
 }
 
-/// The result of [following](Buffer::follow_reads) one read. A read that is behind the calling callback
-/// comes after that callback's writes, and one on a lost device fails whatever it sees.
-#[doc(hidden)]
+/// For implementations of [`Buffer::follow_reads`]: takes the result of waiting for one read, and
+/// turns two errors into success.
+///
+/// `WouldDeadlock` means that the read is queued behind the calling callback, so it is meant to see
+/// that callback's writes. `DeviceLost` means that the read fails whatever it sees.
 pub fn unless_it_comes_later(followed: Result<()>) -> Result<()> {
     use crate::ErrorKind::{DeviceLost, WouldDeadlock};
     match followed {
@@ -292,14 +363,15 @@ pub fn unless_it_comes_later(followed: Result<()>) -> Result<()> {
 pub struct Export {
     /// The address of the buffer's first byte, in the device's address space.
     pub address: usize,
-    /// The native buffer object, if there is one, and where in it this buffer starts.
+    /// The handle of the native buffer object, if there is one, and the offset of this buffer in
+    /// it.
     pub native: Option<(u64, u64)>,
     /// Keeps the memory valid, even past a deletion, until it is dropped.
     pub pin: Box<dyn Send + Sync>,
 }
 
 impl Export {
-    /// One with no native buffer object.
+    /// An export that has no native buffer object.
     pub fn new(address: usize, pin: Box<dyn Send + Sync>) -> Self {
         Self { address, native: None, pin }
     }
@@ -307,11 +379,11 @@ impl Export {
 
 /// A loaded kernel.
 pub trait Kernel: Any + Send + Sync {
-    /// What it takes.
+    /// The kernel's name and parameters.
     fn signature(&self) -> &Signature;
 
-    /// Whether the runtime is known to keep it for no launch.
-    #[doc(hidden)]
+    /// Whether it is known that no launch still keeps the kernel alive. It serves the same purpose
+    /// as [`Buffer::is_idle`], and false is always a safe answer.
     fn is_idle(&self) -> bool {
         false
     }

@@ -1,4 +1,5 @@
-//! Element types.
+//! The types of arrays' elements: as values ([`DType`]), as Rust types ([`Element`]), and one
+//! element of any type ([`Scalar`]).
 
 use std::fmt;
 
@@ -21,7 +22,7 @@ macro_rules! dtypes {
                 match self { $(Self::$variant => $size,)* }
             }
 
-            /// NumPy's name for it.
+            /// NumPy's name for the dtype.
             pub const fn name(self) -> &'static str {
                 match self { $(Self::$variant => $name,)* }
             }
@@ -48,7 +49,8 @@ dtypes! {
 }
 
 impl DType {
-    /// What an element's address is a multiple of: its size, or that of a complex number's part.
+    /// The alignment of an element in bytes. It is the element's size, or for a complex number the
+    /// size of its real part.
     pub const fn alignment(self) -> usize {
         if matches!(self, Self::C64 | Self::C128) { self.size() / 2 } else { self.size() }
     }
@@ -63,17 +65,18 @@ impl fmt::Display for DType {
 /// A Rust type that arrays can hold. Implement it to use another crate's `f16` or complex type.
 ///
 /// # Safety
-/// The type has the size of [`DTYPE`](Self::DTYPE), no padding, and no more alignment than the
-/// dtype's real part has size. Every bit pattern is valid, or for `Bool` at least 0 and 1.
+/// The type must have the size of [`DTYPE`](Self::DTYPE), no padding, and no greater alignment than
+/// [`DType::alignment`] gives. Every bit pattern must be a valid value, except that for `Bool` only
+/// 0 and 1 need be.
 pub unsafe trait Element: Copy + Send + Sync + 'static {
-    /// The dtype that it stands for.
+    /// The dtype that this Rust type stands for.
     const DTYPE: DType;
 }
 
 /// An element of which every bit pattern is valid: all but `bool`.
 ///
 /// # Safety
-/// That must be so.
+/// Every bit pattern of the type's size must be a valid value, since a kernel may write any.
 pub unsafe trait Plain: Element {}
 
 // SAFETY: a `bool` is one byte, 0 or 1.
@@ -83,11 +86,12 @@ unsafe impl Element for bool {
 
 macro_rules! plain {
     ($($type:ty => $dtype:ident),*) => {$(
-        // SAFETY: a primitive number of the dtype's size.
+        // SAFETY: a primitive number has its dtype's size and alignment, and no padding or invalid
+        // values.
         unsafe impl Element for $type {
             const DTYPE: DType = DType::$dtype;
         }
-        // SAFETY: any bits are a number.
+        // SAFETY: every bit pattern of a primitive number is valid.
         unsafe impl Plain for $type {}
     )*};
 }
@@ -103,19 +107,22 @@ pub struct Scalar {
 }
 
 impl Scalar {
-    /// Holds `value`.
+    /// A scalar that holds `value`.
     #[inline]
     pub fn new<T: Element>(value: T) -> Self {
         let mut scalar = Self::zero(T::DTYPE);
-        // SAFETY: an element has at most 16 bytes, no padding, and at most the alignment of `u64`.
+        // SAFETY: `bits` has room and alignment for any `Element`, which has at most 16 bytes and
+        // at most the alignment of `u64`. An element has no padding, so `bits` stays initialised.
         unsafe { scalar.bits.as_mut_ptr().cast::<T>().write(value) };
+        // Another crate's `Bool` element may use any byte for true, and `bytes` promises 0 or 1.
         if matches!(T::DTYPE, DType::Bool) && scalar.bits[0] != 0 {
             scalar.bits[0] = u64::from_ne_bytes([1, 0, 0, 0, 0, 0, 0, 0]);
         }
         scalar
     }
 
-    /// The element of `dtype` that lies in memory as `bytes`, if those are as many as it takes.
+    /// The element of `dtype` that lies in memory as `bytes`, or `None` if their number is not the
+    /// dtype's size.
     pub fn from_bytes(dtype: DType, bytes: &[u8]) -> Option<Self> {
         let mut padded = [0; 16];
         padded[..dtype.size()].copy_from_slice(Some(bytes).filter(|it| it.len() == dtype.size())?);

@@ -1,4 +1,4 @@
-//! The one error type.
+//! The one error type that all of Ebbtide's crates return, and helpers for writing its messages.
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
@@ -10,7 +10,7 @@ use crate::time::{Offloaded, Workers, sync};
 /// A result whose error is an [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Any error of the user's.
+/// Any error that the user's code returns, for example from a callback.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// What went wrong, for programs to match on.
@@ -23,7 +23,7 @@ pub enum ErrorKind {
     InvalidSetting,
     /// A size overflows, or passes a stated limit.
     LimitExceeded,
-    /// This backend cannot do that at all.
+    /// The backend does not support the operation at all.
     Unsupported,
     /// A backend, compiler or thread cannot be had on this machine.
     Unavailable,
@@ -33,7 +33,8 @@ pub enum ErrorKind {
     Timeout,
     /// The interrupt hook ended a wait. The work goes on.
     Interrupted,
-    /// The wait could only end after the callback, destructor or kernel that is waiting.
+    /// The wait could never end, because it is for work that depends on the callback, destructor or
+    /// kernel that is waiting.
     WouldDeadlock,
     /// A kernel's source was rejected.
     Compile,
@@ -64,7 +65,8 @@ pub struct Error(Arc<Inner>);
 struct Inner {
     kind: ErrorKind,
     message: String,
-    /// Errors are dropped under locks, and this is the user's.
+    /// The error that a callback returned. Its destructor is user code, and the runtime drops
+    /// errors under locks, so it is dropped on a worker.
     cause: Option<Offloaded<BoxError>>,
 }
 
@@ -86,9 +88,9 @@ impl Error {
         Self(Arc::new(Inner { kind: ErrorKind::CallbackFailed, message, cause }))
     }
 
-    /// The same kind of error, with `context` before its message.
+    /// A new error of the same kind, whose message is `context`, a colon, and this error's message.
+    /// It does not keep the cause.
     #[cold]
-    #[doc(hidden)]
     pub fn within(&self, context: impl fmt::Display) -> Self {
         Self::new(self.kind(), format!("{context}: {self}"))
     }
@@ -136,7 +138,8 @@ macro_rules! ensure {
     };
 }
 
-/// Runs user code, turning a panic into its message.
+/// Runs user code, and turns a panic into its message. The caller must hold no lock of the runtime,
+/// which debug builds check.
 #[inline]
 pub fn catch_panic<R>(code: impl FnOnce() -> R) -> Result<R, String> {
     sync::assert_unlocked();
@@ -148,7 +151,7 @@ fn panic_message(payload: Box<dyn Any + Send>) -> String {
     let text = payload.downcast_ref::<&str>().copied();
     let text = text.or_else(|| payload.downcast_ref::<String>().map(String::as_str));
     let message = text.unwrap_or("(no message)").to_owned();
-    // The payload's own destructor may panic.
+    // The payload's own destructor may panic too. The second payload is leaked, to end the chain.
     if let Err(another) = panic::catch_unwind(AssertUnwindSafe(|| drop(payload))) {
         mem::forget(another);
     }

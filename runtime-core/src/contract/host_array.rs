@@ -9,21 +9,22 @@ use crate::{ensure, error};
 #[derive(Clone, PartialEq, Eq)]
 pub struct HostArray {
     value_type: ValueType,
-    /// No element needs more alignment than these have.
+    /// The elements. They are stored as `u64`s because no dtype needs a greater alignment.
     words: Vec<u64>,
 }
 
 impl HostArray {
     /// A copy of `data`.
     pub fn new<T: Element>(data: &[T], shape: impl AsRef<[usize]>) -> Result<Self> {
-        // SAFETY: elements have no padding.
+        // SAFETY: an `Element` has no padding, so all the bytes of `data` are initialised.
         let bytes = unsafe { slice::from_raw_parts(data.as_ptr().cast(), size_of_val(data)) };
         Self::from_bytes(ValueType::of::<T>(shape)?, bytes)
     }
 
     /// A copy of the elements that lie in memory as `bytes`.
     pub fn from_bytes(value_type: ValueType, bytes: &[u8]) -> Result<Self> {
-        let (wanted, given) = (value_type.size_in_bytes(), bytes.len());
+        let wanted = value_type.size_in_bytes();
+        let given = bytes.len();
         ensure!(
             wanted == given,
             InvalidArgument,
@@ -40,7 +41,8 @@ impl HostArray {
         value_type: ValueType,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<Self> {
-        let (len, mut words) = (value_type.size_in_bytes(), Vec::new());
+        let len = value_type.size_in_bytes();
+        let mut words = Vec::new();
         words.try_reserve_exact(len.div_ceil(8)).map_err(|_| {
             error!(OutOfMemory, "the host has no {} for {value_type}", Bytes(len as u64))
         })?;
@@ -49,13 +51,15 @@ impl HostArray {
         array.refill(fill).map(|()| array)
     }
 
-    /// Has `fill` change its bytes, which are aligned for the dtype.
-    #[doc(hidden)]
+    /// Lets `fill` change the array's bytes, which are aligned for the dtype. In a bool array, any
+    /// byte other than 0 then becomes 1.
     pub fn refill(&mut self, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
-        // If `fill` panics, it leaves a token and no invalid bool.
+        // The array is a token while `fill` runs, so that a panic cannot leave an invalid bool in
+        // it.
         let Self { value_type, mut words } = std::mem::replace(self, Self::token());
         let len = value_type.size_in_bytes();
-        // SAFETY: the words have at least `len` bytes, and any bytes are words.
+        // SAFETY: `words` has at least `len` bytes, and whatever is written to them is a valid
+        // `u64`.
         let bytes = unsafe { slice::from_raw_parts_mut(words.as_mut_ptr().cast::<u8>(), len) };
         let filled = fill(bytes);
         if value_type.dtype() == DType::Bool {
@@ -71,25 +75,27 @@ impl HostArray {
         Self { value_type: ValueType::token(), words: Vec::new() }
     }
 
-    /// Its dtype and shape.
+    /// The array's dtype and shape.
     pub fn value_type(&self) -> &ValueType {
         &self.value_type
     }
 
     /// Its elements as they lie in memory, aligned for their dtype.
     pub fn as_bytes(&self) -> &[u8] {
-        // SAFETY: the words have at least that many bytes.
+        // SAFETY: `words` is allocated with at least `size_in_bytes` bytes, all initialised.
         unsafe {
             slice::from_raw_parts(self.words.as_ptr().cast(), self.value_type.size_in_bytes())
         }
     }
 
-    /// Its elements, which must be of `T`'s dtype.
+    /// The elements as a slice. It fails unless `T` has the array's dtype.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
-        let (ours, given) = (&self.value_type, T::DTYPE);
-        ensure!(ours.dtype() == given, InvalidArgument, "the array is {ours}, not of {given}");
-        // SAFETY: the words hold that many elements, aligned, and `filled` has made bools valid.
-        Ok(unsafe { slice::from_raw_parts(self.words.as_ptr().cast(), ours.size()) })
+        let actual = &self.value_type;
+        let given = T::DTYPE;
+        ensure!(actual.dtype() == given, InvalidArgument, "the array is {actual}, not of {given}");
+        // SAFETY: `words` holds that many elements of `T`'s dtype and is aligned for them. Any bits
+        // are a valid element except for bools, which `refill` has made 0 or 1.
+        Ok(unsafe { slice::from_raw_parts(self.words.as_ptr().cast(), actual.size()) })
     }
 }
 

@@ -1,4 +1,5 @@
-//! What both levels of trait say about kernels: source, signature and launch size.
+//! The description of a kernel that both levels of trait share: its [`Source`] before it is loaded,
+//! its [`Signature`] afterwards, and the [`Grid`] of one launch.
 
 use std::any::Any;
 use std::fmt;
@@ -19,20 +20,20 @@ pub struct Source {
     pub entry: Option<String>,
     /// More arguments for the compiler.
     pub flags: Vec<String>,
-    /// Its parameters, for a form of code that may not describe them.
+    /// The kernel's parameters, for a form of code that may not describe them itself.
     pub params: Option<Vec<Param>>,
-    /// For a kernel that runs on the host.
-    #[doc(hidden)]
+    /// A wrapper for each call of a kernel that runs on the host. Other backends ignore it.
     pub around: Option<Around>,
 }
 
-/// Is given each call of a kernel on the host to make, and is kept until its launches have ended.
-#[doc(hidden)]
+/// A function that wraps each call of a kernel on the host. It is given the call as a closure, on
+/// whichever thread runs that part of the launch, and must make the call.
+///
+/// The backend keeps it until the kernel has been dropped and its launches have ended. So it can
+/// own something that the kernel needs, such as the library that the code is in.
 pub struct Around(pub Box<Wrapper>);
 
-/// The function in an [`Around`].
-#[doc(hidden)]
-pub type Wrapper = dyn Fn(&mut dyn FnMut()) + Send + Sync;
+type Wrapper = dyn Fn(&mut dyn FnMut()) + Send + Sync;
 
 impl fmt::Debug for Around {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -41,13 +42,13 @@ impl fmt::Debug for Around {
 }
 
 impl Source {
-    /// `code`, with its only entry and no flags.
+    /// A source for `code`, with no entry, flags, parameters or wrapper.
     pub fn new(code: Code) -> Self {
         Self { code, entry: None, flags: Vec::new(), params: None, around: None }
     }
 
-    /// A copy, unless it holds an object of this process.
-    #[doc(hidden)]
+    /// A copy of the source, or `None` if it holds [`Code::Native`] or an [`Around`], which cannot
+    /// be cloned.
     pub fn try_clone(&self) -> Option<Self> {
         let Self { code, entry, flags, params, around: None } = self else { return None };
         let code = match code {
@@ -61,7 +62,9 @@ impl Source {
             Code::Binary(bytes) => Code::Binary(bytes.clone()),
             Code::Native(..) => return None,
         };
-        let (entry, flags, params) = (entry.clone(), flags.clone(), params.clone());
+        let entry = entry.clone();
+        let flags = flags.clone();
+        let params = params.clone();
         Some(Self { code, entry, flags, params, around: None })
     }
 }
@@ -87,7 +90,8 @@ pub enum Code {
     /// What the backend's own [`Compiler`](crate::compiler::Compiler) has made. It needs no entry,
     /// flags or parameters.
     Binary(Arc<[u8]>),
-    /// An object of a type that some backend knows, and what to call it in errors.
+    /// A description for error messages, and an object that one backend knows how to downcast, such
+    /// as the CPU backend's Rust closures.
     Native(&'static str, Box<dyn Any + Send + Sync>),
 }
 
@@ -111,11 +115,12 @@ impl fmt::Display for Code {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Access {
-    /// It only reads it.
+    /// The command only reads the array.
     Read,
-    /// It may read it and write any part of it.
+    /// The command may read the array, and may write any part of it.
     ReadWrite,
-    /// It writes every element and depends on none, so an earlier failure does not carry over.
+    /// The command writes every element and reads none. So if an earlier write of the array failed,
+    /// that failure does not spread to this command.
     Overwrite,
 }
 
@@ -134,7 +139,7 @@ pub enum Param {
     /// An array.
     #[non_exhaustive]
     Array {
-        /// Its dtype, or none if any will do. `U8` also accepts `Bool`.
+        /// The array's dtype, or `None` if any will do. `U8` also accepts `Bool`.
         dtype: Option<DType>,
         /// What the kernel does with it.
         access: Access,
@@ -143,17 +148,17 @@ pub enum Param {
     },
     /// A scalar of exactly this dtype.
     Scalar(DType),
-    /// Only its size in bytes is known. It takes any scalar of that size, and if that is an
-    /// address's, also any array, which counts as written.
+    /// A parameter of which only the size in bytes is known. It takes any scalar of that size. If
+    /// the size is [`ADDRESS_SIZE`](Self::ADDRESS_SIZE), it also takes any array, which counts as
+    /// written.
     Opaque(usize),
 }
 
 impl Param {
     /// The bytes of a device address.
-    #[doc(hidden)]
     pub const ADDRESS_SIZE: usize = 8;
 
-    /// The bytes that it takes as a parameter of native code, where an array is its address.
+    /// The size of the parameter in a call of native code, where an array is passed as its address.
     pub fn size(self) -> usize {
         match self {
             Self::Array { .. } => Self::ADDRESS_SIZE,
@@ -173,11 +178,11 @@ impl Param {
     }
 }
 
-/// What a loaded kernel takes.
+/// The name and the parameters of a loaded kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Signature {
-    /// Its name, for errors.
+    /// The kernel's name, for error messages.
     pub name: String,
     /// Its parameters, in order.
     pub params: Vec<Param>,

@@ -27,6 +27,7 @@ mod error;
 mod host_array;
 mod platform;
 mod raw_memory;
+mod schedule;
 mod shape;
 mod value;
 

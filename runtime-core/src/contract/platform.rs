@@ -14,7 +14,7 @@ pub struct PlatformInfo {
     pub version: String,
     /// At least one device.
     pub devices: Vec<DeviceInfo>,
-    /// Whatever else the backend has to say of itself, by name.
+    /// Further facts about the backend, each with a name, such as the CPU backend's `threads`.
     pub attributes: Vec<(String, OptionValue)>,
 }
 
@@ -47,13 +47,13 @@ impl DeviceInfo {
         Self { kind: kind.to_owned(), memories }
     }
 
-    /// Its memory space of this kind.
+    /// The device's memory space of this kind, if it has one.
     pub fn memory(&self, kind: MemoryKind) -> Option<&MemoryInfo> {
         self.memories.iter().find(|memory| memory.kind == kind)
     }
 }
 
-/// One memory space.
+/// One memory space: one kind of memory of one device.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct MemoryInfo {
@@ -65,15 +65,18 @@ pub struct MemoryInfo {
     pub max_allocation: u64,
     /// A power of two, from 16 to 65,536, that every buffer's offset in its slab is a multiple of.
     pub alignment: u64,
-    /// Whether the host can read and write it directly. Where it cannot, transfers are staged
-    /// through the device's pinned space, which must exist and be visible.
+    /// Whether the host can read and write the space directly. If it cannot, transfers go through
+    /// the device's [pinned](MemoryKind::PinnedHost) space, which must then exist and be
+    /// host-visible.
     pub host_visible: bool,
-    /// What the device's queues can do with it. Unless that is everything, the space is
-    /// host-visible, the driver can export it, and the host does the other fills and copies.
+    /// Which commands the device's queues can run on the space. Unless that is [`Reach::Full`], a
+    /// host thread does the remaining fills and copies. For that the space must be host-visible,
+    /// and the driver must have an [`Exporter`](crate::driver::Exporter).
     pub reach: Reach,
 }
 
-/// What a device's queues can do with a memory space, without blocking whoever submits.
+/// Which commands a device's queues can run on a memory space, without blocking the thread that
+/// submits them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reach {
@@ -81,13 +84,13 @@ pub enum Reach {
     Full,
     /// Launches, and copies to or from a space of full reach.
     Transfers,
-    /// Nothing.
+    /// No command.
     None,
 }
 
 impl Reach {
-    /// Whether a queue can copy between two such spaces.
-    #[doc(hidden)]
+    /// Whether a queue can copy, in either direction, between a space of this reach and one of
+    /// `other`.
     pub fn copies_with(self, other: Self) -> bool {
         matches!(
             (self, other),
@@ -147,7 +150,7 @@ impl fmt::Display for MemoryKind {
 pub struct MemoryId {
     /// The device's id.
     pub device: usize,
-    /// Which of its spaces.
+    /// Which of the device's spaces it is.
     pub kind: MemoryKind,
 }
 
@@ -161,7 +164,8 @@ pub struct MemoryStats {
     pub bytes_in_use: u64,
     /// The most that `bytes_in_use` has been.
     pub peak_bytes_in_use: u64,
-    /// Bytes of dropped buffers that are still in flight or with the collector.
+    /// Bytes of dropped buffers that are not free yet, because work still uses them or the
+    /// collector has not released them.
     pub bytes_pending: u64,
     /// The largest allocation so far.
     pub largest_alloc_size: u64,
@@ -173,7 +177,8 @@ pub struct MemoryStats {
     pub peak_bytes_reserved: u64,
     /// The largest cached block that any stream could use now.
     pub largest_free_block_bytes: u64,
-    /// Bytes of its arrays that are spilled to host memory now, and so not in `bytes_in_use`.
+    /// Bytes of the space's arrays that are spilled to host memory now, and so not in
+    /// `bytes_in_use`.
     pub bytes_spilled: u64,
     /// Bytes that spilling has copied to host memory so far.
     pub bytes_moved_out: u64,
@@ -181,7 +186,8 @@ pub struct MemoryStats {
     pub bytes_moved_in: u64,
     /// Bytes that defragmenting has moved so far.
     pub bytes_defragmented: u64,
-    /// Requests that the driver has granted so far: for a slab, for addresses or for a run of pages.
+    /// Requests that the driver has granted so far: for a slab, for addresses or for a run of
+    /// pages.
     pub num_driver_allocs: u64,
     /// How often a slab, a run of pages or a range of addresses has gone back to the driver.
     pub num_driver_frees: u64,

@@ -1,7 +1,12 @@
-//! Runs of commands that a queue is given again and again, each time on other memory.
+//! Sequences of commands that a queue is given again and again, each time on other memory.
 //!
-//! Where a command has a slab, a step has the index of a *binding*: one of the regions that come with
-//! each replay.
+//! The engine turns the device's work in a graph into [`Sequence`]s, and submits each as one
+//! [`Command::Replay`]. A simple driver runs the steps one by one, with [`Step::bind`]. A driver
+//! that can do better records them once, as a CUDA graph say, and keeps that in
+//! [`Sequence::recording`].
+//!
+//! A step cannot name its memory, since that differs between replays. So where a command has a
+//! slab, a step has the index of a *binding*: one of the regions that come with each replay.
 
 use std::sync::Arc;
 
@@ -12,37 +17,38 @@ use crate::contract::driver::{Arg, Command, Driver, Region, SharedKernel};
 use crate::contract::kernel::{Access, Grid};
 use crate::time::Offloaded;
 
-/// A [`Command`] over bindings, under the same conditions. `K` refers to a kernel.
+/// A [`Command`] whose regions lie in bindings. It meets the same conditions as the command of the
+/// same name. `K` is a handle to a kernel.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Step<K> {
     /// See [`Command::Fill`].
     Fill {
-        /// What to write.
+        /// The region to write.
         dst: Region<usize>,
-        /// What to write there.
+        /// The value of each element.
         value: Scalar,
     },
     /// See [`Command::Copy`].
     Copy {
-        /// What to read.
+        /// The region to read.
         src: Region<usize>,
-        /// What to write.
+        /// The region to write.
         dst: Region<usize>,
     },
     /// See [`Command::Launch`].
     Launch {
         /// The kernel.
         kernel: K,
-        /// Not empty.
+        /// The size of the launch, which is not empty.
         grid: Grid,
-        /// They match the kernel's signature.
+        /// The arguments, which match the kernel's signature.
         args: Vec<Arg<usize>>,
     },
 }
 
 impl<K> Step<K> {
-    /// The memory that it touches, and how.
+    /// The regions that the step touches, and how it uses each.
     pub fn accesses(&self) -> impl Iterator<Item = (Region<usize>, Access)> {
         let (fixed, args): (_, &[_]) = match self {
             Self::Fill { dst, .. } => ([None, Some((*dst, Access::Overwrite))], &[]),
@@ -56,7 +62,7 @@ impl<K> Step<K> {
 }
 
 impl Region<usize> {
-    /// The memory that this part of a binding is, in one replay.
+    /// Resolves this part of a binding to a region of a slab, given the bindings of one replay.
     #[inline]
     pub fn bind<S: Copy>(&self, bindings: &[Arg<S>]) -> Region<S> {
         let (binding, _) = bindings[self.slab].array().expect("a binding is an array");
@@ -65,7 +71,7 @@ impl Region<usize> {
 }
 
 impl<K: Send> Step<Arc<Offloaded<K>>> {
-    /// Gives `take` the command that this step is, in one replay.
+    /// Resolves this step to a command, given the bindings of one replay, and calls `take` with it.
     #[inline]
     pub fn bind<D: Driver<Kernel = K>, R>(
         &self,
@@ -91,22 +97,26 @@ impl<K: Send> Step<Arc<Offloaded<K>>> {
     }
 }
 
-/// A sequence that a queue may keep for as long as it needs, and drop anywhere.
+/// A shared handle to a sequence. A queue clones it to keep the sequence alive while a replay is in
+/// flight. It may be dropped anywhere, because the sequence's destructor runs on a worker.
 pub type SharedSequence<D> = Arc<Offloaded<Sequence<D>>>;
 
 /// Steps that run in order, on one device but perhaps on several of its queues at once.
 pub struct Sequence<D: Driver> {
-    /// The driver's own. It is dropped before the steps' kernels.
+    /// Whatever the driver keeps to replay the steps cheaply. It starts as the default value, and
+    /// is dropped before the steps' kernels.
     pub recording: D::Recording,
     steps: Vec<Step<SharedKernel<D>>>,
     uses: Vec<(usize, Access)>,
 }
 
 impl<D: Driver> Sequence<D> {
-    /// A sequence of at least one step, whose kernels are prepared and whose launches are checked.
+    /// Makes a sequence of at least one step. Each launch must already have passed
+    /// [`Driver::prepare`] and [`Driver::check_launch`].
     pub fn new(steps: Vec<Step<SharedKernel<D>>>) -> Self {
         let accesses = steps.iter().flat_map(Step::accesses);
         let mut uses: Vec<_> = accesses.map(|(at, access)| (at.slab, !access.writes())).collect();
+        // False sorts first, so the entry that is kept for a binding is a write if there is one.
         uses.sort_unstable();
         uses.dedup_by_key(|(binding, _)| *binding);
         let access = |only_read| if only_read { Access::Read } else { Access::ReadWrite };
@@ -114,13 +124,14 @@ impl<D: Driver> Sequence<D> {
         Self { recording: D::Recording::default(), uses: uses.collect(), steps }
     }
 
-    /// Its steps.
+    /// The steps, in order.
     #[inline]
     pub fn steps(&self) -> &[Step<SharedKernel<D>>] {
         &self.steps
     }
 
-    /// The bindings that its steps touch, in rising order, and whether any writes them.
+    /// The index of each binding that the steps touch, in rising order. The access is `ReadWrite`
+    /// if any step writes that binding, and otherwise `Read`.
     #[inline]
     pub fn uses(&self) -> &[(usize, Access)] {
         &self.uses

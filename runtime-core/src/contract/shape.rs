@@ -1,4 +1,4 @@
-//! Array shapes.
+//! Array shapes, checked once so that arithmetic on their sizes cannot overflow later.
 
 use std::fmt;
 
@@ -21,7 +21,8 @@ impl Shape {
     /// Checks that an array of `dtype` with these dimensions can exist: its bytes fit in an
     /// `isize`, even with empty dimensions left out, so that no stride overflows either.
     pub(crate) fn new(dims: &[usize], dtype: DType) -> Result<Self> {
-        let (rank, most) = (dims.len(), Self::MAX_RANK);
+        let rank = dims.len();
+        let most = Self::MAX_RANK;
         ensure!(rank <= most, LimitExceeded, "a shape has {rank} dimensions; the limit is {most}");
         dims.iter()
             .try_fold(dtype.size(), |bytes, &dim| bytes.checked_mul(dim.max(1)))

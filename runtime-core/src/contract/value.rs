@@ -31,7 +31,7 @@ impl ValueType {
         Self { token: true, ..Self::of::<bool>([0]).expect("an empty array can exist") }
     }
 
-    /// Whether it is a token's.
+    /// Whether this is the type of a token.
     pub fn is_token(&self) -> bool {
         self.token
     }
@@ -54,7 +54,7 @@ impl ValueType {
         self.shape.elements()
     }
 
-    /// How many bytes they take.
+    /// How many bytes the elements take.
     #[inline]
     pub fn size_in_bytes(&self) -> usize {
         self.size() * self.dtype.size()

@@ -1,4 +1,4 @@
-//! For drivers: slabs of ordinary host memory.
+//! Slabs of ordinary host memory, for a driver whose device is the CPU or that has a host space.
 
 use std::alloc::{self, Layout};
 use std::ptr;
@@ -7,44 +7,56 @@ use crate::contract::driver::Region;
 use crate::contract::{Bytes, Result, Scalar};
 use crate::error;
 
-/// A slab starts in the middle of a page. The system's large allocations start near the beginning of
-/// one, and on AMD processors a copy to a slightly later place in a page takes three times as long.
+/// The size of a page. A slab starts in the middle of one, because the system's large allocations
+/// start near the beginning of one, and on AMD processors a copy to a slightly later place in a
+/// page takes three times as long.
 const PAGE: usize = 4096;
 
-/// Lies just before an allocated slab's first byte.
+/// Describes the allocation that a slab is in, so that it can be freed. It lies just before the
+/// slab's first byte.
 #[repr(C)]
 struct Header {
     base: *mut u8,
     layout: Layout,
 }
 
-/// A slab of host memory.
+/// A handle to a slab of host memory, which can serve as a
+/// [`Driver::Slab`](crate::driver::Driver::Slab). It frees nothing when it is dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HostSlab {
     address: *mut u8,
+    /// Whether `allocate` made the slab, so that it has a [`Header`].
     owned: bool,
 }
 
-// SAFETY: it is only an address; whoever follows it answers for the order of accesses.
+// SAFETY: a slab is only an address, and whoever follows that is responsible for ordering the
+// accesses.
 unsafe impl Send for HostSlab {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives nothing more than a copy of the address does.
 unsafe impl Sync for HostSlab {}
 
 impl HostSlab {
-    /// A cache line, and the widest vector.
+    /// The least alignment of an allocated slab, which is that of a cache line and of the widest
+    /// vector.
     pub const ALIGNMENT: usize = 64;
 
     /// The memory that this process can hope for: the machine's, or its control group's if less.
     pub fn capacity() -> u64 {
         let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
         let read = |path| std::fs::read_to_string(path).ok()?.trim().parse().ok();
-        limits.into_iter().filter_map(read).chain(physical()).min().unwrap_or(isize::MAX as u64)
+        limits
+            .into_iter()
+            .filter_map(read)
+            .chain(physical_memory())
+            .min()
+            .unwrap_or(isize::MAX as u64)
     }
 
-    /// A slab of zeros.
+    /// Allocates a slab of zeros. It fails with `OutOfMemory` if the system refuses.
     pub fn allocate(bytes: u64) -> Result<Self> {
         let refused = || error!(OutOfMemory, "the system has no {} to give", Bytes(bytes));
-        // With a small alignment the system hands out untouched zero pages, so align by hand.
+        // Only for a small alignment does the allocator hand out fresh zero pages without writing
+        // to them. So ask for more than is needed, and align by hand.
         let size = usize::try_from(bytes).ok().and_then(|size| size.checked_add(PAGE + PAGE / 2));
         let layout = size.and_then(|size| Layout::from_size_align(size, 8).ok());
         let layout = layout.ok_or_else(refused)?;
@@ -54,12 +66,13 @@ impl HostSlab {
             return Err(refused());
         }
         let address = base.map_addr(|base| base.next_multiple_of(PAGE) + PAGE / 2);
-        // SAFETY: at least half a page of the allocation lies before `address`.
+        // SAFETY: at least half a page of the allocation lies before `address`, which is aligned
+        // for a header.
         unsafe { address.cast::<Header>().sub(1).write(Header { base, layout }) };
         Ok(Self { address, owned: true })
     }
 
-    /// Someone else's memory, which freeing leaves alone.
+    /// Wraps memory that someone else owns. Freeing the slab leaves that memory alone.
     pub fn borrow(address: *mut u8) -> Self {
         Self { address, owned: false }
     }
@@ -67,10 +80,11 @@ impl HostSlab {
     /// Gives the memory back.
     ///
     /// # Safety
-    /// The slab is never used again.
+    /// Neither this handle nor any copy of it is used again.
     pub unsafe fn free(self) {
         if self.owned {
-            // SAFETY: `allocate` wrote the header, which describes the allocation.
+            // SAFETY: `allocate` wrote the header, which describes the allocation, and the caller
+            // frees a slab only once.
             unsafe {
                 let Header { base, layout } = self.address.cast::<Header>().sub(1).read();
                 alloc::dealloc(base, layout);
@@ -78,7 +92,7 @@ impl HostSlab {
         }
     }
 
-    /// Its first byte.
+    /// The address of the slab's first byte.
     #[inline]
     pub fn address(self) -> *mut u8 {
         self.address
@@ -86,26 +100,30 @@ impl HostSlab {
 }
 
 impl Region<HostSlab> {
-    /// Its first byte.
+    /// The address of the region's first byte.
     #[inline]
     pub fn start(&self) -> *mut u8 {
         self.slab.address.wrapping_add(self.offset as usize)
     }
 
-    /// Repeats `value` over it.
+    /// Repeats `value` over the region, on the calling thread.
     ///
     /// # Safety
-    /// The caller has the region to itself, and its length is a multiple of the value's.
+    /// The region is valid for writes, nothing else uses it during the call, and its length is a
+    /// multiple of the value's size.
     pub unsafe fn fill(&self, value: Scalar) {
-        let (dst, len, value) = (self.start(), self.len as usize, value.bytes());
+        let dst = self.start();
+        let len = self.len as usize;
+        let value = value.bytes();
         if value.iter().all(|&byte| byte == value[0]) {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller promises that these `len` bytes are valid and not in use.
             return unsafe { dst.write_bytes(value[0], len) };
         }
-        // Every dtype's size divides this length.
+        // Every dtype's size divides 256, so the pattern holds whole elements.
         let pattern: [u8; 256] = std::array::from_fn(|index| value[index % value.len()]);
         let whole = len - len % pattern.len();
-        // SAFETY: the caller's promise; every write ends at or before `len`.
+        // SAFETY: the caller promises that `len` bytes at `dst` are valid and not in use, and every
+        // write ends within them.
         unsafe {
             (0..whole)
                 .step_by(pattern.len())
@@ -116,13 +134,13 @@ impl Region<HostSlab> {
 }
 
 #[cfg(unix)]
-fn physical() -> Option<u64> {
+fn physical_memory() -> Option<u64> {
     // SAFETY: `sysconf` has no preconditions.
     let query = |name| u64::try_from(unsafe { libc::sysconf(name) }).ok();
     query(libc::_SC_PHYS_PAGES)?.checked_mul(query(libc::_SC_PAGESIZE)?)
 }
 
 #[cfg(not(unix))]
-fn physical() -> Option<u64> {
+fn physical_memory() -> Option<u64> {
     None
 }

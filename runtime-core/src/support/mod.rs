@@ -14,8 +14,10 @@ pub mod batching;
 pub mod process;
 pub mod wire;
 
+mod foreign_exception;
 mod host_slab;
 mod unobserved;
 
+pub use foreign_exception::ForeignException;
 pub use host_slab::HostSlab;
-pub use unobserved::{ForeignException, Unobserved};
+pub use unobserved::Unobserved;

@@ -1,4 +1,4 @@
-//! Points on timelines, and sets of them.
+//! Points on timelines, and frontiers, which are the sets of points that memory waits for.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -9,7 +9,8 @@ use smallvec::SmallVec;
 use crate::contract::Result;
 use crate::time::{Notify, Promise, Tick, Timeline, Until, Watch, Workers, wait_any};
 
-/// A tick on a timeline. It stands for that work and all before it there.
+/// A tick on a timeline. It stands for the work at that tick, and for all earlier work on the
+/// timeline.
 #[derive(Clone)]
 pub struct Point {
     timeline: Arc<Timeline>,
@@ -22,13 +23,13 @@ impl Point {
         Self { timeline, tick }
     }
 
-    /// Its timeline.
+    /// The timeline that the point lies on.
     #[inline]
     pub fn timeline(&self) -> &Arc<Timeline> {
         &self.timeline
     }
 
-    /// Its tick.
+    /// The point's position on its timeline.
     #[inline]
     pub fn tick(&self) -> Tick {
         self.tick
@@ -54,14 +55,14 @@ impl Point {
 
     /// Whether its device was lost before it completed, and has not been destroyed yet.
     pub fn is_quarantined(&self) -> bool {
-        // In this order: a point that completes in between must not look lost.
+        // The order of the two checks matters. The other way round, a point that completed between
+        // them would look lost.
         self.is_settled() && !self.is_complete()
     }
 
-    /// Asks for `waiter` to be told when the point is reached. Returns `None`, and never tells it,
-    /// if that has happened already.
+    /// Registers `waiter`, to be notified once when the point is reached in the sense of `until`.
+    /// If it has been reached already, this returns `None` and the waiter is never notified.
     #[must_use]
-    #[doc(hidden)]
     pub fn watch(&self, until: Until, waiter: Arc<dyn Notify>) -> Option<Watch> {
         self.timeline.watch(self.tick, until, waiter)
     }
@@ -79,7 +80,8 @@ impl fmt::Debug for Point {
     }
 }
 
-/// The latest point of each of some timelines. It dereferences to the slice of those points.
+/// The latest point of each of some timelines. It describes a set of work, such as all the uses of
+/// a buffer, with one point for each timeline. It dereferences to the slice of those points.
 #[derive(Clone, Debug, Default)]
 pub struct Frontier(SmallVec<[Point; 2]>);
 
@@ -123,9 +125,12 @@ impl Frontier {
         self.retain(|point| !point.is_complete());
     }
 
-    /// Prunes it, and replaces many points of one-shot work by one that completes after them all. So
-    /// a frontier that gains a timeline at every step stays short. It may be called under a lock.
-    #[doc(hidden)]
+    /// [Prunes](Self::prune) the frontier, and keeps it short when it gains a timeline at every
+    /// step.
+    ///
+    /// Each [`Promise`] has a timeline of its own, so a buffer that is read on the host again and
+    /// again would collect points without bound. Once there are 16 such points, they are replaced
+    /// by one that completes after them all. This may be called under a lock.
     pub fn condense(&mut self, workers: &Workers) {
         const MANY: usize = 16;
         self.prune();
@@ -138,6 +143,7 @@ impl Frontier {
             self.retain(|point| !one_shots.iter().any(|it| it.is_on(&point.timeline)));
             let all = Promise::new(workers, &one_shots);
             self.0.push(all.point());
+            // `follow` must run under no lock, and the caller may hold one.
             workers.spawn(move || all.follow(one_shots));
         }
     }

@@ -1,4 +1,4 @@
-//! The completion of asynchronous work.
+//! The future that users get for each piece of asynchronous work.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,19 +15,22 @@ use crate::time::{Notify, Outcome, Point, Until, Watch, Workers, after, deadline
 /// The completion of asynchronous work. Block on it, give it a callback, or `.await` it on any
 /// executor. Dropping it cancels nothing.
 ///
-/// In a callback or destructor, a wait or a poll for work that is behind the caller fails with
-/// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock).
+/// In a callback or destructor, a wait or a poll fails with
+/// [`WouldDeadlock`](crate::ErrorKind::WouldDeadlock) if the work cannot finish until that callback
+/// or destructor returns.
 pub struct Future {
+    /// The work that the future stands for. Only a join has more than one part.
     parts: SmallVec<[Outcome; 1]>,
     polled: Option<Box<Polled>>,
 }
 
-/// What the last poll has left behind.
+/// What a poll that returned `Pending` has registered. The next poll, or the future's drop,
+/// withdraws it.
 struct Polled {
-    /// The part that it stopped at.
+    /// The index of the first part that had not settled, which is the one that is watched.
     index: usize,
     watch: Watch,
-    /// See Note [Waits-for graph].
+    /// Keeps a callback that polled recorded as waiting. See Note [Waits-for graph].
     _waiting: Option<Waiting>,
 }
 
@@ -73,8 +76,9 @@ impl Future {
         self.parts.iter().try_for_each(Outcome::result)
     }
 
-    /// The result of a future that is ready. Unlike with a wait, `synchronize` still reports a failure.
-    #[doc(hidden)]
+    /// The result of a future that is ready, without counting a failure as shown to the user. So,
+    /// unlike after a wait, `synchronize` still reports it. It does not report the loss of a
+    /// device.
     pub fn peek(&self) -> Result<()> {
         self.parts.iter().find_map(Outcome::failure).map_or(Ok(()), |it| Err(it.peek()))
     }
@@ -87,16 +91,18 @@ impl Future {
         if let Err(forked) = self.check_generation() {
             return Workers::new().spawn(move || callback(Err(forked)));
         }
-        let (future, points) =
-            (self.clone(), self.parts.iter().map(Outcome::point).collect::<Vec<_>>());
+        let future = self.clone();
+        let points = self.parts.iter().map(Outcome::point).collect::<Vec<_>>();
         points.iter().for_each(|point| point.timeline().hasten(point.tick()));
         after(&points, Until::Settled, move || workers.spawn(move || callback(future.result())));
     }
 
-    /// The points that it stands for. For backends.
+    /// The points that the future stands for, so that a backend can order its own work after them.
     ///
     /// # Safety
-    /// The caller only waits on their timelines. Memory is reused on a timeline's word.
+    /// The caller may only read and wait on the points' timelines. It must not issue, complete or
+    /// stop their ticks, because the runtime reuses memory as soon as a timeline says that its work
+    /// is complete.
     pub unsafe fn points(&self) -> impl Iterator<Item = Point> {
         self.parts.iter().map(Outcome::point)
     }
@@ -105,7 +111,8 @@ impl Future {
         self.parts.iter().try_for_each(|part| part.timeline().workers().generation().check())
     }
 
-    /// Withdraws the last poll's watch, and returns the part that it was on.
+    /// Withdraws the last poll's watch, and returns the index of the part that was watched, or 0 if
+    /// there was none.
     #[inline]
     fn unwatch(&mut self) -> usize {
         let Some(polled) = self.polled.take() else { return 0 };
@@ -114,18 +121,23 @@ impl Future {
         if timeline.workers().generation().is_current() {
             timeline.unwatch(polled.watch);
         } else {
+            // A forked child must not take the timeline's lock, which dropping this would do.
             std::mem::forget(polled);
         }
         index
     }
 }
 
-/// Wakes a task from a worker: an executor's waker is user code.
-struct Relay(Waker, Workers);
+/// Calls an executor's waker on a worker. A waker is user code, so it must not run on the thread
+/// that completes a tick.
+struct WakeOnWorker {
+    waker: Waker,
+    workers: Workers,
+}
 
-impl Notify for Relay {
+impl Notify for WakeOnWorker {
     fn notify(self: Arc<Self>) {
-        self.1.clone().spawn(move || self.0.wake_by_ref());
+        self.workers.clone().spawn(move || self.waker.wake_by_ref());
     }
 }
 
@@ -142,8 +154,9 @@ impl std::future::Future for Future {
             workers.generation().check()?;
             point.timeline().hasten(point.tick());
             let _waiting = Waiting::begin(slice::from_ref(&point))?;
-            let relay = Arc::new(Relay(context.waker().clone(), workers.clone()));
-            if let Some(watch) = point.watch(Until::Settled, relay) {
+            let waiter =
+                Arc::new(WakeOnWorker { waker: context.waker().clone(), workers: workers.clone() });
+            if let Some(watch) = point.watch(Until::Settled, waiter) {
                 self.polled = Some(Box::new(Polled { index, watch, _waiting }));
                 return Poll::Pending;
             }
@@ -165,7 +178,6 @@ impl Clone for Future {
     }
 }
 
-#[doc(hidden)]
 impl From<Outcome> for Future {
     #[inline]
     fn from(outcome: Outcome) -> Self {

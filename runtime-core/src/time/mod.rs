@@ -11,10 +11,11 @@
 //! | [`Promise`] | A timeline of one tick, for work that belongs to no stream |
 //! | [`Workers`] | Threads, started on demand, that run callbacks and destructors |
 //!
-//! A tick is *issued* when its work is accepted. It is *complete* once that work can no longer touch
-//! memory, whether it succeeded or failed. It is *settled* once its result is known: it is complete,
-//! or its device has been lost. The difference matters because a lost device may still be running.
-//! A future is ready when its ticks have settled, but memory is reused only after completion.
+//! A tick is *issued* when its work is accepted. It is *complete* once that work can no longer
+//! touch memory, whether it succeeded or failed. It is *settled* once its result is known: it is
+//! complete, or its device has been lost. The difference matters because a lost device may still be
+//! running. A future is ready when its ticks have settled, but memory is reused only after
+//! completion.
 //!
 //! A thread blocks on points with [`wait_any`]. The runtime's own code more often asks to be called
 //! back, with [`after`] or [`Point::watch`]. [`scope`] turns a wait that could never end into an
@@ -28,6 +29,7 @@ mod after;
 mod frontier;
 mod future;
 mod notify;
+mod offloaded;
 mod outcome;
 mod promise;
 mod timeline;
@@ -38,8 +40,9 @@ pub use after::after;
 pub use frontier::{Frontier, Point};
 pub use future::Future;
 pub use notify::{Notify, notify_all};
+pub use offloaded::Offloaded;
 pub use outcome::{Failure, Ledger, Outcome};
 pub use promise::Promise;
 pub use timeline::{ExternalTimeline, Tick, Timeline, TimelineOwner, Until, Watch};
 pub use wait::{check_interrupt, deadline_after, interruptible, wait_any, wait_any_or};
-pub use workers::{Offloaded, Workers};
+pub use workers::Workers;

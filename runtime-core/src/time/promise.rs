@@ -1,4 +1,4 @@
-//! One-shot completions.
+//! Promises, for single pieces of work that belong to no stream, and the running of host callbacks.
 
 use crate::contract::{BoxError, Error, Result, catch_panic};
 use crate::error;
@@ -10,8 +10,11 @@ use crate::time::{Failure, Future, Outcome, Point, Timeline, Until, Workers, aft
 pub struct Promise(Outcome);
 
 impl Promise {
-    /// A promise that will be finished only after `after`. Declaring that lets a callback which
-    /// waits for it, and which it depends on, get an error instead of a deadlock.
+    /// Makes a promise. `after` lists the points that its maker will wait for before finishing it.
+    ///
+    /// The promise does not wait for them itself. But if one of them is a callback, and that
+    /// callback waits for the promise, then this list lets the wait fail with `WouldDeadlock`
+    /// instead of hanging.
     pub fn new(workers: &Workers, after: &[Point]) -> Self {
         let timeline = Timeline::new(workers);
         if !after.is_empty() {
@@ -25,8 +28,8 @@ impl Promise {
         self.0.point()
     }
 
-    /// Its point, with the means to fail it ahead of time.
-    #[doc(hidden)]
+    /// The promise's outcome, through which a failure can be recorded before the promise is
+    /// finished.
     pub fn outcome(&self) -> &Outcome {
         &self.0
     }
@@ -44,9 +47,11 @@ impl Promise {
         self.complete();
     }
 
-    /// Gives it the fate of `points`: it completes after them, or is lost and then stopped with one
-    /// of them. Call it under no lock.
-    #[doc(hidden)]
+    /// Finishes the promise once all of `points` have completed, whether or not their work failed.
+    ///
+    /// If the device of one of them is lost instead, the promise's timeline is lost too, and counts
+    /// as complete only when all the points do. So memory that waits for the promise is as safe as
+    /// if it waited for the points. Call it under no lock.
     pub fn follow(self, points: Vec<Point>) {
         after(&points.clone(), Until::Settled, move || {
             let Some(loss) = points.iter().find_map(|it| it.timeline().loss(it.tick())) else {
@@ -74,8 +79,9 @@ impl Drop for Promise {
 }
 
 impl Point {
-    /// Runs the host callback that this point stands for on the current thread, a worker, and turns
-    /// its error or panic into the point's failure.
+    /// Runs the host callback that this point stands for, on the current thread, which should be a
+    /// worker. Its error or panic is returned as a `CallbackFailed` error, for the caller to
+    /// record. A wait inside it for work that depends on this point fails with `WouldDeadlock`.
     pub fn run_callback(&self, callback: impl FnOnce() -> Result<(), BoxError>) -> Result<()> {
         let workers = self.timeline().workers();
         scope::as_task(Some(self), || workers.run_callback("a host callback", callback))
@@ -83,8 +89,8 @@ impl Point {
 }
 
 impl Workers {
-    /// Runs a host callback on the current thread, one of these, and turns its error or panic into a
-    /// failure that has its `name`.
+    /// Runs a host callback on the current thread, which should be one of these workers. Its error
+    /// or panic is returned as a `CallbackFailed` error whose message starts with `name`.
     pub fn run_callback<R>(
         &self,
         name: &str,

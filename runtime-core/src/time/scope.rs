@@ -1,11 +1,16 @@
 //! What the current thread is running, which decides whether and for what it may wait.
 //!
-//! Note [Waits-for graph]: work that has reached a device never waits on the host, so a deadlock
-//! has to pass through a running callback or destructor. Each of those owns a point. Timelines
-//! record which points their held ticks wait for, and a task that blocks adds what it waits for to
-//! its own point. Edges of the first kind lead only to earlier work, so only a wait can close a
-//! cycle. It adds its edges and then searches, so of two waits that close one together, at least
-//! one sees it.
+//! A *task* is a callback or destructor that the runtime runs. Other work may be queued behind a
+//! task, so a task that waited for such work would hang. A runtime runs each task through
+//! [`as_task`], and such a wait then fails with `WouldDeadlock`.
+//!
+//! Note [Waits-for graph]: work that has reached a device never waits on the host, so every
+//! deadlock passes through a running task. Each task that work can depend on has a point, which
+//! completes when it ends. The points are the nodes of a graph with two kinds of edge. A tick that
+//! is [held](crate::Timeline::hold) on the host has an edge to each point that it is held for, and
+//! a task that waits has an edge to each point that it waits for. Edges of the first kind lead only
+//! to earlier work, so only a wait can close a cycle. A wait first adds its edge and then searches
+//! for a cycle. So if two waits close one together, at least one of them finds it.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -21,7 +26,7 @@ enum Role {
     Program,
     /// A callback or destructor, with the point that completes when it ends, if any.
     Task(Option<*const Point>),
-    /// A thread that stands in for a device.
+    /// A thread that runs kernels, and so plays the part of a device.
     Device,
 }
 
@@ -42,14 +47,19 @@ fn with_role<R>(role: Role, code: impl FnOnce() -> R) -> R {
     code()
 }
 
-/// Whether this thread is running a callback, destructor or kernel for the runtime. Bounds on
-/// run-ahead are waived there.
+/// Whether this thread is running a callback, destructor or kernel for the runtime. A stream does
+/// not make such a thread wait for room, because the work that fills the stream may be waiting for
+/// it.
 #[inline]
 pub fn in_runtime_code() -> bool {
     !matches!(role(), Role::Program)
 }
 
-/// Runs a callback or destructor, at whose end `point` will complete.
+/// Runs a callback or destructor. `point` is the point that will complete when it ends, or `None`
+/// if no work can depend on it.
+///
+/// Calls may nest, and the outer task then counts as waiting for the inner one. Inside
+/// [`as_device`], this changes nothing.
 pub fn as_task<R>(point: Option<&Point>, code: impl FnOnce() -> R) -> R {
     let _outer_waits = match (role(), point) {
         (Role::Device, _) | (Role::Task(_), None) => return code(),
@@ -70,16 +80,17 @@ pub fn as_device<R>(code: impl FnOnce() -> R) -> R {
     with_role(Role::Device, code)
 }
 
-/// The edges of a task that is waiting. Dropping it removes them.
+/// The edges that a waiting task has added to the graph. Dropping it removes them.
 pub(crate) struct Waiting {
     task: Point,
-    /// The targets that do not depend on the task.
+    /// The points that the task may wait for, because they do not depend on it.
     pub(crate) targets: Vec<Point>,
 }
 
 impl Waiting {
-    /// Declares that this thread will wait for one of `targets`. Returns `None` where nothing can
-    /// depend on the thread. See Note [Waits-for graph].
+    /// Declares that this thread will wait for any one of `targets`, and fails if all of them
+    /// depend on its task. Returns `None` if no work can depend on this thread. See
+    /// Note [Waits-for graph].
     pub(crate) fn begin(targets: &[Point]) -> Result<Option<Self>> {
         let role = role();
         ensure!(
@@ -119,6 +130,7 @@ impl Drop for Waiting {
 
 /// Whether `target` can complete only after `task`.
 fn depends_on(target: &Point, task: &Point) -> bool {
+    // For each timeline, the latest point up to which its edges have been followed.
     let mut searched = HashMap::<_, Point>::new();
     let mut stack = vec![target.clone()];
     while let Some(point) = stack.pop() {
@@ -129,7 +141,8 @@ fn depends_on(target: &Point, task: &Point) -> bool {
             return true;
         }
         let key = Arc::as_ptr(point.timeline());
-        // A future that a task has polled may outlive it, and with that its edges.
+        // Completed ticks are skipped, since they wait for nothing. They may still have edges,
+        // because a future that a task has polled can outlive the task.
         let from: Tick = searched.get(&key).map_or(point.timeline().completed(), Point::tick);
         if point.tick() > from {
             point.timeline().blockers(from + 1..=point.tick(), &mut stack);

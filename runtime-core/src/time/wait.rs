@@ -1,4 +1,7 @@
 //! Blocking on points, with deadlines and interrupts.
+//!
+//! A blocking wait on a future or a point ends up in [`wait_any_or`]. It checks for a deadlock,
+//! spins briefly, and then sleeps until a timeline wakes it.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -18,7 +21,9 @@ const INTERRUPT_PERIOD: Duration = Duration::from_millis(5);
 
 type Hook<'a> = dyn Fn() -> bool + 'a;
 
+// The hook of the innermost `interruptible` on this thread.
 crate::local!(HOOK: Cell<Option<*const Hook<'static>>> = Cell::new(None));
+// Kept between waits, so that each does not allocate a new one.
 crate::local!(PARKER: Cell<Option<Arc<Parker>>> = Cell::new(None));
 
 /// Puts the previous hook back when dropped.
@@ -47,9 +52,12 @@ pub fn interruptible<R>(interrupted: impl Fn() -> bool, body: impl FnOnce() -> R
     body()
 }
 
-/// Asks this thread's interrupt hook, and returns how soon to ask again, if there is one.
+/// Calls this thread's interrupt hook, and fails with `Interrupted` if that says to give up.
+/// Otherwise it returns how soon to call again, or `None` if the thread has no hook. Code that
+/// blocks by other means than [`wait_any`] calls this in its loop.
 pub fn check_interrupt() -> Result<Option<Duration>> {
-    // The hook is out of its slot while it runs, since it may wait too.
+    // The hook is taken out of its slot while it runs, so that a wait inside it does not call it
+    // again.
     let scope = HookScope::replace(None);
     let Some(hook) = scope.0 else { return Ok(None) };
     // SAFETY: `interruptible` is further up this stack and keeps the hook alive.
@@ -62,6 +70,8 @@ pub fn deadline_after(timeout: Duration) -> Option<Instant> {
     Instant::now().checked_add(timeout)
 }
 
+/// What a waiting thread sleeps on. It may be woken late by an earlier wait's watch, so the thread
+/// checks its points after each wake-up.
 struct Parker {
     woken: Mutex<bool>,
     signal: Condvar,
@@ -93,7 +103,12 @@ impl Drop for Watches<'_> {
     }
 }
 
-/// Blocks until one of `points` has completed or its device is lost; at once if there are none.
+/// Blocks until one of `points` has completed or its device is lost. It returns at once if there
+/// are no points.
+///
+/// It fails with `Timeout` at `deadline`, with `Interrupted` if the thread's [hook](interruptible)
+/// says so, with `Forked` in a forked child, and with `Cancelled` if the process is exiting. Call
+/// it under no lock.
 ///
 /// In a callback or destructor, points that depend on the caller do not count, and the wait fails
 /// with `WouldDeadlock` if all do.
@@ -101,14 +116,15 @@ pub fn wait_any(points: &[Point], deadline: Option<Instant>) -> Result<()> {
     wait_any_or(points, None, deadline)
 }
 
-/// Like [`wait_any`], but it also ends at `chance`, which may never come and so cannot save a wait
-/// from being a deadlock.
+/// Like [`wait_any`], but it also returns when the point `extra` settles. That point may never do
+/// so, as with "the next time that memory is freed". So if all of `points` depend on the caller,
+/// the wait is still a deadlock.
 pub fn wait_any_or(
     points: &[Point],
-    chance: Option<&Point>,
+    extra: Option<&Point>,
     deadline: Option<Instant>,
 ) -> Result<()> {
-    let settled = || points.iter().chain(chance).any(Point::is_settled);
+    let settled = || points.iter().chain(extra).any(Point::is_settled);
     if points.is_empty() || settled() {
         return Ok(());
     }
@@ -128,11 +144,12 @@ pub fn wait_any_or(
         Arc::new(Parker { woken: Mutex::new(Rank::Leaf, false), signal: Condvar::default() })
     });
     let targets = waiting.as_ref().map_or(points, |waiting| &waiting.targets);
-    let result = sleep(targets.iter().chain(chance), deadline, &parker);
+    let result = sleep(targets.iter().chain(extra), deadline, &parker);
     let _ = PARKER.try_with(|kept| kept.set(Some(parker)));
     result
 }
 
+/// Sleeps until one of `points` settles, waking as needed for the deadline and the interrupt hook.
 fn sleep<'a>(
     points: impl Iterator<Item = &'a Point> + Clone,
     deadline: Option<Instant>,
@@ -148,6 +165,7 @@ fn sleep<'a>(
     loop {
         let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let period = check_interrupt()?;
+        // A point may be waiting for a task that has no thread. See Note [Refused threads].
         let retry = points.clone().filter_map(|point| point.timeline().workers().retry()).min();
         if left != Some(Duration::ZERO) {
             parker.park(left.into_iter().chain(period).chain(retry).min());

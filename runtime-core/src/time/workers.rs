@@ -1,22 +1,26 @@
-//! The threads that run user code.
+//! The threads that run user code: callbacks, destructors and the wakers of async tasks.
 //!
-//! Note [A free worker]: while tasks are queued, some worker is on its way to the queue. Whoever
-//! would break that, by queueing a task or by taking one, first wakes or starts another worker.
-//! So a task that blocks delays no other.
+//! Such code may block for any time, even on a task that is queued after it. So a pool of fixed
+//! size could deadlock, and threads are started on demand instead.
 //!
-//! Note [Few threads]: beside several running workers, a new one first watches the queue, and joins
-//! in only once that has stalled. So the number of threads follows the number of blocked tasks, and
-//! not the size of a burst.
+//! Note [A free worker]: whenever tasks are queued, some worker is on its way to the queue. A
+//! thread that queues a task, or that takes one and leaves others behind, makes sure of that by
+//! waking or starting another worker. So a task that blocks delays no other.
 //!
-//! Note [Refused threads]: the system may refuse a thread for a while. Then every worker may be
-//! blocked on a task that is still queued, so two others try again: a keeper, which
-//! [`Workers::reserve`] starts for nothing else, and any thread that begins to wait meanwhile.
+//! Note [Few threads]: by that rule alone, a burst of short tasks could start a thread for each. So
+//! if several workers are running already, a new one *holds back*: it watches the queue, and joins
+//! in only when no task has been taken for a while. The number of threads then follows the number
+//! of blocked tasks, and not the size of a burst.
+//!
+//! Note [Refused threads]: the system may refuse to start a thread for a while. Every existing
+//! worker may then be blocked on a task that is still queued, so someone else has to try again. The
+//! *keeper* does, a thread that [`Workers::reserve`] starts for that purpose alone. So does any
+//! thread that begins a wait in the meantime.
 
 use std::collections::VecDeque;
-use std::mem::{self, ManuallyDrop};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
-use std::{fmt, ops};
+use std::{fmt, mem};
 
 use crate::contract::observer::MemoryObserver;
 use crate::contract::{Result, catch_panic};
@@ -26,32 +30,37 @@ use crate::time::scope;
 use crate::time::sync::{self, Condvar, Mutex, MutexGuard, Rank};
 
 /// How many workers may sleep, waiting for tasks. The others exit.
-const KEPT: usize = 4;
-/// How many workers start without delay. See Note [Few threads].
-const EAGER: usize = 8;
+const MAX_SLEEPING: usize = 4;
+/// A new worker holds back if this many are running tasks. See Note [Few threads].
+const STARTED_AT_ONCE: usize = 8;
 /// The queue has stalled if no task is taken for this long.
 const STALL: Duration = Duration::from_micros(500);
-/// The same while a thread is [`Queueing`], since one more would only join that queue.
+/// Replaces [`STALL`] while any thread is [`Queueing`] for an interpreter's lock, since a new
+/// worker would only wait for that lock too.
 const LONG_STALL: Duration = Duration::from_millis(50);
 /// How soon a refused thread is tried again.
 const RETRY: Duration = Duration::from_millis(10);
 
 type Task = Box<dyn FnOnce() + Send>;
 
-/// Threads, started on demand, for callbacks and destructors. They exit with the last clone.
+/// A set of threads, started on demand, that run callbacks and destructors. Each client has its
+/// own. Clones share the threads, which exit once the last clone is dropped and no task is left.
 #[derive(Clone)]
 pub struct Workers(Arc<Handle>);
 
-/// What clones share. The threads hold only the inside, so they do not keep each other alive.
+/// What the clones of a [`Workers`] share. The threads hold only the [`Shared`] inside it, so that
+/// they do not prevent its drop, which tells them to exit.
 struct Handle(Arc<Shared>);
 
 struct Shared {
     state: Mutex<State>,
-    summons: Condvar,
-    /// Wakes the keeper.
-    refusal: Condvar,
+    /// Idle workers sleep on this.
+    wake_sleeper: Condvar,
+    /// The keeper sleeps on this until a thread is refused. See Note [Refused threads].
+    wake_keeper: Condvar,
     generation: Generation,
-    /// It is kept here because every future of a client can reach that client's workers.
+    /// The client's observer. It is here because every future of a client can reach that client's
+    /// workers, and needs the observer to explain an out-of-memory error.
     memory_observer: OnceLock<Arc<dyn MemoryObserver>>,
 }
 
@@ -61,21 +70,24 @@ impl std::panic::RefUnwindSafe for Shared {}
 #[derive(Default)]
 struct State {
     tasks: VecDeque<Task>,
+    /// How many workers are waiting on `wake_sleeper`.
     sleeping: usize,
+    /// How many workers are running a task.
     running: usize,
-    /// How many tasks have been taken.
+    /// How many tasks have ever been taken from the queue, by which a stall is noticed.
     taken: u64,
     /// A worker has been woken or started, and has not yet looked at the queue.
-    summoned: bool,
-    /// That worker is to be one of the sleepers.
+    worker_coming: bool,
+    /// The worker that is coming is one of the sleepers. The first of them to see this clears it.
     wake_one: bool,
+    /// Idle workers exit instead of sleeping.
     retired: bool,
 }
 
 impl State {
     /// Whether tasks are queued, and no worker is on its way to them.
-    fn is_deserted(&self) -> bool {
-        !self.tasks.is_empty() && !self.summoned
+    fn needs_worker(&self) -> bool {
+        !self.tasks.is_empty() && !self.worker_coming
     }
 }
 
@@ -84,20 +96,25 @@ impl Workers {
     pub fn new() -> Self {
         Self(Arc::new(Handle(Arc::new(Shared {
             state: Mutex::new(Rank::Workers, State::default()),
-            summons: Condvar::default(),
-            refusal: Condvar::default(),
+            wake_sleeper: Condvar::default(),
+            wake_keeper: Condvar::default(),
             generation: Generation::current(),
             memory_observer: OnceLock::new(),
         }))))
     }
 
-    /// Starts a worker and the keeper now, so that tasks still run if the system later refuses more.
-    #[doc(hidden)]
+    /// Starts a first worker now, and a thread that retries whenever the system refuses another. So
+    /// tasks still run if the process later reaches its limit on threads. Call it once, when a
+    /// client is made.
+    ///
+    /// It fails with `Unavailable` if those threads cannot be started, and with `InvalidSetting` if
+    /// `EBBTIDE_EXIT_WAIT` is neither true nor false; see [`NativeCall`](process::NativeCall).
     pub fn reserve(&self) -> Result<()> {
+        process::read_exit_wait_switch()?;
         let shared = &self.0.0;
-        let kept = shared.clone();
-        sync::spawn("ebbtide-keeper", move || kept.keep())
-            .and_then(|_| shared.summon(shared.state.lock()))
+        let keeper = shared.clone();
+        sync::spawn("ebbtide-keeper", move || keeper.retry_refused_threads())
+            .and_then(|_| shared.wake_or_start_worker(shared.state.lock()))
             .map_err(|cause| error!(Unavailable, "could not start a thread for callbacks: {cause}"))
     }
 
@@ -111,91 +128,104 @@ impl Workers {
         let task = Box::new(task);
         let mut state = shared.state.lock();
         state.tasks.push_back(task);
-        // See Note [Refused threads].
-        let _ = shared.summon(state);
+        // If no thread can be started, the task stays queued. See Note [Refused threads].
+        let _ = shared.wake_or_start_worker(state);
     }
 
-    /// Tries again to start a thread that was refused, if there is one. Returns how soon to do so
-    /// once more. See Note [Refused threads].
+    /// If tasks are waiting for a thread that the system refused, tries again to start one. If that
+    /// is refused too, returns how soon to try next. See Note [Refused threads].
     pub(crate) fn retry(&self) -> Option<Duration> {
         if !sync::may_refuse_threads() {
             return None;
         }
         let shared = &self.0.0;
         let state = shared.state.lock();
-        (state.is_deserted() && shared.summon(state).is_err()).then_some(RETRY)
+        (state.needs_worker() && shared.wake_or_start_worker(state).is_err()).then_some(RETRY)
     }
 
-    /// Lets idle threads exit now, not with the last clone. Later tasks still run.
-    #[doc(hidden)]
+    /// Makes idle threads exit now, without waiting for the last clone to be dropped. Call it when
+    /// a client closes. Later tasks still run, on threads that exit when they are done.
     pub fn retire(&self) {
         self.0.0.retire();
     }
 
-    /// The process that the threads belong to.
+    /// For models, which cannot have that many threads: counts so many workers as running that a
+    /// second real one has to hold back. See Note [Few threads].
+    #[cfg(ebbtide_loom)]
+    pub fn pretend_to_be_busy(&self) {
+        self.0.0.state.lock().running += STARTED_AT_ONCE - 1;
+    }
+
+    /// The process that the threads belong to. Check it before taking a lock that a forked child
+    /// may have inherited.
     #[inline]
-    #[doc(hidden)]
     pub fn generation(&self) -> Generation {
         self.0.0.generation
     }
 
-    /// Names who keeps the accounts of the client that these threads work for. The first call counts.
-    #[doc(hidden)]
+    /// Sets the memory observer of the client that these threads work for. Only the first call has
+    /// an effect.
     pub fn set_memory_observer(&self, observer: Arc<dyn MemoryObserver>) {
         let _first = self.0.0.memory_observer.set(observer);
     }
 
-    /// Who keeps those accounts, if anyone does.
+    /// The observer that [`set_memory_observer`](Self::set_memory_observer) was given, if any.
     #[inline]
-    #[doc(hidden)]
     pub fn memory_observer(&self) -> Option<&dyn MemoryObserver> {
         self.0.0.memory_observer.get().map(|observer| &**observer)
     }
 }
 
 impl Shared {
-    /// See Note [A free worker].
-    fn summon(self: &Arc<Self>, mut state: MutexGuard<'_, State>) -> std::io::Result<()> {
-        if mem::replace(&mut state.summoned, true) {
+    /// Makes sure that a worker is on its way to the queue, and releases the lock. See
+    /// Note [A free worker].
+    fn wake_or_start_worker(
+        self: &Arc<Self>,
+        mut state: MutexGuard<'_, State>,
+    ) -> std::io::Result<()> {
+        if mem::replace(&mut state.worker_coming, true) {
             return Ok(());
         }
         if state.sleeping > 0 {
             state.wake_one = true;
             drop(state);
-            self.summons.notify_one();
+            self.wake_sleeper.notify_one();
             return Ok(());
         }
-        // Under the lock, so that no worker can go to sleep on the strength of a failed start.
+        // The thread is started under the lock. Otherwise, if the start failed, another thread
+        // could have seen `worker_coming` in the meantime and relied on it.
         let shared = self.clone();
         sync::spawn("ebbtide-worker", move || shared.work()).map(drop).inspect_err(|_| {
-            state.summoned = false;
-            self.refusal.notify_one();
+            state.worker_coming = false;
+            self.wake_keeper.notify_one();
         })
     }
 
-    /// See Note [Refused threads].
-    fn keep(self: Arc<Self>) {
+    /// The body of the keeper. See Note [Refused threads].
+    fn retry_refused_threads(self: Arc<Self>) {
         let mut state = self.state.lock();
         loop {
-            if state.is_deserted() {
-                if self.summon(state).is_err() {
+            if state.needs_worker() {
+                if self.wake_or_start_worker(state).is_err() {
                     sync::sleep(RETRY);
                 }
                 state = self.state.lock();
             } else if state.retired {
                 return;
             } else {
-                state = self.refusal.wait(state, None);
+                state = self.wake_keeper.wait(state, None);
             }
         }
     }
 
-    /// Takes the lock once a new worker is needed, or the queue is empty. See Note [Few threads].
+    /// Delays a new worker until it is needed or the queue is empty, and returns with the lock
+    /// held. See Note [Few threads].
     fn hold_back(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         let mut stalled = Duration::ZERO;
-        let patience = || if Queueing::is_anyone() { LONG_STALL } else { STALL };
-        while state.running >= EAGER && !state.tasks.is_empty() && stalled < patience() {
+        let stall_limit = || if Queueing::is_anyone() { LONG_STALL } else { STALL };
+        while state.running >= STARTED_AT_ONCE && !state.tasks.is_empty() && stalled < stall_limit()
+        {
             let taken = state.taken;
             drop(state);
             sync::sleep(STALL);
@@ -205,9 +235,10 @@ impl Shared {
         state
     }
 
+    /// The body of a worker.
     fn work(self: Arc<Self>) {
         let mut state = self.hold_back();
-        state.summoned = false;
+        state.worker_coming = false;
         loop {
             if let Some(task) = state.tasks.pop_front() {
                 state.taken += 1;
@@ -215,26 +246,27 @@ impl Shared {
                 if state.tasks.is_empty() {
                     drop(state);
                 } else {
-                    let _ = self.summon(state);
+                    let _ = self.wake_or_start_worker(state);
                 }
                 if process::is_exiting() {
                     mem::forget(task);
                 } else {
-                    // The panic hook has reported it, and nobody waits for a bare task.
+                    // A panic is ignored: the panic hook has printed it, and the task has no future
+                    // to fail.
                     let _ = scope::as_task(None, || catch_panic(task));
                 }
                 state = self.state.lock();
                 state.running -= 1;
-            } else if state.retired || state.sleeping >= KEPT {
+            } else if state.retired || state.sleeping >= MAX_SLEEPING {
                 return;
             } else {
                 state.sleeping += 1;
                 while !state.wake_one && !state.retired {
-                    state = self.summons.wait(state, None);
+                    state = self.wake_sleeper.wait(state, None);
                 }
                 state.sleeping -= 1;
                 if mem::take(&mut state.wake_one) {
-                    state.summoned = false;
+                    state.worker_coming = false;
                 }
             }
         }
@@ -243,8 +275,8 @@ impl Shared {
     fn retire(&self) {
         if self.generation.is_current() {
             self.state.lock().retired = true;
-            self.summons.notify_all();
-            self.refusal.notify_one();
+            self.wake_sleeper.notify_all();
+            self.wake_keeper.notify_one();
         }
     }
 }
@@ -264,49 +296,5 @@ impl Default for Workers {
 impl fmt::Debug for Workers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Workers")
-    }
-}
-
-/// A value whose destructor runs on a worker, so that it may be dropped under any lock and on any
-/// thread.
-#[derive(Debug)]
-pub struct Offloaded<T: Send + 'static> {
-    value: ManuallyDrop<T>,
-    workers: Workers,
-}
-
-impl<T: Send> Offloaded<T> {
-    /// Wraps `value`.
-    pub fn new(value: T, workers: &Workers) -> Self {
-        Self { value: ManuallyDrop::new(value), workers: workers.clone() }
-    }
-
-    /// Takes the value back.
-    pub fn into_inner(self) -> T {
-        let mut this = ManuallyDrop::new(self);
-        // SAFETY: `this` is never dropped or used again, and each field is moved out once.
-        unsafe {
-            std::ptr::drop_in_place(&raw mut this.workers);
-            ManuallyDrop::take(&mut this.value)
-        }
-    }
-}
-
-impl<T: Send> ops::Deref for Offloaded<T> {
-    type Target = T;
-
-    #[inline]
-    fn deref(&self) -> &T {
-        &self.value
-    }
-}
-
-impl<T: Send> Drop for Offloaded<T> {
-    fn drop(&mut self) {
-        // SAFETY: the value is taken once, here.
-        let value = unsafe { ManuallyDrop::take(&mut self.value) };
-        if mem::needs_drop::<T>() {
-            self.workers.spawn(move || drop(value));
-        }
     }
 }

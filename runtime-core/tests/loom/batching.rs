@@ -61,8 +61,8 @@ impl Progress for Reports {
 }
 
 fn start(fatal: Tick) -> (Arc<Batcher<Fake>>, Arc<Timeline>) {
-    let (fake, timeline) =
-        (Fake { submitted: Mutex::default(), fatal }, Timeline::new(&Workers::new()));
+    let fake = Fake { submitted: Mutex::default(), fatal };
+    let timeline = Timeline::new(&Workers::new());
     (Arc::new(Batcher::start(fake, Arc::new(Reports(timeline.clone()))).unwrap()), timeline)
 }
 

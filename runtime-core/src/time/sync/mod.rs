@@ -1,6 +1,12 @@
-//! The primitives that all shared state goes through, swapped for loom's by `--cfg ebbtide_loom`.
+//! The locks, atomics and threads that Ebbtide's crates use for all shared state.
 //!
-//! `Arc` and `Weak` stay `std`'s: loom has no `Weak`, and their counts guard no data of ours.
+//! They are normally thin wrappers over `std`'s. Under `--cfg ebbtide_loom` they become those of
+//! the model checker loom, so that the real code can be run under every interleaving of its
+//! threads. A backend is free to use other locks. With these, debug builds also check the order in
+//! which it takes them; see [`Rank`].
+//!
+//! `Arc` and `Weak` are always `std`'s. Loom has no `Weak`, and Ebbtide does not rely on their
+//! counts to order accesses to other data.
 #![allow(clippy::disallowed_types, clippy::disallowed_methods)]
 
 mod mutex;
@@ -15,6 +21,7 @@ use loom as base;
 #[cfg(not(ebbtide_loom))]
 use std as base;
 
+// Hidden because it is only there for the expansion of `local!` in other crates.
 #[doc(hidden)]
 pub use base::thread_local as base_thread_local;
 pub use mutex::{Condvar, Mutex, MutexGuard, Rank, assert_unlocked};
@@ -27,8 +34,8 @@ pub type AtomicU64 = base::sync::atomic::AtomicU64;
 /// A thread that [`spawn`] started.
 pub type JoinHandle = base::thread::JoinHandle<()>;
 
-/// Declares a thread-local with a constant initial value.
-#[doc(hidden)]
+/// Declares a thread-local with a constant initial value, as in `local!(DEPTH: Cell<u32> =
+/// Cell::new(0))`. Unlike one of `std`'s, it has a separate value for each thread of a loom model.
 #[macro_export]
 #[cfg(not(ebbtide_loom))]
 macro_rules! local {
@@ -37,8 +44,7 @@ macro_rules! local {
     };
 }
 
-/// Declares a thread-local with a constant initial value.
-#[doc(hidden)]
+/// Declares a thread-local of loom's, whose macro does not accept a `const` block.
 #[macro_export]
 #[cfg(ebbtide_loom)]
 macro_rules! local {
@@ -55,12 +61,13 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> std::io::Resul
         REFUSALS.set(Some(left - 1));
         return Err(std::io::ErrorKind::WouldBlock.into());
     }
-    // Loom counts in words, and its default is too small for the engine.
+    // Loom measures a stack in words and not in bytes, and its default is too small for the engine.
     let stack = if cfg!(ebbtide_loom) { 1 << 15 } else { 8 << 20 };
     base::thread::Builder::new().name(name.to_owned()).stack_size(stack).spawn(body)
 }
 
-// All the threads of a model run on one real thread.
+// How many more calls of `spawn` are to fail, or `None` in a model that refuses no thread. All the
+// threads of a model run on one real thread, so they share this.
 #[cfg(ebbtide_loom)]
 std::thread_local!(static REFUSALS: std::cell::Cell<Option<u32>> = Default::default());
 
@@ -70,7 +77,8 @@ pub fn refuse_threads(count: u32) {
     REFUSALS.set(Some(count));
 }
 
-/// False in a model that refuses no thread, which is thereby spared the schedules of retries.
+/// Whether [`spawn`] can fail. It is false only in a model that refuses no thread, which then need
+/// not explore the schedules of retrying.
 pub(crate) fn may_refuse_threads() -> bool {
     cfg_select! {
         ebbtide_loom => REFUSALS.get().is_some(),
@@ -78,13 +86,16 @@ pub(crate) fn may_refuse_threads() -> bool {
     }
 }
 
-/// Checks `body` under every schedule with up to `preemptions` forced switches. The environment
-/// cannot cap the time or the permutations, at which loom would stop and pass.
+/// Checks `body` under every schedule with up to `preemptions` forced switches between threads. It
+/// ignores loom's environment variables that cap the time or the number of schedules, because on
+/// reaching such a cap loom would stop early and pass.
 #[cfg(ebbtide_loom)]
 pub fn model(preemptions: usize, body: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    (builder.max_duration, builder.max_permutations, builder.checkpoint_file) = (None, None, None);
-    // Passing this cap panics.
+    builder.max_duration = None;
+    builder.max_permutations = None;
+    builder.checkpoint_file = None;
+    // Exceeding this cap panics, so it cannot make a model pass.
     builder.max_branches = 20_000;
     builder.preemption_bound = Some(preemptions);
     // The first thread's own stack is too small for unoptimised code, and cannot be set.
@@ -94,7 +105,7 @@ pub fn model(preemptions: usize, body: impl Fn() + Send + Sync + 'static) {
     });
 }
 
-/// Pauses a loop that polls.
+/// Pauses a loop that polls. In a model, which has no clock, it yields to the other threads.
 pub fn sleep(pause: Duration) {
     if cfg!(ebbtide_loom) { base::thread::yield_now() } else { std::thread::sleep(pause) }
 }
@@ -102,13 +113,16 @@ pub fn sleep(pause: Duration) {
 /// Goes between a `SeqCst` write and a `SeqCst` read whose order matters. Hardware needs nothing
 /// more there, but loom weakens both accesses to `AcqRel` and honours only a fence.
 #[inline]
-pub fn order_seq_cst() {
+pub(crate) fn order_seq_cst() {
     #[cfg(ebbtide_loom)]
     loom::sync::atomic::fence(Ordering::SeqCst);
 }
 
-/// `fetch_max`, as a loop. ThreadSanitizer does not see that one, and would report races on all that
-/// it orders, in users' programs too. Loom gets the single step, which has fewer schedules.
+/// Raises `atomic` to at least `to`, with `SeqCst` ordering. Use it instead of `fetch_max`.
+///
+/// ThreadSanitizer does not understand `fetch_max`, and would report races on all the data that it
+/// orders, even in users' programs. So this is a loop of compare-and-swap. Models do use
+/// `fetch_max`, since one step has fewer schedules.
 #[inline]
 pub fn raise(atomic: &AtomicU64, to: u64) {
     #[cfg(not(ebbtide_loom))]
@@ -117,7 +131,7 @@ pub fn raise(atomic: &AtomicU64, to: u64) {
     atomic.fetch_max(to, Ordering::SeqCst);
 }
 
-/// `fetch_min`, likewise.
+/// Lowers `atomic` to at most `to`. It replaces `fetch_min`, for the reason that [`raise`] gives.
 #[inline]
 pub(crate) fn lower(atomic: &AtomicU64, to: u64) {
     #[cfg(not(ebbtide_loom))]
@@ -171,7 +185,8 @@ impl<T> Swap<T> {
         self.0.load()
     }
 
-    /// Replaces the value with one derived from it. `change` may run more than once.
+    /// Replaces the value with what `change` makes of it. If updates race, `change` may run more
+    /// than once.
     pub fn update(&self, change: impl Fn(&T) -> T) {
         self.0.rcu(|old| change(old));
     }
@@ -196,7 +211,8 @@ impl<T> Swap<T> {
     }
 }
 
-/// Keeps a value off the cache lines of its neighbours.
+/// Keeps a value off the cache lines of its neighbours, so that threads which write them do not
+/// slow each other down.
 #[derive(Debug, Default)]
 #[repr(align(64))]
 pub struct Padded<T>(pub T);

@@ -1,7 +1,10 @@
 //! A mutex without poisoning, whose order debug builds check.
 //!
-//! It wraps `std`'s and not `parking_lot`'s, because that one parks through a process-wide table
-//! whose own locks a `fork` can catch held, which would hang a new client in the child.
+//! This one wraps `std`'s mutex, and is for all code that a forked child can reach, such as the
+//! engine and the CPU backend. `parking_lot`'s mutex would not do there: it keeps waiting
+//! threads in one table for the whole process, a `fork` can catch a lock of that table held, and a
+//! new client in the child would then hang. The CUDA and PJRT backends cannot run in such a child,
+//! so they use the `parking_lot` locks in `parking.rs`, which share this module's ranks and checks.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -10,19 +13,25 @@ use std::time::Duration;
 
 use super::base;
 
-/// The lock order: a thread may only take a lock of a later rank than every lock it holds.
+/// The lock order, which rules out deadlocks between locks. A thread may only take a lock of a
+/// later rank than every lock that it holds, and debug builds panic otherwise.
+///
+/// A driver uses `Queue`, `Driver` and `Leaf`, since the engine may call it while holding locks of
+/// the earlier ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Rank {
-    /// The facade's tables, and the engine's settings.
+    /// A table or setting that is looked up before any work starts, such as the list of loaded
+    /// plugins.
     Registry,
     /// A client's list of streams, which also serialises the spreading of failures.
     Streams,
-    /// One stream's submission.
+    /// One stream's state, which is locked while a command is issued.
     Stream,
-    /// A buffer's hazards. Several may be held, taken in address order.
+    /// One buffer's record of its reads and writes. This is the only rank of which a thread may
+    /// hold several locks, which it must take in the order of their addresses.
     Buffer,
-    /// A pool's calls for and returns of slabs.
+    /// A pool's requests to the driver for memory, and its returns of memory.
     Growth,
     /// A collector's batch and its outstanding releases.
     Collector,
@@ -36,12 +45,13 @@ pub enum Rank {
     Driver,
     /// A timeline's waiters.
     Timeline,
-    /// Anything that takes no other lock, except to hand work to the workers.
+    /// A lock under which no other is taken, except to hand a task to the workers.
     Leaf,
     /// The workers' queue.
     Workers,
 }
 
+/// The check of the lock order, which counts the locks that each thread holds.
 #[cfg(debug_assertions)]
 pub(super) mod order {
     use std::cell::Cell;
@@ -51,33 +61,38 @@ pub(super) mod order {
     const RANKS: usize = Rank::Workers as usize + 1;
 
     // How many locks of each rank this thread holds.
-    crate::local!(HELD: [Cell<u32>; RANKS] = [const { Cell::new(0) }; RANKS]);
+    crate::local!(LOCKED: [Cell<u32>; RANKS] = [const { Cell::new(0) }; RANKS]);
 
+    /// The latest rank of which this thread holds a lock, as a number.
     pub(super) fn highest() -> Option<usize> {
-        HELD.try_with(|held| held.iter().rposition(|count| count.get() > 0)).ok().flatten()
+        LOCKED.try_with(|held| held.iter().rposition(|count| count.get() > 0)).ok().flatten()
     }
 
+    /// Counts one lock as held by this thread, until it is dropped.
     pub(crate) struct Token(Rank);
 
     impl Token {
         #[track_caller]
         pub(crate) fn take(rank: Rank) -> Self {
+            // Every lock that is held must rank below `free`. Only a buffer's may be taken beside
+            // another of its own rank.
             let free = rank as usize + usize::from(rank == Rank::Buffer);
             let held = highest();
             assert!(held.is_none_or(|held| held < free), "lock order: {rank:?} under {held:?}");
-            let _ = HELD.try_with(|held| held[rank as usize].update(|count| count + 1));
+            let _ = LOCKED.try_with(|held| held[rank as usize].update(|count| count + 1));
             Self(rank)
         }
     }
 
     impl Drop for Token {
         fn drop(&mut self) {
-            let _ = HELD.try_with(|held| held[self.0 as usize].update(|count| count - 1));
+            let _ = LOCKED.try_with(|held| held[self.0 as usize].update(|count| count - 1));
         }
     }
 }
 
-/// In debug builds, panics if this thread holds a runtime lock. It precedes user code and waits.
+/// In debug builds, panics if this thread holds a lock that has a [`Rank`]. Call it before running
+/// user code or waiting for work.
 #[inline]
 #[track_caller]
 pub fn assert_unlocked() {
@@ -85,7 +100,7 @@ pub fn assert_unlocked() {
     assert_eq!(order::highest(), None, "user code or a wait under a runtime lock");
 }
 
-/// A mutual exclusion lock with a [`Rank`].
+/// A mutual exclusion lock with a [`Rank`]. A panic while it is held does not poison it.
 pub struct Mutex<T> {
     inner: base::sync::Mutex<T>,
     #[cfg(debug_assertions)]
@@ -110,7 +125,7 @@ impl<T> Mutex<T> {
         }
     }
 
-    /// Blocks until the lock is ours.
+    /// Blocks until this thread has the lock.
     #[inline]
     #[track_caller]
     pub fn lock(&self) -> MutexGuard<'_, T> {
@@ -182,8 +197,10 @@ mod tests {
     #[test]
     #[should_panic(expected = "lock order: Stream under")]
     fn locks_out_of_order_are_caught() {
-        let (pool, stream) = (Mutex::new(Rank::Pool, ()), Mutex::new(Rank::Stream, ()));
-        let _guards = (pool.lock(), stream.lock());
+        let pool = Mutex::new(Rank::Pool, ());
+        let stream = Mutex::new(Rank::Stream, ());
+        let _pool = pool.lock();
+        let _stream = stream.lock();
     }
 
     #[test]

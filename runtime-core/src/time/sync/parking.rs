@@ -1,8 +1,10 @@
-//! The same locks over `parking_lot`, for code that a forked child can never reach.
+//! The locks of the parent module, built on `parking_lot`, for code that a forked child can never
+//! reach. They need the cargo feature `parking-lot`.
 //!
 //! `parking_lot` puts waiting threads in one table for the whole process, and a `fork` can catch a
 //! lock of that table held. A child could then hang on a lock that it has only just made. So these
-//! suit backends such as CUDA and PJRT, which refuse to start in such a child, and no others.
+//! locks suit only backends, such as CUDA and PJRT, that refuse to start in a child of a process
+//! that has used them.
 //!
 //! Loom cannot see `parking_lot`, so in a model these are the parent module's locks.
 
@@ -107,5 +109,40 @@ mod real {
         pub fn notify_all(&self) {
             self.0.notify_all();
         }
+    }
+}
+
+#[cfg(all(test, debug_assertions, not(ebbtide_loom)))]
+mod tests {
+    use super::Mutex;
+    use crate::time::sync::{self, Rank, assert_unlocked};
+
+    #[test]
+    #[should_panic(expected = "lock order: Stream under")]
+    fn locks_out_of_order_are_caught() {
+        let queue = Mutex::new(Rank::Queue, ());
+        let stream = Mutex::new(Rank::Stream, ());
+        let _queue = queue.lock();
+        let _stream = stream.lock();
+    }
+
+    #[test]
+    #[should_panic(expected = "lock order: Stream under")]
+    fn both_kinds_of_mutex_share_one_order() {
+        let queue = Mutex::new(Rank::Queue, ());
+        let stream = sync::Mutex::new(Rank::Stream, ());
+        let _queue = queue.lock();
+        let _stream = stream.lock();
+    }
+
+    #[test]
+    fn locks_in_order_are_allowed_and_forgotten_once_released() {
+        let stream = Mutex::new(Rank::Stream, ());
+        let queue = Mutex::new(Rank::Queue, ());
+        {
+            let _stream = stream.lock();
+            let _queue = queue.lock();
+        }
+        assert_unlocked();
     }
 }

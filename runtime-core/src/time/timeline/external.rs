@@ -10,6 +10,7 @@ use crate::error;
 use crate::support::process;
 use crate::time::{Offloaded, Workers, sync};
 
+/// The pause between polls just after progress was seen. It doubles while there is none.
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
@@ -17,17 +18,18 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 ///
 /// Number your submissions from 1, with a timeline semaphore or a ring of events, say.
 pub trait ExternalTimeline: Send + Sync + 'static {
-    /// The tick of the latest submission, even one that is still gathered on the host. It is read
-    /// when garbage is handed over, so it should be a plain load.
+    /// The tick of the latest submission, even one that is still in a batch on the host. It is read
+    /// each time that memory is handed to a collector, so it should be as cheap as an atomic load.
     fn issued(&self) -> Tick;
 
     /// The latest tick whose work has finished, without blocking. It is never called under a lock
     /// of the runtime. An error means that the device is lost.
     fn completed(&self) -> Result<Tick>;
 
-    /// Someone is about to wait for `tick`. A queue that gathers work before it submits any must now
-    /// start what it has up to there, without waiting for it. Any thread may call this, under no lock
-    /// of the runtime. The default does nothing, which suits a queue that starts all work at once.
+    /// Called when someone is about to wait for `tick`. A queue that gathers work into batches must
+    /// now start its work up to that tick, without waiting for it to finish. Any thread may call
+    /// this, under no lock of the runtime. The default does nothing, which suits a queue that
+    /// starts all work at once.
     fn request_flush(&self, _tick: Tick) {}
 }
 
@@ -76,6 +78,8 @@ impl Timeline {
         self.lose(&error!(DeviceLost, "an external timeline panicked: {panic}"));
     }
 
+    /// Starts a worker that polls an external source, unless one is doing so. `state` is this
+    /// timeline's own, locked.
     pub(super) fn ensure_polling(self: &Arc<Self>, state: &mut State) {
         if matches!(self.source, Source::External(_)) && !mem::replace(&mut state.polling, true) {
             let timeline = self.clone();
@@ -83,6 +87,7 @@ impl Timeline {
         }
     }
 
+    /// Polls the source until nobody watches the timeline, the device is lost or the process exits.
     fn poll(&self) {
         let mut pause = FIRST_PAUSE;
         while !process::is_exiting() {

@@ -1,8 +1,10 @@
-//! Timelines: counters that only rise, with waiters.
+//! Timelines: counters of finished work that only rise, and the waiters that watch them.
 //!
-//! Note [No lost completion]: `advance` raises the count and then reads `wake_at`; `watch` lowers
-//! `wake_at` and then reads the count. Both are `SeqCst`, so at least one sees the other, and
-//! completing a tick that nobody watches takes no lock.
+//! Note [No lost completion]: completing a tick that nobody watches takes no lock, so it can race
+//! with a new watch. `advance` raises the completed count and then reads `wake_at`, while `watch`
+//! lowers `wake_at` and then reads the count. All four accesses are `SeqCst`, so at least one side
+//! sees the other's write. Either `advance` has the waiters woken, or `watch` finds that it need
+//! not wait.
 
 mod external;
 
@@ -22,12 +24,14 @@ use crate::time::{Notify, Offloaded, Point, Workers, notify_all};
 /// A position on a timeline, below 2⁶³. The first piece of work has tick 1.
 pub type Tick = u64;
 
-/// Set in the completed count when the device is lost. Being the top bit, it freezes the count, so
-/// a tick has either completed or failed and can never be seen to do both.
+/// The bit that is set in the completed count when the device is lost. The count is only ever
+/// raised to a maximum, and this bit makes it larger than any tick, so it never changes again. A
+/// tick has therefore either completed or been lost, and can never be seen to do both.
 const LOST: u64 = 1 << 63;
 
 /// What a watch waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Until {
     /// The work is provably over, so its memory may be reused.
     Complete,
@@ -35,32 +39,44 @@ pub enum Until {
     Settled,
 }
 
-/// Names a registered watch, to withdraw it.
+/// Identifies a waiter that [`Point::watch`] has registered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Watch(Tick, u64);
+pub struct Watch {
+    // Watches sort by their tick first, so a timeline finds the due ones as one range.
+    tick: Tick,
+    /// Tells the watches of one tick apart, in the order that they were made.
+    serial: u64,
+}
 
-/// Whatever issues a timeline's work.
+/// The object that issues a timeline's work, such as a stream. See [`Timeline::owned`].
 pub trait TimelineOwner: Any + Send + Sync {
-    /// Someone now waits for `tick`, so work up to it should not sit in a batch.
-    #[doc(hidden)]
+    /// Called when someone is about to wait for `tick`. The owner should start the work up to there
+    /// that it is keeping in a batch. Any thread may call it, and it must not wait for that work.
     fn hasten(&self, tick: Tick);
 }
 
+/// Who moves a timeline forward.
 enum Source {
+    /// Whoever has the timeline calls `issue` and `complete`.
     Manual,
+    /// An owner completes the ticks, and wants to hear of waits.
     Owned(Weak<dyn TimelineOwner>),
+    /// The timeline polls a queue of the user's.
     External(Offloaded<Box<dyn ExternalTimeline>>),
 }
 
 /// The progress of one stream, or of any other sequence of work that finishes in order.
 pub struct Timeline {
+    /// The latest tick that has been issued.
     issued: Padded<AtomicU64>,
+    /// The latest tick that has completed, together with the [`LOST`] bit.
     completed: Padded<AtomicU64>,
-    /// At most the earliest watched tick.
+    /// No watch is for an earlier tick than this, so completing an earlier tick need wake nobody.
     wake_at: AtomicU64,
-    /// Follows the count's top bit, on a cache line that completions do not write.
+    /// A copy of the [`LOST`] bit, which is set just after it. Every launch checks for a loss, and
+    /// reading `completed` would contend with the thread that writes it.
     lost: AtomicBool,
-    /// Nothing runs any more, even if the device was lost.
+    /// Set once the device has been destroyed, so that even lost work can no longer touch memory.
     stopped: AtomicBool,
     source: Source,
     workers: Workers,
@@ -71,11 +87,14 @@ pub struct Timeline {
 struct State {
     watches: BTreeMap<Watch, (Until, Arc<dyn Notify>)>,
     watches_made: u64,
-    /// What held ticks wait for, in the order of those ticks.
+    /// Each held tick with a point that it waits for, in the order of the ticks. This and `awaited`
+    /// are the edges of Note [Waits-for graph].
     held: VecDeque<(Tick, Point)>,
-    /// What the running task waits for.
+    /// Each tick whose callback or destructor is waiting now, with a point that it waits for.
     awaited: Vec<(Tick, Point)>,
+    /// Why the device was lost, if it was.
     loss: Option<Error>,
+    /// Whether a worker is polling the external source.
     polling: bool,
 }
 
@@ -99,14 +118,13 @@ impl Timeline {
         Self::with_source(workers, Source::Manual)
     }
 
-    /// A timeline that `owner` drives.
-    #[doc(hidden)]
+    /// A timeline whose work `owner` issues. The owner is told whenever someone is about to wait on
+    /// it.
     pub fn owned(workers: &Workers, owner: Weak<dyn TimelineOwner>) -> Arc<Self> {
         Self::with_source(workers, Source::Owned(owner))
     }
 
     /// The owner, if there is one and it is alive.
-    #[doc(hidden)]
     pub fn owner(&self) -> Option<Arc<dyn TimelineOwner>> {
         match &self.source {
             Source::Owned(owner) => owner.upgrade(),
@@ -122,8 +140,8 @@ impl Timeline {
 
     /// Takes the next tick.
     ///
-    /// An [external](Self::external) source numbers its own work, so there the point is never before
-    /// [`latest`](Self::latest). Call it after the submission that it stands for.
+    /// An [external](Self::external) source numbers its own work, so there the point is never
+    /// before [`latest`](Self::latest). Call it after the submission that it stands for.
     pub fn issue(self: &Arc<Self>) -> Point {
         let next = self.issued.fetch_add(1, Ordering::SeqCst) + 1;
         self.point(match &self.source {
@@ -132,11 +150,12 @@ impl Timeline {
         })
     }
 
-    /// Announces `tick`, for an owner that counts under a lock of its own.
+    /// Records `tick` as the latest that has been issued. It replaces [`issue`](Self::issue) for
+    /// code that counts its ticks under a lock of its own, and must be called under that lock.
     #[inline]
-    #[doc(hidden)]
     pub fn set_issued(&self, tick: Tick) {
-        // Release pairs with `latest`: whoever learns of a tick also sees what it waits for.
+        // Release pairs with the load in `latest`, so that whoever learns of a tick there also sees
+        // what `hold` declared for it.
         self.issued.store(tick, Ordering::Release);
     }
 
@@ -144,7 +163,7 @@ impl Timeline {
     pub fn latest(self: &Arc<Self>) -> Point {
         self.point(match &self.source {
             Source::External(source) => source.issued(),
-            // Acquire pairs with `set_issued`.
+            // Acquire pairs with the store in `set_issued`.
             _ => self.issued.load(Ordering::Acquire),
         })
     }
@@ -155,6 +174,7 @@ impl Timeline {
         Point::new(self.clone(), tick)
     }
 
+    /// The completed count, including the [`LOST`] bit.
     #[inline]
     fn count(&self) -> u64 {
         self.completed.load(Ordering::SeqCst)
@@ -175,7 +195,6 @@ impl Timeline {
 
     /// Whether `tick` has completed or the device is lost.
     #[inline]
-    #[doc(hidden)]
     pub fn is_settled(&self, tick: Tick) -> bool {
         self.count() >= tick
     }
@@ -187,18 +206,19 @@ impl Timeline {
         }
     }
 
-    /// Why `tick` will never complete, if that is so.
+    /// The error that the device was lost with, if that happened before `tick` completed.
     #[inline]
-    #[doc(hidden)]
     pub fn loss(&self, tick: Tick) -> Option<Error> {
         let count = self.count();
         if count & LOST == 0 || count & !LOST >= tick {
             return None;
         }
+        // A forked child must not take the lock, which may be held for ever.
         self.workers.generation().check().err().or_else(|| self.state.lock().loss.clone())
     }
 
-    /// Why no further tick will complete, if that is so. It is cheap while work is completing.
+    /// The error that the device was lost with, if it was. This does not read the count that
+    /// completions write, so it is cheap enough for every launch.
     #[inline]
     pub fn lost(&self) -> Option<Error> {
         if self.lost.load(Ordering::SeqCst) { self.loss(Tick::MAX) } else { None }
@@ -213,36 +233,36 @@ impl Timeline {
         }
     }
 
-    /// The half of [`complete`](Self::complete) that may run under a lock. If it returns true, call
-    /// [`wake`](Self::wake) after unlocking.
+    /// The first half of [`complete`](Self::complete), which may run under a lock. It records that
+    /// everything up to `tick` has finished. If it returns true there may be waiters to tell, so
+    /// call [`wake`](Self::wake) after unlocking.
     #[inline]
     #[must_use]
-    #[doc(hidden)]
     pub fn advance(&self, tick: Tick) -> bool {
         sync::raise(&self.completed, tick & !LOST);
         sync::order_seq_cst();
         self.wake_at.load(Ordering::SeqCst) <= tick
     }
 
-    /// Tells the waiters whose tick has been reached.
-    #[doc(hidden)]
+    /// Tells the waiters whose tick has been reached. Call it under no lock.
     pub fn wake(&self) {
         sync::assert_unlocked();
         let mut state = self.state.lock();
-        let due = ..=Watch(self.count(), u64::MAX);
+        let due = ..=Watch { tick: self.count(), serial: u64::MAX };
         let ready: SmallVec<[_; 4]> = state
             .watches
-            .extract_if(due, |watch, (until, _)| self.has_reached(watch.0, *until))
+            .extract_if(due, |watch, (until, _)| self.has_reached(watch.tick, *until))
             .map(|(_, (_, waiter))| waiter)
             .collect();
-        let earliest = state.watches.first_key_value().map_or(u64::MAX, |(watch, _)| watch.0);
+        let earliest = state.watches.first_key_value().map_or(u64::MAX, |(watch, _)| watch.tick);
         self.wake_at.store(earliest, Ordering::SeqCst);
         drop(state);
         notify_all(ready);
     }
 
-    /// Fails every tick that has not completed, now and later, with `error`. They still count as
-    /// running, so their memory stays untouched, until [`stop`](Self::stop).
+    /// Records that the device is lost. Every tick that has not completed, even one issued later,
+    /// fails with `error`. Those ticks still count as running, so their memory stays untouched,
+    /// until [`stop`](Self::stop). Call it under no lock.
     pub fn lose(&self, error: &Error) {
         self.state.lock().loss.get_or_insert_with(|| error.clone());
         self.completed.fetch_or(LOST, Ordering::SeqCst);
@@ -250,14 +270,14 @@ impl Timeline {
         self.wake();
     }
 
-    /// Records that a lost device has been destroyed, which frees what its work was holding.
+    /// Records that a lost device has been destroyed. Its ticks then count as complete, so the
+    /// memory that they used can be freed. Call it under no lock.
     pub fn stop(&self) {
         self.stopped.store(true, Ordering::SeqCst);
         self.wake();
     }
 
-    /// Asks for `waiter` to be told when `tick` is reached. Returns `None`, and never tells it, if
-    /// that has happened already.
+    /// The implementation of [`Point::watch`].
     pub(crate) fn watch(
         self: &Arc<Self>,
         tick: Tick,
@@ -273,26 +293,28 @@ impl Timeline {
             return None;
         }
         state.watches_made += 1;
-        let watch = Watch(tick, state.watches_made);
+        let watch = Watch { tick, serial: state.watches_made };
         state.watches.insert(watch, (until, waiter));
         self.ensure_polling(&mut state);
         Some(watch)
     }
 
     /// Withdraws a watch, if it has not fired.
-    #[doc(hidden)]
-    pub fn unwatch(&self, watch: Watch) {
+    pub(crate) fn unwatch(&self, watch: Watch) {
+        // The waiter is dropped after the lock is released, since its destructor may take others.
         let waiter = self.state.lock().watches.remove(&watch);
         drop(waiter);
     }
 
-    /// How many watches are registered.
+    /// How many watches are registered. It is hidden because it serves only tests, which check that
+    /// an abandoned wait leaves nothing behind.
     #[doc(hidden)]
     pub fn watchers(&self) -> usize {
         self.state.lock().watches.len()
     }
 
-    /// Tells the source that someone now waits for `tick`.
+    /// Tells the timeline's owner or external source that someone is about to wait for `tick`, so
+    /// that work which is still in a batch gets started. Call it under no lock.
     pub fn hasten(&self, tick: Tick) {
         match self.owner() {
             Some(owner) => owner.hasten(tick),
@@ -303,26 +325,30 @@ impl Timeline {
         }
     }
 
-    /// Declares that `tick` is held on the host until `points` are reached, for the detection of
-    /// deadlocks. Ticks come in order, each before anyone else can learn of it.
-    #[doc(hidden)]
+    /// Declares that the work at `tick` is *held*: kept on the host until `points` are reached.
+    /// This delays nothing itself. It only lets a wait that would deadlock be detected; see
+    /// [`scope`](crate::scope).
+    ///
+    /// Declare ticks in rising order, each before any other thread can learn of it.
     pub fn hold(&self, tick: Tick, points: impl IntoIterator<Item = Point>) {
         self.state.lock().held.extend(points.into_iter().map(|point| (tick, point)));
     }
 
-    /// Forgets what the ticks up to `tick` were held for.
-    #[doc(hidden)]
+    /// Withdraws what [`hold`](Self::hold) declared for the ticks up to `tick`, which are no longer
+    /// held.
     pub fn unhold(&self, tick: Tick) {
         let mut state = self.state.lock();
         let ended = state.held.partition_point(|&(held, _)| held <= tick);
         state.held.drain(..ended);
     }
 
+    /// Records that the task at `tick` is waiting for `target`.
     pub(crate) fn push_awaited(&self, tick: Tick, target: Point) {
         self.state.lock().awaited.push((tick, target));
     }
 
-    /// Several threads may wait as one task, so their edges come and go in any order.
+    /// Undoes one `push_awaited`. Several threads may wait on behalf of one task, so the entries do
+    /// not end in the order that they began.
     pub(crate) fn remove_awaited(&self, tick: Tick, target: &Point) {
         let awaited = &mut self.state.lock().awaited;
         let is_it = |(at, it): &(Tick, Point)| {
@@ -331,7 +357,7 @@ impl Timeline {
         awaited.iter().rposition(is_it).map(|index| awaited.swap_remove(index));
     }
 
-    /// Adds to `out` what these ticks wait for on the host.
+    /// Adds to `out` the points that any of `ticks` is held for, or that its task is waiting for.
     pub(crate) fn blockers(&self, ticks: RangeInclusive<Tick>, out: &mut Vec<Point>) {
         let state = self.state.lock();
         let held = state.held.iter().take_while(|(tick, _)| tick <= ticks.end());

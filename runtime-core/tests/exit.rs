@@ -1,0 +1,79 @@
+//! The exit hook and its switch. Each test runs this program again as a child, which calls `exit`
+//! while another of its threads is in a native call.
+#![cfg(all(unix, not(ebbtide_loom), not(miri)))]
+
+use std::process::Command;
+use std::time::Duration;
+use std::{env, thread};
+
+use ebbtide_runtime_core::Workers;
+use ebbtide_runtime_core::process::{NativeCall, is_exiting};
+
+const SWITCH: &str = "EBBTIDE_EXIT_WAIT";
+/// Tells the child for how many milliseconds its native call goes on once the exit has started.
+const CALL_MILLIS: &str = "CALL_MILLIS";
+
+/// Stands for the exit handler with which a native library destroys its state.
+extern "C" fn library_exit_handler() {
+    eprintln!("the library is destroyed; new calls fail: {}", NativeCall::begin().is_err());
+}
+
+#[test]
+#[ignore = "the other tests run it in a child process"]
+fn child() {
+    let Ok(millis) = env::var(CALL_MILLIS) else { return };
+    // SAFETY: the handler only uses atomics, allocates and prints, which an exit handler may do.
+    unsafe { libc::atexit(library_exit_handler) };
+    let call = match NativeCall::begin_long() {
+        Ok(call) => call,
+        Err(error) => {
+            eprintln!("call: {error:?}");
+            eprintln!("workers: {:?}", Workers::new().reserve().unwrap_err());
+            return;
+        }
+    };
+    NativeCall::precede_exit_handlers();
+    thread::spawn(move || {
+        while !is_exiting() {
+            thread::sleep(Duration::from_millis(1));
+        }
+        thread::sleep(Duration::from_millis(millis.parse().unwrap()));
+        eprintln!("the call ends");
+        drop(call);
+    });
+    std::process::exit(0);
+}
+
+/// Runs [`child`] with this value of the switch, and returns the lines that it printed.
+fn run_child(switch: Option<&str>, call_millis: u32) -> Vec<String> {
+    let output = Command::new(env::current_exe().unwrap())
+        .args(["child", "--exact", "--ignored", "--nocapture"])
+        .env(CALL_MILLIS, call_millis.to_string())
+        .env_remove(SWITCH)
+        .envs(switch.map(|value| (SWITCH, value)))
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stderr).unwrap().lines().map(str::to_owned).collect()
+}
+
+#[test]
+fn the_exit_waits_for_a_native_call_before_its_library_is_destroyed() {
+    for switch in [None, Some("on")] {
+        let lines = run_child(switch, 200);
+        assert_eq!(lines, ["the call ends", "the library is destroyed; new calls fail: true"]);
+    }
+}
+
+#[test]
+fn with_the_switch_off_the_exit_does_not_wait_but_still_refuses_new_calls() {
+    let lines = run_child(Some("off"), 20_000);
+    assert_eq!(lines, ["the library is destroyed; new calls fail: true"]);
+}
+
+#[test]
+fn a_nonsensical_switch_is_an_error_that_names_it() {
+    let lines = run_child(Some("soon"), 0);
+    let error = r#"InvalidSetting: EBBTIDE_EXIT_WAIT: "soon" is neither true nor false"#;
+    assert_eq!(lines[..2], [format!("call: {error}"), format!("workers: {error}")]);
+}
