@@ -56,7 +56,8 @@ fn read(client: &Client, path: &Path) -> Result<Array> {
 
 fn write(array: &Array, path: &Path) -> Result<()> {
     let shape: Vec<_> = array.shape().iter().map(|&dim| dim as u64).collect();
-    let (dtype, bytes) = (npyz::DType::Plain(type_string(array.dtype())?), array.to_bytes()?);
+    let dtype = npyz::DType::Plain(type_string(array.dtype())?);
+    let bytes = array.to_bytes()?;
     let header = npyz::WriteOptions::new_header_only().dtype(dtype).shape(&shape);
     let mut file = header.writer(BufWriter::new(File::create(path)?)).write_header_only()?;
     file.write_all(&bytes)?;
@@ -65,7 +66,7 @@ fn write(array: &Array, path: &Path) -> Result<()> {
 
 fn run(Arguments { module, inputs, plugin, out }: Arguments) -> Result<()> {
     let builder = match plugin {
-        // SAFETY: the user vouches for the plugin.
+        // SAFETY: the user who names a plugin on the command line vouches for its code.
         Some(path) => unsafe { Client::builder().plugin(path) },
         None => Client::builder().platform("xla-cpu"),
     };

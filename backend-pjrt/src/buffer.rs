@@ -1,4 +1,5 @@
-//! The client level's buffers.
+//! Implements the `Buffer` trait. A buffer is a [`Storage`] together with the record of its uses,
+//! and its methods are the uses that belong to no stream: reads by the host, and exports.
 
 use std::any::Any;
 use std::mem::MaybeUninit;
@@ -9,34 +10,37 @@ use ebbtide_runtime_core::{
     Future, MemoryKind, Outcome, RawMemory, Result, Until, ValueType, after, error,
 };
 
-use crate::order::{Reading, Tracked, Written};
+use crate::order::{HostRead, LastWrite, Tracked};
 use crate::session::Session;
 use crate::storage::Storage;
 
+/// The fields after `tracked` are copies of facts about the storage that never change, so that they
+/// can be read without a lock, and after the buffer has been deleted.
 pub(crate) struct Buffer {
     pub(crate) tracked: Tracked<Arc<Storage>>,
     pub(crate) value_type: ValueType,
     pub(crate) kind: MemoryKind,
-    /// It is other code's memory.
+    /// Whether the bytes are other code's memory.
     pub(crate) is_alias: bool,
-    pub(crate) is_known_to_plugin: bool,
+    /// Whether an execution can take the buffer without a copy.
+    pub(crate) is_usable_by_plugin: bool,
     session: Arc<Session>,
 }
 
 impl Buffer {
     #[inline]
-    pub(crate) fn new(storage: Arc<Storage>, written: Option<Written>) -> Arc<Self> {
+    pub(crate) fn new(storage: Arc<Storage>, last_write: Option<LastWrite>) -> Arc<Self> {
         Arc::new(Self {
             value_type: storage.value_type.clone(),
             kind: storage.memory.kind,
             is_alias: storage.alias.is_some(),
-            is_known_to_plugin: storage.is_known_to_plugin(),
+            is_usable_by_plugin: storage.is_usable_by_plugin(),
             session: storage.session.clone(),
-            tracked: Tracked::new(storage, written),
+            tracked: Tracked::new(storage, last_write),
         })
     }
 
-    /// This backend's own type behind a span's buffer.
+    /// Downcasts a span's buffer to this backend's type.
     #[inline]
     pub(crate) fn of<'a>(span: &Span<'a>) -> Result<&'a Self> {
         let ours = (span.buffer as &dyn Any).downcast_ref();
@@ -49,12 +53,15 @@ impl Buffer {
     }
 }
 
-/// Keeps exported memory alive, and from being donated.
-struct Pin(Arc<Buffer>, Arc<Storage>);
+/// Keeps exported memory alive even if its buffer is deleted, and keeps it from being donated.
+struct ExportPin {
+    buffer: Arc<Buffer>,
+    storage: Arc<Storage>,
+}
 
-impl Drop for Pin {
+impl Drop for ExportPin {
     fn drop(&mut self) {
-        self.0.tracked.unpin();
+        self.buffer.tracked.unpin();
     }
 }
 
@@ -64,24 +71,28 @@ impl client::Buffer for Buffer {
     }
 
     unsafe fn read(&self, offset: u64, dst: &mut [MaybeUninit<u8>]) -> Result<()> {
-        let reading = self.session.order.read(&self.tracked, false)?;
-        let result = reading.then(|| {
-            // SAFETY: the caller's promise, and `dst` is ours.
-            unsafe { reading.content.read(offset as usize, dst.as_mut_ptr().cast(), dst.len()) }
+        let read = self.session.order.read(&self.tracked, false)?;
+        let result = read.after_write(|| {
+            // SAFETY: the caller promises that the range lies within the buffer, and `dst` is an
+            // exclusive borrow of that length.
+            unsafe { read.content.read(offset as usize, dst.as_mut_ptr().cast(), dst.len()) }
         });
-        reading.promise.finish(Ok(()));
+        read.promise.finish(Ok(()));
         result
     }
 
     unsafe fn read_async(&self, offset: u64, dst: RawMemory) -> Result<Future> {
-        let Reading { content, written, promise } =
+        let HostRead { content, last_write, promise } =
             self.session.order.read(&self.tracked, false)?;
-        let (future, workers) = (promise.future(), self.session.workers.clone());
-        let turn = written.as_ref().map(Outcome::point);
+        let future = promise.future();
+        let workers = self.session.workers.clone();
+        let write_end = last_write.as_ref().map(Outcome::point);
         let copy = move || {
-            let result = match written.and_then(|it| it.failure()) {
+            let result = match last_write.and_then(|it| it.failure()) {
+                // The read fails with the write's own failure, so that it is reported only once.
                 Some(failure) => Ok(_ = promise.outcome().fail(failure)),
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller promises that the range lies within the buffer, and that `dst`
+                // may be written. This closure keeps the owner of `dst` alive.
                 None => unsafe {
                     content.read(offset as usize, dst.address(), dst.size_in_bytes())
                 },
@@ -90,7 +101,7 @@ impl client::Buffer for Buffer {
             promise.finish(result);
             drop(dst);
         };
-        after(turn.as_slice(), Until::Settled, move || workers.spawn(copy));
+        after(write_end.as_slice(), Until::Settled, move || workers.spawn(copy));
         Ok(future)
     }
 
@@ -107,7 +118,9 @@ impl client::Buffer for Buffer {
     }
 
     fn version(&self) -> Result<Option<u64>> {
-        self.tracked.inspect(|storage, version, _| (!storage.is_fixed()).then_some(version))
+        // Code that knows the address can write without being counted.
+        self.tracked
+            .inspect(|storage, version, _| (!storage.has_fixed_address()).then_some(version))
     }
 
     unsafe fn follow_reads(&self, _consumer: Option<u64>) -> Result<()> {
@@ -118,10 +131,10 @@ impl client::Buffer for Buffer {
     }
 
     unsafe fn export(self: Arc<Self>, _consumer: Option<u64>) -> Result<Export> {
-        let reading = self.session.order.read(&self.tracked, true)?;
-        let pin = Pin(self, reading.content.clone());
-        let address = reading.then(|| pin.1.fix());
-        reading.promise.finish(Ok(()));
+        let read = self.session.order.read(&self.tracked, true)?;
+        let pin = ExportPin { buffer: self, storage: read.content.clone() };
+        let address = read.after_write(|| pin.storage.fix_address());
+        read.promise.finish(Ok(()));
         Ok(Export::new(address?, Box::new(pin)))
     }
 }

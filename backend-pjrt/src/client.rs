@@ -1,4 +1,4 @@
-//! The client level's client.
+//! Implements the `Client` trait, by joining a session with its compiler and its default streams.
 
 use std::fmt;
 use std::sync::Arc;
@@ -8,55 +8,45 @@ use ebbtide_runtime_core::client::{self, Client, Kernel};
 use ebbtide_runtime_core::kernel::Source;
 use ebbtide_runtime_core::module::{Modules, OptionValue};
 use ebbtide_runtime_core::observer::MemoryObserver;
-use ebbtide_runtime_core::{
-    Error, Future, MemoryId, MemoryStats, PlatformInfo, Result, Workers, error,
-};
+use ebbtide_runtime_core::{Future, MemoryId, MemoryStats, PlatformInfo, Result, Workers};
 
 use crate::compiler::Compiler;
+use crate::library::{self, Library};
+use crate::order;
 use crate::session::Session;
-use crate::stream::Stream;
-use crate::{Plugin, order, plugin};
+use crate::stream::{Stream, no_kernels};
 
-pub(crate) fn no_kernels() -> Error {
-    error!(
-        Unsupported,
-        "a PJRT plugin runs StableHLO, but no kernels or graphs of them; \
-         use the platform cpu, cuda or vulkan for those"
-    )
-}
-
-/// A [`Client`] over a [`Plugin`].
+/// A [`Client`] that runs its work on a [`Plugin`](crate::Plugin).
 pub struct PjrtClient {
     session: Arc<Session>,
     compiler: Compiler,
     default_streams: Vec<Arc<Stream>>,
 }
 
-fn stream(session: &Arc<Session>, device: usize) -> Result<Arc<Stream>> {
-    session.device(device)?;
-    Ok(Arc::new(Stream { session: session.clone(), lane: session.order.lane(device)? }))
-}
-
 impl PjrtClient {
     pub(crate) fn new(
-        plugin: Plugin,
+        library: &'static Library,
         options: &[(String, OptionValue)],
         opaque: bool,
     ) -> Result<Self> {
-        plugin::check_process()?;
-        let (workers, given) = (Workers::new(), options.to_vec());
+        library::check_process()?;
+        let workers = Workers::new();
         workers.reserve()?;
-        let own = workers.clone();
-        let session = workers.run_abandonable(move || Session::new(plugin, &given, opaque, own));
-        let session = Arc::new(session?);
-        let default_streams = (0..session.devices.len()).map(|device| stream(&session, device));
+        let given = options.to_vec();
+        let its_workers = workers.clone();
+        // A plugin may take long to start, and the caller must be able to give up waiting.
+        let start = move || Session::new(library, &given, opaque, its_workers);
+        let session = Arc::new(workers.run_abandonable(start)?);
+        let default_streams =
+            (0..session.devices.len()).map(|device| Stream::new(&session, device));
         let default_streams = default_streams.collect::<Result<_>>()?;
         Ok(Self { compiler: Compiler::for_client(&session, options), default_streams, session })
     }
 }
 
-// SAFETY: every use of a buffer goes through the order, and keeps its storage until the plugin has
-// it. The plugin keeps the memory from then on, and a buffer that nobody wrote is zeros.
+// SAFETY: every use of a buffer goes through the order, so conflicting uses never overlap. A use
+// keeps the buffer's storage alive until the plugin has been given the work, and from then on the
+// plugin keeps the memory. A buffer that nobody has written reads as zeros.
 unsafe impl Client for PjrtClient {
     fn info(&self) -> &PlatformInfo {
         &self.session.info
@@ -68,7 +58,7 @@ unsafe impl Client for PjrtClient {
     }
 
     fn new_stream(&self, device: usize) -> Result<Arc<dyn client::Stream>> {
-        Ok(stream(&self.session, device)?)
+        Ok(Stream::new(&self.session, device)?)
     }
 
     unsafe fn load_kernel(&self, _: Source) -> Result<Arc<dyn Kernel>> {
@@ -102,7 +92,7 @@ unsafe impl Client for PjrtClient {
     }
 
     fn synchronize(&self, deadline: Option<Instant>) -> Result<()> {
-        order::synchronize(&self.session.order.lanes(), deadline)
+        order::synchronize(&self.session.order.streams(), deadline)
     }
 
     fn close(&self) -> Future {

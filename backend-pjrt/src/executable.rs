@@ -1,8 +1,11 @@
-//! Running a loaded module.
+//! Implements the `Executable` trait for a module that is loaded on devices.
+//!
+//! This module checks whether the plugin can take the arguments as they are, copies those that it
+//! cannot, and issues the work. The call of the plugin itself is in [`execution`](crate::execution).
 
 use std::any::Any;
+use std::slice;
 use std::sync::Arc;
-use std::{ptr, slice};
 
 use ebbtide_runtime_core::client::{self, Span, Stream as _};
 use ebbtide_runtime_core::executable::{self, Outputs, Shard};
@@ -10,43 +13,42 @@ use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::{
     HostCallback, MemoryId, MemoryKind, Offloaded, Result, ValueType, ensure, error,
 };
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
-use crate::api::{Event, call};
 use crate::buffer::Buffer;
-use crate::callbacks::{Bound, Callbacks, Calls, Layouts};
-use crate::module::{Loaded, Module};
-use crate::order::{self, Need, Terms, Ticket};
+use crate::callbacks::{ExecutionCallbacks, Layouts, ModuleCallbacks, SharedCallbacks};
+use crate::execution::{Execution, PerDevice, Storages};
+use crate::module::Module;
+use crate::order::{self, Access, IssueOptions};
+use crate::plugin_executable::SharedExecutable;
 use crate::session::Session;
 use crate::storage::Storage;
 use crate::stream::Stream;
-use crate::sys::{self, Handle};
 
-type Storages = SmallVec<[Arc<Storage>; 4]>;
-type Few<T> = SmallVec<[T; 1]>;
-
-/// A parameter or an output.
-struct Value {
+/// What a module says about one of its parameters or outputs.
+struct ValueSpec {
     value_type: ValueType,
-    /// None for the device's default.
+    /// `None` stands for the device's default memory.
     memory: Option<MemoryKind>,
     donated: bool,
 }
 
 pub(crate) struct Executable {
     session: Arc<Session>,
-    parameters: Vec<Value>,
-    outputs: Vec<Value>,
-    /// One for all the devices, or one for each.
-    groups: Vec<Loaded>,
-    /// How many devices each of those runs on.
-    width: usize,
+    parameters: Vec<ValueSpec>,
+    outputs: Vec<ValueSpec>,
+    /// A module for several devices is loaded once, for all of them together. A module for one device
+    /// is loaded once for each device that it was given.
+    loaded: Vec<SharedExecutable>,
+    /// How many devices each entry of `loaded` runs on.
+    device_count: usize,
     partitions: usize,
-    loops: bool,
-    /// None if the module calls none.
-    callbacks: Option<Callbacks>,
+    has_loop: bool,
+    /// `None` if the module was loaded with no callbacks.
+    callbacks: Option<SharedCallbacks>,
 }
 
+/// Downcasts a shard's stream to this backend's type.
 fn stream_of<'a>(shard: &Shard<'a>) -> Result<&'a Stream> {
     let ours = (shard.stream as &dyn Any).downcast_ref();
     ours.ok_or_else(|| error!(InvalidArgument, "the stream is not of a PJRT client"))
@@ -56,52 +58,58 @@ impl Executable {
     pub(crate) fn new(
         session: &Arc<Session>,
         module: &Module,
-        groups: Vec<Loaded>,
+        loaded: Vec<SharedExecutable>,
         callbacks: Vec<HostCallback>,
     ) -> Result<Self> {
-        let (_call, it) = (NativeCall::begin()?, &module.description);
-        let values = it.parameters.iter().chain(&it.outputs).zip(&module.pinned).enumerate();
-        let value = |(index, (value_type, &pinned)): (usize, (&ValueType, &bool))| {
-            let donated = it.donated.binary_search(&index).is_ok();
+        let _call = NativeCall::begin()?;
+        let description = &module.description;
+        let types = description.parameters.iter().chain(&description.outputs);
+        let specs = types.zip(&module.pinned).enumerate().map(|(index, (value_type, &pinned))| {
+            let donated = description.donated.binary_search(&index).is_ok();
             let memory = pinned.then_some(MemoryKind::PinnedHost);
-            Value { value_type: value_type.clone(), memory, donated }
-        };
-        let mut parameters: Vec<_> = values.map(value).collect();
-        let mut outputs = parameters.split_off(it.parameters.len());
-        let executable = groups[0].unloaded()?;
+            ValueSpec { value_type: value_type.clone(), memory, donated }
+        });
+        let mut parameters: Vec<_> = specs.collect();
+        let mut outputs = parameters.split_off(description.parameters.len());
+        let executable = loaded[0].unloaded()?;
         for (output, told) in outputs.iter_mut().zip(executable.output_memories()?) {
-            // A layout says only that the memory is the host's.
+            // The module's layouts say only that a value is in the host's memory, which was taken to
+            // mean pinned. For an output, the plugin can say that it is unpinned.
             output.memory = told.filter(|&it| it == MemoryKind::UnpinnedHost).or(output.memory);
         }
-        let layouts = match module.demands.indices.is_empty() {
+        let layouts = match module.requirements.callback_indices.is_empty() {
             true => Layouts::default(),
             false => Layouts::of(&executable.hlo()?)?,
         };
-        let keep = |all| Arc::new(Offloaded::new(Bound { all, layouts }, &session.workers));
+        let share =
+            |all| Arc::new(Offloaded::new(ModuleCallbacks { all, layouts }, &session.workers));
         Ok(Self {
             session: session.clone(),
             outputs,
             parameters,
-            groups,
-            width: module.spread.devices.len(),
-            partitions: module.spread.partitions,
-            loops: module.demands.loops,
-            callbacks: Some(callbacks).filter(|it| !it.is_empty()).map(keep),
+            loaded,
+            device_count: module.placement.devices.len(),
+            partitions: module.placement.partitions,
+            has_loop: module.requirements.has_loop,
+            callbacks: Some(callbacks).filter(|it| !it.is_empty()).map(share),
         })
     }
 
+    /// The memory that a parameter or an output is in, when the module runs on `device`.
     #[inline]
-    fn memory(&self, value: &Value, device: usize) -> MemoryId {
+    fn memory(&self, value: &ValueSpec, device: usize) -> MemoryId {
         MemoryId {
             device,
             kind: value.memory.unwrap_or_else(|| self.session.default_memory(device)),
         }
     }
 
-    /// Whether the plugin can take `span` as it is: it knows only whole buffers, each with one shape.
+    /// Whether the plugin can take `span` without a copy. A plugin knows only whole buffers, each with
+    /// one shape and one memory, and must not be donated memory that other code owns.
     #[inline]
-    fn fits(&self, span: &Span<'_>, parameter: &Value, device: usize) -> Result<bool> {
-        let (buffer, wanted) = (Buffer::of(span)?, &parameter.value_type);
+    fn fits(&self, span: &Span<'_>, parameter: &ValueSpec, device: usize) -> Result<bool> {
+        let buffer = Buffer::of(span)?;
+        let wanted = &parameter.value_type;
         let whole = span.len == buffer.len();
         ensure!(
             whole || !parameter.donated,
@@ -109,17 +117,18 @@ impl Executable {
             "a part of an array cannot be donated; donate a copy"
         );
         Ok(whole
-            && (buffer.value_type.dtype(), buffer.value_type.shape())
-                == (wanted.dtype(), wanted.shape())
+            && buffer.value_type.dtype() == wanted.dtype()
+            && buffer.value_type.shape() == wanted.shape()
             && buffer.kind == self.memory(parameter, device).kind
-            && buffer.is_known_to_plugin
+            && buffer.is_usable_by_plugin
             && !(buffer.is_alias && parameter.donated))
     }
 
-    /// Runs it on copies of the arguments that do not fit.
+    /// Checks that every argument is alive and may be donated if it has to be, copies those that do
+    /// not [fit](Self::fits), and then runs the module.
     ///
     /// # Safety
-    /// As for `execute`.
+    /// The shards must keep the contract of [`executable::Executable::execute`].
     #[cold]
     unsafe fn execute_on_copies(&self, shards: &[Shard<'_>]) -> Result<Vec<Outputs>> {
         let mut copies = Vec::new();
@@ -128,15 +137,16 @@ impl Executable {
             for (span, parameter) in shard.args.iter().zip(&self.parameters) {
                 let exported = Buffer::of(span)?.tracked.inspect(|_, _, pinned| pinned)?;
                 if exported && parameter.donated {
-                    return Err(order::exported());
+                    return Err(order::cannot_donate_export());
                 }
-                if self.fits(span, parameter, stream.lane.device)? {
+                if self.fits(span, parameter, stream.order.device)? {
                     copies.push(None);
                     continue;
                 }
-                let kind = self.memory(parameter, stream.lane.device).kind;
+                let kind = self.memory(parameter, stream.order.device).kind;
                 let copy = stream.allocate(kind, &parameter.value_type)?;
-                // SAFETY: the copy is new, and has the size of the argument.
+                // SAFETY: the caller promises that the span is valid and has its parameter's size.
+                // The copy has that size too, and is new, so the two cannot overlap.
                 unsafe { stream.copy(*span, Span { buffer: &*copy, offset: 0, len: span.len }) }?;
                 copies.push(Some(copy));
             }
@@ -146,199 +156,128 @@ impl Executable {
             Some(copy) => Span { buffer: &**copy, offset: 0, len: span.len },
             None => *span,
         });
-        let (spans, count): (Vec<_>, _) = (spans.collect(), self.parameters.len());
-        let with_copies =
-            |(at, shard): (usize, &Shard<'_>)| (shard.index, &spans[at * count..][..count]);
-        let fitting = shards.iter().enumerate().map(with_copies).zip(shards);
-        let fitting: Vec<_> =
-            fitting.map(|((index, args), it)| Shard::new(index, it.stream, args)).collect();
-        let outputs = self.execute_fitting(&fitting)?;
+        let spans: Vec<_> = spans.collect();
+        let count = self.parameters.len();
+        let fitting = shards.iter().enumerate().map(|(at, shard)| {
+            Shard::new(shard.index, shard.stream, &spans[at * count..][..count])
+        });
+        let outputs = self.execute_fitting(&fitting.collect::<Vec<_>>())?;
+        // A donated argument is deleted even if only its copy went to the plugin.
         given()
             .filter(|(_, parameter)| parameter.donated)
             .for_each(|(span, _)| span.buffer.delete());
         Ok(outputs)
     }
 
+    /// Runs the module on arguments that all [fit](Self::fits). The outputs are in the order of
+    /// `shards`.
     #[inline]
     fn execute_fitting(&self, shards: &[Shard<'_>]) -> Result<Vec<Outputs>> {
         let mut all = Vec::with_capacity(shards.len());
-        if self.width == 1 {
+        if self.device_count == 1 {
             for shard in shards {
-                self.start(&self.groups[shard.index], slice::from_ref(shard), &mut all)?;
+                self.issue(&self.loaded[shard.index], slice::from_ref(shard), &mut all)?;
             }
             return Ok(all);
         }
-        let (width, given) = (self.width, shards.len());
+        let needed = self.device_count;
+        let given = shards.len();
         ensure!(
-            given == width,
+            given == needed,
             InvalidArgument,
-            "the module runs on {width} devices at once, but has arguments for {given}"
+            "the module runs on {needed} devices at once, but has arguments for {given}"
         );
+        // The plugin wants the shards in the order of the module's devices.
         let mut ordered = shards.to_vec();
         ordered.sort_by_key(|shard| shard.index);
-        self.start(&self.groups[0], &ordered, &mut all)?;
+        self.issue(&self.loaded[0], &ordered, &mut all)?;
         let mut all: Vec<_> = all.into_iter().map(Some).collect();
         Ok(shards.iter().filter_map(|shard| all[shard.index].take()).collect())
     }
 
-    /// Issues one execution, and adds what it makes on each of its devices to `all`.
+    /// Issues one execution of `loaded`, and adds the outputs on each of its devices to `all`.
     #[inline]
-    fn start(&self, loaded: &Loaded, shards: &[Shard<'_>], all: &mut Vec<Outputs>) -> Result<()> {
-        let (mut lanes, mut uses) = (Few::new(), SmallVec::<[_; 8]>::new());
+    fn issue(
+        &self,
+        loaded: &SharedExecutable,
+        shards: &[Shard<'_>],
+        all: &mut Vec<Outputs>,
+    ) -> Result<()> {
+        let mut streams = PerDevice::new();
+        let mut uses = SmallVec::<[_; 8]>::new();
         for shard in shards {
-            lanes.push(&stream_of(shard)?.lane);
+            streams.push(&stream_of(shard)?.order);
             for (span, parameter) in shard.args.iter().zip(&self.parameters) {
-                let need = if parameter.donated { Need::Donate } else { Need::Handle };
-                uses.push((&Buffer::of(span)?.tracked, need));
+                let access = if parameter.donated { Access::Donate } else { Access::PluginRead };
+                uses.push((&Buffer::of(span)?.tracked, access));
             }
         }
-        let terms = Terms { executes: true, barrier: self.callbacks.is_some(), after: &[] };
-        let (ticket, inputs) = self.session.order.issue(&lanes, &uses, terms)?;
+        let options =
+            IssueOptions { is_execution: true, is_barrier: self.callbacks.is_some(), after: &[] };
+        let (work, inputs) = self.session.order.issue(&streams, &uses, options)?;
         let mut outputs = Storages::new();
-        for lane in &lanes {
+        for stream in &streams {
             let mut buffers = Vec::with_capacity(self.outputs.len());
             for output in &self.outputs {
-                let memory = self.memory(output, lane.device);
+                let memory = self.memory(output, stream.device);
                 let storage = Arc::new(Storage::new(&self.session, memory, &output.value_type));
                 let buffer: Arc<dyn client::Buffer> =
-                    Buffer::new(storage.clone(), Some(ticket.written()));
+                    Buffer::new(storage.clone(), Some(work.as_last_write()));
                 outputs.push(storage);
                 buffers.push((memory.kind, buffer));
             }
-            all.push(Outputs::new(buffers, ticket.future()));
+            all.push(Outputs::new(buffers, work.future()));
         }
-        let donated = inputs.iter().zip(&uses).filter(|(_, (_, need))| *need == Need::Donate);
+        let donated = inputs.iter().zip(&uses).filter(|(_, (_, access))| *access == Access::Donate);
         let donated = donated.map(|(input, _)| input.clone()).collect();
-        let run = Run { loaded: loaded.clone(), width: self.width, inputs, donated, outputs };
+        let device_count = self.device_count;
+        let execution =
+            Execution { loaded: loaded.clone(), device_count, inputs, donated, outputs };
+        // A plugin may run a module on the calling thread. That must be a worker if the module can
+        // take long or runs user code, so that the caller can still be interrupted.
         let Some(callbacks) = self.callbacks.clone() else {
-            ticket.run(!self.loops, |ticket| run.send(ticket, None));
+            work.run(!self.has_loop, |work| execution.send(work, None));
             return Ok(());
         };
-        let (devices, partitions) = (lanes.iter().map(|it| it.device).collect(), self.partitions);
-        ticket.run(false, move |ticket| {
-            let session = &run.loaded.session;
-            match Calls::new(session, callbacks, ticket.task(), devices, partitions) {
-                Ok(calls) => run.send(ticket, Some(calls)),
-                Err(error) => ticket.finish(Err(error)),
+        let devices = streams.iter().map(|it| it.device).collect();
+        let partitions = self.partitions;
+        work.run(false, move |work| {
+            let session = &execution.loaded.session;
+            match ExecutionCallbacks::new(
+                session,
+                callbacks,
+                work.sent_point(),
+                devices,
+                partitions,
+            ) {
+                Ok(callbacks) => execution.send(work, Some(callbacks)),
+                Err(error) => work.finish(Err(error)),
             }
         });
         Ok(())
     }
 }
 
-/// One execution whose turn has come. Its lists hold one device's values after another's.
-struct Run {
-    loaded: Loaded,
-    width: usize,
-    inputs: Storages,
-    /// Those of the inputs that the plugin takes over.
-    donated: Storages,
-    outputs: Storages,
-}
-
-impl Run {
-    #[inline]
-    fn send(self, mut ticket: Ticket, calls: Option<Calls>) {
-        let (_call, mut events) =
-            match NativeCall::begin().and_then(|it| Ok((it, self.call(calls.as_ref())?))) {
-                Ok(started) => started,
-                Err(error) => return ticket.finish(verdict(calls, Err(error))),
-            };
-        let Self { loaded, inputs, donated, outputs, .. } = self;
-        // A plugin may let go of a view while its device still reads it.
-        let lent: Vec<_> = inputs.iter().filter_map(|input| input.alias.clone()).collect();
-        drop((inputs, donated, outputs));
-        // See Note [Sent and done].
-        if calls.is_none() {
-            ticket.mark_sent();
-        }
-        let finish = move |result: Result<()>| {
-            ticket.finish(verdict(calls, result));
-            drop((loaded, lent));
-        };
-        match self.width {
-            1 => events.remove(0).then(finish),
-            _ => after_all(events.into_vec(), Ok(()), Box::new(finish)),
-        }
-    }
-
-    #[inline]
-    fn call(&self, calls: Option<&Calls>) -> Result<Few<Event>> {
-        let (api, width) = (self.loaded.session.api, self.width);
-        // No export is alive, and the plugin would not take a buffer that it thinks is shared.
-        self.donated.iter().for_each(|input| input.unfix());
-        let mut arguments = SmallVec::<[Handle; 8]>::new();
-        self.inputs.iter().try_for_each(|input| input.handle().map(|it| arguments.push(it)))?;
-        let mut results: SmallVec<[Handle; 8]> = smallvec![Handle::default(); self.outputs.len()];
-        let mut events: Few<Handle> = smallvec![Handle::default(); width];
-        let (num_args, num_outputs) = (arguments.len() / width, results.len() / width);
-        let (first_in, first_out) = (arguments.as_ptr(), results.as_mut_ptr());
-        let ins: Few<_> = (0..width).map(|at| first_in.wrapping_add(at * num_args)).collect();
-        let outs: Few<_> = (0..width).map(|at| first_out.wrapping_add(at * num_outputs)).collect();
-        let mut options = sys::ExecuteOptions::default();
-        calls.inspect(|calls| calls.attach(&mut options));
-        // SAFETY: the buffers have the parameters' types and devices, the lists have the lengths that
-        // the executable expects, and the callbacks outlive the execution. The results are ours.
-        unsafe {
-            call!(
-                api,
-                LoadedExecutable_Execute {
-                    executable: self.loaded.handle,
-                    options: ptr::from_mut(&mut options),
-                    argument_lists: ins.as_ptr(),
-                    num_devices: width,
-                    num_args,
-                    output_lists: outs.as_ptr(),
-                    device_complete_events: events.as_mut_ptr(),
-                }
-            )?;
-            self.outputs.iter().zip(results).for_each(|(output, buffer)| output.replace(buffer));
-            Ok(events.into_iter().map(|event| Event::new(api, event)).collect())
-        }
-    }
-}
-
-#[inline]
-fn verdict(calls: Option<Calls>, result: Result<()>) -> Result<()> {
-    match calls {
-        Some(calls) => calls.end(result),
-        None => result,
-    }
-}
-
-/// Calls `action` with the first failure, once all `events` have happened.
-fn after_all(
-    mut events: Vec<Event>,
-    mut so_far: Result<()>,
-    action: Box<dyn FnOnce(Result<()>) + Send>,
-) {
-    while let Some(event) = events.pop() {
-        if !event.is_ready() {
-            return event.then(move |result| after_all(events, so_far.and(result), action));
-        }
-        so_far = so_far.and(event.wait());
-    }
-    action(so_far);
-}
-
 impl executable::Executable for Executable {
     unsafe fn execute(&self, shards: &[Shard<'_>]) -> Result<Vec<Outputs>> {
         let mut all_fit = true;
         for shard in shards {
-            let device = stream_of(shard)?.lane.device;
+            let device = stream_of(shard)?.order.device;
             for (span, parameter) in shard.args.iter().zip(&self.parameters) {
                 all_fit &= self.fits(span, parameter, device)?;
             }
         }
-        // Executions that are issued one by one must all be known to start, which that checks.
-        if all_fit && shards.len() <= self.width {
+        // With more shards than one execution takes, several executions are issued one by one. None
+        // should start if a later one would be refused, and `execute_on_copies` checks that first.
+        if all_fit && shards.len() <= self.device_count {
             return self.execute_fitting(shards);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the shards are passed on unchanged, with the caller's promises about them.
         unsafe { self.execute_on_copies(shards) }
     }
 
     fn is_idle(&self) -> bool {
+        // Each unfinished execution has a clone of the callbacks.
         self.callbacks.as_ref().is_none_or(|callbacks| Arc::strong_count(callbacks) == 1)
     }
 }

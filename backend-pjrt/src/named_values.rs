@@ -1,48 +1,64 @@
-//! Options and attributes, as PJRT's named values.
+//! Converts options and attributes to and from PJRT's named values.
 
-use std::ptr;
-
+use ebbtide_pjrt_sys::{NamedValue, NamedValue_Type, init};
 use ebbtide_runtime_core::module::OptionValue;
 
 use crate::api::{list, text};
-use crate::sys::NamedValue;
 
-/// The results point into `options`.
+/// The results point into `options`, so they must not be used after those are dropped.
 pub(crate) fn encode(options: &[(String, OptionValue)]) -> Vec<NamedValue> {
-    let address = |pointer: *const u8| pointer.expose_provenance() as i64;
-    let leading = |bytes: &[u8]| {
-        i64::from_ne_bytes(std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0)))
-    };
-    let one = |(name, value): &(String, OptionValue)| {
-        let (r#type, int64_value, value_size) = match value {
-            OptionValue::Text(text) => (0, address(text.as_ptr()), text.len()),
-            OptionValue::Int(number) => (1, *number, 1),
-            OptionValue::Ints(numbers) => (2, address(numbers.as_ptr().cast()), numbers.len()),
-            OptionValue::Float(number) => (3, leading(&number.to_ne_bytes()), 1),
-            OptionValue::Bool(truth) => (4, leading(&[u8::from(*truth)]), 1),
+    let encode_one = |(name, value): &(String, OptionValue)| {
+        let mut named =
+            init!(NamedValue { name: name.as_ptr(), name_size: name.len(), value_size: 1 });
+        match value {
+            OptionValue::Text(text) => {
+                named.r#type = NamedValue_Type::kString;
+                named.value.string_value = text.as_ptr();
+                named.value_size = text.len();
+            }
+            OptionValue::Int(number) => {
+                named.r#type = NamedValue_Type::kInt64;
+                named.value.int64_value = *number;
+            }
+            OptionValue::Ints(numbers) => {
+                named.r#type = NamedValue_Type::kInt64List;
+                named.value.int64_array_value = numbers.as_ptr();
+                named.value_size = numbers.len();
+            }
+            OptionValue::Float(number) => {
+                named.r#type = NamedValue_Type::kFloat;
+                named.value.float_value = *number;
+            }
+            OptionValue::Bool(truth) => {
+                named.r#type = NamedValue_Type::kBool;
+                named.value.bool_value = *truth;
+            }
             _ => return None,
-        };
-        let (name, name_size) = (name.as_ptr(), name.len());
-        Some(NamedValue { name, name_size, r#type, int64_value, value_size, ..Default::default() })
+        }
+        Some(named)
     };
-    options.iter().filter_map(one).collect()
+    options.iter().filter_map(encode_one).collect()
 }
 
-/// Reads the texts, numbers and lists, which are what plugins describe themselves with.
+/// Reads the texts, integers and lists of integers, which are what plugins describe themselves
+/// with. Values of other types are skipped.
 ///
 /// # Safety
-/// The values are valid.
+/// Each value must hold what its type says, and its pointers must be valid.
 pub(crate) unsafe fn decode(values: &[NamedValue]) -> Vec<(String, OptionValue)> {
-    // SAFETY: the caller's promise; the type says what the union holds.
-    let one = |it: &NamedValue| unsafe {
-        let pointer = || ptr::with_exposed_provenance::<u8>(it.int64_value as usize);
+    // SAFETY: the caller promises valid pointers, and that the type names the union's member.
+    let decode_one = |it: &NamedValue| unsafe {
         let value = match it.r#type {
-            0 => OptionValue::Text(text(pointer(), it.value_size)),
-            1 => OptionValue::Int(it.int64_value),
-            2 => OptionValue::Ints(list(pointer().cast(), it.value_size).to_vec()),
+            NamedValue_Type::kString => {
+                OptionValue::Text(text(it.value.string_value, it.value_size))
+            }
+            NamedValue_Type::kInt64 => OptionValue::Int(it.value.int64_value),
+            NamedValue_Type::kInt64List => {
+                OptionValue::Ints(list(it.value.int64_array_value, it.value_size).to_vec())
+            }
             _ => return None,
         };
         Some((text(it.name, it.name_size), value))
     };
-    values.iter().filter_map(one).collect()
+    values.iter().filter_map(decode_one).collect()
 }

@@ -1,25 +1,36 @@
-//! The fields of XLA's protocol buffers that are used here. Others are skipped when read.
+//! The parts of XLA's protocol buffers that this crate uses: the compile options that it writes, and
+//! the optimized program (HLO) that it reads.
+//!
+//! Only the needed fields are declared, by their tags, and any others are skipped when a message is
+//! read. So building this crate needs neither XLA's `.proto` files nor `protoc`.
 
 use std::collections::BTreeMap;
 
 use prost::Message;
 
+use crate::source::CALLBACK_TARGETS;
+use crate::{text, types};
+
+/// XLA's `CompileOptionsProto`.
 #[derive(Message)]
 struct CompileOptions {
     #[prost(message, optional, tag = "3")]
     build: Option<BuildOptions>,
-    /// These change single debug options. A message of debug options would replace all the defaults.
+    /// Changes single debug options, by name. Sending a whole message of debug options instead would
+    /// replace all of XLA's defaults.
     #[prost(btree_map = "string, message", tag = "7")]
     overrides: BTreeMap<String, Override>,
 }
 
+/// XLA's `OptionOverrideProto`: the new value of one debug option.
 #[derive(Clone, PartialEq, Message)]
 struct Override {
     #[prost(bool, optional, tag = "2")]
     truth: Option<bool>,
 }
 
-/// XLA's options that jaxlib turns off on a platform. With these on, `min` and `max` lose a NaN.
+/// The debug options that jaxlib turns off on a platform, and that are therefore turned off here too.
+/// With these on, `min` and `max` lose a NaN.
 pub(crate) fn switched_off(platform: &str) -> &'static [&'static str] {
     match platform {
         "cpu" => &["xla_cpu_enable_fast_min_max"],
@@ -28,6 +39,7 @@ pub(crate) fn switched_off(platform: &str) -> &'static [&'static str] {
     }
 }
 
+/// XLA's `ExecutableBuildOptionsProto`.
 #[derive(Message)]
 struct BuildOptions {
     #[prost(int64, tag = "1")]
@@ -46,9 +58,10 @@ struct BuildOptions {
     memory_fitting_level: i32,
 }
 
-/// The `EffortLevel` that JAX asks for, to fit a module into memory.
+/// How hard XLA tries to fit a module into memory. This is the `EffortLevel` that JAX asks for.
 const EFFORT_O2: i32 = 29;
 
+/// XLA's `DeviceAssignmentProto`.
 #[derive(Message)]
 struct Assignment {
     #[prost(uint64, tag = "1")]
@@ -59,22 +72,26 @@ struct Assignment {
     by_partition: Vec<Devices>,
 }
 
+/// The devices of one partition.
 #[derive(Message)]
 struct Devices {
     #[prost(int64, repeated, tag = "1")]
     by_replica: Vec<i64>,
 }
 
-/// The options for the devices with these `ids`, replica by replica.
+/// Serializes the options for compiling a module. `ids` has the device of each partition of the first
+/// replica, then of the second, and so on.
 pub(crate) fn compile_options(
     platform: &str,
     ids: &[i64],
     partitions: usize,
     shardy: bool,
 ) -> Vec<u8> {
+    // XLA wants the same table transposed: for each partition, the device of each replica.
     let of = |partition| ids[partition..].iter().step_by(partitions).copied().collect();
     let by_partition = (0..partitions).map(|it| Devices { by_replica: of(it) }).collect();
-    let (replicas, partitions) = ((ids.len() / partitions) as u64, partitions as u64);
+    let replicas = (ids.len() / partitions) as u64;
+    let partitions = partitions as u64;
     let assignment = Some(Assignment { replicas, partitions, by_partition });
     let spmd = partitions > 1;
     let build = BuildOptions {
@@ -91,12 +108,14 @@ pub(crate) fn compile_options(
     CompileOptions { build: Some(build), overrides }.encode_to_vec()
 }
 
+/// XLA's `HloModuleProtoWithConfig`.
 #[derive(Message)]
 pub(crate) struct HloWithConfig {
     #[prost(message, required, tag = "1")]
     pub(crate) module: Hlo,
 }
 
+/// XLA's `HloModuleProto`: a whole program.
 #[derive(Message)]
 pub(crate) struct Hlo {
     #[prost(string, tag = "1")]
@@ -109,12 +128,14 @@ pub(crate) struct Hlo {
     pub(crate) aliases: Aliases,
 }
 
+/// One function of a program.
 #[derive(Message)]
 pub(crate) struct Computation {
     #[prost(message, repeated, tag = "2")]
     pub(crate) instructions: Vec<Instruction>,
 }
 
+/// One operation of a function.
 #[derive(Message)]
 pub(crate) struct Instruction {
     #[prost(string, tag = "2")]
@@ -129,12 +150,14 @@ pub(crate) struct Instruction {
     pub(crate) id: i64,
     #[prost(int64, repeated, tag = "36")]
     pub(crate) operand_ids: Vec<i64>,
+    /// A custom call's attributes, as MLIR text.
     #[prost(bytes, tag = "43")]
     pub(crate) backend_config: Vec<u8>,
     #[prost(bool, tag = "47")]
     pub(crate) is_host_transfer: bool,
 }
 
+/// XLA's `ProgramShapeProto`: the parameters and the result of a program.
 #[derive(Message)]
 pub(crate) struct Signature {
     #[prost(message, repeated, tag = "1")]
@@ -143,6 +166,7 @@ pub(crate) struct Signature {
     pub(crate) result: Shape,
 }
 
+/// The type of an array, or of a tuple with its `members`.
 #[derive(Message)]
 pub(crate) struct Shape {
     #[prost(int32, tag = "2")]
@@ -153,10 +177,12 @@ pub(crate) struct Shape {
     pub(crate) members: Vec<Shape>,
     #[prost(message, required, tag = "5")]
     pub(crate) layout: Layout,
+    /// For each axis, whether its length is known only at run time.
     #[prost(bool, repeated, tag = "6")]
     pub(crate) dynamic: Vec<bool>,
 }
 
+/// How an array lies in memory. `minor_to_major` starts with the axis that varies fastest.
 #[derive(Message)]
 pub(crate) struct Layout {
     #[prost(int64, repeated, tag = "1")]
@@ -165,6 +191,7 @@ pub(crate) struct Layout {
     pub(crate) memory_space: i64,
 }
 
+/// XLA's `HloInputOutputAliasProto`: the parameters whose memory an output may reuse.
 #[derive(Message)]
 pub(crate) struct Aliases {
     #[prost(message, repeated, tag = "1")]
@@ -178,11 +205,12 @@ pub(crate) struct Alias {
 }
 
 impl Shape {
-    /// The members of a tuple, or else itself.
+    /// The members of a tuple, or for any other shape just that shape.
     pub(crate) fn leaves(&self) -> &[Self] {
-        if self.element == crate::types::TUPLE { &self.members } else { std::slice::from_ref(self) }
+        if self.element == types::TUPLE { &self.members } else { std::slice::from_ref(self) }
     }
 
+    /// Whether the elements lie in row-major order. Axes of length 0 or 1 make no difference to that.
     pub(crate) fn is_row_major(&self) -> bool {
         let order = self.layout.minor_to_major.iter();
         order.filter(|&&axis| self.dims.get(axis as usize) > Some(&1)).rev().is_sorted()
@@ -190,9 +218,9 @@ impl Shape {
 }
 
 impl Instruction {
-    /// The position of the host callback that it calls, if it calls one.
-    pub(crate) fn callback(&self) -> Option<usize> {
-        let is_ours = crate::callbacks::ffi::TARGETS.contains(&&*self.call_target);
-        is_ours.then(|| crate::text::numbers(&self.backend_config, "index").next().unwrap_or(0))
+    /// The index of the host callback that this instruction calls, if it calls one.
+    pub(crate) fn callback_index(&self) -> Option<usize> {
+        let is_ours = CALLBACK_TARGETS.contains(&&*self.call_target);
+        is_ours.then(|| text::numbers(&self.backend_config, "index").next().unwrap_or(0))
     }
 }

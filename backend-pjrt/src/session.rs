@@ -1,5 +1,7 @@
-//! The plugin's own client, and its devices.
+//! The plugin's own client, which is called a session here to tell it from Ebbtide's `Client`. This
+//! module starts and ends it, and finds out its devices and their memories.
 
+use ebbtide_pjrt_sys::{self as sys, Handle};
 use ebbtide_runtime_core::module::OptionValue;
 use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::{
@@ -8,42 +10,48 @@ use ebbtide_runtime_core::{
 };
 
 use crate::api::{Api, call, list, optional, text};
+use crate::library::Library;
+use crate::named_values;
 use crate::order::Order;
-use crate::sys::Handle;
-use crate::{Plugin, named};
 
-/// XLA starts threads for each device of the CPU.
+/// The limit on `cpu_device_count`. XLA starts threads for each of those devices.
 const MOST_CPU_DEVICES: i64 = 1024;
 
-/// Whether a platform keeps arrays as plain rows, so that their addresses mean something.
+/// Whether a platform stores arrays row by row with no tiling, so that other code can make sense of
+/// an array's address, and of an offset into it.
 pub(crate) fn is_row_major(platform: &str) -> bool {
     matches!(platform, "cpu" | "cuda" | "rocm" | "oneapi")
 }
 
-/// What a client's streams, buffers and executables share, and work in flight keeps alive.
+/// Owns a `PJRT_Client`. A client's streams, buffers and executables share the session, and so does
+/// its work in flight. So the plugin's client outlives everything that was made from it.
 pub(crate) struct Session {
-    pub(crate) plugin: Plugin,
+    pub(crate) library: &'static Library,
     pub(crate) api: Api,
-    pub(crate) client: Handle,
+    pub(crate) client: Handle<sys::Client>,
     pub(crate) info: PlatformInfo,
+    /// The devices that this process can use, in the order of [`PlatformInfo::devices`].
     pub(crate) devices: Vec<Device>,
-    /// The host reads and writes buffers in place.
-    pub(crate) on_host: bool,
+    /// Whether the buffers are in the host's memory, so that the host reads and writes them in place.
+    pub(crate) host_visible: bool,
     pub(crate) order: Order,
     pub(crate) workers: Workers,
 }
 
 pub(crate) struct Device {
-    pub(crate) handle: Handle,
+    pub(crate) handle: Handle<sys::Device>,
+    /// The plugin's id for the device, by which compile options name it.
     pub(crate) id: i64,
+    /// The device's number on this machine, by which a custom call names it.
     pub(crate) ordinal: i32,
-    /// In the order of [`DeviceInfo::memories`].
-    memories: Vec<Handle>,
+    /// The plugin's handle for each of [`DeviceInfo::memories`].
+    memories: Vec<Handle<sys::Memory>>,
 }
 
 impl Session {
+    /// Starts a client of the plugin. With `opaque`, even a CPU's memory is not `host_visible`.
     pub(crate) fn new(
-        plugin: Plugin,
+        library: &'static Library,
         options: &[(String, OptionValue)],
         opaque: bool,
         workers: Workers,
@@ -55,23 +63,33 @@ impl Session {
                 "cpu_device_count is {count:?}; give a whole number from 1 to {MOST_CPU_DEVICES}"
             );
         }
-        let (_call, api, values) =
-            (NativeCall::begin_long()?, plugin.0.api, named::encode(options));
-        let (create_options, num_options) = (values.as_ptr(), values.len());
-        // SAFETY: the options outlive the call.
-        let client = unsafe { call!(api, Client_Create { create_options, num_options }) }?.client;
+        let _call = NativeCall::begin_long()?;
+        let api = library.api;
+        let values = named_values::encode(options);
+        // SAFETY: `values`, and the options that they point into, outlive the call.
+        let created = unsafe {
+            call!(api, Client_Create { create_options: values.as_ptr(), num_options: values.len() })
+        }?;
         NativeCall::precede_exit_handlers();
-        let (info, order) = (PlatformInfo::new("", "", Vec::new()), Order::new(&workers));
-        let devices = Vec::new();
-        let mut session =
-            Self { plugin, api, client, info, devices, on_host: false, order, workers };
+        // The session is made before it is described, so that its drop cleans up after an error.
+        let mut session = Self {
+            library,
+            api,
+            client: created.client,
+            info: PlatformInfo::new("", "", Vec::new()),
+            devices: Vec::new(),
+            host_visible: false,
+            order: Order::new(&workers),
+            workers,
+        };
         session.describe(opaque)?;
         Ok(session)
     }
 
+    /// Fills in `info`, `devices` and `host_visible` from what the plugin says.
     fn describe(&mut self, opaque: bool) -> Result<()> {
         let Self { api, client, .. } = *self;
-        // SAFETY: the client is alive, and so is all that it returns.
+        // SAFETY: the client is alive, and it owns the texts and the list that it returns.
         let devices = unsafe {
             let name = call!(api, Client_PlatformName { client })?;
             self.info.name = text(name.platform_name, name.platform_name_size);
@@ -80,17 +98,17 @@ impl Session {
             let all = call!(api, Client_AddressableDevices { client })?;
             list(all.addressable_devices, all.num_addressable_devices)
         };
-        self.on_host = self.info.name == "cpu" && !opaque;
+        self.host_visible = self.info.name == "cpu" && !opaque;
         let host_capacity = HostSlab::capacity();
         devices.iter().try_for_each(|&device| self.add_device(device, host_capacity))?;
         let attributes = &mut self.info.attributes;
         attributes.push(("pjrt_c_api_major_version".to_owned(), 0.into()));
         attributes.push(("pjrt_c_api_minor_version".to_owned(), api.minor_version.into()));
-        attributes.extend(self.plugin.0.attributes.iter().cloned());
+        attributes.extend(self.library.attributes.iter().cloned());
         Ok(())
     }
 
-    fn add_device(&mut self, device: Handle, host_capacity: u64) -> Result<()> {
+    fn add_device(&mut self, device: Handle<sys::Device>, host_capacity: u64) -> Result<()> {
         let api = self.api;
         // SAFETY: the device lives as long as the client, and so does all that it returns.
         let ((id, kind), ordinal, default, all) = unsafe {
@@ -98,12 +116,15 @@ impl Session {
             let ordinal = call!(api, Device_LocalHardwareId { device })?.local_hardware_id;
             let default = call!(api, Device_DefaultMemory { device })?.memory;
             let all = call!(api, Device_AddressableMemories { device })?;
-            (identify(api, description)?, ordinal, default, list(all.memories, all.num_memories))
+            (id_and_kind(api, description)?, ordinal, default, list(all.memories, all.num_memories))
         };
         let limit = stats(api, device).ok().map(|it| it.bytes_limit).filter(|&limit| limit > 0);
-        let (mut info, mut memories) = (DeviceInfo::new(&kind, Vec::new()), Vec::new());
+        let mut info = DeviceInfo::new(&kind, Vec::new());
+        let mut memories = Vec::new();
+        // The default memory must come first. It counts as the device's own if its name is unknown,
+        // while other unknown memories, and second ones of a kind, are left out.
         for &memory in [default].iter().chain(all) {
-            // SAFETY: as above.
+            // SAFETY: the memory lives as long as the client, and owns its name.
             let name = unsafe {
                 call!(api, Memory_Kind { memory }).map(|it| text(it.kind, it.kind_size))
             }?;
@@ -115,7 +136,8 @@ impl Session {
                 false => host_capacity,
             };
             let mut space = MemoryInfo::new(kind, capacity);
-            (space.host_visible, space.alignment) = (self.on_host, 16);
+            space.host_visible = self.host_visible;
+            space.alignment = 16;
             info.memories.push(space);
             memories.push(memory);
         }
@@ -135,15 +157,19 @@ impl Session {
         self.info.devices[device].memories[0].kind
     }
 
-    pub(crate) fn memory(&self, id: MemoryId) -> Result<(Handle, &MemoryInfo)> {
-        let (MemoryId { device, kind }, name) = (id, &self.info.name);
+    /// The plugin's handle for a memory, and its description.
+    pub(crate) fn memory(&self, id: MemoryId) -> Result<(Handle<sys::Memory>, &MemoryInfo)> {
+        let MemoryId { device, kind } = id;
+        let name = &self.info.name;
         let handles = self.device(device)?.memories.iter().copied();
         let found = handles.zip(&self.info.devices[device].memories).find(|it| it.1.kind == kind);
         found.ok_or_else(|| error!(Unsupported, "{name}:{device} has no {kind} memory"))
     }
 
+    /// PJRT has statistics for a device as a whole, and they are taken to be of its default memory.
     pub(crate) fn memory_stats(&self, MemoryId { device, kind }: MemoryId) -> Result<MemoryStats> {
-        let (_call, handle) = (NativeCall::begin()?, self.device(device)?.handle);
+        let _call = NativeCall::begin()?;
+        let handle = self.device(device)?.handle;
         let found =
             optional(stats(self.api, handle))?.filter(|_| kind == self.default_memory(device));
         found.ok_or_else(|| {
@@ -152,12 +178,15 @@ impl Session {
     }
 }
 
-/// A device's id and kind.
+/// The plugin's id for a device, and the name of its model.
 ///
 /// # Safety
-/// The description is alive.
-pub(crate) unsafe fn identify(api: Api, device_description: Handle) -> Result<(i64, String)> {
-    // SAFETY: the caller's promise.
+/// The description must be a live one of `api`.
+pub(crate) unsafe fn id_and_kind(
+    api: Api,
+    device_description: Handle<sys::DeviceDescription>,
+) -> Result<(i64, String)> {
+    // SAFETY: the caller promises a live description, which owns the text.
     unsafe {
         let id = call!(api, DeviceDescription_Id { device_description })?.id;
         let kind = call!(api, DeviceDescription_Kind { device_description })?;
@@ -165,11 +194,11 @@ pub(crate) unsafe fn identify(api: Api, device_description: Handle) -> Result<(i
     }
 }
 
-fn stats(api: Api, device: Handle) -> Result<MemoryStats> {
+fn stats(api: Api, device: Handle<sys::Device>) -> Result<MemoryStats> {
     // SAFETY: both callers pass a device of a live client.
     let theirs = unsafe { call!(api, Device_MemoryStats { device }) }?;
     let mut ours = MemoryStats::default();
-    // What the plugin does not set is still zero.
+    // The `_is_set` flags are not needed, because a figure that the plugin does not set stays zero.
     for (field, value) in [
         (&mut ours.bytes_in_use, theirs.bytes_in_use),
         (&mut ours.peak_bytes_in_use, theirs.peak_bytes_in_use),
@@ -188,9 +217,10 @@ fn stats(api: Api, device: Handle) -> Result<MemoryStats> {
 impl Drop for Session {
     fn drop(&mut self) {
         let Self { api, client, .. } = *self;
-        // This joins the plugin's threads, and may be on one of them.
+        // Destroying the client joins the plugin's threads, and this drop may be running on one of
+        // them. So a worker does it.
         self.workers.spawn(move || {
-            // SAFETY: whatever uses the client holds the session.
+            // SAFETY: whatever uses the client keeps the session alive, so no use is left.
             let _ =
                 NativeCall::begin().map(|_call| unsafe { call!(api, Client_Destroy { client }) });
         });

@@ -1,4 +1,7 @@
-//! The client level's streams.
+//! Implements the `Stream` trait: making buffers, filling and copying them, and host callbacks.
+//!
+//! Apart from those that make a new buffer, each method issues its work to the client's
+//! [`Order`](order::Order), and gives that work a closure to run once it may start.
 
 use std::slice;
 use std::sync::Arc;
@@ -9,31 +12,44 @@ use ebbtide_runtime_core::driver::Region;
 use ebbtide_runtime_core::kernel::Grid;
 use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::{
-    Bytes, Future, HostSlab, MemoryId, MemoryKind, Point, Promise, Result, Scalar, ValueType,
-    ensure, error,
+    Bytes, Error, Future, HostSlab, MemoryId, MemoryKind, Point, Promise, Result, Scalar,
+    ValueType, ensure, error,
 };
 
-use crate::api::Event;
 use crate::buffer::Buffer;
-use crate::client::no_kernels;
-use crate::order::{self, Lane, Need, Terms, Ticket, Written};
+use crate::event::Event;
+use crate::order::{self, Access, IssueOptions, IssuedWork, LastWrite, StreamOrder};
 use crate::session::Session;
 use crate::storage::Storage;
 
-/// Up to this many bytes, moving them costs the caller less than waking a worker.
-const BRIEF: u64 = 64 << 10;
+/// Up to this many bytes, writing them on the caller's thread costs less than waking a worker.
+const INLINE_BYTES: u64 = 64 << 10;
+
+pub(crate) fn no_kernels() -> Error {
+    error!(
+        Unsupported,
+        "a PJRT plugin runs StableHLO, but no kernels or graphs of them; \
+         use the platform cpu, cuda or vulkan for those"
+    )
+}
 
 pub(crate) struct Stream {
-    pub(crate) session: Arc<Session>,
-    pub(crate) lane: Arc<Lane>,
+    session: Arc<Session>,
+    pub(crate) order: Arc<StreamOrder>,
 }
 
 impl Stream {
-    fn storage(&self, kind: MemoryKind, value_type: &ValueType) -> Result<Storage> {
+    pub(crate) fn new(session: &Arc<Session>, device: usize) -> Result<Arc<Self>> {
+        session.device(device)?;
+        Ok(Arc::new(Self { session: session.clone(), order: session.order.new_stream(device)? }))
+    }
+
+    /// Makes storage on this stream's device, unless it is larger than the whole memory.
+    fn new_storage(&self, kind: MemoryKind, value_type: &ValueType) -> Result<Storage> {
         self.session.order.check_open()?;
-        let memory = MemoryId { device: self.lane.device, kind };
-        let (size, capacity) =
-            (value_type.size_in_bytes() as u64, self.session.memory(memory)?.1.capacity);
+        let memory = MemoryId { device: self.order.device, kind };
+        let size = value_type.size_in_bytes() as u64;
+        let capacity = self.session.memory(memory)?.1.capacity;
         ensure!(
             size <= capacity,
             OutOfMemory,
@@ -44,30 +60,35 @@ impl Stream {
         Ok(Storage::new(&self.session, memory, value_type))
     }
 
-    fn follow(&self, upload: Event) -> Result<Option<Written>> {
+    /// Describes an upload as its buffer's last write, and makes `synchronize` wait for it. It
+    /// returns `None` if the upload has already ended.
+    fn track_upload(&self, upload: Event) -> Result<Option<LastWrite>> {
         if upload.is_ready() {
             return upload.wait().map(|()| None);
         }
-        let (promise, session) = (Promise::new(&self.session.workers, &[]), self.session.clone());
+        let promise = Promise::new(&self.session.workers, &[]);
+        let session = self.session.clone();
         let done = promise.outcome().clone();
-        self.lane.track_upload(done.point());
+        self.order.track_upload(done.point());
         upload.then(move |result| {
             promise.finish(result);
             drop(session);
         });
-        Ok(Some(Written { sent: None, done }))
+        Ok(Some(LastWrite { sent: None, done }))
     }
 
-    /// The buffer behind a span that is to be written, and how much of it that is.
-    fn target<'a>(dst: &Span<'a>) -> Result<(&'a Buffer, Need)> {
+    /// Checks that `dst` can be written. It returns the span's buffer, and whether the write covers
+    /// all of that buffer or a part.
+    fn write_target<'a>(dst: &Span<'a>) -> Result<(&'a Buffer, Access)> {
         let buffer = Buffer::of(dst)?;
         buffer.tracked.inspect(|storage, _, _| storage.check_writable())??;
-        Ok((buffer, if dst.len == buffer.len() { Need::Overwrite } else { Need::Patch }))
+        Ok((buffer, if dst.len == buffer.len() { Access::Overwrite } else { Access::PartialWrite }))
     }
 
-    fn barrier(&self, after: &[Point]) -> Result<Ticket> {
-        let terms = Terms { barrier: true, after, ..Terms::default() };
-        Ok(self.session.order.issue::<()>(&[&self.lane], &[], terms)?.0)
+    /// Issues work that uses no buffer, and that waits for the stream's earlier work and for `after`.
+    fn issue_barrier(&self, after: &[Point]) -> Result<IssuedWork> {
+        let options = IssueOptions { is_barrier: true, after, ..IssueOptions::default() };
+        Ok(self.session.order.issue::<()>(&[&self.order], &[], options)?.0)
     }
 }
 
@@ -77,7 +98,7 @@ impl client::Stream for Stream {
         memory: MemoryKind,
         value_type: &ValueType,
     ) -> Result<Arc<dyn client::Buffer>> {
-        Ok(Buffer::new(Arc::new(self.storage(memory, value_type)?), None))
+        Ok(Buffer::new(Arc::new(self.new_storage(memory, value_type)?), None))
     }
 
     fn put(
@@ -86,26 +107,28 @@ impl client::Stream for Stream {
         value_type: &ValueType,
         data: HostData<'_>,
     ) -> Result<Arc<dyn client::Buffer>> {
-        let mut storage = self.storage(memory, value_type)?;
+        let mut storage = self.new_storage(memory, value_type)?;
         let _call = NativeCall::begin()?;
-        let written = match data {
-            HostData::Borrowed(bytes) => self.follow(storage.put(bytes)?)?,
-            HostData::Lent(host) => self.follow(storage.put_lent(host)?)?,
-            HostData::Shared(host) => storage.share(host, false).map(|()| None)?,
-            HostData::Native(host) => storage.share(host, true).map(|()| None)?,
+        let last_write = match data {
+            HostData::Borrowed(bytes) => self.track_upload(storage.put(bytes)?)?,
+            HostData::Lent(host) => self.track_upload(storage.put_lent(host)?)?,
+            HostData::Shared(host) => storage.make_alias(host, false).map(|()| None)?,
+            HostData::Native(host) => storage.make_alias(host, true).map(|()| None)?,
             _ => return Err(error!(Unsupported, "a plugin cannot take host data in this way")),
         };
-        Ok(Buffer::new(Arc::new(storage), written))
+        Ok(Buffer::new(Arc::new(storage), last_write))
     }
 
     unsafe fn fill(&self, dst: Span<'_>, value: Scalar) -> Result<Future> {
-        let ((buffer, need), Span { offset, len, .. }) = (Self::target(&dst)?, dst);
-        let uses = [(&buffer.tracked, need)];
-        let (ticket, storages) =
-            self.session.order.issue(&[&self.lane], &uses, Terms::default())?;
-        let future = ticket.future();
-        ticket.run(self.session.on_host && buffer.len() <= BRIEF, move |ticket| {
-            // SAFETY: the caller's promises, and the bytes are lent to the closure alone.
+        let (buffer, access) = Self::write_target(&dst)?;
+        let Span { offset, len, .. } = dst;
+        let uses = [(&buffer.tracked, access)];
+        let (work, storages) =
+            self.session.order.issue(&[&self.order], &uses, IssueOptions::default())?;
+        let future = work.future();
+        work.run(self.session.host_visible && buffer.len() <= INLINE_BYTES, move |work| {
+            // SAFETY: the caller promises a writable span within the buffer that holds whole values.
+            // The region is exactly the bytes that `write` lends to the closure alone.
             let result = unsafe {
                 storages[0].write(offset as usize, len as usize, |bytes| {
                     Region { slab: HostSlab::borrow(bytes.as_mut_ptr()), offset: 0, len }
@@ -114,41 +137,49 @@ impl client::Stream for Stream {
                 })
             };
             drop(storages);
-            ticket.finish(result);
+            work.finish(result);
         });
         Ok(future)
     }
 
     unsafe fn copy(&self, src: Span<'_>, dst: Span<'_>) -> Result<Future> {
-        let (source, (target, need)) = (Buffer::of(&src)?, Self::target(&dst)?);
-        let uses = [(&source.tracked, Need::Bytes), (&target.tracked, need)];
-        let (ticket, storages) =
-            self.session.order.issue(&[&self.lane], &uses, Terms::default())?;
-        let (from, to, len) = (src.offset as usize, dst.offset as usize, dst.len as usize);
-        let future = ticket.future();
-        ticket.run(self.session.on_host && target.len() <= BRIEF, move |mut ticket| {
-            let (source, target) = (&storages[0], &storages[1]);
-            let by_plugin =
-                need == Need::Overwrite && (len as u64 > BRIEF || !target.session.on_host);
-            let copy = match by_plugin.then(|| target.copy_whole(source)).transpose() {
+        let source = Buffer::of(&src)?;
+        let (target, access) = Self::write_target(&dst)?;
+        let uses = [(&source.tracked, Access::ReadBytes), (&target.tracked, access)];
+        let (work, storages) =
+            self.session.order.issue(&[&self.order], &uses, IssueOptions::default())?;
+        let from = src.offset as usize;
+        let to = dst.offset as usize;
+        let len = dst.len as usize;
+        let future = work.future();
+        work.run(self.session.host_visible && target.len() <= INLINE_BYTES, move |mut work| {
+            let source = &storages[0];
+            let target = &storages[1];
+            // The plugin can copy only whole buffers, and the host is quicker with a small one that
+            // it can see.
+            let try_plugin = access == Access::Overwrite
+                && (len as u64 > INLINE_BYTES || !target.session.host_visible);
+            let copy = match try_plugin.then(|| target.copy_whole(source)).transpose() {
                 Ok(copy) => copy.flatten(),
-                Err(error) => return ticket.finish(Err(error)),
+                Err(error) => return work.finish(Err(error)),
             };
             if let Some(copy) = copy {
+                // The plugin's client, and any memory that the source borrows, must outlive the copy.
                 let kept = (target.session.clone(), source.alias.clone());
                 drop(storages);
-                ticket.mark_sent();
+                work.mark_sent();
                 let Ok(_call) = NativeCall::begin() else { return std::mem::forget((copy, kept)) };
                 return copy.then(move |result| {
-                    ticket.finish(result);
+                    work.finish(result);
                     drop(kept);
                 });
             }
-            // SAFETY: the caller's promises.
+            // SAFETY: the caller promises that both spans lie within their buffers, have one length
+            // and do not overlap, and that `dst` is writable.
             let result =
                 unsafe { target.write(to, len, |it| source.read(from, it.as_mut_ptr(), len)) };
             drop(storages);
-            ticket.finish(result);
+            work.finish(result);
         });
         Ok(future)
     }
@@ -158,11 +189,11 @@ impl client::Stream for Stream {
     }
 
     fn call(&self, callback: Callback) -> Result<Future> {
-        let ticket = self.barrier(&[])?;
-        let future = ticket.future();
-        ticket.run(false, |ticket| {
-            let result = ticket.task().run_callback(callback);
-            ticket.finish(result);
+        let work = self.issue_barrier(&[])?;
+        let future = work.future();
+        work.run(false, |work| {
+            let result = work.sent_point().run_callback(callback);
+            work.finish(result);
         });
         Ok(future)
     }
@@ -173,15 +204,16 @@ impl client::Stream for Stream {
         after: &Future,
         producer: Producer,
     ) -> Result<Future> {
-        let ((buffer, _), Span { offset, len, .. }) = (Self::target(&dst)?, dst);
-        // SAFETY: the points are only waited for.
+        let (buffer, _) = Self::write_target(&dst)?;
+        let Span { offset, len, .. } = dst;
+        // SAFETY: the points are only waited for, and their timelines are not touched otherwise.
         let after: Vec<_> = unsafe { after.points() }.collect();
-        let (uses, terms) =
-            ([(&buffer.tracked, Need::Patch)], Terms { after: &after, ..Terms::default() });
-        let (ticket, storages) = self.session.order.issue(&[&self.lane], &uses, terms)?;
-        let future = ticket.future();
-        ticket.run(false, move |ticket| {
-            // SAFETY: the caller's promises, and the bytes are lent to the closure alone.
+        let uses = [(&buffer.tracked, Access::PartialWrite)];
+        let options = IssueOptions { after: &after, ..IssueOptions::default() };
+        let (work, storages) = self.session.order.issue(&[&self.order], &uses, options)?;
+        let future = work.future();
+        work.run(false, move |work| {
+            // SAFETY: the caller promises a writable span within the buffer.
             let result = producer().and_then(|values| unsafe {
                 storages[0].write(offset as usize, len as usize, |bytes| {
                     bytes.copy_from_slice(values.as_bytes());
@@ -189,23 +221,24 @@ impl client::Stream for Stream {
                 })
             });
             drop(storages);
-            ticket.finish(result);
+            work.finish(result);
         });
         Ok(future)
     }
 
     fn wait_for(&self, future: &Future) -> Result<Future> {
-        // SAFETY: the points are only waited for.
+        // SAFETY: the points are only waited for, and their timelines are not touched otherwise.
         let points: Vec<_> = unsafe { future.points() }.collect();
         points.iter().try_for_each(|it| it.timeline().workers().generation().check())?;
+        // The future may be another backend's, whose work could otherwise sit in an open batch.
         points.iter().for_each(|it| it.timeline().hasten(it.tick()));
-        let ticket = self.barrier(&points)?;
-        let future = ticket.future();
-        ticket.run(true, |ticket| ticket.finish(Ok(())));
+        let work = self.issue_barrier(&points)?;
+        let future = work.future();
+        work.run(true, |work| work.finish(Ok(())));
         Ok(future)
     }
 
     fn synchronize(&self, deadline: Option<Instant>) -> Result<()> {
-        order::synchronize(slice::from_ref(&self.lane), deadline)
+        order::synchronize(slice::from_ref(&self.order), deadline)
     }
 }

@@ -1,5 +1,7 @@
-//! Looking through a module's tokens for what crashes XLA. This parses little: what it cannot
-//! recognise is left to the plugin.
+//! Looks through a module's text for what is known to crash XLA: deep nesting, recursion, a function
+//! with no body, and a tensor whose size overflows.
+//!
+//! This is no parser. It recognises a few patterns of tokens, and leaves the rest to the plugin.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -9,12 +11,13 @@ use ebbtide_runtime_core::{Result, ensure};
 use crate::tokens::Token::{self, Mark, Reference, Symbol, Text, Word};
 use crate::tokens::{tokens, unescape};
 
-/// MLIR's parser uses the stack for each bracket, and XLA for each call.
+/// The limit on the nesting of brackets, and on that of calls. MLIR's parser recurses for each bracket
+/// and XLA for each call, so deep nesting overflows the stack.
 const MOST_NESTING: usize = 200;
-/// So that the bytes of the widest dtype can be counted.
+/// The limit on a tensor's elements. With the widest dtype, of 16 bytes, its size still fits an `i64`.
 const MOST_ELEMENTS: u64 = i64::MAX as u64 / 16;
 
-/// Each token, after the two that come before it.
+/// Each token as the last of three, after the two that come before it.
 fn triples(text: &[u8]) -> impl Iterator<Item = [Token<'_>; 3]> {
     tokens(text).scan([Mark(0); 3], |last, token| {
         *last = [last[1], last[2], token];
@@ -22,7 +25,7 @@ fn triples(text: &[u8]) -> impl Iterator<Item = [Token<'_>; 3]> {
     })
 }
 
-/// The number in each `name = 12`.
+/// Finds each place where the text says `name = 12`, and yields the numbers.
 pub(crate) fn numbers(text: &[u8], name: &str) -> impl Iterator<Item = usize> {
     triples(text).filter_map(move |triple| match triple {
         [key, Mark(b'='), Word(digits)] if key.is(name) => match digits.strip_prefix(b"0x") {
@@ -38,6 +41,7 @@ pub(crate) fn check(text: &[u8]) -> Result<()> {
     check_calls(&functions(text)?)
 }
 
+/// Checks the number of elements of each type such as `tensor<2x3xf32>`.
 fn check_sizes(text: &[u8]) -> Result<()> {
     let mut all = tokens(text);
     while all.any(|token| token == Word(b"tensor")) {
@@ -51,7 +55,8 @@ fn check_sizes(text: &[u8]) -> Result<()> {
             Mark(b'?') => Some(&b"1"[..]),
             _ => None,
         });
-        let (mut size, mut dim) = (1u64, 0u64);
+        let mut size = 1u64;
+        let mut dim = 0u64;
         for &byte in words.flatten() {
             match byte {
                 b'0'..=b'9' => dim = dim.saturating_mul(10).saturating_add((byte - b'0').into()),
@@ -68,19 +73,23 @@ fn check_sizes(text: &[u8]) -> Result<()> {
     Ok(())
 }
 
+/// What has been seen of one function of the module.
 struct Function<'a> {
     name: Option<Cow<'a, [u8]>>,
-    /// It is written as `"func.func"() (…)`.
+    /// Whether it is in MLIR's generic form, `"func.func"() (…)`, where its name is an attribute.
     is_generic: bool,
-    /// How many brackets are open around it.
+    /// How many brackets are open where the function starts.
     depth: usize,
+    /// Whether its body has a return operation.
     returns: bool,
-    /// The symbols that it mentions. Any attribute may make one a callee.
+    /// The symbols that it mentions. All of them count as calls, because any attribute may name a
+    /// function to call.
     mentions: Vec<Cow<'a, [u8]>>,
 }
 
 impl<'a> Function<'a> {
-    /// Notes a token that lies within brackets, each of which is given with the token before it.
+    /// Takes in the last token of `triple`. `brackets` lists the brackets that are open at that token,
+    /// each as the token before the bracket and then the bracket itself.
     fn note(&mut self, triple: [Token<'a>; 3], brackets: &[[Token<'a>; 2]]) {
         let inside = brackets.get(self.depth..).unwrap_or_default();
         let in_body = match inside {
@@ -112,6 +121,7 @@ impl<'a> Function<'a> {
 fn functions(text: &[u8]) -> Result<Vec<Function<'_>>> {
     let mut functions = Vec::<Function<'_>>::new();
     let mut brackets = Vec::new();
+    // A line such as `#f = @main` defines an alias, which later stands for that symbol or text.
     let mut aliases = HashMap::new();
     for [earlier, before, token] in triples(text) {
         let token = match token {
@@ -119,7 +129,8 @@ fn functions(text: &[u8]) -> Result<Vec<Function<'_>>> {
             _ => token,
         };
         let mut begin = |is_generic| {
-            let (depth, mentions) = (brackets.len(), Vec::new());
+            let depth = brackets.len();
+            let mentions = Vec::new();
             functions.push(Function { name: None, is_generic, depth, returns: false, mentions });
         };
         match [earlier, before, token] {
@@ -133,7 +144,7 @@ fn functions(text: &[u8]) -> Result<Vec<Function<'_>>> {
         }
         match (token, functions.last_mut()) {
             (Mark(b'(' | b'[' | b'{' | b'<'), _) => brackets.push([before, token]),
-            // The mark in a comparison such as `>=` closes nothing.
+            // A `>` closes only a `<`. In a comparison such as `>=` it closes nothing.
             (Mark(b'>'), _) => _ = brackets.pop_if(|[_, open]| *open == Mark(b'<')),
             (Mark(b')' | b']' | b'}'), _) => _ = brackets.pop(),
             (_, Some(function)) => function.note([earlier, before, token], &brackets),
@@ -148,10 +159,12 @@ fn functions(text: &[u8]) -> Result<Vec<Function<'_>>> {
     Ok(functions)
 }
 
-type Calls<'a> = HashMap<&'a [u8], Vec<&'a [u8]>>;
+/// For each function's name, the names of those that it may call.
+type CallGraph<'a> = HashMap<&'a [u8], Vec<&'a [u8]>>;
 
+/// Checks that every function has a body, and that calls neither recurse nor nest too deeply.
 fn check_calls(functions: &[Function<'_>]) -> Result<()> {
-    let mut calls = Calls::new();
+    let mut calls = CallGraph::new();
     for Function { name, returns, mentions, .. } in functions {
         let Some(name) = name else { continue };
         ensure!(
@@ -167,11 +180,12 @@ fn check_calls(functions: &[Function<'_>]) -> Result<()> {
     names.try_for_each(|name| height(name, &calls, &mut heights, 0).map(drop))
 }
 
-/// The longest chain of calls from `name`, which is reached through `depth` calls. A function that
-/// is being measured has no height yet.
+/// Returns the length of the longest chain of calls that starts at `name`, which was itself reached
+/// through `depth` calls. `heights` remembers the results. It holds `None` for a function that is
+/// still being measured, so meeting such a function again means recursion.
 fn height<'a>(
     name: &'a [u8],
-    calls: &Calls<'a>,
+    calls: &CallGraph<'a>,
     heights: &mut HashMap<&'a [u8], Option<usize>>,
     depth: usize,
 ) -> Result<usize> {

@@ -1,4 +1,5 @@
-//! Splitting MLIR's text into tokens, as its own lexer does.
+//! Splits MLIR text into tokens as MLIR's own lexer does, so that the checks in `text` are not misled
+//! by comments, strings or unusual spacing.
 
 use std::borrow::Cow;
 use std::iter;
@@ -7,22 +8,23 @@ use std::iter;
 pub(crate) enum Token<'a> {
     /// A keyword, an operation's name, a number, or dimensions such as `4x4xf32`.
     Word(&'a [u8]),
-    /// What lies between two quotes, with its escapes.
+    /// What lies between two quotes. Its escapes have not been resolved.
     Text(&'a [u8]),
-    /// `@name` or `@"name"`, without the marks.
+    /// `@name` or `@"name"`, without the `@` and the quotes.
     Symbol(&'a [u8]),
-    /// The name of a value, block, attribute or type, with its sigil.
+    /// The name of a value, block, attribute or type, with its leading `%`, `^`, `#` or `!`.
     Reference(&'a [u8]),
-    /// Any other byte, but for spaces, comments and arrows.
+    /// Any other byte. Spaces, comments and the arrow `->` make no token.
     Mark(u8),
 }
 
 impl Token<'_> {
-    /// Whether it is this name, bare or quoted.
+    /// Whether the token is this name, bare or quoted.
     pub(crate) fn is(self, name: &str) -> bool {
         match self {
             Self::Word(word) => word == name.as_bytes(),
-            // An escape has at most three bytes, and a constant's text may have millions.
+            // An escape has at most three bytes, so a longer text cannot match. That spares unescaping
+            // the text of a constant, which may have millions.
             Self::Text(text) => text.len() <= 3 * name.len() && unescape(text) == name.as_bytes(),
             _ => false,
         }
@@ -52,15 +54,16 @@ fn is_in_word(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"_.$".contains(&byte)
 }
 
-/// Takes the first `skipped` bytes, and those after them that belong.
+/// Splits a token off `rest`: its first `skipped` bytes, and then as many as `belongs` accepts.
 fn take<'a>(rest: &mut &'a [u8], skipped: usize, belongs: impl Fn(u8) -> bool) -> &'a [u8] {
     let len = skipped + rest[skipped..].iter().take_while(|&&it| belongs(it)).count();
-    let taken;
-    (taken, *rest) = rest.split_at(len);
+    let (taken, left) = rest.split_at(len);
+    *rest = left;
     taken
 }
 
-/// Takes a quoted text, whose opening has `opening` bytes.
+/// Splits a quoted text off `rest`, and returns what lies between the quotes. `opening` is the number
+/// of bytes up to and including the first quote.
 fn take_quoted<'a>(rest: &mut &'a [u8], opening: usize) -> &'a [u8] {
     let mut end = opening;
     while let Some(&byte) = rest.get(end).filter(|&&it| it != b'"') {
@@ -71,6 +74,7 @@ fn take_quoted<'a>(rest: &mut &'a [u8], opening: usize) -> &'a [u8] {
     text
 }
 
+/// The tokens of a text. Any bytes are accepted, valid MLIR or not.
 pub(crate) fn tokens(mut rest: &[u8]) -> impl Iterator<Item = Token<'_>> + Clone {
     iter::from_fn(move || {
         loop {

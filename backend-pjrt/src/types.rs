@@ -1,43 +1,49 @@
-//! Element types, as PJRT and XLA number them.
+//! Converts between Ebbtide's dtypes and the numbers that PJRT and XLA have for element types.
+//!
+//! The two numberings differ. PJRT's is used to make buffers, and XLA's (`PrimitiveType`) appears in
+//! HLO and in custom calls.
 
+use ebbtide_pjrt_sys::Buffer_Type;
+use ebbtide_pjrt_sys::xla_ffi::DataType;
 use ebbtide_runtime_core::{DType, Result, ValueType, error};
 use smallvec::SmallVec;
 
-/// Each dtype with its `PJRT_Buffer_Type` and XLA's `PrimitiveType`.
-const NUMBERS: [(DType, u32, i32); 15] = [
-    (DType::Bool, 1, 1),
-    (DType::I8, 2, 2),
-    (DType::I16, 3, 3),
-    (DType::I32, 4, 4),
-    (DType::I64, 5, 5),
-    (DType::U8, 6, 6),
-    (DType::U16, 7, 7),
-    (DType::U32, 8, 8),
-    (DType::U64, 9, 9),
-    (DType::F16, 10, 10),
-    (DType::F32, 11, 11),
-    (DType::F64, 12, 12),
-    (DType::Bf16, 13, 16),
-    (DType::C64, 14, 15),
-    (DType::C128, 15, 18),
+const ELEMENT_TYPES: [(DType, Buffer_Type, DataType); 15] = [
+    (DType::Bool, Buffer_Type::PRED, DataType::PRED),
+    (DType::I8, Buffer_Type::S8, DataType::S8),
+    (DType::I16, Buffer_Type::S16, DataType::S16),
+    (DType::I32, Buffer_Type::S32, DataType::S32),
+    (DType::I64, Buffer_Type::S64, DataType::S64),
+    (DType::U8, Buffer_Type::U8, DataType::U8),
+    (DType::U16, Buffer_Type::U16, DataType::U16),
+    (DType::U32, Buffer_Type::U32, DataType::U32),
+    (DType::U64, Buffer_Type::U64, DataType::U64),
+    (DType::F16, Buffer_Type::F16, DataType::F16),
+    (DType::F32, Buffer_Type::F32, DataType::F32),
+    (DType::F64, Buffer_Type::F64, DataType::F64),
+    (DType::Bf16, Buffer_Type::BF16, DataType::BF16),
+    (DType::C64, Buffer_Type::C64, DataType::C64),
+    (DType::C128, Buffer_Type::C128, DataType::C128),
 ];
 
+/// XLA's number for a tuple. It appears only in HLO, so [`DataType`] has no name for it.
 pub(crate) const TUPLE: i32 = 13;
-const TOKEN: i32 = 17;
 
-/// The `PJRT_Buffer_Type` and the dimensions.
-pub(crate) fn to_pjrt(value_type: &ValueType) -> Result<(u32, SmallVec<[i64; 4]>)> {
+/// The element type and the dimensions with which PJRT makes a buffer of this type.
+pub(crate) fn to_pjrt(value_type: &ValueType) -> Result<(Buffer_Type, SmallVec<[i64; 4]>)> {
     let dtype = value_type.dtype();
-    let found = NUMBERS.iter().find(|it| it.0 == dtype);
+    let found = ELEMENT_TYPES.iter().find(|it| it.0 == dtype);
     let found = found.ok_or_else(|| error!(Unsupported, "PJRT has no {dtype}"))?;
     Ok((found.1, value_type.shape().iter().map(|&dim| dim as i64).collect()))
 }
 
+/// The type of a value that XLA describes by its `PrimitiveType` and its dimensions.
 pub(crate) fn from_xla(element: i32, dims: &[i64]) -> Result<ValueType> {
-    if element == TOKEN {
+    let data_type = DataType(element as u32);
+    if data_type == DataType::TOKEN {
         return Ok(ValueType::token());
     }
-    let found = NUMBERS.iter().find(|it| it.2 == element).ok_or_else(|| {
+    let found = ELEMENT_TYPES.iter().find(|it| it.2 == data_type).ok_or_else(|| {
         let what = if element == TUPLE { "a tuple" } else { "of an element type without a dtype" };
         error!(Unsupported, "it is {what}, which no array can hold; convert it in the module")
     })?;

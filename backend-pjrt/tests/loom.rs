@@ -1,36 +1,40 @@
-//! Models of the order of work, with cells for buffers. `cargo xtask loom` runs them.
+//! Loom models of the order of work. No plugin takes part: an atomic number stands for the content
+//! of a buffer, and a thread for the plugin. `cargo xtask loom` runs them.
 #![cfg(ebbtide_loom)]
 
 use std::sync::Arc;
 
-use ebbtide_backend_pjrt::order::{Lane, Need, Order, Terms, Ticket, Tracked, synchronize};
+use ebbtide_backend_pjrt::order::{
+    Access, IssueOptions, IssuedWork, Order, StreamOrder, Tracked, synchronize,
+};
 use ebbtide_runtime_core::sync::{model, spawn};
 use ebbtide_runtime_core::{ErrorKind, Future, Result, Workers, error};
 use loom::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 type Cell = Arc<AtomicU64>;
 
-fn world() -> (Arc<Order>, [Arc<Lane>; 2], Arc<Tracked<Cell>>) {
+fn two_streams_and_a_buffer() -> (Arc<Order>, [Arc<StreamOrder>; 2], Arc<Tracked<Cell>>) {
     let order = Arc::new(Order::new(&Workers::new()));
-    let lanes = [0, 0].map(|device| order.lane(device).unwrap());
-    (order, lanes, Arc::new(Tracked::new(Arc::new(AtomicU64::new(1)), None)))
+    let streams = [0, 0].map(|device| order.new_stream(device).unwrap());
+    (order, streams, Arc::new(Tracked::new(Arc::new(AtomicU64::new(1)), None)))
 }
 
 fn issue(
     order: &Order,
-    lane: &Arc<Lane>,
+    stream: &Arc<StreamOrder>,
     buffer: &Tracked<Cell>,
-    need: Need,
-) -> Result<(Ticket, Cell)> {
-    let (ticket, mut contents) = order.issue(&[lane], &[(buffer, need)], Terms::default())?;
-    Ok((ticket, contents.remove(0)))
+    access: Access,
+) -> Result<(IssuedWork, Cell)> {
+    let (work, mut contents) =
+        order.issue(&[stream], &[(buffer, access)], IssueOptions::default())?;
+    Ok((work, contents.remove(0)))
 }
 
-fn start(ticket: Ticket, work: impl FnOnce() + Send + 'static) -> Future {
-    let future = ticket.future();
-    ticket.run(true, |ticket| {
-        work();
-        ticket.finish(Ok(()));
+fn start(work: IssuedWork, body: impl FnOnce() + Send + 'static) -> Future {
+    let future = work.future();
+    work.run(true, |work| {
+        body();
+        work.finish(Ok(()));
     });
     future
 }
@@ -38,15 +42,16 @@ fn start(ticket: Ticket, work: impl FnOnce() + Send + 'static) -> Future {
 #[test]
 fn a_read_against_a_donation_is_refused_or_comes_first() {
     model(2, || {
-        let (order, [a, b], buffer) = world();
-        let (theirs, donated) = (order.clone(), buffer.clone());
+        let (order, [a, b], buffer) = two_streams_and_a_buffer();
+        let theirs = order.clone();
+        let donated = buffer.clone();
         let donor = spawn("donor", move || {
-            let (ticket, cell) = issue(&theirs, &b, &donated, Need::Donate).unwrap();
-            start(ticket, move || cell.store(0, SeqCst)).wait().unwrap();
+            let (work, cell) = issue(&theirs, &b, &donated, Access::Donate).unwrap();
+            start(work, move || cell.store(0, SeqCst)).wait().unwrap();
         });
-        match issue(&order, &a, &buffer, Need::Handle) {
-            Ok((ticket, cell)) => {
-                start(ticket, move || assert_eq!(cell.load(SeqCst), 1)).wait().unwrap()
+        match issue(&order, &a, &buffer, Access::PluginRead) {
+            Ok((work, cell)) => {
+                start(work, move || assert_eq!(cell.load(SeqCst), 1)).wait().unwrap()
             }
             Err(error) => assert!(error.to_string().contains("deleted")),
         }
@@ -57,31 +62,33 @@ fn a_read_against_a_donation_is_refused_or_comes_first() {
 #[test]
 fn an_export_against_a_donation_lets_exactly_one_succeed() {
     model(3, || {
-        let (order, [a, _], buffer) = world();
-        let (theirs, exported, pinned) =
-            (order.clone(), buffer.clone(), Arc::new(AtomicU64::new(0)));
+        let (order, [a, _], buffer) = two_streams_and_a_buffer();
+        let theirs = order.clone();
+        let exported = buffer.clone();
+        let pinned = Arc::new(AtomicU64::new(0));
         let noted = pinned.clone();
         let exporter = spawn("exporter", move || {
             noted.store(theirs.read(&exported, true).is_ok().into(), SeqCst);
         });
-        let donation = issue(&order, &a, &buffer, Need::Donate);
+        let donation = issue(&order, &a, &buffer, Access::Donate);
         exporter.unwrap().join().unwrap();
         assert_eq!(donation.is_ok(), pinned.load(SeqCst) == 0);
     });
 }
 
-/// The plugin has both, and reports the reader's success before or after the writer's failure.
+/// The plugin has been given both a write and a read of its result. It may report the read's success
+/// before or after the write's failure.
 #[test]
 fn a_failure_against_its_readers_end_reaches_that_reader_and_is_reported_once() {
     model(3, || {
-        let (order, lanes, buffer) = world();
-        let (mut write, _) = issue(&order, &lanes[0], &buffer, Need::Overwrite).unwrap();
+        let (order, streams, buffer) = two_streams_and_a_buffer();
+        let (mut write, _) = issue(&order, &streams[0], &buffer, Access::Overwrite).unwrap();
         write.mark_sent();
         let plugin = spawn("plugin", move || write.finish(Err(error!(Driver, "on purpose"))));
-        let (read, _) = issue(&order, &lanes[1], &buffer, Need::Handle).unwrap();
+        let (read, _) = issue(&order, &streams[1], &buffer, Access::PluginRead).unwrap();
         let read = start(read, || ());
-        assert_eq!(synchronize(&lanes[1..], None).unwrap_err().kind(), ErrorKind::Driver);
-        synchronize(&lanes, None).unwrap();
+        assert_eq!(synchronize(&streams[1..], None).unwrap_err().kind(), ErrorKind::Driver);
+        synchronize(&streams, None).unwrap();
         assert!(read.wait().is_err());
         plugin.unwrap().join().unwrap();
     });
@@ -90,13 +97,14 @@ fn a_failure_against_its_readers_end_reaches_that_reader_and_is_reported_once() 
 #[test]
 fn work_that_ends_out_of_order_is_done_in_order_before_a_shutdown() {
     model(3, || {
-        let (order, [a, _], buffer) = world();
+        let (order, [a, _], buffer) = two_streams_and_a_buffer();
         let [(first, cell), (second, _)] = [(); 2].map(|()| {
-            let (mut ticket, cell) = issue(&order, &a, &buffer, Need::Handle).unwrap();
-            ticket.mark_sent();
-            (ticket, cell)
+            let (mut work, cell) = issue(&order, &a, &buffer, Access::PluginRead).unwrap();
+            work.mark_sent();
+            (work, cell)
         });
-        let (written, later) = (cell.clone(), second.future());
+        let written = cell.clone();
+        let later = second.future();
         let plugin = spawn("plugin", move || {
             written.store(2, SeqCst);
             first.finish(Ok(()));

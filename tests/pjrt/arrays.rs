@@ -1,4 +1,5 @@
-//! The contracts for host memory, and what a plugin cannot do.
+//! Tests of arrays on a plugin: lent, aliased and exported memory, copies between memories, and the
+//! operations that a plugin cannot do.
 
 use std::ops::Range;
 
@@ -12,7 +13,8 @@ use crate::support::*;
 #[test]
 fn a_lent_owner_comes_back_on_a_worker_while_the_program_sleeps() -> Result<()> {
     for len in [4, 1 << 22] {
-        let (client, (sender, dropped_on)) = (client()?, std::sync::mpsc::channel());
+        let client = client()?;
+        let (sender, dropped_on) = std::sync::mpsc::channel();
         let witness =
             on_drop(move || _ = sender.send(std::thread::current().name().map(str::to_owned)));
         let x =
@@ -26,7 +28,8 @@ fn a_lent_owner_comes_back_on_a_worker_while_the_program_sleeps() -> Result<()> 
     Ok(())
 }
 
-/// Sixteen numbers from 0 on, at this many bytes past a multiple of 64.
+/// Makes memory that holds the numbers 0 to 15, `offset` bytes past a multiple of 64. It also returns
+/// the address, and a function that tells whether the memory's owner has been dropped.
 fn lend(offset: usize) -> (RawMemory, usize, impl Fn() -> bool) {
     let (mut owner, released) = Tracked::new(vec![0; 64]);
     let skipped = owner.0.as_ptr().align_offset(64) + offset / 4;
@@ -39,9 +42,11 @@ fn lend(offset: usize) -> (RawMemory, usize, impl Fn() -> bool) {
 #[test]
 fn an_alias_is_the_owners_memory_at_any_address_until_its_uses_end() -> Result<()> {
     let client = client()?;
-    let (stream, double) = (client.current_stream()?, load(&client, &double("16xui32", ""))?);
+    let stream = client.current_stream()?;
+    let double = load(&client, &double("16xui32", ""))?;
     for offset in [0, 4, 16] {
-        let ((memory, address, released), gate) = (lend(offset), Gate::default());
+        let (memory, address, released) = lend(offset);
+        let gate = Gate::default();
         let x = stream.alias_raw(memory, DType::U32, [16])?;
         assert_eq!((x.unsafe_buffer_pointer()?, x.version()?), (address, None));
         // SAFETY: no work uses the array, and it keeps the memory alive.
@@ -61,9 +66,10 @@ fn an_alias_is_the_owners_memory_at_any_address_until_its_uses_end() -> Result<(
 
 #[test]
 fn a_devices_own_allocation_is_used_in_place_and_never_written() -> Result<()> {
-    let (client, (memory, address, released)) = (uncached(builder(true))?, lend(0));
+    let client = uncached(builder(true))?;
+    let (memory, address, released) = lend(0);
     let stream = client.current_stream()?;
-    // SAFETY: this device's memory is the host's.
+    // SAFETY: the device is a CPU, so host memory is in its address space.
     let x = unsafe { stream.alias_native(memory, DType::U32, [16]) }?;
     assert_eq!(x.unsafe_buffer_pointer()?, address);
     assert_fails(stream.fill(&x, 1u32), Unsupported, "shared with other code");
@@ -76,7 +82,8 @@ fn a_devices_own_allocation_is_used_in_place_and_never_written() -> Result<()> {
 #[test]
 fn an_export_sees_later_writes_and_pins_past_a_delete() -> Result<()> {
     let client = client()?;
-    let (stream, double) = (client.current_stream()?, load(&client, &double("4xui32", ""))?);
+    let stream = client.current_stream()?;
+    let double = load(&client, &double("4xui32", ""))?;
     let x = run(&double, &[&client.put(ramp(0, 4), [4])?])?;
     assert!(x.version()?.is_some());
     let export = x.export()?;
@@ -110,8 +117,10 @@ fn arrays_move_between_all_devices_and_memories() -> Result<()> {
 
 #[test]
 fn what_a_plugin_cannot_do_is_unsupported() -> Result<()> {
-    let (client, other) = (client()?, client()?);
-    let (device, kernel) = (client.device(0)?, Source::closure("idle", |_: Range<usize>| ()));
+    let other = client()?;
+    let client = client()?;
+    let device = client.device(0)?;
+    let kernel = Source::closure("idle", |_: Range<usize>| ());
     assert_fails(client.kernel(kernel), Unsupported, "no kernels");
     assert_fails(device.memory_stats(), Unsupported, "no statistics");
     assert_fails(client.collect_garbage(), Unsupported, "manages its own memory");

@@ -1,4 +1,4 @@
-//! Mistakes that are errors here, many of which end the process if they reach XLA.
+//! Tests that a user's mistakes become errors. Many of them would end the process if they reached XLA.
 
 use ebbtide::ErrorKind::{
     self, Compile, InvalidArgument, InvalidSetting, LimitExceeded, OutOfMemory, Unsupported,
@@ -9,12 +9,14 @@ use ebbtide_testkit::conformance::values;
 
 use crate::support::*;
 
+/// A module that returns its parameter, which has the type `of` and these `attributes`.
 fn identity(of: &str, attributes: &str) -> StableHlo {
     StableHlo::new(format!(
         "func.func @main(%x: {of} {{{attributes}}}) -> {of} {{ return %x : {of} }}"
     ))
 }
 
+/// Checks that each module fails with its kind of error and its text, and that the client still works.
 fn assert_refused(
     cases: impl IntoIterator<Item = (StableHlo, ErrorKind, &'static str)>,
 ) -> Result<()> {

@@ -1,4 +1,5 @@
-//! Host callbacks through the FFI extension.
+//! Tests of the host callbacks that a module reaches through custom calls. Those that it reaches by
+//! send and recv need the mock plugin, and are tested in `plugins`.
 
 use std::error::Error as _;
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
@@ -22,7 +23,8 @@ fn callbacks_are_found_by_index_and_get_no_data_for_a_token() -> Result<()> {
         : (!stablehlo.token, tensor<4xui32>) -> !stablehlo.token
       return %1, %0 : !stablehlo.token, tensor<4xui32>
     }"#;
-    let (client, (sender, printed)) = (client()?, mpsc::channel());
+    let client = client()?;
+    let (sender, printed) = mpsc::channel();
     let print = HostCallback::new(move |call| {
         sender.send((call.operands, thread::current().name().map(str::to_owned)))?;
         Ok(Vec::new())
@@ -47,7 +49,8 @@ fn callbacks_are_found_by_index_and_get_no_data_for_a_token() -> Result<()> {
 #[test]
 fn a_failed_callback_fails_all_that_reads_its_output_and_is_reported_once() -> Result<()> {
     let client = client()?;
-    let (x, double) = (client.put(ramp(0, 4), [4])?, load(&client, &double("4xui32", ""))?);
+    let x = client.put(ramp(0, 4), [4])?;
+    let double = load(&client, &double("4xui32", ""))?;
     let failing = load_calling(&client, CALL, HostCallback::new(|_| Err(std::fmt::Error.into())))?;
     let y = run(&double, &[&run(&failing, &[&x])?])?;
     let copy = client.stream()?.copy_of(&y)?;
@@ -77,8 +80,11 @@ fn a_failed_callback_fails_all_that_reads_its_output_and_is_reported_once() -> R
 
 #[test]
 fn a_callback_outlives_its_executable_until_the_work_ends() -> Result<()> {
-    let (client, gate, (sender, dropped)) = (client()?, Gate::default(), mpsc::channel());
-    let (inner, witness) = (gated(&gate), on_drop(move || _ = sender.send(())));
+    let client = client()?;
+    let gate = Gate::default();
+    let (sender, dropped) = mpsc::channel();
+    let inner = gated(&gate);
+    let witness = on_drop(move || _ = sender.send(()));
     let callback = HostCallback::new(move |call| (&witness, inner.invoke_unchecked(call)).1);
     let executable = load_calling(&client, CALL, callback)?;
     let y = run(&executable, &[&client.put(ramp(0, 4), [4])?])?;
@@ -93,11 +99,14 @@ fn a_callback_outlives_its_executable_until_the_work_ends() -> Result<()> {
 
 #[test]
 fn a_callback_may_use_the_runtime_but_not_wait_for_what_is_behind_it() -> Result<()> {
-    let (client, own_output, gate) =
-        (client()?, Arc::new(OnceLock::<Array>::new()), Gate::default());
+    let client = client()?;
+    let own_output = Arc::new(OnceLock::<Array>::new());
+    let gate = Gate::default();
     let everywhere = LoadOptions::new().devices(client.devices());
     let double = client.compile_and_load(&StableHlo::new(double("4xui32", "")), everywhere)?;
-    let ((sender, answers), output, pass) = (mpsc::channel(), own_output.clone(), gate.pass());
+    let (sender, answers) = mpsc::channel();
+    let output = own_output.clone();
+    let pass = gate.pass();
     let callback = HostCallback::new(move |call| {
         pass();
         let double_on = |device| {
@@ -122,7 +131,8 @@ fn a_callback_may_use_the_runtime_but_not_wait_for_what_is_behind_it() -> Result
 
 #[test]
 fn each_replica_calls_back_with_its_number() -> Result<()> {
-    let (client, seen) = (client()?, Arc::new(Mutex::new(Vec::new())));
+    let client = client()?;
+    let seen = Arc::new(Mutex::new(Vec::new()));
     let noted = seen.clone();
     let callback = HostCallback::new(move |call| {
         noted.lock().unwrap().push(call.partition);
@@ -157,16 +167,19 @@ fn a_callback_that_fails_on_one_replica_does_not_strand_the_other_in_a_collectiv
 
 #[test]
 fn a_callback_that_waits_for_an_execution_issued_just_after_its_own_is_told() -> Result<()> {
-    let (client, (sender, later), (answer, answers)) =
-        (client()?, mpsc::channel::<Array>(), mpsc::channel());
+    let client = client()?;
+    let (sender, later) = mpsc::channel::<Array>();
+    let (answer, answers) = mpsc::channel();
     let later = Mutex::new(later);
     let callback = HostCallback::new(move |call| {
         answer.send(later.lock().unwrap().recv()?.to_vec::<u32>())?;
         Ok(call.operands.into_iter().flatten().collect())
     });
-    let (calling, double) =
-        (load_calling(&client, CALL, callback)?, load(&client, &double("4xui32", ""))?);
-    let (x, [first, second]) = (client.put(ramp(0, 4), [4])?, [client.stream()?, client.stream()?]);
+    let calling = load_calling(&client, CALL, callback)?;
+    let double = load(&client, &double("4xui32", ""))?;
+    let x = client.put(ramp(0, 4), [4])?;
+    let first = client.stream()?;
+    let second = client.stream()?;
     for _ in 0..20 {
         first.execute(&calling, &[&x])?;
         let y = second.execute(&double, &[&x])?.outputs.remove(0);
@@ -208,7 +221,8 @@ fn more_callbacks_than_a_module_has_are_refused() -> Result<()> {
 
 #[test]
 fn an_interrupt_hook_that_waits_for_its_own_read_is_told() -> Result<()> {
-    let (client, gate) = (client()?, Gate::default());
+    let client = client()?;
+    let gate = Gate::default();
     let x = run(&load_calling(&client, CALL, gated(&gate))?, &[&client.put(ramp(0, 4), [4])?])?;
     let gate = std::cell::Cell::new(Some(gate));
     let hook = || {

@@ -1,4 +1,5 @@
-//! The conformance scenarios that need no kernel and none of the engine's statistics or settings.
+//! Runs the conformance suite on the plugin, both with memory that the host can see and with opaque
+//! memory. It leaves out the scenarios that need a kernel, or the engine's statistics or settings.
 
 use ebbtide::{ClientBuilder, Result, Source, Stream};
 use ebbtide_testkit::Gate;

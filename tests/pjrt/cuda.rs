@@ -1,4 +1,5 @@
-//! XLA's CUDA plugin, as `xla-cuda` in `PJRT_NAMES_AND_LIBRARY_PATHS`. The GPU bundle runs `on_a_gpu`.
+//! Tests on XLA's CUDA plugin, which `PJRT_NAMES_AND_LIBRARY_PATHS` must name `xla-cuda`. The one
+//! whose name starts with `on_a_gpu` also needs a GPU, and the GPU bundle runs it.
 
 use ebbtide::{
     Client, CompileCache, Executable, LoadOptions, MemoryKind, Result, StableHlo, Topology,
@@ -13,9 +14,10 @@ fn on_a_gpu_a_stored_module_runs_on_views_and_donations() -> Result<()> {
     let client =
         uncached(Client::builder().platform("xla-cuda").plugin_option("preallocate", false))?;
     let bytes = client.compile(&StableHlo::new(double("4xui32", DONATED)))?.serialize()?;
-    // SAFETY: they are ours.
+    // SAFETY: this test has just serialized these bytes.
     let double = unsafe { client.deserialize_executable(&bytes, LoadOptions::new()) }?;
-    let (stream, x) = (client.current_stream()?, client.put(ramp(0, 8), [8])?);
+    let stream = client.current_stream()?;
+    let x = client.put(ramp(0, 8), [8])?;
     stream.fill(&x.slice(7..)?, 50u32)?;
     let y = run(&double, &[&run(&double, &[&stream.copy_of(&x.slice(4..)?)?])?])?;
     let pinned = y.copy_to(&y.device().memory(MemoryKind::PinnedHost)?)?;
@@ -46,7 +48,7 @@ fn a_module_compiles_for_a_topology_with_no_gpu() -> Result<()> {
     let h100 =
         Topology::of_plugin("xla-cuda", "", &options)?.with_compile_cache(CompileCache::off());
     let bytes = h100.compile(&StableHlo::new(double("2x3xf32", DONATED)))?.serialize()?;
-    // SAFETY: they are ours.
+    // SAFETY: this test has just serialized these bytes.
     let stored = unsafe { Executable::deserialize(&bytes) }?;
     assert_eq!((stored.raw_platform(), stored.donated()), ("cuda", &[0][..]));
     assert_eq!(stored.parameter_shapes(), [ValueType::of::<f32>([2, 3])?]);

@@ -1,4 +1,4 @@
-//! Compiling modules and running them.
+//! Tests of compiling modules and running them: arguments, donation, several devices and interrupts.
 
 use std::time::Duration;
 
@@ -45,7 +45,8 @@ fn a_module_may_have_no_parameter_no_output_tokens_and_empty_arrays() -> Result<
 #[test]
 fn slices_reshapes_and_other_memories_give_the_right_values() -> Result<()> {
     for client in both_clients()? {
-        let (double, x) = (load(&client, &double("2x2xui32", ""))?, client.put(ramp(0, 12), [12])?);
+        let double = load(&client, &double("2x2xui32", ""))?;
+        let x = client.put(ramp(0, 12), [12])?;
         assert_eq!(values(&run(&double, &[&x.reshape([6, 2])?.slice(3..5)?])?)?, [12, 14, 16, 18]);
         for &kind in MemoryKind::ALL {
             let y = client.stream()?.with_memory(kind)?.put(ramp(1, 4), [4])?;
@@ -59,7 +60,8 @@ fn slices_reshapes_and_other_memories_give_the_right_values() -> Result<()> {
 #[test]
 fn a_donated_array_is_deleted_and_its_memory_becomes_the_output() -> Result<()> {
     let client = client()?;
-    let (double, x) = (load(&client, &double("4xui32", DONATED))?, client.put(ramp(0, 4), [4])?);
+    let double = load(&client, &double("4xui32", DONATED))?;
+    let x = client.put(ramp(0, 4), [4])?;
     assert_eq!((double.donated(), double.memory_needs().alias_bytes), (&[0][..], 16));
     let export = x.export()?;
     let address = export.address();
@@ -81,10 +83,12 @@ fn a_donated_array_is_deleted_and_its_memory_becomes_the_output() -> Result<()> 
 #[test]
 fn a_donation_and_a_write_wait_for_a_stalled_reader() -> Result<()> {
     for client in both_clients()? {
-        let (reading, donating) =
-            (load(&client, &double("4xui32", ""))?, load(&client, &double("4xui32", DONATED))?);
-        let (stalled, gate) = (client.stream()?, Gate::default());
-        let (x, y) = (client.put(ramp(0, 4), [4])?, client.put(ramp(4, 4), [4])?);
+        let reading = load(&client, &double("4xui32", ""))?;
+        let donating = load(&client, &double("4xui32", DONATED))?;
+        let stalled = client.stream()?;
+        let gate = Gate::default();
+        let x = client.put(ramp(0, 4), [4])?;
+        let y = client.put(ramp(4, 4), [4])?;
         stalled.call(gate.pass())?;
         let read = [stalled.execute(&reading, &[&x])?, stalled.execute(&reading, &[&y])?];
         let donated = client.stream()?.execute(&donating, &[&x])?;
@@ -109,7 +113,8 @@ fn threads_that_run_far_ahead_lose_no_step() -> Result<()> {
         %0 = stablehlo.add %x, %one : tensor<4096xui32>
         return %0 : tensor<4096xui32> }";
     let client = client()?;
-    let (step, streams) = (load(&client, STEP)?, [client.stream()?, client.stream()?]);
+    let step = load(&client, STEP)?;
+    let streams = [client.stream()?, client.stream()?];
     let count = || {
         let next = |x: Array, round: usize| {
             Ok(streams[round / 7 % 2].execute(&step, &[&x])?.outputs.remove(0))
@@ -128,10 +133,11 @@ fn threads_that_run_far_ahead_lose_no_step() -> Result<()> {
 
 #[test]
 fn replicas_reduce_across_the_devices_that_they_are_assigned() -> Result<()> {
-    let (client, inputs) = (client()?, [[1, 2, 3, 4], [10, 20, 30, 40]]);
+    let client = client()?;
+    let inputs = [[1, 2, 3, 4], [10, 20, 30, 40]];
     let compiled = client.compile(&StableHlo::new(ALL_REDUCE).device_assignment([3, 1]))?;
-    let (assigned, moved) =
-        (LoadOptions::new(), LoadOptions::new().devices([client.device(0)?, client.device(2)?]));
+    let assigned = LoadOptions::new();
+    let moved = LoadOptions::new().devices([client.device(0)?, client.device(2)?]);
     for (options, ids) in [(assigned, [3, 1]), (moved, [0, 2])] {
         let sum = client.load(&compiled, options)?;
         assert!(sum.local_devices().iter().map(|it| it.id()).eq(ids));
@@ -177,10 +183,13 @@ fn a_module_for_one_device_runs_on_each_that_it_is_loaded_on() -> Result<()> {
 
 #[test]
 fn a_compile_and_a_full_stream_can_be_interrupted() -> Result<()> {
-    let (client, gate, asked) = (client()?, Gate::default(), std::cell::Cell::new(false));
+    let client = client()?;
+    let gate = Gate::default();
+    let asked = std::cell::Cell::new(false);
     let text = double("4xui32", "");
     assert_fails(interruptible(|| asked.replace(true), || load(&client, &text)), Interrupted, "");
-    let (double, x) = (load(&client, &text)?, client.put(ramp(0, 4), [4])?);
+    let double = load(&client, &text)?;
+    let x = client.put(ramp(0, 4), [4])?;
     client.current_stream()?.call(gate.pass())?;
     let refused = (0..2000).position(|_| interruptible(|| true, || run(&double, &[&x])).is_err());
     assert_eq!(refused, Some(1023));
@@ -198,7 +207,8 @@ fn a_long_loop_blocks_neither_its_caller_nor_the_exit() -> Result<()> {
         );
         return Ok(());
     }
-    let (client, gate) = (client()?, Gate::default());
+    let client = client()?;
+    let gate = Gate::default();
     let count = load(&client, LOOP)?;
     assert_eq!(values(&run(&count, &[&client.put([3u32], [])?])?)?, [6]);
     let far = client.device(1)?;
@@ -216,7 +226,8 @@ fn a_long_loop_blocks_neither_its_caller_nor_the_exit() -> Result<()> {
 #[test]
 fn min_and_max_keep_a_nan() -> Result<()> {
     let client = client()?;
-    let (x, y) = (client.put([f32::NAN, 1.0], [2])?, client.put([1.0, f32::NAN], [2])?);
+    let x = client.put([f32::NAN, 1.0], [2])?;
+    let y = client.put([1.0, f32::NAN], [2])?;
     for operation in ["minimum", "maximum"] {
         let text = format!(
             "func.func @main(%x: T, %y: T) -> T {{ %0 = stablehlo.{operation} %x, %y : T

@@ -1,4 +1,5 @@
-//! Finding and loading plugins, and what only a mock can show.
+//! Tests of finding and loading plugins, and of the behaviour of other plugins than XLA's for the CPU,
+//! which `mock.c` imitates.
 
 use std::path::PathBuf;
 
@@ -9,30 +10,31 @@ use ebbtide::{
     Client, HostArray, HostCallback, LoadOptions, MemoryKind, Result, StableHlo, Topology,
     ValueType, plugin_platforms, register_plugin,
 };
+use ebbtide_backend_pjrt::Plugin;
 use ebbtide_testkit::conformance::{ramp, values};
-use ebbtide_testkit::{alone, assert_fails};
+use ebbtide_testkit::{Gate, alone, assert_fails};
 
-use crate::header::cc;
 use crate::support::*;
 
 const VARIABLE: &str = "PJRT_NAMES_AND_LIBRARY_PATHS";
 
 fn open(path: impl Into<PathBuf>) -> Result<Client> {
-    // SAFETY: it is XLA's plugin, a mock of it, or no plugin.
+    // SAFETY: every test passes XLA's plugin, a mock of it, or a harmless file that is no plugin.
     uncached(unsafe { Client::builder().plugin(path) })
 }
 
+/// Compiles `source` as a library, with the macros that `mock.c` expects, and opens it as a plugin.
 fn open_library(source: &str, change: &str) -> Result<Client> {
     let folder = tempfile::tempdir().unwrap();
-    let (real, change) =
-        (format!("-DREAL={:?}", plugin_path("xla-cpu")), format!("-DCHANGE={change}"));
+    let real = format!("-DREAL={:?}", plugin_path("xla-cpu"));
+    let change = format!("-DCHANGE={change}");
     let built =
         cc(source, &["-shared", "-fPIC", "-o", "mock.so", "-ldl", &real, &change], folder.path());
     assert!(built.status.success(), "{built:?}");
     open(folder.path().join("mock.so"))
 }
 
-/// The mock, after the C statement `change` to its table.
+/// Starts a client of the mock plugin, whose table has been altered by the C statement `change`.
 fn mock(change: &str) -> Result<Client> {
     open_library(include_str!("mock.c"), change)
 }
@@ -48,10 +50,11 @@ fn a_client_describes_its_plugin() -> Result<()> {
     assert!(client.attributes().contains(&("pjrt_c_api_minor_version".to_owned(), 81.into())));
     let handles =
         |name| client.devices().iter().map(|it| it.native_handle(name)).collect::<Result<Vec<_>>>();
-    let (clients, devices) = (handles("PJRT_Client")?, handles("PJRT_Device")?);
+    let clients = handles("PJRT_Client")?;
+    let devices = handles("PJRT_Device")?;
     assert!(clients[0] != 0 && clients[0] == clients[1] && devices[0] != devices[1]);
-    // SAFETY: the table lives as long as the process.
-    let table = unsafe { &*(handles("PJRT_Api")?[0] as *const ebbtide_backend_pjrt::sys::Api) };
+    // SAFETY: the table lives as long as the process, and has the version that we declare.
+    let table = unsafe { &*(handles("PJRT_Api")?[0] as *const ebbtide_pjrt_sys::Api) };
     assert_eq!(table.pjrt_api_version.minor_version, 81);
     assert_fails(
         Topology::of_plugin("xla-cpu", "", &[]),
@@ -65,7 +68,7 @@ fn a_client_describes_its_plugin() -> Result<()> {
 fn plugins_are_platforms_by_registration_and_by_the_environment() {
     let path = plugin_path("xla-cpu");
     alone(&[(VARIABLE, &format!("xla-cpu:{0}, cpu:{0}", path.display()))], || {
-        // SAFETY: one is XLA's plugin, and the others do not exist.
+        // SAFETY: one path is that of XLA's plugin, and the other files do not exist.
         unsafe {
             register_plugin("mine", &path);
             register_plugin("gone", "no-such-file.so");
@@ -135,7 +138,8 @@ fn an_older_plugin_works_without_the_functions_past_its_table() -> Result<()> {
          ours.struct_size = offsetof(PJRT_Api, PJRT_Buffer_CopyToMemory); \
          memset((char*)&ours + ours.struct_size, 0xff, sizeof ours - ours.struct_size)",
     )?;
-    let (text, x) = (double("100000xui32", DONATED), older.put(ramp(0, 100_000), [100_000])?);
+    let text = double("100000xui32", DONATED);
+    let x = older.put(ramp(0, 100_000), [100_000])?;
     let y = run(&load(&older, &text)?, &[&x.copy_to(x.memory())?])?;
     assert_eq!(values(&y.slice(99_999..)?)?, [199_998]);
     assert_fails(load_calling(&older, &text, adding(1)), Unsupported, "no FFI extension");
@@ -202,7 +206,7 @@ fn a_module_does_not_load_on_another_version_of_its_plugin() -> Result<()> {
 
 #[test]
 fn callbacks_work_with_version_2_of_the_ffi_extension() {
-    // XLA takes a handler for a name only once in a process.
+    // XLA accepts only one handler for a name, so this test needs a process of its own.
     alone(&[], || {
         let client = mock("use_ffi_version_2()")?;
         let y = run(&load_calling(&client, CALL, adding(1))?, &[&client.put(ramp(0, 4), [4])?])?;
@@ -213,8 +217,10 @@ fn callbacks_work_with_version_2_of_the_ffi_extension() {
 
 #[test]
 fn send_and_recv_reach_their_callback_and_a_failure_leaves_no_device_waiting() -> Result<()> {
-    let (client, four) = (mock("")?, ValueType::of::<u32>([4])?);
-    let (x, text) = (client.put(ramp(1, 4), [4])?, double("4xui32", ""));
+    let client = mock("")?;
+    let four = ValueType::of::<u32>([4])?;
+    let x = client.put(ramp(1, 4), [4])?;
+    let text = double("4xui32", "");
     let attempt = |callback| values(&run(&load_calling(&client, &text, callback)?, &[&x])?);
     let exchange = |sends: &[ValueType], result: &ValueType, inner: HostCallback| {
         let sends = sends.iter().map(|it| (1, it.clone()));
@@ -222,9 +228,9 @@ fn send_and_recv_reach_their_callback_and_a_failure_leaves_no_device_waiting() -
             inner.invoke_unchecked(call)
         })
     };
-    let (one, constant) = (std::slice::from_ref(&four), |len| {
-        HostCallback::new(move |_| Ok(vec![HostArray::new(&ramp(7, len), [len])?]))
-    });
+    let one = std::slice::from_ref(&four);
+    let constant =
+        |len| HostCallback::new(move |_| Ok(vec![HostArray::new(&ramp(7, len), [len])?]));
     assert_eq!(attempt(exchange(one, &four, adding(100)))?, ramp(101, 4));
     assert_eq!(attempt(exchange(&[], &four, constant(4)))?, ramp(7, 4));
     assert_fails(
@@ -247,10 +253,12 @@ fn send_and_recv_reach_their_callback_and_a_failure_leaves_no_device_waiting() -
 fn a_forked_child_gets_errors_and_drops_what_it_inherited() {
     alone(&[], || {
         let parent = client()?;
-        let (double, x) = (load(&parent, &double("4xui32", ""))?, parent.put(ramp(0, 4), [4])?);
+        let double = load(&parent, &double("4xui32", ""))?;
+        let x = parent.put(ramp(0, 4), [4])?;
         // SAFETY: the child takes no lock that another thread may hold, and ends with `_exit`.
         let status = unsafe {
-            let (child, mut status) = (libc::fork(), -1);
+            let child = libc::fork();
+            let mut status = -1;
             if child == 0 {
                 let errors = [run(&double, &[&x]).err(), load(&parent, CALL).err(), client().err()];
                 let refused =
@@ -263,5 +271,42 @@ fn a_forked_child_gets_errors_and_drops_what_it_inherited() {
         };
         assert_eq!((status, values(&run(&double, &[&x])?)?), (0, vec![0, 2, 4, 6]));
         Ok(())
+    });
+}
+
+/// These are the remaining ways for a child to reach the backend. See Note [Locks and fork].
+#[test]
+fn a_forked_child_can_use_no_module_or_plugin_and_drops_exports_and_futures() {
+    alone(&[], || {
+        let parent = client()?;
+        let module = parent.compile(&StableHlo::new(double("4xui32", "")))?;
+        let x = parent.put(ramp(0, 4), [4])?;
+        let export = x.export()?;
+        let gate = Gate::default();
+        let pending = parent.current_stream()?.call(gate.pass())?;
+        // SAFETY: the library is XLA's CPU plugin.
+        let plugin = unsafe { Plugin::open(plugin_path("xla-cpu")) }?;
+        // SAFETY: the child takes no lock that another thread may hold, and ends with `_exit`.
+        let status = unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let errors = [
+                    module.serialize().err(),
+                    pending.wait().err(),
+                    plugin.client(&[]).err(),
+                    plugin.topology("", &[]).err(),
+                ];
+                let refused =
+                    errors.iter().all(|it| it.as_ref().is_some_and(|it| it.kind() == Forked));
+                drop((export, x, module, pending, parent));
+                libc::_exit(i32::from(!refused));
+            }
+            let mut status = -1;
+            libc::waitpid(child, &raw mut status, 0);
+            status
+        };
+        assert_eq!(status, 0);
+        drop(gate);
+        pending.wait()
     });
 }

@@ -1,4 +1,4 @@
-//! Serialized modules, and the cache.
+//! Tests of serialized modules, and of the compile cache.
 
 use std::{env, fs};
 
@@ -12,7 +12,8 @@ use crate::support::*;
 #[test]
 fn serialized_modules_run_in_another_process() -> Result<()> {
     const FOLDER: &str = "PJRT_TEST_FOLDER";
-    let (client, folder) = (client()?, tempfile::tempdir().unwrap());
+    let client = client()?;
+    let folder = tempfile::tempdir().unwrap();
     let texts = [&*double("4xui32", DONATED), CALL, SHARDED];
     if env::var_os(FOLDER).is_none() {
         for (index, text) in texts.iter().enumerate() {
@@ -23,10 +24,11 @@ fn serialized_modules_run_in_another_process() -> Result<()> {
     alone(&[(FOLDER, folder.path().to_str().unwrap())], || {
         let stored = |index: usize, options| {
             let bytes = fs::read(format!("{}/{index}", env::var(FOLDER).unwrap())).unwrap();
-            // SAFETY: the parent has just made them.
+            // SAFETY: the parent process has just serialized these bytes.
             unsafe { client.deserialize_executable(&bytes, options) }
         };
-        let (double, x) = (stored(0, LoadOptions::new())?, client.put(ramp(0, 4), [4])?);
+        let double = stored(0, LoadOptions::new())?;
+        let x = client.put(ramp(0, 4), [4])?;
         assert_eq!(double.fingerprint()?, load(&client, texts[0])?.fingerprint()?);
         let call = stored(1, LoadOptions::new().callback(adding(1)))?;
         assert_ne!(double.fingerprint()?, call.fingerprint()?);
@@ -42,11 +44,11 @@ fn serialized_modules_run_in_another_process() -> Result<()> {
 
 #[test]
 fn a_module_is_refused_where_it_cannot_run() -> Result<()> {
-    let (native, module) =
-        (Client::builder().platform("cpu").device_count(2).build()?, StableHlo::new(ALL_REDUCE));
+    let native = Client::builder().platform("cpu").device_count(2).build()?;
+    let module = StableHlo::new(ALL_REDUCE);
     assert_fails(native.compile(&module), Unsupported, "use the platform \"xla-cpu\"");
     let bytes = client()?.compile(&module)?.serialize()?;
-    // SAFETY: they are ours.
+    // SAFETY: this test has just serialized these bytes.
     let stored = unsafe { Executable::deserialize(&bytes) }?;
     assert_fails(native.load(&stored, LoadOptions::new()), Unsupported, "xla-cpu");
     let small = builder(false).device_count(1).build()?;
@@ -59,7 +61,7 @@ fn the_cache_serves_a_second_client_and_tells_options_apart() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let entries = || -> Vec<_> {
         let files = fs::read_dir(folder.path()).unwrap().map(|it| it.unwrap());
-        // An entry that is written again is a new file.
+        // An entry that is written again is a new file, so its inode shows a miss.
         files.map(|it| (it.path(), std::os::unix::fs::DirEntryExt::ino(&it))).collect()
     };
     let attempt = |module: StableHlo| {

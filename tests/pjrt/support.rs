@@ -1,7 +1,8 @@
-//! Clients, and small modules.
+//! What the tests share: clients of the plugin, small modules, callbacks, and a C compiler.
 
-use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::{env, fs};
 
 use ebbtide::{
     Array, Client, ClientBuilder, CompileCache, HostArray, HostCallback, LoadOptions,
@@ -16,12 +17,28 @@ pub(crate) fn plugin_path(name: &str) -> PathBuf {
     path.unwrap_or_else(|| panic!("PJRT_NAMES_AND_LIBRARY_PATHS has no {name}")).into()
 }
 
-/// Four devices, whose memory may be `opaque` to the host as a GPU's is.
+/// The folder with `pjrt_c_api.h`, which comes with XLA's CPU plugin.
+pub(crate) fn plugin_include() -> PathBuf {
+    plugin_path("xla-cpu").with_file_name("include")
+}
+
+/// Runs the C compiler on `source` in `folder`, with the plugin's header on its include path.
+pub(crate) fn cc(source: &str, arguments: &[&str], folder: &Path) -> Output {
+    fs::write(folder.join("source.c"), source).unwrap();
+    let compiler = env::var("CC").unwrap_or("cc".to_owned());
+    let mut words = compiler.split_whitespace();
+    let mut command = Command::new(words.next().unwrap_or("cc"));
+    command.args(words).arg("-I").arg(plugin_include());
+    command.arg("source.c").args(arguments).current_dir(folder).output().unwrap()
+}
+
+/// A builder for a client with four devices. If it is `opaque`, the client reaches their memory only
+/// through the plugin, as it would a GPU's.
 pub(crate) fn builder(opaque: bool) -> ClientBuilder {
     if !opaque {
         return Client::builder().platform("xla-cpu").device_count(4);
     }
-    // SAFETY: it is XLA's plugin.
+    // SAFETY: the library is XLA's CPU plugin.
     let plugin = unsafe { Plugin::open(plugin_path("xla-cpu")) }.unwrap();
     let options = [("cpu_device_count".to_owned(), 4.into())];
     Client::builder().runtime(plugin.opaque_client(&options).unwrap())
@@ -36,6 +53,7 @@ pub(crate) fn client() -> Result<Client> {
     uncached(builder(false))
 }
 
+/// One client whose memory the host can see, and one whose memory is opaque.
 pub(crate) fn both_clients() -> Result<[Client; 2]> {
     Ok([client()?, uncached(builder(true))?])
 }
@@ -52,12 +70,12 @@ pub(crate) fn load_calling(
     client.compile_and_load(&StableHlo::new(text), LoadOptions::new().callback(callback))
 }
 
-/// Its only output.
+/// Runs an executable, and returns its first output.
 pub(crate) fn run(executable: &LoadedExecutable, args: &[&Array]) -> Result<Array> {
     Ok(executable.execute(args)?.outputs.remove(0))
 }
 
-/// Runs it on all its devices, each with one argument, and reads each one's first output.
+/// Runs an executable with one input on each of its devices, and reads each device's first output.
 pub(crate) fn run_on_all(
     executable: &LoadedExecutable,
     inputs: &[[u32; 4]],
@@ -67,12 +85,12 @@ pub(crate) fn run_on_all(
     let arrays: Vec<_> =
         streams.iter().zip(inputs).map(|(on, it)| on.put(it, [4])).collect::<Result<_>>()?;
     let args: Vec<_> = arrays.iter().map(|it| [it]).collect();
-    // Backwards, since shards may come in any order.
+    // The shards are given backwards, to test that they may come in any order.
     let shards: Vec<_> = streams.iter().zip(&args).map(|(on, it)| (on, &it[..])).rev().collect();
     executable.execute_sharded(&shards)?.iter().rev().map(|it| it.outputs[0].to_vec()).collect()
 }
 
-/// `x + x`, of a tensor such as `2x3xui32`, with these attributes on the parameter.
+/// A module that returns `x + x`, for a `tensor` such as `2x3xui32`. The parameter gets `attributes`.
 pub(crate) fn double(tensor: &str, attributes: &str) -> String {
     format!(
         "module @double {{ func.func @main(%x: tensor<{tensor}> {{{attributes}}}) -> tensor<{tensor}> {{
@@ -82,9 +100,10 @@ pub(crate) fn double(tensor: &str, attributes: &str) -> String {
     )
 }
 
+/// The attribute that marks a parameter as donated to the first output.
 pub(crate) const DONATED: &str = "tf.aliasing_output = 0 : i32";
 
-/// What callback 0 makes of `x`, as `jax.pure_callback` asks for it.
+/// A module that returns what callback 0 makes of `x`, written as `jax.pure_callback` would.
 pub(crate) const CALL: &str = r#"
 func.func @main(%x: tensor<4xui32>) -> tensor<4xui32> {
   %0 = stablehlo.custom_call @xla_ffi_python_cpu_callback(%x)
@@ -109,7 +128,7 @@ pub(crate) fn adding(amount: u32) -> HostCallback {
     })
 }
 
-/// The sum over two replicas.
+/// A module that gives each of two replicas the sum of both their inputs.
 pub(crate) const ALL_REDUCE: &str = r#"
 module attributes {mhlo.num_replicas = 2 : i32} {
   func.func @main(%x: tensor<4xui32>) -> tensor<4xui32> {
@@ -122,7 +141,7 @@ module attributes {mhlo.num_replicas = 2 : i32} {
   }
 }"#;
 
-/// Reverses eight numbers, of which each of two partitions has half.
+/// A module that reverses eight numbers, of which each of two partitions has half.
 pub(crate) const SHARDED: &str = r#"
 module attributes {mhlo.num_partitions = 2 : i32} {
   sdy.mesh @mesh = <["x"=2]>
@@ -133,7 +152,7 @@ module attributes {mhlo.num_partitions = 2 : i32} {
   }
 }"#;
 
-/// Counts to `n`, one at a time and in a way that cannot be optimised out.
+/// A module that counts to `n`, one step at a time and in a way that cannot be optimised out.
 pub(crate) const LOOP: &str = r#"
 func.func @main(%n: tensor<ui32>) -> tensor<ui32> {
   %zero = stablehlo.constant dense<0> : tensor<ui32>

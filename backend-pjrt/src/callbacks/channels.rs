@@ -1,104 +1,146 @@
-//! Callbacks that a module reaches by sending to the host and receiving from it.
+//! Serves the callbacks that a module reaches by sending values to the host and receiving others.
+//!
+//! Each operand and each result of such a callback has a numbered channel. The callback runs once a
+//! whole value has arrived for every operand. The device may ask for a result before or after that,
+//! so results and requests for them are queued until they can be matched.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::{mem, ptr};
 
-use ebbtide_runtime_core::sync::{Mutex, Rank};
+use ebbtide_pjrt_sys::{self as sys, Handle, init};
 use ebbtide_runtime_core::{CallbackRole, HostArray, Result, ValueType, ensure};
 
-use super::Caller;
-use crate::api::{Event, call, hand_over, list, release};
-use crate::sys::{self, Handle};
+use super::runner::CallbackRunner;
+use crate::api::{call, drop_owner, into_user_arg, list};
+use crate::event::Event;
+use crate::locks::{Mutex, Rank};
 
-const INTERNAL: u32 = 13;
+/// A device's request for one value. The host writes the value to it, and then destroys it.
+type Request = Handle<sys::CopyToDeviceStream>;
 
-/// One callback on one device.
-struct Exchange {
-    caller: Arc<Caller>,
-    /// The callback's index, and the device's position.
-    place: (usize, usize),
-    operands: Vec<ValueType>,
-    results: Vec<ValueType>,
+/// One callback, on one device of one execution.
+struct ChannelCallback {
+    runner: Arc<CallbackRunner>,
+    /// The callback's index among those of the module.
+    index: usize,
+    /// The device's position among those of the execution.
+    position: usize,
+    operand_types: Vec<ValueType>,
+    result_types: Vec<ValueType>,
     state: Mutex<State>,
 }
 
 struct State {
-    /// For each operand, the chunks of a value so far, and the whole values.
-    sent: Vec<(Vec<u8>, VecDeque<HostArray>)>,
-    /// For each result, the values and the plugin's streams that wait for one. One list is empty.
-    mail: Vec<(VecDeque<Option<HostArray>>, VecDeque<Handle>)>,
+    operands: Vec<OperandQueue>,
+    results: Vec<ResultQueue>,
+    /// Whether anything has failed. From then on no request is left waiting for a value.
     failed: bool,
 }
 
-/// An operand or a result of an exchange: what the plugin hands back to us.
-struct End(Arc<Exchange>, usize);
+/// What the device has sent on the channel of one operand.
+#[derive(Clone, Default)]
+struct OperandQueue {
+    /// The chunks so far of a value that is not yet whole.
+    partial: Vec<u8>,
+    /// Whole values, which wait for the callback's other operands.
+    values: VecDeque<HostArray>,
+}
 
-impl Exchange {
-    fn accept(&self, index: usize, chunk: &[u8], last: bool) -> Result<()> {
+/// What waits on the channel of one result. Once the two have been matched, one queue is empty.
+#[derive(Clone, Default)]
+struct ResultQueue {
+    /// Values that the callback has returned, and that the device has not yet asked for.
+    values: VecDeque<HostArray>,
+    /// Requests for values that the callback has not yet returned.
+    requests: VecDeque<Request>,
+}
+
+/// The `user_arg` of one channel, which the plugin passes back to [`on_send`] or [`on_recv`].
+#[derive(Clone)]
+struct ChannelEnd {
+    callback: Arc<ChannelCallback>,
+    /// Which of the callback's operands, or of its results, the channel carries.
+    slot: usize,
+}
+
+impl ChannelCallback {
+    /// Adds a chunk to the operand `slot`, and runs the callback if all its operands are now there.
+    fn accept_chunk(&self, slot: usize, chunk: &[u8], is_last: bool) -> Result<()> {
         let mut state = self.state.lock();
-        let (bytes, values) = &mut state.sent[index];
-        bytes.extend_from_slice(chunk);
-        if last {
-            values
-                .push_back(HostArray::from_bytes(self.operands[index].clone(), &mem::take(bytes))?);
+        let OperandQueue { partial, values } = &mut state.operands[slot];
+        partial.extend_from_slice(chunk);
+        if is_last {
+            let value_type = self.operand_types[slot].clone();
+            values.push_back(HostArray::from_bytes(value_type, &mem::take(partial))?);
         }
-        if state.sent.iter().any(|it| it.1.is_empty()) {
+        if state.operands.iter().any(|it| it.values.is_empty()) {
             return Ok(());
         }
-        let operands = state.sent.iter_mut().map(|it| it.1.pop_front()).collect();
+        let operands = state.operands.iter_mut().map(|it| it.values.pop_front()).collect();
         drop(state);
         self.run(operands)
     }
 
+    /// Runs the callback, and queues its results.
     fn run(&self, mut operands: Vec<Option<HostArray>>) -> Result<()> {
+        // A callback gets `None` for a token.
         operands.iter_mut().for_each(|it| _ = it.take_if(|it| it.value_type().is_token()));
-        let results = self.caller.invoke(self.place, operands, self.results.clone())?;
+        let expected = self.result_types.clone();
+        let results = self.runner.invoke(self.index, self.position, operands, expected)?;
         let mut state = self.state.lock();
-        state.mail.iter_mut().zip(results).for_each(|(mail, it)| mail.0.push_back(Some(it)));
+        state.results.iter_mut().zip(results).for_each(|(queue, it)| queue.values.push_back(it));
         Ok(())
     }
 
-    /// Answers the streams that can be. After a failure that is all of them, so that the device goes on.
-    fn settle(&self, result: Result<()>) -> Result<()> {
-        let (result, mut state, mut due) =
-            (self.caller.note(result), self.state.lock(), Vec::new());
+    /// Notes `result`, which it passes on, and answers each request for which there is a value. After
+    /// a failure it answers all requests, because the device would otherwise wait for ever.
+    fn answer_requests(&self, result: Result<()>) -> Result<()> {
+        let result = self.runner.note_failure(result);
+        let mut answers = Vec::new();
+        let mut state = self.state.lock();
         state.failed |= result.is_err();
-        let State { mail, failed, .. } = &mut *state;
-        for (values, streams) in mail {
+        let State { results, failed, .. } = &mut *state;
+        for ResultQueue { values, requests } in results {
             while (*failed || !values.is_empty())
-                && let Some(stream) = streams.pop_front()
+                && let Some(request) = requests.pop_front()
             {
-                due.push((stream, values.pop_front().flatten()));
+                answers.push((request, values.pop_front()));
             }
         }
         drop(state);
-        for (stream, value) in due {
-            let _ = self.caller.note(self.deliver(stream, value));
-            // SAFETY: the stream is ours, and is destroyed once.
+        for (stream, value) in answers {
+            let _ = self.runner.note_failure(self.deliver(stream, value));
+            // SAFETY: the plugin gave the stream to `on_recv`, and this is its last use.
             let _ =
-                unsafe { call!(self.caller.session.api, CopyToDeviceStream_Destroy { stream }) };
+                unsafe { call!(self.runner.session.api, CopyToDeviceStream_Destroy { stream }) };
         }
         result
     }
 
-    /// The device gets zeros if there is no value of the size that it wants.
-    fn deliver(&self, stream: Handle, value: Option<HostArray>) -> Result<()> {
-        let api = self.caller.session.api;
-        // SAFETY: the stream is alive.
+    /// Writes `value` to the device. If there is no value, or it does not have the size that the
+    /// device wants, the device gets zeros.
+    fn deliver(&self, stream: Request, value: Option<HostArray>) -> Result<()> {
+        let api = self.runner.session.api;
+        // SAFETY: the stream is destroyed only after this function has returned.
         let wanted =
             unsafe { call!(api, CopyToDeviceStream_TotalBytes { stream }) }?.total_bytes as usize;
         let given = value.as_ref().map_or(wanted, |it| it.as_bytes().len());
         let zeros = || HostArray::filled(ValueType::of::<u8>([wanted])?, |_| Ok(()));
         let value = value.filter(|_| given == wanted).map_or_else(zeros, Ok)?;
-        let (data, deleter) =
-            (value.as_bytes().as_ptr().cast_mut(), Some(release::<HostArray> as _));
-        let mut chunk = sys::Chunk { data, size: wanted, deleter, deleter_arg: hand_over(value) };
-        // SAFETY: the chunk owns its bytes, and the event is ours.
+        let mut chunk = init!(sys::Chunk {
+            data: value.as_bytes().as_ptr().cast_mut(),
+            size: wanted,
+            deleter: Some(drop_owner::<HostArray>),
+            deleter_arg: into_user_arg(value),
+        });
+        // SAFETY: the chunk owns its `wanted` bytes until the plugin calls the deleter. The plugin
+        // gives the event to this call.
         unsafe {
             let added = call!(api, CopyToDeviceStream_AddChunk { stream, chunk: &raw mut chunk })?;
-            let caller = self.caller.clone();
-            Event::new(api, added.transfer_complete).then(move |result| _ = caller.note(result));
+            let runner = self.runner.clone();
+            let transfer = Event::new(api, added.transfer_complete);
+            transfer.then(move |result| _ = runner.note_failure(result));
         }
         ensure!(
             given == wanted,
@@ -109,107 +151,123 @@ impl Exchange {
     }
 }
 
+/// The [`sys::SendCallback`] of every channel that a module sends on.
+///
 /// # Safety
-/// PJRT's contract for a send callback, with an [`End`] as its argument.
+/// `chunk` and `make_error` must be valid, and the caller gives the chunk up. `end` must point to a
+/// live [`ChannelEnd`] of an operand.
 unsafe extern "C" fn on_send(
     chunk: *mut sys::Chunk,
-    make_error: *const sys::MakeError,
-    _total: usize,
-    last: bool,
+    make_error: *const sys::CallbackError,
+    _total_size: usize,
+    is_last: bool,
     end: Handle,
-) -> Handle {
-    // SAFETY: the caller's promise; the chunk is ours to free.
+) -> Handle<sys::Error> {
+    // SAFETY: the caller promises that all three pointers are valid. The chunk's bytes are copied
+    // before the chunk is freed, which happens once.
     unsafe {
-        let ((exchange, index), chunk) = ((*end.0.cast::<End>()).share(), &*chunk);
-        let accepted = exchange.accept(index, list(chunk.data.cast_const(), chunk.size), last);
+        let ChannelEnd { callback, slot } = (*end.0.cast::<ChannelEnd>()).clone();
+        let chunk = &*chunk;
+        let accepted = callback.accept_chunk(slot, list(chunk.data, chunk.size), is_last);
         chunk.deleter.inspect(|delete| delete(chunk.data, chunk.deleter_arg));
-        let Err(error) = exchange.settle(accepted) else { return Handle::default() };
+        let Err(error) = callback.answer_requests(accepted) else { return Handle::NULL };
         let message = error.to_string();
-        (*make_error)(INTERNAL, message.as_ptr(), message.len())
+        (*make_error)(sys::Error_Code::INTERNAL, message.as_ptr(), message.len())
     }
 }
 
+/// The [`sys::RecvCallback`] of every channel that a module receives on.
+///
 /// # Safety
-/// PJRT's contract for a recv callback, with an [`End`] as its argument.
-unsafe extern "C" fn on_recv(stream: Handle, end: Handle) {
-    // SAFETY: the caller's promise. The clone outlives an execution that the answer lets end.
-    let (exchange, index) = unsafe { &*end.0.cast::<End>() }.share();
-    let mut state = exchange.state.lock();
-    let (values, streams) = &mut state.mail[index];
-    streams.push_back(stream);
-    // With no operands, nothing else would start it.
-    let starts = exchange.operands.is_empty() && values.is_empty();
+/// The caller gives `request` up. `end` must point to a live [`ChannelEnd`] of a result.
+unsafe extern "C" fn on_recv(request: Request, end: Handle) {
+    // SAFETY: the caller promises that `end` is alive now. It is cloned because the answer may let
+    // the execution end, and free the original, before this function returns.
+    let ChannelEnd { callback, slot } = unsafe { &*end.0.cast::<ChannelEnd>() }.clone();
+    let mut state = callback.state.lock();
+    let ResultQueue { values, requests } = &mut state.results[slot];
+    requests.push_back(request);
+    // No send starts a callback that has no operands, so a request for its result does.
+    let must_run = callback.operand_types.is_empty() && values.is_empty();
     drop(state);
-    let _ = exchange.settle(if starts { exchange.run(Vec::new()) } else { Ok(()) });
+    let _ = callback.answer_requests(if must_run { callback.run(Vec::new()) } else { Ok(()) });
 }
 
-impl End {
-    fn share(&self) -> (Arc<Exchange>, usize) {
-        (self.0.clone(), self.1)
-    }
-}
-
-/// The lists of `PJRT_ExecuteOptions`, device by device.
+/// The lists of send and receive callbacks in the options of one execution, and all that they point
+/// to. Apart from `ends`, each field has one entry for each device.
 #[derive(Default)]
 pub(super) struct Channels {
-    ends: Vec<Arc<End>>,
+    ends: Vec<Arc<ChannelEnd>>,
     sends: Vec<Vec<sys::SendCallbackInfo>>,
     recvs: Vec<Vec<sys::RecvCallbackInfo>>,
-    send_lists: Vec<Handle>,
-    recv_lists: Vec<Handle>,
+    /// The address of each list in `sends`.
+    send_lists: Vec<Handle<sys::SendCallbackInfo>>,
+    /// The address of each list in `recvs`.
+    recv_lists: Vec<Handle<sys::RecvCallbackInfo>>,
 }
 
 impl Channels {
-    pub(super) fn new(caller: &Arc<Caller>) -> Self {
+    pub(super) fn new(runner: &Arc<CallbackRunner>) -> Self {
         let mut all = Self::default();
-        for position in 0..caller.devices.len() {
-            let (mut senders, mut receivers) = (Vec::new(), Vec::new());
-            for (index, callback) in caller.callbacks.all.iter().enumerate() {
+        for position in 0..runner.devices.len() {
+            let mut send_list = Vec::new();
+            let mut recv_list = Vec::new();
+            for (index, callback) in runner.callbacks.all.iter().enumerate() {
                 let CallbackRole::SendRecv { sends, recvs } = callback.role() else { continue };
                 let types =
                     |ends: &[(u16, ValueType)]| ends.iter().map(|it| it.1.clone()).collect();
-                let (sent, mail) =
-                    (vec![Default::default(); sends.len()], vec![Default::default(); recvs.len()]);
-                let exchange = Arc::new(Exchange {
-                    caller: caller.clone(),
-                    place: (index, position),
-                    operands: types(sends),
-                    results: types(recvs),
-                    state: Mutex::new(Rank::Leaf, State { sent, mail, failed: false }),
-                });
-                let mut end = |(index, (channel, _)): (usize, &(u16, ValueType))| {
-                    let end = Arc::new(End(exchange.clone(), index));
-                    let handle = Handle(Arc::as_ptr(&end).cast_mut().cast());
-                    all.ends.push(end);
-                    (i64::from(*channel), handle)
+                let state = State {
+                    operands: vec![OperandQueue::default(); sends.len()],
+                    results: vec![ResultQueue::default(); recvs.len()],
+                    failed: false,
                 };
-                for (channel_id, user_arg) in sends.iter().enumerate().map(&mut end) {
-                    senders.push(sys::SendCallbackInfo {
-                        channel_id,
-                        user_arg,
-                        send_callback: on_send,
-                    });
+                let callback = Arc::new(ChannelCallback {
+                    runner: runner.clone(),
+                    index,
+                    position,
+                    operand_types: types(sends),
+                    result_types: types(recvs),
+                    state: Mutex::new(Rank::Leaf, state),
+                });
+                for (slot, (channel, _)) in sends.iter().enumerate() {
+                    send_list.push(init!(sys::SendCallbackInfo {
+                        channel_id: i64::from(*channel),
+                        user_arg: all.add_end(&callback, slot),
+                        send_callback: Some(on_send),
+                    }));
                 }
-                for (channel_id, user_arg) in recvs.iter().enumerate().map(&mut end) {
-                    receivers.push(sys::RecvCallbackInfo {
-                        channel_id,
-                        user_arg,
-                        recv_callback: on_recv,
-                    });
+                for (slot, (channel, _)) in recvs.iter().enumerate() {
+                    recv_list.push(init!(sys::RecvCallbackInfo {
+                        channel_id: i64::from(*channel),
+                        user_arg: all.add_end(&callback, slot),
+                        recv_callback: Some(on_recv),
+                    }));
                 }
             }
-            all.send_lists.push(Handle(senders.as_mut_ptr().cast()));
-            all.recv_lists.push(Handle(receivers.as_mut_ptr().cast()));
-            all.sends.push(senders);
-            all.recvs.push(receivers);
+            all.send_lists.push(Handle(send_list.as_mut_ptr()));
+            all.recv_lists.push(Handle(recv_list.as_mut_ptr()));
+            all.sends.push(send_list);
+            all.recvs.push(recv_list);
         }
         all
     }
 
+    /// Returns the `user_arg` for one channel of `callback`, which is valid as long as `self` is.
+    fn add_end(&mut self, callback: &Arc<ChannelCallback>, slot: usize) -> Handle {
+        let end = Arc::new(ChannelEnd { callback: callback.clone(), slot });
+        let user_arg = Handle(Arc::as_ptr(&end).cast_mut().cast());
+        self.ends.push(end);
+        user_arg
+    }
+
+    /// Makes the options of the execution point to these lists.
     pub(super) fn attach(&self, options: &mut sys::ExecuteOptions) {
-        (options.num_send_ops, options.num_recv_ops) = (self.sends[0].len(), self.recvs[0].len());
-        let lists = |lists: &[Handle], count| if count > 0 { lists.as_ptr() } else { ptr::null() };
-        options.send_callbacks = lists(&self.send_lists, options.num_send_ops).cast();
-        options.recv_callbacks = lists(&self.recv_lists, options.num_recv_ops).cast();
+        fn first_or_null<T>(lists: &[Handle<T>], count: usize) -> *mut *mut T {
+            if count > 0 { lists.as_ptr().cast_mut().cast() } else { ptr::null_mut() }
+        }
+        options.num_send_ops = self.sends[0].len();
+        options.num_recv_ops = self.recvs[0].len();
+        options.send_callbacks = first_or_null(&self.send_lists, options.num_send_ops);
+        options.recv_callbacks = first_or_null(&self.recv_lists, options.num_recv_ops);
     }
 }

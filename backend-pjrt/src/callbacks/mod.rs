@@ -1,38 +1,39 @@
-//! Host callbacks. The plugin's thread only copies the values; a worker runs the user's function.
+//! Host callbacks: functions of the user's that a running module calls.
+//!
+//! A module reaches one in either of two ways: by a custom call that gives the callback's index
+//! ([`custom_call`]), or by sending and receiving values on numbered channels ([`channels`]). Both
+//! arrive on a thread that is inside the plugin, which only copies the values and waits. A worker
+//! runs the user's function ([`runner`]).
 
 mod channels;
-pub(crate) mod ffi;
+pub(crate) mod custom_call;
 mod layouts;
+mod runner;
 
 use std::sync::Arc;
 
-use ebbtide_runtime_core::sync::{Mutex, Rank};
+use ebbtide_pjrt_sys::{self as sys, Handle};
 use ebbtide_runtime_core::{
-    Call, CallbackRole, Error, HostArray, HostCallback, Offloaded, Point, Promise, Result,
-    ValueType, ensure, error,
+    CallbackRole, Error, HostCallback, Offloaded, Point, Result, ensure, error,
 };
 
 use self::channels::Channels;
+use self::custom_call::ExecuteContext;
 pub(crate) use self::layouts::Layouts;
-use crate::module::Demands;
+use self::runner::CallbackRunner;
+pub(crate) use self::runner::{ModuleCallbacks, SharedCallbacks};
+use crate::locks::{Mutex, Rank};
+use crate::module::Requirements;
 use crate::session::Session;
-use crate::sys;
 
-pub(crate) type Callbacks = Arc<Offloaded<Bound>>;
-
-/// The callbacks of a loaded module.
-pub(crate) struct Bound {
-    pub(crate) all: Vec<HostCallback>,
-    pub(crate) layouts: Layouts,
-}
-
-/// Checks that `callbacks` are all that a module needs.
+/// Checks that the plugin can serve `callbacks`, and that they include every one that a module needs.
 pub(crate) fn check(
     callbacks: &[HostCallback],
-    demands: &Demands,
+    requirements: &Requirements,
     session: &Session,
 ) -> Result<()> {
-    let (mut sent, mut received) = (Vec::new(), Vec::new());
+    let mut sent = Vec::new();
+    let mut received = Vec::new();
     for (index, callback) in callbacks.iter().enumerate() {
         match callback.role() {
             CallbackRole::Indexed => {
@@ -42,7 +43,7 @@ pub(crate) fn check(
                     Unsupported,
                     "on {name}, callbacks work only through send and recv"
                 );
-                session.plugin.0.ffi.as_ref().map_err(Error::clone)?;
+                session.library.ffi.as_ref().map_err(Error::clone)?;
             }
             CallbackRole::SendRecv { sends, recvs } => {
                 sent.extend(sends.iter().map(|it| u64::from(it.0)));
@@ -56,7 +57,7 @@ pub(crate) fn check(
             }
         }
     }
-    for &index in &demands.indices {
+    for &index in &requirements.callback_indices {
         ensure!(
             callbacks.get(index).is_some_and(|it| *it.role() == CallbackRole::Indexed),
             InvalidArgument,
@@ -64,9 +65,10 @@ pub(crate) fn check(
             callbacks.len()
         );
     }
-    for (verb, mut given, needed) in
-        [("sends", sent, &demands.sends), ("receives", received, &demands.recvs)]
-    {
+    for (verb, mut given, needed) in [
+        ("sends", sent, &requirements.send_channels),
+        ("receives", received, &requirements.recv_channels),
+    ] {
         given.sort_unstable();
         if let Some([channel, _]) = given.array_windows().find(|[a, b]| a == b) {
             return Err(error!(
@@ -84,90 +86,52 @@ pub(crate) fn check(
     Ok(())
 }
 
-/// Runs the callbacks of one execution.
-struct Caller {
-    session: Arc<Session>,
-    callbacks: Callbacks,
-    /// What the execution holds up.
-    task: Point,
-    /// Replica by replica.
-    devices: Vec<usize>,
-    partitions: usize,
-    /// The plugin only passes a failure's text on, or not even that.
-    failure: Mutex<Option<Error>>,
-}
+/// All that the plugin needs to reach the callbacks of one execution, which it must outlive.
+///
+/// The execution may end on one of the plugin's threads, so a worker drops the contents.
+pub(crate) struct ExecutionCallbacks(Offloaded<Box<EntryPoints>>);
 
-impl Caller {
-    /// Blocks until callback `index` has run for the device at `position`.
-    fn invoke(
-        &self,
-        (index, position): (usize, usize),
-        operands: Vec<Option<HostArray>>,
-        expected: Vec<ValueType>,
-    ) -> Result<Vec<HostArray>> {
-        let mut call = Call::default();
-        (call.replica, call.partition) = (position / self.partitions, position % self.partitions);
-        call.operands = operands;
-        let (promise, results) = (
-            Promise::new(&self.session.workers, &[]),
-            Arc::new(Mutex::new(Rank::Leaf, Vec::new())),
-        );
-        let (ended, slot, callbacks, task) =
-            (promise.future(), results.clone(), self.callbacks.clone(), self.task.clone());
-        self.session.workers.spawn(move || {
-            let result = task.run_callback(|| {
-                let callback = callbacks
-                    .all
-                    .get(index)
-                    .ok_or_else(|| format!("there is no callback {index}"))?;
-                let returned = callback.invoke(call, &expected)?;
-                *slot.lock() = returned;
-                Ok(())
-            });
-            drop(callbacks);
-            promise.finish(result);
-        });
-        self.note(ended.wait()).map(|()| std::mem::take(&mut *results.lock()))
-    }
-
-    fn note<T>(&self, result: Result<T>) -> Result<T> {
-        result.inspect_err(|error| _ = self.failure.lock().get_or_insert_with(|| error.clone()))
-    }
-}
-
-/// All that the plugin needs to reach one execution's callbacks. It must outlive that execution.
-pub(crate) struct Calls(Offloaded<Box<Routes>>);
-
-struct Routes {
-    context: Option<ffi::Context>,
+struct EntryPoints {
+    /// Leads custom calls to the runner. It is `None` if no callback is found by its index.
+    context: Option<ExecuteContext>,
+    /// Leads sends and receives to the runner.
     channels: Channels,
-    caller: Arc<Caller>,
+    runner: Arc<CallbackRunner>,
 }
 
-impl Calls {
+impl ExecutionCallbacks {
+    /// The parameters become the fields of a [`CallbackRunner`], and are described there.
     pub(crate) fn new(
         session: &Arc<Session>,
-        callbacks: Callbacks,
+        callbacks: SharedCallbacks,
         task: Point,
         devices: Vec<usize>,
         partitions: usize,
     ) -> Result<Self> {
         let indexed = callbacks.all.iter().any(|it| *it.role() == CallbackRole::Indexed);
-        let (session, failure) = (session.clone(), Mutex::new(Rank::Leaf, None));
-        let caller = Arc::new(Caller { session, callbacks, task, devices, partitions, failure });
-        let context = indexed.then(|| ffi::Context::new(&caller)).transpose()?;
-        let routes = Routes { context, channels: Channels::new(&caller), caller: caller.clone() };
-        Ok(Self(Offloaded::new(Box::new(routes), &caller.session.workers)))
+        let runner = Arc::new(CallbackRunner {
+            session: session.clone(),
+            callbacks,
+            task,
+            devices,
+            partitions,
+            failure: Mutex::new(Rank::Leaf, None),
+        });
+        let context = indexed.then(|| ExecuteContext::new(&runner)).transpose()?;
+        let entry_points = EntryPoints { context, channels: Channels::new(&runner), runner };
+        Ok(Self(Offloaded::new(Box::new(entry_points), &session.workers)))
     }
 
+    /// Makes the options of the execution point to these callbacks.
     pub(crate) fn attach(&self, options: &mut sys::ExecuteOptions) {
-        options.context = self.0.context.as_ref().map(ffi::Context::handle).unwrap_or_default();
+        options.context = self.0.context.as_ref().map_or(Handle::NULL, ExecuteContext::handle);
         self.0.channels.attach(options);
     }
 
-    /// The execution's result: a callback's failure, or else the plugin's `result`.
+    /// Returns the result of the execution, which has ended: the first failure of a callback if there
+    /// was one, and otherwise the plugin's `result`.
     pub(crate) fn end(self, result: Result<()>) -> Result<()> {
-        let failure = self.0.caller.failure.lock().take();
+        let failure = self.0.runner.failure.lock().take();
         failure.map_or(result, Err)
     }
 }

@@ -1,118 +1,66 @@
-//! Streams and writable buffers, over a runtime that has neither.
+//! Provides streams and writable buffers on top of a plugin, which has neither.
+//!
+//! All work on a stream goes through [`Order::issue`]. That gives it a tick, and finds what it must
+//! wait for from the uses of its buffers ([`Tracked`]). The work then stays on the host as an
+//! [`IssuedWork`] until it may start. Nothing here calls a plugin, so the loom models can check it.
+//! The module is public only for their sake.
 //!
 //! Note [Sent and done]: a stream has two timelines with the same ticks. Work is *sent* once the
-//! plugin has it, and *done* once it and all before it have ended. The plugin orders what it has by
-//! the data, so an execution only waits until its inputs are sent. Work that runs user code counts
-//! as sent only when it has ended, so the plugin is never given work that waits on the host.
+//! plugin has been given it, and *done* once it and all work before it have ended. The plugin orders
+//! the work that it has by the flow of data, so an execution only needs to wait until the writes of
+//! its inputs are sent. Work that runs user code counts as sent only when it has ended. So the
+//! plugin is never given work that would wait on the host.
 //!
-//! Note [Host modules]: a plugin runs a device's executions in turn. One that reached it after a module
-//! with callbacks would wait for that unseen, and a callback that waited for it would hang. So such a
-//! module follows the device's earlier executions here, and the later ones follow it.
+//! Note [Modules with callbacks]: a plugin runs a device's executions one after another. Suppose that
+//! an execution reached the plugin after a module with host callbacks did. It would wait for that
+//! module inside the plugin, where the detection of deadlocks cannot see it, and a callback that
+//! waited for the execution would hang. So these waits are made here instead: a module with
+//! callbacks waits until its devices' earlier executions are sent, and later executions on those
+//! devices wait for it to end.
 
-mod ticket;
+mod stream_order;
 mod uses;
+mod work;
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use ebbtide_runtime_core::sync::{Mutex, Rank};
 use ebbtide_runtime_core::{
-    Error, Frontier, Future, Ledger, Point, Promise, Result, Tick, Timeline, Unobserved, Until,
-    Workers, after, client, ensure, error, scope,
+    Error, Frontier, Future, Point, Promise, Result, Tick, Until, Workers, after, client, ensure,
+    error, scope,
 };
 use smallvec::SmallVec;
 
-pub use self::ticket::Ticket;
-pub use self::uses::{Need, Reading, Tracked, Written};
+pub use self::stream_order::{StreamOrder, synchronize};
+pub use self::uses::{Access, HostRead, Tracked};
+pub use self::work::{IssuedWork, LastWrite};
+use crate::locks::{Mutex, Rank};
 
-/// The most unfinished work of a stream that the plugin is given. At 32, XLA blocks the caller in a
-/// way that cannot be interrupted.
+/// The most unfinished work of one stream that the plugin is given. At 32, XLA blocks the caller in
+/// a way that cannot be interrupted.
 const IN_FLIGHT: Tick = 16;
-/// The most unfinished work of a stream. A caller that reaches it waits for half.
-const RUN_AHEAD: Tick = 1024;
 
-pub(crate) fn exported() -> Error {
+pub(crate) fn cannot_donate_export() -> Error {
     error!(
         InvalidArgument,
         "an exported array cannot be donated; drop the export, or donate a copy"
     )
 }
 
-/// One stream's place in the order. See Note [Sent and done].
-pub struct Lane {
-    /// Its device.
-    pub device: usize,
-    sent: Arc<Timeline>,
-    done: Arc<Timeline>,
-    book: Mutex<Book>,
-}
-
-struct Book {
-    ledger: Ledger,
-    /// The last tick that the ledger has.
-    opened: Tick,
-    unobserved: Unobserved,
-    /// They start at once, whatever is ahead of them.
-    uploads: Frontier,
-    last_execution: Tick,
-}
-
-impl Lane {
-    /// The ends of all its work so far.
-    fn latest(&self) -> Vec<Point> {
-        [self.done.latest()].into_iter().chain(self.book.lock().uploads.iter().cloned()).collect()
-    }
-
-    /// Makes [`synchronize`] and a shutdown wait for an upload.
-    pub fn track_upload(&self, end: Point) {
-        let uploads = &mut self.book.lock().uploads;
-        uploads.condense(self.done.workers());
-        uploads.join(&[end]);
-    }
-
-    fn is_spent(&self) -> bool {
-        let seen = self.book.lock().unobserved.is_empty();
-        seen && self.latest().iter().all(Point::is_complete)
-    }
-
-    #[inline]
-    fn wait_for_room(&self) -> Result<()> {
-        let latest = self.done.latest().tick();
-        if latest < self.done.completed() + RUN_AHEAD || scope::in_runtime_code() {
-            return Ok(());
-        }
-        self.done.point(latest - RUN_AHEAD / 2).wait(None)
-    }
-}
-
-/// Waits for the work of `lanes` so far, then reports one failure in it that nobody has seen.
-pub fn synchronize(lanes: &[Arc<Lane>], deadline: Option<Instant>) -> Result<()> {
-    let latest: Vec<_> = lanes.iter().map(|lane| lane.latest()).collect();
-    latest.iter().flatten().try_for_each(|point| point.wait(deadline))?;
-    let unobserved = lanes.iter().zip(&latest).find_map(|(lane, ends)| {
-        let mut book = lane.book.lock();
-        let opened = book.opened;
-        book.ledger.tidy(opened);
-        book.unobserved.take(ends[0].tick())
-    });
-    unobserved.map_or(Ok(()), Err)
-}
-
-/// What a piece of work waits for, apart from its buffers.
+/// Says what a piece of work must wait for, apart from the earlier uses of its buffers.
 #[derive(Clone, Copy, Default)]
-pub struct Terms<'a> {
-    /// It is an execution, which a plugin runs after the others on its devices.
-    pub executes: bool,
-    /// It starts only when the streams' earlier work is done, and may run user code.
-    pub barrier: bool,
-    /// Anything else.
+pub struct IssueOptions<'a> {
+    /// The work is an execution, which a plugin runs after the earlier ones on its devices.
+    pub is_execution: bool,
+    /// The work starts only when all earlier work on its streams is done, and may run user code.
+    pub is_barrier: bool,
+    /// Other points that the work waits for.
     pub after: &'a [Point],
 }
 
-/// The order of all work of one client.
+/// The order of all the work of one client.
 pub struct Order {
-    /// Taking ticks and noting the uses of buffers are one step under this lock, so work only ever
-    /// waits for earlier work.
+    /// Taking ticks and recording the uses of buffers are one step under this lock. So work only ever
+    /// waits for work that was issued earlier, and there can be no cycle.
     state: Mutex<State>,
     workers: Workers,
 }
@@ -120,11 +68,13 @@ pub struct Order {
 #[derive(Default)]
 struct State {
     closed: bool,
-    lanes: Vec<Arc<Lane>>,
-    /// The ends of reads by the host.
-    reads: Frontier,
-    /// The devices that have a module with callbacks, and when that ends. See Note [Host modules].
-    occupied: Vec<(usize, Point)>,
+    /// Every stream that is in use, or that may still have work or an unreported failure.
+    streams: Vec<Arc<StreamOrder>>,
+    /// The ends of reads by the host, which a shutdown waits for.
+    host_reads: Frontier,
+    /// For each execution of a module with callbacks, its devices, each with the point at which that
+    /// execution ends. See Note [Modules with callbacks].
+    callback_executions: Vec<(usize, Point)>,
 }
 
 impl State {
@@ -136,120 +86,121 @@ impl State {
 }
 
 impl Order {
-    /// An order with no work, whose held work will run on `workers`.
+    /// Makes an order with no work. Work that cannot start at once will run on `workers`.
     pub fn new(workers: &Workers) -> Self {
         Self { state: Mutex::new(Rank::Streams, State::default()), workers: workers.clone() }
     }
 
-    /// Fails once it has been closed.
+    /// Fails once the order has been closed.
     pub fn check_open(&self) -> Result<()> {
         self.state.lock().check_open()
     }
 
-    /// A new stream's lane.
-    pub fn lane(&self, device: usize) -> Result<Arc<Lane>> {
-        let (sent, done) = (Timeline::new(&self.workers), Timeline::new(&self.workers));
-        let (ledger, unobserved, uploads) =
-            (Ledger::new(&done), Unobserved::default(), Frontier::new());
-        let book = Mutex::new(
-            Rank::Stream,
-            Book { ledger, opened: 0, unobserved, uploads, last_execution: 0 },
-        );
-        let (lane, mut state) = (Arc::new(Lane { device, sent, done, book }), self.state.lock());
+    /// Adds a stream on `device`.
+    pub fn new_stream(&self, device: usize) -> Result<Arc<StreamOrder>> {
+        let stream = Arc::new(StreamOrder::new(device, &self.workers));
+        let mut state = self.state.lock();
         state.check_open()?;
-        if state.lanes.len() == state.lanes.capacity() {
-            state.lanes.retain(|lane| Arc::strong_count(lane) > 1 || !lane.is_spent());
+        // Before the list grows, forget the streams that were dropped and have nothing left to do.
+        if state.streams.len() == state.streams.capacity() {
+            state.streams.retain(|it| Arc::strong_count(it) > 1 || !it.is_finished());
         }
-        state.lanes.push(lane.clone());
-        Ok(lane)
+        state.streams.push(stream.clone());
+        Ok(stream)
     }
 
-    /// The lanes that may have work or failures.
-    pub fn lanes(&self) -> Vec<Arc<Lane>> {
-        self.state.lock().lanes.clone()
+    /// The streams that may have unfinished work or unreported failures.
+    pub fn streams(&self) -> Vec<Arc<StreamOrder>> {
+        self.state.lock().streams.clone()
     }
 
-    /// Gives a piece of work its place on each of `lanes`, which differ, and returns the contents
-    /// of the buffers that it uses. On an error, nothing has changed.
+    /// Gives a piece of work the next tick on each of `streams`, which must all differ. It returns
+    /// the work, and the content of each buffer in `uses`. On an error, the work is not issued.
     #[inline]
     pub fn issue<T: Clone>(
         &self,
-        lanes: &[&Arc<Lane>],
-        uses: &[(&Tracked<T>, Need)],
-        terms: Terms<'_>,
-    ) -> Result<(Ticket, SmallVec<[T; 4]>)> {
-        lanes.iter().try_for_each(|lane| lane.wait_for_room())?;
-        // Declared first, so that it is dropped under no lock.
+        streams: &[&Arc<StreamOrder>],
+        uses: &[(&Tracked<T>, Access)],
+        options: IssueOptions<'_>,
+    ) -> Result<(IssuedWork, SmallVec<[T; 4]>)> {
+        streams.iter().try_for_each(|stream| stream.wait_for_room())?;
+        // This is declared before the lock is taken, so that on an error it is dropped after the
+        // lock is released.
         let mut contents = SmallVec::new();
-        let (mut ticket, mut state) = (Ticket::default(), self.state.lock());
+        let mut work = IssuedWork::default();
+        let mut state = self.state.lock();
         state.check_open()?;
-        for (tracked, need) in uses {
+        for (tracked, access) in uses {
             let uses = tracked.0.lock();
             contents.push(uses.content.clone().ok_or_else(client::deleted)?);
-            if *need == Need::Donate && uses.pins > 0 {
-                return Err(exported());
+            if *access == Access::Donate && uses.pins > 0 {
+                return Err(cannot_donate_export());
             }
-            uses.order(*need, &mut ticket);
+            uses.add_waits(*access, &mut work);
         }
-        terms.after.iter().for_each(|point| ticket.wait_for(point.timeline(), point.tick()));
-        let occupies = terms.executes && terms.barrier;
-        if occupies {
-            state.occupied.retain(|it| !it.1.is_settled());
-            let is_ours = |other: &&Arc<Lane>| lanes.iter().any(|it| it.device == other.device);
-            for other in state.lanes.iter().filter(is_ours) {
-                ticket.wait_for(&other.sent, other.book.lock().last_execution);
+        options.after.iter().for_each(|point| work.wait_for(point.timeline(), point.tick()));
+        // See Note [Modules with callbacks].
+        let has_callbacks = options.is_execution && options.is_barrier;
+        if has_callbacks {
+            state.callback_executions.retain(|(_, end)| !end.is_settled());
+            let shares_a_device =
+                |other: &&Arc<StreamOrder>| streams.iter().any(|it| it.device == other.device);
+            for other in state.streams.iter().filter(shares_a_device) {
+                work.wait_for(&other.sent, other.state.lock().last_execution);
             }
         }
-        for &lane in lanes {
-            let tick = lane.done.latest().tick() + 1;
-            ticket.wait_for(&lane.sent, tick - 1);
-            ticket.wait_for(
-                &lane.done,
-                tick.saturating_sub(if terms.barrier { 1 } else { IN_FLIGHT }),
-            );
-            for (_, end) in state.occupied.iter().filter(|it| terms.executes && it.0 == lane.device)
-            {
-                ticket.wait_for(end.timeline(), end.tick());
+        for &stream in streams {
+            let tick = stream.done.latest().tick() + 1;
+            // Work is sent in the stream's order, and only a limited amount is in flight at once.
+            work.wait_for(&stream.sent, tick - 1);
+            let in_flight = if options.is_barrier { 1 } else { IN_FLIGHT };
+            work.wait_for(&stream.done, tick.saturating_sub(in_flight));
+            for (device, end) in &state.callback_executions {
+                if options.is_execution && *device == stream.device {
+                    work.wait_for(end.timeline(), end.tick());
+                }
             }
-            let mut book = lane.book.lock();
-            if terms.executes {
-                book.last_execution = tick;
+            let mut stream_state = stream.state.lock();
+            if options.is_execution {
+                stream_state.last_execution = tick;
             }
-            book.opened = tick;
-            ticket.places.push((lane.clone(), book.ledger.open(tick)));
+            stream_state.last_opened = tick;
+            work.ticks.push((stream.clone(), stream_state.ledger.open(tick)));
         }
-        ticket.declare_waits(terms.barrier);
-        for (lane, outcome) in &ticket.places {
-            // Only now, so that whoever learns of the tick also sees what it waits for.
-            lane.done.set_issued(outcome.tick());
-            state.occupied.extend(occupies.then(|| (lane.device, ticket.task())));
+        work.declare_waits(options.is_barrier);
+        for (stream, outcome) in &work.ticks {
+            // The tick is published only now, so that a thread which learns of it also finds its
+            // waits in the waits-for graph.
+            stream.done.set_issued(outcome.tick());
+            let entry = has_callbacks.then(|| (stream.device, work.sent_point()));
+            state.callback_executions.extend(entry);
         }
-        uses.iter().for_each(|(tracked, need)| tracked.0.lock().record(*need, &ticket));
+        uses.iter().for_each(|(tracked, access)| tracked.0.lock().record(*access, &work));
         drop(state);
-        Ok((ticket, contents))
+        Ok((work, contents))
     }
 
-    /// Starts a read by the host, which later writes wait for. With `pin`, the buffer cannot be
-    /// donated until [`Tracked::unpin`].
-    pub fn read<T: Clone>(&self, tracked: &Tracked<T>, pin: bool) -> Result<Reading<T>> {
+    /// Starts a read by the host, which later writes wait for. With `pin`, the buffer also cannot be
+    /// donated until [`Tracked::unpin`] is called.
+    pub fn read<T: Clone>(&self, tracked: &Tracked<T>, pin: bool) -> Result<HostRead<T>> {
         let mut state = self.state.lock();
-        // A shutdown lets callbacks finish, and they may have data to read.
+        // A shutdown lets running callbacks finish, and they may have data to read.
         if !scope::in_runtime_code() {
             state.check_open()?;
         }
-        let reading = tracked.begin_read(pin, &self.workers);
-        let reading = reading.ok_or_else(client::deleted)?;
-        state.reads.condense(&self.workers);
-        state.reads.join(&[reading.promise.point()]);
-        Ok(reading)
+        let read = tracked.begin_read(pin, &self.workers);
+        let read = read.ok_or_else(client::deleted)?;
+        state.host_reads.condense(&self.workers);
+        state.host_reads.join(&[read.promise.point()]);
+        Ok(read)
     }
 
-    /// Refuses new work, and returns the future of the old.
+    /// Refuses new work from now on, and returns a future for the end of all earlier work.
     pub fn close(&self) -> Future {
         let mut state = self.state.lock();
         state.closed = true;
-        let mut ends = state.reads.to_vec();
-        ends.extend(state.lanes.iter().flat_map(|lane| lane.latest()));
+        let mut ends = state.host_reads.to_vec();
+        ends.extend(state.streams.iter().flat_map(|stream| stream.latest()));
         drop(state);
         let promise = Promise::new(&self.workers, &ends);
         let future = promise.future();

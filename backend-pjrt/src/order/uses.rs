@@ -1,77 +1,75 @@
-//! The unfinished uses of one buffer.
+//! The unfinished uses of one buffer, from which new work learns what it must wait for.
 
-use ebbtide_runtime_core::sync::{Mutex, Rank};
-use ebbtide_runtime_core::{
-    Frontier, Future, Outcome, Point, Promise, Result, Workers, client, scope,
-};
+use ebbtide_runtime_core::{Frontier, Future, Outcome, Promise, Result, Workers, client, scope};
 
-use super::Ticket;
+use super::work::{IssuedWork, LastWrite};
+use crate::locks::{Mutex, Rank};
 
 /// What a piece of work does with a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
-    /// It gives it to the plugin to read.
-    Handle,
-    /// It gives it to the plugin for good.
+pub enum Access {
+    /// The work passes the buffer to the plugin to read. The plugin itself waits for the last write
+    /// to end, so that write only has to be sent.
+    PluginRead,
+    /// The work gives the buffer up to the plugin, which may reuse its memory for an output.
     Donate,
-    /// It reads its bytes.
-    Bytes,
-    /// It writes some of them.
-    Patch,
-    /// It writes all of them.
+    /// The work may read the bytes on the host, so the last write has to be done.
+    ReadBytes,
+    /// The work writes some of the bytes, and keeps the others.
+    PartialWrite,
+    /// The work writes all the bytes, so a failure of the last write no longer matters.
     Overwrite,
 }
 
-/// A buffer's last write.
-pub struct Written {
-    /// When the plugin has it, unless it does already.
-    pub sent: Option<Point>,
-    /// When it ends, and how.
-    pub done: Outcome,
-}
-
-/// A buffer's content, with its uses.
+/// A buffer's content, together with its uses. The content is the buffer's storage in a client, and
+/// a plain cell in the loom models.
 pub struct Tracked<T>(pub(super) Mutex<Uses<T>>);
 
 pub(super) struct Uses<T> {
-    /// None once it is deleted. Work that has been issued has clones.
+    /// `None` once the buffer is deleted or donated. Work that was issued earlier has its own clone.
     pub(super) content: Option<T>,
+    /// The number of live exports. A pinned buffer cannot be donated.
     pub(super) pins: usize,
-    written: Option<Written>,
+    last_write: Option<LastWrite>,
+    /// The ends of the reads since the last write.
     reads: Frontier,
+    /// The number of writes that have been issued.
     version: u64,
 }
 
 impl<T> Uses<T> {
-    /// Makes `ticket` wait for the uses that it must follow.
+    /// Makes `work` wait for the earlier uses that conflict with its `access`.
     #[inline]
-    pub(super) fn order(&self, need: Need, ticket: &mut Ticket) {
-        if let Some(Written { sent, done }) = &self.written {
-            match (need, sent) {
-                (Need::Handle | Need::Donate, Some(sent)) => {
-                    ticket.wait_for(sent.timeline(), sent.tick())
+    pub(super) fn add_waits(&self, access: Access, work: &mut IssuedWork) {
+        if let Some(LastWrite { sent, done }) = &self.last_write {
+            match (access, sent) {
+                (Access::PluginRead | Access::Donate, Some(sent)) => {
+                    work.wait_for(sent.timeline(), sent.tick())
                 }
-                (Need::Handle | Need::Donate, None) => {}
-                _ => ticket.wait_for(done.timeline(), done.tick()),
+                (Access::PluginRead | Access::Donate, None) => {}
+                _ => work.wait_for(done.timeline(), done.tick()),
             }
-            // In this order: a failure is recorded before its tick completes.
-            if need != Need::Overwrite && (!done.is_settled() || done.failure().is_some()) {
-                ticket.inputs.push(done.clone());
+            // A failure is recorded before its tick completes. So asking in this order cannot miss
+            // a write that fails between the two questions.
+            if access != Access::Overwrite && (!done.is_settled() || done.failure().is_some()) {
+                work.inputs.push(done.clone());
             }
         }
-        if !matches!(need, Need::Handle | Need::Bytes) {
-            self.reads.iter().for_each(|read| ticket.wait_for(read.timeline(), read.tick()));
+        if !matches!(access, Access::PluginRead | Access::ReadBytes) {
+            self.reads.iter().for_each(|read| work.wait_for(read.timeline(), read.tick()));
         }
     }
 
+    /// Notes the use by `work`, for later work to wait for.
     #[inline]
-    pub(super) fn record(&mut self, need: Need, ticket: &Ticket) {
-        match need {
-            Need::Handle | Need::Bytes => self.add_read(&ticket.places[0].1),
-            // The issuer has a clone, so this runs no destructor.
-            Need::Donate => self.content = None,
-            Need::Patch | Need::Overwrite => {
-                (self.written, self.reads) = (Some(ticket.written()), Frontier::new());
+    pub(super) fn record(&mut self, access: Access, work: &IssuedWork) {
+        match access {
+            Access::PluginRead | Access::ReadBytes => self.add_read(&work.ticks[0].1),
+            // `Order::issue` has a clone of the content, so no destructor runs here, under its lock.
+            Access::Donate => self.content = None,
+            Access::PartialWrite | Access::Overwrite => {
+                self.last_write = Some(work.as_last_write());
+                self.reads = Frontier::new();
                 self.version += 1;
             }
         }
@@ -87,82 +85,93 @@ impl<T> Uses<T> {
 }
 
 impl<T> Tracked<T> {
-    /// A buffer that is being written, or is ready.
+    /// Tracks a new buffer, which is ready unless `last_write` is still producing it.
     #[inline]
-    pub fn new(content: T, written: Option<Written>) -> Self {
-        let (content, reads) = (Some(content), Frontier::new());
-        Self(Mutex::new(Rank::Buffer, Uses { content, pins: 0, written, reads, version: 0 }))
+    pub fn new(content: T, last_write: Option<LastWrite>) -> Self {
+        let uses = Uses {
+            content: Some(content),
+            pins: 0,
+            last_write,
+            reads: Frontier::new(),
+            version: 0,
+        };
+        Self(Mutex::new(Rank::Buffer, uses))
     }
 
-    /// The future of its last write.
+    /// The future of the buffer's last write.
     #[inline]
     pub fn ready(&self) -> Result<Future> {
         let uses = self.0.lock();
         uses.content.as_ref().ok_or_else(client::deleted_wait)?;
-        Ok(uses.written.as_ref().map_or_else(Future::ready, |it| it.done.clone().into()))
+        Ok(uses.last_write.as_ref().map_or_else(Future::ready, |it| it.done.clone().into()))
     }
 
-    /// Lets go of the content, under no lock.
+    /// Deletes the buffer. The content is dropped after the lock has been released.
     pub fn delete(&self) {
         let content = self.0.lock().content.take();
         drop(content);
     }
 
-    /// Shows `look` the content, the number of writes so far, and whether it is pinned.
+    /// Calls `look`, under the buffer's lock, with the content, the number of writes so far, and
+    /// whether the buffer is pinned. It fails if the buffer has been deleted.
     pub fn inspect<R>(&self, look: impl FnOnce(&T, u64, bool) -> R) -> Result<R> {
         let uses = self.0.lock();
         Ok(look(uses.content.as_ref().ok_or_else(client::deleted)?, uses.version, uses.pins > 0))
     }
 
-    /// Whether it is alive, with no pin and no unfinished use.
+    /// Whether the buffer is alive, and has no pin and no unfinished use.
     pub fn is_idle(&self) -> bool {
         let uses = self.0.lock();
-        let written = uses.written.as_ref().is_none_or(|it| it.done.is_settled());
+        let written = uses.last_write.as_ref().is_none_or(|it| it.done.is_settled());
         uses.content.is_some() && uses.pins == 0 && written && uses.reads.is_complete()
     }
 
-    /// The ends of the reads since its last write.
+    /// The ends of the reads since the buffer's last write.
     pub fn reads(&self) -> Frontier {
         self.0.lock().reads.clone()
     }
 
-    /// Ends a pin of [`Order::read`](super::Order::read).
+    /// Removes a pin that `Order::read` added.
     pub fn unpin(&self) {
         self.0.lock().pins -= 1;
     }
 }
 
 impl<T: Clone> Tracked<T> {
-    pub(super) fn begin_read(&self, pin: bool, workers: &Workers) -> Option<Reading<T>> {
+    /// Records a read by the host. It returns `None` if the buffer has been deleted.
+    pub(super) fn begin_read(&self, pin: bool, workers: &Workers) -> Option<HostRead<T>> {
         let mut uses = self.0.lock();
-        let (content, written) = (uses.content.clone()?, uses.written.as_ref());
-        let written = written.map(|it| it.done.clone());
-        let promise = Promise::new(workers, written.as_ref().map(Outcome::point).as_slice());
+        let content = uses.content.clone()?;
+        let last_write = uses.last_write.as_ref().map(|it| it.done.clone());
+        let promise = Promise::new(workers, last_write.as_ref().map(Outcome::point).as_slice());
         uses.add_read(promise.outcome());
         uses.pins += usize::from(pin);
-        Some(Reading { content, written, promise })
+        Some(HostRead { content, last_write, promise })
     }
 }
 
-/// A read by the host. Later writes wait until its promise is finished or dropped.
-pub struct Reading<T> {
-    /// What it reads.
+/// A read by the host, outside any stream. Later writes wait until its promise is finished or
+/// dropped.
+pub struct HostRead<T> {
+    /// The content of the buffer that is read.
     pub content: T,
-    /// The write that it must wait for.
-    pub written: Option<Outcome>,
-    /// Its end.
+    /// The write that must end before the content may be read.
+    pub last_write: Option<Outcome>,
+    /// The reader finishes this when it has read.
     pub promise: Promise,
 }
 
-impl<T> Reading<T> {
-    /// Waits for the write, and returns its failure if it had one.
+impl<T> HostRead<T> {
+    /// Waits for the last write, and returns its failure if it had one.
     pub fn wait(&self) -> Result<()> {
-        self.written.clone().map_or(Ok(()), |written| Future::from(written).wait())
+        self.last_write.clone().map_or(Ok(()), |write| Future::from(write).wait())
     }
 
-    /// Runs `read` after the write. Later writes are behind this thread meanwhile, so its interrupt
-    /// hook is told that it would deadlock if it waits for them.
-    pub fn then<R>(&self, read: impl FnOnce() -> Result<R>) -> Result<R> {
+    /// Waits for the last write, and then calls `read` unless that write failed.
+    ///
+    /// Later writes are waiting for this thread meanwhile. So it waits as the task of the promise,
+    /// and its interrupt hook gets `WouldDeadlock` if that waits for one of those writes.
+    pub fn after_write<R>(&self, read: impl FnOnce() -> Result<R>) -> Result<R> {
         scope::as_task(Some(&self.promise.point()), || self.wait()).and_then(|()| read())
     }
 }
