@@ -20,7 +20,6 @@ from rustdoc import (
     Json,
     Printer,
     UnnameableError,
-    angled,
     qualifiers,
     variant,
 )

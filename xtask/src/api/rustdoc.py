@@ -19,7 +19,8 @@ def variant(value: Json) -> tuple[str, Json]:
     """The name and the contents of one of rustdoc's enums."""
     if isinstance(value, str):
         return value, None
-    return next(iter(value.items()))
+    [(name, contents)] = value.items()
+    return name, contents
 
 
 class Crate:
