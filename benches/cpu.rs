@@ -26,7 +26,8 @@ struct Worker {
 
 impl Worker {
     fn start() -> Self {
-        let ((jobs, inbox), (reply, done)) = (bounded::<(Job, bool)>(1024), bounded(1024));
+        let (jobs, inbox) = bounded::<(Job, bool)>(1024);
+        let (reply, done) = bounded(1024);
         thread::spawn(move || {
             for (job, wants_reply) in inbox {
                 job();
@@ -79,12 +80,13 @@ fn cpu() -> Client {
 }
 
 fn launches(criterion: &mut Criterion) {
-    let (client, worker) = (cpu(), Worker::start());
+    let client = cpu();
+    let worker = Worker::start();
     let add = |items: Range<usize>, a: &[u32], b: &[u32], out: &mut [u32]| {
         items.zip(out).for_each(|(at, out)| *out = a[at] + b[at]);
     };
-    let (add, stream) =
-        (client.kernel(Source::closure("add", add)).unwrap(), client.stream().unwrap());
+    let add = client.kernel(Source::closure("add", add)).unwrap();
+    let stream = client.stream().unwrap();
     let [a, b, out] = [(); 3].map(|()| stream.zeros::<u32>([TINY]).unwrap());
     let launch = |wait: bool| {
         let future = stream.launch(&add, TINY, (&a, &b, &out)).unwrap();
@@ -121,11 +123,14 @@ fn bandwidth(criterion: &mut Criterion) {
     const LEN: usize = (256 << 20) / 4;
     let client = cpu();
     let stream = client.stream().unwrap();
-    let (source, mut ours, mut theirs) = (vec![1f32; LEN], vec![2f32; LEN], vec![2f32; LEN]);
+    let source = vec![1f32; LEN];
+    let mut ours = vec![2f32; LEN];
+    let mut theirs = vec![2f32; LEN];
     let put = || stream.put(&source, [LEN]).unwrap();
     let mut memcpy = || black_box(&mut theirs).copy_from_slice(black_box(&source));
     compare(criterion, "put", || put().block_until_ready().unwrap(), &mut memcpy);
-    let (x, y) = (put(), put());
+    let x = put();
+    let y = put();
     compare(criterion, "read", || x.read_into(black_box(&mut ours)).unwrap(), &mut memcpy);
 
     let saxpy = |items: Range<usize>, x: &[f32], y: &mut [f32], a: f32| {

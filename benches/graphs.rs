@@ -26,7 +26,8 @@ fn start() -> Result<(Client, Kernel)> {
 /// Times only the calls, each of which gets an input and returns a new output.
 fn enqueue(bencher: &mut Bencher<'_>, stream: &Stream, call: impl Fn(&Array) -> Result<Array>) {
     let inputs: Vec<_> = (0..RING).map(|_| stream.zeros::<f32>([LEN]).unwrap()).collect();
-    let (mut inputs, mut outputs) = (inputs.iter().cycle(), VecDeque::new());
+    let mut inputs = inputs.iter().cycle();
+    let mut outputs = VecDeque::new();
     bencher.iter_custom(|count| {
         let mut total = Duration::ZERO;
         for done in (0..count).step_by(BURST as usize) {
@@ -44,7 +45,8 @@ fn enqueue(bencher: &mut Bencher<'_>, stream: &Stream, call: impl Fn(&Array) -> 
 
 fn replay(criterion: &mut Criterion) -> Result<()> {
     let (client, add) = start()?;
-    let (stream, mut graph) = (client.stream()?, Graph::new("chain"));
+    let stream = client.stream()?;
+    let mut graph = Graph::new("chain");
     let input = graph.parameter::<f32>([LEN])?;
     let mut last = input.clone();
     for _ in 0..KERNELS {
@@ -65,7 +67,8 @@ fn replay(criterion: &mut Criterion) -> Result<()> {
     let temporaries = [stream.empty::<f32>([LEN])?, stream.empty::<f32>([LEN])?];
     group.bench_function("baseline", |bencher| {
         enqueue(bencher, &stream, |input| {
-            let (output, mut last) = (stream.empty::<f32>([LEN])?, input);
+            let output = stream.empty::<f32>([LEN])?;
+            let mut last = input;
             for next in temporaries.iter().cycle().take(KERNELS - 1).chain([&output]) {
                 stream.launch(&add, LEN, (input, last, next))?;
                 last = next;
@@ -89,7 +92,8 @@ const THERE_AND_BACK: Pattern = |node, nodes, random| match node < nodes / 2 {
 const NARROW: Pattern = |node, _, random| node - random.usize(..=node.min(100));
 
 fn patterned(add: &Kernel, nodes: usize, pattern: Pattern) -> Result<Graph> {
-    let (mut graph, mut random) = (Graph::new("patterned"), fastrand::Rng::with_seed(0));
+    let mut graph = Graph::new("patterned");
+    let mut random = fastrand::Rng::with_seed(0);
     let mut values = vec![graph.parameter::<f32>([LEN])?];
     for node in 0..nodes {
         let other = pattern(node, nodes, &mut random);

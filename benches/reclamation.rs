@@ -71,7 +71,8 @@ fn produce(
 fn refmgr(criterion: &mut Criterion) {
     for producers in [1, 2] {
         let group = &mut criterion.benchmark_group(format!("refmgr_{producers}"));
-        let (ours, theirs) = (RefManager::<Item>::new(), Locked::default());
+        let ours = RefManager::<Item>::new();
+        let theirs = Locked::default();
         produce(group, ("ebbtide", producers), |it| ours.add(it), || _ = ours.collect(()));
         produce(
             group,
@@ -123,7 +124,8 @@ fn pool(criterion: &mut Criterion) {
 
         // Each block is freed while still in use, on a stream that lags by 1,000 to 2,000 commands.
         let pool = Pool::new(NoMemory, PoolOptions::default()).unwrap();
-        let (stream, mut tick) = (Timeline::new(&Workers::new()), 0);
+        let stream = Timeline::new(&Workers::new());
+        let mut tick = 0;
         churn(group, ("in_flight", live), |old, bytes| {
             tick += 1;
             if tick % 1000 == 0 {

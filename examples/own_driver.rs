@@ -207,7 +207,7 @@ fn increase() -> ebbtide::Source {
 
 fn main() -> Result<()> {
     let client = Client::builder().driver(ToyDriver).build()?;
-    let x = client.put(&[1u32, 2, 3], [3])?;
+    let x = client.put([1u32, 2, 3], [3])?;
     client.stream()?.launch(&client.kernel(increase())?, 3, (&x, 10u32))?;
     println!("{} computed {:?}", client.platform(), x.read::<u32>()?.wait()?);
     Ok(())

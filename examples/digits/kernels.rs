@@ -46,7 +46,8 @@ fn product(
     b_across: u32,
 ) {
     for (item, out) in items.zip(out) {
-        let (row, column) = (item as u32 / columns, item as u32 % columns);
+        let row = item as u32 / columns;
+        let column = item as u32 % columns;
         let term = |k| {
             a[(row * a_down + k * a_across) as usize] * b[(k * b_down + column * b_across) as usize]
         };

@@ -72,10 +72,12 @@ fn learn_eagerly(
     (uploads, training): (&Stream, &[&Digit]),
     losses: Sender<f32>,
 ) -> Result<()> {
-    let (index, count) = (uploads.client().process_index(), uploads.client().process_count());
+    let index = uploads.client().process_index();
+    let count = uploads.client().process_count();
     let all = network.on.zeros::<f32>([training.len()])?;
     for (start, batch) in (0..).step_by(BATCH).zip(training.chunks(BATCH)) {
-        let (from, to) = (batch.len() * index / count, batch.len() * (index + 1) / count);
+        let from = batch.len() * index / count;
+        let to = batch.len() * (index + 1) / count;
         let (pixels, labels) = upload(uploads, &batch[from..to])?;
         network.batch = batch.len();
         network.learn(parameters, &pixels, &labels, &all.slice(start + from..start + to)?)?;
@@ -105,11 +107,13 @@ fn train(client: &Client, digits: &[Digit], seed: u64, as_executable: bool) -> R
     let [mut training, held_out] =
         [false, true].map(|it| rows(it).map(|row| row.1).collect::<Vec<_>>());
     let mut random = fastrand::Rng::with_seed(seed);
-    let (uploads, mut compute) = (client.stream()?, client.stream()?);
-    let (kernels, mut parameters) =
-        (Kernels::load(client)?, network::initialise(&compute, &mut random)?);
+    let uploads = client.stream()?;
+    let mut compute = client.stream()?;
+    let kernels = Kernels::load(client)?;
+    let mut parameters = network::initialise(&compute, &mut random)?;
     let mut network = Network { kernels: &kernels, on: &mut compute, batch: BATCH };
-    let (rows, (losses, sums)) = (training.len(), mpsc::channel());
+    let rows = training.len();
+    let (losses, sums) = mpsc::channel();
     let sums = Arc::new(Mutex::new(sums));
 
     // The last batch may be shorter, and so needs a step of its own.
@@ -129,7 +133,8 @@ fn train(client: &Client, digits: &[Digit], seed: u64, as_executable: bool) -> R
         random.shuffle(&mut training);
         if as_executable {
             for batch in training.chunks(BATCH).map(|batch| upload(&uploads, batch)) {
-                let ((pixels, labels), [w1, b1, w2, b2]) = (batch?, &parameters);
+                let (pixels, labels) = batch?;
+                let [w1, b1, w2, b2] = &parameters;
                 let step = network
                     .on
                     .execute(&steps[&labels.size()], &[w1, b1, w2, b2, &pixels, &labels])?;
@@ -138,7 +143,8 @@ fn train(client: &Client, digits: &[Digit], seed: u64, as_executable: bool) -> R
         } else {
             learn_eagerly(&mut network, &parameters, (&uploads, &training), losses.clone())?;
         }
-        let (sums, speaks) = (sums.clone(), client.process_index() == 0);
+        let sums = sums.clone();
+        let speaks = client.process_index() == 0;
         network.on.call(move || {
             let total: f32 = sums.lock().expect("nothing panics with it").try_iter().sum();
             if speaks {
@@ -181,7 +187,8 @@ fn run(options: &Options, mut builder: ClientBuilder) -> Result<()> {
     }
     let client = builder.build()?;
     let device = &client.local_devices()[0];
-    let (kind, collector) = (device.device_kind(), device.default_memory().collector()?);
+    let kind = device.device_kind();
+    let collector = device.default_memory().collector()?;
     println!("{} digits on {device} ({kind}), {collector} collector", digits.len());
 
     let start = Instant::now();
@@ -199,7 +206,8 @@ fn run(options: &Options, mut builder: ClientBuilder) -> Result<()> {
     let stats = device.memory_stats()?;
     println!("held-out accuracy: {:.1}% ({right} of {total})", 100.0 * right as f64 / total as f64);
     println!("time: {took:.2?}");
-    let (live, reserved) = (Bytes(stats.peak_bytes_in_use), Bytes(stats.peak_bytes_reserved));
+    let live = Bytes(stats.peak_bytes_in_use);
+    let reserved = Bytes(stats.peak_bytes_reserved);
     println!("peak memory: {live} in use, {reserved} reserved, {} allocations", stats.num_allocs);
     println!("at the end: {} bytes in use, {} pending", stats.bytes_in_use, stats.bytes_pending);
     Ok(client.close(Duration::from_secs(10))?)

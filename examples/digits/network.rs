@@ -91,7 +91,8 @@ where
         labels: &M,
         losses: &M,
     ) -> Result<()> {
-        let (rows, hidden) = (R::shape(pixels)[0], self.forward([w1, b1], pixels, 0.0)?);
+        let rows = R::shape(pixels)[0];
+        let hidden = self.forward([w1, b1], pixels, 0.0)?;
         // The scores become the slope of the loss in place.
         let slope = self.forward([w2, b2], &hidden, f32::MIN)?;
         self.on.launch(
@@ -125,8 +126,8 @@ pub(crate) fn step(kernels: &Kernels, like: &Parameters<Array>, rows: usize) -> 
     let mut graph = Graph::new("step");
     let [w1, b1, w2, b2] = like.each_ref().map(|it| graph.parameter::<f32>(it.shape()));
     let parameters = [w1?, b1?, w2?, b2?];
-    let (pixels, labels) =
-        (graph.parameter::<f32>([rows, PIXELS])?, graph.parameter::<u32>([rows])?);
+    let pixels = graph.parameter::<f32>([rows, PIXELS])?;
+    let labels = graph.parameter::<u32>([rows])?;
     let losses = graph.temporary::<f32>([rows])?;
     Network { kernels, on: &mut graph, batch: rows }.learn(
         &parameters,

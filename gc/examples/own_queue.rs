@@ -44,7 +44,8 @@ impl SlabSource for AddressSpace {
 }
 
 fn main() -> Result<()> {
-    let (queue, (submit, work)) = (Arc::new(Queue::default()), mpsc::channel());
+    let queue = Arc::new(Queue::default());
+    let (submit, work) = mpsc::channel();
     let device = queue.clone();
     thread::spawn(move || {
         for tick in work {

@@ -5,7 +5,7 @@ use std::{fmt, mem};
 use ebbtide_runtime_core::{Frontier, Until, after};
 
 use crate::Block;
-use crate::pool::{Aftermath, Lease};
+use crate::pool::{AfterUnlock, UntypedBlock};
 
 /// Something that the program has finished with, and the device work that may still use it.
 ///
@@ -13,23 +13,23 @@ use crate::pool::{Aftermath, Lease};
 /// they have completed. Only a collector batches garbage, or can wait for it.
 #[must_use = "give it to a collector"]
 pub struct Garbage {
-    /// None once a collector has taken it.
+    /// This is `None` once a collector has taken the garbage apart.
     payload: Option<Payload>,
     pub(crate) bytes: u64,
     pub(crate) uses: Frontier,
 }
 
 pub(crate) enum Payload {
-    Block(Lease),
-    /// Releasing it runs user code.
+    Block(UntypedBlock),
+    /// A value of the user's, whose destructor is user code.
     Owner(Box<dyn Send>),
 }
 
 impl Payload {
-    /// See [`Lease::mark_dropped`].
-    pub(crate) fn mark_dropped(&mut self) -> Option<Aftermath> {
+    /// See [`UntypedBlock::mark_dropped`].
+    pub(crate) fn mark_dropped(&mut self) -> Option<AfterUnlock> {
         match self {
-            Self::Block(lease) => lease.mark_dropped(),
+            Self::Block(untyped) => untyped.mark_dropped(),
             Self::Owner(_) => None,
         }
     }
@@ -39,7 +39,7 @@ impl Garbage {
     /// A block, to be returned to its pool.
     #[inline]
     pub fn block<S>(block: Block<S>, uses: Frontier) -> Self {
-        Self { bytes: block.size(), payload: Some(Payload::Block(block.into_lease())), uses }
+        Self { bytes: block.size(), payload: Some(Payload::Block(block.into_untyped())), uses }
     }
 
     /// Any value that owns `bytes` of memory, to be dropped once `uses` have completed.
@@ -60,8 +60,8 @@ impl Garbage {
         Self::owner(OnDrop(Some(closure)), 0, uses)
     }
 
-    /// See [`Lease::mark_dropped`].
-    pub(crate) fn mark_dropped(&mut self) -> Option<Aftermath> {
+    /// See [`UntypedBlock::mark_dropped`].
+    pub(crate) fn mark_dropped(&mut self) -> Option<AfterUnlock> {
         self.payload.as_mut()?.mark_dropped()
     }
 
@@ -81,17 +81,20 @@ impl Drop for Garbage {
     }
 }
 
+/// Releases garbage that was dropped without being given to a collector.
+///
 /// In a forked child nothing completes and any lock may be held, so inherited garbage is leaked.
 #[cold]
 fn release_uncollected(payload: Payload, mut uses: Frontier) {
     uses.prune();
     let inherited = uses.iter().any(|it| !it.timeline().workers().generation().is_current());
     match payload {
-        Payload::Block(lease) if !inherited && !lease.is_inherited() => lease.free(uses),
+        Payload::Block(untyped) if !inherited && !untyped.is_inherited() => untyped.free(uses),
         Payload::Owner(owner) if uses.is_empty() => drop(owner),
         Payload::Owner(owner) if !inherited => {
             let workers = uses[0].timeline().workers().clone();
-            // The action keeps the timelines alive, since it would be dropped with them.
+            // A timeline drops its waiting actions when it is dropped, which would drop the owner
+            // early. So the action owns `uses`, and keeps their timelines alive.
             after(&uses.clone(), Until::Complete, move || workers.spawn(|| drop((owner, uses))));
         }
         payload => mem::forget(payload),

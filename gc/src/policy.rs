@@ -127,11 +127,13 @@ impl Policy {
         }
     }
 
-    /// What garbage with these uses waits for, besides the uses.
+    /// The point that garbage with these uses must wait for besides the uses themselves, if the
+    /// policy has one.
     #[inline]
     pub(crate) fn gate<'a>(&self, uses: impl Iterator<Item = &'a Frontier>) -> Option<Point> {
         let all_uses = || uses.flat_map(|uses| uses.iter().cloned()).collect();
-        // Either stream may be the user's. If it panics, the uses alone keep the garbage safe.
+        // Either stream may be implemented by the user. If it panics there is no gate, which is
+        // safe, because the garbage still waits for its uses.
         match self {
             Self::Immediate | Self::StreamOrdered => None,
             Self::DefaultStream(compute) => catch_panic(|| compute.latest()).ok(),

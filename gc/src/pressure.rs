@@ -7,9 +7,10 @@ use ebbtide_runtime_core::{ErrorKind, Frontier, Point, Result, wait_any_or};
 use crate::pool::Shortage;
 use crate::{Block, Collector, Pool, SlabSource, StreamOrder};
 
-/// How often an allocation tries again for the sake of frees that came after it. Other threads may
-/// keep making those, and must not keep it from its hooks or its error for ever.
-const CHANCES: u32 = 1000;
+/// How often an allocation tries again because of frees that happened after it was asked for. Other
+/// threads may free and take memory for ever, and this bound makes sure that the allocation still
+/// reaches its hooks or its error.
+const MAX_RETRIES: u32 = 1000;
 
 impl<S: SlabSource> Pool<S> {
     /// Like [`allocate`](Self::allocate), but out of memory is the last resort.
@@ -44,8 +45,10 @@ impl<S: SlabSource> Pool<S> {
         mut attempt: impl FnMut() -> Result<R, Box<Shortage>>,
     ) -> Result<R> {
         let mut hooks = hooks.iter();
-        // The work that held free blocks when the request, or the last hook, was made.
-        let (mut earlier, mut chances) = (None, CHANCES);
+        // `earlier` is the work that held free blocks when the request was made, or when the last
+        // hook returned. Waiting for that work is always worthwhile, and uses up no retry.
+        let mut earlier = None;
+        let mut retries = MAX_RETRIES;
         let mut least_live = u64::MAX;
         loop {
             let Shortage {
@@ -62,29 +65,35 @@ impl<S: SlabSource> Pool<S> {
                 Err(shortage) if shortage.error.kind() == ErrorKind::OutOfMemory => *shortage,
                 Err(shortage) => return Err(shortage.error),
             };
-            // Moving blocks out may take many rounds, and each is progress.
+            // Moving blocks out may take many attempts. One that lowers the live bytes is progress,
+            // so the count starts again.
             if !busy.is_empty() && stats.bytes_in_use < least_live {
-                (least_live, chances) = (stats.bytes_in_use, CHANCES);
+                least_live = stats.bytes_in_use;
+                retries = MAX_RETRIES;
             }
             collector.expedite()?;
             let earlier_work = earlier.get_or_insert_with(|| self.pending());
             wait_for.retain(|point| !point.is_quarantined());
             if !wait_for.iter().any(|point| earlier_work.covers(point)) {
-                chances = chances.saturating_sub(1);
+                retries = retries.saturating_sub(1);
             }
-            let next_free = next_free.filter(|_| chances > 0);
+            let next_free = next_free.filter(|_| retries > 0);
+            // Something has been freed since the attempt, so the next one may succeed.
             if next_free.as_ref().is_some_and(Point::is_complete) {
                 continue;
             }
             let promising = |point: &Point| pending_bytes >= size || point.is_complete();
-            wait_for.retain(|it| earlier_work.covers(it) || (chances > 0 && promising(it)));
-            wait_for.extend(busy.into_iter().filter(|it| chances > 0 && !it.is_quarantined()));
+            wait_for.retain(|it| earlier_work.covers(it) || (retries > 0 && promising(it)));
+            wait_for.extend(busy.into_iter().filter(|it| retries > 0 && !it.is_quarantined()));
             match wait_any_or(&wait_for, next_free.as_ref(), None) {
                 Ok(()) if !wait_for.is_empty() => {}
                 Err(error) if error.kind() != ErrorKind::WouldDeadlock => return Err(error),
                 _ => {
+                    // There is nothing to wait for that could help. The next hook is called, and
+                    // after the last one the allocation fails.
                     hooks.next().ok_or(loss.unwrap_or(error))?();
-                    (earlier, chances) = (None, CHANCES);
+                    earlier = None;
+                    retries = MAX_RETRIES;
                 }
             }
         }

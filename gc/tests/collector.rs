@@ -35,7 +35,8 @@ fn batching(threshold: Threshold) -> CollectorBuilder {
 
 #[test]
 fn each_collector_returns_a_block_at_its_own_moment() {
-    // Whether the block's own stream gets it back: at once, after its use, after the other stream.
+    // Each row says whether the block's own stream gets the block back at three moments: at once,
+    // after its use has completed, and after the other stream's work has too.
     let expected = [
         (Immediate, [false, true, true]),
         (StreamOrdered, [true, true, true]),
@@ -44,14 +45,17 @@ fn each_collector_returns_a_block_at_its_own_moment() {
     ];
     for (kind, expected) in expected {
         let reusable = [0, 1, 2].map(|stage| {
-            let (user, other, pool) = (timeline(), timeline(), Slabs::default().pool(256));
+            let user = timeline();
+            let other = timeline();
+            let pool = Slabs::default().pool(256);
             other.issue();
             let collector = Collector::builder(policy(kind, &other)).build();
             collector.add(Garbage::block(pool.allocate(1, None).unwrap().0, user.issue().into()));
             assert_eq!((pool.stats().bytes_in_use, pool.stats().bytes_pending), (0, 256));
             [&user, &other][..stage].iter().for_each(|stream| stream.complete(1));
             let reusable = pool.allocate(1, Some(&user)).is_ok();
-            // Work that never ends would keep its garbage for good.
+            // The work is completed, since garbage that waits for it would otherwise never be
+            // released.
             [&user, &other].iter().for_each(|stream| stream.complete(1));
             reusable
         });
@@ -62,7 +66,9 @@ fn each_collector_returns_a_block_at_its_own_moment() {
 #[test]
 fn no_collector_drops_an_owner_before_all_its_uses_complete() {
     for &kind in CollectorKind::ALL {
-        let (a, b, owner) = (timeline(), timeline(), Arc::new(()));
+        let a = timeline();
+        let b = timeline();
+        let owner = Arc::new(());
         let collector = Collector::builder(policy(kind, &timeline())).build();
         collector.add(Garbage::owner(
             owner.clone(),
@@ -81,8 +87,10 @@ fn no_collector_drops_an_owner_before_all_its_uses_complete() {
 
 #[test]
 fn a_batch_goes_when_it_reaches_the_threshold_and_the_hook_comes_first() {
-    let (owner, seen_by_hook) = (Arc::new(()), Arc::new(Mutex::new(Vec::new())));
-    let (watched, log) = (Arc::downgrade(&owner), seen_by_hook.clone());
+    let owner = Arc::new(());
+    let seen_by_hook = Arc::new(Mutex::new(Vec::new()));
+    let watched = Arc::downgrade(&owner);
+    let log = seen_by_hook.clone();
     let hook = move || log.lock().unwrap().push(watched.strong_count() - 1);
     let collector = batching(Threshold::Bytes(100)).before_release(hook).build();
     [60, 39].into_iter().for_each(|bytes| collector.add(unused(&owner, bytes)));
@@ -99,7 +107,8 @@ fn a_threshold_of_zero_or_one_batches_nothing_and_a_closure_never_waits_for_a_ba
         collector.add(unused(&owner, 0));
         assert_eq!(held(&owner), 0);
     }
-    let (collector, moved) = (batching(Threshold::Off).build(), owner.clone());
+    let collector = batching(Threshold::Off).build();
+    let moved = owner.clone();
     collector.defer(Frontier::new(), move || drop(moved));
     assert_eq!(held(&owner), 0);
 }
@@ -114,7 +123,8 @@ fn garbage_under_the_threshold_goes_on_wait_reconfigure_and_drop() {
     for (way, threshold) in
         ways.iter().flat_map(|it| [(it, Threshold::Off), (it, Threshold::Bytes(9))])
     {
-        let (collector, owner) = (batching(threshold).build(), Arc::new(()));
+        let collector = batching(threshold).build();
+        let owner = Arc::new(());
         collector.add(unused(&owner, 8));
         assert_eq!(held(&owner), 1);
         let _kept = way(collector);
@@ -140,7 +150,8 @@ fn a_wait_covers_a_deep_cascade_without_recursion() {
         collector.add(Garbage::owner(link, 1, Frontier::new()));
     }
     for threshold in [Threshold::Bytes(0), Threshold::Off] {
-        let (collector, end) = (Arc::new(batching(threshold).build()), Arc::new(()));
+        let collector = Arc::new(batching(threshold).build());
+        let end = Arc::new(());
         chain(collector.clone(), end.clone(), 20_000);
         collector.wait(None).unwrap();
         assert_eq!(held(&end), 0);
@@ -168,7 +179,8 @@ fn a_panicking_side_stream_releases_nothing_early() {
     for threshold in [0, 2].map(Threshold::Bytes) {
         let collector =
             Collector::builder(Policy::SideStream(Arc::new(Broken))).threshold(threshold).build();
-        let (stream, owner) = (timeline(), Arc::new(()));
+        let stream = timeline();
+        let owner = Arc::new(());
         collector.add(Garbage::owner(owner.clone(), 2, stream.issue().into()));
         assert_eq!(held(&owner), 1);
         stream.complete(1);
@@ -193,8 +205,8 @@ fn the_last_release_runs_no_user_code_on_the_completing_thread() {
         Mutex::new(Box::new(on_drop(move || _ = sender.send(std::thread::current().id())))
             as Box<dyn Send>)
     };
-    let (pool, in_hook) =
-        (ebbtide_gc::Pool::new(Source(witness()), Default::default()).unwrap(), witness());
+    let pool = ebbtide_gc::Pool::new(Source(witness()), Default::default()).unwrap();
+    let in_hook = witness();
     let collector =
         Collector::builder(Policy::Immediate).before_release(move || _ = &in_hook).build();
     let stream = timeline();
@@ -208,7 +220,8 @@ fn the_last_release_runs_no_user_code_on_the_completing_thread() {
 
 #[test]
 fn a_lost_device_keeps_its_garbage_until_it_has_stopped() {
-    let (stream, owner) = (timeline(), Arc::new(()));
+    let stream = timeline();
+    let owner = Arc::new(());
     let collector = Collector::builder(Policy::StreamOrdered).build();
     collector.add(Garbage::owner(owner.clone(), 1, stream.issue().into()));
     stream.lose(&Error::new(ErrorKind::DeviceLost, "gone"));
@@ -262,7 +275,8 @@ fn the_factory_picks_by_place_and_mode_or_says_what_is_missing() {
     let streams = Streams::new(Some(timeline()), None);
     let pick = |memory, fast, collector| {
         let mut settings = Settings::default();
-        (settings.fast, settings.collector) = (fast, collector);
+        settings.fast = fast;
+        settings.collector = collector;
         Policy::select(memory, &settings, &streams).map(|policy| policy.kind())
     };
     assert_eq!(pick(MemoryKind::Device, true, None).unwrap(), StreamOrdered);

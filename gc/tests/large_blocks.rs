@@ -26,7 +26,8 @@ fn free(blocks: impl IntoIterator<Item = Block<u32>>) {
 #[test]
 fn shrinking_requests_on_a_busy_stream_reuse_the_first_block() {
     for slabs in both_kinds() {
-        let (pool, stream) = (slabs.pool(u64::MAX), timeline());
+        let pool = slabs.pool(u64::MAX);
+        let stream = timeline();
         for step in 0..100 {
             let (block, _) = pool.allocate((1000 - 10 * step) * MIB, Some(&stream)).unwrap();
             block.free(stream.issue().into());
@@ -38,7 +39,9 @@ fn shrinking_requests_on_a_busy_stream_reuse_the_first_block() {
 #[test]
 fn a_block_in_flight_is_split_only_for_a_stream_that_follows_it() {
     for slabs in both_kinds() {
-        let (pool, own, other) = (slabs.pool(64 * MIB), timeline(), timeline());
+        let pool = slabs.pool(64 * MIB);
+        let own = timeline();
+        let other = timeline();
         let used = own.issue();
         take(&pool, 60 * MIB).free(used.clone().into());
         let (_first, inherited) = pool.allocate(30 * MIB, Some(&own)).unwrap();
@@ -53,7 +56,8 @@ fn a_block_in_flight_is_split_only_for_a_stream_that_follows_it() {
 #[test]
 fn a_stalled_large_block_does_not_hold_back_its_neighbours() {
     for slabs in both_kinds() {
-        let (pool, stalled) = (slabs.pool(64 * MIB), timeline());
+        let pool = slabs.pool(64 * MIB);
+        let stalled = timeline();
         free([take(&pool, 64 * MIB)]);
         let [before, middle, after] = [20, 14, 30].map(|it| take(&pool, it * MIB));
         middle.free(stalled.issue().into());
@@ -69,7 +73,8 @@ fn small_arrays_do_not_strand_a_large_range() {
     let cases = [1, 2, 5, 30, 500].into_iter().flat_map(|it| [(it, false), (it, true)]);
     for (pieces, in_flight) in cases {
         for slabs in both_kinds() {
-            let (pool, stream) = (slabs.pool(100 * MIB), timeline());
+            let pool = slabs.pool(100 * MIB);
+            let stream = timeline();
             let uses = if in_flight { stream.issue().into() } else { Frontier::new() };
             take(&pool, 60 * MIB).free(uses);
             let small =
@@ -176,9 +181,10 @@ fn trades_never_ask_for_more_than_the_largest_slab() {
 
 #[test]
 fn a_trim_releases_the_whole_pages_that_nothing_uses() {
-    let (slabs, stream) = (Slabs::growable(PAGE), timeline());
+    let slabs = Slabs::growable(PAGE);
+    let stream = timeline();
     let pool = slabs.pool(u64::MAX);
-    // They start at 0, 3, 13, 16 and 20 MiB.
+    // The blocks start at 0, 3, 13, 16 and 20 MiB.
     let [_a, idle, _b, busy, _c] = [3, 10, 3, 4, 2].map(|it| take(&pool, it * MIB));
     free([idle]);
     busy.free(stream.issue().into());
@@ -216,7 +222,7 @@ fn a_plain_slab_serves_where_pages_cannot() {
     refusing.refuse_to_reserve();
     let failing = Slabs::growable(PAGE);
     failing.fail_to_commit();
-    // The limit is no whole number of pages, or too few of them.
+    // In each case the limit is not a whole number of pages, or is too few of them.
     let cases = [
         (refusing, 100 * MIB),
         (failing, 100 * MIB),
@@ -232,7 +238,8 @@ fn a_plain_slab_serves_where_pages_cannot() {
 
 #[test]
 fn a_dropped_pool_releases_each_page_when_its_uses_complete() {
-    let (slabs, stream) = (Slabs::growable(PAGE), timeline());
+    let slabs = Slabs::growable(PAGE);
+    let stream = timeline();
     let pool = slabs.pool(u64::MAX);
     let [idle, busy] = [(); 2].map(|()| take(&pool, 10 * MIB));
     free([idle]);

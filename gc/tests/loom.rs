@@ -31,7 +31,9 @@ fn a_destructor_adds_and_collects(kind: CollectorKind) {
         model(2, move || {
             let (collector, stream) = setup(kind, threshold);
             let drops = Arc::new(AtomicUsize::new(0));
-            let (inner, child, used) = (collector.clone(), drops.clone(), stream.latest());
+            let inner = collector.clone();
+            let child = drops.clone();
+            let used = stream.latest();
             let parent = on_drop(move || {
                 let was_complete = used.is_complete();
                 inner.add(counted(&child, Frontier::new()));
@@ -40,7 +42,8 @@ fn a_destructor_adds_and_collects(kind: CollectorKind) {
                     child.fetch_add(10, SeqCst);
                 }
             });
-            let (uses, device) = (stream.latest().into(), stream.clone());
+            let uses = stream.latest().into();
+            let device = stream.clone();
             let device = spawn("device", move || device.complete(1)).unwrap();
             collector.add(Garbage::owner(parent, 8, uses));
             collector.wait(None).unwrap();
@@ -55,11 +58,13 @@ fn drop_against_completion_against_allocation(kind: CollectorKind) {
         let (collector, stream) = setup(kind, Threshold::Bytes(0));
         let pool = Slabs::default().pool(256);
         let (block, _) = pool.allocate(256, Some(&stream)).unwrap();
-        let (used, device) = (stream.latest(), stream.clone());
+        let used = stream.latest();
+        let device = stream.clone();
         let device = spawn("device", move || device.complete(1)).unwrap();
         let garbage = Garbage::block(block, used.clone().into());
         let dropped = Arc::new(AtomicUsize::new(0));
-        let (dropper, flag) = (collector.clone(), dropped.clone());
+        let dropper = collector.clone();
+        let flag = dropped.clone();
         let dropper = spawn("dropper", move || {
             dropper.add(garbage);
             flag.store(1, SeqCst);
@@ -109,9 +114,11 @@ in_every_collector!(
 fn a_wait_covers_a_batch_that_another_thread_has_detached() {
     model(2, || {
         let (collector, _) = setup(Immediate, Threshold::Bytes(16));
-        let (ours, theirs) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+        let ours = Arc::new(AtomicUsize::new(0));
+        let theirs = Arc::new(AtomicUsize::new(0));
         collector.add(counted(&ours, Frontier::new()));
-        let (adder, garbage) = (collector.clone(), counted(&theirs, Frontier::new()));
+        let adder = collector.clone();
+        let garbage = counted(&theirs, Frontier::new());
         let adder = spawn("adder", move || adder.add(garbage)).unwrap();
         collector.wait(None).unwrap();
         assert_eq!(ours.load(SeqCst), 1);
@@ -179,10 +186,12 @@ fn has_memory(slabs: &Slabs, block: &Block<u32>) -> bool {
 #[test]
 fn a_trim_against_a_free_and_a_completion_releases_no_page_in_flight() {
     model(3, || {
-        let (slabs, stream) = (Slabs::growable(256), timeline());
+        let slabs = Slabs::growable(256);
+        let stream = timeline();
         let pool = slabs.pool(LIMIT);
         let [idle, busy] = [(); 2].map(|()| pool.allocate(LARGE, None).unwrap().0);
-        let (slab, bytes) = (*busy.slab(), busy.offset()..busy.offset() + LARGE);
+        let slab = *busy.slab();
+        let bytes = busy.offset()..busy.offset() + LARGE;
         idle.free(Frontier::new());
         let uses = stream.issue().into();
         let user = spawn("user", move || busy.free(uses)).unwrap();
@@ -217,10 +226,12 @@ fn a_trim_against_growth_leaves_the_new_block_its_pages() {
 #[test]
 fn a_split_against_a_completion_leaves_the_rest_of_the_block_its_uses() {
     model(3, || {
-        let (pool, stream) = (Slabs::default().pool(2 * LARGE), timeline());
+        let pool = Slabs::default().pool(2 * LARGE);
+        let stream = timeline();
         let used = stream.issue();
         pool.allocate(2 * LARGE, None).unwrap().0.free(used.clone().into());
-        let (theirs, (sender, taken)) = (pool.clone(), std::sync::mpsc::channel());
+        let theirs = pool.clone();
+        let (sender, taken) = std::sync::mpsc::channel();
         let owner = spawn("owner", move || {
             sender.send(theirs.allocate(LARGE, Some(&stream)).unwrap().0).unwrap();
             stream.complete(1);
@@ -238,10 +249,13 @@ fn a_split_against_a_completion_leaves_the_rest_of_the_block_its_uses() {
 #[test]
 fn frees_on_two_threads_merge_and_keep_both_uses() {
     model(3, || {
-        let (pool, a, b) = (Slabs::default().pool(2 * LARGE), timeline(), timeline());
+        let pool = Slabs::default().pool(2 * LARGE);
+        let a = timeline();
+        let b = timeline();
         pool.allocate(2 * LARGE, None).unwrap().0.free(Frontier::new());
         let [left, right] = [(); 2].map(|()| pool.allocate(LARGE, None).unwrap().0);
-        let (on_a, on_b) = (a.issue(), b.issue());
+        let on_a = a.issue();
+        let on_b = b.issue();
         let theirs = on_b.clone();
         let other = spawn("other", move || right.free(theirs.into())).unwrap();
         left.free(on_a.clone().into());
@@ -259,8 +273,10 @@ fn dropped_garbage_against_a_completion_keeps_its_owner_until_then() {
     model(3, || {
         let stream = timeline();
         let used = stream.issue();
-        let (released, done) = (used.clone(), Timeline::new(stream.workers()));
-        let (finished, early) = (done.issue(), Arc::new(AtomicUsize::new(0)));
+        let released = used.clone();
+        let done = Timeline::new(stream.workers());
+        let finished = done.issue();
+        let early = Arc::new(AtomicUsize::new(0));
         let flag = early.clone();
         let owner = on_drop(move || {
             flag.store(usize::from(!released.is_complete()), SeqCst);

@@ -13,7 +13,7 @@ use ebbtide_gc::{
     Timeline, Workers,
 };
 
-/// It starts nothing until it is flushed, and then finishes at once.
+/// A queue that starts nothing until it is flushed, and then finishes at once.
 #[derive(Default)]
 struct LazyQueue {
     recorded: AtomicU64,
@@ -46,8 +46,8 @@ fn lazy_queue(recorded: Tick) -> (Arc<LazyQueue>, Arc<Timeline>) {
 #[test]
 fn a_lazy_queue_is_flushed_by_whoever_waits_for_it_and_by_nobody_else() {
     let (queue, stream) = lazy_queue(2);
-    let (pool, collector) =
-        (Slabs::default().pool(1024), Collector::builder(Policy::Immediate).build());
+    let pool = Slabs::default().pool(1024);
+    let collector = Collector::builder(Policy::Immediate).build();
     collector.add(Garbage::block(pool.allocate(1024, None).unwrap().0, stream.point(1).into()));
     collector.add(Garbage::owner((), 0, stream.point(2).into()));
     assert!(pool.allocate(1024, None).is_err() && queue.finished.load(SeqCst) == 0);
@@ -79,7 +79,9 @@ fn a_tick_issued_on_an_external_timeline_covers_all_the_work_of_its_source() {
 
 #[test]
 fn a_lost_device_is_not_blamed_while_a_wait_could_help() {
-    let (pool, lost, healthy) = (Slabs::default().pool(4096), timeline(), timeline());
+    let pool = Slabs::default().pool(4096);
+    let lost = timeline();
+    let healthy = timeline();
     let blocks = [256, 3840].map(|bytes| pool.allocate(bytes, None).unwrap().0);
     blocks.into_iter().zip([&lost, &healthy]).for_each(|(it, on)| it.free(on.issue().into()));
     lost.lose(&Error::new(ErrorKind::DeviceLost, "gone"));
@@ -90,7 +92,8 @@ fn a_lost_device_is_not_blamed_while_a_wait_could_help() {
 fn a_shortage_after_a_lost_device_says_so() {
     for policy in [Policy::Immediate, Policy::StreamOrdered] {
         let (queue, stream) = lazy_queue(1);
-        let (pool, collector) = (Slabs::default().pool(1024), Collector::builder(policy).build());
+        let pool = Slabs::default().pool(1024);
+        let collector = Collector::builder(policy).build();
         collector.add(Garbage::block(pool.allocate(1024, None).unwrap().0, stream.latest().into()));
         queue.lost.store(true, SeqCst);
         let reclaimed = pool.allocate_or_reclaim(1024, None, &collector, &[]);
@@ -100,14 +103,15 @@ fn a_shortage_after_a_lost_device_says_so() {
             assert_eq!(error.kind(), ErrorKind::DeviceLost, "{text}");
             assert!(text.contains("fell off the bus") && !text.contains("Drop some"), "{text}");
         }
-        // No loss is to blame for a request that could never fit.
+        // A request that could never fit is out of memory, whether or not a device is lost.
         assert_eq!(pool.allocate(4096, None).unwrap_err().kind(), ErrorKind::OutOfMemory);
     }
 }
 
 #[test]
 fn dropped_garbage_keeps_its_owner_until_its_uses_complete() {
-    let (owner, stream) = (Arc::new(()), timeline());
+    let owner = Arc::new(());
+    let stream = timeline();
     drop(Garbage::owner(owner.clone(), 8, Frontier::new()));
     drop(Garbage::owner(owner.clone(), 8, stream.issue().into()));
     assert_eq!(Arc::strong_count(&owner), 2);
@@ -117,7 +121,8 @@ fn dropped_garbage_keeps_its_owner_until_its_uses_complete() {
 
 #[test]
 fn dropped_garbage_keeps_its_owner_when_nothing_else_has_its_timeline() {
-    let (owner, (queue, stream)) = (Arc::new(()), lazy_queue(1));
+    let owner = Arc::new(());
+    let (queue, stream) = lazy_queue(1);
     drop(Garbage::owner(owner.clone(), 8, stream.latest().into()));
     drop(stream);
     assert_eq!(Arc::strong_count(&owner), 2);
@@ -127,7 +132,8 @@ fn dropped_garbage_keeps_its_owner_when_nothing_else_has_its_timeline() {
 
 #[test]
 fn dropped_garbage_returns_its_block_with_its_uses() {
-    let (pool, stream) = (Slabs::default().pool(1024), timeline());
+    let pool = Slabs::default().pool(1024);
+    let stream = timeline();
     drop(Garbage::block(pool.allocate(1024, None).unwrap().0, stream.issue().into()));
     assert!(pool.allocate(1024, None).is_err());
     stream.complete(1);

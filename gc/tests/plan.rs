@@ -49,7 +49,7 @@ fn freed_neighbours_make_room_for_a_larger_value() {
 
 #[test]
 fn a_search_that_gives_up_still_places_soundly() {
-    // The short-lived leave 3,000 gaps, each too small for the last.
+    // The short-lived values leave 3,000 gaps, each of which is too small for the last value.
     let mut values: Vec<_> = (0..6000).map(|it| lifetime(32, it % 2, 1 + 8 * (it % 2))).collect();
     values.extend((0..3000).map(|it| lifetime(16 + 16 * (it as u64 % 7), 1 + it % 5, 5 + it % 4)));
     // These leave a gap that only a search avoids, so the first pass is not good enough.

@@ -13,9 +13,12 @@ const MIB: u64 = 1 << 20;
 
 #[test]
 fn pending_neighbours_merge_for_a_stream_that_follows_them_all() {
-    let (a, b, pool) = (timeline(), timeline(), Slabs::default().pool(16 * 1024));
+    let a = timeline();
+    let b = timeline();
+    let pool = Slabs::default().pool(16 * 1024);
     let mut blocks: Vec<_> = (0..64).map(|_| pool.allocate(256, None).unwrap().0).collect();
-    let (on_a, on_b) = (a.issue(), b.issue());
+    let on_a = a.issue();
+    let on_b = b.issue();
     blocks.pop().unwrap().free(on_a.clone().into());
     blocks.pop().unwrap().free(on_b.clone().into());
     assert!(pool.allocate(256, None).is_err() && pool.allocate(512, Some(&a)).is_err());
@@ -25,9 +28,11 @@ fn pending_neighbours_merge_for_a_stream_that_follows_them_all() {
 
 #[test]
 fn a_stalled_block_does_not_hold_back_its_neighbours() {
-    let (stream, pool) = (timeline(), Slabs::default().pool(16 * 1024));
+    let stream = timeline();
+    let pool = Slabs::default().pool(16 * 1024);
     let blocks: Vec<_> = (0..64).map(|_| pool.allocate(256, None).unwrap().0).collect();
-    let (soon, stalled) = (stream.issue(), stream.issue());
+    let soon = stream.issue();
+    let stalled = stream.issue();
     for (index, block) in blocks.into_iter().enumerate() {
         block.free(if index % 4 == 0 { &stalled } else { &soon }.clone().into());
     }
@@ -40,8 +45,10 @@ fn a_stalled_block_does_not_hold_back_its_neighbours() {
 
 #[test]
 fn a_busy_stream_does_not_keep_a_hopeless_request_from_its_hook_and_error() {
-    let (slabs, stream) = (Slabs::default(), timeline());
-    let (pool, collector) = (slabs.pool(u64::MAX), Collector::builder(Policy::Immediate).build());
+    let slabs = Slabs::default();
+    let stream = timeline();
+    let pool = slabs.pool(u64::MAX);
+    let collector = Collector::builder(Policy::Immediate).build();
     slabs.set_cap(100 * MIB);
     let step = || {
         let used = stream.issue();
@@ -52,7 +59,8 @@ fn a_busy_stream_does_not_keep_a_hopeless_request_from_its_hook_and_error() {
     let hook_ran = AtomicBool::new(false);
     std::thread::scope(|scope| {
         let hook = || hook_ran.store(true, Ordering::SeqCst);
-        let (pool, collector) = (&pool, &collector);
+        let pool = &pool;
+        let collector = &collector;
         let request = scope
             .spawn(move || pool.allocate_or_reclaim(200 * MIB, None, collector, &[&hook]).err());
         let deadline = Instant::now() + Duration::from_secs(5);
@@ -93,7 +101,8 @@ fn a_refusal_by_the_source_is_met_with_idle_slabs_and_then_smaller_ones() {
 
 #[test]
 fn a_dropped_pool_returns_each_slab_when_its_uses_complete() {
-    let (slabs, stream) = (Slabs::default(), timeline());
+    let slabs = Slabs::default();
+    let stream = timeline();
     let pool = slabs.pool(u64::MAX);
     pool.allocate(20 * MIB, None).unwrap().0.free(Frontier::new());
     pool.allocate(1, None).unwrap().0.free(stream.issue().into());
@@ -127,7 +136,8 @@ fn a_models_weights_reserve_under_a_tenth_more_than_they_take() {
 #[test]
 fn the_map_shows_live_pending_and_free_blocks() {
     use BlockState::{Free, Live, Pending};
-    let (stream, pool) = (timeline(), Slabs::default().pool(16 * 1024));
+    let stream = timeline();
+    let pool = Slabs::default().pool(16 * 1024);
     let [_a, b, _c, d, e] = [256, 256, 1024, 2048, 4096].map(|it| pool.allocate(it, None).unwrap());
     b.0.free(stream.issue().into());
     d.0.free(stream.issue().into());

@@ -13,13 +13,13 @@ const MIB: u64 = 1 << 20;
 
 #[derive(Clone, Debug)]
 enum Op {
-    /// For a stream, which follows the streams in the mask, or for the host.
+    /// Allocates this many bytes: for the host, or for a stream that follows the streams in a mask.
     Allocate(u64, Option<(usize, u8)>),
-    /// After new uses by the streams in the mask.
+    /// Frees a block, after new uses by the streams in the mask.
     Free(usize, u8),
     Complete(usize, u64),
     Trim,
-    /// From this block on for so many bytes of its slab, where all but every nth block move.
+    /// Evacuates so many bytes of a slab, from this block on. All but every nth block move.
     Evacuate(usize, u64, usize),
 }
 

@@ -70,7 +70,8 @@ fn the_fraction_frees_the_largest_temporaries_early() {
         [(10, 0), (60, 1), (30, 2)].map(|(bytes, last_use)| Temporary::new(bytes, last_use));
     let plan = |fraction, threshold, steps| {
         let mut settings = Settings::default();
-        (settings.fraction, settings.threshold) = (fraction, threshold);
+        settings.fraction = fraction;
+        settings.threshold = threshold;
         ReleasePlan::new(steps, &temporaries, &settings).map(|plan| plan.free_after().to_vec())
     };
     let expected = [

@@ -6,7 +6,8 @@ use ebbtide_testkit::{Sim, SimOptions};
 fn main() -> Result<()> {
     let sim = Sim::new(SimOptions::new().manual(true));
     let client = sim.builder().build()?;
-    let (first, second) = (client.stream()?, client.stream()?);
+    let first = client.stream()?;
+    let second = client.stream()?;
     let copy = second.copy_of(&first.zeros::<f32>([1024])?)?;
     loop {
         let pending = client.device(0)?.memory_stats()?.bytes_pending;

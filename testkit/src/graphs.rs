@@ -51,9 +51,12 @@ impl RandomGraph {
         let mut this = Self { lens, steps: Vec::new(), results: Vec::new() };
         for &seed in step_seeds {
             let random = &mut fastrand::Rng::with_seed(seed);
-            let (a, b) = (this.part(random), this.part(random));
-            let (len_of_both, is_writable) = (a.2.min(b.2), !matches!(b.0, 0 | 3));
-            let (both_a, both_b) = ((a.0, a.1, len_of_both), (b.0, b.1, len_of_both));
+            let a = this.part(random);
+            let b = this.part(random);
+            let len_of_both = a.2.min(b.2);
+            let is_writable = !matches!(b.0, 0 | 3);
+            let both_a = (a.0, a.1, len_of_both);
+            let both_b = (b.0, b.1, len_of_both);
             let step = match random.u8(..16) {
                 0..3 if is_writable => Step::Increase(b, random.u32(..)),
                 3..6 if is_writable && a.0 != b.0 => Step::Copy(both_a, both_b),
@@ -124,7 +127,8 @@ impl RandomGraph {
 
     /// It as an executable.
     pub fn load(&self, client: &Client, [add, increase]: [&Kernel; 2]) -> Result<LoadedExecutable> {
-        let (mut graph, mut options) = (Graph::new("random"), LoadOptions::new());
+        let mut graph = Graph::new("random");
+        let mut options = LoadOptions::new();
         let mut values =
             (0..3).map(|it| graph.parameter::<u32>([self.lens[it]])).collect::<Result<Vec<_>>>()?;
         values[1..].iter().try_for_each(|value| graph.donate(value))?;
@@ -145,8 +149,8 @@ impl RandomGraph {
                     graph.send(channel, &part(&values, a)?);
                     graph.recv(channel + 1, made);
                     let value_type = ValueType::of::<u32>([a.2])?;
-                    let (sends, recvs) =
-                        ([(channel, value_type.clone())], [(channel + 1, value_type)]);
+                    let sends = [(channel, value_type.clone())];
+                    let recvs = [(channel + 1, value_type)];
                     options =
                         options.callback(HostCallback::send_recv(sends, recvs, move |call| {
                             let operand = call.operands[0].as_ref().ok_or("no operand")?;
@@ -165,8 +169,8 @@ impl RandomGraph {
 
     /// Runs it both ways, twice as a graph, and panics unless the results agree and the plan is sound.
     pub fn check(&self, stream: &Stream, kernels: [&Kernel; 2]) -> Result<()> {
-        let (expected, executable) =
-            (self.run_eagerly(stream, kernels)?, self.load(stream.client(), kernels)?);
+        let expected = self.run_eagerly(stream, kernels)?;
+        let executable = self.load(stream.client(), kernels)?;
         assert_no_live_values_overlap(&executable)?;
         let run = || stream.execute(&executable, &self.inputs(stream)?.iter().collect::<Vec<_>>());
         for execution in [run()?, run()?] {
@@ -179,7 +183,8 @@ impl RandomGraph {
 }
 
 fn assert_no_live_values_overlap(executable: &LoadedExecutable) -> Result<()> {
-    let (plan, needs) = (executable.plan()?, executable.memory_needs());
+    let plan = executable.plan()?;
+    let needs = executable.memory_needs();
     let end = |value: &PlannedValue| value.offset + value.value_type.size_in_bytes() as u64;
     for (index, a) in plan.values().iter().enumerate() {
         let room = match a.buffer {

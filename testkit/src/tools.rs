@@ -54,7 +54,8 @@ impl Drop for Gate {
 /// Runs `body`, and `action` once that has begun to wait. Panics if it never does.
 #[track_caller]
 pub(crate) fn once_waiting<R>(action: impl FnOnce(), body: impl FnOnce() -> R) -> R {
-    let (action, deadline) = (Cell::new(Some(action)), Instant::now() + PATIENCE);
+    let action = Cell::new(Some(action));
+    let deadline = Instant::now() + PATIENCE;
     let hook = || {
         action.take().into_iter().for_each(|action| action());
         Instant::now() > deadline

@@ -31,7 +31,8 @@ fn an_interrupt_hook_that_waits_for_its_own_read_is_told() -> Result<()> {
         let (_sim, _client, stream) = start()?;
         let gate = Gate::default();
         stream.call(gate.pass())?;
-        let (x, gate) = (stream.zeros::<u32>([4])?, Cell::new(Some(gate)));
+        let x = stream.zeros::<u32>([4])?;
+        let gate = Cell::new(Some(gate));
         let hook = || {
             if let Some(gate) = gate.take() {
                 drop(gate);
@@ -67,7 +68,8 @@ fn a_stream_keeps_1024_failures_and_lets_go_of_all_once_they_are_reported() -> R
     impl std::error::Error for Holding {}
 
     let (_sim, client, stream) = start()?;
-    let (held, gate) = (Arc::new(()), Gate::default());
+    let held = Arc::new(());
+    let gate = Gate::default();
     stream.call(gate.pass())?;
     for cause in (0..1100).map(|_| Holding(held.clone())) {
         stream.try_call(|| Err(cause.into()))?;
@@ -82,7 +84,8 @@ fn a_stream_keeps_1024_failures_and_lets_go_of_all_once_they_are_reported() -> R
 #[test]
 fn a_failure_reaches_the_end_of_a_long_chain_over_two_streams() -> Result<()> {
     let (sim, client, stream) = start()?;
-    let (streams, gate) = ([client.stream()?, stream], Gate::default());
+    let streams = [client.stream()?, stream];
+    let gate = Gate::default();
     streams[1].call(gate.pass())?;
     sim.inject(Fault::Execute);
     let mut x = streams[1].zeros::<u32>([1])?;

@@ -26,8 +26,10 @@ fn discrete() -> SimOptions {
 #[test]
 fn a_wait_that_is_implied_is_skipped() -> Result<()> {
     let (sim, client) = start(manual());
-    let (a, b) = (client.stream()?, client.stream()?);
-    let (x, y) = (a.zeros::<u8>([8])?, a.zeros::<u8>([8])?);
+    let a = client.stream()?;
+    let b = client.stream()?;
+    let x = a.zeros::<u8>([8])?;
+    let y = a.zeros::<u8>([8])?;
     let _copies = [b.copy_of(&y)?, b.copy_of(&x)?, b.copy_of(&y)?];
     assert_eq!((sim.submissions(), sim.waits()), (5, 1));
     sim.run();
@@ -37,7 +39,8 @@ fn a_wait_that_is_implied_is_skipped() -> Result<()> {
 #[test]
 fn work_behind_a_callback_does_not_reach_the_driver_even_through_other_streams() -> Result<()> {
     let (sim, client) = start(SimOptions::default());
-    let (first, gate) = (client.stream()?, Gate::default());
+    let first = client.stream()?;
+    let gate = Gate::default();
     first.call(gate.pass())?;
     let mut x = first.zeros::<u8>([8])?;
     for _ in 0..300 {
@@ -56,13 +59,16 @@ fn a_failure_follows_the_data_until_the_whole_buffer_is_overwritten() -> Result<
         [Fault::Submit, Fault::Execute].into_iter().flat_map(|it| [(it, false), (it, true)])
     {
         let (sim, client) = start(SimOptions::new().manual(!held));
-        let (a, b, gate) = (client.stream()?, client.stream()?, Gate::default());
+        let a = client.stream()?;
+        let b = client.stream()?;
+        let gate = Gate::default();
         if held {
             a.call(gate.pass())?;
         }
         sim.inject(fault);
         let x = a.zeros::<u8>([8])?;
-        let (y, unrelated) = (b.copy_of(&x)?, b.zeros::<u8>([8])?);
+        let y = b.copy_of(&x)?;
+        let unrelated = b.zeros::<u8>([8])?;
         b.fill(&x.slice(..4)?, 1u8)?;
         let partly = b.copy_of(&x)?;
         b.fill(&x, 2u8)?;
@@ -157,7 +163,9 @@ fn staging_memory_is_bounded_whatever_the_size_of_the_transfer() -> Result<()> {
 #[test]
 fn a_read_does_not_wait_for_staging_memory_that_is_held_behind_it() -> Result<()> {
     let (_sim, client) = start(discrete().capacity(1 << 20));
-    let (stream, gate, data) = (client.stream()?, Gate::default(), vec![1u8; 64 << 10]);
+    let stream = client.stream()?;
+    let gate = Gate::default();
+    let data = vec![1u8; 64 << 10];
     stream.call(gate.pass())?;
     let x = stream.zeros::<u8>([data.len()])?;
     let read = x.read::<u8>()?;
@@ -187,7 +195,8 @@ fn a_loss_in_the_middle_of_a_staged_read_hangs_nothing() -> Result<()> {
 #[test]
 fn a_lost_device_leaves_the_others_working() -> Result<()> {
     let (sim, client) = start(manual());
-    let (near, far) = (client.stream()?, client.device(1)?.stream()?);
+    let near = client.stream()?;
+    let far = client.device(1)?.stream()?;
     let shared = far.put([7u8], [1])?;
     let lost = near.copy_of(&shared)?;
     let dependent = far.copy_of(&lost)?;
@@ -224,7 +233,8 @@ fn an_exported_block_is_reused_only_after_the_whole_device_is_synchronised() -> 
 #[test]
 fn settings_change_at_run_time_and_the_side_stream_is_reachable() -> Result<()> {
     let (_sim, client) = start(SimOptions::default());
-    let (device, mut settings) = (client.device(0)?, client.gc_settings()?);
+    let device = client.device(0)?;
+    let mut settings = client.gc_settings()?;
     let collectors = || {
         device.addressable_memories().iter().map(|it| it.collector()).collect::<Result<Vec<_>>>()
     };

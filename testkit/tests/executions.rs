@@ -20,7 +20,8 @@ fn stamp(client: &Client) -> Result<LoadedExecutable> {
 fn a_donation_of_a_released_export_follows_the_consumers_work_once() -> Result<()> {
     let sim = Sim::new(SimOptions::default());
     let client = sim.builder().build()?;
-    let (stamp, mut x) = (stamp(&client)?, client.put([1u32, 2], [2])?);
+    let stamp = stamp(&client)?;
+    let mut x = client.put([1u32, 2], [2])?;
     drop(x.export()?);
     for _ in 0..2 {
         x = stamp.execute(&[&x])?.outputs.remove(0);
@@ -34,10 +35,12 @@ fn a_replica_that_is_refused_after_another_has_started_loses_nothing() -> Result
     let client = Client::builder().platform("cpu").device_count(3).run_ahead_commands(1).build()?;
     let streams = client.devices().iter().map(|it| it.stream()).collect::<Result<Vec<_>>>()?;
     let inputs = streams.iter().map(|it| it.put([1u32, 2], [2])).collect::<Result<Vec<_>>>()?;
-    let (stamp, gate) = (stamp(&client)?, Gate::default());
+    let stamp = stamp(&client)?;
+    let gate = Gate::default();
     streams[2].call(gate.pass())?;
     // The second has passed its checks when the third waits for room.
-    let (gate, export) = (Cell::new(Some(gate)), Cell::new(None));
+    let gate = Cell::new(Some(gate));
+    let export = Cell::new(None);
     let meddle = || {
         if let Some(gate) = gate.take() {
             export.set(inputs[1].export().ok());

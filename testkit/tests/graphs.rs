@@ -10,7 +10,8 @@ use proptest::test_runner::RngSeed;
 fn check<T: Target>(graph: &RandomGraph, fraction: f64) -> Result<()> {
     let target = T::default();
     let client = target.builder().build()?;
-    let (add, increase) = (client.kernel(target.add())?, client.kernel(target.increase())?);
+    let add = client.kernel(target.add())?;
+    let increase = client.kernel(target.increase())?;
     let plans = [1.0, fraction, 0.0].map(|it| (it, Threshold::Bytes(0)));
     for plan in plans.into_iter().chain([(1.0, Threshold::Off)]) {
         let mut settings = client.gc_settings()?;

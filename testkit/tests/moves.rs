@@ -105,7 +105,8 @@ fn a_failure_mark_and_a_version_survive_every_move() -> Result<()> {
         let fail = |_: Range<usize>, _: &mut [u32]| std::panic::resume_unwind(Box::new("planned"));
         let fail = client.kernel(Source::closure("fail", fail))?;
         let kept = scattered(stream, 4, 1024)?;
-        let (failed, sound) = (&kept[0].0, &kept[1].0);
+        let failed = &kept[0].0;
+        let sound = &kept[1].0;
         assert_fails(stream.launch(&fail, 1, (failed,))?.wait(), ErrorKind::KernelFailed, "");
         stream.fill(sound, 7u32)?.wait()?;
         let version = sound.version()?;
@@ -140,7 +141,8 @@ fn a_request_that_the_driver_refuses_does_not_wait_to_close_holes_that_are_too_s
 {
     let sim = Sim::new(SimOptions::default());
     let client = sim.builder().build()?;
-    let (stream, gate) = (client.stream()?, ebbtide_testkit::Gate::default());
+    let stream = client.stream()?;
+    let gate = ebbtide_testkit::Gate::default();
     stream.call(gate.pass())?;
     let _busy = stream.zeros::<u8>([64])?;
     sim.set_memory_cap(sim.allocated_bytes());
@@ -154,8 +156,10 @@ fn a_request_that_the_driver_refuses_does_not_wait_to_close_holes_that_are_too_s
 #[test]
 fn a_callback_gets_an_error_when_only_arrays_behind_it_could_spill() -> Result<()> {
     simulate(false, |_, _, stream| {
-        let (x, gate) = (stream.empty::<u8>([LIMIT])?, ebbtide_testkit::Gate::default());
-        let (own, pass) = (stream.clone(), gate.pass());
+        let x = stream.empty::<u8>([LIMIT])?;
+        let gate = ebbtide_testkit::Gate::default();
+        let own = stream.clone();
+        let pass = gate.pass();
         let called = stream.call(move || {
             pass();
             assert_fails(own.empty::<u8>([1]), ErrorKind::OutOfMemory, "");

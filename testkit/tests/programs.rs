@@ -40,7 +40,8 @@ enum Op {
 }
 
 fn op() -> impl Strategy<Value = (usize, Op)> {
-    let (slot, start) = (|| 0..SLOTS, || prop_oneof![Just(0), 0..=LEN]);
+    let slot = || 0..SLOTS;
+    let start = || prop_oneof![Just(0), 0..=LEN];
     let panics = proptest::bool::weighted(0.03);
     let op = prop_oneof![
         4 => (slot(), any::<u32>(), any::<bool>()).prop_map(|(slot, seed, lent)| Op::Put { slot, seed, lent }),
@@ -85,10 +86,12 @@ fn mix(from: &[u32], to: &mut [u32]) {
 /// `(from, to)`: mixes `from` into a constant, and that into `to`. It works in place if `to` is
 /// donated, and otherwise on a copy that a callback makes.
 fn load(client: &Client, kernel: &Kernel, donate: bool) -> Result<LoadedExecutable> {
-    let (mut graph, mut options) = (Graph::new("mix twice"), LoadOptions::new());
-    let (from, mut to) = (graph.parameter::<u32>([LEN])?, graph.parameter::<u32>([LEN])?);
-    let (constant, mixed) =
-        (graph.constant(&numbers(CONSTANT), [LEN])?, graph.temporary::<u32>([LEN])?);
+    let mut graph = Graph::new("mix twice");
+    let mut options = LoadOptions::new();
+    let from = graph.parameter::<u32>([LEN])?;
+    let mut to = graph.parameter::<u32>([LEN])?;
+    let constant = graph.constant(&numbers(CONSTANT), [LEN])?;
+    let mixed = graph.temporary::<u32>([LEN])?;
     graph.copy(&constant, &mixed);
     graph.launch(kernel, LEN, (&from, &mixed, false));
     if donate {
@@ -97,7 +100,8 @@ fn load(client: &Client, kernel: &Kernel, donate: bool) -> Result<LoadedExecutab
         let copy = graph.temporary::<u32>([LEN])?;
         graph.call(0, &[&to], &[&copy]);
         let identity = HostCallback::new(|call| Ok(call.operands.into_iter().flatten().collect()));
-        (to, options) = (copy, options.callback(identity));
+        to = copy;
+        options = options.callback(identity);
     }
     graph.launch(kernel, LEN, (&mixed, &to, false));
     graph.result(&to);

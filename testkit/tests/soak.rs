@@ -71,14 +71,14 @@ impl Arena {
             true => resume_unwind(Box::new("planned")),
             false => x.iter_mut().for_each(|x| *x += 1),
         };
-        let (increase, mut graph) =
-            (client.kernel(Source::closure("increase", increase))?, Graph::new("increase"));
+        let increase = client.kernel(Source::closure("increase", increase))?;
+        let mut graph = Graph::new("increase");
         let x = graph.parameter::<u32>([LEN])?;
         graph.donate(&x)?;
         graph.launch(&increase, LEN, (&x, false));
         graph.result(&x);
-        let (executable, slots) =
-            (Mutex::default(), (0..SLOTS).map(|_| Mutex::default()).collect());
+        let executable = Mutex::default();
+        let slots = (0..SLOTS).map(|_| Mutex::default()).collect();
         Ok(Self { client, sim, increase, graph, executable, slots })
     }
 
@@ -94,8 +94,8 @@ impl Arena {
     fn step(&self, stream: &mut Stream, random: &mut Rng) -> Result<u64> {
         let taken = self.slots[random.usize(..SLOTS)].lock().unwrap().take();
         let Some((x, number)) = taken else {
-            let (len, number) =
-                (if random.bool() { LEN } else { random.usize(1..8192) }, random.u32(..1000));
+            let len = if random.bool() { LEN } else { random.usize(1..8192) };
+            let number = random.u32(..1000);
             let x = match random.bool() {
                 true => stream.put(vec![number; len], [len])?,
                 false => stream.put(vec![number; len].as_slice(), [len])?,
@@ -177,7 +177,8 @@ fn lose_a_device(random: &mut Rng) -> Result<()> {
         arena.sim.iter().filter(|_| step == 40).for_each(|sim| sim.lose_device(0));
         let _injected = arena.step(&mut stream, random);
     }
-    let (client, sim) = (arena.client.clone(), arena.sim.clone());
+    let client = arena.client.clone();
+    let sim = arena.sim.clone();
     drop((arena, stream));
     client
         .close(12 * PATIENCE)
@@ -247,7 +248,8 @@ fn memory_stays_flat_under_random_drops_and_faults() -> Result<()> {
         })?;
         arenas.iter().for_each(Arena::empty);
         heaps.push((HEAP.load(Relaxed) as u64, resident_bytes().unwrap_or(0)));
-        let (heap, resident) = (Bytes(heaps[phase].0), Bytes(heaps[phase].1));
+        let heap = Bytes(heaps[phase].0);
+        let resident = Bytes(heaps[phase].1);
         println!(
             "{steps:?} steps, {compared:?} compared, {failed:?} failed, {lost:?} devices lost; \
              heap {heap}, resident {resident}"
@@ -255,7 +257,8 @@ fn memory_stays_flat_under_random_drops_and_faults() -> Result<()> {
     }
     assert!(compared.into_inner() > 0 && failed.into_inner() > 0);
     // Tables and streams grow to their working size first, which a short run does not outlast.
-    let (warm, last) = (heaps[PHASES / 3], heaps[PHASES - 1]);
+    let warm = heaps[PHASES / 3];
+    let last = heaps[PHASES - 1];
     let is_flat = last.0 < warm.0 + (1 << 20) && last.1 < warm.1 + (16 << 20);
     assert!(is_flat || seconds < 60.0, "the memory grows: {heaps:?}");
     arenas.iter().try_for_each(|it| it.client.close(PATIENCE))

@@ -106,12 +106,17 @@ pub(crate) fn peers(cargo: impl Fn(&str) -> Command, words: &str) -> Command {
     command
 }
 
-/// Our median and the baseline's in nanoseconds, and the target for their ratio.
-pub(crate) struct Figures(f64, f64, Option<f64>);
+/// Our median time and the baseline's, in nanoseconds.
+pub(crate) struct Figures {
+    ours: f64,
+    baseline: f64,
+    /// The most that their ratio should be.
+    target: Option<f64>,
+}
 
 impl Figures {
     fn ratio(&self) -> f64 {
-        self.0 / self.1
+        self.ours / self.baseline
     }
 
     fn cells(&self) -> [String; 4] {
@@ -120,7 +125,8 @@ impl Figures {
             ..1e6 => format!("{:.2} µs", nanos / 1e3),
             _ => format!("{:.1} ms", nanos / 1e6),
         };
-        let (&Self(ours, baseline, most), ratio) = (self, self.ratio());
+        let &Self { ours, baseline, target } = self;
+        let ratio = self.ratio();
         let verdict = |most: f64| {
             format!(
                 "≤ {}{}",
@@ -132,7 +138,7 @@ impl Figures {
             duration(ours),
             duration(baseline),
             format!("{ratio:.*}", if ratio < 0.1 { 3 } else { 2 }),
-            most.map_or("none".to_owned(), verdict),
+            target.map_or("none".to_owned(), verdict),
         ]
     }
 }
@@ -144,7 +150,8 @@ impl fmt::Display for Figures {
     }
 }
 
-/// Of several functions with `|` between them, the slowest counts.
+/// A benchmark function's median time. If `functions` names several with `|` between them, it is
+/// that of the slowest.
 fn median_nanos(results: &Path, group: &str, functions: &str) -> Result<f64> {
     functions.split('|').try_fold(0f64, |slowest, function| {
         let path = results.join(group).join(function).join("new/estimates.json");
@@ -165,10 +172,10 @@ fn is_chosen(group: &str, prefix: &str) -> bool {
 /// The comparisons of the groups that `prefix` chooses, each from the round with the median ratio. A
 /// round without a group's folder has not run it.
 pub(crate) fn figures(rounds: &[PathBuf], prefix: &str) -> Vec<(&'static str, Result<Figures>)> {
-    let middle = |&(group, functions, _, most): &Comparison| {
+    let middle = |&(group, functions, _, target): &Comparison| {
         let of = |round: &PathBuf| {
             let [ours, baseline] = functions.map(|it| median_nanos(round, group, it));
-            Ok(Figures(ours?, baseline?, most))
+            Ok(Figures { ours: ours?, baseline: baseline?, target })
         };
         let ran = rounds.iter().filter(|round| round.join(group).exists());
         let mut all = ran.map(of).collect::<Result<Vec<_>>>()?;
@@ -233,7 +240,7 @@ pub(crate) fn compare(prefix: &str, traces: Option<PathBuf>) -> Result<()> {
         if let Some(lavapipe) = Lavapipe::install()? {
             lavapipe.offer(&mut script);
         }
-        // It has rounds of its own.
+        // The script alternates with its baselines by itself, so it runs once.
         run(script.env("CRITERION_HOME", &rounds[0]))?;
     }
     let no_gpu =

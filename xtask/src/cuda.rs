@@ -8,7 +8,8 @@ use anyhow::Result;
 
 use crate::shell::{cargo, install_once, prepend, python, run, target};
 
-/// The second has headers, such as `cuda_fp16.h`.
+/// The first wheel has NVRTC, and the second the headers that kernels include, such as
+/// `cuda_fp16.h`.
 const WHEELS: [&str; 2] = ["nvidia-cuda-nvrtc==13.0.88", "nvidia-cuda-runtime==13.0.96"];
 
 pub(crate) const REMEDY: &str = "apt-get install gcc python3-pip, on Linux";
@@ -20,7 +21,8 @@ pub(crate) struct StandIn {
 }
 
 impl StandIn {
-    /// Returns its folder, or none if the stand-in cannot be had on this machine.
+    /// Installs NVRTC and returns its folder, or `None` if the stand-in cannot be had on this
+    /// machine.
     pub(crate) fn install_nvrtc() -> Result<Option<PathBuf>> {
         let has_pip =
             python().args(["-m", "pip", "--version"]).output().is_ok_and(|it| it.status.success());
@@ -43,7 +45,8 @@ impl StandIn {
         Ok(Some(nvrtc))
     }
 
-    /// Returns none if it cannot be had on this machine.
+    /// Builds the stand-in and installs NVRTC. Returns `None` if they cannot be had on this
+    /// machine.
     pub(crate) fn install() -> Result<Option<Self>> {
         let Some(nvrtc) = Self::install_nvrtc()? else { return Ok(None) };
         let driver = target().join("cuda/stand-in");

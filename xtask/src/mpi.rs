@@ -18,8 +18,8 @@ pub(crate) fn is_present() -> bool {
     *PRESENT
 }
 
-/// Cargo's words for the whole workspace. Every build of the tests has the same, so that cargo gives each
-/// crate the same features, and builds it once.
+/// Cargo's arguments for the whole workspace. Every build of the tests uses these, so that cargo
+/// gives each crate the same features and builds it only once.
 pub(crate) fn workspace() -> &'static str {
     if is_present() { "--workspace --features ebbtide/mpi" } else { "--workspace" }
 }

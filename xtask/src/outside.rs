@@ -32,7 +32,8 @@ impl Project<'_> {
 
     /// Makes it a library with these dependencies, and `page` as its documentation.
     fn write(&self, dependencies: &[String], page: &str) -> Result<()> {
-        let (dependencies, patches) = (dependencies.join("\n"), &self.patches);
+        let dependencies = dependencies.join("\n");
+        let patches = &self.patches;
         let manifest = format!(
             "[package]\nname = 'trial'\nedition = '2024'\n[profile.dev]\ndebug = false\n\
              [lints.rust]\nunexpected_cfgs = 'allow'\n[dependencies]\n{dependencies}\n{patches}"
@@ -46,7 +47,8 @@ impl Project<'_> {
     /// Builds the package at `files` alone, and runs its README's snippets and the example named there.
     fn try_library(&self, package: &Value, files: &Path, drivers: &Drivers) -> Result<()> {
         let name = package["name"].as_str().context("a package has no name")?;
-        let (readme, own) = (fs::read_to_string(files.join("README.md"))?, self.ours(name, ""));
+        let readme = fs::read_to_string(files.join("README.md"))?;
+        let own = self.ours(name, "");
         self.write(std::slice::from_ref(&own), &readme)?;
         run(&mut self.cargo("build --quiet --lib"))?;
         if readme.contains("```rust") {
@@ -60,7 +62,8 @@ impl Project<'_> {
         let main = main.iter().map(|it| files.join(it)).find(|it| it.exists());
         let main = main.with_context(|| format!("{name} lacks its example {example}"))?;
         // The example gets those of the package's own dependencies that it names.
-        let (mut code, mut dependencies) = (fs::read_to_string(&main)?, vec![own]);
+        let mut code = fs::read_to_string(&main)?;
+        let mut dependencies = vec![own];
         if main.ends_with("main.rs") {
             for entry in fs::read_dir(main.with_file_name(""))? {
                 code += &fs::read_to_string(entry?.path()).unwrap_or_default();
@@ -69,7 +72,8 @@ impl Project<'_> {
         for it in package["dependencies"].as_array().into_iter().flatten() {
             let other = it["name"].as_str().unwrap_or_default();
             if code.contains(&format!("{}::", other.replace('-', "_"))) && it["optional"] == false {
-                let (version, features) = (&it["req"], &it["features"]);
+                let version = &it["req"];
+                let features = &it["features"];
                 dependencies.push(match other.starts_with("ebbtide") {
                     true => self.ours(other, ""),
                     false => format!(
@@ -128,8 +132,8 @@ pub(crate) fn check() -> Result<()> {
 
     let outside = env::temp_dir().join(format!("ebbtide-trial-{}", std::process::id()));
     fs::create_dir_all(&outside)?;
-    let (unpacked, mut patches) =
-        (|name: &str| outside.join(format!("{name}-{VERSION}")), "[patch.crates-io]\n".to_owned());
+    let unpacked = |name: &str| outside.join(format!("{name}-{VERSION}"));
+    let mut patches = "[patch.crates-io]\n".to_owned();
     for name in LIBRARIES {
         let archive = target().join(format!("package/{name}-{VERSION}.crate"));
         run(Command::new("tar").arg("-xzf").arg(archive).current_dir(&outside))?;

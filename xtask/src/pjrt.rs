@@ -19,7 +19,7 @@ pub(crate) fn provide<'a>(command: &'a mut Command, name: &str, path: &Path) -> 
 }
 
 impl XlaCpu {
-    /// Returns none if it cannot be had on this machine.
+    /// Installs the plugin. Returns `None` if it cannot be had on this machine.
     pub(crate) fn install() -> Result<Option<Self>> {
         let pip = |words: &str| {
             let mut pip = python();
@@ -42,7 +42,7 @@ impl XlaCpu {
         Ok(Some(Self(folder.join("xla_plugins/xla_cpu_pjrt/xla_cpu_pjrt.so"))))
     }
 
-    /// Makes it the platform `xla-cpu`.
+    /// Makes the plugin the platform `xla-cpu` for `command`.
     pub(crate) fn provide<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         provide(command, "xla-cpu", &self.0)
     }

@@ -45,7 +45,8 @@ impl Venv {
         Ok(venv)
     }
 
-    /// The one with everything, on the machine's Python. Returns none if that is not fit.
+    /// The environment with every package, on the machine's Python. Returns `None` if that Python
+    /// is too old or has no `venv`.
     pub(crate) fn main() -> Result<Option<Self>> {
         let check = "import ensurepip, sys; sys.exit(sys.version_info < (3, 11))";
         if !python().args(["-c", check]).output().is_ok_and(|it| it.status.success()) {
@@ -73,7 +74,8 @@ impl Venv {
         self.0.join(if cfg!(windows) { "Scripts" } else { "bin" })
     }
 
-    /// Its Python, in the package's folder, with these words as arguments.
+    /// A command for the environment's Python, in the folder `pybind`, with `words` as its
+    /// arguments.
     pub(crate) fn python(&self, words: &str) -> Command {
         let mut command = scrubbed(self.programs().join("python"));
         prepend(&mut command, "PATH", &self.programs());
@@ -136,7 +138,8 @@ impl Venv {
     /// own suites can run.
     pub(crate) fn test(&self, args: &[&str]) -> Result<usize> {
         self.install_for_tests()?;
-        let (mut pytest, mut platforms) = (self.python("-m pytest --quiet"), "cpu".to_owned());
+        let mut pytest = self.python("-m pytest --quiet");
+        let mut platforms = "cpu".to_owned();
         if let Some(lavapipe) = Lavapipe::install()? {
             lavapipe.provide(&mut pytest);
             platforms += ",vulkan";

@@ -27,7 +27,8 @@ pub(crate) const LIBRARIES: [&str; 13] = [
 ];
 
 pub(crate) fn root() -> PathBuf {
-    // Read at run time too, since a checkout may move together with its built files.
+    // The variable is read at run time too, since a checkout may be moved together with its built
+    // files.
     let here = env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
     Path::new(&here).parent().expect("xtask is in the workspace").to_owned()
 }
@@ -36,7 +37,8 @@ pub(crate) fn target() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
-/// A program that gets none of the user's settings for the runtime, and leaves their cache alone.
+/// A command for `program` that gets none of the user's settings for Ebbtide, and leaves the user's
+/// compile cache alone.
 pub(crate) fn scrubbed(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in env::vars_os() {
@@ -48,7 +50,7 @@ pub(crate) fn scrubbed(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
-/// Cargo with these words as arguments.
+/// A cargo command in the workspace's root, with `words` split at spaces as its arguments.
 pub(crate) fn cargo(words: &str) -> Command {
     let mut command = scrubbed(env::var_os("CARGO").unwrap_or("cargo".into()));
     command.current_dir(root()).args(words.split_whitespace());
@@ -106,7 +108,8 @@ pub(crate) fn install_once(
     what: &str,
     install: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    // Suites run side by side, and several need the same things.
+    // Suites run side by side and several need the same things, so a file lock makes them take
+    // turns.
     fs::create_dir_all(folder.with_file_name(""))?;
     let lock = fs::File::create(folder.with_added_extension("lock"))?;
     lock.lock()?;
@@ -155,8 +158,8 @@ pub(crate) fn micromamba(prefix: &Path, packages: &[&str]) -> Result<()> {
     })
 }
 
-/// How many tests passed, by a harness's output. None is a failure, and so is one that is ignored: a
-/// suite that cannot run has to say so in the table.
+/// Reads from a test harness's output how many tests passed. It fails if none did, or if any was
+/// ignored, because a suite that cannot run has to say so in the table.
 pub(crate) fn count_tests(log: &str) -> Result<usize> {
     let count = |word| -> usize {
         let results = log.lines().filter(|line| line.starts_with("test result: "));
@@ -164,7 +167,8 @@ pub(crate) fn count_tests(log: &str) -> Result<usize> {
             .filter_map(|line| line.split_once(word)?.0.rsplit(' ').next()?.parse::<usize>().ok())
             .sum()
     };
-    let (passed, ignored) = (count(" passed"), count(" ignored"));
+    let passed = count(" passed");
+    let ignored = count(" ignored");
     ensure!(passed > 0 && ignored == 0, "{passed} tests ran and {ignored} were ignored");
     Ok(passed)
 }
@@ -189,7 +193,8 @@ pub(crate) fn holding_back<R>(body: impl FnOnce() -> R) -> (R, String) {
 pub(crate) fn capture(command: &mut Command) -> Result<String> {
     let (output, writer) = io::pipe()?;
     let started = command.stdout(writer.try_clone()?).stderr(writer).spawn();
-    // The pipe ends only once the command has let go of it too.
+    // `command` keeps its own copies of the pipe's writing end, and reading ends only once those
+    // are closed too.
     command.stdout(Stdio::null()).stderr(Stdio::null());
     let mut child = started.with_context(|| format!("could not start {command:?}"))?;
     let mut log = String::new();

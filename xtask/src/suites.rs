@@ -37,14 +37,15 @@ pub(crate) const MODELLED: &str = "-p ebbtide-refmgr -p ebbtide-runtime-core -p 
 
 enum Verdict {
     Passed(usize),
-    /// With what would enable it.
+    /// The suite cannot run here. The text says what would enable it.
     Skipped(&'static str),
 }
 
 type Suite = fn() -> Result<Verdict>;
 
-/// The suites of a lane run in turn, and the lanes side by side. The second's mostly wait, or use one core.
-const LANES: [&[(&str, Suite)]; 2] = [
+/// Two groups of suites. Those of a group run in turn, and the groups run side by side. The second
+/// group's suites mostly wait, or use one core.
+const GROUPS: [&[(&str, Suite)]; 2] = [
     &[
         ("crates, conformance and properties", || {
             run_tests(cargo(&tests("--no-fail-fast -- --skip")).arg(C_SOURCE)).map(Verdict::Passed)
@@ -63,7 +64,8 @@ const LANES: [&[(&str, Suite)]; 2] = [
     ],
 ];
 
-/// These run after the lanes. Open MPI polls, so beside other work each message costs a time slice.
+/// These suites run after the groups. Open MPI polls, so beside other work each of its messages
+/// would cost a time slice.
 const ALONE: &[(&str, Suite)] =
     &[("MPI, on two processes", two_processes), ("Python, with mpi4py", mpi4py)];
 
@@ -123,7 +125,7 @@ fn two_processes() -> Result<Verdict> {
     if !mpi::is_present() {
         return Ok(Verdict::Skipped(mpi::REMEDY));
     }
-    // One of the tests runs it.
+    // One of the tests runs this example, so it is built first.
     example("digits")?;
     run_tests(&mut cargo(&tests("--test mpi"))).map(Verdict::Passed)
 }
@@ -148,7 +150,8 @@ fn mpi4py() -> Result<Verdict> {
 fn free_threaded() -> Result<Verdict> {
     match Venv::free_threaded()? {
         Some(venv) => {
-            // A hundred exits on the CPU show how this interpreter ends.
+            // The test of exits starts a hundred processes. On the CPU alone, that is enough to
+            // show how this interpreter ends.
             let chosen = [
                 "-m",
                 "not peers and not checkout and not mpi",
@@ -179,7 +182,7 @@ pub(crate) fn test(filter: &str, no_skips: bool) -> Result<()> {
         println!("== building, and downloading what the suites need");
         let built = thread::scope(|scope| {
             scope.spawn(download);
-            // Cargo overlooks tests by name beside `--tests`.
+            // Cargo ignores `--test NAME` beside `--tests`, so these need a command of their own.
             run(&mut cargo(&format!("build {} --examples --tests", workspace())))?;
             run(&mut cargo(&format!("build {} --test vulkan --test cuda --test pjrt", workspace())))
         });
@@ -196,14 +199,15 @@ pub(crate) fn test(filter: &str, no_skips: bool) -> Result<()> {
         suites.iter().filter(|it| it.0.contains(filter)).map(time).collect()
     };
     let mut results: Vec<_> = thread::scope(|scope| {
-        let lanes = LANES.map(|lane| scope.spawn(move || in_turn(lane)));
-        lanes.into_iter().flat_map(|it| it.join().expect("no suite panics")).collect()
+        let groups = GROUPS.map(|group| scope.spawn(move || in_turn(group)));
+        groups.into_iter().flat_map(|it| it.join().expect("no suite panics")).collect()
     });
     results.extend(in_turn(ALONE));
     ensure!(!results.is_empty(), "no suite has {filter:?} in its name");
 
     println!("\n{:<38}{:>7}  result", "suite", "time");
-    let (mut failed, mut skipped) = (0, 0);
+    let mut failed = 0;
+    let mut skipped = 0;
     for (name, verdict, seconds) in results {
         failed += usize::from(verdict.is_err());
         skipped += usize::from(matches!(verdict, Ok(Verdict::Skipped(_))));

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 
 use crate::shell::{cargo, has_micromamba, is_installed, micromamba, prepend, target};
 
-/// Debian's layer does not see hazards between dispatches.
+/// These come from conda-forge, because Debian's validation layer does not see hazards between
+/// dispatches.
 const PACKAGES: [&str; 3] =
     ["mesa-lavapipe=26.2", "vulkan-validation-layers=1.4.341", "libvulkan-loader"];
 
@@ -21,7 +22,8 @@ pub(crate) struct Lavapipe {
 }
 
 impl Lavapipe {
-    /// Returns none if it is not there yet and cannot be installed on this machine.
+    /// Installs the packages. Returns `None` if they are not there yet and cannot be installed on
+    /// this machine.
     pub(crate) fn install() -> Result<Option<Self>> {
         let prefix = target().join("vulkan");
         if !is_installed(&prefix, &PACKAGES.join(" ")) && !has_micromamba() {
@@ -57,7 +59,8 @@ impl Lavapipe {
 
     /// Cargo, whose programs see lavapipe beside the machine's own drivers.
     pub(crate) fn as_fallback(&self, words: &str) -> Command {
-        // Through a runner, so that the compiler and linker keep the system's libraries.
+        // The library path is set through a runner, so that the compiler and linker keep the
+        // system's libraries.
         let libraries = format!("LD_LIBRARY_PATH={}", self.prefix.join("lib").display());
         let runner =
             format!("target.'cfg(all())'.runner={}", serde_json::json!(["env", libraries]));

@@ -22,8 +22,10 @@ print(sum(it.locate().stat().st_size for it in importlib.metadata.files("ebbtide
 "#;
 
 pub(crate) fn build(check: bool) -> Result<()> {
-    let (venv, folder) = (Venv::required()?, target().join("wheels"));
-    let (wheel, sdist) = (venv.wheel(&folder)?, venv.maturin("sdist", &folder)?);
+    let venv = Venv::required()?;
+    let folder = target().join("wheels");
+    let wheel = venv.wheel(&folder)?;
+    let sdist = venv.maturin("sdist", &folder)?;
     println!("{}\n{}", wheel.display(), sdist.display());
     let ways: [OsString; 4] = [
         wheel.into(),
@@ -34,7 +36,7 @@ pub(crate) fn build(check: bool) -> Result<()> {
     for way in ways.iter().filter(|_| check) {
         let outside = env::temp_dir().join(format!("ebbtide-trial-{}", std::process::id()));
         let trial = Venv::create(outside.clone(), python(), "numpy")?;
-        // The crates that it depends on need not be built again for each.
+        // With our target folder, the package's dependencies are not built again for each way.
         run(trial
             .pip_install()
             .arg("--no-cache-dir")

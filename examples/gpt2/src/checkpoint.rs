@@ -27,7 +27,8 @@ fn parse_tokenizer(text: &str, config: &Config) -> Result<Tokenizer> {
     let mut tokenizer: Tokenizer = parsed.context("it is not a whole tokenizer; get it again")?;
     // One that was saved after training may be set to cut or pad every text.
     tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
-    let (known, wanted) = (tokenizer.get_vocab_size(true), config.vocabulary);
+    let known = tokenizer.get_vocab_size(true);
+    let wanted = config.vocabulary;
     // A model's vocabulary may be rounded up, for speed in training.
     ensure!(
         (known..=known.next_multiple_of(128)).contains(&wanted),

@@ -59,7 +59,8 @@ impl Config {
             .map(Fields)
             .context("it is not a whole JSON object; get it again")?;
         fields.check_is_gpt2()?;
-        let (width, heads) = (fields.size("n_embd", 1 << 14)?, fields.size("n_head", 256)?);
+        let width = fields.size("n_embd", 1 << 14)?;
+        let heads = fields.size("n_head", 256)?;
         let hidden = match fields.optional::<usize>("n_inner")? {
             Some(_) => fields.size("n_inner", 1 << 16)?,
             None => 4 * width,

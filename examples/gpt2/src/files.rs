@@ -20,7 +20,8 @@ pub struct Files {
 impl Files {
     /// The files under their usual names.
     pub fn in_folder(folder: &Path) -> Result<Self> {
-        let (shown, names) = (folder.display(), NAMES.join(", "));
+        let shown = folder.display();
+        let names = NAMES.join(", ");
         ensure!(folder.is_dir(), "{shown} is not a folder; name the one that holds {names}");
         let [config, tokenizer, weights] = NAMES.map(|name| folder.join(name));
         Ok(Self { config, tokenizer, weights })
@@ -41,7 +42,8 @@ pub(crate) fn read<T>(
     let attempt = || {
         let metadata = fs::metadata(path)?;
         ensure!(metadata.is_file(), "it is not a regular file");
-        let (size, most) = (Bytes(metadata.len()), Bytes(limit));
+        let size = Bytes(metadata.len());
+        let most = Bytes(limit);
         ensure!(metadata.len() <= limit, "it has {size}, and the limit is {most}");
         let bytes = fs::read(path)?;
         ensure!(

@@ -39,7 +39,8 @@ fn run(array: &[f32], index: usize, length: usize) -> &[f32] {
 
 /// Keeps a sum for each lane, which lets the compiler use vectors.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    let (a, a_rest) = a.as_chunks::<16>();
+    let (b, b_rest) = b.as_chunks::<16>();
     let mut lanes = [0.0; 16];
     for (a, b) in a.iter().zip(b) {
         lanes = std::array::from_fn(|lane| lanes[lane] + a[lane] * b[lane]);
@@ -62,7 +63,8 @@ fn product(
     inputs: u32,
     outputs: u32,
 ) {
-    let (inputs, outputs) = (inputs as usize, outputs as usize);
+    let inputs = inputs as usize;
+    let outputs = outputs as usize;
     for (item, out) in items.zip(out) {
         *out = dot(run(x, item / outputs, inputs), run(weight, item % outputs, inputs));
     }
@@ -111,9 +113,10 @@ fn score(
 ) {
     let [heads, each, seen, first] = [heads, each, seen, first].map(|it| it as usize);
     for (item, out) in items.zip(out) {
-        let (row, position) = (item / seen, item % seen);
-        let (query, key) =
-            (run(queries, row, each), run(keys, position * heads + row % heads, each));
+        let row = item / seen;
+        let position = item % seen;
+        let query = run(queries, row, each);
+        let key = run(keys, position * heads + row % heads, each);
         let visible = position <= first + row / heads;
         *out = if visible { dot(query, key) / (each as f32).sqrt() } else { -1e30 };
     }
@@ -139,7 +142,8 @@ fn mix_values(
     each: u32,
     seen: u32,
 ) {
-    let (width, each) = ((heads * each) as usize, each as usize);
+    let width = (heads * each) as usize;
+    let each = each as usize;
     for (item, out) in items.zip(out) {
         let column = values[item % width..].iter().step_by(width);
         *out = run(shares, item / each, seen as usize).iter().zip(column).map(|(a, b)| a * b).sum();

@@ -86,10 +86,12 @@ fn report(prompt_tokens: usize, times: &[Duration], stats: &MemoryStats) {
             eprintln!("generation: {} more tokens, {rate:.1} tokens per second", rest.len());
         }
     }
-    let (reserved, live) = (stats.peak_bytes_reserved, stats.peak_bytes_in_use);
+    let reserved = stats.peak_bytes_reserved;
+    let live = stats.peak_bytes_in_use;
     let ratio = reserved as f64 / live as f64;
     eprintln!("peak memory: {} reserved over {} live, {ratio:.3}×", Bytes(reserved), Bytes(live));
-    let (out, back) = (Bytes(stats.bytes_moved_out), Bytes(stats.bytes_moved_in));
+    let out = Bytes(stats.bytes_moved_out);
+    let back = Bytes(stats.bytes_moved_in);
     eprintln!("spilling: {out} moved out, {back} moved back");
 }
 
@@ -100,7 +102,8 @@ fn run(options: &Options) -> Result<()> {
     let prompt = checkpoint.encode(&options.prompt, options.tokens)?;
 
     let stream = client.stream()?;
-    let (device, model) = (stream.device(), checkpoint.load(&stream)?);
+    let device = stream.device();
+    let model = checkpoint.load(&stream)?;
     let weights = Bytes(model.size_in_bytes() as u64);
     eprintln!("{weights} of weights on {device} ({})", device.device_kind());
     let times = narrate(&checkpoint, prompt.clone(), model.generate(&prompt, options.tokens)?)?;

@@ -87,7 +87,8 @@ impl Model {
         let Weights { embedding, part_rows, positions, .. } = &self.weights;
         let x = self.stream.copy_of(&positions.slice(at)?)?;
         for (index, token) in tokens.iter().map(|&it| it as usize).enumerate() {
-            let (part, row) = (&embedding[token / part_rows], token % part_rows);
+            let part = &embedding[token / part_rows];
+            let row = token % part_rows;
             self.add(&part.row(row)?, &x.row(index)?)?;
         }
         Ok(x)
@@ -95,9 +96,11 @@ impl Model {
 
     /// Attention for the rows of `x`, which are at the positions `at`. It adds them to the cache.
     fn attend(&self, block: &Block, cache: &Cache, x: &Array, at: Range<usize>) -> Result<Array> {
-        let (Self { stream, kernels, .. }, Config { width, heads, .. }) = (self, self.config);
+        let Self { stream, kernels, .. } = self;
+        let Config { width, heads, .. } = self.config;
         let queries = stream.empty::<f32>(x.shape())?;
-        let (keys, values) = (cache.keys.slice(at.clone())?, cache.values.slice(at.clone())?);
+        let keys = cache.keys.slice(at.clone())?;
+        let values = cache.values.slice(at.clone())?;
         for (third, out) in [&queries, &keys, &values].into_iter().enumerate() {
             self.project(&block.attention_in, third * width..(third + 1) * width, x, out)?;
         }

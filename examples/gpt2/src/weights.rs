@@ -52,7 +52,8 @@ impl Loader<'_> {
         let tensor = self.tensors.tensor(&name).ok().with_context(|| {
             format!("it has no `{name}`, which config.json calls for; take both from one model")
         })?;
-        let (dtype, found) = (tensor.dtype(), tensor.shape());
+        let dtype = tensor.dtype();
+        let found = tensor.shape();
         ensure!(dtype == Dtype::F32, "`{name}` is of {dtype}; save the model in float32");
         ensure!(
             found == shape,

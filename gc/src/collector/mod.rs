@@ -1,4 +1,7 @@
-//! The collector: batches garbage, then releases it by a policy.
+//! The collector, which holds garbage until it is safe to release.
+//!
+//! Garbage first goes into a batch (`batch`), unless the threshold is zero. From there `release`
+//! frees it at once or defers it, as the [`Policy`] says.
 
 mod batch;
 mod release;
@@ -20,14 +23,15 @@ pub struct Collector(Arc<Shared>);
 
 struct Shared {
     policy: Swap<Policy>,
-    /// See [`batch::encode`].
+    /// The threshold, as [`batch::encode`] gives it.
     threshold: AtomicU64,
     options: Options,
     state: Mutex<State>,
-    /// Ends the idle timer's sleep.
+    /// A flush notifies this, to end the idle timer's sleep.
     flushed: Condvar,
-    /// How often a destructor that a collector ran has added garbage here.
-    cascades: AtomicU64,
+    /// How often garbage was added from within a destructor that some collector ran. A wait starts
+    /// again when this has changed.
+    added_by_destructors: AtomicU64,
 }
 
 type Hook = Box<dyn Fn() + Send + Sync>;
@@ -42,6 +46,7 @@ struct Options {
 #[derive(Default)]
 struct State {
     batch: Batch,
+    /// See Note [Outstanding].
     outstanding: BTreeMap<Key, Outstanding>,
     keys_made: u64,
 }
@@ -75,8 +80,9 @@ impl CollectorBuilder {
         self
     }
 
-    /// Whether an owner that nothing uses may be dropped by the thread that hands it over, as it
-    /// is by default. Destructors never nest either way.
+    /// Whether an owner that no work uses may be dropped by the thread that hands it over, which is
+    /// the default. Otherwise a worker drops it. Either way, an owner that is handed over from
+    /// within a destructor or callback goes to a worker, so destructors never nest.
     #[doc(hidden)]
     pub fn inline_destructors(mut self, inline: bool) -> Self {
         self.options.inline_destructors = inline;
@@ -99,7 +105,7 @@ impl CollectorBuilder {
             options: self.options,
             state: Mutex::new(Rank::Collector, State::default()),
             flushed: Condvar::default(),
-            cascades: AtomicU64::new(0),
+            added_by_destructors: AtomicU64::new(0),
         }))
     }
 }
@@ -125,13 +131,14 @@ impl Collector {
         } else {
             self.0.gather(garbage);
         }
-        self.0.note_cascade();
+        self.0.note_if_from_destructor();
     }
 
-    /// Hands a closure over, past the batch, to be called when the policy would drop an owner.
+    /// Has `closure` called once `uses` have completed, at the moment when the policy would drop an
+    /// owner with those uses. It is never batched.
     pub fn defer(&self, uses: Frontier, closure: impl FnOnce() + Send + 'static) {
         self.0.release_one(&self.0.policy.load(), Garbage::closure(closure, uses));
-        self.0.note_cascade();
+        self.0.note_if_from_destructor();
     }
 
     /// Releases the batch now, whatever its size. This never waits for a device.
@@ -146,8 +153,9 @@ impl Collector {
     /// `DeviceLost` if a lost device holds some of the garbage.
     pub fn wait(&self, deadline: Option<Instant>) -> Result<()> {
         loop {
-            let cascades = self.0.cascades.load(Ordering::SeqCst);
+            let added_by_destructors = self.0.added_by_destructors.load(Ordering::SeqCst);
             self.flush();
+            // Garbage that other threads hand over after this point is not waited for.
             let horizon = self.0.state.lock().keys_made;
             while let Some(oldest) = self.0.oldest(horizon) {
                 for point in oldest.after.iter().chain([&oldest.done]) {
@@ -157,14 +165,15 @@ impl Collector {
                     }
                 }
             }
-            if self.0.cascades.load(Ordering::SeqCst) == cascades {
+            if self.0.added_by_destructors.load(Ordering::SeqCst) == added_by_destructors {
                 return Ok(());
             }
         }
     }
 
-    /// Returns every block to its pool at once, tagged with its uses, whatever the policy. That is
-    /// as safe, and lets an allocation wait for exactly the work that holds the memory.
+    /// Returns every block to its pool at once, tagged with its uses, whatever the policy. This is
+    /// safe because the pool honours those uses. It lets an allocation that is short of memory wait
+    /// for exactly the work that holds the memory.
     #[doc(hidden)]
     pub fn expedite(&self) -> Result<()> {
         self.flush();
@@ -188,7 +197,8 @@ impl Drop for Collector {
     fn drop(&mut self) {
         if self.0.options.workers.generation().is_current() {
             self.flush();
-            // Its stream may be the user's, and must not be dropped by the last release.
+            // The policy may hold a stream of the user's. It is dropped now, because the last
+            // deferred release could otherwise drop it on a thread that must not run user code.
             self.0.policy.update(|_| Policy::Immediate);
         }
     }

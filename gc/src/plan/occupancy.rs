@@ -1,14 +1,16 @@
 //! Which addresses are taken at which times.
 //!
-//! It is a segment tree over time. Each node has the ranges that are taken throughout its span, and
-//! those that are taken at any time in it. So whatever conflicts with a lifetime is in O(log n) sets,
-//! however many values that is.
+//! This is a segment tree over time. Each node stands for a span of times, and has two sets of
+//! address ranges: those that are taken throughout the span, and those that are taken at some time
+//! in it. Everything that conflicts with a lifetime is then in O(log n) sets, however many values
+//! that is.
 
 use std::iter;
 use std::ops::Range;
 
-/// How many sets a search looks at before it settles for the top of everything.
-const PATIENCE: usize = 4096;
+/// How many sets a search looks at before it gives up, and returns the address above all that is
+/// taken.
+const MAX_SEARCH_STEPS: usize = 4096;
 
 /// Ranges that neither overlap nor touch, in order.
 #[derive(Clone, Default)]
@@ -45,11 +47,13 @@ impl Occupancy {
         Self { leaves, throughout: nodes(), sometime: nodes() }
     }
 
-    /// Calls `visit` with the fewest nodes that make up `times`, and then their ancestors, each with
-    /// whether it is one of the former.
+    /// Calls `visit` with the fewest nodes whose spans make up `times`, and then with their
+    /// ancestors. The second argument is true for the former, which lie wholly within `times`.
     fn nodes(leaves: usize, times: &Range<usize>, mut visit: impl FnMut(usize, bool)) {
-        let (start, end) = (times.start + leaves, times.end + leaves);
-        let (mut left, mut right) = (start, end);
+        let start = times.start + leaves;
+        let end = times.end + leaves;
+        let mut left = start;
+        let mut right = end;
         while left < right {
             if left % 2 == 1 {
                 visit(left, true);
@@ -57,16 +61,19 @@ impl Occupancy {
             if right % 2 == 1 {
                 visit(right - 1, true);
             }
-            (left, right) = (left.div_ceil(2), right / 2);
+            left = left.div_ceil(2);
+            right /= 2;
         }
         for height in 1..=leaves.ilog2() {
             let is_cut = |node: usize| node << height < start || (node + 1) << height > end;
-            let (first, last) = (start >> height, (end - 1) >> height);
+            let first = start >> height;
+            let last = (end - 1) >> height;
             let ends = iter::once(first).chain((last != first).then_some(last));
             ends.filter(|&node| is_cut(node)).for_each(|node| visit(node, false));
         }
     }
 
+    /// Marks the addresses `start..end` as taken during `times`.
     pub(super) fn take(&mut self, times: &Range<usize>, start: u64, end: u64) {
         Self::nodes(self.leaves, times, |node, is_whole| {
             self.sometime[node].insert(start, end);
@@ -83,8 +90,10 @@ impl Occupancy {
             let set = if is_whole { &self.sometime[node] } else { &self.throughout[node] };
             sets.extend((!set.0.is_empty()).then_some(set));
         });
-        let (mut start, mut clear) = (0, 0);
-        for set in sets.iter().cycle().take(PATIENCE) {
+        // The address rises past each obstacle, until all the sets in a row have had none.
+        let mut start = 0;
+        let mut clear = 0;
+        for set in sets.iter().cycle().take(MAX_SEARCH_STEPS) {
             match set.obstacle(start, start + bytes) {
                 Some(top) => (start, clear) = (top, 0),
                 None if clear + 1 == sets.len() => return start,

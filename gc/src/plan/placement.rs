@@ -8,10 +8,11 @@ use ebbtide_runtime_core::{Result, ensure, error};
 use super::occupancy::Occupancy;
 use super::sweep;
 
-/// The most hosts that are used, the largest first. Each adds to the cost of every search.
+/// A *host* is a value with a buffer of its own, in which temporaries may lie while it is not live.
+/// At most this many are used, the largest first, since each adds to the cost of every search.
 const MAX_HOSTS: usize = 32;
 
-/// A placement is good enough when it exceeds the least conceivable by one part in this many.
+/// A placement is good enough when it exceeds the lower bound by at most one part in this many.
 const SLACK: u64 = 64;
 
 /// A value's size, and the steps during which it must be kept.
@@ -62,32 +63,36 @@ pub struct Placement {
     scratch_bytes: u64,
 }
 
-/// From a temporary's bytes and steps to its place in the order.
+/// Orders the temporaries for placing. It takes a temporary's bytes and the length of its life in
+/// steps, and the greatest result goes first.
 type Rank = fn(u64, u64) -> (u128, u64);
 
-/// The hosts' buffers and then the scratch memory, as one range of addresses with a wall after each
-/// host.
+/// The hosts' buffers and then the scratch memory, laid out as one range of addresses. Some
+/// addresses after each host are always taken, so that no temporary lies across two buffers.
 struct Problem<'a> {
     temporaries: &'a [Lifetime],
-    /// Each host's index, first address and own value.
+    /// For each host: its index, its first address, and the lifetime of its own value.
     hosts: Vec<(usize, u64, Lifetime)>,
+    /// The first address of the scratch memory.
     scratch: u64,
     alignment: u64,
-    /// The steps at which a lifetime begins. Two that overlap do so at one of these.
-    births: Vec<usize>,
+    /// The steps at which a lifetime begins, in order. If two lifetimes overlap they do so at one
+    /// of these, so only these count as times.
+    starts: Vec<usize>,
 }
 
 impl Problem<'_> {
     fn times(&self, &Lifetime { first, last, .. }: &Lifetime) -> Range<usize> {
-        let before = |step| self.births.partition_point(|&birth| birth < step);
-        before(first)..self.births.partition_point(|&birth| birth <= last)
+        let before = |step| self.starts.partition_point(|&start| start < step);
+        before(first)..self.starts.partition_point(|&start| start <= last)
     }
 
     /// No placement needs less scratch memory than this.
     fn least_scratch(&self) -> u64 {
         let own = || self.hosts.iter().map(|host| &host.2);
         let values: Vec<_> = self.temporaries.iter().chain(own()).collect();
-        let (mut live, mut peak) = (0, 0);
+        let mut live = 0;
+        let mut peak = 0;
         for (_, ends, index) in sweep::events(values.iter().copied()) {
             live = if ends { live - values[index].bytes } else { live + values[index].bytes };
             peak = peak.max(live);
@@ -95,7 +100,7 @@ impl Problem<'_> {
         peak.saturating_sub(own().map(|it| it.bytes).sum())
     }
 
-    /// The quick way, which borrows from no host.
+    /// Places the temporaries in one quick pass, which uses no host.
     fn sweep(&self) -> Placement {
         let offsets = sweep::offsets(self.temporaries, self.alignment);
         let ends = offsets.iter().zip(self.temporaries).map(|(offset, it)| offset + it.bytes);
@@ -106,11 +111,11 @@ impl Problem<'_> {
 
     /// Gives each temporary the lowest address that is free, those with the greatest `rank` first.
     fn solve(&self, rank: Rank) -> Placement {
-        let mut taken = Occupancy::new(self.births.len());
+        let mut taken = Occupancy::new(self.starts.len());
         for (_, start, own) in &self.hosts {
             let wall = start + own.bytes / self.alignment * self.alignment;
             taken.take(&self.times(own), *start, wall);
-            taken.take(&(0..self.births.len()), wall, wall + self.alignment);
+            taken.take(&(0..self.starts.len()), wall, wall + self.alignment);
         }
         let mut order: Vec<_> =
             self.temporaries.iter().enumerate().filter(|it| it.1.bytes > 0).collect();
@@ -118,10 +123,11 @@ impl Problem<'_> {
             (Reverse(rank(it.bytes, (it.last - it.first) as u64)), it.first)
         });
 
-        let (mut places, mut scratch_bytes) = (vec![Place::default(); self.temporaries.len()], 0);
+        let mut places = vec![Place::default(); self.temporaries.len()];
+        let mut scratch_bytes = 0;
         for (index, temporary) in order {
-            let (times, bytes) =
-                (self.times(temporary), temporary.bytes.next_multiple_of(self.alignment));
+            let times = self.times(temporary);
+            let bytes = temporary.bytes.next_multiple_of(self.alignment);
             let start = taken.find(&times, bytes);
             taken.take(&times, start, start + bytes);
             let host = self.hosts.iter().rfind(|host| host.1 <= start && start < self.scratch);
@@ -166,10 +172,10 @@ impl Placement {
             (index, start, *host)
         };
         let hosts: Vec<_> = largest.into_iter().take(MAX_HOSTS).map(&mut lay).collect();
-        let mut births: Vec<_> = all().map(|it| it.first).collect();
-        births.sort_unstable();
-        births.dedup();
-        let problem = Problem { temporaries, hosts, scratch, alignment, births };
+        let mut starts: Vec<_> = all().map(|it| it.first).collect();
+        starts.sort_unstable();
+        starts.dedup();
+        let problem = Problem { temporaries, hosts, scratch, alignment, starts };
 
         // Packing is NP-hard, and each of these orders is the best for some graphs.
         let ranks: [Rank; 3] = [
@@ -177,7 +183,8 @@ impl Placement {
             |bytes, steps| (u128::from(bytes) * (u128::from(steps) + 1), bytes),
             |bytes, steps| (steps.into(), bytes),
         ];
-        let (mut best, least) = (problem.sweep(), problem.least_scratch());
+        let mut best = problem.sweep();
+        let least = problem.least_scratch();
         for rank in ranks {
             if best.scratch_bytes <= least + least / SLACK {
                 break;

@@ -61,7 +61,8 @@ impl Gaps {
 
 /// Each temporary's offset, when it takes the smallest gap that fits as it begins.
 pub(super) fn offsets(temporaries: &[Lifetime], alignment: u64) -> Vec<u64> {
-    let (mut gaps, mut offsets) = (Gaps::default(), vec![0; temporaries.len()]);
+    let mut gaps = Gaps::default();
+    let mut offsets = vec![0; temporaries.len()];
     for (_, ends, index) in events(temporaries.iter()) {
         let bytes = temporaries[index].bytes.next_multiple_of(alignment);
         match ends {

@@ -15,50 +15,56 @@ use super::{Pool, SlabSource};
 #[must_use = "a dropped block is leaked"]
 pub struct Block<S> {
     slab: S,
-    lease: Lease,
+    untyped: UntypedBlock,
 }
 
-/// A block without the slab's type.
-pub(crate) struct Lease {
-    pool: Arc<dyn Lender>,
+/// A [`Block`] without the type of its slab, so that one collector can hold the blocks of any pool.
+pub(crate) struct UntypedBlock {
+    pool: Arc<dyn UntypedPool>,
     place: Place,
-    /// It counts as pending, no longer as in use.
+    /// The block is in a collector, so the statistics count it as pending and not as in use.
     dropped: bool,
 }
 
-/// A pool without the source's type. The first two methods say whether to `wake` after unlocking.
-pub(crate) trait Lender: Send + Sync {
-    fn mark_dropped(&self, lease: &Lease) -> bool;
-    fn take_back(&self, lease: &Lease, uses: &Frontier) -> bool;
+/// A [`Pool`] without the type of its source.
+///
+/// `mark_dropped` and `take_back` return whether an allocation waits for a free. If so, the caller
+/// must call `wake` once it holds no lock.
+pub(crate) trait UntypedPool: Send + Sync {
+    fn mark_dropped(&self, untyped: &UntypedBlock) -> bool;
+    fn take_back(&self, untyped: &UntypedBlock, uses: &Frontier) -> bool;
     fn wake(&self);
-    /// Whether a `fork` has brought it from another process.
+    /// Whether this process has inherited the pool through a `fork`.
     fn is_inherited(&self) -> bool;
-    /// Drops a reference, and the pool on a worker if it was the last.
-    fn let_go(self: Arc<Self>, workers: &Workers);
+    /// Drops a reference. If it was the last, a worker drops the pool, since that calls the user's
+    /// source.
+    fn drop_off_thread(self: Arc<Self>, workers: &Workers);
 }
 
 impl<S: SlabSource> Pool<S> {
+    /// Tells a waiting allocation, if there is one, that memory has been freed. If this returns
+    /// true, the caller must wake `frees` after unlocking.
     #[inline]
     pub(super) fn note_free(&self, state: &mut State<S::Slab>) -> bool {
         mem::take(&mut state.awaited) && self.frees.advance(self.frees.completed() + 1)
     }
 }
 
-impl<S: SlabSource> Lender for Pool<S> {
-    fn mark_dropped(&self, lease: &Lease) -> bool {
+impl<S: SlabSource> UntypedPool for Pool<S> {
+    fn mark_dropped(&self, untyped: &UntypedBlock) -> bool {
         let mut state = self.state.lock();
-        state.stats.bytes_in_use -= lease.place.size;
-        state.stats.bytes_pending += lease.place.size;
+        state.stats.bytes_in_use -= untyped.place.size;
+        state.stats.bytes_pending += untyped.place.size;
         self.note_free(&mut state)
     }
 
-    fn take_back(&self, lease: &Lease, uses: &Frontier) -> bool {
+    fn take_back(&self, untyped: &UntypedBlock, uses: &Frontier) -> bool {
         let mut state = self.state.lock();
-        match lease.dropped {
-            true => state.stats.bytes_pending -= lease.place.size,
-            false => state.stats.bytes_in_use -= lease.place.size,
+        match untyped.dropped {
+            true => state.stats.bytes_pending -= untyped.place.size,
+            false => state.stats.bytes_in_use -= untyped.place.size,
         }
-        state.free(lease.place, uses);
+        state.free(untyped.place, uses);
         self.note_free(&mut state)
     }
 
@@ -70,35 +76,36 @@ impl<S: SlabSource> Lender for Pool<S> {
         !self.frees.workers().generation().is_current()
     }
 
-    fn let_go(self: Arc<Self>, workers: &Workers) {
+    fn drop_off_thread(self: Arc<Self>, workers: &Workers) {
         if let Some(pool) = Arc::into_inner(self) {
             workers.spawn(move || drop(pool));
         }
     }
 }
 
-/// What is left to do about a change to a pool once the caller holds no lock.
+/// The part of a change to a pool that must wait until the caller holds no lock.
 #[must_use]
-pub(crate) struct Aftermath {
-    pool: Arc<dyn Lender>,
+pub(crate) struct AfterUnlock {
+    pool: Arc<dyn UntypedPool>,
     wake: bool,
 }
 
-impl Aftermath {
-    /// It runs no user code, so it suits a thread that observes completion.
+impl AfterUnlock {
+    /// Wakes a waiting allocation, and lets go of the pool. This runs no user code, so a thread
+    /// that observes completion may call it.
     pub(crate) fn finish(self, workers: &Workers) {
         if self.wake {
             self.pool.wake();
         }
-        self.pool.let_go(workers);
+        self.pool.drop_off_thread(workers);
     }
 }
 
 impl<S> Block<S> {
     #[inline]
-    pub(super) fn new(pool: Arc<dyn Lender>, taken: Taken<S>) -> Self {
+    pub(super) fn new(pool: Arc<dyn UntypedPool>, taken: Taken<S>) -> Self {
         let Taken { place, slab } = taken;
-        Self { slab, lease: Lease { pool, place, dropped: false } }
+        Self { slab, untyped: UntypedBlock { pool, place, dropped: false } }
     }
 
     /// The slab that it lies in.
@@ -110,73 +117,76 @@ impl<S> Block<S> {
     /// The [id](crate::SlabMap::id) of that slab.
     #[inline]
     pub fn slab_id(&self) -> u32 {
-        self.lease.place.slab
+        self.untyped.place.slab
     }
 
     /// Where in the slab it starts: a multiple of the pool's alignment.
     #[inline]
     pub fn offset(&self) -> u64 {
-        self.lease.place.offset
+        self.untyped.place.offset
     }
 
     /// Its size, which is at least what was asked for.
     #[inline]
     pub fn size(&self) -> u64 {
-        self.lease.place.size
+        self.untyped.place.size
     }
 
     /// Returns it to the pool. Until `uses` complete, only streams ordered after them will get it.
     #[inline]
     pub fn free(self, uses: Frontier) {
-        self.lease.free(uses);
+        self.untyped.free(uses);
     }
 
     #[inline]
-    pub(crate) fn into_lease(self) -> Lease {
-        self.lease
+    pub(crate) fn into_untyped(self) -> UntypedBlock {
+        self.untyped
     }
 
     pub(super) fn is_from<P>(&self, pool: &Arc<P>) -> bool {
-        std::ptr::addr_eq(Arc::as_ptr(&self.lease.pool), Arc::as_ptr(pool))
+        std::ptr::addr_eq(Arc::as_ptr(&self.untyped.pool), Arc::as_ptr(pool))
     }
 
-    /// Frees it under the lock of its pool, to which the caller has a reference too.
+    /// Frees the block into `state`, which is its own pool's, locked. The caller must have another
+    /// reference to that pool, so that this does not drop it.
     pub(super) fn free_into(self, state: &mut State<S>, uses: &Frontier)
     where
         S: Copy,
     {
-        state.stats.bytes_in_use -= self.lease.place.size;
-        state.free(self.lease.place, uses);
+        state.stats.bytes_in_use -= self.untyped.place.size;
+        state.free(self.untyped.place, uses);
     }
 }
 
-impl Lease {
+impl UntypedBlock {
     pub(crate) fn is_inherited(&self) -> bool {
         self.pool.is_inherited()
     }
 
     #[inline]
     pub(crate) fn free(self, uses: Frontier) {
-        let Aftermath { pool, wake } = self.free_under_lock(uses);
+        let AfterUnlock { pool, wake } = self.free_under_lock(uses);
         if wake {
             pool.wake();
         }
     }
 
     #[inline]
-    pub(crate) fn free_under_lock(self, mut uses: Frontier) -> Aftermath {
+    pub(crate) fn free_under_lock(self, mut uses: Frontier) -> AfterUnlock {
         if !uses.is_empty() {
             uses.prune();
         }
-        Aftermath { wake: self.pool.take_back(&self, &uses), pool: self.pool }
+        AfterUnlock { wake: self.pool.take_back(&self, &uses), pool: self.pool }
     }
 
-    /// Counts the block as pending. Do it under the lock that then shows the block to an
-    /// allocation, which this may wake to look for it.
-    pub(crate) fn mark_dropped(&mut self) -> Option<Aftermath> {
+    /// Counts the block as pending, and no longer as in use.
+    ///
+    /// This may wake an allocation, which then looks for the block in the collector. So the caller
+    /// must hold the collector's lock, and store the block before unlocking.
+    pub(crate) fn mark_dropped(&mut self) -> Option<AfterUnlock> {
         let wake = !self.dropped && self.pool.mark_dropped(self);
         self.dropped = true;
-        wake.then(|| Aftermath { pool: self.pool.clone(), wake })
+        wake.then(|| AfterUnlock { pool: self.pool.clone(), wake })
     }
 }
 

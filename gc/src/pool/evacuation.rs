@@ -1,6 +1,7 @@
 //! Emptying a slab or a part of one, so that it can go back to the source or hold a larger block.
 //!
-//! The pool only finds the room. Its user copies the contents, and decides what has moved.
+//! The pool only finds new places for the blocks. Its user copies their contents, and decides which
+//! of them have moved.
 
 use std::cmp::Reverse;
 use std::ops::Range;
@@ -20,13 +21,14 @@ use super::{Block, Pool, SlabSource};
 /// those that [`leave`](Self::leave) is given. Then all idle memory goes back to the source.
 pub struct Evacuation<S: SlabSource> {
     pool: Arc<Pool<S>>,
-    plugs: Plugs,
+    withheld: Withheld,
+    /// The blocks whose contents have moved, with their uses.
     left: Vec<(Block<S::Slab>, Frontier)>,
 }
 
 /// The free blocks that an evacuation keeps from all requests.
 #[derive(Default)]
-struct Plugs {
+struct Withheld {
     /// The nodes of small blocks.
     nodes: Vec<u32>,
     ranges: Vec<Extent>,
@@ -34,16 +36,20 @@ struct Plugs {
 
 /// The bytes that are being emptied.
 struct Window {
-    plugs: Plugs,
+    withheld: Withheld,
     is_small: bool,
-    /// How many of them will be of use when they are empty. A growable slab's count in whole pages.
+    /// How many bytes can go back to the source once the window is empty. In a growable slab only
+    /// whole pages count.
     gain: u64,
 }
 
 impl<S: Copy> State<S> {
-    /// Plugs the free blocks in and beside `range` of a slab, if all its other blocks are allocated
-    /// and come to `live` bytes. A slab for small blocks is always taken whole.
-    fn plug(&mut self, slab: u32, range: Range<u64>, live: u64, page: u64) -> Option<Window> {
+    /// Withholds the free blocks in and beside `range` of a slab from all requests.
+    ///
+    /// It does nothing unless all the other blocks there are allocated and come to `live` bytes,
+    /// which shows that the caller knows of them all. A slab for small blocks is always taken
+    /// whole.
+    fn withhold(&mut self, slab: u32, range: Range<u64>, live: u64, page: u64) -> Option<Window> {
         let found = self.slabs.get(slab as usize)?.as_ref()?;
         let kind = found.kind;
         let whole = Extent::new((slab, 0), found.size);
@@ -51,12 +57,12 @@ impl<S: Copy> State<S> {
             let blocks = self.blocks_in(whole);
             if bytes_of(&blocks, BlockState::Live) != live
                 || bytes_of(&blocks, BlockState::Pending) > 0
-                || self.small.is_plugged(first_node)
+                || self.small.has_withheld_blocks(first_node)
             {
                 return None;
             }
-            let plugs = Plugs { nodes: self.small.plug(first_node), ranges: Vec::new() };
-            return Some(Window { plugs, is_small: true, gain: whole.len() });
+            let withheld = Withheld { nodes: self.small.withhold(first_node), ranges: Vec::new() };
+            return Some(Window { withheld, is_small: true, gain: whole.len() });
         }
 
         // The window runs from the free range before the first block to that after the last.
@@ -80,12 +86,12 @@ impl<S: Copy> State<S> {
             Kind::Growable => window.whole_pages(page).map_or(0, Extent::len) - uncommitted,
             _ => window.len(),
         };
-        Some(Window { plugs: Plugs { nodes: Vec::new(), ranges }, is_small: false, gain })
+        Some(Window { withheld: Withheld { nodes: Vec::new(), ranges }, is_small: false, gain })
     }
 
-    fn unplug(&mut self, plugs: Plugs) {
-        plugs.nodes.into_iter().for_each(|node| self.small.free_node(node, &[]));
-        plugs.ranges.into_iter().for_each(|range| self.large.free.insert(range));
+    fn restore(&mut self, withheld: Withheld) {
+        withheld.nodes.into_iter().for_each(|node| self.small.free_node(node, &[]));
+        withheld.ranges.into_iter().for_each(|range| self.large.free.insert(range));
     }
 
     /// Takes a free block that nothing uses, from the slabs that are meant for its size.
@@ -148,32 +154,36 @@ impl<S: SlabSource> Pool<S> {
         let _growth = self.growth.lock();
         let mut state = self.state.lock();
         state.settle();
-        let Some(window) = state.plug(slab, range, live, self.page.unwrap_or(1)) else {
+        let Some(window) = state.withhold(slab, range, live, self.page.unwrap_or(1)) else {
             return Ok(None);
         };
-        let mut homes = vec![None; sizes.len()];
+        let mut places = vec![None; sizes.len()];
         for index in largest_first {
-            homes[index] = state.take_unused(sizes[index]);
+            places[index] = state.take_unused(sizes[index]);
         }
         drop(state);
-        let homeless = sizes.iter().zip(&homes).filter(|(_, home)| home.is_none());
-        let homeless: Vec<_> = homeless.map(|(&size, _)| size).collect();
-        let grown = self.grow_for(&homeless, &window);
+        let unplaced = sizes.iter().zip(&places).filter(|(_, place)| place.is_none());
+        let unplaced: Vec<_> = unplaced.map(|(&size, _)| size).collect();
+        let grown = self.grow_for(&unplaced, &window);
 
         let mut state = self.state.lock();
-        let mut new_homes = match grown {
+        let mut new_places = match grown {
             Ok(Some(places)) => places.into_iter(),
             refused => {
-                // The growth lock has kept anyone from taking the lack of these for a shortage.
-                homes.into_iter().flatten().for_each(|home| state.free(home, &Frontier::new()));
-                state.unplug(window.plugs);
+                // The places and the window are given back. No request has failed for want of them
+                // meanwhile, since a request fails only under the growth lock.
+                places.into_iter().flatten().for_each(|place| state.free(place, &Frontier::new()));
+                state.restore(window.withheld);
                 let failure = refused.err().filter(|error| error.kind() != ErrorKind::OutOfMemory);
                 return failure.map_or(Ok(None), Err);
             }
         };
-        let homes = homes.into_iter().filter_map(|home| home.or_else(|| new_homes.next()));
-        let blocks = homes.map(|home| Block::new(self.clone(), state.lend(home))).collect();
-        Ok(Some((Evacuation { pool: self.clone(), plugs: window.plugs, left: Vec::new() }, blocks)))
+        let places = places.into_iter().filter_map(|place| place.or_else(|| new_places.next()));
+        let blocks = places.map(|place| Block::new(self.clone(), state.lend(place))).collect();
+        Ok(Some((
+            Evacuation { pool: self.clone(), withheld: window.withheld, left: Vec::new() },
+            blocks,
+        )))
     }
 
     /// Gets new memory for blocks of these sizes, if it is less than emptying `window` gains and the
@@ -235,10 +245,11 @@ impl<S: SlabSource> Drop for Evacuation<S> {
             mem::take(&mut self.left).into_iter().partition(|(block, _)| block.is_from(pool));
         foreign.into_iter().for_each(|(block, uses)| block.free(uses));
 
-        // One step, so that no request lands in the slab between its last free and its return.
+        // All this happens under one hold of the lock, so that no request takes a block of the slab
+        // between its last free and its return to the source.
         let growth = pool.growth.lock();
         let mut state = pool.state.lock();
-        state.unplug(mem::take(&mut self.plugs));
+        state.restore(mem::take(&mut self.withheld));
         ours.into_iter().for_each(|(block, uses)| block.free_into(&mut state, &uses));
         state.settle();
         let wake = pool.note_free(&mut state);

@@ -15,7 +15,8 @@ pub(super) struct Extent {
 
 impl Extent {
     #[inline]
-    pub(super) fn new((slab, start): Address, len: u64) -> Self {
+    pub(super) fn new(first: Address, len: u64) -> Self {
+        let (slab, start) = first;
         Self { slab, start, end: start + len }
     }
 
@@ -28,7 +29,7 @@ impl Extent {
         (self.slab, self.start)
     }
 
-    /// The address just past it.
+    /// The address just past its last byte.
     pub(super) fn after(self) -> Address {
         (self.slab, self.end)
     }
@@ -96,8 +97,9 @@ impl ExtentSet {
         self.lengths.get(&address).map(|&len| Extent::new(address, len))
     }
 
-    pub(super) fn ending_at(&self, (slab, end): Address) -> Option<Extent> {
-        self.last_up_to((slab, end.checked_sub(1)?)).filter(|it| it.after() == (slab, end))
+    pub(super) fn ending_at(&self, address: Address) -> Option<Extent> {
+        let (slab, end) = address;
+        self.last_up_to((slab, end.checked_sub(1)?)).filter(|it| it.after() == address)
     }
 
     /// The parts of the set that lie within `window`, in order.

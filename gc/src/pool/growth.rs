@@ -1,4 +1,7 @@
-//! A request that the free blocks cannot meet at once: searching, and then growing.
+//! The slow path, for a request that the free blocks cannot meet at once.
+//!
+//! It first searches the free blocks thoroughly. Then `next_step` decides, without calling the
+//! source, what to ask of it or give back to it, and `grow` carries that out and searches again.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -20,7 +23,7 @@ struct Request {
     order: Ordered,
     /// The size of a page, while the request may go to a growable slab.
     page: Option<u64>,
-    /// The source's last refusal, and of how many bytes.
+    /// The error with which the source last refused, and how many bytes it was asked for.
     refusal: Option<(Error, u64)>,
     /// The bytes of the idle slabs that went back to the source, to be replaced by one slab.
     traded: u64,
@@ -28,16 +31,21 @@ struct Request {
 
 /// What to do next for a request.
 enum Step {
+    /// Give this idle memory back to the source.
     Return(Vec<Idle>),
+    /// Reserve this many addresses, as a growable slab.
     Reserve(u64),
+    /// Commit these pages of a growable slab.
     Commit(Extent),
+    /// Allocate a plain slab of this many bytes.
     AddSlab(u64),
     /// The source has nothing more to give.
     Exhausted,
 }
 
 impl Request {
-    /// How many bytes to ask the source for, if it might give enough.
+    /// How many bytes to ask the source for: `preferred` at first, and `least` after a refusal. It
+    /// is `None` if even `least` passes the limit's `room` or has been refused.
     fn bytes_to_ask(&self, least: u64, preferred: u64, room: u64) -> Option<u64> {
         match self.refusal {
             _ if least > room => None,
@@ -51,7 +59,7 @@ fn total(idle: &[Idle]) -> u64 {
     idle.iter().map(|it| it.extent.len()).sum()
 }
 
-/// The first of `idle` that come to at least `bytes`, or else all.
+/// The shortest prefix of `idle` that has at least `bytes`, or else all of it.
 fn enough_of(idle: impl IntoIterator<Item = Idle>, bytes: u64) -> Vec<Idle> {
     let mut found = 0;
     let still_short = |it: &Idle| {
@@ -89,8 +97,8 @@ impl<S: Copy> State<S> {
     fn next_step(&mut self, request: &mut Request, mut idle: Vec<Idle>, alignment: u64) -> Step {
         let Request { size, small, .. } = *request;
         idle.retain(|it| small || !self.is_kept_whole(it.extent, size));
-        if let Some(hoard) = self.hoard(request, &idle) {
-            return Step::Return(hoard);
+        if let Some(other) = self.idle_of_other_kind(request, &idle) {
+            return Step::Return(other);
         }
         if let Some(page) = request.page {
             let Some(extension) = self.extension(size, &request.order, page) else {
@@ -102,13 +110,15 @@ impl<S: Copy> State<S> {
             if let Some(step) = self.step_with_pages(request, extension, &idle, page) {
                 return step;
             }
-            // Whole pages may be too many where a slab of exactly the size is not.
+            // The limit may have no room for whole pages, but still for a plain slab of exactly
+            // this size.
         }
         self.step_with_slabs(request, idle, alignment)
     }
 
-    /// The idle memory that is kept for the other size of block, if there is too much of it.
-    fn hoard(&mut self, request: &Request, idle: &[Idle]) -> Option<Vec<Idle>> {
+    /// The idle memory of small blocks for a large request, or the other way round, if there is too
+    /// much of it.
+    fn idle_of_other_kind(&mut self, request: &Request, idle: &[Idle]) -> Option<Vec<Idle>> {
         let other: Vec<_> =
             idle.iter().copied().filter(|it| it.is_small() != request.small).collect();
         let own = match request.small {
@@ -116,13 +126,19 @@ impl<S: Copy> State<S> {
             false => self.stats.bytes_reserved - self.small_bytes,
         };
         let overlap = total(&other).min(own.saturating_add(request.size));
-        if !self.sizing.is_hoarding(overlap, self.stats.peak_bytes_in_use, self.hoard_returned) {
+        if !self.sizing.has_too_much_idle(
+            overlap,
+            self.stats.peak_bytes_in_use,
+            self.returned_for_other_kind,
+        ) {
             return None;
         }
-        self.hoard_returned += total(&other);
+        self.returned_for_other_kind += total(&other);
         Some(other)
     }
 
+    /// The next step towards committing pages. It is `None` if there is no room for them, and no
+    /// idle memory to give back either.
     fn step_with_pages(
         &self,
         request: &Request,
@@ -144,6 +160,7 @@ impl<S: Copy> State<S> {
         })
     }
 
+    /// The next step towards a new plain slab.
     fn step_with_slabs(
         &mut self,
         request: &mut Request,
@@ -184,6 +201,8 @@ impl<S: Copy> State<S> {
             let spot = self.small.take_from(first, size as u32);
             return self.hand_out(Place::small(spot, size));
         }
+        // The new slab counts against the budget of each slab that was passed over to keep it
+        // whole.
         let ranges = self.large.free.at_least(size);
         let passed_over = ranges.filter(|&it| self.is_kept_whole(it, size)).map(|it| it.slab);
         for id in BTreeSet::from_iter(passed_over) {
@@ -252,14 +271,16 @@ impl<S: SlabSource> Pool<S> {
         state.search(request, &pending)
     }
 
-    /// A search takes time for each pending block. When searches come too close together for that,
-    /// the pool is too tight, and another slab keeps allocation at O(1) on average.
+    /// Adds a slab for a small request, without searching first.
+    ///
+    /// A search takes time for each pending block. When searches come too close together, the pool
+    /// is too tight, and another slab keeps allocation at O(1) on average.
     #[cold]
     fn grow_instead_of_searching(&self, size: u64) -> Option<Taken<S::Slab>> {
         let _growth = self.growth.lock();
         let state = self.state.lock();
         let bytes = self.sizing.small_slab(size, state.small_bytes);
-        // The last of the limit is for requests that have no other way.
+        // The last quarter of the limit is kept for requests that have no other way.
         let has_room = state.stats.bytes_reserved + bytes <= self.options.limit / 4 * 3;
         drop(state);
         let slab = has_room.then(|| self.source.allocate(bytes))?.ok()?;

@@ -1,11 +1,13 @@
-//! The blocks of the slabs that are not kept for small blocks.
+//! Large blocks, in plain and in growable slabs.
 //!
 //! Note [Free ranges]: a freed block merges with its free neighbours at once, whether or not work
-//! still uses any of them. The uses are kept apart, each with exactly the bytes that it covers. So a
-//! stream that follows all those uses sees the same ranges however far behind its device is, and
-//! finds the same places. Any other request looks within a range for a stretch that it may use, so a
-//! stalled block never holds back its neighbours. That search takes a step for each block in flight
-//! that it passes over.
+//! still uses any of them. The uses are recorded separately, each with exactly the bytes that it
+//! covers.
+//!
+//! A stream that is ordered after all those uses therefore sees the same free ranges, and chooses
+//! the same places, however far behind its device is. Any other request looks within a range for a
+//! stretch that it may use, so a stalled block never holds back its neighbours. That search takes a
+//! step for each block in flight that it passes over.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +20,8 @@ use super::order::{Ordered, Pending};
 pub(super) struct LargeBlocks {
     /// The bytes that have memory behind them and are not allocated.
     pub(super) free: ExtentSet,
-    /// The parts of those that work may still use, with their lengths.
+    /// The parts of `free` that work may still use: the length and the uses of each, by its first
+    /// address.
     in_flight: BTreeMap<Address, (u64, Frontier)>,
     /// The lengths of the allocated blocks.
     live: BTreeMap<Address, u64>,
@@ -66,7 +69,7 @@ impl LargeBlocks {
         self.withdraw(block)
     }
 
-    /// Takes free bytes out of use, and returns the uses that they still have.
+    /// Removes bytes from the free ranges, and returns the uses that they still have.
     pub(super) fn withdraw(&mut self, extent: Extent) -> Frontier {
         self.free.remove(extent);
         self.split_in_flight(extent.first());

@@ -11,8 +11,8 @@ const SECTION_PAGES: u64 = 64;
 
 /// One slab, as it was at one moment.
 ///
-/// Of a growable slab it shows only the committed pages, closed up. So an offset here is less than
-/// the block's own where pages before it have been released.
+/// Of a growable slab it shows only the committed pages, as if there were no gaps between them. So
+/// where pages before a block have been released, its offset here is less than its real one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SlabMap {
@@ -44,7 +44,7 @@ pub enum BlockState {
     Live,
     /// It has been freed, and unfinished work may still use it.
     Pending,
-    /// Anyone may have it.
+    /// It has been freed, and no work uses it.
     Free,
 }
 
@@ -82,14 +82,16 @@ impl Section {
         bytes_of(&self.blocks, state)
     }
 
-    /// The parts that can go back although some blocks must stay. Such a block keeps all of a plain
-    /// slab, but of a growable one only its own pages.
+    /// The parts of the section that can go back to the source although the blocks that `stays`
+    /// accepts cannot move. Such a block keeps all of a plain slab, but only its own pages of a
+    /// growable one.
     pub fn around(self, stays: impl Fn(&BlockMap) -> bool) -> Vec<Self> {
         if !self.growable {
             return if self.blocks.iter().any(stays) { Vec::new() } else { vec![self] };
         }
         let part = |blocks: &[BlockMap]| {
-            let (first, last) = (blocks.first()?, blocks.last()?);
+            let first = blocks.first()?;
+            let last = blocks.last()?;
             let range = first.offset..last.offset + last.size;
             Some(Self { range, blocks: blocks.to_vec(), ..self })
         };
@@ -102,8 +104,8 @@ pub(super) fn bytes_of(blocks: &[BlockMap], state: BlockState) -> u64 {
 }
 
 impl<S: Copy> State<S> {
-    /// The blocks in a window that cuts through none, as of the last `settle`. Pages that are not
-    /// committed are left out.
+    /// The blocks in `window` as of the last `settle`. No block may lie across an end of the
+    /// window. Pages that are not committed are left out.
     pub(super) fn blocks_in(&self, window: Extent) -> Vec<BlockMap> {
         if let Kind::Small { first_node } = self.slab(window.slab).kind {
             return self.small.map(first_node);

@@ -1,9 +1,16 @@
 //! The caching pool: its interface, its locks and its fast path.
 //!
+//! A pool takes memory from its source in *slabs*, and hands out *blocks* of them. A *plain* slab
+//! is one allocation. A *growable* one is a range of addresses whose pages are committed as needed.
+//!
+//! A free block is *pending* while unfinished work may still use it, and *idle* after that. The
+//! pool is not told when work completes. It finds out when it *settles*, which it does only when it
+//! needs to know.
+//!
 //! Small blocks (`small`) have plain slabs of their own, where a request takes O(1). Large blocks
-//! (`large`) share growable slabs if the source has them, and plain ones otherwise, by exact best fit.
-//! A request that neither can meet goes to `growth`, which gets memory in the amounts that `sizing`
-//! chooses.
+//! (`large`) share growable slabs if the source has them, and plain ones otherwise, by exact best
+//! fit. A request that neither can meet goes to `growth`, which gets memory in the amounts that
+//! `sizing` chooses. If that fails, `shortage` explains why.
 
 mod block;
 mod evacuation;
@@ -28,7 +35,7 @@ use ebbtide_runtime_core::{
 };
 
 pub use self::block::Block;
-pub(crate) use self::block::{Aftermath, Lease};
+pub(crate) use self::block::{AfterUnlock, UntypedBlock};
 pub use self::evacuation::Evacuation;
 pub use self::map::{BlockMap, BlockState, Section, SlabMap};
 pub use self::order::StreamOrder;
@@ -67,7 +74,8 @@ pub struct Pool<S: SlabSource> {
     /// Held while the source is called, so that the limit holds and a slab on its way in or out
     /// is never mistaken for a shortage.
     growth: Mutex<()>,
-    /// Advances, under the lock, at the first free after each shortage.
+    /// The timeline on which an allocation waits for the next free. It advances, under the lock of
+    /// `state`, at the first free after each shortage.
     frees: Arc<Timeline>,
     source: Arc<S>,
     options: PoolOptions,
@@ -120,7 +128,7 @@ impl<S: SlabSource> Pool<S> {
         self.try_allocate(bytes, stream).map_err(|shortage| shortage.into_error())
     }
 
-    /// Like [`allocate`](Self::allocate), with the facts of a failure.
+    /// Like [`allocate`](Self::allocate), but a failure also says what is worth waiting for.
     #[inline]
     #[doc(hidden)]
     pub fn try_allocate(
@@ -134,6 +142,7 @@ impl<S: SlabSource> Pool<S> {
         }
     }
 
+    /// The O(1) path, for a small request that a free block can meet.
     #[inline]
     pub(crate) fn allocate_quickly(
         self: &Arc<Self>,
@@ -147,20 +156,23 @@ impl<S: SlabSource> Pool<S> {
         Some((Block::new(self.clone(), taken), inherited))
     }
 
+    /// Rounds a request up to the alignment. It returns `None` if that overflows.
     #[inline]
     fn round(&self, bytes: u64) -> Option<u64> {
         let mask = self.options.alignment - 1;
         Some(bytes.max(1).checked_add(mask)? & !mask)
     }
 
-    /// Gives back all that was idle at the last `settle`. The caller holds the growth lock.
+    /// Gives the source all the memory that was idle at the last `settle`, and returns its bytes.
+    /// The caller must hold the growth lock.
     fn release_idle(&self, mut state: MutexGuard<'_, State<S::Slab>>) -> u64 {
         let surplus = state.let_go_of_all(self.page);
         drop(state);
         give_back(&*self.source, surplus)
     }
 
-    /// Asks external timelines about the blocks that they hold.
+    /// Polls the external timelines that pending blocks wait for. That calls user code, so it
+    /// happens under no lock.
     fn refresh(&self) {
         let pending = self.state.lock().settle();
         pending.earliest.iter().for_each(|point| point.timeline().refresh());
@@ -197,6 +209,8 @@ impl<S: SlabSource> Drop for Pool<S> {
         if !self.frees.workers().generation().is_current() {
             return;
         }
+        // What is idle goes back now. The rest goes back, on a worker, when all its uses have
+        // completed.
         let empty = State::new(self.sizing, self.options.alignment);
         let mut state = mem::replace(&mut *self.state.lock(), empty);
         let page = self.page;

@@ -22,7 +22,8 @@ impl StreamOrder for Arc<Timeline> {
     }
 }
 
-/// All that a request is ordered after.
+/// All the work that a request is ordered after. It may be given memory that only this work still
+/// uses.
 pub(super) struct Ordered(Frontier);
 
 impl Ordered {
@@ -47,7 +48,7 @@ impl Ordered {
     }
 }
 
-/// Free blocks that are still in flight.
+/// A summary of the free blocks that unfinished work may still use.
 #[derive(Default)]
 pub(super) struct Pending {
     pub(super) bytes: u64,

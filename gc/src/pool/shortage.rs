@@ -14,18 +14,18 @@ pub struct Shortage {
     pub error: Error,
     /// The request, rounded up.
     pub size: u64,
-    /// The pool at that moment.
+    /// The pool's statistics at the moment of the failure.
     pub stats: MemoryStats,
     /// For each timeline, the first point that frees a block. It is empty unless the request could
     /// fit beside the live blocks.
     pub freeing: Vec<Point>,
-    /// Empty at first. Whoever can move live blocks adds the work that keeps them in place, and
-    /// [`Pool::reclaim`] waits for that too.
+    /// The pool leaves this empty. A caller that can move live blocks adds the work that keeps them
+    /// from moving, and [`Pool::reclaim`] waits for that too.
     pub busy: Vec<Point>,
-    /// The bytes that `freeing` is about.
+    /// The bytes of the free blocks that unfinished work still uses.
     pub(crate) pending_bytes: u64,
-    /// Completes when the next block is freed or handed to a collector. It is given when `freeing`
-    /// may be.
+    /// Completes when the next block is freed or handed to a collector. It is `None` unless the
+    /// request could fit beside the live blocks.
     pub(crate) next_free: Option<Point>,
     /// What to tell the user in place of `error`, if a lost device is the real cause.
     pub(crate) loss: Option<Error>,
@@ -54,7 +54,8 @@ impl From<Error> for Box<Shortage> {
 }
 
 impl<S: SlabSource> Pool<S> {
-    /// `refusal` is the source's, and `stream_loss` says why the requesting stream has stopped.
+    /// Describes the failure of a request for `size` bytes. `refusal` is the source's error, if it
+    /// has refused, and `stream_loss` is the loss of the requesting stream's device, if it is lost.
     pub(super) fn shortage(
         &self,
         size: u64,
@@ -88,7 +89,8 @@ impl<S: SlabSource> Pool<S> {
             OutOfMemory,
             "out of memory in {name}: {facts}. Drop some arrays, or raise the memory limit"
         ));
-        // What a lost device holds is the cause only if the live blocks are not, and no wait can help.
+        // A lost device is the cause only if the request would fit beside the live blocks, and all
+        // the pending ones are held by lost devices.
         let is_hopeless = could_fit && pending.earliest.iter().all(Point::is_quarantined);
         let holder = pending.earliest.first().filter(|_| is_hopeless);
         let holder_loss = holder.and_then(|point| point.timeline().loss(point.tick()));

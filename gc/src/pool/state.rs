@@ -6,7 +6,7 @@ use super::extent::{Extent, ExtentSet};
 use super::large::LargeBlocks;
 use super::order::{Ordered, Pending};
 use super::sizing::Sizing;
-use super::small::{SmallBlocks, Spot};
+use super::small::{SmallBlocks, SmallPlace};
 
 /// How many pending blocks a search may visit for each allocation, on average.
 const SEARCH_STEPS: u64 = 16;
@@ -17,7 +17,7 @@ pub(super) struct Place {
     pub(super) offset: u64,
     pub(super) size: u64,
     pub(super) slab: u32,
-    /// Its node among the small blocks, or `LARGE`.
+    /// The block's node among the small blocks, or `LARGE` for a large block.
     node: u32,
 }
 
@@ -25,7 +25,7 @@ const LARGE: u32 = u32::MAX;
 
 impl Place {
     #[inline]
-    pub(super) fn small(spot: Spot, size: u64) -> Self {
+    pub(super) fn small(spot: SmallPlace, size: u64) -> Self {
         Self { offset: spot.offset.into(), size, slab: spot.slab, node: spot.node }
     }
 
@@ -55,9 +55,11 @@ pub(super) enum Kind {
     },
     /// A plain slab for large blocks.
     Large {
-        /// The bytes of the slabs that were made to keep this one whole.
+        /// The bytes of the new slabs that were made for requests which this slab could have met,
+        /// in order to keep it whole. See [`Sizing::budget_to_keep_whole`].
         spent_to_keep_whole: u64,
-        /// The pool's other live bytes when it last took a block of over half its size.
+        /// The live bytes in the rest of the pool, when this slab last took a block of over half
+        /// its size.
         live_beside: u64,
     },
     Growable,
@@ -65,6 +67,7 @@ pub(super) enum Kind {
 
 pub(super) struct State<S> {
     pub(super) sizing: Sizing,
+    /// The slabs by id. The id of a slab that has gone back to the source is used again.
     pub(super) slabs: Vec<Option<Slab<S>>>,
     pub(super) small: SmallBlocks,
     pub(super) large: LargeBlocks,
@@ -74,13 +77,16 @@ pub(super) struct State<S> {
     pub(super) small_bytes: u64,
     /// Whether idle slabs have ever been [traded](Sizing::trade).
     pub(super) has_traded: bool,
-    /// See [`Sizing::is_hoarding`].
-    pub(super) hoard_returned: u64,
-    /// The number of allocations from which the last search has paid for itself.
+    /// The idle bytes of one kind of block that have gone back to the source to make way for the
+    /// other kind. See [`Sizing::has_too_much_idle`].
+    pub(super) returned_for_other_kind: u64,
+    /// A search of the small blocks takes a step for each pending one. This is the value of
+    /// `num_allocs` from which the last search has cost at most `SEARCH_STEPS` for each allocation.
     search_paid_at: u64,
     /// An allocation has failed since the last free, and may be waiting for the next.
     pub(super) awaited: bool,
-    /// Its `bytes_pending` counts only what collectors hold.
+    /// Here `bytes_pending` counts only what collectors hold. `snapshot` adds the pool's own
+    /// pending blocks.
     pub(super) stats: MemoryStats,
 }
 
@@ -94,7 +100,7 @@ impl<S: Copy> State<S> {
             uncommitted: ExtentSet::default(),
             small_bytes: 0,
             has_traded: false,
-            hoard_returned: 0,
+            returned_for_other_kind: 0,
             search_paid_at: 0,
             awaited: false,
             stats: MemoryStats::default(),
@@ -117,13 +123,15 @@ impl<S: Copy> State<S> {
         self.stats.bytes_limit - self.stats.bytes_reserved
     }
 
-    /// Counts a block as in use. A move stops here, since it is no allocation of the user's.
+    /// Counts a block as in use. A block that is the target of a move needs only this, since it is
+    /// no allocation of the user's.
     #[inline]
     pub(super) fn lend(&mut self, place: Place) -> Taken<S> {
         self.stats.bytes_in_use += place.size;
         Taken { place, slab: self.slab(place.slab).handle }
     }
 
+    /// Counts a block as in use, and as an allocation of the user's.
     #[inline]
     pub(super) fn hand_out(&mut self, place: Place) -> Taken<S> {
         let taken = self.lend(place);
@@ -158,7 +166,8 @@ impl<S: Copy> State<S> {
         Some((self.hand_out(Place::small(spot, size)), inherited))
     }
 
-    /// Says yes at most once after each search.
+    /// Whether the last search has yet to pay for itself. This returns true at most once after each
+    /// search.
     pub(super) fn searched_too_recently(&mut self) -> bool {
         self.stats.num_allocs < std::mem::take(&mut self.search_paid_at)
     }
@@ -167,7 +176,7 @@ impl<S: Copy> State<S> {
     pub(super) fn is_kept_whole(&self, range: Extent, size: u64) -> bool {
         let slab = self.slab(range.slab);
         let Kind::Large { spent_to_keep_whole, live_beside } = slab.kind else { return false };
-        // Only the blocks that are still alive count against the budget.
+        // What was spent counts against the budget only as far as those blocks are still alive.
         let spent = spent_to_keep_whole.min(self.stats.bytes_in_use.saturating_sub(live_beside));
         let is_free = range.len() == slab.size;
         spent + size < self.sizing.budget_to_keep_whole(slab.size, is_free, size)
@@ -212,7 +221,9 @@ impl<S: Copy> State<S> {
         let Place { offset, size, slab, node } = place;
         match node {
             LARGE => self.large.free(Extent::new((slab, offset), size), uses),
-            _ => self.small.free(Spot { node, slab, offset: offset as u32 }, size as u32, uses),
+            _ => {
+                self.small.free(SmallPlace { node, slab, offset: offset as u32 }, size as u32, uses)
+            }
         }
     }
 

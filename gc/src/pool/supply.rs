@@ -1,9 +1,10 @@
 //! The bookkeeping of memory that comes from the source or goes back to it.
 //!
-//! Note [Pages come and go under the growth lock]: the source is called without the lock on the free
-//! blocks. Memory that is on its way back has left the free blocks already, so no request gets it.
-//! The growth lock is held until the source has it, so no other thread commits the same pages or
-//! counts on the room that they will leave.
+//! Note [Pages come and go under the growth lock]: the pool calls its source without the lock on
+//! its free blocks, so that a slow driver delays no free. Memory that is on its way back to the
+//! source has left the free blocks already, so no request gets it. The growth lock is held until
+//! the source has that memory. So no other thread commits the same pages meanwhile, or counts on
+//! room that the source has not got back yet.
 
 use ebbtide_runtime_core::process;
 
@@ -26,7 +27,8 @@ impl Idle {
     }
 }
 
-/// What a pool has let go of, and has yet to give its source.
+/// Memory or addresses that the pool has struck from its books, and has yet to give back to its
+/// source.
 #[must_use]
 pub(super) enum Surplus<S> {
     Slab { slab: S, bytes: u64 },
@@ -88,7 +90,7 @@ impl<S: Copy> State<S> {
         self.note_growth(0);
     }
 
-    /// Makes pages free that the source has just committed.
+    /// Adds pages that the source has just committed to the free large blocks.
     pub(super) fn add_pages(&mut self, pages: Extent) {
         self.uncommitted.remove(pages);
         self.large.free.insert(pages);
@@ -170,7 +172,7 @@ impl<S: Copy> State<S> {
     }
 }
 
-/// The growable side of a source that has made a growable slab.
+/// The [`GrowableSlabs`] of a source that is known to have them.
 pub(super) fn growable<S: SlabSource>(source: &S) -> &dyn GrowableSlabs<S::Slab> {
     source.growable_slabs().expect("a source that has had growable slabs keeps that ability")
 }

@@ -11,7 +11,8 @@ use ebbtide_gc::{
     PoolOptions, Result, Settings, SideStream, SlabSource, StreamOrder, Streams, Timeline, Workers,
 };
 
-/// Hands out numbered slabs, and keeps their sizes. It panics at any call that breaks the contract.
+/// A source that hands out numbered slabs and keeps their sizes. It panics at any call that breaks
+/// the contract.
 #[derive(Clone, Default)]
 pub(crate) struct Slabs(Arc<Mutex<Ledger>>);
 

@@ -28,16 +28,16 @@ struct Model {
     heads: u64,
     /// The bytes of one token's activations.
     row: u64,
-    /// The same within the feed-forward part.
+    /// The bytes of one token's activations within the feed-forward part.
     wide_row: u64,
-    /// The same for its logits.
+    /// The bytes of one token's logits.
     logits_row: u64,
     /// The bytes of each of a layer's weights.
     weights: Vec<u64>,
 }
 
 impl Model {
-    /// It has allocated `copies` of each weight.
+    /// Starts a trace, in which `copies` of each weight have been allocated.
     fn new(seed: u64, copies: usize) -> Self {
         let mut random = Rng::with_seed(seed);
         let heads = random.u64(12..=32);
@@ -64,7 +64,7 @@ impl Model {
         [4 * tokens, row, row, row, row, scores, scores, row, 4 * tokens, wide, wide, row]
     }
 
-    /// Half of the steps are the warm-up.
+    /// Runs the steps, the first half of which are the warm-up.
     fn run(mut self, steps: u64, mut step: impl FnMut(&mut Self, u64)) -> Trace {
         for index in 0..steps {
             if index == steps / 2 {

@@ -7,7 +7,7 @@ use ebbtide_gc::{Block, GrowableSlabs, Pool, PoolOptions, SlabSource, Tick, Time
 
 use super::trace::{ALIGNMENT, Event, Trace};
 
-/// The targets, which hold for every trace except that of the median.
+/// The targets. Each holds for every trace, except the one for the median of all traces.
 pub(crate) const MAX_GROWABLE_RATIO: f64 = 1.04;
 pub(crate) const MAX_PLAIN_RATIO: f64 = 1.15;
 pub(crate) const MAX_MEDIAN_PLAIN_RATIO: f64 = 1.06;
@@ -135,7 +135,7 @@ impl Allocator for Ebbtide {
 /// Replays a trace through the pool four times: with no limit and a device that keeps up, under a
 /// limit of 1.25 times the live bytes, with the device 200 commands behind, and with both.
 ///
-/// The ratio is that of the first time, and the calls are the most of any.
+/// The result has the ratio of the first replay, and the most calls of any.
 pub(crate) fn measure(trace: &Trace, growable: bool) -> Result<Figures> {
     let run = |limit: u64, lag: Tick| {
         let mut options = PoolOptions::default();

@@ -42,7 +42,8 @@ pub fn copies_and_fills_work_at_any_byte_offset_and_length<T: Target>(
     let mut expected: Vec<u8> = (0..64).collect();
     let x = a.put(&expected, [64])?;
     for (start, len) in (0..5).flat_map(|start| (0..10).map(move |len| (start, len))) {
-        let (value, to) = ((100 + 10 * start + len) as u8, 32 + (start + len) % 7);
+        let value = (100 + 10 * start + len) as u8;
+        let to = 32 + (start + len) % 7;
         a.fill(&x.slice(start..start + len)?, value)?;
         a.copy(&x.slice(len..2 * len)?, &x.slice(to..to + len)?)?;
         expected[start..start + len].fill(value);
@@ -107,7 +108,8 @@ pub fn scalars_empty_arrays_and_empty_launches_work<T: Target>(case: &Case<T>) -
     let Rig { a, b, add, increase, .. } = &case.rig()?;
     for shape in [&[][..], &[0], &[2, 0, 3]] {
         let size = shape.iter().product();
-        let (x, y) = (a.put(vec![4u32; size], shape)?, a.put(&vec![1u32; size][..], shape)?);
+        let x = a.put(vec![4u32; size], shape)?;
+        let y = a.put(&vec![1u32; size][..], shape)?;
         let out = b.zeros::<u32>(shape)?;
         b.launch(add, size, (&x, &y, &out))?.wait()?;
         b.launch(increase, 0, (&out, 1u32))?.wait()?;
@@ -153,9 +155,12 @@ pub fn an_array_past_four_gibibytes_has_the_right_tail_or_is_refused<T: Target>(
 }
 
 pub fn bad_arguments_are_named_and_change_nothing<T: Target>(case: &Case<T>) -> Result<()> {
-    let (Rig { a, add, increase, .. }, other) = (&case.rig()?, case.rig()?);
-    let (x, out) = (a.put(ramp(0, 6), [6])?, a.zeros::<u32>([6])?);
-    let (floats, foreign) = (a.zeros::<f32>([6])?, other.a.zeros::<u32>([6])?);
+    let Rig { a, add, increase, .. } = &case.rig()?;
+    let other = case.rig()?;
+    let x = a.put(ramp(0, 6), [6])?;
+    let out = a.zeros::<u32>([6])?;
+    let floats = a.zeros::<f32>([6])?;
+    let foreign = other.a.zeros::<u32>([6])?;
     let refusals = [
         (a.launch(add, 6, (&x, &out)).err(), "takes 3 arguments, not 2"),
         (

@@ -22,10 +22,12 @@ fn ask<R: Send + 'static>(
 
 pub fn callbacks_run_in_stream_order<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { a, increase, .. } = &case.rig()?;
-    let (x, seen) = (a.zeros::<u32>([1])?, Arc::new(Mutex::new(Vec::new())));
+    let x = a.zeros::<u32>([1])?;
+    let seen = Arc::new(Mutex::new(Vec::new()));
     for _ in 0..50 {
         a.launch(increase, 1, (&x, 1u32))?;
-        let (snapshot, seen) = (a.copy_of(&x)?, seen.clone());
+        let snapshot = a.copy_of(&x)?;
+        let seen = seen.clone();
         a.try_call(move || {
             assert!(snapshot.is_ready()?);
             seen.lock().unwrap().extend(snapshot.to_vec::<u32>()?);
@@ -104,7 +106,8 @@ pub fn callbacks_and_destructors_may_use_the_runtime<T: Target>(case: &Case<T>) 
 
 pub fn a_callback_cannot_wait_for_what_is_behind_it<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { client, a, b, .. } = &case.rig()?;
-    let (own, sender) = (a.clone(), mpsc::channel::<Array>());
+    let own = a.clone();
+    let sender = mpsc::channel::<Array>();
     let waits = ask(a, move || {
         let behind = sender.1.recv().unwrap();
         [
@@ -124,11 +127,13 @@ pub fn a_callback_cannot_wait_for_what_is_behind_it<T: Target>(case: &Case<T>) -
 }
 
 pub fn callbacks_that_wait_crosswise_do_not_hang<T: Target>(case: &Case<T>) -> Result<()> {
-    let (one, two) = (case.rig()?, case.rig()?);
+    let one = case.rig()?;
+    let two = case.rig()?;
     for (a, b) in [(&one.a, &one.b), (&one.a, &two.a)] {
         let gate = Gate::default();
         let wait_for = |other: &Stream| {
-            let (other, pass) = (other.clone(), gate.pass());
+            let other = other.clone();
+            let pass = gate.pass();
             move || (pass(), other.synchronize()).1
         };
         let answers = [ask(a, wait_for(b))?, ask(b, wait_for(a))?];
@@ -146,7 +151,9 @@ pub fn callbacks_that_wait_crosswise_do_not_hang<T: Target>(case: &Case<T>) -> R
 pub fn a_callback_may_launch_into_a_full_queue<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { a, increase, .. } = &case.rig_with(|it| it.run_ahead_commands(4))?;
     let x = a.zeros::<u32>([1])?;
-    let (own, kernel, target) = (a.clone(), increase.clone(), x.clone());
+    let own = a.clone();
+    let kernel = increase.clone();
+    let target = x.clone();
     ask(a, move || (0..100).try_for_each(|_| own.launch(&kernel, 1, (&target, 1u32)).map(drop)))?(
     )?;
     assert_eq!(values(&x)?, [100]);
@@ -155,7 +162,8 @@ pub fn a_callback_may_launch_into_a_full_queue<T: Target>(case: &Case<T>) -> Res
 
 pub fn a_callback_does_not_wait_for_frees_behind_it<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { a, b, .. } = &case.rig_with(|it| it.memory_limit(1 << 20))?;
-    let (gate, other) = (Gate::default(), b.clone());
+    let gate = Gate::default();
+    let other = b.clone();
     let pass = gate.pass();
     let allocation = ask(a, move || (pass(), other.empty::<u8>([700_000])).1)?;
     drop((a.zeros::<u8>([700_000])?, gate));

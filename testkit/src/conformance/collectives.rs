@@ -11,7 +11,8 @@ pub fn collectives_keep_stream_order_though_their_arrays_are_dropped<T: Target>(
     let member = |cluster: Threads| {
         let index = cluster.process_index() as u32;
         let rig = case.rig_with(|builder| builder.cluster(cluster))?;
-        let (x, y) = (rig.a.zeros::<u32>([2, 3])?, rig.a.put(ramp(10 * index, 4), [4])?);
+        let x = rig.a.zeros::<u32>([2, 3])?;
+        let y = rig.a.put(ramp(10 * index, 4), [4])?;
         let stall = case.stall(&rig.a, Stall::Callback)?;
         rig.a.fill(&x, index + 1)?;
         rig.a.all_reduce(&x.row(1)?, ReduceOp::Sum)?;

@@ -14,9 +14,12 @@ const LEN: usize = 1000;
 /// From `x` and `y` to `2x + y + 3`.
 fn blend(Rig { add, increase, .. }: &Rig) -> Result<Graph> {
     let mut graph = Graph::new("blend");
-    let (x, y) = (graph.parameter::<u32>([LEN])?, graph.parameter::<u32>([LEN])?);
-    let (one, sum) = (graph.constant(&[1u32; LEN], [LEN])?, graph.temporary::<u32>([LEN])?);
-    let (more, out) = (graph.temporary::<u32>([LEN])?, graph.temporary::<u32>([LEN])?);
+    let x = graph.parameter::<u32>([LEN])?;
+    let y = graph.parameter::<u32>([LEN])?;
+    let one = graph.constant(&[1u32; LEN], [LEN])?;
+    let sum = graph.temporary::<u32>([LEN])?;
+    let more = graph.temporary::<u32>([LEN])?;
+    let out = graph.temporary::<u32>([LEN])?;
     graph.launch(add, LEN, (&x, &y, &sum));
     graph.launch(increase, LEN, (&sum, 2u32));
     graph.launch(add, LEN, (&sum, &one, &more));
@@ -59,7 +62,8 @@ pub fn an_execution_keeps_its_place_though_everything_is_dropped<T: Target>(
     for how in Stall::BOTH {
         let rig @ Rig { client, a, b, increase, .. } = &case.rig()?;
         let executable = client.compile_and_load(&blend(rig)?, LoadOptions::new())?;
-        let (x, y) = (a.put(ramp(0, LEN), [LEN])?, a.put(ramp(0, LEN + 3), [LEN + 3])?);
+        let x = a.put(ramp(0, LEN), [LEN])?;
+        let y = a.put(ramp(0, LEN + 3), [LEN + 3])?;
         let stall = case.stall(b, how)?;
         b.launch(increase, LEN, (&x, 10u32))?;
         let execution = a.execute(&executable, &[&x, &y.slice(3..)?])?;
@@ -78,7 +82,8 @@ pub fn an_execution_keeps_its_place_though_everything_is_dropped<T: Target>(
 pub fn one_executable_runs_from_many_threads_and_streams<T: Target>(case: &Case<T>) -> Result<()> {
     let rig @ Rig { client, a, b, .. } = &case.rig()?;
     let executable = &client.compile_and_load(&blend(rig)?, LoadOptions::new())?;
-    let (shared, stall) = (&a.put(ramp(7, LEN), [LEN])?, case.stall(b, Stall::Callback)?);
+    let shared = &a.put(ramp(7, LEN), [LEN])?;
+    let stall = case.stall(b, Stall::Callback)?;
     let stalled = b.execute(executable, &[shared, shared])?;
     let run = |stream: ebbtide::Stream, first: u32| {
         let once = |x| stream.execute(executable, &[&stream.put(ramp(x, LEN), [LEN])?, shared]);
@@ -108,10 +113,13 @@ pub fn a_donated_input_becomes_the_output_after_its_earlier_uses<T: Target>(
 ) -> Result<()> {
     for how in Stall::BOTH {
         let rig @ Rig { client, a, b, .. } = &case.rig()?;
-        let (executable, other) = (bump(rig, LoadOptions::new())?, a.zeros::<u32>([LEN])?);
+        let executable = bump(rig, LoadOptions::new())?;
+        let other = a.zeros::<u32>([LEN])?;
         assert_eq!((executable.donated(), executable.memory_needs().alias_bytes), (&[0][..], 4000));
-        let (x, before) = (a.put(ramp(0, LEN), [LEN])?, b.empty::<u32>([LEN])?);
-        let (view, stall) = (x.slice(1..)?, case.stall(b, how)?);
+        let x = a.put(ramp(0, LEN), [LEN])?;
+        let before = b.empty::<u32>([LEN])?;
+        let view = x.slice(1..)?;
+        let stall = case.stall(b, how)?;
         b.copy(&x, &before)?;
         let in_use = stats(client).bytes_in_use;
         let once = a.execute(&executable, &[&x, &other])?.outputs.remove(0);
@@ -129,8 +137,10 @@ pub fn a_donated_input_becomes_the_output_after_its_earlier_uses<T: Target>(
 pub fn a_refused_execution_takes_no_donation<T: Target>(case: &Case<T>) -> Result<()> {
     let rig @ Rig { client, a, .. } = &case.rig_with(|it| it.memory_limit(8 << 20))?;
     let executable = bump(rig, LoadOptions::new())?;
-    let (x, long) = (a.put(ramp(0, LEN), [LEN])?, a.put(ramp(0, 2 * LEN), [2 * LEN])?);
-    let (half, gone) = (long.slice(LEN..)?, a.zeros::<u32>([LEN])?);
+    let x = a.put(ramp(0, LEN), [LEN])?;
+    let long = a.put(ramp(0, 2 * LEN), [2 * LEN])?;
+    let half = long.slice(LEN..)?;
+    let gone = a.zeros::<u32>([LEN])?;
     gone.delete();
     for (args, text) in [
         (&[&x][..], "`bump` takes 2 arguments, not 1"),
@@ -142,7 +152,8 @@ pub fn a_refused_execution_takes_no_donation<T: Target>(case: &Case<T>) -> Resul
         assert_fails(a.execute(&executable, args), InvalidArgument, text);
     }
     let mut graph = Graph::new("greedy");
-    let (given, huge) = (graph.parameter::<u32>([LEN])?, graph.temporary::<u8>([9 << 20])?);
+    let given = graph.parameter::<u32>([LEN])?;
+    let huge = graph.temporary::<u8>([9 << 20])?;
     graph.donate(&given)?;
     graph.fill(&huge, 0u8);
     assert_fails(
@@ -159,7 +170,8 @@ pub fn an_exported_array_cannot_be_donated_until_it_is_released<T: Target>(
 ) -> Result<()> {
     let rig @ Rig { a, .. } = &case.rig()?;
     let executable = bump(rig, LoadOptions::new())?;
-    let (x, other) = (a.put(ramp(0, LEN), [LEN])?, a.zeros::<u32>([LEN])?);
+    let x = a.put(ramp(0, LEN), [LEN])?;
+    let other = a.zeros::<u32>([LEN])?;
     let export = x.export()?;
     assert_fails(a.execute(&executable, &[&x, &other]), InvalidArgument, "exported");
     a.execute(&executable, &[&other, &x])?;
@@ -175,8 +187,10 @@ pub fn graphs_work_with_scalars_empty_arrays_and_no_nodes<T: Target>(case: &Case
     let nothing = client.compile_and_load(&Graph::new("nothing"), LoadOptions::new())?;
     a.execute(&nothing, &[])?.future.wait_timeout(PATIENCE)?;
     let mut graph = Graph::new("edges");
-    let (scalar, empty) = (graph.parameter::<u32>([])?, graph.parameter::<u32>([2, 0, 3])?);
-    let (copy, seven) = (graph.temporary::<u32>([2, 0, 3])?, graph.constant(&[7u32], [])?);
+    let scalar = graph.parameter::<u32>([])?;
+    let empty = graph.parameter::<u32>([2, 0, 3])?;
+    let copy = graph.temporary::<u32>([2, 0, 3])?;
+    let seven = graph.constant(&[7u32], [])?;
     graph.copy(&empty, &copy);
     graph.fill(&copy, 1u32);
     graph.launch(increase, 0, (&copy, 1u32));
@@ -196,7 +210,8 @@ pub fn graphs_work_with_scalars_empty_arrays_and_no_nodes<T: Target>(case: &Case
 pub fn a_graph_runs_on_another_client_from_bytes_or_says_why_not<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
-    let (rig, Rig { client, a, .. }) = (&case.rig()?, &case.rig()?);
+    let rig = &case.rig()?;
+    let Rig { client, a, .. } = &case.rig()?;
     let compiled = rig.client.compile(&blend(rig)?)?;
     if compiled.code_size() == 0 {
         assert_fails(compiled.serialize(), Unsupported, "node 0 (launch `add`) is a Rust closure");
@@ -221,7 +236,8 @@ pub fn a_graph_runs_on_another_client_from_bytes_or_says_why_not<T: Target>(
 
 pub fn replicas_run_on_their_own_devices_or_none_does<T: Target>(case: &Case<T>) -> Result<()> {
     let rig @ Rig { client, a, .. } = &case.rig()?;
-    let (far, (sender, seen)) = (&client.device(1)?.stream()?, std::sync::mpsc::channel());
+    let far = &client.device(1)?.stream()?;
+    let (sender, seen) = std::sync::mpsc::channel();
     let mut graph = blend(rig)?;
     let given = graph.parameter::<u32>([LEN])?;
     graph.donate(&given)?;
@@ -277,7 +293,8 @@ pub fn a_lost_device_fails_executions_and_releases_their_callbacks<T: Losable>(
 ) -> Result<()> {
     let rig @ Rig { client, a, .. } = &case.rig()?;
     case.expect_quarantine();
-    let (mut graph, witness) = (blend(rig)?, std::sync::Arc::new(()));
+    let mut graph = blend(rig)?;
+    let witness = std::sync::Arc::new(());
     graph.output(0, &[]);
     let kept = witness.clone();
     let callback = HostCallback::output(0, 0, move |_| panic!("it must not run: {kept:?}"));

@@ -25,7 +25,8 @@ fn around(
     f: impl Fn(Call) -> Result<Vec<HostArray>, BoxError> + Send + Sync + 'static,
 ) -> Result<LoadedExecutable> {
     let mut graph = Graph::new("around");
-    let (x, y) = (graph.parameter::<u32>([LEN])?, graph.temporary::<u32>([LEN])?);
+    let x = graph.parameter::<u32>([LEN])?;
+    let y = graph.temporary::<u32>([LEN])?;
     graph.copy(&x, &y);
     graph.launch(increase, LEN, (&y, 1u32));
     graph.call(0, &[&y], &[&y]);
@@ -42,10 +43,13 @@ pub fn callbacks_get_what_was_sent_then_and_none_for_tokens_and_gaps<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
     let Rig { client, a, increase, .. } = &case.rig()?;
-    let (array, token) = (ValueType::of::<u32>([LEN])?, ValueType::token());
+    let array = ValueType::of::<u32>([LEN])?;
+    let token = ValueType::token();
     let mut graph = Graph::new("exchange");
-    let (x, given) = (graph.parameter_of(array.clone()), graph.parameter_of(token.clone()));
-    let (y, made) = (graph.temporary_of(array.clone()), graph.token());
+    let x = graph.parameter_of(array.clone());
+    let given = graph.parameter_of(token.clone());
+    let y = graph.temporary_of(array.clone());
+    let made = graph.token();
     graph.donate(&x)?;
     graph.send(2, &x);
     graph.launch(increase, LEN, (&x, 1u32));
@@ -102,7 +106,8 @@ pub fn a_callback_that_fails_or_returns_the_wrong_thing_fails_its_execution_alon
         "result 0 is uint32[100, 1], not uint32[100]",
         "result 0 is int32[100], not uint32[100]",
     ]) {
-        let (failed, next) = (run(first)?, run(10)?);
+        let failed = run(first)?;
+        let next = run(10)?;
         let dependant = b.execute(&executable, &[&failed.outputs[0]])?;
         assert_eq!(values(&next.outputs[0])?, ramp(12, LEN));
         assert_fails(failed.future.wait(), CallbackFailed, text);
@@ -116,8 +121,10 @@ pub fn a_blocked_callback_outlives_its_executable_and_delays_only_its_dependants
     case: &Case<T>,
 ) -> Result<()> {
     let rig @ Rig { a, b, .. } = &case.rig()?;
-    let (gate, witness) = (Gate::default(), Arc::new(()));
-    let (pass, kept) = (gate.pass(), witness.clone());
+    let gate = Gate::default();
+    let witness = Arc::new(());
+    let pass = gate.pass();
+    let kept = witness.clone();
     let executable = around(rig, move |call| {
         let _kept = &kept;
         if operands(&call)[0] == Some(ramp(1, LEN)) {
@@ -146,8 +153,9 @@ pub fn a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output<T: Targe
     case: &Case<T>,
 ) -> Result<()> {
     let rig @ Rig { a, b, .. } = &case.rig()?;
-    let (inner, other, (sender, own_output)) =
-        (around(rig, echo)?, b.clone(), mpsc::channel::<ebbtide::Array>());
+    let inner = around(rig, echo)?;
+    let other = b.clone();
+    let (sender, own_output) = mpsc::channel::<ebbtide::Array>();
     let own_output = Mutex::new(own_output);
     let outer = around(rig, move |call| {
         assert_fails(own_output.lock().unwrap().recv()?.to_vec::<u32>(), WouldDeadlock, "");

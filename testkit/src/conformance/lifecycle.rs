@@ -28,8 +28,10 @@ pub fn close_refuses_new_work_and_waits_for_the_old<T: Target>(case: &Case<T>) -
     let Rig { client, a, .. } = &case.rig()?;
     let stall = case.stall(a, Stall::Callback)?;
     let x = a.copy_of(&a.put(ramp(0, 8), [8])?)?;
-    let (read, (sender, receiver)) = (x.read::<u32>()?, mpsc::channel());
-    let (inside, own) = (x.clone(), client.clone());
+    let read = x.read::<u32>()?;
+    let (sender, receiver) = mpsc::channel();
+    let inside = x.clone();
+    let own = client.clone();
     a.call(move || _ = sender.send((inside.to_vec::<u32>(), own.close(PATIENCE))))?;
     assert_fails(client.close(Duration::from_millis(10)), ErrorKind::Timeout, "");
     for refused in [a.zeros::<u32>([1]).err(), x.to_vec::<u32>().err(), client.stream().err()] {
@@ -59,7 +61,8 @@ pub fn the_process_exits_with_global_arrays_and_queued_work<T: Target>(
     // An exit abandons work on purpose, which a sanitizer would call a leak.
     let Some(output) = crate::in_child(&[("ASAN_OPTIONS", "detect_leaks=0")]) else {
         let Rig { client, a, b, increase, .. } = &case.rig()?;
-        let (x, busy) = (GLOBAL.get_or_init(|| a.zeros::<u32>([4096]).unwrap()), client.stream()?);
+        let x = GLOBAL.get_or_init(|| a.zeros::<u32>([4096]).unwrap());
+        let busy = client.stream()?;
         let _stall = case.stall(a, Stall::Callback)?;
         a.launch(increase, 4096, (x, 1u32))?;
         b.copy_of(x)?;

@@ -41,7 +41,8 @@ pub fn changing_the_source_of_an_upload_has_no_effect<T: Target>(case: &Case<T>)
     const LEN: usize = 64 * MIB / 4;
     for how in Stall::BOTH {
         let Rig { a, .. } = &case.rig()?;
-        let (mut source, overwritten) = (vec![5u32; LEN], a.empty::<u32>([LEN])?);
+        let mut source = vec![5u32; LEN];
+        let overwritten = a.empty::<u32>([LEN])?;
         source[LEN - 1] = 6;
         let stall = case.stall(a, how)?;
         let uploaded = a.put(&source, [LEN])?;

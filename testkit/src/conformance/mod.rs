@@ -114,9 +114,11 @@ impl<T: Target> Case<T> {
     pub fn rig_with(&self, options: impl FnOnce(ClientBuilder) -> ClientBuilder) -> Result<Rig> {
         let client = options(self.builder()).build()?;
         self.clients.lock().unwrap().push((client.clone(), true));
-        let (add, increase) = (self.target.add(), self.target.increase());
+        let add = self.target.add();
+        let increase = self.target.increase();
         let owner = if T::ON_ENGINE { client.clone() } else { Cpu.builder().build()? };
-        let (add, increase) = (owner.kernel(add)?, owner.kernel(increase)?);
+        let add = owner.kernel(add)?;
+        let increase = owner.kernel(increase)?;
         Ok(Rig { a: client.stream()?, b: client.stream()?, add, increase, client })
     }
 

@@ -77,7 +77,8 @@ pub fn defragmenting_returns_the_holes_and_follows_earlier_work<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
     let rig = limited(case, false)?;
-    let (client, kept) = (&rig.client, scattered(&rig.a, 200, 4096)?);
+    let client = &rig.client;
+    let kept = scattered(&rig.a, 200, 4096)?;
     sweep(&rig, &rig.b, &kept)?;
     let moved = client.defragment()?;
     sweep(&rig, &rig.a, &kept)?;
@@ -167,7 +168,8 @@ pub fn cold_arrays_spill_and_unchanged_ones_are_copied_out_once<T: Target>(
     assert_eq!((before.bytes_spilled, before.bytes_in_use), (12 * BYTES as u64, LIMIT as u64));
     check(&arrays, 0)?;
     arrays[0].0.delete();
-    let (arrays, after) = (&arrays[1..], stats(client));
+    let arrays = &arrays[1..];
+    let after = stats(client);
     assert_eq!((after.bytes_spilled, after.bytes_moved_in), (11 * BYTES as u64, 0));
 
     for (array, first) in [arrays; 3].concat() {
@@ -186,14 +188,16 @@ pub fn a_sweep_a_little_larger_than_the_limit_moves_little<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
     for (fit, uses) in [(10, 1), (10, 3), (64, 1)] {
-        let (rig, bytes) = (limited(case, true)?, (LIMIT / fit) & !1023);
+        let rig = limited(case, true)?;
+        let bytes = (LIMIT / fit) & !1023;
         let arrays = numbered(&rig.a, vec![bytes; fit * 11 / 10])?;
         let rounds = |count| {
             let mut steps = arrays.chunks(1).cycle().take(count * arrays.len());
             steps.try_for_each(|step| (0..uses).try_for_each(|_| sweep(&rig, &rig.a, step)))?;
             Ok::<_, ebbtide::Error>(stats(&rig.client).bytes_moved_in as usize)
         };
-        let (warm, end) = (rounds(3)?, rounds(10)?);
+        let warm = rounds(3)?;
+        let end = rounds(10)?;
         // LRU would move everything in each round, and no policy less than an eleventh.
         let share = (end - warm) as f64 / (10 * arrays.len() * bytes) as f64;
         assert!(share > 0.0 && share < 0.3, "{share} of {} arrays in each round", arrays.len());
@@ -242,8 +246,10 @@ pub fn an_executable_replays_after_its_arrays_and_constants_have_moved<T: Target
     const LEN: usize = 1024;
     let Rig { client, a, add, .. } = &limited(case, true)?;
     let mut graph = Graph::new("x + constant + x");
-    let (x, constant) = (graph.parameter::<u32>([LEN])?, graph.constant(&[5u32; LEN], [LEN])?);
-    let (partial, sum) = (graph.temporary::<u32>([LEN])?, graph.temporary::<u32>([LEN])?);
+    let x = graph.parameter::<u32>([LEN])?;
+    let constant = graph.constant(&[5u32; LEN], [LEN])?;
+    let partial = graph.temporary::<u32>([LEN])?;
+    let sum = graph.temporary::<u32>([LEN])?;
     graph.launch(add, LEN, (&x, &constant, &partial));
     graph.launch(add, LEN, (&partial, &x, &sum));
     graph.result(&sum);
@@ -318,7 +324,8 @@ pub fn an_array_whose_address_is_known_never_moves<T: Target>(case: &Case<T>) ->
     let kept = scattered(&rig.a, 100, 4096)?;
     drop(rig.a.empty::<u8>([LIMIT])?);
     assert_eq!(stats(&rig.client).bytes_spilled, 50 * 4096);
-    let (export, pointer) = (kept[0].0.export()?, kept[1].0.unsafe_buffer_pointer()?);
+    let export = kept[0].0.export()?;
+    let pointer = kept[1].0.unsafe_buffer_pointer()?;
     sweep(&rig, &rig.a, &kept)?;
 
     rig.client.defragment()?;

@@ -80,7 +80,8 @@ pub fn a_writable_export_follows_earlier_reads<T: Target>(case: &Case<T>) -> Res
     assert_eq!(values(&copy)?, ramp(0, 4));
 
     // A read that is behind a callback is not in the way of that callback's export.
-    let (stall, theirs) = (case.stall(b, Stall::Callback)?, x.clone());
+    let stall = case.stall(b, Stall::Callback)?;
+    let theirs = x.clone();
     let exported = b.try_call(move || Ok(theirs.export().map(drop)?))?;
     b.copy(&x, &copy)?;
     drop(stall);

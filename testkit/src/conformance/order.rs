@@ -26,7 +26,8 @@ pub fn a_stalled_reader_of_a_slice_sees_it_after_every_handle_is_dropped<T: Targ
 ) -> Result<()> {
     for how in Stall::BOTH {
         let rig @ Rig { a, b, .. } = &case.rig()?;
-        let (x, out) = (a.put(ramp(0, 2 * N), [2 * N])?, b.empty::<u32>([N])?);
+        let x = a.put(ramp(0, 2 * N), [2 * N])?;
+        let out = b.empty::<u32>([N])?;
         let stall = case.stall(b, how)?;
         let slice = x.slice(N..)?;
         let read = b.launch(&rig.add, N, (&slice, &slice, &out))?;
@@ -51,7 +52,8 @@ pub fn a_write_waits_for_every_reader<T: Target>(case: &Case<T>) -> Result<()> {
         Stall::BOTH.into_iter().flat_map(|it| [(it, true), (it, false)])
     {
         let rig @ Rig { a, b, .. } = &case.rig()?;
-        let (c, x) = (rig.client.stream()?, a.put(ramp(0, N), [N])?);
+        let c = rig.client.stream()?;
+        let x = a.put(ramp(0, N), [N])?;
         let stall = case.stall(b, how)?;
         let readers = if stalled_reads_first { [b, &c] } else { [&c, b] };
         let copies = [readers[0].copy_of(&x)?, readers[1].copy_of(&x)?];
@@ -98,7 +100,8 @@ pub fn a_recycled_block_keeps_its_old_uses_on_another_stream<T: Target>(
 ) -> Result<()> {
     for how in Stall::BOTH {
         let Rig { a, b, .. } = &case.rig()?;
-        let (x, kept) = (a.put(ramp(0, N), [N])?, a.empty::<u32>([N])?);
+        let x = a.put(ramp(0, N), [N])?;
+        let kept = a.empty::<u32>([N])?;
         let stall = case.stall(a, how)?;
         a.copy(&x, &kept)?;
         drop(x);
@@ -113,7 +116,8 @@ pub fn a_recycled_block_keeps_its_old_uses_on_another_stream<T: Target>(
 
 pub fn threads_that_submit_crosswise_lose_no_update<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { a, b, add, increase, .. } = &case.rig()?;
-    let (x, y) = (a.zeros::<u32>([16])?, b.zeros::<u32>([16])?);
+    let x = a.zeros::<u32>([16])?;
+    let y = b.zeros::<u32>([16])?;
     let work = |stream: &ebbtide::Stream, first, second| -> Result<()> {
         for round in 0..500 {
             stream.launch(increase, 16, (first, 1u32))?;
@@ -134,7 +138,8 @@ pub fn threads_that_submit_crosswise_lose_no_update<T: Target>(case: &Case<T>) -
 }
 
 pub fn a_stream_can_wait_for_a_future_of_another_client<T: Target>(case: &Case<T>) -> Result<()> {
-    let (ours, theirs) = (case.rig()?, case.rig()?);
+    let ours = case.rig()?;
+    let theirs = case.rig()?;
     let stall = case.stall(&theirs.a, Stall::Callback)?;
     ours.a.wait_for(&theirs.a.call(|| ())?)?;
     let x = ours.a.zeros::<u32>([N])?;

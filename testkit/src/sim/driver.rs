@@ -66,7 +66,8 @@ unsafe impl Driver for SimDriver {
         let options = &self.sim.0.options;
         let describe = |&kind| {
             let mut memory = MemoryInfo::new(kind, options.capacity);
-            (memory.alignment, memory.host_visible) = (64, self.is_visible(kind));
+            memory.alignment = 64;
+            memory.host_visible = self.is_visible(kind);
             memory.reach = options.reach(kind);
             memory
         };

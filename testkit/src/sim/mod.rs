@@ -148,7 +148,9 @@ impl Sim {
     /// Runs one command on this thread, and says whether there was any that could run.
     pub fn step(&self) -> bool {
         let Some(started) = self.0.world.lock().start_next() else { return false };
-        let (queue, tick, progress) = (started.queue, started.tick, started.progress.clone());
+        let queue = started.queue;
+        let tick = started.tick;
+        let progress = started.progress.clone();
         if !progress.is_doomed(tick)
             && let Err(error) = started.execute()
         {
@@ -169,7 +171,8 @@ impl Sim {
     /// Stops the clock for one queue: launches of kernels with this name do not start until the
     /// returned value is dropped.
     pub fn block_kernel(&self, name: &str) -> impl Send + use<> {
-        let (sim, name) = (self.clone(), name.to_owned());
+        let sim = self.clone();
+        let name = name.to_owned();
         self.change(|world| world.blocked.push(name.clone()));
         crate::on_drop(move || sim.change(|world| world.blocked.retain(|other| *other != name)))
     }

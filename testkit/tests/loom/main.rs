@@ -32,7 +32,8 @@ fn client(manual: bool, options: impl FnOnce(ClientBuilder) -> ClientBuilder) ->
 fn rig(manual: bool, options: impl FnOnce(ClientBuilder) -> ClientBuilder) -> Rig {
     let (sim, client) = client(manual, options);
     let add = Source::closure("add", |_: Range<usize>, x: &[u32], y: &mut [u32]| y[0] += x[0]);
-    let (a, b) = (client.stream().unwrap(), client.stream().unwrap());
+    let a = client.stream().unwrap();
+    let b = client.stream().unwrap();
     Rig { add: client.kernel(add).unwrap(), sim, client, a, b }
 }
 
@@ -72,10 +73,12 @@ fn thread<R: Send + 'static>(body: impl FnOnce() -> R + Send + 'static) -> impl 
 fn drop_against_completion_against_allocation(collector: CollectorKind) {
     model(3, move || {
         let rig = rig(true, |it| it.collector(collector).memory_limit(128));
-        let (x, sum) = (rig.put(5), rig.put(1));
+        let x = rig.put(5);
+        let sum = rig.put(1);
         rig.b.launch(&rig.add, 1, (&x, &sum)).unwrap();
         let sim = rig.sim.clone();
-        let (device, dropper) = (thread(move || sim.step()), thread(move || drop(x)));
+        let device = thread(move || sim.step());
+        let dropper = thread(move || drop(x));
         // There is room only in the block of `x`, which the host overwrites at once.
         let early = rig.a.put([9u32], [1]);
         dropper();
@@ -115,7 +118,8 @@ mod drop_against_completion_against_allocation {
 fn two_threads_submit_crosswise_on_two_streams() {
     model(5, || {
         let rig = rig(true, |it| it);
-        let (x, y) = (rig.put(1), rig.put(10));
+        let x = rig.put(1);
+        let y = rig.put(10);
         let theirs = (rig.b.clone(), rig.add.clone(), x.clone(), y.clone());
         let other = thread(move || theirs.0.launch(&theirs.1, 1, (&theirs.3, &theirs.2)).unwrap());
         let futures = [rig.a.launch(&rig.add, 1, (&x, &y)).unwrap(), other()];
@@ -131,7 +135,8 @@ fn two_threads_submit_crosswise_on_two_streams() {
 fn completion_against_a_waiter_and_a_full_queue() {
     model(3, || {
         let rig = rig(false, |it| it.run_ahead_commands(1));
-        let (x, sum) = (rig.put(1), rig.put(0));
+        let x = rig.put(1);
+        let sum = rig.put(0);
         rig.a.launch(&rig.add, 1, (&x, &sum)).unwrap();
         rig.a.launch(&rig.add, 1, (&x, &sum)).unwrap().wait().unwrap();
         rig.settle();
@@ -149,7 +154,8 @@ fn a_host_read_against_a_write_sees_one_whole_value() {
             loom::thread::yield_now();
             both[1] = 1;
         });
-        let (set, x) = (rig.client.kernel(set).unwrap(), rig.a.put([0u32, 0], [2]).unwrap());
+        let set = rig.client.kernel(set).unwrap();
+        let x = rig.a.put([0u32, 0], [2]).unwrap();
         let read = x.clone();
         let reader = thread(move || read.to_vec::<u32>().unwrap());
         rig.a.launch(&set, 1, (&x,)).unwrap().wait().unwrap();
@@ -164,7 +170,9 @@ fn a_host_read_against_a_write_sees_one_whole_value() {
 fn held_work_against_the_end_of_its_callback() {
     model(3, || {
         let rig = rig(true, |it| it);
-        let (x, y, z) = (rig.put(1), rig.put(10), rig.put(100));
+        let x = rig.put(1);
+        let y = rig.put(10);
+        let z = rig.put(100);
         let called = rig.a.call(|| ()).unwrap();
         rig.a.launch(&rig.add, 1, (&x, &y)).unwrap();
         let last = rig.b.launch(&rig.add, 1, (&y, &z)).unwrap();
@@ -183,7 +191,8 @@ fn held_work_against_the_end_of_its_callback() {
 fn a_callback_re_enters_the_runtime() {
     model(2, || {
         let rig = rig(false, |it| it.run_ahead_commands(1));
-        let (x, sum) = (rig.put(1), rig.put(0));
+        let x = rig.put(1);
+        let sum = rig.put(0);
         let inside = (rig.a.clone(), rig.add.clone(), x.clone(), sum.clone());
         let called = rig.a.call(move || {
             let (own, add, x, sum) = inside;
@@ -202,7 +211,8 @@ fn a_callback_re_enters_the_runtime() {
 fn a_callback_that_waits_for_work_being_queued_behind_it_is_told() {
     model(2, || {
         let rig = rig(false, |it| it);
-        let (x, y) = (rig.put(1), rig.put(10));
+        let x = rig.put(1);
+        let y = rig.put(10);
         let awaited = y.clone();
         let called = rig.a.call(move || {
             let waited = awaited.block_until_ready().map_err(|error| error.kind());
@@ -221,7 +231,9 @@ fn a_callback_that_waits_for_work_being_queued_behind_it_is_told() {
 fn a_failure_reaches_a_chain_that_is_being_issued() {
     model(3, || {
         let rig = rig(true, |it| it);
-        let (x, y, z) = (rig.put(1), rig.put(10), rig.put(100));
+        let x = rig.put(1);
+        let y = rig.put(10);
+        let z = rig.put(100);
         rig.sim.inject(Fault::Execute);
         rig.b.fill(&x, 2u32).unwrap();
         let sim = rig.sim.clone();
@@ -239,10 +251,13 @@ fn a_failure_reaches_a_chain_that_is_being_issued() {
 fn device_loss_against_completion_and_a_launch() {
     model(3, || {
         let rig = rig(true, |it| it);
-        let (x, y) = (rig.put(1), rig.put(10));
+        let x = rig.put(1);
+        let y = rig.put(10);
         let first = rig.a.fill(&x, 2u32).unwrap();
-        let (sim, driver) = (rig.sim.clone(), rig.sim.clone());
-        let (device, loss) = (thread(move || sim.step()), thread(move || driver.lose_device(0)));
+        let sim = rig.sim.clone();
+        let driver = rig.sim.clone();
+        let device = thread(move || sim.step());
+        let loss = thread(move || driver.lose_device(0));
         let second = rig.b.launch(&rig.add, 1, (&x, &y)).and_then(|future| future.wait());
         assert_eq!(second.unwrap_err().kind(), ErrorKind::DeviceLost);
         device();
@@ -257,7 +272,8 @@ fn device_loss_against_completion_and_a_launch() {
 fn close_against_a_launch_loses_no_work() {
     model(2, || {
         let (sim, client) = client(false, |it| it);
-        let (a, x) = (client.stream().unwrap(), client.put([1u32], [1]).unwrap());
+        let a = client.stream().unwrap();
+        let x = client.put([1u32], [1]).unwrap();
         // A drop after the close would start one more thread than loom has.
         let x = std::mem::ManuallyDrop::new(x);
         let launcher = thread(move || a.fill(&x, 2u32));
@@ -315,8 +331,10 @@ fn an_array_dropped_against_a_close_goes_back_to_the_driver() {
 fn a_lent_owners_destructor_drops_allocates_and_collects() {
     model(2, || {
         let (sim, client) = client(true, |it| it.memory_limit(128));
-        let (stream, victim) = (client.stream().unwrap(), client.put([1u32], [1]).unwrap());
-        let (inner, (sender, ended)) = (client.clone(), loom::sync::mpsc::channel());
+        let stream = client.stream().unwrap();
+        let victim = client.put([1u32], [1]).unwrap();
+        let inner = client.clone();
+        let (sender, ended) = loom::sync::mpsc::channel();
         let sender = Mutex::new(sender);
         let destructor = on_drop(move || {
             drop(victim);
@@ -340,7 +358,8 @@ fn a_lent_owners_destructor_drops_allocates_and_collects() {
 fn listing_live_arrays_against_the_last_drop() {
     model(5, || {
         let rig = rig(true, |it| it);
-        let (x, kept) = (rig.put(1), rig.put(2));
+        let x = rig.put(1);
+        let kept = rig.put(2);
         let dropper = thread(move || drop(x));
         assert!((1..=2).contains(&rig.client.live_arrays().unwrap().len()));
         dropper();

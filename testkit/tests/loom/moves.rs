@@ -63,8 +63,10 @@ fn shared(array: Array) -> (Array, Array) {
 fn defragmenting_against_a_launch_loses_no_write() {
     model(2, || {
         let rig = Rig::roomy();
-        let (one, (sum, theirs)) = (rig.put(1), shared(rig.put(10)));
-        let (a, add) = (rig.a.clone(), rig.add.clone());
+        let one = rig.put(1);
+        let (sum, theirs) = shared(rig.put(10));
+        let a = rig.a.clone();
+        let add = rig.add.clone();
         let launch = move || (a.launch(&add, 1, (&one, &theirs)).unwrap(), one);
         rig.race(launch, || rig.client.defragment().unwrap());
         assert_eq!(rig.sim.take_violations(), [""; 0], "a move was not ordered");
@@ -76,7 +78,8 @@ fn defragmenting_against_a_launch_loses_no_write() {
 fn spilling_against_a_launch_loses_no_write() {
     model(3, || {
         let rig = Rig::cramped();
-        let (x, b) = (rig.put(1), rig.b.clone());
+        let x = rig.put(1);
+        let b = rig.b.clone();
         let (y, _) =
             rig.race(move || b.put([9u32], [1]).unwrap(), || rig.a.fill(&x, 2u32).unwrap());
         assert_eq!((value(&x), value(&y)), (2, 9), "a write was lost");
@@ -89,7 +92,8 @@ fn spilling_against_a_delete_and_a_drop_leaks_nothing() {
     for delete in [true, false] {
         model(3, move || {
             let rig = Rig::cramped();
-            let (x, b) = (rig.put(1), rig.b.clone());
+            let x = rig.put(1);
+            let b = rig.b.clone();
             let give_up = || if delete { x.delete() } else { drop(x) };
             let (y, ()) = rig.race(move || b.put([9u32], [1]).unwrap(), give_up);
             let stats = rig.stats();
@@ -103,7 +107,8 @@ fn spilling_against_a_delete_and_a_drop_leaks_nothing() {
 fn defragmenting_against_an_export_leaves_the_address_valid() {
     model(3, || {
         let rig = Rig::roomy();
-        let (x, client) = (rig.put(1), rig.client.clone());
+        let x = rig.put(1);
+        let client = rig.client.clone();
         let (_, export) = rig.race(move || client.defragment().unwrap(), || x.export().unwrap());
         assert_eq!(x.export().unwrap().address(), export.address(), "an exported array moved");
         assert_eq!(value(&x), 1);
@@ -129,7 +134,8 @@ fn defragmenting_against_the_release_of_an_export_follows_its_consumer() {
 fn spilling_against_a_host_read_keeps_the_block_until_it_ends() {
     model(3, || {
         let rig = Rig::cramped();
-        let (x, b) = (rig.put(1), rig.b.clone());
+        let x = rig.put(1);
+        let b = rig.b.clone();
         // The new array gets the old block of `x`, and the host overwrites it at once.
         let (y, read) = rig.race(move || b.put([9u32], [1]).unwrap(), || value(&x));
         assert_eq!((read, value(&x), value(&y)), (1, 1, 9), "a block was reused early");
@@ -142,7 +148,8 @@ fn two_commands_that_need_the_same_room_take_turns() {
     model(2, || {
         let rig = Rig::cramped();
         let arrays = stepping(&rig.sim, || [1, 2, 3].map(|it| rig.put(it)));
-        let (b, theirs) = (rig.b.clone(), arrays[1].clone());
+        let b = rig.b.clone();
+        let theirs = arrays[1].clone();
         rig.race(move || b.fill(&theirs, 5u32).unwrap(), || rig.a.fill(&arrays[0], 4u32).unwrap());
         assert_eq!(rig.stats().bytes_spilled, 8, "two threads moved one array");
         assert_eq!(arrays.each_ref().map(value), [4, 5, 3]);
@@ -154,7 +161,8 @@ fn two_commands_that_need_the_same_room_take_turns() {
 fn a_donation_against_a_delete_frees_the_block_once() {
     model(3, || {
         let rig = Rig::roomy();
-        let (donee, (x, theirs)) = (rig.donee(), shared(rig.put(1)));
+        let donee = rig.donee();
+        let (x, theirs) = shared(rig.put(1));
         let others = rig.stats().bytes_in_use - 64;
         let ((), executed) = rig.race(move || theirs.delete(), || rig.a.execute(&donee, &[&x]));
         let outputs = executed.map(|it| it.outputs).map_err(|error| error.kind());
@@ -172,7 +180,8 @@ fn a_donation_against_a_delete_frees_the_block_once() {
 fn a_donation_against_an_export_refuses_one_of_them() {
     model(3, || {
         let rig = Rig::roomy();
-        let (donee, (x, theirs)) = (rig.donee(), shared(rig.put(1)));
+        let donee = rig.donee();
+        let (x, theirs) = shared(rig.put(1));
         let (export, executed) = rig.race(move || theirs.export(), || rig.a.execute(&donee, &[&x]));
         assert_ne!(export.is_ok(), executed.is_ok(), "an exported array was donated");
         match executed {

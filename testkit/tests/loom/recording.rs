@@ -11,7 +11,8 @@ fn start_against<R: 'static + Send>(left: u64, change: fn(&Stream, Array) -> R) 
         let sim = Sim::new(SimOptions::new().device_count(1).manual(true));
         let client = sim.builder().build().unwrap();
         let stream = client.current_stream().unwrap();
-        let (x, (keep, _kept)) = (stream.empty::<u8>([8]).unwrap(), std::sync::mpsc::channel());
+        let x = stream.empty::<u8>([8]).unwrap();
+        let (keep, _kept) = std::sync::mpsc::channel();
         let theirs = stream.clone();
         let other = spawn("model", move || keep.send(change(&theirs, x)).unwrap()).unwrap();
         let recording = client.record().unwrap();

@@ -68,10 +68,12 @@ pub(crate) fn make() -> Result<()> {
             .arg("-o")
             .arg(folder.join("bin").join(name)))?;
     }
-    // Each program has its own copy of the runtime, and together they are past the limit.
+    // Each program has its own copy of the runtime, and uncompressed they would pass the bundle's
+    // size limit.
     run(Command::new("tar").args(["-czf", "bin.tar.gz", "bin"]).current_dir(&folder))?;
     fs::remove_dir_all(folder.join("bin"))?;
-    let (venv, package) = (Venv::required()?, folder.join("python"));
+    let venv = Venv::required()?;
+    let package = folder.join("python");
     let wheel = venv.wheel(&target().join("wheels"))?;
     run(venv.python("-m zipfile --extract").args([&wheel, &package]))?;
     for part in ["tests", "benches"] {

@@ -13,9 +13,9 @@ use crate::pjrt;
 use crate::python::count_passes;
 use crate::shell::{count_tests, prepend, python};
 
-/// Marks the devices that are not hardware.
+/// A device whose name contains one of these is not hardware.
 const SOFTWARE: [&str; 3] = ["llvmpipe", "SwiftShader", "stand-in"];
-/// Leaves a margin within eight minutes.
+/// The time for all checks, which leaves a margin within eight minutes.
 const TOTAL: Duration = Duration::from_secs(470);
 
 /// What to make of a program that has ended well.
@@ -23,44 +23,55 @@ const TOTAL: Duration = Duration::from_secs(470);
 enum Kind {
     Example,
     Tests,
-    /// Needs two devices.
+    /// Tests that need two devices.
     TestsOfTwo,
-    /// Needs XLA's CUDA plugin, and a real GPU.
+    /// Tests that need XLA's CUDA plugin, and a real GPU.
     TestsOfPlugin,
     Pytest,
-    /// With the prefix of its groups.
+    /// A benchmark, with the prefix of its groups.
     Bench(&'static str),
 }
 
-/// A check's name, its program and arguments, and the most seconds that it may take. An argument
-/// that starts with `+` names a module that Python must have for it.
-type Check<'a> = (&'a str, Kind, &'a str, u64);
+#[derive(Clone, Copy)]
+struct Check<'a> {
+    name: &'a str,
+    kind: Kind,
+    /// The program and its arguments. A word that starts with `+` is no argument, but names a module
+    /// that Python must have for this check.
+    words: &'a str,
+    /// The longest that it may take.
+    seconds: u64,
+}
+
+const fn check<'a>(name: &'a str, kind: Kind, words: &'a str, seconds: u64) -> Check<'a> {
+    Check { name, kind, words, seconds }
+}
 
 /// On each platform, the checks that are cheap or tell most come first.
 #[rustfmt::skip]
 const CHECKS: &[(&str, &[Check])] = &[
     ("cuda", &[
-        ("digits", Tests, "test-digits it_reaches", 40),
-        ("gc on a stream of one's own", Example, "own-cuda", 20),
-        ("benchmarks", Bench("cuda"), "bench-cuda --bench --warm-up-time 0.5 --measurement-time 2", 60),
-        ("StableHLO on XLA's CUDA plugin", TestsOfPlugin, "test-pjrt cuda::on_a_gpu", 40),
-        ("conformance and kernels", Tests,
+        check("digits", Tests, "test-digits it_reaches", 40),
+        check("gc on a stream of one's own", Example, "own-cuda", 20),
+        check("benchmarks", Bench("cuda"), "bench-cuda --bench --warm-up-time 0.5 --measurement-time 2", 60),
+        check("StableHLO on XLA's CUDA plugin", TestsOfPlugin, "test-pjrt cuda::on_a_gpu", 40),
+        check("conformance and kernels", Tests,
             "test-cuda --test-threads=1 --skip stand_in --skip two_gpus --skip the_checkout", 180),
-        ("copies between two GPUs", TestsOfTwo, "test-cuda --test-threads=1 two_gpus", 40),
-        ("Python", Pytest,
+        check("copies between two GPUs", TestsOfTwo, "test-cuda --test-threads=1 two_gpus", 40),
+        check("Python", Pytest,
             "python +numpy +pytest -m pytest -q python/tests --platforms cuda --gpu-only", 90),
-        ("Python beside its peers", Bench(BUNDLE_ONLY),
+        check("Python beside its peers", Bench(BUNDLE_ONLY),
             "python +torch +cupy python/benches/compare.py cuda", 50),
     ]),
     ("vulkan", &[
-        ("digits", Tests, "test-digits it_reaches", 40),
-        ("gc on a queue of one's own", Example, "own-vulkan", 20),
+        check("digits", Tests, "test-digits it_reaches", 40),
+        check("gc on a queue of one's own", Example, "own-vulkan", 20),
         // The next check prints its figure.
-        ("the benchmark of a graph", Example,
+        check("the benchmark of a graph", Example,
             "bench-vulkan-graph --bench --warm-up-time 0.5 --measurement-time 2", 20),
-        ("benchmarks", Bench("vulkan"),
+        check("benchmarks", Bench("vulkan"),
             "bench-vulkan --bench --warm-up-time 0.5 --measurement-time 2", 60),
-        ("conformance and kernels, with no layer", Tests,
+        check("conformance and kernels, with no layer", Tests,
             "test-vulkan --test-threads=4 --skip on_lavapipe --skip the_layer", 180),
     ]),
 ];
@@ -85,7 +96,8 @@ struct Bundle {
 
 impl Bundle {
     /// Returns what the program printed.
-    fn run(&self, platform: &str, (name, kind, words, seconds): Check) -> Result<String> {
+    fn run(&self, platform: &str, check: Check) -> Result<String> {
+        let Check { name, kind, words, seconds } = check;
         let log =
             Path::new("logs").join(format!("{platform} {name}.txt").replace([' ', ',', '\''], "-"));
         let file = File::create(self.folder.join(&log))?;
@@ -98,7 +110,9 @@ impl Bundle {
         command.args(words).current_dir(&self.folder).stdin(Stdio::null());
         command.envs([("DIGITS_TEST_PLATFORM", platform), ("VULKAN_TEST_NO_LAYER", "1")]);
         command.env("CRITERION_HOME", self.folder.join("logs/criterion"));
-        if let (TestsOfPlugin, Some(plugin)) = (kind, &self.cuda_plugin) {
+        if let TestsOfPlugin = kind
+            && let Some(plugin) = &self.cuda_plugin
+        {
             pjrt::provide(&mut command, "xla-cuda", plugin);
         }
         let mut child = command.stdout(file.try_clone()?).stderr(file).spawn()?;
@@ -125,7 +139,7 @@ impl Bundle {
     /// Returns whether there was a device to check.
     fn check(&mut self, platform: &'static str, checks: &[Check], rehearse: bool) -> Result<bool> {
         let listing =
-            self.run(platform, ("devices", Example, &format!("devices {platform}"), 30))?;
+            self.run(platform, check("devices", Example, &format!("devices {platform}"), 30))?;
         let is_device = |line: &&str| {
             line.starts_with(&format!("{platform}:")) && !line.starts_with(&format!("{platform}: "))
         };
@@ -139,7 +153,7 @@ impl Bundle {
             "devices",
             Ok(if usable { found } else { format!("no GPU, so nothing ran ({found})") }),
         );
-        for &check @ (name, kind, words, _) in checks.iter().filter(|_| usable) {
+        for &check @ Check { name, kind, words, .. } in checks.iter().filter(|_| usable) {
             let missing = missing_modules(words);
             let passed = |count| format!("{count} passed");
             let result = match kind {
@@ -156,9 +170,12 @@ impl Bundle {
                 Pytest => self.run(platform, check).and_then(|log| count_passes(&log)).map(passed),
                 Example | Bench(_) => self.run(platform, check).map(|_| "ran".to_owned()),
             };
-            let (Bench(prefix), Ok(_), []) = (kind, &result, &missing[..]) else {
-                self.note(platform, name, result);
-                continue;
+            let prefix = match kind {
+                Bench(prefix) if result.is_ok() && missing.is_empty() => prefix,
+                _ => {
+                    self.note(platform, name, result);
+                    continue;
+                }
             };
             for (work, figures) in bench::figures(&[self.folder.join("logs/criterion")], prefix) {
                 let shown = |it: bench::Figures| {
@@ -178,7 +195,8 @@ pub(crate) fn run(folder: PathBuf, rehearse: bool) -> Result<()> {
         fs::remove_dir_all(&logs)?;
     }
     fs::create_dir(logs)?;
-    let (deadline, cuda_plugin) = (Instant::now() + TOTAL, pjrt::find_cuda_plugin());
+    let deadline = Instant::now() + TOTAL;
+    let cuda_plugin = pjrt::find_cuda_plugin();
     let mut bundle = Bundle { folder, deadline, cuda_plugin, rows: Vec::new(), failures: 0 };
     let mut any = false;
     for (platform, checks) in CHECKS {

@@ -7,7 +7,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
         name: "a collector drops an owner under its lock",
         file: "gc/src/collector/release.rs",
         edits: &[(
-            "destroy(Some(&ticket.promise.point()), [owner]);",
+            "destroy(Some(&handle.promise.point()), [owner]);",
             "{ let _state = collector.state.lock(); drop(owner); }",
         )],
         package: "gc",
@@ -66,8 +66,8 @@ pub(super) const MUTANTS: &[Mutant] = &[
         name: "a wait overlooks a batch in transit",
         file: "gc/src/collector/release.rs",
         edits: &[(
-            "self.enter(state, None, Stage::Transit)",
-            "{ let it = self.enter(state, None, Stage::Transit); state.outstanding.remove(&it.key); it }",
+            "self.enter(state, None, Stage::Sorting)",
+            "{ let it = self.enter(state, None, Stage::Sorting); state.outstanding.remove(&it.key); it }",
         )],
         package: "gc",
         model: "a_wait_covers_a_batch_that_another_thread_has_detached",
@@ -76,7 +76,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "an allocation does not wait for a batch in transit",
         file: "gc/src/collector/release.rs",
-        edits: &[("if let Stage::Transit = stage {", "if let Stage::Owner = stage {")],
+        edits: &[("if let Stage::Sorting = stage {", "if let Stage::Owner = stage {")],
         package: "gc",
         model: "an_allocation_finds_a_block_that_another_thread_is_flushing",
         symptom: "unwrap",
@@ -100,7 +100,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "a collector does not run a destructor that was in flight",
         file: "gc/src/collector/release.rs",
-        edits: &[("destroy(Some(&ticket.promise.point()), [owner]);", "std::mem::forget(owner);")],
+        edits: &[("destroy(Some(&handle.promise.point()), [owner]);", "std::mem::forget(owner);")],
         package: "testkit",
         model: "shutdown_with_work_pending_releases_everything",
         symptom: "deadlock",
@@ -108,7 +108,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "a destructor that collects is not known to hold its own release up",
         file: "gc/src/collector/release.rs",
-        edits: &[("destroy(Some(&ticket.promise.point()), [owner]);", "destroy(None, [owner]);")],
+        edits: &[("destroy(Some(&handle.promise.point()), [owner]);", "destroy(None, [owner]);")],
         package: "testkit",
         model: "a_lent_owners_destructor_drops_allocates_and_collects",
         symptom: "deadlock",

@@ -68,7 +68,8 @@ fn check_every_model_has_one(tree: &Path) -> Result<()> {
 
 fn loom_tests(package: &str, tree: &Path) -> Command {
     let mut command = loom(&format!("test -p {package} --test loom"), tree);
-    // A fault is found early, so building is what takes the time.
+    // A model finds its fault within a few schedules, so building takes most of the time, and is
+    // not optimised.
     command.env("CARGO_PROFILE_LOOM_OPT_LEVEL", "0").env("CARGO_INCREMENTAL", "1");
     command
 }
@@ -107,7 +108,7 @@ impl Mutant {
         Ok((output, log))
     }
 
-    /// Returns the model's complaint.
+    /// Plants the fault in `tree`, requires its model to fail, and returns the model's message.
     fn kill(&self, tree: &Path) -> Result<String> {
         let path = tree.join(self.file);
         let original = fs::read_to_string(&path)?;

@@ -25,7 +25,8 @@ impl Folder {
         let files =
             [(CONFIG, &FILES.config), (TOKENIZER, &FILES.tokenizer), (WEIGHTS, &FILES.weights)];
         for (name, from) in files {
-            let (from, to) = (from.canonicalize().unwrap(), folder.path().join(name));
+            let from = from.canonicalize().unwrap();
+            let to = folder.path().join(name);
             fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)).unwrap();
         }
         Self(folder)
@@ -143,8 +144,8 @@ fn a_request_that_is_empty_or_past_the_context_is_refused() {
 
 #[test]
 fn too_little_memory_asks_for_the_option_that_makes_it_run() {
-    let (folder, arguments) =
-        (Folder::new(), ["--tokens", "1", "--memory-limit", "156MiB", "--spill"]);
+    let folder = Folder::new();
+    let arguments = ["--tokens", "1", "--memory-limit", "156MiB", "--spill"];
     folder.refuses(&arguments[..4], &["156.00 MiB", "pass --spill"]);
     assert_eq!(folder.run(&arguments).stdout, b"The best thing about the sea is that it\n");
 }

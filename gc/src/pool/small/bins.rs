@@ -5,7 +5,7 @@ const STEPS: u32 = 8;
 const STEP_BITS: u32 = STEPS.ilog2();
 const BINS: usize = 32 * STEPS as usize;
 
-/// No node.
+/// The id that stands for no node.
 pub(super) const NIL: u32 = u32::MAX;
 
 /// The class that a block of `size` is filed under.
@@ -19,7 +19,7 @@ pub(super) fn class(size: u32) -> usize {
 pub(super) struct Bins {
     /// Bit `i` says that `classes[i]` is not zero.
     groups: u32,
-    /// Which classes have a node.
+    /// One bit for each class, in groups of eight, which says that the class has a node.
     classes: [u8; 32],
     heads: [u32; BINS],
 }
@@ -42,7 +42,8 @@ impl Bins {
     #[inline]
     pub(super) fn set_head(&mut self, class: usize, node: u32) {
         let class = class % BINS;
-        let (group, bit) = (class >> STEP_BITS, 1 << (class as u32 % STEPS));
+        let group = class >> STEP_BITS;
+        let bit = 1 << (class as u32 % STEPS);
         self.heads[class] = node;
         if node != NIL {
             self.classes[group] |= bit;

@@ -1,116 +1,122 @@
 //! The slabs that are kept for small blocks, and which stream may reuse which of their free blocks.
 //!
-//! Note [Lanes]: a block that only one timeline still uses goes to that timeline's lane, where its
-//! stream finds it in O(1). Other pending blocks are set aside. A pending block merges only with
-//! blocks of the same point, so that it never holds back memory that would be free sooner. Only a
-//! request that finds nothing pays for moving completed blocks to the clean list, and for merging
-//! as many others as it needs.
+//! Note [Pending small blocks]: a free block that nothing uses is in the *clean* list. One that
+//! only a single timeline still uses goes to a list for that timeline, where the timeline's stream
+//! finds it in O(1). One that several timelines use is *set aside* with its uses.
+//!
+//! A pending block merges only with blocks that wait for the same point, so it never holds back
+//! memory that would be free sooner. Only a request that finds nothing pays for moving completed
+//! blocks to the clean list, and for merging as many others as it needs.
 
 mod bins;
-mod fit;
+mod free_lists;
 mod recent;
 
 use std::sync::Arc;
 
 use ebbtide_runtime_core::{Frontier, Point, Tick, Timeline};
 
-use self::fit::{ASIDE, CLEAN, Fit, PLUGGED, USED};
+use self::free_lists::{ASIDE, CLEAN, FreeLists, USED, WITHHELD};
 use self::recent::Recent;
-pub(super) use self::recent::Spot;
+pub(super) use self::recent::SmallPlace;
 use super::map::{BlockMap, BlockState};
 use super::order::{Ordered, Pending};
 
-const MAX_LANES: usize = 32;
+const MAX_TIMELINE_LISTS: usize = 32;
 
 pub(super) struct SmallBlocks {
-    fit: Fit,
+    blocks: FreeLists,
     recent: Recent,
-    /// Lane `i` is list `i + 1`, and marks its blocks with their ticks.
-    lanes: Vec<Arc<Timeline>>,
-    /// These blocks are marked with their index here.
+    /// The timelines that have a list. That of timeline `i` is list `i + 1`, and each block in it
+    /// is marked with the tick of its last use.
+    timelines: Vec<Arc<Timeline>>,
+    /// The blocks that are set aside, with their uses. Each is marked with its index here.
     aside: Vec<(u32, Frontier)>,
 }
 
 impl SmallBlocks {
     pub(super) fn new(alignment: u64) -> Self {
         Self {
-            fit: Fit::new(),
+            blocks: FreeLists::new(),
             recent: Recent::new(alignment),
-            lanes: Vec::new(),
+            timelines: Vec::new(),
             aside: Vec::new(),
         }
     }
 
     #[inline]
-    fn lane_of(&self, timeline: &Timeline) -> Option<u32> {
-        let index = self.lanes.iter().position(|lane| std::ptr::eq(&**lane, timeline))?;
+    fn list_of_timeline(&self, timeline: &Timeline) -> Option<u32> {
+        let index = self.timelines.iter().position(|known| std::ptr::eq(&**known, timeline))?;
         Some(index as u32 + 1)
     }
 
-    fn open_lane(&mut self, timeline: &Arc<Timeline>) -> Option<u32> {
-        if let Some(list) = self.lane_lists().find(|&list| self.fit.is_empty(list)) {
-            self.lanes[list as usize - 1] = timeline.clone();
+    /// Gives a timeline a list, if one is empty or there is room for another.
+    fn open_list(&mut self, timeline: &Arc<Timeline>) -> Option<u32> {
+        if let Some(list) = self.timeline_lists().find(|&list| self.blocks.is_empty(list)) {
+            self.timelines[list as usize - 1] = timeline.clone();
             return Some(list);
         }
-        (self.lanes.len() < MAX_LANES).then(|| {
-            self.lanes.push(timeline.clone());
-            self.fit.add_list();
-            self.lanes.len() as u32
+        (self.timelines.len() < MAX_TIMELINE_LISTS).then(|| {
+            self.timelines.push(timeline.clone());
+            self.blocks.add_list();
+            self.timelines.len() as u32
         })
     }
 
-    fn lane_lists(&self) -> impl Iterator<Item = u32> + use<> {
-        1..=self.lanes.len() as u32
+    fn timeline_lists(&self) -> impl Iterator<Item = u32> + use<> {
+        1..=self.timelines.len() as u32
     }
 
-    /// Takes a block in O(1), from the stream's own lane or the clean list, and extends `inherited`
-    /// by the uses that it still has.
+    /// Takes a block in O(1), from the list of the stream's own timeline or from the clean list,
+    /// and extends `inherited` by the uses that the block still has.
     #[inline]
     pub(super) fn take(
         &mut self,
         size: u32,
         stream: Option<&Timeline>,
         inherited: &mut Frontier,
-    ) -> Option<Spot> {
-        if let Some(list) = stream.and_then(|timeline| self.lane_of(timeline))
-            && let Some(id) = self.fit.find(list, size)
+    ) -> Option<SmallPlace> {
+        if let Some(list) = stream.and_then(|timeline| self.list_of_timeline(timeline))
+            && let Some(id) = self.blocks.find(list, size)
         {
-            let tick = self.fit.mark(id);
-            inherited.raise(&self.lanes[list as usize - 1], tick);
+            let tick = self.blocks.mark(id);
+            inherited.raise(&self.timelines[list as usize - 1], tick);
             return Some(self.carve(id, size, list, tick));
         }
         if let Some(spot) = self.recent.take(size) {
             return Some(spot);
         }
-        let id = self.fit.find(CLEAN, size).or_else(|| {
+        let id = self.blocks.find(CLEAN, size).or_else(|| {
             self.merge_recent();
-            self.fit.find(CLEAN, size)
+            self.blocks.find(CLEAN, size)
         })?;
         Some(self.carve(id, size, CLEAN, 0))
     }
 
     fn merge_recent(&mut self) {
-        self.recent.drain(|spot| self.fit.free(spot.node, CLEAN, 0));
+        self.recent.drain(|spot| self.blocks.free(spot.node, CLEAN, 0));
     }
 
     #[inline]
-    fn spot(&self, id: u32) -> Spot {
-        let node = self.fit.node(id);
-        Spot { node: id, slab: node.slab, offset: node.offset }
+    fn spot(&self, id: u32) -> SmallPlace {
+        let node = self.blocks.node(id);
+        SmallPlace { node: id, slab: node.slab, offset: node.offset }
     }
 
+    /// Allocates the first `size` bytes of a free block, and files the rest in `list` with the mark
+    /// `tick`.
     #[inline]
-    fn carve(&mut self, id: u32, size: u32, list: u32, tick: Tick) -> Spot {
-        self.fit.claim(id);
-        if let Some(rest) = self.fit.split(id, size) {
-            self.fit.file(rest, list, tick);
+    fn carve(&mut self, id: u32, size: u32, list: u32, tick: Tick) -> SmallPlace {
+        self.blocks.claim(id);
+        if let Some(rest) = self.blocks.split(id, size) {
+            self.blocks.file(rest, list, tick);
         }
         self.spot(id)
     }
 
-    /// Frees an allocated block of `size`. See Note [Lanes].
+    /// Frees an allocated block of `size`. See Note [Pending small blocks].
     #[inline]
-    pub(super) fn free(&mut self, spot: Spot, size: u32, uses: &[Point]) {
+    pub(super) fn free(&mut self, spot: SmallPlace, size: u32, uses: &[Point]) {
         if !(uses.is_empty() && self.recent.keep(spot, size)) {
             self.free_node(spot.node, uses);
         }
@@ -119,7 +125,7 @@ impl SmallBlocks {
     #[inline]
     pub(super) fn free_node(&mut self, id: u32, uses: &[Point]) {
         match uses {
-            [] => self.fit.free(id, CLEAN, 0),
+            [] => self.blocks.free(id, CLEAN, 0),
             _ => self.free_pending(id, uses),
         }
     }
@@ -127,28 +133,29 @@ impl SmallBlocks {
     fn free_pending(&mut self, id: u32, uses: &[Point]) {
         if let [only] = uses
             && let Some(list) =
-                self.lane_of(only.timeline()).or_else(|| self.open_lane(only.timeline()))
+                self.list_of_timeline(only.timeline()).or_else(|| self.open_list(only.timeline()))
         {
-            return self.fit.free(id, list, only.tick());
+            return self.blocks.free(id, list, only.tick());
         }
-        self.fit.set_aside(id, self.aside.len() as Tick);
+        self.blocks.set_aside(id, self.aside.len() as Tick);
         self.aside.push((id, uses.iter().cloned().collect()));
     }
 
     /// Makes any free block allocated, and returns its uses.
     fn claim(&mut self, id: u32) -> Frontier {
-        let (list, mark) = (self.fit.list_of(id), self.fit.mark(id));
-        self.fit.claim(id);
+        let list = self.blocks.list_of(id);
+        let mark = self.blocks.mark(id);
+        self.blocks.claim(id);
         match list {
             CLEAN => Frontier::new(),
             ASIDE => {
                 let (_, uses) = self.aside.swap_remove(mark as usize);
                 if let Some(&(moved, _)) = self.aside.get(mark as usize) {
-                    self.fit.set_aside(moved, mark);
+                    self.blocks.set_aside(moved, mark);
                 }
                 uses
             }
-            lane => self.lanes[lane as usize - 1].point(mark).into(),
+            list => self.timelines[list as usize - 1].point(mark).into(),
         }
     }
 
@@ -156,15 +163,15 @@ impl SmallBlocks {
     pub(super) fn settle(&mut self, pending: &mut Pending) {
         self.merge_recent();
         let mut done = Vec::new();
-        for (list, timeline) in self.lane_lists().zip(&self.lanes) {
+        for (list, timeline) in self.timeline_lists().zip(&self.timelines) {
             let mut earliest = Tick::MAX;
-            for id in self.fit.members(list) {
-                if timeline.is_complete(self.fit.mark(id)) {
+            for id in self.blocks.members(list) {
+                if timeline.is_complete(self.blocks.mark(id)) {
                     done.push(id);
                 } else {
-                    earliest = earliest.min(self.fit.mark(id));
+                    earliest = earliest.min(self.blocks.mark(id));
                     pending.blocks += 1;
-                    pending.bytes += u64::from(self.fit.node(id).size);
+                    pending.bytes += u64::from(self.blocks.node(id).size);
                 }
             }
             if earliest != Tick::MAX {
@@ -175,7 +182,7 @@ impl SmallBlocks {
             uses.prune();
             match uses.is_empty() {
                 true => done.push(*id),
-                false => pending.add(self.fit.node(*id).size.into(), uses),
+                false => pending.add(self.blocks.node(*id).size.into(), uses),
             }
         }
         for id in done {
@@ -185,8 +192,8 @@ impl SmallBlocks {
     }
 
     /// Takes a block that nothing uses, if any is large enough.
-    pub(super) fn take_clean(&mut self, size: u32) -> Option<Spot> {
-        self.fit.find_thoroughly(CLEAN, size).map(|id| self.carve(id, size, CLEAN, 0))
+    pub(super) fn take_clean(&mut self, size: u32) -> Option<SmallPlace> {
+        self.blocks.find_thoroughly(CLEAN, size).map(|id| self.carve(id, size, CLEAN, 0))
     }
 
     /// Takes a block if any run of adjacent free blocks that the stream may use is large enough.
@@ -194,117 +201,120 @@ impl SmallBlocks {
         &mut self,
         size: u32,
         order: &Ordered,
-    ) -> Option<(Spot, Frontier)> {
+    ) -> Option<(SmallPlace, Frontier)> {
         if let Some(spot) = self.take_clean(size) {
             return Some((spot, Frontier::new()));
         }
-        let in_lanes = self.lane_lists().flat_map(|list| self.fit.members(list));
-        let mut pending = in_lanes.chain(self.aside.iter().map(|&(id, _)| id));
+        let listed = self.timeline_lists().flat_map(|list| self.blocks.members(list));
+        let mut pending = listed.chain(self.aside.iter().map(|&(id, _)| id));
         let first = pending.find_map(|id| self.run_around(id, size, order))?;
         drop(pending);
 
         let mut inherited = self.claim(first);
         let mut last_uses = inherited.clone();
-        while self.fit.node(first).size < size {
-            last_uses = self.claim(self.fit.node(first).right);
+        while self.blocks.node(first).size < size {
+            last_uses = self.claim(self.blocks.node(first).right);
             inherited.join(&last_uses);
-            self.fit.absorb_right(first);
+            self.blocks.absorb_right(first);
         }
-        if let Some(rest) = self.fit.split(first, size) {
+        if let Some(rest) = self.blocks.split(first, size) {
             self.free_node(rest, &last_uses);
         }
         Some((self.spot(first), inherited))
     }
 
-    /// The start of the usable run whose first pending block is `id`, if the run has `size` bytes.
+    /// Looks at the run of adjacent free blocks that the request may use and whose first pending
+    /// block is `id`. Returns the run's first block, if the run has `size` bytes.
     fn run_around(&self, id: u32, size: u32, order: &Ordered) -> Option<u32> {
-        let left = self.fit.node(id).left;
-        let first = if self.fit.list_of(left) == CLEAN { left } else { id };
-        if !self.is_usable(id, order) || self.is_usable(self.fit.node(first).left, order) {
+        let left = self.blocks.node(id).left;
+        let first = if self.blocks.list_of(left) == CLEAN { left } else { id };
+        if !self.is_usable(id, order) || self.is_usable(self.blocks.node(first).left, order) {
             return None;
         }
-        let (mut block, mut found) = (first, 0);
+        let mut block = first;
+        let mut found = 0;
         while found < size && self.is_usable(block, order) {
-            found += self.fit.node(block).size;
-            block = self.fit.node(block).right;
+            found += self.blocks.node(block).size;
+            block = self.blocks.node(block).right;
         }
         (found >= size).then_some(first)
     }
 
     fn is_usable(&self, id: u32, order: &Ordered) -> bool {
-        match self.fit.list_of(id) {
+        match self.blocks.list_of(id) {
             CLEAN => true,
-            ASIDE => order.follows_all(&self.aside[self.fit.mark(id) as usize].1),
-            list => (self.lanes.get(list as usize - 1))
-                .is_some_and(|lane| order.follows(&lane.point(self.fit.mark(id)))),
+            ASIDE => order.follows_all(&self.aside[self.blocks.mark(id) as usize].1),
+            list => (self.timelines.get(list as usize - 1))
+                .is_some_and(|timeline| order.follows(&timeline.point(self.blocks.mark(id)))),
         }
     }
 
     /// Extends `uses` by those of every free block.
     pub(super) fn all_uses(&self, uses: &mut Frontier) {
-        for (list, timeline) in self.lane_lists().zip(&self.lanes) {
-            self.fit.members(list).for_each(|id| uses.raise(timeline, self.fit.mark(id)));
+        for (list, timeline) in self.timeline_lists().zip(&self.timelines) {
+            self.blocks.members(list).for_each(|id| uses.raise(timeline, self.blocks.mark(id)));
         }
         self.aside.iter().for_each(|(_, aside)| uses.join(aside));
     }
 }
 
-/// Whole slabs, each named by its first node. All but `add_slab` see the state of the last `settle`.
+/// The operations on whole slabs, each of which is named by its first node. All but `add_slab` see
+/// the blocks as they were at the last `settle`.
 impl SmallBlocks {
     /// Adds a slab, all of which is free, and returns its first node.
     pub(super) fn add_slab(&mut self, slab: u32, size: u32) -> u32 {
-        let first = self.fit.add_slab(slab, size);
-        self.fit.file(first, CLEAN, 0);
+        let first = self.blocks.add_slab(slab, size);
+        self.blocks.file(first, CLEAN, 0);
         first
     }
 
     /// Takes `size` bytes from the start of a clean block. The rest of that block stays free.
-    pub(super) fn take_from(&mut self, id: u32, size: u32) -> Spot {
+    pub(super) fn take_from(&mut self, id: u32, size: u32) -> SmallPlace {
         self.carve(id, size, CLEAN, 0)
     }
 
     /// The block after this one in its slab.
-    pub(super) fn next(&self, spot: Spot) -> u32 {
-        self.fit.node(spot.node).right
+    pub(super) fn next(&self, spot: SmallPlace) -> u32 {
+        self.blocks.node(spot.node).right
     }
 
     /// Whether a slab is wholly free, and nothing uses it.
     pub(super) fn is_idle(&self, first: u32) -> bool {
-        self.fit.is_idle(first)
+        self.blocks.is_idle(first)
     }
 
     /// Forgets an idle slab.
     pub(super) fn remove_slab(&mut self, first: u32) {
-        self.fit.remove_slab(first);
+        self.blocks.remove_slab(first);
     }
 
     pub(super) fn largest_idle(&self) -> u64 {
-        self.fit.largest(CLEAN).into()
+        self.blocks.largest(CLEAN).into()
     }
 
     /// Takes a slab's clean blocks off their list, until `free_node` is given each.
-    pub(super) fn plug(&mut self, first: u32) -> Vec<u32> {
+    pub(super) fn withhold(&mut self, first: u32) -> Vec<u32> {
         let clean: Vec<_> =
-            self.fit.blocks(first).filter(|&id| self.fit.list_of(id) == CLEAN).collect();
-        clean.iter().for_each(|&id| self.fit.plug(id));
+            self.blocks.blocks(first).filter(|&id| self.blocks.list_of(id) == CLEAN).collect();
+        clean.iter().for_each(|&id| self.blocks.withhold(id));
         clean
     }
 
     /// Whether an evacuation has taken any of a slab's blocks off their list.
-    pub(super) fn is_plugged(&self, first: u32) -> bool {
-        self.fit.blocks(first).any(|id| self.fit.list_of(id) == PLUGGED)
+    pub(super) fn has_withheld_blocks(&self, first: u32) -> bool {
+        self.blocks.blocks(first).any(|id| self.blocks.list_of(id) == WITHHELD)
     }
 
     pub(super) fn map(&self, first: u32) -> Vec<BlockMap> {
         let describe = |id| {
-            let node = self.fit.node(id);
+            let node = self.blocks.node(id);
             let state = match node.list {
                 USED => BlockState::Live,
-                CLEAN | PLUGGED => BlockState::Free,
+                CLEAN | WITHHELD => BlockState::Free,
                 _ => BlockState::Pending,
             };
             BlockMap { offset: node.offset.into(), size: node.size.into(), state }
         };
-        self.fit.blocks(first).map(describe).collect()
+        self.blocks.blocks(first).map(describe).collect()
     }
 }

@@ -1,17 +1,18 @@
 //! Small blocks that were freed lately, kept whole for the next request of the same size.
 //!
-//! Merging a block reads its node and both neighbours, and in a large pool each of those is a cache
-//! miss. A block that waits here costs none. To the rest of the arena it is still allocated, so the
-//! arena takes all of them back before it gives up on a request or reports on itself.
+//! Merging a freed block reads its node and both its neighbours, and in a large pool each of those
+//! reads is a cache miss. A block that waits here costs none. The free lists still take such a
+//! block for allocated, so the pool merges all of them before it gives up on a request or reports
+//! its statistics.
 
-/// Sizes of this many alignments or more are not kept.
+/// A block is kept only if its size is less than this many times the alignment.
 const SIZES: usize = 512;
 /// How many blocks of one size are kept.
 const DEPTH: usize = 64;
 
 /// Where a small block is.
 #[derive(Clone, Copy)]
-pub(in crate::pool) struct Spot {
+pub(in crate::pool) struct SmallPlace {
     pub(in crate::pool) node: u32,
     pub(in crate::pool) slab: u32,
     pub(in crate::pool) offset: u32,
@@ -21,7 +22,7 @@ pub(super) struct Recent {
     /// The logarithm of the pool's alignment.
     shift: u32,
     /// A stack for each size.
-    stacks: Vec<Vec<Spot>>,
+    stacks: Vec<Vec<SmallPlace>>,
     count: usize,
 }
 
@@ -32,7 +33,7 @@ impl Recent {
 
     /// Keeps a block that nothing uses, and says whether there was room for it.
     #[inline]
-    pub(super) fn keep(&mut self, spot: Spot, size: u32) -> bool {
+    pub(super) fn keep(&mut self, spot: SmallPlace, size: u32) -> bool {
         let index = (size >> self.shift) as usize;
         if index >= SIZES {
             return false;
@@ -49,14 +50,14 @@ impl Recent {
     }
 
     #[inline]
-    pub(super) fn take(&mut self, size: u32) -> Option<Spot> {
+    pub(super) fn take(&mut self, size: u32) -> Option<SmallPlace> {
         let spot = self.stacks.get_mut((size >> self.shift) as usize)?.pop()?;
         self.count -= 1;
         Some(spot)
     }
 
-    /// Hands every block over.
-    pub(super) fn drain(&mut self, mut each: impl FnMut(Spot)) {
+    /// Gives every kept block to `each`, and forgets it.
+    pub(super) fn drain(&mut self, mut each: impl FnMut(SmallPlace)) {
         if std::mem::take(&mut self.count) > 0 {
             self.stacks.iter_mut().flat_map(|stack| stack.drain(..)).for_each(&mut each);
         }

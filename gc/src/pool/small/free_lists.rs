@@ -1,5 +1,8 @@
-//! Small blocks in their slabs: finding, splitting and coalescing them. It knows nothing of streams,
-//! only that free blocks belong to numbered lists and merge within a list.
+//! Small blocks in their slabs: finding, splitting and merging them.
+//!
+//! This module knows nothing of streams. Each free block is in one numbered list and has a *mark*,
+//! a number that its caller chooses. Neighbours merge only if both their list and their mark are
+//! equal.
 
 use std::iter;
 
@@ -9,12 +12,12 @@ use super::bins::{Bins, NIL, class};
 
 /// The list of blocks that anyone may use.
 pub(super) const CLEAN: u32 = 0;
-/// In place of a list: the block is allocated.
+/// This stands in place of a list's number for an allocated block.
 pub(super) const USED: u32 = u32::MAX;
-/// In place of a list: the block is free, but the caller keeps track of it.
+/// This stands in place of a list's number for a free block that the caller keeps track of.
 pub(super) const ASIDE: u32 = u32::MAX - 1;
-/// In place of a list: the block is free, but its slab is being emptied.
-pub(super) const PLUGGED: u32 = u32::MAX - 2;
+/// This stands in place of a list's number for a free block whose slab is being emptied.
+pub(super) const WITHHELD: u32 = u32::MAX - 2;
 
 /// A block. A slab's first block keeps its node for as long as the slab lives.
 #[derive(Clone, Copy)]
@@ -32,15 +35,16 @@ pub(super) struct Node {
     next: u32,
 }
 
-pub(super) struct Fit {
+pub(super) struct FreeLists {
     nodes: Vec<Node>,
-    /// A number for each free node outside the clean list.
+    /// The mark of each node. It means something only for a free node outside the clean list.
     marks: Vec<Tick>,
+    /// The nodes that no block has at present.
     unused: Vec<u32>,
     lists: Vec<Bins>,
 }
 
-impl Fit {
+impl FreeLists {
     pub(super) fn new() -> Self {
         Self { nodes: Vec::new(), marks: Vec::new(), unused: Vec::new(), lists: vec![Bins::new()] }
     }
@@ -100,7 +104,8 @@ impl Fit {
     /// A block of at least `size`, in O(1). It may overlook one in the class of `size` itself.
     #[inline]
     pub(super) fn find(&self, list: u32, size: u32) -> Option<u32> {
-        let (bins, class) = (&self.lists[list as usize], class(size));
+        let bins = &self.lists[list as usize];
+        let class = class(size);
         let head = bins.head(class);
         if self.nodes.get(head as usize).is_some_and(|node| node.size >= size) {
             return Some(head);
@@ -117,7 +122,10 @@ impl Fit {
 
     /// Makes a whole slab one allocated block.
     pub(super) fn add_slab(&mut self, slab: u32, size: u32) -> u32 {
-        let (left, right, previous, next) = (NIL, NIL, NIL, NIL);
+        let left = NIL;
+        let right = NIL;
+        let previous = NIL;
+        let next = NIL;
         self.create(Node { slab, offset: 0, size, list: USED, left, right, previous, next })
     }
 
@@ -173,11 +181,12 @@ impl Fit {
             right.left = rest;
         }
         let node = self.node_mut(id);
-        (node.size, node.right) = (size, rest);
+        node.size = size;
+        node.right = rest;
         Some(rest)
     }
 
-    /// Adds to a block its right neighbour. Both are allocated.
+    /// Merges a block's right neighbour into it. Both must be allocated.
     #[inline]
     pub(super) fn absorb_right(&mut self, id: u32) {
         let gone = self.node(id).right;
@@ -186,7 +195,8 @@ impl Fit {
             right.left = id;
         }
         let node = self.node_mut(id);
-        (node.size, node.right) = (node.size + size, right);
+        node.size += size;
+        node.right = right;
         self.unused.push(gone);
     }
 
@@ -218,13 +228,15 @@ impl Fit {
             next.previous = id;
         }
         let node = self.node_mut(id);
-        (node.list, node.previous, node.next) = (list, NIL, next);
+        node.list = list;
+        node.previous = NIL;
+        node.next = next;
     }
 
     /// Takes a clean block off its list, until it is freed again.
-    pub(super) fn plug(&mut self, id: u32) {
+    pub(super) fn withhold(&mut self, id: u32) {
         self.claim(id);
-        self.node_mut(id).list = PLUGGED;
+        self.node_mut(id).list = WITHHELD;
     }
 
     /// Frees a block without listing or merging it.
