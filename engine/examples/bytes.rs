@@ -9,7 +9,8 @@ use ebbtide_runtime_core::{MemoryKind, RawMemory, Result, ValueType};
 
 fn main() -> Result<()> {
     let engine = Engine::new(CpuDriver::new(CpuOptions::default())?, Options::default())?;
-    let (upload, compute) = (engine.new_stream(0)?, engine.new_stream(0)?);
+    let upload = engine.new_stream(0)?;
+    let compute = engine.new_stream(0)?;
     let name = HostData::Lent(RawMemory::read_only(*b"ebbtide"));
     let src = upload.put(MemoryKind::Device, &ValueType::of::<u8>([7])?, name)?;
     let dst = compute.allocate(MemoryKind::Device, &ValueType::of::<u8>([4])?)?;

@@ -1,35 +1,33 @@
 //! Buffers: handles to memory, and what happens to it when they go.
 
 use std::any::Any;
-use std::mem::{self, MaybeUninit};
+use std::mem;
 use std::sync::Arc;
 
-use ebbtide_gc::{Block, Garbage, StreamOrder};
-use ebbtide_runtime_core::client::{self, Export, Span};
+use ebbtide_gc::Block;
+use ebbtide_runtime_core::client::{self, Span};
 use ebbtide_runtime_core::driver::{Driver, Region};
-use ebbtide_runtime_core::sync::{Mutex, MutexGuard, Ordering, Rank};
+use ebbtide_runtime_core::sync::{Mutex, MutexGuard, Rank};
 use ebbtide_runtime_core::{
-    Frontier, Future, MemoryId, MemoryKind, Point, RawMemory, Reach, Result, ensure, error,
+    Frontier, MemoryId, MemoryKind, Point, RawMemory, Reach, Result, ensure, error,
 };
 
 use crate::hazards::Hazards;
-use crate::moves::{Traffic, Usage};
-use crate::read::Reading;
 use crate::runtime::Handle;
-use crate::sharing::Sharing;
+use crate::support::{MoveStats, Sharing, Usage};
 
 pub(crate) struct Buffer<D: Driver> {
     pub(crate) runtime: Handle<D>,
     pub(crate) memory: MemoryId,
     pub(crate) len: u64,
     pub(crate) reach: Reach,
-    state: Mutex<State<D>>,
+    state: Mutex<BufferState<D>>,
     /// Stands in for its address, since a model must take the same steps in every run.
     #[cfg(ebbtide_loom)]
     serial: usize,
 }
 
-pub(crate) struct State<D: Driver> {
+pub(crate) struct BufferState<D: Driver> {
     /// Read under the lock, at each use, since a buffer may move.
     pub(crate) region: Region<D::Slab>,
     pub(crate) hazards: Hazards,
@@ -38,13 +36,13 @@ pub(crate) struct State<D: Driver> {
     pub(crate) pins: usize,
     pub(crate) sharing: Sharing,
     /// An allocation is waiting to move it. See Note [Wanted].
-    pub(crate) wanted: bool,
+    pub(crate) move_requested: bool,
     pub(crate) usage: Usage,
     pub(crate) backing: Backing<D>,
     pub(crate) host_copy: Option<Box<HostCopy<D>>>,
 }
 
-pub(crate) type Guard<'a, D> = MutexGuard<'a, State<D>>;
+pub(crate) type BufferGuard<'a, D> = MutexGuard<'a, BufferState<D>>;
 
 /// The block that a buffer has come back from, which saves a copy if it spills again unchanged.
 pub(crate) struct HostCopy<D: Driver> {
@@ -83,7 +81,7 @@ pub(crate) fn region_of<S: Copy>(block: &Block<S>, len: u64) -> Region<S> {
     Region { slab: *block.slab(), offset: block.offset(), len }
 }
 
-impl<D: Driver> State<D> {
+impl<D: Driver> BufferState<D> {
     #[inline]
     pub(crate) fn is_spilled(&self) -> bool {
         matches!(self.backing, Backing::Spilled(_))
@@ -95,15 +93,16 @@ impl<D: Driver> State<D> {
     }
 
     /// Gives a buffer that may move a block that has its value. Returns the old one, with its uses.
-    pub(crate) fn rehouse(
+    pub(crate) fn replace_block(
         &mut self,
-        home: Block<D::Slab>,
+        new_block: Block<D::Slab>,
         backing: fn(Block<D::Slab>) -> Backing<D>,
     ) -> (Block<D::Slab>, Frontier) {
-        (self.region, self.wanted) = (region_of(&home, self.region.len), false);
-        match mem::replace(&mut self.backing, backing(home)) {
+        self.region = region_of(&new_block, self.region.len);
+        self.move_requested = false;
+        match mem::replace(&mut self.backing, backing(new_block)) {
             Backing::Pooled(old) | Backing::Spilled(old) => (old, self.hazards.unfinished()),
-            _ => unreachable!("only pooled buffers are tenants"),
+            _ => unreachable!("only pooled buffers can move"),
         }
     }
 
@@ -118,7 +117,7 @@ impl<D: Driver> State<D> {
 }
 
 impl<D: Driver> Buffer<D> {
-    fn new(
+    pub(crate) fn new(
         runtime: &Handle<D>,
         memory: MemoryId,
         region: Region<D::Slab>,
@@ -128,19 +127,21 @@ impl<D: Driver> Buffer<D> {
         let hazards = Hazards { writes: inherited, ..Hazards::default() };
         let space = runtime.known_space(memory);
         let pooled = matches!(backing, Backing::Pooled(_));
-        let usage = Usage::new(if space.spills && pooled { runtime.tick() } else { 0 });
-        let state = State {
+        let usage =
+            Usage::new(if space.spills && pooled { runtime.advance_usage_clock() } else { 0 });
+        let state = BufferState {
             region,
             hazards,
             deleted: false,
             pins: 0,
             sharing: Sharing::Private,
-            wanted: false,
+            move_requested: false,
             usage,
             backing,
             host_copy: None,
         };
-        let (state, reach) = (Mutex::new(Rank::Buffer, state), space.info.reach);
+        let state = Mutex::new(Rank::Buffer, state);
+        let reach = space.info.reach;
         Self {
             runtime: runtime.clone(),
             memory,
@@ -174,41 +175,29 @@ impl<D: Driver> Buffer<D> {
         Self::new(runtime, memory, region, Backing::Nothing, Frontier::new())
     }
 
-    /// A buffer for use on `stream`, or with none one that the host may touch at once.
-    pub(crate) fn allocate(
-        runtime: &Handle<D>,
-        memory: MemoryId,
-        len: u64,
-        stream: Option<&dyn StreamOrder>,
-        backing: fn(Block<D::Slab>) -> Backing<D>,
-    ) -> Result<Self> {
-        let (block, inherited) = runtime.allocate(memory, len, stream)?;
-        Ok(Self::new(runtime, memory, region_of(&block, len), backing(block), inherited))
-    }
-
     /// Lets a pooled buffer move. From here on, every access to it must be among its hazards.
     #[inline]
-    pub(crate) fn let_move(self: &Arc<Self>) {
+    pub(crate) fn allow_moves(self: &Arc<Self>) {
         if self.reach == Reach::Full {
-            self.runtime.known_space(self.memory).tenants.add(self);
+            self.runtime.known_space(self.memory).movable.add(self);
         }
     }
 
     /// Shares a pooled buffer, and [lets it move](Self::let_move).
     #[inline]
-    pub(crate) fn enlist(self) -> Arc<Self> {
+    pub(crate) fn into_movable(self) -> Arc<Self> {
         let buffer = Arc::new(self);
-        buffer.let_move();
+        buffer.allow_moves();
         buffer
     }
 
     /// The space that it spills to.
-    pub(crate) fn refuge(&self) -> MemoryId {
+    pub(crate) fn spill_space(&self) -> MemoryId {
         MemoryId { kind: MemoryKind::PinnedHost, ..self.memory }
     }
 
-    pub(crate) fn traffic(&self) -> &Traffic {
-        &self.runtime.known_space(self.memory).traffic
+    pub(crate) fn move_stats(&self) -> &MoveStats {
+        &self.runtime.known_space(self.memory).move_stats
     }
 
     /// A buffer that is `host` itself, which is `native` if it was allocated in `memory`. On failure
@@ -263,133 +252,40 @@ impl<D: Driver> Buffer<D> {
     }
 
     #[inline]
-    pub(crate) fn lock(&self) -> MutexGuard<'_, State<D>> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, BufferState<D>> {
         self.state.lock()
     }
 
     /// Locks a buffer that must not have been deleted.
     #[inline]
-    pub(crate) fn lock_live(&self) -> Result<MutexGuard<'_, State<D>>> {
+    pub(crate) fn lock_live(&self) -> Result<MutexGuard<'_, BufferState<D>>> {
         Some(self.lock()).filter(|state| !state.deleted).ok_or_else(client::deleted)
     }
 
     /// Deletes this buffer, whose `state` allows a donation, and returns a new one with its memory and
     /// its uses.
-    pub(crate) fn bequeath(&self, state: &mut State<D>) -> Self {
-        let (hazards, backing) = (Hazards::default(), Backing::Nothing);
+    pub(crate) fn donate(&self, state: &mut BufferState<D>) -> Self {
+        let hazards = Hazards::default();
+        let backing = Backing::Nothing;
         let sharing = Sharing::Private;
-        let deleted = State { hazards, backing, sharing, deleted: true, host_copy: None, ..*state };
+        let deleted =
+            BufferState { hazards, backing, sharing, deleted: true, host_copy: None, ..*state };
         let state = Mutex::new(Rank::Buffer, mem::replace(state, deleted));
         Self { runtime: self.runtime.clone(), state, ..*self }
+    }
+
+    pub(crate) fn free_host_copy(&self) {
+        let mut state = self.lock();
+        let copy = state.host_copy.take();
+        let uses = state.hazards.unfinished();
+        drop(state);
+        if let Some(copy) = copy {
+            copy.block.free(uses);
+        }
     }
 
     /// See Note [Released exports].
     pub(crate) fn after_foreign_work(&self) -> Point {
         self.runtime.after_foreign_work(self.memory.device)
-    }
-
-    /// Hands the memory to its collector if the buffer is deleted and no export pins it.
-    pub(crate) fn discard_if_unused(&self, mut state: MutexGuard<'_, State<D>>) {
-        if !state.deleted || state.pins > 0 || matches!(state.backing, Backing::Nothing) {
-            return;
-        }
-        let backing = mem::replace(&mut state.backing, Backing::Nothing);
-        let mut uses = mem::take(&mut state.hazards).into_uses();
-        let sharing = mem::take(&mut state.sharing);
-        let host_copy = state.host_copy.take();
-        drop(state);
-        if let Some(copy) = host_copy {
-            copy.block.free(uses.clone());
-        }
-        if self.reach != Reach::None {
-            uses.join(sharing.end(|| self.after_foreign_work()).as_slice());
-        }
-        match backing {
-            Backing::Pooled(block) => {
-                self.runtime.known_space(self.memory).collector.add(Garbage::block(block, uses));
-            }
-            Backing::Spilled(block) => {
-                self.traffic().spilled.fetch_sub(self.len, Ordering::SeqCst);
-                block.free(uses);
-            }
-            Backing::Staging(block) => block.free(uses),
-            Backing::Imported(owner) => self.runtime.owners.add(Garbage::owner(owner, 0, uses)),
-            Backing::Nothing => {}
-        }
-        self.runtime.free_if_closed();
-    }
-}
-
-impl<D: Driver> client::Buffer for Buffer<D> {
-    fn ready(&self) -> Result<Future> {
-        let state = self.lock_live().map_err(|_| client::deleted_wait())?;
-        Ok(state.hazards.producer.clone().map_or_else(Future::ready, Future::from))
-    }
-
-    unsafe fn read(&self, offset: u64, dst: &mut [MaybeUninit<u8>]) -> Result<()> {
-        let reading = Reading::begin(self, offset, dst.len() as u64)?;
-        // SAFETY: `dst` is ours for the call, and as long as the range.
-        unsafe { reading.copy_to(dst.as_mut_ptr().cast()) }
-    }
-
-    unsafe fn read_async(&self, offset: u64, dst: RawMemory) -> Result<Future> {
-        let reading = Reading::begin(self, offset, dst.size_in_bytes() as u64)?;
-        let promise = reading.promise();
-        let future = promise.future();
-        // SAFETY: the caller vouches that `dst` is writable, and it is as long as the range.
-        reading.in_background(promise, move |reading| unsafe {
-            let dst = dst;
-            reading.copy_to(dst.address())
-        });
-        Ok(future)
-    }
-
-    fn delete(&self) {
-        let mut state = self.lock();
-        state.deleted = true;
-        self.discard_if_unused(state);
-    }
-
-    fn is_deleted(&self) -> bool {
-        self.lock().deleted
-    }
-
-    fn is_spilled(&self) -> bool {
-        self.lock().is_spilled()
-    }
-
-    fn is_idle(&self) -> bool {
-        let State { hazards, deleted, pins, .. } = &*self.lock();
-        let mut uses = hazards.writes.iter().chain(hazards.reads.iter());
-        !deleted && *pins == 0 && uses.all(Point::is_complete)
-    }
-
-    fn version(&self) -> Result<Option<u64>> {
-        let state = self.lock_live()?;
-        let shared = !matches!(state.sharing, Sharing::Private)
-            || matches!(state.backing, Backing::Imported(_));
-        Ok((!shared).then_some(state.hazards.version))
-    }
-
-    fn pin_for_life(&self) {
-        self.lock().sharing = Sharing::ForLife;
-    }
-
-    unsafe fn follow_reads(&self, consumer: Option<u64>) -> Result<()> {
-        let reads = self.lock_live()?.hazards.reads.clone();
-        // SAFETY: the caller's promise.
-        let follow = |read| unsafe { crate::export::follow(self, read, consumer) };
-        reads.chunks(1).map(follow).try_for_each(client::unless_it_comes_later)
-    }
-
-    unsafe fn export(self: Arc<Self>, consumer: Option<u64>) -> Result<Export> {
-        // SAFETY: the caller's promise.
-        unsafe { crate::export::export(self, consumer) }
-    }
-}
-
-impl<D: Driver> Drop for Buffer<D> {
-    fn drop(&mut self) {
-        client::Buffer::delete(self);
     }
 }

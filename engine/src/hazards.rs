@@ -24,7 +24,7 @@ impl Hazards {
 
     /// Whether `timeline` is among the latest users, so that one more use there pins nothing new.
     #[inline]
-    pub(crate) fn involve(&self, timeline: &Timeline) -> bool {
+    pub(crate) fn is_used_on(&self, timeline: &Timeline) -> bool {
         self.writes.iter().chain(self.reads.iter()).any(|point| point.is_on(timeline))
     }
 

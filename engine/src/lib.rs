@@ -2,34 +2,24 @@
 #![cfg_attr(not(test), deny(clippy::disallowed_types, clippy::disallowed_methods))]
 
 mod accounts;
+mod api;
 mod buffer;
-mod client;
-mod executable;
-mod export;
-mod foreign;
+mod device_sync;
 mod hazards;
+mod host_read;
+mod issue;
 mod moves;
-mod on_host;
 mod options;
-mod read;
-mod roster;
+mod reclaim;
+mod release;
 mod runtime;
 mod sequencer;
-mod sharing;
 mod shutdown;
-mod space;
-mod spread;
-mod staging;
-mod stream;
-mod upload;
+mod startup;
+mod support;
+mod transfer;
 
-pub use client::Engine;
+pub use api::Engine;
 #[doc(hidden)]
-pub use client::Reclamation;
+pub use api::Reclamation;
 pub use options::Options;
-
-/// The points that a future stands for.
-fn points_of(future: &ebbtide_runtime_core::Future) -> Vec<ebbtide_runtime_core::Point> {
-    // SAFETY: the engine drives a timeline only through the stream or promise that owns it.
-    unsafe { future.points() }.collect()
-}

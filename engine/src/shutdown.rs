@@ -7,8 +7,8 @@ use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::sync::Ordering;
 use ebbtide_runtime_core::{Future, Point, Promise, wait_any};
 
-use crate::roster::Phase;
-use crate::runtime::Runtime;
+use crate::runtime::{OpenRuntime, Runtime};
+use crate::sequencer::Phase;
 
 /// With no deadline, interrupt hook or point of its own, this fails only when the process exits, and
 /// then nothing is freed anyway.
@@ -20,7 +20,7 @@ impl<D: Driver> Runtime<D> {
     /// Refuses new work, and returns the future of the shutdown.
     pub(crate) fn close(self: &Arc<Self>) -> Future {
         let mut closing = self.closing.lock();
-        self.roster.enter(Phase::Closing);
+        self.stream_table.enter(Phase::Closing);
         closing.get_or_insert_with(|| self.clone().in_background(None)).clone()
     }
 
@@ -33,7 +33,7 @@ impl<D: Driver> Runtime<D> {
     /// Returns memory that has been dropped after a `close`, since nothing could use it again.
     #[inline]
     pub(crate) fn free_if_closed(self: &Arc<Self>) {
-        if self.roster.is_closed() && !self.free_is_due.swap(true, Ordering::SeqCst) {
+        if self.stream_table.is_closed() && !self.free_is_due.swap(true, Ordering::SeqCst) {
             let this = self.clone();
             self.workers.spawn(move || {
                 this.free_is_due.swap(false, Ordering::SeqCst);
@@ -44,8 +44,9 @@ impl<D: Driver> Runtime<D> {
 
     fn in_background(self: Arc<Self>, earlier: Option<Future>) -> Future {
         // A callback that waits for this is then told that it would deadlock.
-        let promise = Promise::new(&self.workers, &self.roster.issued());
-        let (future, workers) = (promise.future(), self.workers.clone());
+        let promise = Promise::new(&self.workers, &self.stream_table.issued());
+        let future = promise.future();
+        let workers = self.workers.clone();
         workers.spawn(move || {
             match earlier {
                 Some(earlier) => _ = earlier.wait(),
@@ -62,16 +63,16 @@ impl<D: Driver> Runtime<D> {
     fn stop(&self) {
         // Callbacks and destructors may still issue work during the first pass.
         self.drain();
-        self.roster.enter(Phase::Closed);
+        self.stream_table.enter(Phase::Closed);
         self.drain();
-        self.roster.stop();
+        self.stream_table.stop();
         self.out_of_memory_hook.update(|_| None);
     }
 
     fn drain(&self) {
-        settle(&self.roster.issued());
-        let reads = self.reads.lock().clone();
-        settle(&reads);
+        settle(&self.stream_table.issued());
+        let host_work = self.host_work.lock().clone();
+        settle(&host_work);
         // It fails only for what a lost device holds, which `free` gets.
         let _ = self.owners.wait(None);
     }
@@ -86,6 +87,15 @@ impl<D: Driver> Runtime<D> {
             let _ = space.collector.expedite();
             settle(&space.pool.pending());
             space.pool.trim();
+        }
+    }
+}
+
+impl<D: Driver> Drop for OpenRuntime<D> {
+    fn drop(&mut self) {
+        // The reference moves to the worker, so that the driver is never dropped here.
+        if let Some(runtime) = self.0.take() {
+            runtime.shut_down();
         }
     }
 }

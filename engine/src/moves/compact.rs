@@ -10,24 +10,23 @@ use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::sync::Ordering;
 use ebbtide_runtime_core::{ErrorKind, Frontier, Result};
 
-use super::tenants::Tenant;
-use super::transit::Transit;
+use super::candidates::Candidate;
+use super::pending_move::PendingMove;
 use crate::buffer::{Backing, Buffer};
-use crate::runtime::Handle;
-use crate::space::Space;
+use crate::runtime::{Handle, Space};
 
 /// How many copies are in flight at once.
 const BATCH: usize = 256;
 /// The most passes of one defragmentation. Emptying a section may make room for another's buffers.
 const PASSES: usize = 4;
 /// A smaller slab is what an earlier pass left, and is merged into others even if it is full.
-const SCRAP: u64 = 64 << 10;
+const TINY_SECTION: u64 = 64 << 10;
 
 /// What a pass is for.
 #[derive(Clone, Copy)]
 pub(super) enum Goal {
     /// The user has asked: every section that is worth it.
-    Tidiness,
+    Defragment,
     /// An allocation needs the pool to shrink by this many bytes, or to have a hole of that many, at
     /// once.
     Room { shrink_by: u64, hole: u64 },
@@ -39,19 +38,23 @@ pub(super) struct Pass<D: Driver> {
     /// Whether it has begun to empty any section.
     pub(super) progressed: bool,
     /// The buffers whose work kept a section from being emptied.
-    pub(super) busy: Vec<Tenant<D>>,
+    pub(super) busy: Vec<Candidate<D>>,
     /// Of the sections that stayed only for lack of anywhere to put their buffers, the buffers of the
     /// one with the most to gain.
-    pub(super) cornered: Vec<Tenant<D>>,
+    pub(super) unplaced: Vec<Candidate<D>>,
 }
 
 /// Tenants by their slabs and offsets.
-type Addresses<D> = BTreeMap<(u32, u64), Tenant<D>>;
+type Addresses<D> = BTreeMap<(u32, u64), Candidate<D>>;
 
 /// Takes out the tenants that start within `range` of a slab.
-fn take_within<D: Driver>(all: &mut Addresses<D>, slab: u32, range: &Range<u64>) -> Vec<Tenant<D>> {
+fn take_within<D: Driver>(
+    all: &mut Addresses<D>,
+    slab: u32,
+    range: &Range<u64>,
+) -> Vec<Candidate<D>> {
     let within = all.extract_if((slab, range.start)..(slab, range.end), |_, _| true);
-    within.map(|(_, tenant)| tenant).collect()
+    within.map(|(_, candidate)| candidate).collect()
 }
 
 /// Of the runs of adjacent blocks that can all be cleared and have `size` bytes, the one with the
@@ -90,16 +93,16 @@ impl<D: Driver> Handle<D> {
             self.check_usable(space.id.device)?;
             space.collector.expedite()?;
             let mut earlier = space.pool.pending();
-            let turn = self.turns.take(&self.workers)?;
-            space.tenants.survey().iter().for_each(|tenant| earlier.join(&tenant.uses));
-            drop(turn);
-            self.stalls.outwait(&earlier)?;
+            let move_guard = self.move_lock.acquire(&self.workers)?;
+            space.candidates().iter().for_each(|candidate| earlier.join(&candidate.uses));
+            drop(move_guard);
+            self.stalls.wait_unless_stalled(&earlier)?;
             space.pool.trim();
 
-            let turn = self.turns.take(&self.workers)?;
-            moved += turn.run(|| self.tidy(space))?;
-            drop(turn);
-            self.stalls.outwait(&space.pool.pending())?;
+            let move_guard = self.move_lock.acquire(&self.workers)?;
+            moved += move_guard.run(|| self.compact_fully(space))?;
+            drop(move_guard);
+            self.stalls.wait_unless_stalled(&space.pool.pending())?;
         }
         self.trim()?;
         Ok(moved)
@@ -107,22 +110,22 @@ impl<D: Driver> Handle<D> {
 
     /// Compacts a space as far as that is worth it, and says how many bytes have moved. The caller has
     /// the turn.
-    fn tidy(&self, space: &Space<D>) -> Result<u64> {
+    fn compact_fully(&self, space: &Space<D>) -> Result<u64> {
         let mut moved = 0;
-        let mut cornered = Vec::new();
+        let mut unplaced = Vec::new();
         for _ in 0..PASSES {
             let reserved = space.pool.stats().bytes_reserved;
-            let pass = self.compact(space, Goal::Tidiness)?;
+            let pass = self.compact(space, Goal::Defragment)?;
             moved += pass.moved;
-            cornered = pass.cornered;
+            unplaced = pass.unplaced;
             if space.pool.stats().bytes_reserved >= reserved {
                 break;
             }
         }
-        if cornered.is_empty() || !space.has_refuge {
+        if unplaced.is_empty() || !space.has_spill_space {
             return Ok(moved);
         }
-        match self.repack_through_host(space, &cornered) {
+        match self.repack_through_host(space, &unplaced) {
             // Another thread has taken the room, and what is on the host returns at its next use.
             Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(moved),
             repacked => Ok(moved + repacked?),
@@ -135,17 +138,18 @@ impl<D: Driver> Handle<D> {
     pub(super) fn repack_through_host(
         &self,
         space: &Space<D>,
-        tenants: &[Tenant<D>],
+        candidates: &[Candidate<D>],
     ) -> Result<u64> {
-        let compacted = self.spill(tenants).and_then(|()| {
+        let compacted = self.spill(candidates).and_then(|()| {
             space.pool.trim();
             self.compact(space, Goal::Room { shrink_by: u64::MAX, hole: u64::MAX })
         });
         let mut moved = 0;
-        for Tenant { buffer, .. } in tenants.iter().filter(|it| it.buffer.lock().is_spilled()) {
+        for Candidate { buffer, .. } in candidates.iter().filter(|it| it.buffer.lock().is_spilled())
+        {
             buffer.return_to(space.pool.allocate(buffer.len, None)?.0)?;
             buffer.free_host_copy();
-            space.traffic.defragmented.fetch_add(buffer.len, Ordering::SeqCst);
+            space.move_stats.defragmented.fetch_add(buffer.len, Ordering::SeqCst);
             moved += buffer.len;
         }
         space.pool.trim();
@@ -158,57 +162,58 @@ impl<D: Driver> Handle<D> {
 
     /// Goes over the sections once. The caller has the turn.
     pub(super) fn compact(&self, space: &Space<D>, goal: Goal) -> Result<Pass<D>> {
-        let mut all = space.tenants_by_address();
+        let mut all = space.candidates_by_address();
         let sections = space.pool.sections();
         let reserved: u64 = sections.iter().map(Section::size).sum();
         let around_pins = |section: &Section| {
-            let tenant = |block: &BlockMap| all.get(&(section.slab, block.offset));
-            section.clone().around(|block| tenant(block).is_some_and(|it| it.pinned))
+            let candidate = |block: &BlockMap| all.get(&(section.slab, block.offset));
+            section.clone().around(|block| candidate(block).is_some_and(|it| it.pinned))
         };
         let mut movable: Vec<_> = sections.iter().flat_map(around_pins).collect();
         movable.sort_by_cached_key(|section| section.bytes(BlockState::Live));
 
-        let mut pass = Pass { moved: 0, progressed: false, busy: Vec::new(), cornered: Vec::new() };
-        let mut cornered_spare = 0;
+        let mut pass = Pass { moved: 0, progressed: false, busy: Vec::new(), unplaced: Vec::new() };
+        let mut unplaced_spare = 0;
         for section in &movable {
-            let tenants = take_within(&mut all, section.slab, &section.range);
-            let live: u64 = tenants.iter().map(|tenant| tenant.size).sum();
+            let candidates = take_within(&mut all, section.slab, &section.range);
+            let live: u64 = candidates.iter().map(|candidate| candidate.size).sum();
             let spare = section.size().saturating_sub(live);
             let worth_it = match goal {
-                Goal::Tidiness => spare >= section.size() / 16 || section.size() < SCRAP,
+                Goal::Defragment => spare >= section.size() / 16 || section.size() < TINY_SECTION,
                 Goal::Room { .. } => spare > 0,
             };
-            if tenants.is_empty() || !worth_it {
+            if candidates.is_empty() || !worth_it {
                 continue;
             }
             // An old block is free only when its readers are done, and an allocation cannot wait.
-            let in_the_way = |tenant: &Tenant<D>| match goal {
-                Goal::Tidiness => {
-                    tenant.being_written || tenant.uses.iter().any(|it| self.stalls.hold(it))
+            let in_the_way = |candidate: &Candidate<D>| match goal {
+                Goal::Defragment => {
+                    candidate.being_written
+                        || candidate.uses.iter().any(|it| self.stalls.is_stalled(it))
                 }
-                Goal::Room { .. } => !tenant.uses.is_empty(),
+                Goal::Room { .. } => !candidate.uses.is_empty(),
             };
-            if tenants.iter().any(in_the_way) {
-                pass.busy.extend(tenants.into_iter().filter(in_the_way));
+            if candidates.iter().any(in_the_way) {
+                pass.busy.extend(candidates.into_iter().filter(in_the_way));
                 continue;
             }
-            let Some(moved) = self.evacuate(space, &tenants, &section.range, goal)? else {
+            let Some(moved) = self.evacuate(space, &candidates, &section.range, goal)? else {
                 let all_known = section.size() - section.bytes(BlockState::Free) == live;
                 // With no request in need, only a plain slab that is mostly idle is worth the host.
                 let worth_the_host = matches!(goal, Goal::Room { .. })
                     || (!section.growable
                         && spare > live
-                        && tenants.iter().all(|it| it.uses.is_empty()));
-                if all_known && worth_the_host && spare > cornered_spare {
-                    cornered_spare = spare;
-                    pass.cornered = tenants;
+                        && candidates.iter().all(|it| it.uses.is_empty()));
+                if all_known && worth_the_host && spare > unplaced_spare {
+                    unplaced_spare = spare;
+                    pass.unplaced = candidates;
                 }
                 continue;
             };
             pass.progressed = true;
             pass.moved += moved.iter().map(|buffer| buffer.len).sum::<u64>();
             all.extend(
-                moved.into_iter().filter_map(Tenant::of).map(|it| ((it.slab, it.offset), it)),
+                moved.into_iter().filter_map(Candidate::of).map(|it| ((it.slab, it.offset), it)),
             );
             if let Goal::Room { shrink_by, .. } = goal
                 && reserved.saturating_sub(space.pool.stats().bytes_reserved) >= shrink_by
@@ -238,20 +243,20 @@ impl<D: Driver> Handle<D> {
         if large_enough.clone().next().is_none() {
             return Ok(false);
         }
-        let mut all = space.tenants_by_address();
+        let mut all = space.candidates_by_address();
         let runs = large_enough.filter_map(|section| {
             let can_clear = |block: &BlockMap| {
-                let tenant = all.get(&(section.slab, block.offset));
+                let candidate = all.get(&(section.slab, block.offset));
                 block.state == BlockState::Free
-                    || tenant.is_some_and(|it| !it.pinned && it.uses.is_empty())
+                    || candidate.is_some_and(|it| !it.pinned && it.uses.is_empty())
             };
             Some((section.slab, cheapest_run(&section.blocks, size, can_clear)?))
         });
         let Some((slab, (_, range))) = runs.min_by_key(|(_, (live, _))| *live) else {
             return Ok(false);
         };
-        let tenants = take_within(&mut all, slab, &range);
-        Ok(self.evacuate(space, &tenants, &range, goal)?.is_some())
+        let candidates = take_within(&mut all, slab, &range);
+        Ok(self.evacuate(space, &candidates, &range, goal)?.is_some())
     }
 
     /// Moves `tenants`, which are all that start in `range` of their slab, if the pool has places for
@@ -259,46 +264,50 @@ impl<D: Driver> Handle<D> {
     fn evacuate(
         &self,
         space: &Space<D>,
-        tenants: &[Tenant<D>],
+        candidates: &[Candidate<D>],
         range: &Range<u64>,
         goal: Goal,
     ) -> Result<Option<Vec<Arc<Buffer<D>>>>> {
-        let Some(slab) = tenants.first().map(|tenant| tenant.slab) else { return Ok(None) };
-        let sizes: Vec<_> = tenants.iter().map(|tenant| tenant.size).collect();
-        let Some((mut evacuation, homes)) =
+        let Some(slab) = candidates.first().map(|candidate| candidate.slab) else {
+            return Ok(None);
+        };
+        let sizes: Vec<_> = candidates.iter().map(|candidate| candidate.size).collect();
+        let Some((mut evacuation, new_blocks)) =
             space.pool.evacuate_range(slab, range.clone(), &sizes)?
         else {
             return Ok(None);
         };
-        let mut moves = tenants.iter().zip(homes);
+        let mut moves = candidates.iter().zip(new_blocks);
         let mut moved = Vec::new();
         let result = (|| {
             while moves.len() > 0 {
-                let batch = moves.by_ref().take(BATCH).map(|(Tenant { buffer, .. }, home)| {
-                    Transit::start(buffer, space.id, home).map(|transit| (buffer, transit))
-                });
-                for (buffer, transit) in batch.collect::<Result<Vec<_>>>()? {
-                    let Some((mut state, home)) = transit.arrive()? else {
-                        buffer.lock().wanted |= matches!(goal, Goal::Room { .. });
+                let batch =
+                    moves.by_ref().take(BATCH).map(|(Candidate { buffer, .. }, new_block)| {
+                        PendingMove::start(buffer, space.id, new_block)
+                            .map(|pending_move| (buffer, pending_move))
+                    });
+                for (buffer, pending_move) in batch.collect::<Result<Vec<_>>>()? {
+                    let Some((mut state, new_block)) = pending_move.finish()? else {
+                        buffer.lock().move_requested |= matches!(goal, Goal::Room { .. });
                         continue;
                     };
-                    let (old, uses) = state.rehouse(home, Backing::Pooled);
+                    let (old, uses) = state.replace_block(new_block, Backing::Pooled);
                     drop(state);
                     evacuation.leave(old, uses);
-                    space.traffic.defragmented.fetch_add(buffer.len, Ordering::SeqCst);
+                    space.move_stats.defragmented.fetch_add(buffer.len, Ordering::SeqCst);
                     moved.push(Arc::clone(buffer));
                 }
             }
             Ok(())
         })();
-        moves.for_each(|(_, home)| home.free(Frontier::new()));
+        moves.for_each(|(_, new_block)| new_block.free(Frontier::new()));
         drop(evacuation);
         result.map(|()| Some(moved))
     }
 }
 
 impl<D: Driver> Space<D> {
-    fn tenants_by_address(&self) -> Addresses<D> {
-        self.tenants.survey().into_iter().map(|it| ((it.slab, it.offset), it)).collect()
+    fn candidates_by_address(&self) -> Addresses<D> {
+        self.candidates().into_iter().map(|it| ((it.slab, it.offset), it)).collect()
     }
 }

@@ -13,39 +13,10 @@
 //! user's work. A command whose buffers have been brought back is issued before the turn ends, so two
 //! commands cannot spill each other's buffers for ever.
 
+mod allocate;
+mod candidates;
 mod compact;
-mod patience;
-mod relieve;
-mod remedy;
-mod room;
+mod decide;
+mod make_room;
+mod pending_move;
 mod spill;
-mod tenants;
-mod transit;
-mod turn;
-
-use ebbtide_runtime_core::MemoryStats;
-use ebbtide_runtime_core::sync::{AtomicU64, Ordering};
-
-pub(crate) use self::patience::Stalls;
-pub(crate) use self::spill::Usage;
-pub(crate) use self::tenants::Tenants;
-pub(crate) use self::turn::{Turn, Turns};
-
-/// What has moved in one space, in bytes.
-#[derive(Default)]
-pub(crate) struct Traffic {
-    pub(crate) spilled: AtomicU64,
-    moved_out: AtomicU64,
-    moved_in: AtomicU64,
-    defragmented: AtomicU64,
-}
-
-impl Traffic {
-    pub(crate) fn add_to(&self, mut stats: MemoryStats) -> MemoryStats {
-        stats.bytes_spilled = self.spilled.load(Ordering::SeqCst);
-        stats.bytes_moved_out = self.moved_out.load(Ordering::SeqCst);
-        stats.bytes_moved_in = self.moved_in.load(Ordering::SeqCst);
-        stats.bytes_defragmented = self.defragmented.load(Ordering::SeqCst);
-        stats
-    }
-}

@@ -13,113 +13,83 @@ use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::sync::Ordering;
 use ebbtide_runtime_core::{ErrorKind, Point, Result};
 
-use super::tenants::Tenant;
-use super::transit::Transit;
-use crate::buffer::{Backing, Buffer, Guard, HostCopy};
+use super::candidates::Candidate;
+use super::pending_move::PendingMove;
+use crate::buffer::{Backing, Buffer, BufferGuard, HostCopy};
 use crate::runtime::Handle;
-
-/// When a buffer is used, by a clock that counts a client's commands and allocations.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Usage {
-    last: u64,
-    period: u64,
-    /// When the period was set, and the longest gap since.
-    since: u64,
-    longest: u64,
-}
-
-impl Usage {
-    pub(crate) fn new(now: u64) -> Self {
-        Self { last: now, since: now, ..Self::default() }
-    }
-
-    pub(crate) fn touch(&mut self, now: u64) {
-        let gap = now.saturating_sub(self.last);
-        (self.last, self.longest) = (now, self.longest.max(gap));
-        if gap >= self.period || now.saturating_sub(self.since) > 2 * self.period {
-            (self.period, self.since, self.longest) = (self.longest, now, 0);
-        }
-    }
-
-    /// See Note [Victims].
-    fn coldness(&self, now: u64) -> u64 {
-        now.abs_diff(self.last + self.period)
-    }
-}
 
 /// What to do about a lack of memory.
 pub(super) enum Choice<D: Driver> {
-    Spill(Vec<Tenant<D>>),
+    Spill(Vec<Candidate<D>>),
     /// The best victim has this work to finish first.
     Await(Vec<Point>),
     /// All that could go are busy.
-    Stuck(Vec<Tenant<D>>),
+    AllBusy(Vec<Candidate<D>>),
 }
 
 impl<D: Driver> Handle<D> {
-    /// Advances the clock of [`Usage`], and returns its time.
-    pub(crate) fn tick(&self) -> u64 {
-        self.clock.fetch_add(1, Ordering::SeqCst) + 1
-    }
-
     /// Picks idle buffers of about `bytes` in all. If `patient`, it would sooner wait for a colder
     /// one whose work is getting on.
     pub(super) fn choose_victims(
         &self,
-        mut candidates: Vec<Tenant<D>>,
+        mut candidates: Vec<Candidate<D>>,
         bytes: u64,
-        patient: bool,
+        may_wait: bool,
     ) -> Choice<D> {
-        let now = self.clock.load(Ordering::SeqCst);
-        candidates.sort_by_key(|tenant| Reverse(tenant.usage.coldness(now)));
-        let (mut victims, mut busy, mut found) = (Vec::new(), Vec::new(), 0);
-        for tenant in candidates {
-            if tenant.uses.is_empty() {
-                found += tenant.size;
-                victims.push(tenant);
+        let now = self.usage_clock.load(Ordering::SeqCst);
+        candidates.sort_by_key(|candidate| Reverse(candidate.usage.coldness(now)));
+        let mut victims = Vec::new();
+        let mut busy = Vec::new();
+        let mut found = 0;
+        for candidate in candidates {
+            if candidate.uses.is_empty() {
+                found += candidate.size;
+                victims.push(candidate);
                 if found >= bytes {
                     break;
                 }
-            } else if !patient || tenant.uses.iter().any(|point| self.stalls.hold(point)) {
-                busy.push(tenant);
+            } else if !may_wait || candidate.uses.iter().any(|point| self.stalls.is_stalled(point))
+            {
+                busy.push(candidate);
             } else if victims.is_empty() {
-                tenant.buffer.lock().wanted = true;
-                return Choice::Await(tenant.uses.to_vec());
+                candidate.buffer.lock().move_requested = true;
+                return Choice::Await(candidate.uses.to_vec());
             } else {
                 break;
             }
         }
-        if victims.is_empty() { Choice::Stuck(busy) } else { Choice::Spill(victims) }
+        if victims.is_empty() { Choice::AllBusy(busy) } else { Choice::Spill(victims) }
     }
 
     /// Moves `victims` to the host, except those that are written meanwhile. The caller has the turn.
-    pub(super) fn spill(&self, victims: &[Tenant<D>]) -> Result<()> {
-        let mut transits = Vec::new();
-        for Tenant { buffer, .. } in victims {
+    pub(super) fn spill(&self, victims: &[Candidate<D>]) -> Result<()> {
+        let mut pending_moves = Vec::new();
+        for Candidate { buffer, .. } in victims {
             if !buffer.spill_without_copying() {
                 buffer.free_host_copy();
-                let home = match self.allocate_on_host(buffer) {
+                let new_block = match self.allocate_on_host(buffer) {
                     // Those on their way may be enough.
-                    Err(_) if !transits.is_empty() => break,
-                    home => home?,
+                    Err(_) if !pending_moves.is_empty() => break,
+                    new_block => new_block?,
                 };
-                transits.push((buffer, Transit::start(buffer, buffer.refuge(), home)?));
+                pending_moves
+                    .push((buffer, PendingMove::start(buffer, buffer.spill_space(), new_block)?));
             }
         }
-        for (buffer, transit) in transits {
-            let Some((state, home)) = transit.arrive()? else {
-                buffer.lock().wanted = true;
+        for (buffer, pending_move) in pending_moves {
+            let Some((state, new_block)) = pending_move.finish()? else {
+                buffer.lock().move_requested = true;
                 continue;
             };
-            buffer.leave_device(state, home);
-            buffer.traffic().moved_out.fetch_add(buffer.len, Ordering::SeqCst);
+            buffer.leave_device(state, new_block);
+            buffer.move_stats().moved_out.fetch_add(buffer.len, Ordering::SeqCst);
         }
         Ok(())
     }
 
     /// It waits for no work, since the caller has the turn.
     fn allocate_on_host(&self, buffer: &Buffer<D>) -> Result<Block<D::Slab>> {
-        let host = self.known_space(buffer.refuge());
+        let host = self.known_space(buffer.spill_space());
         let allocated = host.pool.allocate(buffer.len, None).or_else(|error| match error.kind() {
             ErrorKind::OutOfMemory => {
                 self.trim().and_then(|_| host.pool.allocate(buffer.len, None))
@@ -139,30 +109,23 @@ impl<D: Driver> Buffer<D> {
         copy.map(|copy| self.leave_device(state, copy.block)).is_some()
     }
 
-    pub(super) fn free_host_copy(&self) {
-        let mut state = self.lock();
-        let (copy, uses) = (state.host_copy.take(), state.hazards.unfinished());
-        drop(state);
-        if let Some(copy) = copy {
-            copy.block.free(uses);
-        }
-    }
-
-    fn leave_device(&self, mut state: Guard<'_, D>, home: Block<D::Slab>) {
-        let (old, uses) = state.rehouse(home, Backing::Spilled);
-        self.traffic().spilled.fetch_add(self.len, Ordering::SeqCst);
+    fn leave_device(&self, mut state: BufferGuard<'_, D>, new_block: Block<D::Slab>) {
+        let (old, uses) = state.replace_block(new_block, Backing::Spilled);
+        self.move_stats().spilled.fetch_add(self.len, Ordering::SeqCst);
         drop(state);
         old.free(uses);
     }
 
     /// Copies a spilled buffer to `home`, a block of its own space that nothing uses. The caller has
     /// the turn, so nothing but a delete can come between.
-    pub(super) fn return_to(&self, home: Block<D::Slab>) -> Result<()> {
-        if let Some((mut state, home)) = Transit::start(self, self.memory, home)?.arrive()? {
-            let (block, _) = state.rehouse(home, Backing::Pooled);
+    pub(super) fn return_to(&self, new_block: Block<D::Slab>) -> Result<()> {
+        if let Some((mut state, new_block)) =
+            PendingMove::start(self, self.memory, new_block)?.finish()?
+        {
+            let (block, _) = state.replace_block(new_block, Backing::Pooled);
             state.host_copy = Some(Box::new(HostCopy { block, version: state.hazards.version }));
-            self.traffic().spilled.fetch_sub(self.len, Ordering::SeqCst);
-            self.traffic().moved_in.fetch_add(self.len, Ordering::SeqCst);
+            self.move_stats().spilled.fetch_sub(self.len, Ordering::SeqCst);
+            self.move_stats().moved_in.fetch_add(self.len, Ordering::SeqCst);
         }
         Ok(())
     }

@@ -8,144 +8,119 @@
 use std::mem;
 use std::sync::Arc;
 
-use ebbtide_runtime_core::client::Callback;
-use ebbtide_runtime_core::driver::{Arg, Driver};
+use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::{
-    Error, ErrorKind, Notify, Offloaded, Point, Promise, Result, Tick, Until, notify_all, scope,
+    Error, ErrorKind, Failure, Notify, Point, Promise, Result, Tick, Until, notify_all, scope,
 };
 
-use super::work::OwnedOp;
-use super::{Job, Sequencer, State, Wait, Work};
-
-pub(super) struct Held<D: Driver> {
-    pub(super) tick: Tick,
-    pub(super) waits: Vec<Wait<D>>,
-    pub(super) step: Step<D>,
-}
-
-pub(super) enum Step<D: Driver> {
-    Submit(OwnedOp<D>, Arc<[Arg<D::Slab>]>),
-    Call(Offloaded<Callback>),
-    Run(Offloaded<Job<D>>, Arc<[Arg<D::Slab>]>),
-    /// The callback or job is running.
-    Busy,
-    /// It has failed, but nobody knows yet.
-    Fail(Error),
-    /// Nothing is left to do but to complete the tick, after all that it follows.
-    Retire,
-}
-
-impl<D: Driver> Step<D> {
-    pub(super) fn new(work: Work<'_, D>, args: impl FnOnce() -> Arc<[Arg<D::Slab>]>) -> Self {
-        match work {
-            Work::Device(op) => Self::Submit(op.map(|&it| it.clone(), |&it| it.clone()), args()),
-            Work::Host(callback) => Self::Call(callback),
-            Work::Job(job) => Self::Run(job, args()),
-            Work::Marker => Self::Retire,
-        }
-    }
-}
+use super::command::HeldStep;
+use super::state::{HeldCommand, Resuming, Sequencer, SequencerState, Wait};
+use super::table::StreamTable;
 
 /// What the pump does after unlocking.
-enum Next<D: Driver> {
-    Rest,
+enum AfterUnlock<D: Driver> {
+    Nothing,
     AwaitSubmission(Arc<Sequencer<D>>, Tick),
     /// Waits for a point, which the driver should get on with if the flag is set.
-    AwaitCompletion(Point, bool),
+    AwaitCompletion {
+        point: Point,
+        urgent: bool,
+    },
     Fail(Tick, Error),
     Lose(Error),
 }
 
-impl<D: Driver> Notify for Sequencer<D> {
-    fn notify(self: Arc<Self>) {
-        self.pump();
-    }
-}
-
 impl<D: Driver> Sequencer<D> {
     /// Gets as many held commands going as can be. Call it under no lock.
-    pub(crate) fn pump(self: &Arc<Self>) {
+    pub(crate) fn resume_held(self: &Arc<Self>) {
         let mut state = self.state.lock();
-        if let Some(again) = &mut state.pumping {
-            *again = true;
+        if state.resuming != Resuming::Idle {
+            state.resuming = Resuming::LookAgain;
             return;
         }
         loop {
-            state.pumping = Some(false);
+            state.resuming = Resuming::Running;
             let mut wake = false;
-            let next = self.advance(&mut state, &mut wake);
+            let next = self.advance_held(&mut state, &mut wake);
             let lost = self.timeline.lost().is_some();
             let ready = |(tick, _): &mut (Tick, _)| lost || self.has_submitted(*tick);
-            let dependants: Vec<_> = state.dependants.extract_if(.., ready).collect();
+            let submission_watchers: Vec<_> =
+                state.submission_watchers.extract_if(.., ready).collect();
             drop(state);
 
             if wake {
                 self.timeline.wake();
             }
-            notify_all(dependants.into_iter().map(|(_, dependant)| dependant));
+            notify_all(submission_watchers.into_iter().map(|(_, watcher)| watcher));
             let again = self.perform(next);
 
             state = self.state.lock();
-            if !again && state.pumping == Some(false) {
-                state.pumping = None;
+            if !again && state.resuming == Resuming::Running {
+                state.resuming = Resuming::Idle;
                 return;
             }
         }
     }
 
     /// The part of the pump that runs under the lock.
-    fn advance(self: &Arc<Self>, state: &mut State<D>, wake: &mut bool) -> Next<D> {
+    fn advance_held(
+        self: &Arc<Self>,
+        state: &mut SequencerState<D>,
+        wake: &mut bool,
+    ) -> AfterUnlock<D> {
         if self.timeline.lost().is_some() {
             state.held.clear();
             self.timeline.unhold(Tick::MAX);
         }
-        while let Some(Held { tick, waits, step }) = state.held.front_mut() {
+        while let Some(HeldCommand { tick, waits, step }) = state.held.front_mut() {
             let tick = *tick;
-            match mem::replace(step, Step::Retire) {
-                Step::Fail(error) if error.kind() == ErrorKind::DeviceLost => {
-                    *step = Step::Busy;
-                    return Next::Lose(error);
+            match mem::replace(step, HeldStep::Retire) {
+                HeldStep::Fail(error) if error.kind() == ErrorKind::DeviceLost => {
+                    *step = HeldStep::Busy;
+                    return AfterUnlock::Lose(error);
                 }
-                Step::Fail(error) => return Next::Fail(tick, error),
-                Step::Submit(..) | Step::Run(..) if state.failures.has_failed(tick) => {}
+                HeldStep::Fail(error) => return AfterUnlock::Fail(tick, error),
+                HeldStep::Submit(..) | HeldStep::Run(..) if state.failures.has_failed(tick) => {}
                 other => *step = other,
             }
             if let Some(obstacle) = self.obstacle(tick, waits, step) {
                 return obstacle;
             }
-            match mem::replace(step, Step::Busy) {
+            match mem::replace(step, HeldStep::Busy) {
                 // Its gates have only just completed, and may have failed.
-                Step::Submit(..) | Step::Run(..) if state.failures.has_failed(tick) => {
-                    *step = Step::Retire;
+                HeldStep::Submit(..) | HeldStep::Run(..) if state.failures.has_failed(tick) => {
+                    *step = HeldStep::Retire;
                     continue;
                 }
-                Step::Submit(op, args) => {
+                HeldStep::Submit(op, args) => {
                     if let Err(error) = self.submit(tick, waits, op.map(|it| it, |it| it), &args) {
-                        *step = Step::Fail(error);
+                        *step = HeldStep::Fail(error);
                         continue;
                     }
                 }
-                Step::Call(callback) => {
-                    self.run(tick, move |point| point.run_callback(callback.into_inner()));
-                    return Next::Rest;
+                HeldStep::Call(callback) => {
+                    self.run_on_worker(tick, move |point| {
+                        point.run_callback(callback.into_inner())
+                    });
+                    return AfterUnlock::Nothing;
                 }
-                Step::Run(job, args) => {
-                    self.run(tick, move |point| {
+                HeldStep::Run(job, args) => {
+                    self.run_on_worker(tick, move |point| {
                         scope::as_task(Some(point), || job.into_inner()(&args))
                     });
-                    return Next::Rest;
+                    return AfterUnlock::Nothing;
                 }
-                Step::Retire => {
+                HeldStep::Retire => {
                     *wake |= self.timeline.advance(tick);
                     // Not if the device has been lost meanwhile, which froze the timeline.
                     self.set_submitted(self.timeline.completed());
                 }
-                Step::Busy | Step::Fail(_) => return Next::Rest,
+                HeldStep::Busy | HeldStep::Fail(_) => return AfterUnlock::Nothing,
             }
             state.held.pop_front();
             self.timeline.unhold(tick);
         }
-        Next::Rest
+        AfterUnlock::Nothing
     }
 
     /// What keeps the first held command from its step, if anything.
@@ -153,48 +128,49 @@ impl<D: Driver> Sequencer<D> {
         &self,
         tick: Tick,
         waits: &mut Vec<Wait<D>>,
-        step: &mut Step<D>,
-    ) -> Option<Next<D>> {
-        let (on_device, urgent) = (matches!(step, Step::Submit(..)), !matches!(step, Step::Retire));
+        step: &mut HeldStep<D>,
+    ) -> Option<AfterUnlock<D>> {
+        let on_device = matches!(step, HeldStep::Submit(..));
+        let urgent = !matches!(step, HeldStep::Retire);
         for (index, Wait { point, peer }) in waits.iter().enumerate() {
             if let Some(loss) = point.timeline().loss(point.tick()) {
                 if peer.is_some() {
-                    return Some(Next::Lose(loss));
+                    return Some(AfterUnlock::Lose(loss));
                 }
                 waits.swap_remove(index);
-                *step = Step::Retire;
-                return Some(Next::Fail(tick, loss));
+                *step = HeldStep::Retire;
+                return Some(AfterUnlock::Fail(tick, loss));
             }
             match peer {
                 _ if point.is_complete() => {}
                 Some(peer) if on_device && peer.has_submitted(point.tick()) => {}
                 Some(peer) if on_device => {
-                    return Some(Next::AwaitSubmission(peer.clone(), point.tick()));
+                    return Some(AfterUnlock::AwaitSubmission(peer.clone(), point.tick()));
                 }
-                _ => return Some(Next::AwaitCompletion(point.clone(), urgent)),
+                _ => return Some(AfterUnlock::AwaitCompletion { point: point.clone(), urgent }),
             }
         }
         (!on_device && self.timeline.completed() < tick - 1)
-            .then(|| Next::AwaitCompletion(self.timeline.point(tick - 1), urgent))
+            .then(|| AfterUnlock::AwaitCompletion { point: self.timeline.point(tick - 1), urgent })
     }
 
     /// Returns whether the first held command needs another look now.
-    fn perform(self: &Arc<Self>, next: Next<D>) -> bool {
+    fn perform(self: &Arc<Self>, next: AfterUnlock<D>) -> bool {
         match next {
-            Next::Rest => false,
-            Next::AwaitSubmission(peer, tick) => !peer.watch_submission(tick, self.clone()),
-            Next::AwaitCompletion(point, urgent) => {
+            AfterUnlock::Nothing => false,
+            AfterUnlock::AwaitSubmission(peer, tick) => !peer.watch_submission(tick, self.clone()),
+            AfterUnlock::AwaitCompletion { point, urgent } => {
                 if urgent {
                     point.timeline().hasten(point.tick());
                 }
                 point.watch(Until::Settled, self.clone()).is_none()
             }
-            Next::Fail(tick, error) => {
+            AfterUnlock::Fail(tick, error) => {
                 self.fail(tick, error);
                 true
             }
             // Whoever records the loss pumps every stream of the device.
-            Next::Lose(error) => {
+            AfterUnlock::Lose(error) => {
                 self.lose_device(&error);
                 false
             }
@@ -202,19 +178,25 @@ impl<D: Driver> Sequencer<D> {
     }
 
     /// Has a worker do the first held command.
-    fn run(self: &Arc<Self>, tick: Tick, step: impl FnOnce(&Point) -> Result<()> + Send + 'static) {
+    fn run_on_worker(
+        self: &Arc<Self>,
+        tick: Tick,
+        step: impl FnOnce(&Point) -> Result<()> + Send + 'static,
+    ) {
         let this = self.clone();
-        self.common.workers.spawn(move || this.finish(tick, step(&this.timeline.point(tick))));
+        self.context
+            .workers
+            .spawn(move || this.finish_on_worker(tick, step(&this.timeline.point(tick))));
     }
 
-    fn finish(self: &Arc<Self>, tick: Tick, result: Result<()>) {
+    fn finish_on_worker(self: &Arc<Self>, tick: Tick, result: Result<()>) {
         let mut state = self.state.lock();
         // After a loss of the device, the command has gone.
         if let Some(held) = state.held.front_mut().filter(|held| held.tick == tick) {
-            held.step = result.map_or_else(Step::Fail, |()| Step::Retire);
+            held.step = result.map_or_else(HeldStep::Fail, |()| HeldStep::Retire);
         }
         drop(state);
-        self.pump();
+        self.resume_held();
     }
 
     /// Asks for `waiter` to be told when `tick` is submitted or lost. Returns false if it is.
@@ -222,7 +204,7 @@ impl<D: Driver> Sequencer<D> {
         let mut state = self.state.lock();
         let waiting = !self.has_submitted(tick) && self.timeline.lost().is_none();
         if waiting {
-            state.dependants.push((tick, waiter));
+            state.submission_watchers.push((tick, waiter));
         }
         waiting
     }
@@ -234,7 +216,7 @@ impl<D: Driver> Sequencer<D> {
         impl Notify for Submitted {
             fn notify(self: Arc<Self>) {}
         }
-        let promise = Promise::new(&self.common.workers, std::slice::from_ref(point));
+        let promise = Promise::new(&self.context.workers, std::slice::from_ref(point));
         let submitted = promise.point();
         let waiter: Arc<dyn Notify> = Arc::new(Submitted(promise));
         let ours = Arc::downgrade(&waiter);
@@ -243,11 +225,48 @@ impl<D: Driver> Sequencer<D> {
             submitted.wait(None).inspect_err(|_| {
                 let is_ours = |(_, it): &mut (_, Arc<_>)| ours.ptr_eq(&Arc::downgrade(it));
                 let withdrawn: Vec<_> =
-                    self.state.lock().dependants.extract_if(.., is_ours).collect();
+                    self.state.lock().submission_watchers.extract_if(.., is_ours).collect();
                 drop(withdrawn);
             })?;
         }
         self.timeline.hasten(point.tick());
         self.timeline.loss(point.tick()).map_or(Ok(()), Err)
+    }
+
+    pub(super) fn lose_device(&self, error: &Error) {
+        if let Some(stream_table) = self.context.stream_table.upgrade() {
+            stream_table.lose(self.device, error);
+        }
+    }
+
+    fn note_loss(&self, failure: &Failure) {
+        self.state.lock().failures.inherited.remember(0, failure);
+    }
+}
+
+impl<D: Driver> Notify for Sequencer<D> {
+    fn notify(self: Arc<Self>) {
+        self.resume_held();
+    }
+}
+
+impl<D: Driver> StreamTable<D> {
+    pub(crate) fn lose(&self, device: usize, error: &Error) {
+        let mut streams = self.streams.lock();
+        if streams.lost.iter().any(|(lost, _)| *lost == device) {
+            return;
+        }
+        let error = match error.kind() {
+            ErrorKind::DeviceLost => error.clone(),
+            _ => Error::new(ErrorKind::DeviceLost, format!("device {device} was lost: {error}")),
+        };
+        streams.lost.push((device, error.clone()));
+        let affected: Vec<_> =
+            streams.all.iter().filter(|it| it.device == device).cloned().collect();
+        drop(streams);
+        let failure = Failure::new(error.clone());
+        affected.iter().for_each(|stream| stream.note_loss(&failure));
+        affected.iter().for_each(|stream| stream.timeline.lose(&error));
+        affected.iter().for_each(|stream| stream.resume_held());
     }
 }

@@ -5,7 +5,7 @@ use super::Mutant;
 pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "a tick is retired when it is submitted",
-        file: "engine/src/sequencer/mod.rs",
+        file: "engine/src/sequencer/submit.rs",
         edits: &[(
             "self.set_submitted(tick);",
             "self.set_submitted(tick); _ = self.timeline.advance(tick);",
@@ -16,7 +16,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a command locks its buffers in argument order",
-        file: "engine/src/sequencer/issue.rs",
+        file: "engine/src/issue/uses.rs",
         edits: &[("it.buffer.lock_order() < order", "it.buffer.lock_order() != order")],
         package: "testkit",
         model: "two_threads_submit_crosswise_on_two_streams",
@@ -32,7 +32,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "held work does not declare what it waits for",
-        file: "engine/src/sequencer/issue.rs",
+        file: "engine/src/issue/order.rs",
         edits: &[("if !direct && !waits.is_empty() {", "if false {")],
         package: "testkit",
         model: "a_callback_that_waits_for_work_being_queued_behind_it_is_told",
@@ -40,7 +40,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a failure is not passed along the links",
-        file: "engine/src/spread.rs",
+        file: "engine/src/sequencer/spread.rs",
         edits: &[("if failed.is_empty() {", "if true {")],
         package: "testkit",
         model: "a_failure_reaches_a_chain_that_is_being_issued",
@@ -49,14 +49,14 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "a shutdown does not wait for the work that closing let in",
         file: "engine/src/shutdown.rs",
-        edits: &[("settle(&self.roster.issued());", "")],
+        edits: &[("settle(&self.stream_table.issued());", "")],
         package: "testkit",
         model: "close_against_a_launch_loses_no_work",
         symptom: "future.is_ready()",
     },
     Mutant {
         name: "a move overlooks a write during its copy",
-        file: "engine/src/moves/transit.rs",
+        file: "engine/src/moves/pending_move.rs",
         edits: &[(
             "state.hazards.version == self.version",
             "state.hazards.version >= self.version",
@@ -67,7 +67,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a move starts before the last write has completed",
-        file: "engine/src/moves/transit.rs",
+        file: "engine/src/moves/pending_move.rs",
         edits: &[("state.may_move() && state.hazards.writes.is_complete()", "state.may_move()")],
         package: "testkit",
         model: "moves::defragmenting_against_a_launch_loses_no_write",
@@ -75,7 +75,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a move overlooks a delete during its copy",
-        file: "engine/src/moves/transit.rs",
+        file: "engine/src/moves/pending_move.rs",
         edits: &[(
             "unchanged && state.may_move()",
             "(state.deleted || unchanged && state.may_move())",
@@ -86,7 +86,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a move overlooks an export during its copy",
-        file: "engine/src/moves/transit.rs",
+        file: "engine/src/moves/pending_move.rs",
         edits: &[("unchanged && state.may_move()", "!state.deleted")],
         package: "testkit",
         model: "moves::defragmenting_against_an_export_leaves_the_address_valid",
@@ -94,7 +94,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a move does not follow the work of a released export's consumer",
-        file: "engine/src/moves/tenants.rs",
+        file: "engine/src/moves/candidates.rs",
         edits: &[("Sharing::Ending(buffer.after_foreign_work())", "Sharing::Private")],
         package: "testkit",
         model: "moves::defragmenting_against_the_release_of_an_export_follows_its_consumer",
@@ -109,16 +109,19 @@ pub(super) const MUTANTS: &[Mutant] = &[
         symptom: "reused early",
     },
     Mutant {
-        name: "a move does not wait for its turn",
-        file: "engine/src/moves/turn.rs",
-        edits: &[("turn.previous.iter().try_for_each", "turn.previous[..0].iter().try_for_each")],
+        name: "a move does not wait for the move lock",
+        file: "engine/src/support/move_lock.rs",
+        edits: &[(
+            "move_guard.previous.iter().try_for_each",
+            "move_guard.previous[..0].iter().try_for_each",
+        )],
         package: "testkit",
         model: "moves::two_commands_that_need_the_same_room_take_turns",
         symptom: "two threads moved one array",
     },
     Mutant {
         name: "a donation does not look for a delete under the lock",
-        file: "engine/src/sequencer/issue.rs",
+        file: "engine/src/issue/admit.rs",
         edits: &[("it.buffer.lock_live()?", "it.buffer.lock()")],
         package: "testkit",
         model: "moves::a_donation_against_a_delete_frees_the_block_once",
@@ -126,7 +129,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a donation looks for exports before it takes the locks",
-        file: "engine/src/sequencer/series.rs",
+        file: "engine/src/issue/series.rs",
         edits: &[
             ("        check_donors(donors, &uses, &buffers)?;\n", ""),
             (
@@ -140,7 +143,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a full stream waits for the command that it is issuing",
-        file: "engine/src/sequencer/issue.rs",
+        file: "engine/src/issue/admit.rs",
         edits: &[(
             "self.timeline.point(tick).wait(None)?;",
             "self.timeline.point(tick.max(next)).wait(None)?;",
@@ -151,8 +154,8 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a host read is not among its buffer's uses",
-        file: "engine/src/read.rs",
-        edits: &[("hazards.record_read(hold.outcome());", "")],
+        file: "engine/src/host_read.rs",
+        edits: &[("hazards.record_read(in_progress.outcome());", "")],
         package: "testkit",
         model: "a_host_read_against_a_write_sees_one_whole_value",
         symptom: "left == right",
@@ -160,14 +163,14 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "the end of a callback does not start held work",
         file: "engine/src/sequencer/held.rs",
-        edits: &[("        drop(state);\n        self.pump();", "        drop(state);")],
+        edits: &[("        drop(state);\n        self.resume_held();", "        drop(state);")],
         package: "testkit",
         model: "held_work_against_the_end_of_its_callback",
         symptom: "deadlock",
     },
     Mutant {
         name: "a callback is held to the bound on run-ahead",
-        file: "engine/src/sequencer/issue.rs",
+        file: "engine/src/issue/admit.rs",
         edits: &[(" && !scope::in_runtime_code() => {", " => {")],
         package: "testkit",
         model: "a_callback_re_enters_the_runtime",
@@ -175,7 +178,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a loss reaches only one stream",
-        file: "engine/src/roster.rs",
+        file: "engine/src/sequencer/held.rs",
         edits: &[(
             "affected.iter().for_each(|stream| stream.timeline.lose(&error));",
             "affected[0].timeline.lose(&error);",
@@ -186,7 +189,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "memory that is dropped after a close stays cached",
-        file: "engine/src/buffer.rs",
+        file: "engine/src/release.rs",
         edits: &[("self.runtime.free_if_closed();", "")],
         package: "testkit",
         model: "an_array_dropped_against_a_close_goes_back_to_the_driver",
@@ -194,10 +197,10 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a released export shares a synchronisation that has begun",
-        file: "engine/src/foreign.rs",
+        file: "engine/src/device_sync.rs",
         edits: &[(
             "let point = state.next.get_or_insert_with(",
-            "if state.running && state.next.is_none() { drop(state); return Promise::new(&self.workers, &[]).point(); }\n let point = state.next.get_or_insert_with(",
+            "if state.running && state.next.is_none() { drop(state); return Promise::new(workers, &[]).point(); }\n let point = state.next.get_or_insert_with(",
         )],
         package: "testkit",
         model: "an_export_released_during_a_synchronisation_gets_a_later_one",
@@ -205,7 +208,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     },
     Mutant {
         name: "a copy on the host does not follow other streams",
-        file: "engine/src/sequencer/issue.rs",
+        file: "engine/src/issue/order.rs",
         edits: &[("buffer.hazards.record_read(command);", "")],
         package: "testkit",
         model: "a_copy_on_the_host_against_a_drop_and_a_later_write_keeps_its_place",

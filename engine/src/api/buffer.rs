@@ -1,0 +1,79 @@
+//! x
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use ebbtide_runtime_core::client::{self, Export};
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::{Future, Point, RawMemory, Result};
+
+use crate::buffer::{Backing, Buffer, BufferState};
+use crate::host_read::HostRead;
+use crate::support::Sharing;
+use crate::transfer::export;
+
+impl<D: Driver> client::Buffer for Buffer<D> {
+    fn ready(&self) -> Result<Future> {
+        let state = self.lock_live().map_err(|_| client::deleted_wait())?;
+        Ok(state.hazards.producer.clone().map_or_else(Future::ready, Future::from))
+    }
+
+    unsafe fn read(&self, offset: u64, dst: &mut [MaybeUninit<u8>]) -> Result<()> {
+        let host_read = HostRead::begin(self, offset, dst.len() as u64)?;
+        // SAFETY: `dst` is ours for the call, and as long as the range.
+        unsafe { host_read.copy_to(dst.as_mut_ptr().cast()) }
+    }
+
+    unsafe fn read_async(&self, offset: u64, dst: RawMemory) -> Result<Future> {
+        let host_read = HostRead::begin(self, offset, dst.size_in_bytes() as u64)?;
+        let promise = host_read.promise();
+        let future = promise.future();
+        // SAFETY: the caller vouches that `dst` is writable, and it is as long as the range.
+        host_read.in_background(promise, move |host_read| unsafe {
+            let dst = dst;
+            host_read.copy_to(dst.address())
+        });
+        Ok(future)
+    }
+
+    fn delete(&self) {
+        self.mark_deleted();
+    }
+
+    fn is_deleted(&self) -> bool {
+        self.lock().deleted
+    }
+
+    fn is_spilled(&self) -> bool {
+        self.lock().is_spilled()
+    }
+
+    fn is_idle(&self) -> bool {
+        let BufferState { hazards, deleted, pins, .. } = &*self.lock();
+        let mut uses = hazards.writes.iter().chain(hazards.reads.iter());
+        !deleted && *pins == 0 && uses.all(Point::is_complete)
+    }
+
+    fn version(&self) -> Result<Option<u64>> {
+        let state = self.lock_live()?;
+        let shared = !matches!(state.sharing, Sharing::Private)
+            || matches!(state.backing, Backing::Imported(_));
+        Ok((!shared).then_some(state.hazards.version))
+    }
+
+    fn pin_for_life(&self) {
+        self.lock().sharing = Sharing::ForLife;
+    }
+
+    unsafe fn follow_reads(&self, consumer: Option<u64>) -> Result<()> {
+        let reads = self.lock_live()?.hazards.reads.clone();
+        // SAFETY: the caller's promise.
+        let follow = |read| unsafe { export::follow(self, read, consumer) };
+        reads.chunks(1).map(follow).try_for_each(client::unless_it_comes_later)
+    }
+
+    unsafe fn export(self: Arc<Self>, consumer: Option<u64>) -> Result<Export> {
+        // SAFETY: the caller's promise.
+        unsafe { export::export(self, consumer) }
+    }
+}

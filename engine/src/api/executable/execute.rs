@@ -1,0 +1,186 @@
+//! Graphs: loading a schedule as replays and jobs on the host, and executing those.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use ebbtide_runtime_core::client::{self, Arg};
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::executable::{Executable, Input, Output, Outputs, Shard};
+use ebbtide_runtime_core::kernel::Access;
+use ebbtide_runtime_core::observer::Purpose;
+use ebbtide_runtime_core::{Error, MemoryId, Promise, Reach, Result, ensure, error};
+use smallvec::SmallVec;
+
+use super::host::Execution;
+use super::load::{LoadedGraph, Part, Replica};
+use crate::accounts::Charged;
+use crate::api::stream::Stream;
+use crate::buffer::Buffer;
+use crate::sequencer::{Op, Work};
+
+/// One shard's memory, before anything is issued.
+struct Prepared<'a, D: Driver> {
+    shard: &'a Shard<'a>,
+    stream: &'a Stream<D>,
+    replica: &'a Replica<D>,
+    donors: Vec<&'a Buffer<D>>,
+    /// The fresh outputs.
+    fresh: SmallVec<[Arc<Buffer<D>>; 4]>,
+    scratch: Charged<D>,
+    /// The outputs become arrays only after the scratch memory has gone, and a peak has both.
+    _charged_outputs: Vec<Charged<D>>,
+}
+
+impl<D: Driver> Prepared<'_, D> {
+    fn bindings(&self, inputs: &[Input]) -> SmallVec<[Arg<'_>; 16]> {
+        let mut bindings = SmallVec::new();
+        bindings.extend(self.shard.args.iter().zip(inputs).map(|(&span, input)| match input {
+            Input::Read => Arg::Array(span, Access::Read),
+            Input::Donated => Arg::Array(span, Access::ReadWrite),
+        }));
+        let new = self.fresh.iter().chain([&*self.scratch]);
+        bindings.extend(new.map(|buffer| Arg::Array(buffer.whole(), Access::Overwrite)));
+        bindings.push(Arg::Array(self.replica.constants.whole(), Access::Read));
+        bindings
+    }
+}
+
+impl<D: Driver> LoadedGraph<D> {
+    fn prepare<'a>(&'a self, shard: &'a Shard<'a>) -> Result<Prepared<'a, D>> {
+        let stream: &Stream<D> = (shard.stream as &dyn Any)
+            .downcast_ref()
+            .ok_or_else(|| error!(InvalidArgument, "the stream belongs to another backend"))?;
+        let mut donors = Vec::new();
+        for (index, (span, input)) in shard.args.iter().zip(&self.inputs).enumerate() {
+            let buffer = Buffer::<D>::of(span)?;
+            ensure!(
+                buffer.reach == Reach::Full,
+                InvalidArgument,
+                "argument {index} is in {} memory, which this device's executables cannot use; use \
+                 `copy_to` first",
+                buffer.memory.kind
+            );
+            if *input == Input::Donated {
+                ensure!(
+                    span.len == buffer.len,
+                    InvalidArgument,
+                    "argument {index} is donated, but is only a slice of its buffer; donate a copy"
+                );
+                donors.push(buffer);
+            }
+        }
+        let replica = &self.replicas[shard.index];
+        let memory = replica.constants.memory;
+        let scratch =
+            Charged::new(stream.new_buffer(memory, self.scratch_bytes)?, Purpose::Scratch);
+        let mut fresh = SmallVec::<[_; 4]>::new();
+        for output in &self.outputs {
+            if let Output::Fresh(bytes) = *output {
+                fresh.push(stream.new_buffer(memory, bytes)?);
+            }
+        }
+        let beside_scratch = fresh.iter().filter(|_| self.scratch_bytes > 0).cloned();
+        let _charged_outputs = beside_scratch.map(|it| Charged::new(it, Purpose::Array)).collect();
+        Ok(Prepared { shard, stream, replica, donors, fresh, scratch, _charged_outputs })
+    }
+
+    fn issue(&self, prepared: Prepared<'_, D>, bounded: bool) -> Result<Outputs> {
+        let Prepared { shard, stream, replica, donors, .. } = &prepared;
+        let bindings = prepared.bindings(&self.inputs);
+        let (future, recipients) = self.runtime.retry_after_trim(|| {
+            let mut execution = None;
+            let works = self.parts.iter().map(|part| match part {
+                Part::Replay(index) => Work::Device(Op::Replay(&replica.sequences[*index])),
+                Part::Host(run) => {
+                    let start = || Execution::new(shard.index, self.slots, spaces::<D>(&bindings));
+                    execution.get_or_insert_with(start).job(&self.runtime, run)
+                }
+            });
+            // The host follows only our own ticks, so the first stands for other code's work too.
+            let needs_barrier = self
+                .parts
+                .first()
+                .is_none_or(|first| matches!(first, Part::Host(_)) && stream.sequencer.is_shared());
+            let barrier = needs_barrier.then_some(Work::Device(Op::Barrier));
+            stream.sequencer.issue_series(
+                barrier.into_iter().chain(works),
+                &bindings,
+                donors,
+                bounded,
+            )
+        })?;
+        drop(bindings);
+
+        let mut by_input = Vec::new();
+        if !recipients.is_empty() {
+            let mut recipients = recipients.into_iter();
+            let recipient =
+                |input: &Input| recipients.by_ref().take((*input == Input::Donated).into()).next();
+            by_input.extend(self.inputs.iter().map(recipient));
+        }
+        let mut fresh = prepared.fresh.into_iter();
+        let buffers = self.outputs.iter().map(|output| {
+            let buffer = match *output {
+                Output::Fresh(_) => fresh.next(),
+                Output::Donated(input) => by_input[input].take().map(Buffer::into_movable),
+            };
+            let buffer = buffer.expect("each output has memory of its own");
+            (buffer.memory.kind, buffer as Arc<dyn client::Buffer>)
+        });
+        Ok(Outputs::new(buffers.collect(), future))
+    }
+
+    /// What a replica makes that is refused after another has started. An error would lose the
+    /// other's outputs, and with them its donations.
+    #[cold]
+    fn refused(&self, error: Error, scratch: Arc<Buffer<D>>) -> Outputs {
+        let promise = Promise::new(&self.runtime.workers, &[]);
+        let future = promise.future();
+        let kind = scratch.memory.kind;
+        promise.finish(Err(error));
+        let deleted: Arc<dyn client::Buffer> = scratch;
+        deleted.delete();
+        Outputs::new(vec![(kind, deleted); self.outputs.len()], future)
+    }
+}
+
+fn spaces<D: Driver>(bindings: &[Arg<'_>]) -> Vec<MemoryId> {
+    let space = |binding: &Arg<'_>| match binding {
+        Arg::Array(span, _) => Buffer::<D>::of(span).ok().map(|buffer| buffer.memory),
+        Arg::Scalar(_) => None,
+    };
+    bindings.iter().map(|it| space(it).expect("a binding is a buffer of this engine")).collect()
+}
+
+impl<D: Driver> Executable for LoadedGraph<D> {
+    unsafe fn execute(&self, shards: &[Shard<'_>]) -> Result<Vec<Outputs>> {
+        if let [shard] = shards {
+            return Ok(vec![self.issue(self.prepare(shard)?, true)?]);
+        }
+        // Whatever can be refused or interrupted comes before any replica has taken its donations.
+        let all = shards.iter().map(|shard| self.prepare(shard)).collect::<Result<Vec<_>>>()?;
+        for it in &all {
+            let bindings = it.bindings(&self.inputs);
+            self.runtime
+                .retry_after_trim(|| it.stream.sequencer.check_series(&bindings, &it.donors))?;
+        }
+        let mut made = Vec::new();
+        for prepared in all {
+            let scratch = Arc::clone(&prepared.scratch);
+            made.push(match self.issue(prepared, false) {
+                Err(error) if !made.is_empty() => self.refused(error, scratch),
+                outputs => outputs?,
+            });
+        }
+        Ok(made)
+    }
+
+    fn is_idle(&self) -> bool {
+        let mut sequences = self.replicas.iter().flat_map(|replica| &replica.sequences);
+        sequences.all(|sequence| Arc::strong_count(sequence) == 1)
+            && self
+                .parts
+                .iter()
+                .all(|it| !matches!(it, Part::Host(run) if Arc::strong_count(run) > 1))
+    }
+}

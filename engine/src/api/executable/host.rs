@@ -1,0 +1,96 @@
+//! An execution's work on the host: its callbacks, and the transfers around them.
+
+use std::mem;
+use std::sync::Arc;
+
+use ebbtide_runtime_core::driver::{Arg, Driver};
+use ebbtide_runtime_core::executable::HostStep;
+use ebbtide_runtime_core::sync::{Mutex, Rank};
+use ebbtide_runtime_core::{Call, HostArray, MemoryId, Offloaded, Result};
+
+use crate::runtime::Handle;
+use crate::sequencer::Work;
+use crate::transfer::on_host;
+
+/// Steps that no work of the device comes between, with their names.
+pub(super) type HostRun = Arc<Offloaded<Vec<(String, HostStep)>>>;
+
+/// What the jobs of one execution on one device share. They run one after the other.
+pub(super) struct Execution {
+    replica: usize,
+    /// Of each binding.
+    spaces: Vec<MemoryId>,
+    slots: Mutex<Vec<Option<HostArray>>>,
+}
+
+impl Execution {
+    pub(super) fn new(replica: usize, slots: usize, spaces: Vec<MemoryId>) -> Arc<Self> {
+        Arc::new(Self { replica, spaces, slots: Mutex::new(Rank::Leaf, vec![None; slots]) })
+    }
+
+    pub(super) fn job<'a, D: Driver>(
+        self: &Arc<Self>,
+        runtime: &Handle<D>,
+        run: &HostRun,
+    ) -> Work<'a, D> {
+        let this = self.clone();
+        let run = run.clone();
+        on_host::job(runtime, move |runtime, bindings| {
+            let mut slots = mem::take(&mut *this.slots.lock());
+            for (name, step) in run.iter() {
+                // SAFETY: this is a job with these bindings, within which the schedule keeps.
+                unsafe { this.perform(runtime, name, step, bindings, &mut slots) }?;
+            }
+            *this.slots.lock() = slots;
+            Ok(())
+        })
+    }
+
+    /// # Safety
+    /// Nothing else makes an access that conflicts with the step's.
+    unsafe fn perform<D: Driver>(
+        &self,
+        runtime: &Handle<D>,
+        name: &str,
+        step: &HostStep,
+        bindings: &[Arg<D::Slab>],
+        slots: &mut [Option<HostArray>],
+    ) -> Result<()> {
+        match step {
+            HostStep::Download(src, value_type, slot) => {
+                // SAFETY: the caller's promise, and the region holds a value of this type.
+                let read = |room: &mut [u8]| unsafe {
+                    on_host::read(
+                        runtime,
+                        self.spaces[src.slab],
+                        src.bind(bindings),
+                        room.as_mut_ptr(),
+                    )
+                };
+                slots[*slot] = Some(HostArray::filled(value_type.clone(), read)?);
+            }
+            HostStep::Call { callback, operands, results, slots: destinations } => {
+                let mut call = Call::default();
+                call.replica = self.replica;
+                call.operands = operands.iter().map(|slot| slots[(*slot)?].take()).collect();
+                let results =
+                    runtime.workers.run_callback(name, || callback.invoke(call, results))?;
+                destinations.iter().zip(results).for_each(|(&slot, it)| slots[slot] = Some(it));
+            }
+            HostStep::Upload(slot, dst) => {
+                let array = slots[*slot].take().expect("an earlier step has filled the slot");
+                assert_eq!(array.as_bytes().len() as u64, dst.len, "its type has been checked");
+                // SAFETY: the caller's promise.
+                unsafe {
+                    on_host::write(
+                        runtime,
+                        array.as_bytes(),
+                        self.spaces[dst.slab],
+                        dst.bind(bindings),
+                    )
+                }?;
+            }
+        }
+        Ok(())
+    }
+}

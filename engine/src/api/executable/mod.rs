@@ -1,0 +1,7 @@
+//! x
+
+mod execute;
+mod host;
+mod load;
+
+pub(crate) use self::load::LoadedGraph;

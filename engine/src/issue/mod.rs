@@ -1,0 +1,78 @@
+//! Giving a command its place in the order of work.
+//!
+//! Note [One step]: a command takes its tick, reads its buffers' hazards and updates them while it
+//! holds its stream's lock and the locks of all those buffers. So any two commands that share a
+//! buffer agree on which came first, and commands wait only on earlier ones.
+
+mod admit;
+mod order;
+mod series;
+mod uses;
+
+use std::sync::Arc;
+
+use ebbtide_gc::SideStream;
+use ebbtide_runtime_core::client::{Arg, Span};
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::kernel::Access;
+use ebbtide_runtime_core::{Frontier, Future, Point, Result};
+
+use self::order::record_hazards;
+use self::uses::{Locked, Resolved, Uses, gather_uses, resolve};
+use crate::sequencer::{Op, Sequencer, Waits, Work};
+use crate::support::points_of;
+
+impl<D: Driver> Sequencer<D> {
+    /// Issues a command that follows the earlier uses of its arguments, and `after`. An error means
+    /// that nothing has changed. See Note [One step].
+    pub(crate) fn issue(
+        self: &Arc<Self>,
+        work: Work<'_, D>,
+        args: &[Arg<'_>],
+        after: &[Point],
+    ) -> Result<Future> {
+        let mut uses = Uses::new();
+        gather_uses(args, &mut uses)?;
+        let mut move_guard = None;
+        let mut buffers = Locked::new();
+        let bounded = !matches!(work, Work::Marker);
+        let (mut state, charge) = self.admit(bounded, &uses, &mut buffers, &mut move_guard)?;
+        let mut resolved = Resolved::<D>::new();
+        resolve(args, &uses, &buffers, &mut resolved);
+        if let Work::Device(op) = &work {
+            self.prepare(op, &uses, &resolved)?;
+        }
+
+        // Nothing fails from here on.
+        let mut waits = Waits::new();
+        let (outcome, direct) =
+            self.assign_tick(&mut state, &work, &uses, &mut buffers, after, &mut waits);
+        record_hazards(&outcome, &uses, &mut buffers, &waits);
+        self.publish_ticks(&mut state, outcome.tick(), charge);
+        buffers.clear();
+
+        if let Some(held) = self.submit_or_hold(outcome.tick(), work, direct, &mut waits, &resolved)
+        {
+            state.held.push_back(held);
+            if state.held.len() == 1 {
+                drop(state);
+                self.resume_held();
+            }
+        }
+        Ok(outcome.into())
+    }
+
+    pub(crate) fn copy(self: &Arc<Self>, src: Span<'_>, dst: Span<'_>) -> Result<Future> {
+        let args = [Arg::Array(src, Access::Read), Arg::Array(dst, Access::Overwrite)];
+        self.issue(Work::Device(Op::Copy), &args, &[])
+    }
+}
+
+/// A stream as the side-stream collector uses it.
+pub(crate) struct CollectorStream<D: Driver>(pub(crate) Arc<Sequencer<D>>);
+
+impl<D: Driver> SideStream for CollectorStream<D> {
+    fn follow(&self, uses: &Frontier) -> Option<Point> {
+        points_of(&self.0.issue(Work::Marker, &[], uses).ok()?).pop()
+    }
+}

@@ -1,0 +1,111 @@
+//! Issuing several commands as one use of their buffers.
+//!
+//! Note [A series]: an execution is cut into commands around its callbacks, yet nothing may come
+//! between them. So they take consecutive ticks in one step. The first has all the waits, each passes
+//! its failure to the next, and the buffers' hazards name the last. Donated buffers change hands in
+//! the same step, so every other use of one is either before the series or refused.
+
+use std::sync::Arc;
+
+use ebbtide_runtime_core::client::Arg;
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::{Future, Result};
+
+use super::order::record_hazards;
+use super::uses::{Locked, Resolved, Uses, gather_uses, position, resolve};
+use crate::buffer::Buffer;
+use crate::sequencer::{HeldCommand, HeldStep, Op, Sequencer, Waits, Work};
+
+fn check_donors<D: Driver>(
+    donors: &[&Buffer<D>],
+    uses: &Uses<'_, D>,
+    buffers: &Locked<'_, D>,
+) -> Result<()> {
+    donors
+        .iter()
+        .try_for_each(|&donor| buffers[position(uses, donor.lock_order())].check_donation())
+}
+
+impl<D: Driver> Sequencer<D> {
+    /// Issues a barrier, even if the stream is full. The caller then waits for it, in its own way.
+    pub(crate) fn fence(self: &Arc<Self>) -> Result<Future> {
+        self.issue_series([Work::Device(Op::Barrier)], &[], &[], false).map(|(future, _)| future)
+    }
+
+    /// Waits until the stream has room for a series, and fails if that would be refused now.
+    pub(crate) fn check_series(&self, args: &[Arg<'_>], donors: &[&Buffer<D>]) -> Result<()> {
+        let mut uses = Uses::new();
+        let mut move_guard = None;
+        let mut buffers = Locked::new();
+        gather_uses(args, &mut uses)?;
+        let _state = self.admit(true, &uses, &mut buffers, &mut move_guard)?;
+        self.prepare(&Op::Barrier, &uses, &[])?;
+        let checked = check_donors(donors, &uses, &buffers);
+        buffers.clear();
+        checked
+    }
+
+    /// Issues `works`, at least one, which all get `args`. It deletes `donors`, which are among those,
+    /// and returns a new buffer over the memory of each. An error means that nothing has changed. See
+    /// Note [A series].
+    pub(crate) fn issue_series<'a>(
+        self: &Arc<Self>,
+        works: impl IntoIterator<Item = Work<'a, D>>,
+        args: &[Arg<'_>],
+        donors: &[&Buffer<D>],
+        bounded: bool,
+    ) -> Result<(Future, Vec<Buffer<D>>)> {
+        let mut works = works.into_iter();
+        let first = works.next().expect("there is one");
+        let rest: Vec<_> = works.collect();
+        let mut uses = Uses::new();
+        let mut move_guard = None;
+        let mut buffers = Locked::new();
+        gather_uses(args, &mut uses)?;
+        let (mut state, charge) = self.admit(bounded, &uses, &mut buffers, &mut move_guard)?;
+        check_donors(donors, &uses, &buffers)?;
+        self.prepare(&Op::Barrier, &uses, &[])?;
+        let mut resolved = Resolved::<D>::new();
+        resolve(args, &uses, &buffers, &mut resolved);
+
+        // Nothing fails from here on.
+        let mut foreign = Vec::new();
+        for &donor in donors {
+            // See Note [Released exports].
+            let sharing = std::mem::take(&mut buffers[position(&uses, donor.lock_order())].sharing);
+            foreign.extend(sharing.end(|| donor.after_foreign_work()));
+        }
+        let mut waits = Waits::new();
+        let (mut outcome, direct) =
+            self.assign_tick(&mut state, &first, &uses, &mut buffers, &foreign, &mut waits);
+        let start = outcome.tick();
+        for tick in (start + 1..).take(rest.len()) {
+            let previous = std::mem::replace(&mut outcome, state.failures.ledger.open(tick));
+            match previous.failure() {
+                Some(failure) => _ = self.mark_failed_locked(&mut state.failures, tick, failure),
+                None => state.failures.link(tick, &previous),
+            }
+        }
+        record_hazards(&outcome, &uses, &mut buffers, &waits);
+        self.publish_ticks(&mut state, outcome.tick(), charge);
+        let recipients = donors
+            .iter()
+            .map(|&donor| donor.donate(&mut buffers[position(&uses, donor.lock_order())]));
+        let recipients = recipients.collect();
+        buffers.clear();
+
+        let was_clear = state.held.is_empty();
+        state.held.extend(self.submit_or_hold(start, first, direct, &mut waits, &resolved));
+        let mut shared = None::<Arc<[_]>>;
+        for (tick, work) in (start + 1..).zip(rest) {
+            let step =
+                HeldStep::new(work, || shared.get_or_insert_with(|| resolved[..].into()).clone());
+            state.held.push_back(HeldCommand { tick, waits: Vec::new(), step });
+        }
+        if was_clear && !state.held.is_empty() {
+            drop(state);
+            self.resume_held();
+        }
+        Ok((outcome.into(), recipients))
+    }
+}

@@ -1,0 +1,82 @@
+//! x
+
+use std::ptr;
+
+use ebbtide_runtime_core::Result;
+use ebbtide_runtime_core::client::{Arg, Span};
+use ebbtide_runtime_core::driver::{self, Driver};
+use ebbtide_runtime_core::kernel::Access;
+use ebbtide_runtime_core::sync::MutexGuard;
+use smallvec::SmallVec;
+
+use crate::buffer::{Buffer, BufferState};
+
+/// Launches with more arguments than this allocate.
+const INLINE_ARGS: usize = 16;
+
+/// What a command does with one buffer, over all its arguments.
+pub(super) struct Use<'a, D: Driver> {
+    pub(super) buffer: &'a Buffer<D>,
+    pub(super) writes: bool,
+    /// Some argument may depend on the old contents.
+    pub(super) reads: bool,
+    /// Some argument replaces all of them.
+    pub(super) replaces: bool,
+}
+
+pub(super) type Uses<'a, D> = SmallVec<[Use<'a, D>; INLINE_ARGS]>;
+
+pub(super) type Locked<'a, D> = SmallVec<[MutexGuard<'a, BufferState<D>>; INLINE_ARGS]>;
+
+pub(super) type Resolved<D> = SmallVec<[driver::Arg<<D as Driver>::Slab>; INLINE_ARGS]>;
+
+/// Where among `uses` the buffer with this [order](Buffer::lock_order) is, or belongs.
+#[inline]
+pub(super) fn position<D: Driver>(uses: &Uses<'_, D>, order: usize) -> usize {
+    let is_before = |it: &Use<'_, D>| it.buffer.lock_order() < order;
+    match uses.spilled() {
+        true => uses.partition_point(is_before),
+        false => uses.iter().take_while(|it| is_before(it)).count(),
+    }
+}
+
+/// Fills `uses` with the buffers of `args`, each once, in the order that they are locked in.
+#[inline(always)]
+pub(super) fn gather_uses<'a, D: Driver>(args: &[Arg<'a>], uses: &mut Uses<'a, D>) -> Result<()> {
+    for arg in args {
+        let Arg::Array(span, access) = arg else { continue };
+        let buffer = Buffer::<D>::of(span)?;
+        let index = position(uses, buffer.lock_order());
+        if !uses.get(index).is_some_and(|it| ptr::eq(it.buffer, buffer)) {
+            uses.insert(index, Use { buffer, writes: false, reads: false, replaces: false });
+        }
+        let it = &mut uses[index];
+        it.writes |= access.writes();
+        it.reads |= *access != Access::Overwrite;
+        it.replaces |= *access == Access::Overwrite && span.len == buffer.len;
+    }
+    Ok(())
+}
+
+/// Fills `resolved` with `args` as the driver takes them.
+#[inline(always)]
+pub(super) fn resolve<D: Driver>(
+    args: &[Arg<'_>],
+    uses: &Uses<'_, D>,
+    buffers: &Locked<'_, D>,
+    resolved: &mut Resolved<D>,
+) {
+    for arg in args {
+        resolved.push(match *arg {
+            Arg::Scalar(value) => driver::Arg::Scalar(value),
+            Arg::Array(span @ Span { buffer, offset, len }, access) => {
+                let order = match cfg!(ebbtide_loom) {
+                    true => Buffer::<D>::of(&span).map_or(0, Buffer::lock_order),
+                    false => ptr::from_ref(buffer).addr(),
+                };
+                let region = buffers[position(uses, order)].region;
+                driver::Arg::Array(region.part(offset, len), access)
+            }
+        });
+    }
+}

@@ -1,0 +1,155 @@
+//! Allocating, and bringing spilled buffers back: trying again for as long as moves or waits help.
+
+use std::time::Duration;
+
+use ebbtide_gc::{Block, Shortage, StreamOrder};
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::{ErrorKind, Frontier, MemoryId, Result, check_interrupt, sync};
+
+use super::decide::Situation;
+use super::make_room::{Budget, Obstacle};
+use crate::buffer::{Backing, Buffer, region_of};
+use crate::runtime::{Handle, Space};
+use crate::support::MoveGuard;
+
+/// How often one attempt moves buffers and looks again. Other threads may keep taking what it frees.
+const MAX_MOVE_ROUNDS: usize = 1000;
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+type Allocation<D> = (Block<<D as Driver>::Slab>, Frontier);
+
+impl<D: Driver> Buffer<D> {
+    /// A buffer for use on `stream`, or with none one that the host may touch at once.
+    pub(crate) fn allocate(
+        runtime: &Handle<D>,
+        memory: MemoryId,
+        len: u64,
+        stream: Option<&dyn StreamOrder>,
+        backing: fn(Block<D::Slab>) -> Backing<D>,
+    ) -> Result<Self> {
+        let (block, inherited) = runtime.allocate(memory, len, stream)?;
+        Ok(Self::new(runtime, memory, region_of(&block, len), backing(block), inherited))
+    }
+}
+
+impl<D: Driver> Handle<D> {
+    #[inline]
+    pub(crate) fn allocate(
+        &self,
+        memory: MemoryId,
+        bytes: u64,
+        stream: Option<&dyn StreamOrder>,
+    ) -> Result<Allocation<D>> {
+        self.check_usable(memory.device)?;
+        let space = self.space(memory)?;
+        space.pool.try_allocate(bytes, stream).or_else(|shortage| {
+            if shortage.error.kind() != ErrorKind::OutOfMemory {
+                return Err(shortage.error);
+            } else if !space.is_movable() {
+                return self.reclaim(space, || space.pool.try_allocate(bytes, stream));
+            }
+            // Where no move can help yet, the usual remedies come first.
+            let situation = Situation::new(shortage.size, &shortage.stats, space.spills);
+            let known = Some(shortage).filter(|_| !situation.moves_might_help());
+            if known.is_none() {
+                space.collector.expedite()?;
+            }
+            let allocate_by_moving =
+                |budget: &mut _| self.allocate_by_moving(space, bytes, stream, &[], budget);
+            self.retry_with_move_lock(space, known, allocate_by_moving)
+                .map(|(allocation, _move_guard)| allocation)
+        })
+    }
+
+    /// Brings back those of `buffers` that are spilled. All of them, which are in the order that
+    /// they are locked in, then stay until the turn ends.
+    #[cold]
+    pub(crate) fn restore_spilled(&self, buffers: &[&Buffer<D>]) -> Result<MoveGuard> {
+        let mut memory = buffers[0].memory;
+        for buffer in buffers {
+            let state = buffer.lock();
+            memory = if state.is_spilled() { buffer.memory } else { memory };
+            // See Note [Wanted].
+            let earlier =
+                if state.move_requested { state.hazards.unfinished() } else { Frontier::new() };
+            drop(state);
+            self.stalls.wait_unless_stalled(&earlier)?;
+        }
+        let restore = |budget: &mut _| {
+            for buffer in buffers.iter().filter(|buffer| buffer.lock().is_spilled()) {
+                let space = self.known_space(buffer.memory);
+                buffer.return_to(
+                    self.allocate_by_moving(space, buffer.len, None, buffers, budget)?.0,
+                )?;
+            }
+            buffers.iter().for_each(|buffer| buffer.lock().move_requested = false);
+            Ok(())
+        };
+        self.retry_with_move_lock(self.known_space(memory), None, restore)
+            .map(|((), move_guard)| move_guard)
+    }
+
+    /// Repeats `attempt`, each time with the turn, and waits in between without it. A shortage that
+    /// is `known` stands for the first attempt.
+    #[cold]
+    fn retry_with_move_lock<R>(
+        &self,
+        space: &Space<D>,
+        mut known: Option<Box<Shortage>>,
+        mut attempt: impl FnMut(&mut Budget) -> Result<R, Obstacle>,
+    ) -> Result<(R, MoveGuard)> {
+        let mut budget = Budget { brief_waits: 64, polls: 10_000, may_repack_through_host: true };
+        self.reclaim(space, || {
+            known.take().map_or(Ok(()), Err)?;
+            loop {
+                let move_guard = self.move_lock.acquire(&self.workers)?;
+                let obstacle = match move_guard.run(|| attempt(&mut budget)) {
+                    Ok(result) => return Ok((result, move_guard)),
+                    Err(obstacle) => obstacle,
+                };
+                drop(move_guard);
+                match obstacle {
+                    Obstacle::Work(points) => {
+                        budget.brief_waits -= 1;
+                        self.stalls.wait_briefly(&points)?;
+                    }
+                    Obstacle::UnlistedBlock(_) if budget.polls > 0 => {
+                        budget.polls -= 1;
+                        check_interrupt()?;
+                        sync::sleep(POLL_INTERVAL);
+                    }
+                    Obstacle::UnlistedBlock(shortage) | Obstacle::Final(shortage) => {
+                        return Err(shortage);
+                    }
+                }
+            }
+        })
+    }
+
+    /// Allocates, moving other buffers if it must. It spills none of `keep`. The caller has the turn.
+    fn allocate_by_moving(
+        &self,
+        space: &Space<D>,
+        bytes: u64,
+        stream: Option<&dyn StreamOrder>,
+        keep: &[&Buffer<D>],
+        budget: &mut Budget,
+    ) -> Result<Allocation<D>, Obstacle> {
+        if space.spills {
+            space.collector.expedite()?;
+        }
+        let mut rounds = 0..MAX_MOVE_ROUNDS;
+        loop {
+            match space.pool.try_allocate(bytes, stream) {
+                Ok(allocation) => return Ok(allocation),
+                Err(shortage)
+                    if shortage.error.kind() == ErrorKind::OutOfMemory
+                        && rounds.next().is_some() =>
+                {
+                    self.make_room(space, shortage, keep, budget)?;
+                }
+                Err(shortage) => return Err(Obstacle::Final(shortage)),
+            }
+        }
+    }
+}

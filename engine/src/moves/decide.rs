@@ -1,0 +1,216 @@
+//! What to do about a request that the pool cannot meet. This only decides; `room` acts.
+
+use ebbtide_runtime_core::MemoryStats;
+
+/// What is known of a shortage, and what has been tried for it in vain.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Situation {
+    /// The bytes of the request.
+    pub(super) size: u64,
+    pub(super) limit: u64,
+    pub(super) reserved: u64,
+    pub(super) live: u64,
+    pub(super) pending: u64,
+    /// Whether the space's buffers may be spilled.
+    pub(super) spills: bool,
+    /// Whether pinned buffers leave no place for the request, whatever else moves.
+    pub(super) ruled_out_by_pins: bool,
+    /// The live bytes that are pinned, or that the same command needs.
+    pub(super) unspillable: u64,
+    /// Whether a stream that is not stalled has frees pending, and the request may still wait for one.
+    pub(super) frees_are_coming: bool,
+    pub(super) tried_compacting: bool,
+    pub(super) tried_spilling: bool,
+    /// Whether compacting failed only for lack of anywhere to put some buffers, and the host may hold
+    /// those for a moment.
+    pub(super) can_repack_through_host: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Action {
+    /// No move can help.
+    GiveUp(Reason),
+    /// A brief wait is cheaper than a move.
+    WaitForFrees,
+    /// Close holes until the pool has given this many bytes back to the driver.
+    Compact {
+        shrink_by: u64,
+    },
+    /// Move cold buffers of about this many bytes to the host.
+    Spill {
+        bytes: u64,
+    },
+    RepackThroughHost,
+    /// All that could help is busy, so the wait has no bound.
+    WaitForBusyBuffers,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reason {
+    /// There are not that many free bytes, and spilling is off.
+    Full,
+    Pinned,
+    /// The request alone is past the limit.
+    TooLarge,
+    /// The request does not fit beside the bytes that cannot be spilled.
+    Unspillable,
+}
+
+impl Situation {
+    /// What the pool alone can tell.
+    pub(super) fn new(size: u64, stats: &MemoryStats, spills: bool) -> Self {
+        Self {
+            size,
+            limit: stats.bytes_limit,
+            reserved: stats.bytes_reserved,
+            live: stats.bytes_in_use,
+            pending: stats.bytes_pending,
+            spills,
+            ..Self::default()
+        }
+    }
+
+    /// The bytes under the limit that are neither live nor pending.
+    fn free(&self) -> u64 {
+        self.limit - self.live - self.pending
+    }
+
+    /// The part of those that lies between the pool's blocks.
+    fn holes(&self) -> u64 {
+        self.reserved - self.live - self.pending
+    }
+
+    /// What the pool could still take from the driver. Where the limit leaves room for the request it
+    /// is the driver that has refused, and none is certain.
+    fn room(&self) -> u64 {
+        Some(self.limit - self.reserved).filter(|&room| room < self.size).unwrap_or(0)
+    }
+
+    /// Whether the request would fit under the limit if the holes were closed.
+    fn is_fragmented(&self) -> bool {
+        self.size <= self.free() && self.holes() > 0
+    }
+
+    /// If not, the remedy is to give up, whatever the buffers are.
+    pub(super) fn moves_might_help(&self) -> bool {
+        self.spills || self.is_fragmented()
+    }
+
+    /// Holes that only might be enough are worth closing, but not a wait or a trip to the host.
+    pub(super) fn holes_are_enough(&self) -> bool {
+        self.room() + self.holes() >= self.size
+    }
+
+    pub(super) fn next_action(&self) -> Action {
+        if !self.moves_might_help() {
+            return Action::GiveUp(Reason::Full);
+        } else if self.ruled_out_by_pins {
+            return Action::GiveUp(Reason::Pinned);
+        } else if self.frees_are_coming && (self.pending >= self.size || self.size > self.free()) {
+            return Action::WaitForFrees;
+        }
+        let can_compact = self.is_fragmented() && !self.tried_compacting;
+        let compact = Action::Compact { shrink_by: self.size - self.room() };
+        // While spilling makes holes all the time, closing every one would cost more than it gains.
+        if can_compact && self.holes() > self.reserved / 16 {
+            compact
+        } else if self.spills && !self.tried_spilling {
+            self.spill()
+        } else if can_compact {
+            compact
+        } else if self.can_repack_through_host && self.holes_are_enough() {
+            Action::RepackThroughHost
+        } else {
+            Action::WaitForBusyBuffers
+        }
+    }
+
+    fn spill(&self) -> Action {
+        if self.size > self.limit {
+            Action::GiveUp(Reason::TooLarge)
+        } else if self.size > self.limit.saturating_sub(self.unspillable) {
+            Action::GiveUp(Reason::Unspillable)
+        } else {
+            // Choosing victims takes time for each buffer, so small ones go in batches.
+            Action::Spill { bytes: self.size.saturating_sub(self.free()).max(self.reserved / 64) }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Action::*;
+    use super::Reason::*;
+    use super::*;
+
+    #[test]
+    fn each_situation_has_its_action() {
+        let full =
+            Situation { size: 100, limit: 640, reserved: 640, live: 640, ..Situation::default() };
+        let holed = Situation { live: 320, ..full };
+        let compacted = Situation { tried_compacting: true, ..holed };
+        let unplaced = Situation { can_repack_through_host: true, ..compacted };
+        let spilling = Situation { spills: true, ..full };
+        let few_holes = Situation { size: 20, live: 610, ..spilling };
+        let refused = Situation { limit: 10_000, ..holed };
+        let coming = |pending, it| Situation { pending, frees_are_coming: true, ..it };
+        let table = [
+            ("no free bytes", full, GiveUp(Full)),
+            ("too few free bytes", Situation { live: 541, ..full }, GiveUp(Full)),
+            ("just enough holes", Situation { live: 540, ..full }, Compact { shrink_by: 100 }),
+            ("the driver refuses a full pool", Situation { limit: 10_000, ..full }, GiveUp(Full)),
+            ("room counts", Situation { reserved: 600, ..holed }, Compact { shrink_by: 60 }),
+            ("refused room does not", refused, Compact { shrink_by: 100 }),
+            ("pins", Situation { ruled_out_by_pins: true, ..coming(100, holed) }, GiveUp(Pinned)),
+            ("enough is pending", coming(100, holed), WaitForFrees),
+            ("too little is pending", coming(99, holed), Compact { shrink_by: 100 }),
+            (
+                "the frees are stalled",
+                Situation { pending: 100, ..holed },
+                Compact { shrink_by: 100 },
+            ),
+            (
+                "any free saves spilling",
+                coming(10, Situation { live: 630, ..spilling }),
+                WaitForFrees,
+            ),
+            ("compacting has failed", compacted, WaitForBusyBuffers),
+            ("no hole fits a buffer", unplaced, RepackThroughHost),
+            (
+                "the trip would not do",
+                Situation { size: 400, limit: 10_000, ..unplaced },
+                WaitForBusyBuffers,
+            ),
+            ("spilling", spilling, Spill { bytes: 100 }),
+            ("only what is missing", Situation { live: 600, ..spilling }, Spill { bytes: 60 }),
+            ("a batch of small ones", Situation { size: 1, ..spilling }, Spill { bytes: 10 }),
+            (
+                "many holes go first",
+                Situation { spills: true, ..holed },
+                Compact { shrink_by: 100 },
+            ),
+            ("then spilling", Situation { spills: true, ..unplaced }, Spill { bytes: 10 }),
+            ("few holes go last", few_holes, Spill { bytes: 10 }),
+            (
+                "but they do go",
+                Situation { tried_spilling: true, ..few_holes },
+                Compact { shrink_by: 20 },
+            ),
+            (
+                "every victim is busy",
+                Situation { tried_spilling: true, ..spilling },
+                WaitForBusyBuffers,
+            ),
+            ("past the limit", Situation { size: 641, ..spilling }, GiveUp(TooLarge)),
+            (
+                "just enough can go",
+                Situation { unspillable: 540, ..spilling },
+                Spill { bytes: 100 },
+            ),
+            ("too much must stay", Situation { unspillable: 541, ..spilling }, GiveUp(Unspillable)),
+        ];
+        for (name, situation, action) in table {
+            assert_eq!(situation.next_action(), action, "{name}: {situation:?}");
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! x
+
+use std::mem;
+
+use ebbtide_gc::Garbage;
+use ebbtide_runtime_core::Reach;
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::sync::{MutexGuard, Ordering};
+
+use crate::buffer::{Backing, Buffer, BufferState};
+
+impl<D: Driver> Buffer<D> {
+    #[inline]
+    pub(crate) fn mark_deleted(&self) {
+        let mut state = self.lock();
+        state.deleted = true;
+        self.discard_if_unused(state);
+    }
+
+    /// Hands the memory to its collector if the buffer is deleted and no export pins it.
+    pub(crate) fn discard_if_unused(&self, mut state: MutexGuard<'_, BufferState<D>>) {
+        if !state.deleted || state.pins > 0 || matches!(state.backing, Backing::Nothing) {
+            return;
+        }
+        let backing = mem::replace(&mut state.backing, Backing::Nothing);
+        let mut uses = mem::take(&mut state.hazards).into_uses();
+        let sharing = mem::take(&mut state.sharing);
+        let host_copy = state.host_copy.take();
+        drop(state);
+        if let Some(copy) = host_copy {
+            copy.block.free(uses.clone());
+        }
+        if self.reach != Reach::None {
+            uses.join(sharing.end(|| self.after_foreign_work()).as_slice());
+        }
+        match backing {
+            Backing::Pooled(block) => {
+                self.runtime.known_space(self.memory).collector.add(Garbage::block(block, uses));
+            }
+            Backing::Spilled(block) => {
+                self.move_stats().spilled.fetch_sub(self.len, Ordering::SeqCst);
+                block.free(uses);
+            }
+            Backing::Staging(block) => block.free(uses),
+            Backing::Imported(owner) => self.runtime.owners.add(Garbage::owner(owner, 0, uses)),
+            Backing::Nothing => {}
+        }
+        self.runtime.free_if_closed();
+    }
+}
+
+impl<D: Driver> Drop for Buffer<D> {
+    fn drop(&mut self) {
+        self.mark_deleted();
+    }
+}

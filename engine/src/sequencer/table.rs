@@ -1,0 +1,143 @@
+//! All the streams of a client, and what concerns them together: failures, loss and closing.
+
+use std::sync::Arc;
+
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::sync::{self, AtomicU64, Mutex, Ordering, Rank};
+use ebbtide_runtime_core::{Error, Point, Result, Workers, ensure};
+
+use super::dependants::Dependants;
+use super::run_ahead::RunAheadLimits;
+use super::state::{Phase, QueueKind, Sequencer, StreamContext};
+use crate::options::Options;
+
+/// The most streams that a device may have made for its user and not got back.
+const MAX_STREAMS: usize = 4096;
+/// The streams that every device has besides.
+const PERMANENT: usize = 3;
+
+pub(crate) struct StreamTable<D: Driver> {
+    context: Arc<StreamContext<D>>,
+    pub(super) streams: Mutex<TableState<D>>,
+}
+
+pub(super) struct TableState<D: Driver> {
+    pub(super) all: Vec<Arc<Sequencer<D>>>,
+    /// Streams that the user has dropped. Each is used again once its work has ended, so that
+    /// neither queues nor timelines pile up.
+    released: Vec<Arc<Sequencer<D>>>,
+    pub(super) lost: Vec<(usize, Error)>,
+    /// The lock keeps one failure from being published while another is spread only half way.
+    pub(super) dependants: Dependants<Sequencer<D>>,
+}
+
+impl<D: Driver> StreamTable<D> {
+    pub(crate) fn new(driver: &Arc<D>, workers: &Workers, options: &Options) -> Arc<Self> {
+        let state = TableState {
+            all: Vec::new(),
+            released: Vec::new(),
+            lost: Vec::new(),
+            dependants: Dependants::new(),
+        };
+        let streams = Mutex::new(Rank::Streams, state);
+        Arc::new_cyclic(|stream_table| {
+            let context = StreamContext {
+                driver: driver.clone(),
+                workers: workers.clone(),
+                stream_table: stream_table.clone(),
+                run_ahead_limits: RunAheadLimits {
+                    commands: options.run_ahead_commands,
+                    bytes: options.run_ahead_bytes,
+                },
+                spill: options.spill,
+                phase: AtomicU64::new(Phase::Open as u64),
+            };
+            Self { context: Arc::new(context), streams }
+        })
+    }
+
+    fn add(
+        &self,
+        streams: &mut TableState<D>,
+        device: usize,
+        queue_kind: QueueKind,
+    ) -> Arc<Sequencer<D>> {
+        let stream = Sequencer::new(&self.context, device, queue_kind);
+        streams.all.push(stream.clone());
+        stream
+    }
+
+    /// Makes a device's default, side and transfer streams.
+    pub(crate) fn permanent_streams(&self, device: usize) -> [Arc<Sequencer<D>>; PERMANENT] {
+        [QueueKind::General, QueueKind::General, QueueKind::Transfers]
+            .map(|queue_kind| self.add(&mut self.streams.lock(), device, queue_kind))
+    }
+
+    pub(crate) fn acquire(
+        &self,
+        device: usize,
+        queue_kind: QueueKind,
+    ) -> Result<Arc<Sequencer<D>>> {
+        let mut streams = self.streams.lock();
+        self.context.check_open()?;
+        if let Some((_, loss)) = streams.lost.iter().find(|(lost, _)| *lost == device) {
+            return Err(loss.clone());
+        }
+        let idle = |stream: &Arc<Sequencer<D>>| {
+            stream.device == device && stream.queue_kind == queue_kind && stream.reset_if_idle()
+        };
+        if let Some(index) = streams.released.iter().position(idle) {
+            return Ok(streams.released.swap_remove(index));
+        }
+        // An adopted stream serves one handle only, so those that are done with would pile up.
+        let spent = |it: &mut Arc<Sequencer<D>>| {
+            matches!(it.queue_kind, QueueKind::Adopted(_))
+                && it.reset_if_idle()
+                && !it.has_unobserved()
+        };
+        for stream in streams.released.extract_if(.., spent).collect::<Vec<_>>() {
+            streams.all.retain(|it| !Arc::ptr_eq(it, &stream));
+            self.context.workers.spawn(move || stream.stop_queue());
+        }
+        ensure!(
+            streams.all.iter().filter(|it| it.device == device).count() < MAX_STREAMS + PERMANENT,
+            LimitExceeded,
+            "device {device} has {MAX_STREAMS} streams in use, which is the limit; drop or share some"
+        );
+        Ok(self.add(&mut streams, device, queue_kind))
+    }
+
+    pub(crate) fn release(&self, stream: Arc<Sequencer<D>>) {
+        self.streams.lock().released.push(stream);
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<Sequencer<D>>> {
+        self.streams.lock().all.clone()
+    }
+
+    /// The latest point of every stream. After a change of phase, it misses no command that the
+    /// old phase let in.
+    pub(crate) fn issued(&self) -> Vec<Point> {
+        self.streams.lock().all.iter().map(|stream| stream.latest()).collect()
+    }
+
+    pub(crate) fn check_open(&self) -> Result<()> {
+        self.context.check_open()
+    }
+
+    #[inline]
+    pub(crate) fn is_closed(&self) -> bool {
+        self.context.phase.load(Ordering::SeqCst) == Phase::Closed as u64
+    }
+
+    pub(crate) fn enter(&self, phase: Phase) {
+        sync::raise(&self.context.phase, phase as u64);
+    }
+
+    /// Stops every queue. After that, even the work of a lost device is over.
+    pub(crate) fn stop(&self) {
+        let streams = self.all();
+        streams.iter().for_each(|stream| stream.stop_queue());
+        streams.iter().for_each(|stream| stream.timeline.stop());
+    }
+}

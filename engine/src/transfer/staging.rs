@@ -1,0 +1,111 @@
+//! Moving bytes between the host and memory that it cannot see.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use ebbtide_runtime_core::client::Span;
+use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::observer::Purpose;
+use ebbtide_runtime_core::{Future, MemoryId, MemoryKind, Result};
+
+use crate::accounts::Charged;
+use crate::buffer::{Backing, Buffer};
+use crate::runtime::Handle;
+
+/// How many chunks of one transfer are in flight at once.
+const DEPTH: usize = 3;
+const CHUNK: u64 = 4 << 20;
+
+/// Moves data in bounded chunks of pinned memory, on the device's transfer stream. That stream
+/// waits for no other, so a stalled stream of the user's never holds a transfer up.
+pub(crate) struct Staging<'a, D: Driver> {
+    runtime: &'a Handle<D>,
+    pinned: MemoryId,
+    /// The latest copy, which may go on after a transfer has returned, even with an error.
+    last: &'a mut Option<Future>,
+}
+
+impl<'a, D: Driver> Staging<'a, D> {
+    pub(crate) fn new(runtime: &'a Handle<D>, device: usize, last: &'a mut Option<Future>) -> Self {
+        Self { runtime, pinned: MemoryId { device, kind: MemoryKind::PinnedHost }, last }
+    }
+
+    /// The offsets and lengths that `len` bytes are moved in.
+    fn chunks(&self, len: u64) -> impl Iterator<Item = (u64, u64)> + use<D> {
+        let capacity = self.runtime.known_space(self.pinned).info.capacity;
+        let chunk = (capacity / 32).clamp(256, CHUNK) & !255;
+        (0..len).step_by(chunk as usize).map(move |offset| (offset, chunk.min(len - offset)))
+    }
+
+    fn allocate(&self, len: u64) -> Result<Charged<D>> {
+        Buffer::for_staging(self.runtime, self.pinned, len)
+    }
+
+    fn copy(&mut self, src: Span<'_>, dst: Span<'_>) -> Result<Future> {
+        let copied = self.runtime.devices[self.pinned.device].transfer.copy(src, dst)?;
+        Ok(self.last.insert(copied).clone())
+    }
+
+    /// Starts to fill `dst` with `data`, which has been read when it returns.
+    pub(crate) fn upload(mut self, data: &[u8], dst: &Buffer<D>) -> Result<()> {
+        let mut in_flight = VecDeque::<Future>::new();
+        for (offset, len) in self.chunks(dst.len) {
+            if in_flight.len() == DEPTH {
+                in_flight.pop_front().map_or(Ok(()), |oldest| oldest.wait())?;
+            }
+            let chunk = self.allocate(len)?;
+            chunk.initialise(&data[offset as usize..][..len as usize])?;
+            in_flight.push_back(self.copy(chunk.whole(), dst.span(offset, len))?);
+        }
+        Ok(())
+    }
+
+    /// Copies all of `src` to the host.
+    ///
+    /// # Safety
+    /// `dst` has room for it.
+    pub(crate) unsafe fn download(mut self, src: &Buffer<D>, dst: *mut u8) -> Result<()> {
+        let mut chunks = self.chunks(src.len);
+        let mut in_flight = VecDeque::<ChunkInFlight<D>>::new();
+        loop {
+            for (offset, len) in chunks.by_ref().take(DEPTH - in_flight.len()) {
+                let chunk = self.allocate(len)?;
+                let copied = self.copy(src.span(offset, len), chunk.whole())?;
+                in_flight.push_back(ChunkInFlight { chunk, offset, copied });
+            }
+            let Some(ChunkInFlight { chunk, offset, copied }) = in_flight.pop_front() else {
+                return Ok(());
+            };
+            copied.wait()?;
+            let region = chunk.lock().region;
+            // SAFETY: the chunk's only write has completed, and it lies within `dst`.
+            unsafe { self.runtime.driver.read(region, dst.add(offset as usize)) }?;
+        }
+    }
+}
+
+struct ChunkInFlight<D: Driver> {
+    chunk: Charged<D>,
+    offset: u64,
+    copied: Future,
+}
+
+impl<D: Driver> Buffer<D> {
+    /// A buffer in host-visible `memory` that carries a part of a transfer.
+    pub(crate) fn for_staging(
+        runtime: &Handle<D>,
+        memory: MemoryId,
+        len: u64,
+    ) -> Result<Charged<D>> {
+        let buffer = Self::allocate(runtime, memory, len, None, Backing::Staging)?;
+        Ok(Charged::new(Arc::new(buffer), Purpose::Staging))
+    }
+
+    /// Fills a host-visible buffer that was just allocated for no stream.
+    pub(crate) fn initialise(&self, data: &[u8]) -> Result<()> {
+        assert_eq!(data.len() as u64, self.len);
+        let region = self.lock().region;
+        // SAFETY: the pool gave a block that nothing uses, and nobody else has the buffer yet.
+        unsafe { self.runtime.driver.write(data.as_ptr(), region) }
+    }
+}
