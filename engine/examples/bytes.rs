@@ -1,4 +1,5 @@
-//! The client level with no facade: bytes go up on one stream and are copied on another.
+//! Uses the engine directly, without the `ebbtide` crate: one stream uploads some bytes, and
+//! another copies a part of them. The engine orders the copy after the upload by itself.
 
 use std::mem::MaybeUninit;
 
@@ -16,8 +17,9 @@ fn main() -> Result<()> {
     let dst = compute.allocate(MemoryKind::Device, &ValueType::of::<u8>([4])?)?;
 
     let tail = Span { buffer: &*src, offset: 3, len: 4 };
-    // SAFETY: both spans lie within buffers of this engine, and have one length.
+    // SAFETY: both spans lie within buffers of this engine, and have the same length.
     unsafe { compute.copy(tail, Span { buffer: &*dst, offset: 0, len: 4 }) }?;
+    // The copy may still be running, but the memory is not reused until it has completed.
     drop(src);
 
     let mut bytes = [MaybeUninit::uninit(); 4];

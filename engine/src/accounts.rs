@@ -1,4 +1,8 @@
-//! Charging the engine's own buffers to the calls that they were made for.
+//! Showing the engine's own buffers in memory profiles.
+//!
+//! The facade counts the user's arrays, and knows which call made each. Staging memory, scratch
+//! memory and constants are not arrays, so the engine reports them to the facade's memory observer,
+//! which *charges* them to the call that they were made for.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -9,7 +13,8 @@ use ebbtide_runtime_core::observer::{CallSite, Charge, InternalMemory, Purpose};
 use crate::buffer::Buffer;
 use crate::runtime::Runtime;
 
-/// A buffer that no array stands for. Profiles count it until this is dropped, under no lock.
+/// A buffer that no array stands for. Profiles count it until this is dropped, which must happen
+/// under no lock.
 pub(crate) struct Charged<D: Driver> {
     _charge: Option<Charge>,
     buffer: Arc<Buffer<D>>,
@@ -37,7 +42,7 @@ impl<D: Driver> Deref for Charged<D> {
     }
 }
 
-/// The call that this thread is in, for a worker that will do a part of it.
+/// The user's call that the current thread is in, saved for a worker that will do a part of it.
 pub(crate) struct Caller(Option<Box<dyn CallSite>>);
 
 impl Caller {
@@ -45,7 +50,7 @@ impl Caller {
         Self(runtime.workers.memory_observer().and_then(|observer| observer.call_site()))
     }
 
-    /// Runs `body`, whose buffers are charged to that call.
+    /// Runs `body`, and charges the buffers that it makes to the saved call.
     pub(crate) fn run<R>(self, body: impl FnOnce() -> R) -> R {
         let Some(site) = self.0 else { return body() };
         let mut body = Some(body);

@@ -1,4 +1,7 @@
-//! Buffers: handles to memory, and what happens to it when they go.
+//! The data of a buffer: where its bytes are, whose memory that is, and who is using it.
+//!
+//! Other modules have the larger operations: `moves/allocate.rs` allocates a buffer, `release.rs`
+//! frees one, and `api/buffer.rs` implements the client level's trait.
 
 use std::any::Any;
 use std::mem;
@@ -16,26 +19,33 @@ use crate::hazards::Hazards;
 use crate::runtime::Handle;
 use crate::support::{MoveStats, Sharing, Usage};
 
+/// A range of memory with its hazards. Users reach the memory only through this, so it can move.
 pub(crate) struct Buffer<D: Driver> {
     pub(crate) runtime: Handle<D>,
+    /// The space that it belongs to, even while it is spilled.
     pub(crate) memory: MemoryId,
     pub(crate) len: u64,
+    /// What the device can do with that space, copied here to spare a look-up.
     pub(crate) reach: Reach,
     state: Mutex<BufferState<D>>,
-    /// Stands in for its address, since a model must take the same steps in every run.
+    /// Stands in for the address as the lock order, since a loom model must take the same steps in
+    /// every run.
     #[cfg(ebbtide_loom)]
     serial: usize,
 }
 
+/// What a buffer's lock guards.
 pub(crate) struct BufferState<D: Driver> {
-    /// Read under the lock, at each use, since a buffer may move.
+    /// Where the bytes are now. A buffer may move, so each use must read this under the lock.
     pub(crate) region: Region<D::Slab>,
     pub(crate) hazards: Hazards,
+    /// Whether it has been deleted or donated, after which every use is refused.
     pub(crate) deleted: bool,
-    /// Exports that are alive.
+    /// How many exports are alive. Each keeps the memory in place, even after a delete.
     pub(crate) pins: usize,
     pub(crate) sharing: Sharing,
-    /// An allocation is waiting to move it. See Note [Wanted].
+    /// Whether an allocation is waiting to move it. See Note [Move requests] in
+    /// `moves/make_room.rs`.
     pub(crate) move_requested: bool,
     pub(crate) usage: Usage,
     pub(crate) backing: Backing<D>,
@@ -44,25 +54,31 @@ pub(crate) struct BufferState<D: Driver> {
 
 pub(crate) type BufferGuard<'a, D> = MutexGuard<'a, BufferState<D>>;
 
-/// The block that a buffer has come back from, which saves a copy if it spills again unchanged.
+/// The host block that a spilled buffer was restored from. If the buffer is spilled again
+/// unchanged, it goes back to this block and needs no copy.
 pub(crate) struct HostCopy<D: Driver> {
     pub(crate) block: Block<D::Slab>,
+    /// The buffer's version when it was restored.
     pub(crate) version: u64,
 }
 
-/// Whose memory it is.
+/// Whose memory a buffer has, and so what becomes of it when the buffer is deleted.
 pub(crate) enum Backing<D: Driver> {
+    /// A block of its own space's pool, which goes to that space's collector.
     Pooled(Block<D::Slab>),
-    /// A block of its [refuge](Buffer::refuge). The host may read it there, but no command uses it.
+    /// A block of its [spill space](Buffer::spill_space). The host may read the buffer there, but
+    /// it is restored before any command uses it.
     Spilled(Block<D::Slab>),
-    /// Returned straight to the pool, so that no collector can hold a transfer up.
+    /// A block for a part of a transfer. It goes straight back to the pool, so that no collector
+    /// can hold up the transfer's next part.
     Staging(Block<D::Slab>),
+    /// The user's memory.
     Imported(Imported<D>),
-    /// Someone else's, or given up already.
+    /// Nothing to free: the memory is another buffer's, or has been given up already.
     Nothing,
 }
 
-/// The user's memory as a slab.
+/// The user's memory, and the slab that the driver has wrapped it in.
 pub(crate) struct Imported<D: Driver> {
     driver: Arc<D>,
     slab: D::Slab,
@@ -71,11 +87,13 @@ pub(crate) struct Imported<D: Driver> {
 
 impl<D: Driver> Drop for Imported<D> {
     fn drop(&mut self) {
-        // SAFETY: a collector drops this only once its uses have completed.
+        // SAFETY: the slab came from this driver and is freed only here. A collector drops this
+        // value only once all uses of the memory have completed.
         unsafe { self.driver.free(self.slab) }
     }
 }
 
+/// The first `len` bytes of `block`.
 #[inline]
 pub(crate) fn region_of<S: Copy>(block: &Block<S>, len: u64) -> Region<S> {
     Region { slab: *block.slab(), offset: block.offset(), len }
@@ -87,12 +105,14 @@ impl<D: Driver> BufferState<D> {
         matches!(self.backing, Backing::Spilled(_))
     }
 
-    /// Whether it is alive, and no other code can be using its address.
+    /// Whether the buffer is not deleted, and no code outside the runtime can be using its address.
     pub(crate) fn may_move(&self) -> bool {
         !self.deleted && self.sharing.is_over()
     }
 
-    /// Gives a buffer that may move a block that has its value. Returns the old one, with its uses.
+    /// Completes a move: switches the buffer to `new_block`, which already holds its contents.
+    /// Returns the old block, and the unfinished uses that its reuse must follow. The caller has
+    /// checked [`may_move`](Self::may_move) under the same lock.
     pub(crate) fn replace_block(
         &mut self,
         new_block: Block<D::Slab>,
@@ -106,6 +126,7 @@ impl<D: Driver> BufferState<D> {
         }
     }
 
+    /// Fails if other code can see the memory, so that the buffer cannot be donated.
     pub(crate) fn check_donation(&self) -> Result<()> {
         ensure!(
             self.pins == 0 && !matches!(self.backing, Backing::Imported(_)),
@@ -117,6 +138,8 @@ impl<D: Driver> BufferState<D> {
 }
 
 impl<D: Driver> Buffer<D> {
+    /// A buffer over `region`. Its first use must follow `inherited`, which is the work that still
+    /// uses the memory on behalf of an earlier buffer.
     pub(crate) fn new(
         runtime: &Handle<D>,
         memory: MemoryId,
@@ -150,14 +173,14 @@ impl<D: Driver> Buffer<D> {
             state,
             #[cfg(ebbtide_loom)]
             serial: {
-                // All the threads of a model run on one real thread.
+                // All the threads of a loom model run on one real thread, so they share this count.
                 std::thread_local!(static MADE: std::cell::Cell<usize> = Default::default());
                 MADE.replace(MADE.get() + 1)
             },
         }
     }
 
-    /// Several buffers are locked in the rising order of this.
+    /// A thread that locks several buffers does so in rising order of this number.
     #[inline]
     pub(crate) fn lock_order(&self) -> usize {
         #[cfg(ebbtide_loom)]
@@ -166,7 +189,8 @@ impl<D: Driver> Buffer<D> {
         std::ptr::from_ref(self).addr()
     }
 
-    /// A second buffer over `region`, with no hazards: its user answers for the order of accesses.
+    /// A temporary buffer over `region`, which it does not own. It has no hazards, so the caller
+    /// must itself order its uses against those of the real owner.
     pub(crate) fn unordered(
         runtime: &Handle<D>,
         memory: MemoryId,
@@ -175,7 +199,8 @@ impl<D: Driver> Buffer<D> {
         Self::new(runtime, memory, region, Backing::Nothing, Frontier::new())
     }
 
-    /// Lets a pooled buffer move. From here on, every access to it must be among its hazards.
+    /// Lists a pooled buffer as movable, if its space allows moves. From now on, every access to
+    /// its memory must be recorded in its hazards.
     #[inline]
     pub(crate) fn allow_moves(self: &Arc<Self>) {
         if self.reach == Reach::Full {
@@ -183,7 +208,7 @@ impl<D: Driver> Buffer<D> {
         }
     }
 
-    /// Shares a pooled buffer, and [lets it move](Self::let_move).
+    /// Puts a pooled buffer in an `Arc`, and [allows it to move](Self::allow_moves).
     #[inline]
     pub(crate) fn into_movable(self) -> Arc<Self> {
         let buffer = Arc::new(self);
@@ -191,7 +216,7 @@ impl<D: Driver> Buffer<D> {
         buffer
     }
 
-    /// The space that it spills to.
+    /// The space that the buffer is spilled to: its device's pinned host memory.
     pub(crate) fn spill_space(&self) -> MemoryId {
         MemoryId { kind: MemoryKind::PinnedHost, ..self.memory }
     }
@@ -200,8 +225,9 @@ impl<D: Driver> Buffer<D> {
         &self.runtime.known_space(self.memory).move_stats
     }
 
-    /// A buffer that is `host` itself, which is `native` if it was allocated in `memory`. On failure
-    /// the memory comes back.
+    /// A buffer that uses `host` in place. If `native`, other code allocated that memory in the
+    /// space `memory` itself; otherwise it is ordinary host memory. On failure, the memory is
+    /// handed back with the error, so that the caller can copy it instead.
     pub(crate) fn import(
         runtime: &Handle<D>,
         memory: MemoryId,
@@ -218,7 +244,8 @@ impl<D: Driver> Buffer<D> {
                     "{name} cannot use other code's memory in place; copy it instead"
                 )
             })?;
-            // SAFETY: `Imported` keeps the memory until it has freed the slab.
+            // SAFETY: `host` keeps its bytes valid, and `Imported` keeps `host` until it has freed
+            // the slab.
             unsafe {
                 match native {
                     true => importer.import_native(memory, host.address(), len),
@@ -235,7 +262,7 @@ impl<D: Driver> Buffer<D> {
         Ok(Self::new(runtime, memory, region, Backing::Imported(imported), Frontier::new()))
     }
 
-    /// The engine's own type behind a span's buffer.
+    /// Downcasts a span's buffer to the engine's type. Fails if it belongs to another backend.
     #[inline]
     pub(crate) fn of<'a>(span: &Span<'a>) -> Result<&'a Self> {
         (span.buffer as &dyn Any)
@@ -256,14 +283,14 @@ impl<D: Driver> Buffer<D> {
         self.state.lock()
     }
 
-    /// Locks a buffer that must not have been deleted.
+    /// Locks the buffer, and fails if it has been deleted.
     #[inline]
     pub(crate) fn lock_live(&self) -> Result<MutexGuard<'_, BufferState<D>>> {
         Some(self.lock()).filter(|state| !state.deleted).ok_or_else(client::deleted)
     }
 
-    /// Deletes this buffer, whose `state` allows a donation, and returns a new one with its memory and
-    /// its uses.
+    /// Deletes this buffer, and returns a new one that takes over its memory and its hazards.
+    /// `state` is this buffer's, and has passed [`check_donation`](BufferState::check_donation).
     pub(crate) fn donate(&self, state: &mut BufferState<D>) -> Self {
         let hazards = Hazards::default();
         let backing = Backing::Nothing;
@@ -274,6 +301,8 @@ impl<D: Driver> Buffer<D> {
         Self { runtime: self.runtime.clone(), state, ..*self }
     }
 
+    /// Frees the buffer's [`HostCopy`], if it has one. A host read that began while the buffer was
+    /// spilled may still be using that block, so it is freed with the buffer's unfinished uses.
     pub(crate) fn free_host_copy(&self) {
         let mut state = self.lock();
         let copy = state.host_copy.take();
@@ -284,7 +313,8 @@ impl<D: Driver> Buffer<D> {
         }
     }
 
-    /// See Note [Released exports].
+    /// A point after all that other code has queued on the buffer's device so far. See
+    /// Note [Released exports] in `support/sharing.rs`.
     pub(crate) fn after_foreign_work(&self) -> Point {
         self.runtime.after_foreign_work(self.memory.device)
     }

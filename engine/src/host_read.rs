@@ -1,8 +1,9 @@
-//! Reading a buffer on the host.
+//! Giving a read by the host its place among a buffer's uses. `transfer/download.rs` then copies
+//! the bytes to the host, or `moves` copies them to another block.
 //!
-//! Note [Host reads]: a read is a use like any other, on a timeline of its own. So it sees the value
-//! as of the call, waits for nothing but the last write, and keeps later writes and the reuse of the
-//! block off until it has ended.
+//! Note [Host reads]: a read by the host is a use like any other, on a one-tick timeline of its
+//! own. So it sees the value as of the call, and waits for nothing but the last write. Later
+//! writes, and the reuse of the block, wait until the read has ended.
 
 use ebbtide_runtime_core::driver::{Driver, Region};
 use ebbtide_runtime_core::{Frontier, Future, MemoryId, Outcome, Point, Promise, Result};
@@ -11,26 +12,35 @@ use crate::buffer::{Buffer, BufferState};
 use crate::runtime::Handle;
 use crate::support::points_of;
 
-/// A read that has its place among the buffer's uses. See Note [Host reads].
+/// A read that is recorded in its buffer's hazards, and lasts until this is dropped. It keeps its
+/// own copy of what it needs, so the buffer may move or be dropped meanwhile. See
+/// Note [Host reads].
 pub(crate) struct HostRead<D: Driver> {
     pub(crate) runtime: Handle<D>,
+    /// The space that `region` is in, which for a spilled buffer is the spill space.
     pub(crate) memory: MemoryId,
     pub(crate) region: Region<D::Slab>,
+    /// What must complete before the bytes are read.
     pub(crate) writes: Frontier,
+    /// The last write, whose failure is the read's.
     pub(crate) producer: Option<Outcome>,
-    /// Finished when the memory is no longer read.
+    /// Stands for this read in the buffer's hazards. It is finished when the memory is no longer
+    /// being read.
     pub(crate) in_progress: Option<Promise>,
-    /// The last copy into staging memory, which may outlive an abandoned read.
+    /// The latest copy that the device was asked to make for this read. It may still be running
+    /// when the read is abandoned.
     pub(crate) copy: Option<Future>,
 }
 
 impl<D: Driver> HostRead<D> {
+    /// Begins a read of `len` bytes from `offset`. It does not wait.
     pub(crate) fn begin(buffer: &Buffer<D>, offset: u64, len: u64) -> Result<Self> {
         buffer.runtime.check_usable(buffer.memory.device)?;
         Ok(Self::begin_locked(buffer, &mut *buffer.lock_live()?, offset, len))
     }
 
-    /// A spilled buffer is read where it is.
+    /// Like [`begin`](Self::begin), for a caller that holds the buffer's lock. A spilled buffer is
+    /// read where it is, and is not restored.
     pub(crate) fn begin_locked(
         buffer: &Buffer<D>,
         state: &mut BufferState<D>,
@@ -41,6 +51,7 @@ impl<D: Driver> HostRead<D> {
         let memory = if state.is_spilled() { buffer.spill_space() } else { buffer.memory };
         let hazards = &mut state.hazards;
         hazards.writes.prune();
+        // Each host read adds a timeline to the frontier, so keep the frontier from growing.
         hazards.reads.condense(&runtime.workers);
         let in_progress = Promise::new(&runtime.workers, &hazards.writes);
         hazards.record_read(in_progress.outcome());
@@ -55,10 +66,9 @@ impl<D: Driver> HostRead<D> {
         }
     }
 
-    /// Has the device copy the bytes, whose last write has completed, to `dst`. Returns the copy, and
-    /// the point at which the read ends.
+    /// Has the transfer stream copy the bytes to `dst`. The last write must have completed.
     pub(crate) fn copy_on_device(mut self, dst: &Buffer<D>) -> Result<DeviceCopy> {
-        // The hold stands for this copy among the real buffer's hazards.
+        // `in_progress` stands for this copy in the real buffer's hazards.
         let src = Buffer::unordered(&self.runtime, self.memory, self.region);
         let transfer = &self.runtime.devices[self.memory.device].transfer;
         let future = self.copy.insert(transfer.copy(src.whole(), dst.whole())?).clone();
@@ -70,6 +80,7 @@ impl<D: Driver> HostRead<D> {
 impl<D: Driver> Drop for HostRead<D> {
     fn drop(&mut self) {
         let Some(in_progress) = self.in_progress.take() else { return };
+        // If the device was asked to copy, the read lasts until that copy has ended.
         match self.copy.as_ref().and_then(|copy| points_of(copy).pop()) {
             Some(copy) => in_progress.follow(vec![copy]),
             None => in_progress.finish(Ok(())),
@@ -77,7 +88,10 @@ impl<D: Driver> Drop for HostRead<D> {
     }
 }
 
+/// A copy that [`HostRead::copy_on_device`] has started.
 pub(crate) struct DeviceCopy {
+    /// The result of the copy.
     pub(crate) future: Future,
+    /// Completes when the read has ended, just after the copy.
     pub(crate) read_end: Point,
 }

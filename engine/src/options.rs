@@ -1,4 +1,4 @@
-//! How an engine is set up.
+//! The options that an engine is started with.
 
 use std::time::Duration;
 
@@ -42,6 +42,7 @@ impl Default for Options {
 }
 
 impl Options {
+    /// Refuses limits of zero, and invalid settings for the collectors.
     pub(crate) fn validate(&self) -> Result<()> {
         let sizes = [
             ("memory_limit", self.memory_limit.unwrap_or(1)),

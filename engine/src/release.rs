@@ -1,4 +1,7 @@
-//! x
+//! Giving up a buffer's memory when the buffer is deleted or dropped.
+//!
+//! Nothing here blocks. The memory goes to a collector or a pool together with the work that still
+//! uses it, and they keep it from being reused too early.
 
 use std::mem;
 
@@ -10,6 +13,7 @@ use ebbtide_runtime_core::sync::{MutexGuard, Ordering};
 use crate::buffer::{Backing, Buffer, BufferState};
 
 impl<D: Driver> Buffer<D> {
+    /// Refuses all further uses of the buffer, and gives up its memory unless an export pins it.
     #[inline]
     pub(crate) fn mark_deleted(&self) {
         let mut state = self.lock();
@@ -17,7 +21,8 @@ impl<D: Driver> Buffer<D> {
         self.discard_if_unused(state);
     }
 
-    /// Hands the memory to its collector if the buffer is deleted and no export pins it.
+    /// Gives up the memory if the buffer is deleted and no export pins it. `state` is this buffer's
+    /// lock, which is released before the memory is handed on.
     pub(crate) fn discard_if_unused(&self, mut state: MutexGuard<'_, BufferState<D>>) {
         if !state.deleted || state.pins > 0 || matches!(state.backing, Backing::Nothing) {
             return;
@@ -30,6 +35,8 @@ impl<D: Driver> Buffer<D> {
         if let Some(copy) = host_copy {
             copy.block.free(uses.clone());
         }
+        // Other code's kernels may still use memory that was shared, if the device can reach it at
+        // all. See Note [Released exports] in `support/sharing.rs`.
         if self.reach != Reach::None {
             uses.join(sharing.end(|| self.after_foreign_work()).as_slice());
         }

@@ -1,4 +1,8 @@
-//! What a client's streams and buffers share.
+//! The data that all of a client's streams and buffers share: its devices, their memory spaces, and
+//! the handle that keeps them open.
+//!
+//! The larger operations on a runtime are in the layers above: `startup`, `shutdown`, `reclaim` and
+//! `moves`.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -15,62 +19,79 @@ use crate::device_sync::DeviceSync;
 use crate::sequencer::{Sequencer, StreamTable};
 use crate::support::{MovableBuffers, MoveLock, MoveStats, Slabs, StallDetector};
 
+/// The user's out-of-memory hook.
 pub(crate) type Hook = Offloaded<Arc<dyn Fn() + Send + Sync>>;
 
+/// The state of one client.
 pub(crate) struct Runtime<D: Driver> {
     pub(crate) info: PlatformInfo,
     pub(crate) devices: Vec<Device<D>>,
     pub(crate) stream_table: Arc<StreamTable<D>>,
-    /// Releases the owners of lent host memory. It never batches, and never runs one inline.
+    /// Drops the owners of lent host memory once the work on it has completed. Their destructors
+    /// are user code, so it runs them only on workers. It never batches.
     pub(crate) owners: Collector,
+    /// The collectors' current settings.
     pub(crate) settings: Swap<Settings>,
     pub(crate) out_of_memory_hook: Swap<Option<Hook>>,
     pub(crate) move_lock: MoveLock,
     pub(crate) stalls: StallDetector,
-    /// Counts commands and allocations, if buffers may spill.
+    /// Counts commands and allocations, but only if buffers may spill. It is the time by which
+    /// their uses are recorded.
     pub(crate) usage_clock: Padded<AtomicU64>,
-    /// Reads and jobs on the host that a shutdown must let finish.
+    /// The background reads and host jobs that a shutdown must let finish.
     pub(crate) host_work: Mutex<Vec<Point>>,
-    /// The shutdown that `close` started.
+    /// The future of the shutdown that `close` started, if it has been called.
     pub(crate) closing: Mutex<Option<Future>>,
-    /// A worker is on its way to return the memory that has been dropped since then.
+    /// Whether a worker is on its way to return memory that was dropped after the client closed.
     pub(crate) free_is_due: AtomicBool,
     pub(crate) workers: Workers,
     pub(crate) driver: Arc<D>,
 }
 
+/// One device's permanent streams and memory spaces.
 pub(crate) struct Device<D: Driver> {
     pub(crate) default: Arc<Sequencer<D>>,
+    /// The stream on which the side-stream collector waits for the uses of dropped buffers.
     pub(crate) side: Arc<Sequencer<D>>,
+    /// The stream for the engine's own copies: staging and moves. It never waits for another
+    /// stream.
     pub(crate) transfer: Arc<Sequencer<D>>,
+    /// The first is the device's default space.
     pub(crate) spaces: Vec<Space<D>>,
     pub(crate) device_sync: Arc<DeviceSync>,
 }
 
+/// One memory space of one device.
 pub(crate) struct Space<D: Driver> {
     pub(crate) id: MemoryId,
     pub(crate) info: MemoryInfo,
+    /// Where its buffers' blocks come from.
     pub(crate) pool: Arc<Pool<Slabs<D>>>,
+    /// Returns the blocks of dropped buffers to the pool.
     pub(crate) collector: Collector,
     pub(crate) movable: MovableBuffers<Buffer<D>>,
     pub(crate) move_stats: MoveStats,
-    /// Its buffers could be copied to the device's pinned space, and back.
+    /// Whether its buffers can be copied to the device's pinned host memory and back. Defragmenting
+    /// may do that for a moment even if spilling is off.
     pub(crate) has_spill_space: bool,
-    /// They are, under pressure.
+    /// Whether its buffers are spilled there when it runs out of memory.
     pub(crate) spills: bool,
 }
 
 impl<D: Driver> Space<D> {
-    /// Whether its device can copy within it.
+    /// Whether the device can copy within this space, which moving a buffer requires.
     #[inline]
     pub(crate) fn is_movable(&self) -> bool {
         self.info.reach == Reach::Full
     }
 }
 
-/// A reference that keeps the runtime open. The last one to go starts the shutdown.
+/// A reference that keeps the runtime open. The engine, and each stream, buffer and executable, has
+/// one. Dropping the last one starts the shutdown.
 pub(crate) struct Handle<D: Driver>(Arc<OpenRuntime<D>>);
 
+/// What the handles share. Its `Drop`, in `shutdown.rs`, takes the runtime out and passes it to a
+/// worker, which keeps it alive until the shutdown has ended.
 pub(crate) struct OpenRuntime<D: Driver>(pub(crate) Option<Arc<Runtime<D>>>);
 
 impl<D: Driver> Handle<D> {
@@ -109,7 +130,7 @@ impl<D: Driver> Runtime<D> {
         space.ok_or_else(|| error!(Unsupported, "{}:{device} has no {kind} memory", self.info.name))
     }
 
-    /// The space of a buffer that exists.
+    /// The space of an existing buffer, which is known to be valid.
     #[inline]
     pub(crate) fn known_space(&self, memory: MemoryId) -> &Space<D> {
         self.space(memory).expect("checked when the buffer was made")
@@ -125,18 +146,23 @@ impl<D: Driver> Runtime<D> {
         self.device(device)?.default.check_usable()
     }
 
-    /// Advances the clock of [`Usage`], and returns its time.
+    /// Advances the usage clock, and returns the new time.
     pub(crate) fn advance_usage_clock(&self) -> u64 {
         self.usage_clock.fetch_add(1, Ordering::SeqCst) + 1
     }
 
+    /// A point that completes when `device` has finished all the work that anyone, including code
+    /// outside the runtime, has queued on it so far.
     pub(crate) fn after_foreign_work(&self, device: usize) -> Point {
         let device = &self.devices[device];
         device.device_sync.request(&self.stream_table, &device.default)
     }
 
+    /// Makes a shutdown wait for `work`, which runs on the host.
     pub(crate) fn track_host_work(&self, work: Point) {
         let mut unfinished = self.host_work.lock();
+        // Forget finished work only when the list is full, and then leave as much room as is in
+        // use, so that each call takes constant time on average.
         if unfinished.len() == unfinished.capacity() {
             unfinished.retain(|work| !work.is_complete());
             let kept = unfinished.len();

@@ -1,4 +1,5 @@
-//! x
+//! Building a runtime from a driver: checking what the driver describes, and making each device's
+//! permanent streams and memory spaces.
 
 use std::sync::Arc;
 
@@ -16,13 +17,15 @@ use crate::sequencer::StreamTable;
 use crate::support::{MovableBuffers, MoveLock, MoveStats, Slabs, StallDetector};
 
 impl<D: Driver> Runtime<D> {
+    /// Builds the runtime, and returns the first handle to it. It makes no queue and no slab yet.
     pub(crate) fn start(driver: D, options: &Options) -> Result<Handle<D>> {
         options.validate()?;
         let info = driver.info();
         let driver = Arc::new(driver);
         let workers = Workers::new();
         check_description(&info, driver.exporter().is_some())?;
-        // Loom has few threads to give, and checks the start on demand instead.
+        // Start the first worker threads now, in case the system refuses threads later. A loom
+        // model has few threads to spare, so it checks starting them on demand instead.
         if !cfg!(ebbtide_loom) {
             workers.reserve()?;
         }
@@ -77,6 +80,8 @@ impl<D: Driver> Runtime<D> {
     }
 }
 
+/// Checks that the engine can move data into and out of every memory space that the driver
+/// describes. `exports` says whether the driver can give the address of a slab.
 fn check_description(info: &PlatformInfo, exports: bool) -> Result<()> {
     let name = &info.name;
     ensure!(!info.devices.is_empty(), Unavailable, "the {name} driver has no device");
@@ -101,6 +106,7 @@ fn check_description(info: &PlatformInfo, exports: bool) -> Result<()> {
 }
 
 impl<D: Driver> Device<D> {
+    /// The collection policy that `settings` choose for this device's `memory`.
     pub(crate) fn policy(&self, memory: MemoryKind, settings: &Settings) -> Result<Policy> {
         let compute = Some(self.default.timeline.clone());
         let streams = Streams::new(compute, Some(Arc::new(CollectorStream(self.side.clone()))));
@@ -109,6 +115,8 @@ impl<D: Driver> Device<D> {
 }
 
 impl<D: Driver> Space<D> {
+    /// A space with an empty pool, which does not spill. Its `name` appears in out-of-memory
+    /// errors.
     fn new(
         slabs: Slabs<D>,
         name: String,

@@ -1,4 +1,4 @@
-//! x
+//! The client level's `Buffer` trait: reading, deleting and exporting a buffer.
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ impl<D: Driver> client::Buffer for Buffer<D> {
 
     unsafe fn read(&self, offset: u64, dst: &mut [MaybeUninit<u8>]) -> Result<()> {
         let host_read = HostRead::begin(self, offset, dst.len() as u64)?;
-        // SAFETY: `dst` is ours for the call, and as long as the range.
+        // SAFETY: `dst` is borrowed mutably for the call, and the read was begun with its length.
         unsafe { host_read.copy_to(dst.as_mut_ptr().cast()) }
     }
 
@@ -28,8 +28,10 @@ impl<D: Driver> client::Buffer for Buffer<D> {
         let host_read = HostRead::begin(self, offset, dst.size_in_bytes() as u64)?;
         let promise = host_read.promise();
         let future = promise.future();
-        // SAFETY: the caller vouches that `dst` is writable, and it is as long as the range.
+        // SAFETY: the caller guarantees that `dst` is writable, and the read was begun with its
+        // length. The closure owns `dst`, which keeps the memory valid.
         host_read.in_background(promise, move |host_read| unsafe {
+            // Capture all of `dst`, with its owner.
             let dst = dst;
             host_read.copy_to(dst.address())
         });
@@ -67,13 +69,13 @@ impl<D: Driver> client::Buffer for Buffer<D> {
 
     unsafe fn follow_reads(&self, consumer: Option<u64>) -> Result<()> {
         let reads = self.lock_live()?.hazards.reads.clone();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `consumer` is a valid native stream.
         let follow = |read| unsafe { export::follow(self, read, consumer) };
         reads.chunks(1).map(follow).try_for_each(client::unless_it_comes_later)
     }
 
     unsafe fn export(self: Arc<Self>, consumer: Option<u64>) -> Result<Export> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `consumer` is a valid native stream.
         unsafe { export::export(self, consumer) }
     }
 }

@@ -1,4 +1,4 @@
-//! The client level's client.
+//! [`Engine`], and the client level's `Client` and `Graphs` traits.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -30,6 +30,7 @@ impl<D: Driver> Engine<D> {
         Runtime::start(driver, &options).map(Self)
     }
 
+    /// Makes the user's handle to a stream.
     pub(crate) fn stream(
         &self,
         sequencer: Arc<Sequencer<D>>,
@@ -39,8 +40,9 @@ impl<D: Driver> Engine<D> {
     }
 }
 
-// SAFETY: every use of a buffer goes through its hazards, and its memory goes to a collector with
-// all those uses. The driver initialises new slabs.
+// SAFETY: every use of a buffer is recorded in its hazards, and its memory is freed together with
+// those uses, so it is never reused early. The driver initialises new slabs, so no buffer has
+// uninitialised bytes.
 unsafe impl<D: Driver> Client for Engine<D> {
     fn info(&self) -> &PlatformInfo {
         &self.0.info
@@ -57,7 +59,7 @@ unsafe impl<D: Driver> Client for Engine<D> {
 
     unsafe fn adopt_stream(&self, device: usize, handle: u64) -> Result<Arc<dyn client::Stream>> {
         self.0.check_usable(device)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `handle` is a valid native stream.
         unsafe { self.0.driver.check_native_stream(device, handle) }?;
         Ok(self.stream(self.0.stream_table.acquire(device, QueueKind::Adopted(handle))?, true))
     }
@@ -65,7 +67,7 @@ unsafe impl<D: Driver> Client for Engine<D> {
     unsafe fn load_kernel(&self, source: Source) -> Result<Arc<dyn client::Kernel>> {
         self.0.stream_table.check_open()?;
         let driver = self.0.driver.clone();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the code in `source` is safe to load.
         let load = move || unsafe { driver.load(source) };
         let (loaded, signature) = self.0.workers.run_abandonable(load)?;
         let loaded = Arc::new(Offloaded::new(loaded, &self.0.workers));

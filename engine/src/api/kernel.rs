@@ -1,4 +1,4 @@
-//! x
+//! The client level's `Kernel` trait.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -7,12 +7,15 @@ use ebbtide_runtime_core::driver::{Driver, SharedKernel};
 use ebbtide_runtime_core::kernel::Signature;
 use ebbtide_runtime_core::{Result, client, error};
 
+/// A kernel that the driver has loaded.
 pub(crate) struct Kernel<D: Driver> {
+    /// Shared with the executables and the unfinished commands that use the kernel.
     pub(crate) loaded: SharedKernel<D>,
     pub(crate) signature: Signature,
 }
 
 impl<D: Driver> Kernel<D> {
+    /// Downcasts `kernel` to the engine's type. Fails if it belongs to another backend.
     #[inline]
     pub(crate) fn of(kernel: &dyn client::Kernel) -> Result<&Self> {
         (kernel as &dyn Any)

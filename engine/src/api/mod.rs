@@ -1,4 +1,5 @@
-//! x
+//! The top layer: the client level's traits, implemented over the rest of the engine. Every call
+//! into the engine enters here.
 
 mod buffer;
 mod client;

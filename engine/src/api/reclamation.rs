@@ -1,4 +1,5 @@
-//! x
+//! [`Reclamation`]: what the facade needs of an engine's memory management, beyond the client
+//! level's traits.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -35,8 +36,8 @@ pub trait Reclamation: Send + Sync {
     /// Moves buffers closer together, trims, and says how many bytes have moved.
     fn defragment(&self) -> Result<u64>;
 
-    /// Sets what an allocation calls, on its own thread and under no lock, just before it would
-    /// fail for lack of memory.
+    /// Sets the hook that an allocation calls just before it would fail for lack of memory. The
+    /// hook runs on the allocating thread, under no lock.
     fn set_out_of_memory_hook(&self, hook: Arc<dyn Fn() + Send + Sync>);
 }
 
@@ -48,8 +49,9 @@ impl<D: Driver> Reclamation for Engine<D> {
     fn configure(&self, settings: Settings) -> Result<()> {
         settings.validate()?;
         self.0.settings.update(|_| settings);
-        // Flushing takes locks and wakes waiters, so no lock can order two callers. Each repeats
-        // until what it applied is still current.
+        // Reconfiguring a collector flushes it, which takes locks and wakes waiters. So this cannot
+        // run under a lock that would keep two callers apart. Instead, each caller repeats until
+        // the settings that it has applied are still the current ones.
         loop {
             let applied = self.settings();
             for device in &self.0.devices {
@@ -73,7 +75,8 @@ impl<D: Driver> Reclamation for Engine<D> {
     }
 
     fn collect(&self, deadline: Option<Instant>) -> Result<()> {
-        // An owner's destructor may drop arrays, so the owners go first.
+        // The destructor of lent memory's owner may drop arrays. So wait for the owners before
+        // waiting for the spaces' collectors.
         self.0.spaces().for_each(|space| space.collector.flush());
         self.0.owners.wait(deadline)?;
         for space in self.0.spaces() {

@@ -1,4 +1,5 @@
-//! The client level's stream.
+//! The client level's `Stream` trait. Each method chooses how its operation is to be done, and
+//! issues the commands for it.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -19,9 +20,11 @@ use crate::sequencer::{Op, Sequencer, Work};
 use crate::support::points_of;
 use crate::transfer::on_host;
 
+/// The user's handle to a stream.
 pub(crate) struct Stream<D: Driver> {
     pub(crate) sequencer: Arc<Sequencer<D>>,
-    /// Whether the sequencer goes back to the roster with this handle.
+    /// Whether dropping this handle gives the stream back to the table for reuse. It is false for a
+    /// device's permanent streams.
     pub(crate) release_on_drop: bool,
     pub(crate) runtime: Handle<D>,
 }
@@ -39,12 +42,16 @@ impl<D: Driver> Stream<D> {
         MemoryId { device: self.sequencer.device, kind }
     }
 
+    /// Allocates a movable buffer for use on this stream.
     pub(crate) fn new_buffer(&self, memory: MemoryId, bytes: u64) -> Result<Arc<Buffer<D>>> {
         Buffer::allocate(&self.runtime, memory, bytes, Some(&*self.sequencer), Backing::Pooled)
             .map(Buffer::into_movable)
     }
 
-    /// The host follows only our own ticks, so it takes one that stands for other code's work too.
+    /// Makes the next command on the host follow what other code has queued on the native stream.
+    ///
+    /// Work on the host waits only for the stream's earlier ticks, and other code's work has none.
+    /// So if the stream is shared, this issues a barrier, whose tick completes after that work.
     fn follow_foreign_work(&self) -> Result<()> {
         if self.sequencer.is_shared() {
             self.sequencer.issue(Work::Device(Op::Barrier), &[], &[])?;
@@ -52,6 +59,7 @@ impl<D: Driver> Stream<D> {
         Ok(())
     }
 
+    /// Copies `data` into a new buffer. The stream's later work follows the transfer.
     fn put_bytes(&self, memory: MemoryId, data: &[u8]) -> Result<Arc<Buffer<D>>> {
         let (buffer, transfer) = Buffer::from_bytes(&self.runtime, memory, data, Purpose::Array)?;
         if let Some(transfer) = transfer {
@@ -60,6 +68,9 @@ impl<D: Driver> Stream<D> {
         Ok(buffer)
     }
 
+    /// Copies `host` into a new buffer in stream order, and releases it when the copy has
+    /// completed. If the driver cannot use the memory in place, the bytes are read during the call
+    /// instead.
     fn put_lent(&self, memory: MemoryId, host: RawMemory) -> Result<Arc<Buffer<D>>> {
         match Buffer::import(&self.runtime, memory, host, false) {
             Ok(src) => {
@@ -68,7 +79,8 @@ impl<D: Driver> Stream<D> {
                 Ok(dst)
             }
             Err((error, host)) if error.kind() == ErrorKind::Unsupported => {
-                // SAFETY: `host` keeps its bytes valid and unchanged.
+                // SAFETY: `host` keeps its bytes valid, and whoever lends it leaves them unchanged
+                // until it is released.
                 let data =
                     unsafe { std::slice::from_raw_parts(host.address(), host.size_in_bytes()) };
                 self.put_bytes(memory, data)
@@ -77,6 +89,7 @@ impl<D: Driver> Stream<D> {
         }
     }
 
+    /// Makes a buffer that aliases the host memory `host`.
     fn put_shared(&self, memory: MemoryId, host: RawMemory) -> Result<Buffer<D>> {
         ensure!(
             self.runtime.space(memory)?.info.host_visible,
@@ -88,17 +101,22 @@ impl<D: Driver> Stream<D> {
         Buffer::import(&self.runtime, memory, host, false).map_err(|(error, _)| error)
     }
 
+    /// Makes a buffer over memory that other code has allocated in the space `memory`.
     fn put_native(&self, memory: MemoryId, host: RawMemory) -> Result<Buffer<D>> {
         let buffer =
             Buffer::import(&self.runtime, memory, host, true).map_err(|(error, _)| error)?;
         if buffer.reach != Reach::None {
-            // This stands for the other code's writes, which only this stream is ordered after.
+            // Other code may still be writing the memory, and only this stream is ordered after
+            // those writes. Recording a barrier as the buffer's last write makes other streams
+            // follow them too.
             let written = [Arg::Array(buffer.whole(), Access::Overwrite)];
             self.sequencer.issue(Work::Device(Op::Barrier), &written, &[])?;
         }
         Ok(buffer)
     }
 
+    /// Issues a copy by the first of these ways that is possible: on the device, as a job on the
+    /// host, or through a relay in this device's host-visible memory.
     fn copy_spans(&self, src: Span<'_>, dst: Span<'_>) -> Result<Future> {
         let from = Buffer::<D>::of(&src)?;
         let to = Buffer::<D>::of(&dst)?;
@@ -190,7 +208,8 @@ impl<D: Driver> client::Stream for Stream<D> {
             let producer = producer.clone();
             let job = on_host::job(&self.runtime, move |runtime, args| {
                 let dst = args[0].array().expect("it is an array").0;
-                // SAFETY: the job has the region to itself, and the caller vouches for the length.
+                // SAFETY: the job's hazards give it sole use of the region, and the caller
+                // guarantees that the producer gives as many bytes as the region has.
                 unsafe { on_host::write(runtime, producer()?.as_bytes(), to, dst) }
             });
             self.sequencer.issue(job, &[Arg::Array(dst, Access::ReadWrite)], &after)
@@ -199,11 +218,14 @@ impl<D: Driver> client::Stream for Stream<D> {
 
     fn wait_for(&self, future: &Future) -> Result<Future> {
         let after = points_of(future);
+        // Refuse a future that was inherited through a fork.
         after.iter().try_for_each(|point| point.timeline().workers().generation().check())?;
         self.sequencer.issue(Work::Device(Op::Barrier), &[], &after)
     }
 
     fn native_handle(&self) -> Result<u64> {
+        // The barrier makes sure that there is a queue. Once it has been submitted, the native
+        // stream has all the work issued so far.
         let issued = self.sequencer.issue(Work::Device(Op::Barrier), &[], &[])?;
         let handle = self.sequencer.queue().expect("a command has made it").native_handle()?;
         self.sequencer.share();
@@ -212,7 +234,9 @@ impl<D: Driver> client::Stream for Stream<D> {
     }
 
     fn synchronize(&self, deadline: Option<Instant>) -> Result<()> {
-        // A closed client has no more work to wait for, and a loss is reported below.
+        // On a shared stream, a barrier makes the wait cover other code's work too. Two errors of
+        // the barrier are ignored: a closed client has no more work to wait for, and a lost device
+        // is reported below.
         if self.sequencer.is_shared()
             && let Err(error) = self.sequencer.fence()
             && !matches!(error.kind(), ErrorKind::Closed | ErrorKind::DeviceLost)

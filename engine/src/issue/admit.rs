@@ -1,4 +1,5 @@
-//! x
+//! Admitting a command: all the waiting, and all the checks that can refuse it, before it has a
+//! tick.
 
 use ebbtide_runtime_core::driver::{self, Driver};
 use ebbtide_runtime_core::sync::MutexGuard;
@@ -8,13 +9,24 @@ use super::uses::{Locked, Use, Uses};
 use crate::sequencer::{Op, OpRef, QueueKind, Sequencer, SequencerState};
 use crate::support::MoveGuard;
 
-/// However far a stream may run ahead, it forgets finished commands this often.
+/// However high its run-ahead limit is, a stream forgets its finished commands this often.
 const TIDY_EVERY: Tick = 1024;
 
 impl<D: Driver> Sequencer<D> {
-    /// Takes the locks once the buffers are on the device and the stream has room, if it is `bounded`.
-    /// Returns the command's charge in bytes. It holds no lock while it waits. A `turn` that it has
-    /// to take must outlast the locks.
+    /// Locks the stream, and then the buffers of `uses` into `buffers`. Returns the stream's lock,
+    /// and the bytes that the command is charged for its run-ahead.
+    ///
+    /// There are two reasons to wait first, and it releases the locks for both:
+    ///
+    /// - The stream has run too far ahead. This applies only if the command is `bounded`, and never
+    ///   in a callback or destructor, which the stream might be waiting for, or once the move lock
+    ///   is held.
+    /// - A buffer is spilled, or an allocation has asked to move it. Then this takes the move lock
+    ///   into `move_guard`, and restores the buffers. The caller must keep that guard until it has
+    ///   released the other locks.
+    ///
+    /// It fails if the client is closed, the device is lost, a buffer is deleted, a wait fails, or
+    /// there is no room for a spilled buffer.
     #[inline(always)]
     pub(super) fn admit<'a>(
         &self,
@@ -37,6 +49,8 @@ impl<D: Driver> Sequencer<D> {
             }
             let next = state.issued + 1;
             let mut blocker = state.run_ahead.blocker(next, charge, limits);
+            // The stream's idea of what has completed may be old, so refresh it before deciding to
+            // wait.
             if blocker.is_some() || next.is_multiple_of(TIDY_EVERY) {
                 let completed = self.timeline.completed();
                 state.run_ahead.advance(completed);
@@ -52,11 +66,14 @@ impl<D: Driver> Sequencer<D> {
                 _ if must_restore => {
                     buffers.clear();
                     drop(state);
-                    // See Note [The turn]: with it, this is not reached again.
+                    // No other thread can move the buffers while this one holds the move lock, so
+                    // this arm is taken at most once. See Note [The move lock] in `moves/mod.rs`.
                     let needed: Vec<_> = uses.iter().map(|it| it.buffer).collect();
                     *move_guard = Some(needed[0].runtime.restore_spilled(&needed)?);
                 }
                 _ => {
+                    // Record the uses for the choice of buffers to spill. The engine's own
+                    // transfers do not count.
                     if self.context.spill
                         && self.queue_kind != QueueKind::Transfers
                         && !uses.is_empty()
@@ -70,7 +87,8 @@ impl<D: Driver> Sequencer<D> {
         }
     }
 
-    /// The last steps that can refuse a command.
+    /// The last steps that can refuse an operation of the device: checking a launch against what
+    /// the device can do, and making the stream's queue.
     #[inline]
     pub(super) fn prepare(
         &self,

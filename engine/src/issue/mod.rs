@@ -1,4 +1,13 @@
-//! Giving a command its place in the order of work.
+//! Issuing a command: giving it its place in the order of work, from the buffers that it uses.
+//!
+//! [`Sequencer::issue`] is the one function to read first. It calls the other files in this order:
+//!
+//! 1. `uses` reduces the arguments to one use for each buffer.
+//! 2. `admit` takes the locks, after any waiting, and makes the checks that can refuse the command.
+//! 3. `order` takes the tick, finds what the command must wait for, and records it in the hazards.
+//!
+//! The command then goes to `sequencer`, to be submitted or held. `series` takes the same steps for
+//! several commands at once.
 //!
 //! Note [One step]: a command takes its tick, reads its buffers' hazards and updates them while it
 //! holds its stream's lock and the locks of all those buffers. So any two commands that share a
@@ -23,8 +32,11 @@ use crate::sequencer::{Op, Sequencer, Waits, Work};
 use crate::support::points_of;
 
 impl<D: Driver> Sequencer<D> {
-    /// Issues a command that follows the earlier uses of its arguments, and `after`. An error means
-    /// that nothing has changed. See Note [One step].
+    /// Issues a command that follows the conflicting earlier uses of its arguments, and the points
+    /// in `after`. It may block first, as [`admit`](Self::admit) describes.
+    ///
+    /// An error means that no command was issued. Whatever goes wrong later is reported by the
+    /// future. See Note [One step].
     pub(crate) fn issue(
         self: &Arc<Self>,
         work: Work<'_, D>,
@@ -33,6 +45,7 @@ impl<D: Driver> Sequencer<D> {
     ) -> Result<Future> {
         let mut uses = Uses::new();
         gather_uses(args, &mut uses)?;
+        // This is declared before the locks so that it is dropped after them.
         let mut move_guard = None;
         let mut buffers = Locked::new();
         let bounded = !matches!(work, Work::Marker);
@@ -43,17 +56,19 @@ impl<D: Driver> Sequencer<D> {
             self.prepare(op, &uses, &resolved)?;
         }
 
-        // Nothing fails from here on.
+        // The command can no longer be refused.
         let mut waits = Waits::new();
         let (outcome, direct) =
             self.assign_tick(&mut state, &work, &uses, &mut buffers, after, &mut waits);
         record_hazards(&outcome, &uses, &mut buffers, &waits);
         self.publish_ticks(&mut state, outcome.tick(), charge);
+        // Unlock the buffers. The stream stays locked, so commands reach the driver in tick order.
         buffers.clear();
 
         if let Some(held) = self.submit_or_hold(outcome.tick(), work, direct, &mut waits, &resolved)
         {
             state.held.push_back(held);
+            // If earlier commands are held, whoever resumes them goes on to this one.
             if state.held.len() == 1 {
                 drop(state);
                 self.resume_held();
@@ -62,13 +77,15 @@ impl<D: Driver> Sequencer<D> {
         Ok(outcome.into())
     }
 
+    /// Issues a copy that the device does.
     pub(crate) fn copy(self: &Arc<Self>, src: Span<'_>, dst: Span<'_>) -> Result<Future> {
         let args = [Arg::Array(src, Access::Read), Arg::Array(dst, Access::Overwrite)];
         self.issue(Work::Device(Op::Copy), &args, &[])
     }
 }
 
-/// A stream as the side-stream collector uses it.
+/// A device's side stream, as the side-stream collector sees it. To make the stream follow a
+/// block's uses, it issues a marker that waits for them.
 pub(crate) struct CollectorStream<D: Driver>(pub(crate) Arc<Sequencer<D>>);
 
 impl<D: Driver> SideStream for CollectorStream<D> {

@@ -1,4 +1,12 @@
-//! x
+//! Ordering a command against the earlier uses of its buffers. This is where commands read and
+//! update `Hazards`. Everything here runs under the stream's and the buffers' locks, and cannot
+//! fail.
+//!
+//! A command depends on earlier work in two separate ways:
+//!
+//! - It *waits* for every conflicting use on another timeline, so that it runs after that use.
+//! - It is *linked* to the last writer of each buffer whose old contents matter, on any timeline,
+//!   so that it fails if that writer does.
 
 use std::sync::Arc;
 
@@ -11,8 +19,11 @@ use crate::buffer::BufferState;
 use crate::sequencer::{Sequencer, SequencerState, Wait, Waits, Work};
 
 impl<D: Driver> Sequencer<D> {
-    /// Gives `work` the next tick, and finds its waits and the failures of its inputs. Also says
-    /// whether the driver can have it at once.
+    /// Gives `work` the next tick, fills `waits`, and links the command to the producers of its
+    /// inputs. If one of those has failed, the command is marked as failed at once.
+    ///
+    /// Returns the command's outcome, and whether it is *direct*, which means that the driver can
+    /// have it now and it need not be held.
     #[inline(always)]
     pub(super) fn assign_tick(
         &self,
@@ -32,13 +43,16 @@ impl<D: Driver> Sequencer<D> {
             && failed.is_none()
             && state.held.is_empty()
             && waits.iter().all(Wait::driver_can_take);
+        // Tell deadlock detection what the held command will be waiting for.
         if !direct && !waits.is_empty() {
             self.timeline.hold(tick, waits.iter().map(|wait| wait.point.clone()));
         }
         (outcome, direct)
     }
 
-    /// Finds the unfinished points of other timelines that the stream is not yet ordered after.
+    /// Fills `waits` with the unfinished points on other timelines that the command must follow,
+    /// and that no earlier command of this stream has made the stream follow. There is at most one
+    /// for each timeline.
     #[inline]
     fn gather_waits(
         &self,
@@ -51,6 +65,7 @@ impl<D: Driver> Sequencer<D> {
         let is_own = |(it, buffer): (&Use<'_, D>, &MutexGuard<'_, BufferState<D>>)| {
             buffer.hazards.conflicts(&self.timeline, it.writes).next().is_none()
         };
+        // The common case: only this stream has used the buffers.
         if after.is_empty() && uses.iter().zip(buffers).all(is_own) {
             return;
         }
@@ -73,8 +88,12 @@ impl<D: Driver> Sequencer<D> {
         }
     }
 
-    /// Links the command to the unfinished producers of its inputs. Returns the cause if one of
-    /// them has failed already.
+    /// Links the command at `tick` to the unfinished producers of its inputs. Returns the cause if
+    /// one of them has failed already.
+    ///
+    /// A buffer that is only partly overwritten counts as an input, since the rest keeps its old
+    /// contents and its failure mark. Only overwriting all of it, without reading it, clears the
+    /// mark.
     #[inline]
     fn link_inputs(
         &self,
@@ -85,7 +104,8 @@ impl<D: Driver> Sequencer<D> {
     ) -> Option<Failure> {
         for (_, buffer) in uses.iter().zip(buffers).filter(|(it, _)| it.reads || !it.replaces) {
             let Some(producer) = &buffer.hazards.producer else { continue };
-            // Completion first: a failure is recorded before its tick completes.
+            // Check for completion before checking for failure. A failure is recorded before its
+            // tick completes, so a producer that was finished and then shows none has succeeded.
             let finished = match Arc::ptr_eq(producer.timeline(), &self.timeline) {
                 true => producer.tick() <= state.run_ahead.completed,
                 false => producer.timeline().is_complete(producer.tick()),
@@ -100,7 +120,7 @@ impl<D: Driver> Sequencer<D> {
     }
 }
 
-/// Enters the command among its buffers' hazards.
+/// Records `command` in the hazards of each of its buffers, as a read or as a write.
 #[inline]
 pub(super) fn record_hazards<D: Driver>(
     command: &Outcome,

@@ -1,9 +1,10 @@
-//! Issuing several commands as one use of their buffers.
+//! Issuing several commands as one use of their buffers, which is how a graph is executed.
 //!
-//! Note [A series]: an execution is cut into commands around its callbacks, yet nothing may come
-//! between them. So they take consecutive ticks in one step. The first has all the waits, each passes
-//! its failure to the next, and the buffers' hazards name the last. Donated buffers change hands in
-//! the same step, so every other use of one is either before the series or refused.
+//! Note [A series]: an execution is cut into several commands around its host callbacks, yet no
+//! other use of its buffers may come between them. So the commands take consecutive ticks in one
+//! step. The first has all the waits, each passes its failure on to the next, and the buffers'
+//! hazards name the last. Donated buffers change hands in the same step, so any other use of one
+//! either comes before the series or is refused.
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use super::uses::{Locked, Resolved, Uses, gather_uses, position, resolve};
 use crate::buffer::Buffer;
 use crate::sequencer::{HeldCommand, HeldStep, Op, Sequencer, Waits, Work};
 
+/// Fails if any of `donors`, which are among `uses`, cannot be donated.
 fn check_donors<D: Driver>(
     donors: &[&Buffer<D>],
     uses: &Uses<'_, D>,
@@ -27,12 +29,14 @@ fn check_donors<D: Driver>(
 }
 
 impl<D: Driver> Sequencer<D> {
-    /// Issues a barrier, even if the stream is full. The caller then waits for it, in its own way.
+    /// Issues a barrier, even if the stream has run too far ahead. This is for `synchronize`, which
+    /// then waits for the barrier with its own deadline.
     pub(crate) fn fence(self: &Arc<Self>) -> Result<Future> {
         self.issue_series([Work::Device(Op::Barrier)], &[], &[], false).map(|(future, _)| future)
     }
 
-    /// Waits until the stream has room for a series, and fails if that would be refused now.
+    /// Waits until the stream has room for a series with these arguments, and fails if the series
+    /// would be refused now. It issues nothing.
     pub(crate) fn check_series(&self, args: &[Arg<'_>], donors: &[&Buffer<D>]) -> Result<()> {
         let mut uses = Uses::new();
         let mut move_guard = None;
@@ -45,9 +49,12 @@ impl<D: Driver> Sequencer<D> {
         checked
     }
 
-    /// Issues `works`, at least one, which all get `args`. It deletes `donors`, which are among those,
-    /// and returns a new buffer over the memory of each. An error means that nothing has changed. See
-    /// Note [A series].
+    /// Issues `works`, of which there is at least one, with `args` as the arguments of each. If
+    /// `bounded`, it first waits for room in the stream's run-ahead.
+    ///
+    /// The `donors` are buffers among `args`. Each is deleted, and a new buffer over its memory is
+    /// returned in the same order, beside the future of the last command. An error means that
+    /// nothing was issued or donated. See Note [A series].
     pub(crate) fn issue_series<'a>(
         self: &Arc<Self>,
         works: impl IntoIterator<Item = Work<'a, D>>,
@@ -68,10 +75,11 @@ impl<D: Driver> Sequencer<D> {
         let mut resolved = Resolved::<D>::new();
         resolve(args, &uses, &buffers, &mut resolved);
 
-        // Nothing fails from here on.
+        // The series can no longer be refused.
         let mut foreign = Vec::new();
         for &donor in donors {
-            // See Note [Released exports].
+            // If the donor was ever exported, the series must also follow its consumers' work. See
+            // Note [Released exports] in `support/sharing.rs`.
             let sharing = std::mem::take(&mut buffers[position(&uses, donor.lock_order())].sharing);
             foreign.extend(sharing.end(|| donor.after_foreign_work()));
         }
@@ -96,6 +104,7 @@ impl<D: Driver> Sequencer<D> {
 
         let was_clear = state.held.is_empty();
         state.held.extend(self.submit_or_hold(start, first, direct, &mut waits, &resolved));
+        // The later commands are always held, and share one copy of the arguments.
         let mut shared = None::<Arc<[_]>>;
         for (tick, work) in (start + 1..).zip(rest) {
             let step =

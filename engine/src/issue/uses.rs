@@ -1,4 +1,8 @@
-//! x
+//! From a command's arguments to the buffers that it uses, and on to the regions that the driver
+//! gets.
+//!
+//! Several arguments may be parts of one buffer, which must be locked only once. And all threads
+//! must lock buffers in the same order. So the arguments are merged into a sorted list of [`Use`]s.
 
 use std::ptr;
 
@@ -11,36 +15,43 @@ use smallvec::SmallVec;
 
 use crate::buffer::{Buffer, BufferState};
 
-/// Launches with more arguments than this allocate.
+/// A command with up to this many arguments needs no heap allocation for these lists.
 const INLINE_ARGS: usize = 16;
 
-/// What a command does with one buffer, over all its arguments.
+/// What a command does with one buffer, taking all its arguments together.
 pub(super) struct Use<'a, D: Driver> {
     pub(super) buffer: &'a Buffer<D>,
+    /// Some argument may write to the buffer.
     pub(super) writes: bool,
-    /// Some argument may depend on the old contents.
+    /// Some argument may depend on the buffer's old contents.
     pub(super) reads: bool,
-    /// Some argument replaces all of them.
+    /// Some argument overwrites the whole buffer.
     pub(super) replaces: bool,
 }
 
+/// A command's uses, sorted by [`Buffer::lock_order`].
 pub(super) type Uses<'a, D> = SmallVec<[Use<'a, D>; INLINE_ARGS]>;
 
+/// The locked state of each buffer, in the same order as the [`Uses`].
 pub(super) type Locked<'a, D> = SmallVec<[MutexGuard<'a, BufferState<D>>; INLINE_ARGS]>;
 
+/// A command's arguments as the driver takes them, in their original order.
 pub(super) type Resolved<D> = SmallVec<[driver::Arg<<D as Driver>::Slab>; INLINE_ARGS]>;
 
-/// Where among `uses` the buffer with this [order](Buffer::lock_order) is, or belongs.
+/// The index in `uses` at which the buffer with this [lock order](Buffer::lock_order) is, or would
+/// be inserted.
 #[inline]
 pub(super) fn position<D: Driver>(uses: &Uses<'_, D>, order: usize) -> usize {
     let is_before = |it: &Use<'_, D>| it.buffer.lock_order() < order;
+    // A list that has outgrown its inline storage is long enough for a binary search to pay.
     match uses.spilled() {
         true => uses.partition_point(is_before),
         false => uses.iter().take_while(|it| is_before(it)).count(),
     }
 }
 
-/// Fills `uses` with the buffers of `args`, each once, in the order that they are locked in.
+/// Fills `uses` with the buffers of `args`, each once, in the order in which they are to be locked.
+/// Fails if a buffer belongs to another backend.
 #[inline(always)]
 pub(super) fn gather_uses<'a, D: Driver>(args: &[Arg<'a>], uses: &mut Uses<'a, D>) -> Result<()> {
     for arg in args {
@@ -58,7 +69,8 @@ pub(super) fn gather_uses<'a, D: Driver>(args: &[Arg<'a>], uses: &mut Uses<'a, D
     Ok(())
 }
 
-/// Fills `resolved` with `args` as the driver takes them.
+/// Fills `resolved` with `args` as the driver takes them. A buffer may move, so its region can be
+/// read only now that it is locked.
 #[inline(always)]
 pub(super) fn resolve<D: Driver>(
     args: &[Arg<'_>],
@@ -70,6 +82,7 @@ pub(super) fn resolve<D: Driver>(
         resolved.push(match *arg {
             Arg::Scalar(value) => driver::Arg::Scalar(value),
             Arg::Array(span @ Span { buffer, offset, len }, access) => {
+                // Outside loom the lock order is the buffer's address, which needs no downcast.
                 let order = match cfg!(ebbtide_loom) {
                     true => Buffer::<D>::of(&span).map_or(0, Buffer::lock_order),
                     false => ptr::from_ref(buffer).addr(),

@@ -1,4 +1,11 @@
-//! Allocating, and bringing spilled buffers back: trying again for as long as moves or waits help.
+//! Allocating blocks, for new buffers and for spilled ones that a command needs again.
+//!
+//! Nearly every allocation is met by the pool at once. The rest go through three nested loops:
+//!
+//! 1. `Runtime::reclaim` waits for as long as it takes, trims, and calls the user's hook.
+//! 2. `retry_with_move_lock` takes the move lock for each attempt, and waits briefly between
+//!    attempts.
+//! 3. `allocate_by_moving` alternates between asking the pool and making room.
 
 use std::time::Duration;
 
@@ -12,14 +19,18 @@ use crate::buffer::{Backing, Buffer, region_of};
 use crate::runtime::{Handle, Space};
 use crate::support::MoveGuard;
 
-/// How often one attempt moves buffers and looks again. Other threads may keep taking what it frees.
+/// How often one attempt may move buffers and ask the pool again. There has to be a limit, since
+/// other threads may keep taking the memory that it frees.
 const MAX_MOVE_ROUNDS: usize = 1000;
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
+/// A block, and the work that still uses it on behalf of its previous owner.
 type Allocation<D> = (Block<<D as Driver>::Slab>, Frontier);
 
 impl<D: Driver> Buffer<D> {
-    /// A buffer for use on `stream`, or with none one that the host may touch at once.
+    /// Allocates a buffer of `len` bytes. For a `stream`, the block may still be in use by work
+    /// that the stream is already ordered after. With no stream, nothing uses the block, and the
+    /// host may touch it at once.
     pub(crate) fn allocate(
         runtime: &Handle<D>,
         memory: MemoryId,
@@ -33,6 +44,7 @@ impl<D: Driver> Buffer<D> {
 }
 
 impl<D: Driver> Handle<D> {
+    /// Allocates a block, moving buffers or waiting if the pool cannot give one at once.
     #[inline]
     pub(crate) fn allocate(
         &self,
@@ -48,7 +60,8 @@ impl<D: Driver> Handle<D> {
             } else if !space.is_movable() {
                 return self.reclaim(space, || space.pool.try_allocate(bytes, stream));
             }
-            // Where no move can help yet, the usual remedies come first.
+            // If no move can help yet, skip the first attempt under the move lock, and go straight
+            // to waiting and trimming.
             let situation = Situation::new(shortage.size, &shortage.stats, space.spills);
             let known = Some(shortage).filter(|_| !situation.moves_might_help());
             if known.is_none() {
@@ -61,15 +74,16 @@ impl<D: Driver> Handle<D> {
         })
     }
 
-    /// Brings back those of `buffers` that are spilled. All of them, which are in the order that
-    /// they are locked in, then stay until the turn ends.
+    /// Restores those of `buffers` that are spilled, and returns the move lock. None of `buffers`
+    /// can be spilled until that is dropped. They must be sorted by lock order.
     #[cold]
     pub(crate) fn restore_spilled(&self, buffers: &[&Buffer<D>]) -> Result<MoveGuard> {
         let mut memory = buffers[0].memory;
         for buffer in buffers {
             let state = buffer.lock();
             memory = if state.is_spilled() { buffer.memory } else { memory };
-            // See Note [Wanted].
+            // Give an allocation that wants to move the buffer its chance. See Note [Move requests]
+            // in `make_room.rs`.
             let earlier =
                 if state.move_requested { state.hazards.unfinished() } else { Frontier::new() };
             drop(state);
@@ -89,8 +103,9 @@ impl<D: Driver> Handle<D> {
             .map(|((), move_guard)| move_guard)
     }
 
-    /// Repeats `attempt`, each time with the turn, and waits in between without it. A shortage that
-    /// is `known` stands for the first attempt.
+    /// Repeats `attempt`, each time under the move lock, and waits between attempts without the
+    /// lock. Returns the result with the lock still held. If a shortage is already `known`, it
+    /// stands for the first attempt.
     #[cold]
     fn retry_with_move_lock<R>(
         &self,
@@ -126,7 +141,8 @@ impl<D: Driver> Handle<D> {
         })
     }
 
-    /// Allocates, moving other buffers if it must. It spills none of `keep`. The caller has the turn.
+    /// Allocates a block, moving other buffers if it must. It spills none of `keep`. The caller
+    /// must hold the move lock.
     fn allocate_by_moving(
         &self,
         space: &Space<D>,

@@ -1,5 +1,8 @@
-//! Defragmenting: emptying the sections of a pool that have the fewest live bytes, so that they go back
-//! to the driver. A section is a plain slab, or a run of a growable slab's pages.
+//! Defragmenting: emptying the sections of a pool that have the fewest live bytes, so that their
+//! memory can go back to the driver. A *section* is a plain slab, or a run of a growable slab's
+//! pages.
+//!
+//! It runs when the user asks, and when an allocation fails although enough bytes are free.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -17,37 +20,40 @@ use crate::runtime::{Handle, Space};
 
 /// How many copies are in flight at once.
 const BATCH: usize = 256;
-/// The most passes of one defragmentation. Emptying a section may make room for another's buffers.
+/// The most passes of one defragmentation. A second pass may help, because emptying one section can
+/// make room for another's buffers.
 const PASSES: usize = 4;
-/// A smaller slab is what an earlier pass left, and is merged into others even if it is full.
+/// A section smaller than this is a remnant of an earlier pass, and is merged into others even if
+/// it is full.
 const TINY_SECTION: u64 = 64 << 10;
 
 /// What a pass is for.
 #[derive(Clone, Copy)]
 pub(super) enum Goal {
-    /// The user has asked: every section that is worth it.
+    /// The user has called `defragment`: empty every section that is worth it.
     Defragment,
-    /// An allocation needs the pool to shrink by this many bytes, or to have a hole of that many, at
-    /// once.
+    /// An allocation needs room now: either the pool must shrink by `shrink_by` bytes, or it must
+    /// have `hole` adjacent free bytes.
     Room { shrink_by: u64, hole: u64 },
 }
 
 /// What a pass has done, and what was in its way.
 pub(super) struct Pass<D: Driver> {
+    /// The bytes of the buffers that have moved.
     pub(super) moved: u64,
     /// Whether it has begun to empty any section.
     pub(super) progressed: bool,
     /// The buffers whose work kept a section from being emptied.
     pub(super) busy: Vec<Candidate<D>>,
-    /// Of the sections that stayed only for lack of anywhere to put their buffers, the buffers of the
-    /// one with the most to gain.
+    /// Some sections may have stayed only because the pool had nowhere to put their buffers. These
+    /// are the buffers of the one with the most free bytes.
     pub(super) unplaced: Vec<Candidate<D>>,
 }
 
-/// Tenants by their slabs and offsets.
+/// Candidates, by their slab and their offset in it.
 type Addresses<D> = BTreeMap<(u32, u64), Candidate<D>>;
 
-/// Takes out the tenants that start within `range` of a slab.
+/// Removes and returns the candidates whose blocks start within `range` of `slab`.
 fn take_within<D: Driver>(
     all: &mut Addresses<D>,
     slab: u32,
@@ -57,8 +63,9 @@ fn take_within<D: Driver>(
     within.map(|(_, candidate)| candidate).collect()
 }
 
-/// Of the runs of adjacent blocks that can all be cleared and have `size` bytes, the one with the
-/// fewest live bytes. Returns those bytes, and the run's range.
+/// Finds the cheapest place for a hole of `size` bytes: among the runs of adjacent blocks that are
+/// that long and can all be cleared, the one with the fewest live bytes. Returns the number of
+/// those bytes, and the run's range.
 fn cheapest_run(
     blocks: &[BlockMap],
     size: u64,
@@ -86,12 +93,14 @@ fn cheapest_run(
 }
 
 impl<D: Driver> Handle<D> {
-    /// Compacts every space that its device can copy within, and says how many bytes have moved.
+    /// Compacts every space that its device can copy within, and returns how many bytes have moved.
     pub(crate) fn defragment(&self) -> Result<u64> {
         let mut moved = 0;
         for space in self.spaces().filter(|space| space.is_movable()) {
             self.check_usable(space.id.device)?;
             space.collector.expedite()?;
+            // Busy buffers cannot move, so first let the work issued so far finish, unless it is
+            // stalled. That wait must happen without the move lock.
             let mut earlier = space.pool.pending();
             let move_guard = self.move_lock.acquire(&self.workers)?;
             space.candidates().iter().for_each(|candidate| earlier.join(&candidate.uses));
@@ -108,8 +117,8 @@ impl<D: Driver> Handle<D> {
         Ok(moved)
     }
 
-    /// Compacts a space as far as that is worth it, and says how many bytes have moved. The caller has
-    /// the turn.
+    /// Compacts a space for as long as that shrinks it, and returns how many bytes have moved. The
+    /// caller must hold the move lock.
     fn compact_fully(&self, space: &Space<D>) -> Result<u64> {
         let mut moved = 0;
         let mut unplaced = Vec::new();
@@ -126,15 +135,18 @@ impl<D: Driver> Handle<D> {
             return Ok(moved);
         }
         match self.repack_through_host(space, &unplaced) {
-            // Another thread has taken the room, and what is on the host returns at its next use.
+            // Another thread has taken the room. The buffers that are left on the host are restored
+            // at their next use.
             Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(moved),
             repacked => Ok(moved + repacked?),
         }
     }
 
-    /// In a full pool whose holes fit no live block, nothing can move until one section has gone. So its
-    /// buffers wait on the host while the others close up. If they then cannot return, they do so at
-    /// their next use. It says how many bytes have moved.
+    /// Defragments a full pool whose holes fit no live block, where nothing can move until one
+    /// section has been emptied. It spills `candidates`, which are that section's buffers, compacts
+    /// the rest, and restores them. Any that no longer fit are restored at their next use.
+    ///
+    /// Returns how many bytes have moved. The caller must hold the move lock.
     pub(super) fn repack_through_host(
         &self,
         space: &Space<D>,
@@ -154,13 +166,15 @@ impl<D: Driver> Handle<D> {
         }
         space.pool.trim();
         match compacted {
-            // The request's own error says more than one about the host's memory.
+            // If the host had no room, let the allocation fail with its own error, which says more
+            // than one about the host's memory.
             Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(moved),
             pass => Ok(moved + pass?.moved),
         }
     }
 
-    /// Goes over the sections once. The caller has the turn.
+    /// Makes one pass over the sections, from the fewest live bytes to the most, and empties those
+    /// that help towards `goal`. The caller must hold the move lock.
     pub(super) fn compact(&self, space: &Space<D>, goal: Goal) -> Result<Pass<D>> {
         let mut all = space.candidates_by_address();
         let sections = space.pool.sections();
@@ -185,7 +199,8 @@ impl<D: Driver> Handle<D> {
             if candidates.is_empty() || !worth_it {
                 continue;
             }
-            // An old block is free only when its readers are done, and an allocation cannot wait.
+            // A buffer that is only being read can move, but its old block is free only when the
+            // readers have finished. That is too late for an allocation.
             let in_the_way = |candidate: &Candidate<D>| match goal {
                 Goal::Defragment => {
                     candidate.being_written
@@ -198,8 +213,11 @@ impl<D: Driver> Handle<D> {
                 continue;
             }
             let Some(moved) = self.evacuate(space, &candidates, &section.range, goal)? else {
+                // Spilling the candidates empties the section only if it has no other live or
+                // pending block.
                 let all_known = section.size() - section.bytes(BlockState::Free) == live;
-                // With no request in need, only a plain slab that is mostly idle is worth the host.
+                // If no allocation needs the room, only a plain slab that is mostly free, and whose
+                // buffers are idle, is worth a trip through the host.
                 let worth_the_host = matches!(goal, Goal::Room { .. })
                     || (!section.growable
                         && spare > live
@@ -229,8 +247,9 @@ impl<D: Driver> Handle<D> {
         Ok(pass)
     }
 
-    /// A plain slab may be too large to be emptied, and so large enough to hold the request. This
-    /// clears `size` adjacent bytes of one, and says whether it has begun to.
+    /// Clears `size` adjacent bytes within a plain slab, and returns whether it found a place to
+    /// begin. This helps when a slab is too large to be emptied, and so is large enough to hold the
+    /// request.
     fn open_hole(
         &self,
         space: &Space<D>,
@@ -259,8 +278,9 @@ impl<D: Driver> Handle<D> {
         Ok(self.evacuate(space, &candidates, &range, goal)?.is_some())
     }
 
-    /// Moves `tenants`, which are all that start in `range` of their slab, if the pool has places for
-    /// them. Returns the buffers that have moved.
+    /// Moves `candidates`, which are all the buffers that start in `range` of their slab, out of
+    /// that range. Returns the buffers that have moved, or `None` if the pool has no places for
+    /// them.
     fn evacuate(
         &self,
         space: &Space<D>,
@@ -300,6 +320,7 @@ impl<D: Driver> Handle<D> {
             }
             Ok(())
         })();
+        // After an error, free the new blocks of the moves that never began.
         moves.for_each(|(_, new_block)| new_block.free(Frontier::new()));
         drop(evacuation);
         result.map(|()| Some(moved))

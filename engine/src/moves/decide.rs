@@ -1,54 +1,61 @@
-//! What to do about a request that the pool cannot meet. This only decides; `room` acts.
+//! Choosing what to do about an allocation that the pool cannot meet. This is a pure function of
+//! the facts, so a table can test it. `make_room.rs` gathers the facts and acts.
 
 use ebbtide_runtime_core::MemoryStats;
 
-/// What is known of a shortage, and what has been tried for it in vain.
+/// What is known about a shortage, and what has already been tried without success. Sizes are in
+/// bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Situation {
-    /// The bytes of the request.
+    /// The size of the request.
     pub(super) size: u64,
+    /// The most that the pool may take from the driver.
     pub(super) limit: u64,
+    /// What the pool has taken from the driver.
     pub(super) reserved: u64,
+    /// The part of `reserved` that buffers hold.
     pub(super) live: u64,
+    /// The part of `reserved` that has been freed, but that unfinished work still uses.
     pub(super) pending: u64,
     /// Whether the space's buffers may be spilled.
     pub(super) spills: bool,
     /// Whether pinned buffers leave no place for the request, whatever else moves.
     pub(super) ruled_out_by_pins: bool,
-    /// The live bytes that are pinned, or that the same command needs.
+    /// The live bytes that are pinned, or that the command which needs the room also uses.
     pub(super) unspillable: u64,
-    /// Whether a stream that is not stalled has frees pending, and the request may still wait for one.
+    /// Whether a stream that is not stalled has frees pending, and the request has brief waits left
+    /// in its budget.
     pub(super) frees_are_coming: bool,
     pub(super) tried_compacting: bool,
     pub(super) tried_spilling: bool,
-    /// Whether compacting failed only for lack of anywhere to put some buffers, and the host may hold
-    /// those for a moment.
+    /// Whether compacting failed only because there was nowhere to put some buffers, and the host
+    /// may hold those for a moment.
     pub(super) can_repack_through_host: bool,
 }
 
+/// The next thing to try.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
     /// No move can help.
     GiveUp(Reason),
-    /// A brief wait is cheaper than a move.
+    /// Wait briefly for a pending free, which is cheaper than a move.
     WaitForFrees,
     /// Close holes until the pool has given this many bytes back to the driver.
-    Compact {
-        shrink_by: u64,
-    },
+    Compact { shrink_by: u64 },
     /// Move cold buffers of about this many bytes to the host.
-    Spill {
-        bytes: u64,
-    },
+    Spill { bytes: u64 },
+    /// Spill one section's buffers, compact the rest, and restore them.
     RepackThroughHost,
-    /// All that could help is busy, so the wait has no bound.
+    /// Every buffer whose move could help is busy, so wait for one with no time limit.
     WaitForBusyBuffers,
 }
 
+/// Why no move can help.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Reason {
-    /// There are not that many free bytes, and spilling is off.
+    /// Spilling is off, and closing the holes would not free enough.
     Full,
+    /// Pinned buffers leave no place for the request.
     Pinned,
     /// The request alone is past the limit.
     TooLarge,
@@ -57,7 +64,7 @@ pub(super) enum Reason {
 }
 
 impl Situation {
-    /// What the pool alone can tell.
+    /// The facts that the pool's statistics give. The caller fills in those about the buffers.
     pub(super) fn new(size: u64, stats: &MemoryStats, spills: bool) -> Self {
         Self {
             size,
@@ -75,13 +82,13 @@ impl Situation {
         self.limit - self.live - self.pending
     }
 
-    /// The part of those that lies between the pool's blocks.
+    /// The free bytes that lie between the pool's blocks.
     fn holes(&self) -> u64 {
         self.reserved - self.live - self.pending
     }
 
-    /// What the pool could still take from the driver. Where the limit leaves room for the request it
-    /// is the driver that has refused, and none is certain.
+    /// What the pool could still take from the driver. If the limit leaves room for the whole
+    /// request, then it is the driver that has refused, and nothing more can be counted on.
     fn room(&self) -> u64 {
         Some(self.limit - self.reserved).filter(|&room| room < self.size).unwrap_or(0)
     }
@@ -91,16 +98,19 @@ impl Situation {
         self.size <= self.free() && self.holes() > 0
     }
 
-    /// If not, the remedy is to give up, whatever the buffers are.
+    /// Whether any move could help. If not, the action is to give up, and the caller need not look
+    /// at the buffers.
     pub(super) fn moves_might_help(&self) -> bool {
         self.spills || self.is_fragmented()
     }
 
-    /// Holes that only might be enough are worth closing, but not a wait or a trip to the host.
+    /// Whether closing all the holes is certain to make room. Holes that only might be enough are
+    /// worth closing, but not worth a wait or a trip through the host.
     pub(super) fn holes_are_enough(&self) -> bool {
         self.room() + self.holes() >= self.size
     }
 
+    /// Chooses the cheapest action that may help and has not been tried.
     pub(super) fn next_action(&self) -> Action {
         if !self.moves_might_help() {
             return Action::GiveUp(Reason::Full);
@@ -111,7 +121,8 @@ impl Situation {
         }
         let can_compact = self.is_fragmented() && !self.tried_compacting;
         let compact = Action::Compact { shrink_by: self.size - self.room() };
-        // While spilling makes holes all the time, closing every one would cost more than it gains.
+        // Spilling makes holes all the time, and closing every one would cost more than it gains.
+        // So compacting comes first only when more than a sixteenth of the pool is holes.
         if can_compact && self.holes() > self.reserved / 16 {
             compact
         } else if self.spills && !self.tried_spilling {
@@ -131,7 +142,8 @@ impl Situation {
         } else if self.size > self.limit.saturating_sub(self.unspillable) {
             Action::GiveUp(Reason::Unspillable)
         } else {
-            // Choosing victims takes time for each buffer, so small ones go in batches.
+            // Choosing victims looks at every buffer, so for small requests a batch is spilled at
+            // once.
             Action::Spill { bytes: self.size.saturating_sub(self.free()).max(self.reserved / 64) }
         }
     }

@@ -1,8 +1,9 @@
-//! Acting on a shortage: finding out how things stand, and applying the [`Remedy`].
+//! Acting on a shortage: gathering the facts, and carrying out the [`Action`] that they call for.
 //!
-//! Note [Wanted]: a buffer that always has work in flight could never move. So a request that
-//! waits for one marks it as wanted. Its next command then lets the earlier ones finish and waits for
-//! the turn, which gives the request its chance.
+//! Note [Move requests]: a buffer that always has work in flight could never move. So an allocation
+//! that is waiting to move one sets its `move_requested` flag. The next command on that buffer then
+//! lets the earlier ones finish, and queues for the move lock, before it is issued. That leaves the
+//! buffer idle for long enough to give the allocation its chance.
 
 use std::collections::{BTreeMap, HashSet};
 use std::mem;
@@ -19,19 +20,24 @@ use super::spill::Choice;
 use crate::buffer::Buffer;
 use crate::runtime::{Handle, Space};
 
-/// What one request may still do.
+/// What one allocation may still spend, so that it ends even while other threads compete with it.
 pub(super) struct Budget {
+    /// How many more times it may wait for work in preference to a move.
     pub(super) brief_waits: u32,
+    /// How many more times it may sleep because of an [`Obstacle::UnlistedBlock`].
     pub(super) polls: u32,
     pub(super) may_repack_through_host: bool,
 }
 
-/// Why the turn is given up.
+/// Why an attempt has ended without its memory, so that the move lock is released.
 pub(super) enum Obstacle {
+    /// No move helps now. The shortage goes to `Runtime::reclaim`, which waits for the work that it
+    /// names, or fails.
     Final(Box<Shortage>),
-    /// One of these is worth a brief wait.
+    /// The completion of any of these points may help, and is worth a brief wait.
     Work(Vec<Point>),
-    /// Another thread has a block that is about to become a buffer, or to be freed.
+    /// A live block belongs to none of the candidates. Another thread is about to make it a buffer
+    /// or to free it, and there is no point to wait for, so the caller polls.
     UnlistedBlock(Box<Shortage>),
 }
 
@@ -42,14 +48,16 @@ impl From<Error> for Obstacle {
 }
 
 impl<D: Driver> Space<D> {
-    /// Whether the pinned ones of `tenants` leave no room for `size`, in their slabs or beside them.
+    /// Whether the pinned buffers among `candidates` leave no room for `size` bytes under `limit`,
+    /// either between them in their slabs or in new memory.
     fn is_pinned_against(&self, candidates: &[Candidate<D>], size: u64, limit: u64) -> bool {
         let pinned = candidates.iter().filter(|candidate| candidate.pinned);
         let pinned: BTreeMap<_, _> = pinned.map(|it| ((it.slab, it.offset), it.size)).collect();
         if pinned.is_empty() {
             return false;
         }
-        // A pinned block keeps all of a plain slab, but of a growable one only its own pages.
+        // Count the memory that cannot go back to the driver. A pinned block keeps all of a plain
+        // slab, but only its own pages of a growable one.
         let mut kept = 0;
         for section in self.pool.sections() {
             let within = (section.slab, section.range.start)..(section.slab, section.range.end);
@@ -89,22 +97,26 @@ fn give_up(mut shortage: Box<Shortage>, reason: Reason, unspillable: u64) -> Obs
     Obstacle::Final(shortage)
 }
 
-/// Has a shortage wait for the work on `busy`, and for its pending frees. See Note [Wanted].
+/// Makes `shortage` name the work to wait for: the uses of the `busy` buffers, and the pending
+/// frees. It also requests those buffers' moves. See Note [Move requests].
 fn wait_for<D: Driver>(shortage: &mut Shortage, busy: &[Candidate<D>]) {
     for candidate in busy {
         candidate.buffer.lock().move_requested = true;
         shortage.busy.extend(candidate.uses.iter().cloned());
     }
     shortage.busy.extend(shortage.freeing.iter().cloned());
-    // The first to finish on each timeline is the one to wake for.
+    // Keep only the earliest point of each timeline, since that is the first to complete.
     shortage.busy.sort_by_key(Point::tick);
     let mut timelines = HashSet::new();
     shortage.busy.retain(|point| timelines.insert(Arc::as_ptr(point.timeline())));
 }
 
 impl<D: Driver> Handle<D> {
-    /// Moves something that brings the request closer, or says why it cannot. It spills none of
-    /// `keep`, which are in the order that they are locked in. The caller has the turn.
+    /// Makes one round of moves for `shortage`, after which the allocation is worth trying again,
+    /// or returns what is in the way.
+    ///
+    /// It spills none of `keep`, which must be sorted by lock order. The caller must hold the move
+    /// lock.
     pub(super) fn make_room(
         &self,
         space: &Space<D>,
@@ -160,7 +172,8 @@ impl<D: Driver> Handle<D> {
                 }
                 Action::RepackThroughHost => {
                     self.repack_through_host(space, &unplaced)?;
-                    // Another trip is worth making only if this one has closed some holes.
+                    // Another trip through the host is worth making only if this one has shrunk the
+                    // pool.
                     let reserved = space.pool.stats().bytes_reserved;
                     budget.may_repack_through_host = reserved < situation.reserved;
                     return Ok(());

@@ -1,4 +1,4 @@
-//! One buffer on its way to another block. See Note [A move is a read] in the parent module.
+//! Moving one buffer to another block. See Note [A move is a read] in `moves/mod.rs`.
 
 use ebbtide_gc::Block;
 use ebbtide_runtime_core::driver::Driver;
@@ -8,17 +8,21 @@ use crate::buffer::{Buffer, BufferGuard, region_of};
 use crate::host_read::{DeviceCopy, HostRead};
 use crate::support::points_of;
 
-/// Only the holder of the turn has one. Dropping it calls the move off.
+/// A move that has begun. Only the holder of the move lock may have one. Dropping it calls the move
+/// off, and frees the new block.
 pub(super) struct PendingMove<'a, D: Driver> {
     buffer: &'a Buffer<D>,
+    /// The destination, until `finish` hands it over.
     new_block: Option<Block<D::Slab>>,
+    /// The buffer's version when the move began.
     version: u64,
-    /// The copy and the end of the read, unless the buffer could not move.
+    /// The copy, or `None` if the buffer was not ready to move.
     copy: Option<DeviceCopy>,
 }
 
 impl<'a, D: Driver> PendingMove<'a, D> {
-    /// Starts to copy `buffer` to `home`, a block of `memory` that nothing uses.
+    /// Starts to copy `buffer` to `new_block`, which is a block of `memory` that nothing uses. If
+    /// the buffer may not move or is being written, nothing is copied and `finish` returns `None`.
     pub(super) fn start(
         buffer: &'a Buffer<D>,
         memory: MemoryId,
@@ -36,8 +40,9 @@ impl<'a, D: Driver> PendingMove<'a, D> {
         Ok(pending_move)
     }
 
-    /// Waits for the copy. If the new block still has the buffer's value, it returns the block, and
-    /// the lock under which that is so.
+    /// Waits for the copy. If the new block holds the buffer's current value and the buffer may
+    /// still move, returns the buffer's lock and the block. The caller must switch the buffer to
+    /// the block before it releases that lock.
     #[expect(clippy::type_complexity)]
     pub(super) fn finish(mut self) -> Result<Option<(BufferGuard<'a, D>, Block<D::Slab>)>> {
         if let Some(copy) = &self.copy {

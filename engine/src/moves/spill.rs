@@ -1,10 +1,5 @@
-//! Spilling: which buffers go to the host, and their ways out and back.
-//!
-//! Note [Victims]: the best victim is the buffer whose next use is furthest off. A program repeats
-//! itself, so that use is expected one *period* after the last, where the period is the longest
-//! recent gap between the buffer's uses. The victim is the buffer that is furthest from its expected
-//! use, in either direction. In a cyclic sweep that is the one just used, so most of the others stay.
-//! A buffer that is overdue, or has been used only once, gets colder with age, as under LRU.
+//! Spilling: choosing the buffers that go to pinned host memory, and moving them there and back.
+//! Note [Victims] in `support/usage.rs` explains the choice.
 
 use std::cmp::Reverse;
 
@@ -18,18 +13,22 @@ use super::pending_move::PendingMove;
 use crate::buffer::{Backing, Buffer, BufferGuard, HostCopy};
 use crate::runtime::Handle;
 
-/// What to do about a lack of memory.
+/// The result of looking for buffers to spill.
 pub(super) enum Choice<D: Driver> {
+    /// Spill these idle buffers.
     Spill(Vec<Candidate<D>>),
-    /// The best victim has this work to finish first.
+    /// Wait for this work, which the best victim has to finish first.
     Await(Vec<Point>),
-    /// All that could go are busy.
+    /// None is idle. These are the busy ones, none of which is worth a brief wait.
     AllBusy(Vec<Candidate<D>>),
 }
 
 impl<D: Driver> Handle<D> {
-    /// Picks idle buffers of about `bytes` in all. If `patient`, it would sooner wait for a colder
-    /// one whose work is getting on.
+    /// Picks the coldest idle buffers, until they have `bytes` in all or there are no more.
+    ///
+    /// If `may_wait`, it does not pass over a colder buffer that is busy on a stream which is not
+    /// stalled. It stops there, and if it has picked nothing yet, asks the caller to wait for that
+    /// buffer.
     pub(super) fn choose_victims(
         &self,
         mut candidates: Vec<Candidate<D>>,
@@ -61,14 +60,16 @@ impl<D: Driver> Handle<D> {
         if victims.is_empty() { Choice::AllBusy(busy) } else { Choice::Spill(victims) }
     }
 
-    /// Moves `victims` to the host, except those that are written meanwhile. The caller has the turn.
+    /// Moves `victims` to the host, except any that are written, exported or deleted meanwhile. The
+    /// caller must hold the move lock.
     pub(super) fn spill(&self, victims: &[Candidate<D>]) -> Result<()> {
         let mut pending_moves = Vec::new();
         for Candidate { buffer, .. } in victims {
             if !buffer.spill_without_copying() {
                 buffer.free_host_copy();
                 let new_block = match self.allocate_on_host(buffer) {
-                    // Those on their way may be enough.
+                    // The host is full, but the buffers that are already on their way may be
+                    // enough.
                     Err(_) if !pending_moves.is_empty() => break,
                     new_block => new_block?,
                 };
@@ -87,7 +88,8 @@ impl<D: Driver> Handle<D> {
         Ok(())
     }
 
-    /// It waits for no work, since the caller has the turn.
+    /// Allocates a block for `buffer` in its spill space. The caller holds the move lock, so this
+    /// may trim but must not wait for pending frees.
     fn allocate_on_host(&self, buffer: &Buffer<D>) -> Result<Block<D::Slab>> {
         let host = self.known_space(buffer.spill_space());
         let allocated = host.pool.allocate(buffer.len, None).or_else(|error| match error.kind() {
@@ -101,7 +103,7 @@ impl<D: Driver> Handle<D> {
 }
 
 impl<D: Driver> Buffer<D> {
-    /// Spills it, if the host still has its value, and says whether it did.
+    /// Spills the buffer if its host copy is still current, and returns whether it did.
     fn spill_without_copying(&self) -> bool {
         let mut state = self.lock();
         let current = state.may_move().then_some(state.hazards.version);
@@ -109,6 +111,8 @@ impl<D: Driver> Buffer<D> {
         copy.map(|copy| self.leave_device(state, copy.block)).is_some()
     }
 
+    /// Switches the buffer to `new_block` on the host, which holds its value, and frees its old
+    /// block.
     fn leave_device(&self, mut state: BufferGuard<'_, D>, new_block: Block<D::Slab>) {
         let (old, uses) = state.replace_block(new_block, Backing::Spilled);
         self.move_stats().spilled.fetch_add(self.len, Ordering::SeqCst);
@@ -116,8 +120,9 @@ impl<D: Driver> Buffer<D> {
         old.free(uses);
     }
 
-    /// Copies a spilled buffer to `home`, a block of its own space that nothing uses. The caller has
-    /// the turn, so nothing but a delete can come between.
+    /// Restores a spilled buffer to `new_block`, a block of its own space that nothing uses, and
+    /// keeps the old block as its host copy. The caller must hold the move lock. Commands and
+    /// exports of a spilled buffer need that lock too, so only a delete can call the move off.
     pub(super) fn return_to(&self, new_block: Block<D::Slab>) -> Result<()> {
         if let Some((mut state, new_block)) =
             PendingMove::start(self, self.memory, new_block)?.finish()?

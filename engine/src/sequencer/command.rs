@@ -1,4 +1,8 @@
-//! What a command does, less its arguments.
+//! The kinds of command. A command is a [`Work`], which says what to do, and a list of arguments,
+//! which says what memory it uses and how.
+//!
+//! Hazards, failures and run-ahead depend only on the arguments, so a new kind of command needs no
+//! code for them. The crate's documentation lists the places to change.
 
 use std::sync::Arc;
 
@@ -8,34 +12,46 @@ use ebbtide_runtime_core::kernel::Grid;
 use ebbtide_runtime_core::replay::SharedSequence;
 use ebbtide_runtime_core::{Error, Offloaded, Result};
 
-/// The runtime's own work on the host, which gets the command's arguments.
+/// The runtime's own work on the host, such as a copy that the device cannot do. It gets the
+/// command's arguments as regions of memory.
 pub(crate) type Job<D> = Box<dyn FnOnce(&[Arg<<D as Driver>::Slab>]) -> Result<()> + Send>;
 
+/// What a command does, and where.
 pub(crate) enum Work<'a, D: Driver> {
+    /// Work for the driver's queue.
     Device(OpRef<'a, D>),
+    /// The user's host callback, which a worker runs. It has no arguments.
     Callback(Offloaded<Callback>),
+    /// A job, which a worker runs unless one of its inputs has failed.
     Job(Offloaded<Job<D>>),
-    /// Completes on the host when its waits have. Issuing it neither blocks nor calls the driver.
+    /// No work: the tick completes once its waits and the earlier ticks have. Issuing it neither
+    /// blocks nor calls the driver, so a collector may do so while a buffer is being dropped.
     Marker,
 }
 
-/// A command for the driver. `K` refers to a kernel, and `S` to a sequence.
+/// An operation of the device. `K` refers to a kernel and `S` to a sequence of steps: by reference
+/// in an [`OpRef`], and by ownership in an [`OwnedOp`].
 #[derive(Clone, Copy)]
 pub(crate) enum Op<K, S> {
-    /// Takes the destination and the value.
+    /// Its arguments are the destination and the value.
     Fill,
-    /// Takes the source and the destination.
+    /// Its arguments are the source and the destination.
     Copy,
+    /// Its arguments are the kernel's.
     Launch(K, Grid),
-    /// Takes the bindings.
+    /// Runs a part of a graph. Its arguments are the bindings that the steps refer to.
     Replay(S),
+    /// Does nothing, but takes a tick and has waits like any other command.
     Barrier,
 }
 
+/// An operation as it is issued. Borrowing spares a direct submission any reference counting.
 pub(crate) type OpRef<'a, D> = Op<&'a SharedKernel<D>, &'a SharedSequence<D>>;
+/// An operation that is held, and so outlives the call that issued it.
 pub(crate) type OwnedOp<D> = Op<SharedKernel<D>, SharedSequence<D>>;
 
 impl<K, S> Op<K, S> {
+    /// Converts between the borrowed and the owned form.
     #[inline]
     pub(super) fn map<'a, L, T>(
         &'a self,
@@ -52,19 +68,25 @@ impl<K, S> Op<K, S> {
     }
 }
 
+/// What is to be done next for a held command. It starts as one of the first three, or as `Retire`
+/// for a marker.
 pub(crate) enum HeldStep<D: Driver> {
+    /// Hand this operation and its arguments to the driver.
     Submit(OwnedOp<D>, Arc<[Arg<D::Slab>]>),
+    /// Have a worker run the user's callback.
     Call(Offloaded<Callback>),
+    /// Have a worker run this job with these arguments.
     Run(Offloaded<Job<D>>, Arc<[Arg<D::Slab>]>),
-    /// The callback or job is running.
+    /// Nothing: a worker is running the callback or job, or the device's loss is being reported.
     Busy,
-    /// It has failed, but nobody knows yet.
+    /// Record and spread this failure of the command, and then retire it.
     Fail(Error),
-    /// Nothing is left to do but to complete the tick, after all that it follows.
+    /// Complete the tick on the host, once its waits and the earlier ticks have completed.
     Retire,
 }
 
 impl<D: Driver> HeldStep<D> {
+    /// The first step of `work`. It calls `args` only if the step needs its own copy of them.
     pub(crate) fn new(work: Work<'_, D>, args: impl FnOnce() -> Arc<[Arg<D::Slab>]>) -> Self {
         match work {
             Work::Device(op) => Self::Submit(op.map(|&it| it.clone(), |&it| it.clone()), args()),

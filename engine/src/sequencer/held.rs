@@ -1,9 +1,14 @@
-//! Commands that are held on the host, and how they get going again.
+//! Commands that are held on the host, and how they are resumed.
 //!
 //! Note [A device never waits on the host]: a command reaches the driver only when the callbacks
-//! before it have ended, its gates have completed and its other waits have been submitted. Until
-//! then it and all after it stay here. Only the first is ever looked at, by whichever thread
-//! removed its last obstacle, so no thread is set aside for this.
+//! and jobs before it on its stream have ended, its gates have completed, and its other waits have
+//! been submitted. Until then it is held, and so is every later command of the stream. Only the
+//! first held command is ever examined, by whichever thread has just removed an obstacle, so no
+//! thread is set aside for this.
+//!
+//! Callbacks and jobs are always held, since they never go to the driver: a worker runs them when
+//! they reach the front. So are commands whose inputs have failed, which are retired without
+//! running.
 
 use std::mem;
 use std::sync::Arc;
@@ -17,21 +22,27 @@ use super::command::HeldStep;
 use super::state::{HeldCommand, Resuming, Sequencer, SequencerState, Wait};
 use super::table::StreamTable;
 
-/// What the pump does after unlocking.
+/// What `resume_held` has to do once it has released the stream's lock, because it takes other
+/// locks or calls other streams.
 enum AfterUnlock<D: Driver> {
     Nothing,
+    /// Ask to be resumed when this peer has submitted this tick.
     AwaitSubmission(Arc<Sequencer<D>>, Tick),
-    /// Waits for a point, which the driver should get on with if the flag is set.
+    /// Ask to be resumed when `point` has completed or is lost. If `urgent`, real work is waiting,
+    /// so the driver is told to start the point's batch.
     AwaitCompletion {
         point: Point,
         urgent: bool,
     },
+    /// Fail this tick, and spread the failure.
     Fail(Tick, Error),
+    /// Report that this stream's device is lost.
     Lose(Error),
 }
 
 impl<D: Driver> Sequencer<D> {
-    /// Gets as many held commands going as can be. Call it under no lock.
+    /// Starts as many held commands as can start, and arranges to be called again when the next
+    /// one's obstacle has gone. The caller holds no lock.
     pub(crate) fn resume_held(self: &Arc<Self>) {
         let mut state = self.state.lock();
         if state.resuming != Resuming::Idle {
@@ -62,7 +73,8 @@ impl<D: Driver> Sequencer<D> {
         }
     }
 
-    /// The part of the pump that runs under the lock.
+    /// The part of `resume_held` that runs under the lock. It works through the held commands until
+    /// one cannot go on. It sets `wake` if it has completed a tick whose waiters must be woken.
     fn advance_held(
         self: &Arc<Self>,
         state: &mut SequencerState<D>,
@@ -74,6 +86,8 @@ impl<D: Driver> Sequencer<D> {
         }
         while let Some(HeldCommand { tick, waits, step }) = state.held.front_mut() {
             let tick = *tick;
+            // First deal with failures. A command that has failed, or whose input has, is left with
+            // the step `Retire`. Any other gets its step back.
             match mem::replace(step, HeldStep::Retire) {
                 HeldStep::Fail(error) if error.kind() == ErrorKind::DeviceLost => {
                     *step = HeldStep::Busy;
@@ -87,7 +101,8 @@ impl<D: Driver> Sequencer<D> {
                 return obstacle;
             }
             match mem::replace(step, HeldStep::Busy) {
-                // Its gates have only just completed, and may have failed.
+                // Only now are the gates known to have completed, and so to have passed on any
+                // failure of theirs.
                 HeldStep::Submit(..) | HeldStep::Run(..) if state.failures.has_failed(tick) => {
                     *step = HeldStep::Retire;
                     continue;
@@ -112,7 +127,8 @@ impl<D: Driver> Sequencer<D> {
                 }
                 HeldStep::Retire => {
                     *wake |= self.timeline.advance(tick);
-                    // Not if the device has been lost meanwhile, which froze the timeline.
+                    // This is `tick`, unless the device has been lost meanwhile, which freezes the
+                    // timeline.
                     self.set_submitted(self.timeline.completed());
                 }
                 HeldStep::Busy | HeldStep::Fail(_) => return AfterUnlock::Nothing,
@@ -123,7 +139,10 @@ impl<D: Driver> Sequencer<D> {
         AfterUnlock::Nothing
     }
 
-    /// What keeps the first held command from its step, if anything.
+    /// What keeps the first held command from taking its step, if anything does.
+    ///
+    /// A step for the device needs its peers' ticks only to be submitted. A step on the host needs
+    /// all its waits, and the stream's earlier ticks, to have completed.
     fn obstacle(
         &self,
         tick: Tick,
@@ -134,6 +153,8 @@ impl<D: Driver> Sequencer<D> {
         let urgent = !matches!(step, HeldStep::Retire);
         for (index, Wait { point, peer }) in waits.iter().enumerate() {
             if let Some(loss) = point.timeline().loss(point.tick()) {
+                // A peer is on this device, so this stream is lost with it. The loss of a gate
+                // fails only this command.
                 if peer.is_some() {
                     return Some(AfterUnlock::Lose(loss));
                 }
@@ -154,7 +175,8 @@ impl<D: Driver> Sequencer<D> {
             .then(|| AfterUnlock::AwaitCompletion { point: self.timeline.point(tick - 1), urgent })
     }
 
-    /// Returns whether the first held command needs another look now.
+    /// Does what `advance_held` has asked for, under no lock. Returns whether the first held
+    /// command must be examined again at once.
     fn perform(self: &Arc<Self>, next: AfterUnlock<D>) -> bool {
         match next {
             AfterUnlock::Nothing => false,
@@ -169,7 +191,8 @@ impl<D: Driver> Sequencer<D> {
                 self.fail(tick, error);
                 true
             }
-            // Whoever records the loss pumps every stream of the device.
+            // The thread that records the loss resumes every stream of the device, including this
+            // one.
             AfterUnlock::Lose(error) => {
                 self.lose_device(&error);
                 false
@@ -177,7 +200,7 @@ impl<D: Driver> Sequencer<D> {
         }
     }
 
-    /// Has a worker do the first held command.
+    /// Has a worker run `step`, which is the callback or job of the first held command.
     fn run_on_worker(
         self: &Arc<Self>,
         tick: Tick,
@@ -189,9 +212,10 @@ impl<D: Driver> Sequencer<D> {
             .spawn(move || this.finish_on_worker(tick, step(&this.timeline.point(tick))));
     }
 
+    /// Records the result of a callback or job, and resumes the commands behind it.
     fn finish_on_worker(self: &Arc<Self>, tick: Tick, result: Result<()>) {
         let mut state = self.state.lock();
-        // After a loss of the device, the command has gone.
+        // If the device was lost meanwhile, the held commands have been discarded.
         if let Some(held) = state.held.front_mut().filter(|held| held.tick == tick) {
             held.step = result.map_or_else(HeldStep::Fail, |()| HeldStep::Retire);
         }
@@ -199,7 +223,8 @@ impl<D: Driver> Sequencer<D> {
         self.resume_held();
     }
 
-    /// Asks for `waiter` to be told when `tick` is submitted or lost. Returns false if it is.
+    /// Asks for `waiter` to be told when `tick` is submitted or the device is lost. If that has
+    /// happened already, it returns false and never tells the waiter.
     fn watch_submission(&self, tick: Tick, waiter: Arc<dyn Notify>) -> bool {
         let mut state = self.state.lock();
         let waiting = !self.has_submitted(tick) && self.timeline.lost().is_none();
@@ -209,9 +234,11 @@ impl<D: Driver> Sequencer<D> {
         waiting
     }
 
-    /// Blocks until the device has been given `point`, which is on this stream.
+    /// Blocks until `point`, which is on this stream, has been submitted, and then flushes it.
+    /// Native code can then be made to wait for it.
     pub(crate) fn wait_until_submitted(&self, point: &Point) -> Result<()> {
-        /// Its end, by being told or by being withdrawn, completes the promise.
+        /// A watcher that completes its promise by being dropped, which happens when it has been
+        /// told or has been withdrawn.
         struct Submitted(#[expect(dead_code)] Promise);
         impl Notify for Submitted {
             fn notify(self: Arc<Self>) {}
@@ -222,6 +249,8 @@ impl<D: Driver> Sequencer<D> {
         let ours = Arc::downgrade(&waiter);
         if self.watch_submission(point.tick(), waiter.clone()) {
             drop(waiter);
+            // If the wait fails, the watcher is withdrawn. It is dropped only after the lock has
+            // been released, since that completes the promise.
             submitted.wait(None).inspect_err(|_| {
                 let is_ours = |(_, it): &mut (_, Arc<_>)| ours.ptr_eq(&Arc::downgrade(it));
                 let withdrawn: Vec<_> =
@@ -233,12 +262,14 @@ impl<D: Driver> Sequencer<D> {
         self.timeline.loss(point.tick()).map_or(Ok(()), Err)
     }
 
+    /// Reports that this stream's device is lost. The caller holds no lock.
     pub(super) fn lose_device(&self, error: &Error) {
         if let Some(stream_table) = self.context.stream_table.upgrade() {
             stream_table.lose(self.device, error);
         }
     }
 
+    /// Keeps the loss of the device for the client's `synchronize` to report.
     fn note_loss(&self, failure: &Failure) {
         self.state.lock().failures.inherited.remember(0, failure);
     }
@@ -251,6 +282,9 @@ impl<D: Driver> Notify for Sequencer<D> {
 }
 
 impl<D: Driver> StreamTable<D> {
+    /// Records that `device` is lost, unless that is known already. Every unfinished tick of its
+    /// streams fails, and their held commands are discarded. The ticks do not count as complete
+    /// until the queues have stopped, so the memory that they use stays in quarantine.
     pub(crate) fn lose(&self, device: usize, error: &Error) {
         let mut streams = self.streams.lock();
         if streams.lost.iter().any(|(lost, _)| *lost == device) {

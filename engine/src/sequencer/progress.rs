@@ -1,4 +1,7 @@
-//! x
+//! Receiving the driver's reports: the last stage in the life of a command.
+//!
+//! A completion only advances the timeline. The timeline then wakes whoever waits for the tick:
+//! futures, collectors, callers that ran too far ahead, and streams with held commands.
 
 use ebbtide_runtime_core::driver::{Driver, Progress};
 use ebbtide_runtime_core::sync::Ordering;

@@ -1,22 +1,29 @@
-//! How far a stream's caller may run ahead of its device.
+//! The bound on how far a stream's caller may run ahead of its device, in commands and in bytes.
+//!
+//! Unfinished commands keep their buffers' memory from being reused, so without a bound a fast
+//! caller could use up all memory.
 
 use std::collections::VecDeque;
 
 use ebbtide_runtime_core::Tick;
 
-/// A stream's unfinished commands, as far as its submitters know.
+/// A stream's unfinished commands, as far as the threads that issue them know.
 ///
-/// They read the real count only when the window looks full, so its cache line stays with the
-/// thread that completes.
+/// Those threads read the timeline's real count only when the stream looks full, and now and then
+/// to tidy up. So the count's cache line mostly stays with the thread that reports completions.
 #[derive(Default)]
 pub(crate) struct RunAhead {
+    /// The latest tick that is known to have completed. It may be out of date.
     pub(crate) completed: Tick,
-    /// The bytes of the buffers that each command was the stream's first to use.
+    /// For each unfinished command, the bytes of the buffers that it was the stream's first to use.
+    /// Commands with no such bytes are left out.
     charges: VecDeque<(Tick, u64)>,
+    /// The sum of `charges`.
     bytes: u64,
 }
 
 impl RunAhead {
+    /// Forgets the commands up to `completed`.
     pub(crate) fn advance(&mut self, completed: Tick) {
         self.completed = completed;
         while let Some((_, bytes)) = self.charges.pop_front_if(|(tick, _)| *tick <= completed) {
@@ -24,6 +31,7 @@ impl RunAhead {
         }
     }
 
+    /// Counts `bytes` against the limit until `tick` has completed.
     #[inline]
     pub(crate) fn charge(&mut self, tick: Tick, bytes: u64) {
         if bytes > 0 {
@@ -32,11 +40,13 @@ impl RunAhead {
         }
     }
 
-    /// The tick to wait for before issuing `next` with a charge of `bytes`, if there is no room.
+    /// If there is no room to issue the tick `next` with a charge of `bytes`, returns the tick to
+    /// wait for before trying again.
     #[inline]
     pub(crate) fn blocker(&self, next: Tick, bytes: u64, limits: RunAheadLimits) -> Option<Tick> {
         if next - self.completed > limits.commands {
-            // Waiting for half the window, not one command, spares a wake-up per launch.
+            // Waiting until half of the commands have finished, not just one, spares a wake-up for
+            // every launch.
             return Some(next - 1 - limits.commands / 2);
         }
         let too_much = bytes > 0 && self.bytes.saturating_add(bytes) > limits.bytes;
@@ -44,6 +54,7 @@ impl RunAhead {
     }
 }
 
+/// The options `run_ahead_commands` and `run_ahead_bytes`.
 #[derive(Clone, Copy)]
 pub(crate) struct RunAheadLimits {
     pub(crate) commands: u64,

@@ -1,10 +1,11 @@
-//! Passing a failure on to the commands that depend on it.
+//! Passing a failure on to the commands that depend on the failed command's data.
 //!
-//! Note [Spreading failure]: each stream remembers, for its unfinished commands, which earlier ones
-//! produced their inputs. A failure is recorded, then passed along those links, and only then may the
-//! failed tick complete. A command issued meanwhile either sees the mark on its input or is found by
-//! the next pass. Links are indexed only once something fails, so success costs no bookkeeping at
-//! completion, and each link is handled once however many failures there are.
+//! Note [Spreading failure]: each stream keeps *links*, which say for each unfinished command which
+//! earlier commands produce its inputs. A failure is first recorded, then passed along the links,
+//! and only then may the failed tick complete. A command that is issued meanwhile either sees the
+//! failure on its input, or adds a link that the next pass finds. Links are indexed by producer
+//! only once something fails. So success costs no bookkeeping at completion, and each link is
+//! handled once however many failures there are.
 
 use std::sync::Arc;
 
@@ -17,7 +18,7 @@ use super::state::Sequencer;
 use super::table::{StreamTable, TableState};
 
 impl<D: Driver> StreamTable<D> {
-    /// Fails a command that has not completed, and all that depends on its data.
+    /// Fails the unfinished command at `tick` of `stream`, and all that depends on its data.
     pub(crate) fn fail(&self, stream: &Sequencer<D>, tick: Tick, error: Error) {
         let TableState { all, dependants, .. } = &mut *self.streams.lock();
         let failure = Failure::new(error);
@@ -26,7 +27,8 @@ impl<D: Driver> StreamTable<D> {
         }
     }
 
-    /// Like [`fail`](Self::fail), for a producer that is on no stream.
+    /// Like [`fail`](Self::fail), for a producer that is on no stream, such as a read in the
+    /// background.
     pub(crate) fn fail_source(&self, source: &Outcome, failure: Failure) {
         let TableState { all, dependants, .. } = &mut *self.streams.lock();
         if source.fail(failure.clone()) {
@@ -35,6 +37,9 @@ impl<D: Driver> StreamTable<D> {
     }
 }
 
+/// Passes on the failure that `source` has just been given. It alternates between collecting the
+/// streams' new links and failing dependants, until a pass finds nothing more to fail. See
+/// Note [Spreading failure].
 fn spread<D: Driver>(
     dependants: &mut Dependants<Sequencer<D>>,
     streams: &[Arc<Sequencer<D>>],
@@ -66,6 +71,8 @@ fn spread<D: Driver>(
     }
 }
 
+/// Marks a command as failed. Unless it had failed already, returns it as a producer whose own
+/// dependants must fail in turn.
 fn fail_dependant<D: Driver>(
     stream: &Sequencer<D>,
     tick: Tick,
@@ -75,13 +82,16 @@ fn fail_dependant<D: Driver>(
 }
 
 impl<D: Driver> Sequencer<D> {
+    /// Fails this stream's unfinished command at `tick`, and all that depends on its data. The
+    /// caller holds no lock.
     pub(super) fn fail(&self, tick: Tick, error: Error) {
         if let Some(stream_table) = self.context.stream_table.upgrade() {
             stream_table.fail(self, tick, error);
         }
     }
 
-    /// Marks an unfinished command as failed. Returns false if it has an earlier cause.
+    /// Marks an unfinished command as failed, without spreading the failure. Returns false if the
+    /// command had failed already. `failures` is this stream's, under its lock.
     pub(crate) fn mark_failed_locked(
         &self,
         failures: &mut Failures,
@@ -100,7 +110,8 @@ impl<D: Driver> Sequencer<D> {
         self.mark_failed_locked(&mut self.state.lock().failures, tick, failure)
     }
 
-    /// Hands over the links of unfinished commands that have been made since the last call.
+    /// Hands over the links that have been made since the last call, other than those of commands
+    /// that have finished.
     fn take_links(&self) -> Vec<(Tick, Outcome)> {
         let failures = &mut self.state.lock().failures;
         failures.forget_links(self.timeline.completed());

@@ -1,4 +1,8 @@
-//! x
+//! The data of one stream, and the simple operations on it.
+//!
+//! A stream keeps three counts, each at most the one before: the ticks that are *issued* have their
+//! place in the order of work, those that are *submitted* have been given to the driver or needed
+//! no driver, and those that are *completed* have finished.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -17,101 +21,125 @@ use super::failures::Failures;
 use super::run_ahead::{RunAhead, RunAheadLimits};
 use super::table::StreamTable;
 
+/// The engine's side of one stream. The user's handle to it is `api::stream::Stream`.
 pub(crate) struct Sequencer<D: Driver> {
     pub(crate) timeline: Arc<Timeline>,
     pub(crate) device: usize,
     pub(crate) queue_kind: QueueKind,
-    /// Other code may queue work on its native stream.
+    /// Whether other code has the native stream, and may queue work there that has no tick.
     pub(super) shared: AtomicBool,
     pub(crate) context: Arc<StreamContext<D>>,
     pub(super) reporter: Arc<Reporter<D>>,
-    /// Made by the first command that needs it, under the lock.
+    /// The driver's queue. The first command that needs it makes it, under the `state` lock.
     pub(super) queue: OnceLock<D::Queue>,
-    /// Every tick up to this has reached the driver or completed. It changes under the lock.
+    /// Every tick up to this one has reached the driver or has completed. It changes only under the
+    /// `state` lock, but other streams read it without.
     pub(super) submitted: AtomicU64,
+    /// The stream's lock, which is taken before the locks of any buffers.
     pub(crate) state: Mutex<SequencerState<D>>,
 }
 
-/// Which queue a stream gets.
+/// Which kind of queue a stream asks the driver for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum QueueKind {
+    /// An ordinary queue.
     General,
-    /// The device's transfer stream.
+    /// The queue of the device's transfer stream, which the engine uses for staging and moves.
     Transfers,
-    /// Over this native stream of other code.
+    /// A queue over other code's native stream, which has this handle.
     Adopted(u64),
 }
 
+/// What the stream's lock guards.
 pub(crate) struct SequencerState<D: Driver> {
+    /// The tick of the latest command.
     pub(crate) issued: Tick,
     pub(crate) run_ahead: RunAhead,
     pub(crate) failures: Failures,
-    /// The points of this device's other streams that later commands follow in any case.
+    /// The points on this device's other streams that some earlier command waits for. Later
+    /// commands follow those points too, and need no wait of their own for them.
     pub(crate) waited: Frontier,
+    /// The commands that are held on the host, in the order of their ticks.
     pub(crate) held: VecDeque<HeldCommand<D>>,
-    /// Who wants to know when a held tick has been submitted.
+    /// Who is to be told when a held tick has been submitted, or the device is lost.
     pub(super) submission_watchers: Vec<(Tick, Arc<dyn Notify>)>,
-    /// A thread is in `pump`, and whether it must look again before it leaves.
     pub(super) resuming: Resuming,
 }
 
+/// Whether a thread is in `resume_held`. Only one is at a time, and others leave their work to it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Resuming {
+    /// No thread is.
     Idle,
+    /// One thread is.
     Running,
+    /// One thread is, and another has called since it last looked at the held commands. So it must
+    /// look again before it leaves.
     LookAgain,
 }
 
+/// A command that has its tick, but is kept on the host for now. See `held.rs`.
 pub(crate) struct HeldCommand<D: Driver> {
     pub(crate) tick: Tick,
     pub(crate) waits: Vec<Wait<D>>,
     pub(crate) step: HeldStep<D>,
 }
 
-/// A point that a command follows.
+/// A point on another timeline that a command must follow.
 pub(crate) struct Wait<D: Driver> {
     pub(crate) point: Point,
-    /// The stream of the same device that it is on, for which the driver can wait. Any other point
-    /// is a *gate*: the command stays on the host until it has completed.
+    /// The stream that the point is on, if that is a *peer*: a stream of the same client and
+    /// device. The driver can wait for a peer's tick. Any other point is a *gate*, and the command
+    /// is held on the host until the gate has completed.
     pub(crate) peer: Option<Arc<Sequencer<D>>>,
 }
 
+/// The waits of one command. The usual few need no allocation.
 pub(crate) type Waits<D> = SmallVec<[Wait<D>; 4]>;
 
 impl<D: Driver> Wait<D> {
+    /// Whether this wait can be left to the driver now, because it is for a tick that a peer has
+    /// submitted.
     #[inline]
     pub(crate) fn driver_can_take(&self) -> bool {
         self.peer.as_ref().is_some_and(|peer| peer.has_submitted(self.point.tick()))
     }
 }
 
-/// What the driver's queue holds. Its frequent calls touch nothing that a submitter writes.
+/// What the driver's queue reports to; `progress.rs` has the methods. It is apart from the
+/// [`Sequencer`], so that the frequent reports touch no memory that issuing a command writes.
 pub(super) struct Reporter<D: Driver> {
     pub(super) timeline: Arc<Timeline>,
     pub(super) stream: Weak<Sequencer<D>>,
-    /// No later tick has failed.
+    /// No later tick than this has failed, so asking about one needs no lock.
     pub(super) last_failed: Padded<AtomicU64>,
 }
 
+/// How far a client's shutdown has got. It only ever advances.
 #[derive(Clone, Copy)]
 pub(crate) enum Phase {
     Open,
     /// Only callbacks and destructors may issue work.
     Closing,
+    /// No work may be issued.
     Closed,
 }
 
-/// What every stream of a client reads.
+/// What all the streams of a client share.
 pub(crate) struct StreamContext<D: Driver> {
     pub(crate) driver: Arc<D>,
     pub(crate) workers: Workers,
+    /// The table that owns the streams, to which they report failures and the loss of a device.
     pub(crate) stream_table: Weak<StreamTable<D>>,
     pub(crate) run_ahead_limits: RunAheadLimits,
+    /// Whether buffers may be spilled, and so need their uses recorded.
     pub(crate) spill: bool,
+    /// A [`Phase`], as a number.
     pub(super) phase: AtomicU64,
 }
 
 impl<D: Driver> StreamContext<D> {
+    /// Fails if the client's phase does not let this thread issue work.
     #[inline]
     pub(crate) fn check_open(&self) -> Result<()> {
         let phase = self.phase.load(Ordering::SeqCst);
@@ -161,6 +189,7 @@ impl<D: Driver> Sequencer<D> {
         (point.timeline().owner()? as Arc<dyn Any + Send + Sync>).downcast().ok()
     }
 
+    /// Makes a wait for `point`, finding out whether it is on a peer or is a gate.
     pub(crate) fn classify_wait(&self, point: Point) -> Wait<D> {
         let peer = Self::of(&point)
             .filter(|peer| peer.device == self.device && Arc::ptr_eq(&peer.context, &self.context));
@@ -174,12 +203,14 @@ impl<D: Driver> Sequencer<D> {
         self.timeline.lost().map_or(Ok(()), Err)
     }
 
-    /// The point after every command that has been let in.
+    /// The point of the latest command. It takes the stream's lock, so it includes a command that
+    /// another thread is in the middle of issuing.
     pub(crate) fn latest(&self) -> Point {
         self.timeline.point(self.state.lock().issued)
     }
 
-    /// Makes an idle stream as good as new, and says whether it was idle.
+    /// Prepares the stream for a new user if all its work has completed, and returns whether it
+    /// has.
     pub(crate) fn reset_if_idle(&self) -> bool {
         let mut state = self.state.lock();
         let issued = state.issued;
@@ -190,38 +221,46 @@ impl<D: Driver> Sequencer<D> {
         idle
     }
 
+    /// Notes that other code has been given the native stream.
     pub(crate) fn share(&self) {
         self.shared.store(true, Ordering::SeqCst);
     }
 
+    /// Whether other code may queue work on the native stream.
     pub(crate) fn is_shared(&self) -> bool {
         self.shared.load(Ordering::SeqCst)
     }
 
-    /// Its queue, if a command has needed one.
+    /// The driver's queue, if a command has needed one yet.
     pub(crate) fn queue(&self) -> Option<&D::Queue> {
         self.queue.get()
     }
 
+    /// Blocks until the driver's queue can no longer touch memory. It is called once, when the
+    /// stream's work has completed or been lost.
     pub(crate) fn stop_queue(&self) {
         if let Some(queue) = self.queue.get() {
             queue.stop();
         }
     }
 
-    /// Whether the driver could wait for `tick` without depending on the host.
+    /// Whether `tick` has been submitted, so that the driver could wait for it without depending on
+    /// the host.
     #[inline]
     pub(super) fn has_submitted(&self, tick: Tick) -> bool {
-        // Acquire pairs with `set_submitted`.
+        // Acquire pairs with the Release in `set_submitted`.
         self.submitted.load(Ordering::Acquire) >= tick
     }
 
     #[inline]
     pub(super) fn set_submitted(&self, tick: Tick) {
-        // Release pairs with `has_submitted`: a tick that the driver never got is seen complete.
+        // Release pairs with the Acquire in `has_submitted`. So if a tick was retired on the host
+        // and the driver never got it, whoever sees it as submitted also sees it as complete, and
+        // does not ask the driver to wait for it.
         self.submitted.store(tick, Ordering::Release);
     }
 
+    /// Makes the driver's queue if there is none yet. The caller holds the stream's lock.
     #[inline]
     pub(crate) fn ensure_queue(&self) -> Result<()> {
         if self.queue.get().is_none() {
@@ -231,7 +270,8 @@ impl<D: Driver> Sequencer<D> {
             let queue = match self.queue_kind {
                 QueueKind::General => driver.queue(device, progress),
                 QueueKind::Transfers => driver.transfer_queue(device, progress),
-                // SAFETY: whoever adopts this stream vouches for the handle until its work ends.
+                // SAFETY: the caller of `adopt_stream` guarantees that the native stream stays
+                // valid until the work issued on it has ended.
                 QueueKind::Adopted(handle) => unsafe {
                     driver.adopted_queue(device, handle, progress)
                 },
@@ -241,7 +281,7 @@ impl<D: Driver> Sequencer<D> {
         Ok(())
     }
 
-    /// Counts the ticks up to `tick` as issued.
+    /// Counts the ticks up to `tick` as issued, and charges `charge` bytes to the run-ahead.
     #[inline]
     pub(crate) fn publish_ticks(&self, state: &mut SequencerState<D>, tick: Tick, charge: u64) {
         state.run_ahead.charge(tick, charge);
@@ -249,12 +289,14 @@ impl<D: Driver> Sequencer<D> {
         self.timeline.set_issued(tick);
     }
 
+    /// Whether the stream has a failure that some `synchronize` has yet to report.
     pub(crate) fn has_unobserved(&self) -> bool {
         let failures = &self.state.lock().failures;
         !(failures.unobserved.is_empty() && failures.inherited.is_empty())
     }
 
-    /// Takes the earliest failure up to `tick` that the user has not seen.
+    /// Takes the earliest failure up to `tick` that the user has not seen. The client's
+    /// `synchronize` sets `earlier_users_too`, and then gets the stream's inherited failures first.
     pub(crate) fn take_unobserved(&self, tick: Tick, earlier_users_too: bool) -> Option<Error> {
         let SequencerState { failures, issued, .. } = &mut *self.state.lock();
         failures.forget_links(self.timeline.completed());

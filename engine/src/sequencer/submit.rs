@@ -1,4 +1,5 @@
-//! x
+//! Handing a command to the driver. Every command that a device runs passes through
+//! [`Sequencer::submit`], either directly from the thread that issues it or later from `held.rs`.
 
 use ebbtide_runtime_core::driver::{self, Command, Driver, Queue};
 use ebbtide_runtime_core::{Result, Tick};
@@ -8,7 +9,9 @@ use super::command::{HeldStep, Op, OpRef, Work};
 use super::state::{HeldCommand, Sequencer, Wait, Waits};
 
 impl<D: Driver> Sequencer<D> {
-    /// Submits work that is direct, and returns what has to be held otherwise.
+    /// Starts a command that has just been given `tick`. If it is `direct` it is submitted now.
+    /// Otherwise, or if the driver refuses it, this returns a held command, which the caller must
+    /// add to the stream's before it releases the stream's lock.
     #[inline]
     pub(crate) fn submit_or_hold(
         &self,
@@ -19,14 +22,17 @@ impl<D: Driver> Sequencer<D> {
         args: &[driver::Arg<D::Slab>],
     ) -> Option<HeldCommand<D>> {
         let step = match work {
+            // After a successful submission there is no error, and `?` returns `None`.
             Work::Device(op) if direct => HeldStep::Fail(self.submit(tick, waits, op, args).err()?),
             work => HeldStep::new(work, || args.into()),
         };
         Some(HeldCommand { tick, waits: waits.drain(..).collect(), step })
     }
 
-    /// Hands a command to the driver. The caller holds the lock, nothing earlier is held, and every
-    /// wait is complete or on a peer that has submitted it.
+    /// Translates a command into the driver's form, and queues it there.
+    ///
+    /// The caller holds the stream's lock, no earlier command is held, and each of `waits` has
+    /// completed or is for a tick that a peer has submitted.
     #[inline]
     pub(super) fn submit(
         &self,
@@ -45,19 +51,22 @@ impl<D: Driver> Sequencer<D> {
             (Op::Copy, &[Array(src, _), Array(dst, _)]) if dst.len > 0 => {
                 Command::Copy { src, dst }
             }
-            _ => Command::Barrier,
+            // A fill or copy of no bytes has nothing to do, but still takes its tick.
+            (Op::Fill | Op::Copy | Op::Barrier, _) => Command::Barrier,
         };
         let mut queues = SmallVec::<[_; 8]>::new();
         for Wait { point, peer } in waits.iter().filter(|wait| !wait.point.is_complete()) {
             let queue = peer.as_ref().and_then(|peer| peer.queue.get());
             let queue = queue.expect("an unfinished wait has been submitted to a peer's queue");
+            // The peer may be keeping the tick in a batch that it has not started yet.
             queue.flush(point.tick());
             queues.push((queue, point.tick()));
         }
         let queue = self.queue.get().expect("made when the command was issued");
-        // SAFETY: the lock serialises the calls, in tick order. The waits were submitted and have
-        // just been flushed. The regions' hazards name this tick, so they stay valid and every
-        // conflicting use is ordered against it.
+        // SAFETY: the stream's lock keeps the calls from overlapping, and they come in the order of
+        // the ticks. Each wait was submitted to its queue and has just been flushed. The hazards of
+        // the arguments' buffers name this tick or a later one of its series, so the regions stay
+        // valid, and every conflicting use is ordered before or after it.
         unsafe { queue.submit(tick, &queues, command) }?;
         self.set_submitted(tick);
         Ok(())

@@ -1,4 +1,7 @@
-//! All the streams of a client, and what concerns them together: failures, loss and closing.
+//! The table of a client's streams: making them, reusing the dropped ones, and closing them all.
+//!
+//! What else concerns all streams together is in `spread.rs` (failures) and `held.rs` (the loss of
+//! a device).
 
 use std::sync::Arc;
 
@@ -11,23 +14,28 @@ use super::run_ahead::RunAheadLimits;
 use super::state::{Phase, QueueKind, Sequencer, StreamContext};
 use crate::options::Options;
 
-/// The most streams that a device may have made for its user and not got back.
+/// The most streams that one device may have for its users, counting those that have been dropped
+/// and await reuse.
 const MAX_STREAMS: usize = 4096;
-/// The streams that every device has besides.
+/// How many streams every device has besides: the default, side and transfer streams.
 const PERMANENT: usize = 3;
 
+/// Owns all the streams of one client.
 pub(crate) struct StreamTable<D: Driver> {
     context: Arc<StreamContext<D>>,
     pub(super) streams: Mutex<TableState<D>>,
 }
 
+/// What the table's lock guards.
 pub(super) struct TableState<D: Driver> {
     pub(super) all: Vec<Arc<Sequencer<D>>>,
-    /// Streams that the user has dropped. Each is used again once its work has ended, so that
-    /// neither queues nor timelines pile up.
+    /// The streams that the user has dropped, which are in `all` too. Each is used again once its
+    /// work has ended, so that neither queues nor timelines pile up.
     released: Vec<Arc<Sequencer<D>>>,
+    /// Each device that has been lost, with the cause.
     pub(super) lost: Vec<(usize, Error)>,
-    /// The lock keeps one failure from being published while another is spread only half way.
+    /// The index for spreading failures. Keeping it under this lock means that one failure cannot
+    /// be published while another has been spread only half way.
     pub(super) dependants: Dependants<Sequencer<D>>,
 }
 
@@ -73,6 +81,7 @@ impl<D: Driver> StreamTable<D> {
             .map(|queue_kind| self.add(&mut self.streams.lock(), device, queue_kind))
     }
 
+    /// A stream for a new user: a released one that is idle, or else a new one.
     pub(crate) fn acquire(
         &self,
         device: usize,
@@ -89,7 +98,8 @@ impl<D: Driver> StreamTable<D> {
         if let Some(index) = streams.released.iter().position(idle) {
             return Ok(streams.released.swap_remove(index));
         }
-        // An adopted stream serves one handle only, so those that are done with would pile up.
+        // An adopted stream can be reused only for the same native handle, so idle ones would pile
+        // up. They are destroyed here, unless they still have a failure to report.
         let spent = |it: &mut Arc<Sequencer<D>>| {
             matches!(it.queue_kind, QueueKind::Adopted(_))
                 && it.reset_if_idle()
@@ -107,6 +117,7 @@ impl<D: Driver> StreamTable<D> {
         Ok(self.add(&mut streams, device, queue_kind))
     }
 
+    /// Takes back a stream that its user has dropped. Its work goes on.
     pub(crate) fn release(&self, stream: Arc<Sequencer<D>>) {
         self.streams.lock().released.push(stream);
     }
@@ -115,8 +126,8 @@ impl<D: Driver> StreamTable<D> {
         self.streams.lock().all.clone()
     }
 
-    /// The latest point of every stream. After a change of phase, it misses no command that the
-    /// old phase let in.
+    /// The latest point of every stream. When called after a change of phase, it covers every
+    /// command that the old phase let in.
     pub(crate) fn issued(&self) -> Vec<Point> {
         self.streams.lock().all.iter().map(|stream| stream.latest()).collect()
     }
@@ -130,11 +141,13 @@ impl<D: Driver> StreamTable<D> {
         self.context.phase.load(Ordering::SeqCst) == Phase::Closed as u64
     }
 
+    /// Advances the client to `phase`, unless it is further on already.
     pub(crate) fn enter(&self, phase: Phase) {
         sync::raise(&self.context.phase, phase as u64);
     }
 
-    /// Stops every queue. After that, even the work of a lost device is over.
+    /// Stops every queue. After that, even the work of a lost device can no longer touch memory, so
+    /// its ticks count as complete and its memory leaves quarantine.
     pub(crate) fn stop(&self) {
         let streams = self.all();
         streams.iter().for_each(|stream| stream.stop_queue());

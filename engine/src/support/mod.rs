@@ -1,4 +1,5 @@
-//! x
+//! Small, self-contained parts that the runtime and its buffers are built from. None of them knows
+//! a stream, a buffer or the runtime.
 
 mod movable_buffers;
 mod move_lock;

@@ -1,11 +1,13 @@
-//! What code outside the runtime may still do with a buffer's memory.
+//! Whether code outside the runtime may still be using a buffer's memory.
 //!
 //! Note [Released exports]: a consumer may release an export while its own kernels still read or
-//! write the memory. So the block is moved, donated or reused only after a synchronisation of the whole
-//! device that began after the release. That is costly, so it starts only when one of those is wanted.
+//! write the memory. So the block is moved, donated or reused only after a synchronisation of the
+//! whole device that began after the release. That is costly, so it starts only when a move, a
+//! donation or a free needs it. `device_sync.rs` runs the synchronisations.
 
 use ebbtide_runtime_core::Point;
 
+/// Who besides the runtime has, or has had, a buffer's address.
 #[derive(Clone, Default)]
 pub(crate) enum Sharing {
     /// No other code has had the address.
@@ -36,8 +38,9 @@ impl Sharing {
         }
     }
 
-    /// Ends the sharing of a buffer that has no export, and whose raw pointers are no longer valid.
-    /// Returns when other code's work on it ends, calling `synchronize` if that is not yet known.
+    /// Ends the sharing of a buffer that has no live export, and whose raw pointers are no longer
+    /// valid. Returns the point at which other code's work on it is over, if it was ever shared. It
+    /// calls `synchronize` for that point unless a synchronisation has been started already.
     #[inline]
     pub(crate) fn end(self, synchronize: impl FnOnce() -> Point) -> Option<Point> {
         match self {

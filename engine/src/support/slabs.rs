@@ -1,4 +1,4 @@
-//! A memory space: its pool and its collector.
+//! The adapter through which a pool takes memory from the driver.
 
 use std::sync::Arc;
 
@@ -8,10 +8,11 @@ use ebbtide_runtime_core::{MemoryId, Result};
 
 use crate::options::Options;
 
+/// The source of one memory space's slabs.
 pub(crate) struct Slabs<D> {
     driver: Arc<D>,
     pub(crate) memory: MemoryId,
-    /// None where slabs are to be plain.
+    /// The size of the pages of growable slabs, or `None` if this space has only plain slabs.
     page_size: Option<u64>,
 }
 

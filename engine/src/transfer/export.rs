@@ -1,4 +1,7 @@
-//! Sharing a buffer's memory with code outside the runtime.
+//! Exports: sharing a buffer's memory, by address, with code outside the runtime.
+//!
+//! An export pins the buffer, which then neither moves nor is freed. Note [Released exports] in
+//! `support/sharing.rs` says what happens after the last one is released.
 
 use std::sync::Arc;
 
@@ -9,6 +12,7 @@ use ebbtide_runtime_core::{Point, Result, error};
 use crate::buffer::Buffer;
 use crate::sequencer::Sequencer;
 
+/// Keeps a buffer's memory in place until the export that owns this is dropped.
 struct Pin<D: Driver>(Arc<Buffer<D>>);
 
 impl<D: Driver> Drop for Pin<D> {
@@ -19,10 +23,15 @@ impl<D: Driver> Drop for Pin<D> {
     }
 }
 
-/// Makes other code follow `uses`: the host if it can see the buffer, and otherwise `consumer`.
+/// Orders other code's coming work on `buffer` after `uses`.
+///
+/// If the host can see the buffer, the other code may touch it at once, so this blocks until the
+/// uses have completed. It also blocks for a use that is on no stream. Otherwise it blocks only
+/// until the uses are submitted, and makes the native stream `consumer`, if there is one, wait for
+/// them.
 ///
 /// # Safety
-/// `consumer` is a valid native stream.
+/// `consumer`, if given, must be a valid native stream.
 pub(crate) unsafe fn follow<D: Driver>(
     buffer: &Buffer<D>,
     uses: &[Point],
@@ -39,15 +48,19 @@ pub(crate) unsafe fn follow<D: Driver>(
             && let Some(queue) = stream.queue()
             && !point.is_complete()
         {
-            // SAFETY: the caller's promise, and the wait above has flushed the tick.
+            // SAFETY: the caller guarantees that `consumer` is valid, and `wait_until_submitted`
+            // has seen the tick submitted and has flushed it.
             unsafe { queue.precede(point.tick(), consumer) }?;
         }
     }
     Ok(())
 }
 
+/// Pins `buffer`, restoring it first if it is spilled, and returns its address once the consumer is
+/// ordered after the last write. Fails if that write is known to have failed.
+///
 /// # Safety
-/// `consumer` is a valid native stream.
+/// `consumer`, if given, must be a valid native stream.
 pub(crate) unsafe fn export<D: Driver>(
     buffer: Arc<Buffer<D>>,
     consumer: Option<u64>,
@@ -66,7 +79,7 @@ pub(crate) unsafe fn export<D: Driver>(
     }
     state.pins += 1;
     state.sharing.begin();
-    // The consumer may write, so no copy that was made before now counts as current afterwards.
+    // The consumer may write to the memory, so any copy made before now is no longer current.
     state.hazards.version += 1;
     let region = state.region;
     let writes = state.hazards.writes.clone();
@@ -75,7 +88,7 @@ pub(crate) unsafe fn export<D: Driver>(
     drop(move_guard);
     let pin = Box::new(Pin(buffer.clone()));
 
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `consumer` is valid.
     unsafe { follow(&buffer, &writes, consumer) }?;
     if let Some(failure) = producer.and_then(|producer| producer.failure()) {
         return Err(failure.observe());

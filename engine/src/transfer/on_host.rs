@@ -1,4 +1,8 @@
-//! The fills and copies that a device cannot do. A worker does them, in stream order.
+//! Jobs: commands that a worker does on the host, in stream order.
+//!
+//! A space's `Reach` says which fills and copies the device can do there, and the rest become jobs.
+//! Collectives and the host steps of graphs are jobs too. A job has a tick and hazards like any
+//! other command, so while it runs, no other work conflicts with its arguments.
 
 use std::sync::Arc;
 use std::{ptr, slice};
@@ -14,12 +18,13 @@ use crate::buffer::Buffer;
 use crate::runtime::Handle;
 use crate::sequencer::{Job, Sequencer, Work};
 
-/// A command that has a worker call `job` with its arguments.
+/// Wraps `job` as a command's work. A worker will call it with the command's arguments.
 pub(crate) fn job<'a, D: Driver>(
     runtime: &Handle<D>,
     job: impl FnOnce(&Handle<D>, &[driver::Arg<D::Slab>]) -> Result<()> + Send + 'static,
 ) -> Work<'a, D> {
-    // The loss of the device does not stop the job, so the shutdown has to wait for it.
+    // If the device is lost, the job's tick fails at once but the job keeps running. So the
+    // shutdown waits for this promise too, which completes when the job ends or is discarded.
     let running = Promise::new(&runtime.workers, &[]);
     let own = runtime.clone();
     runtime.track_host_work(running.point());
@@ -31,7 +36,8 @@ pub(crate) fn job<'a, D: Driver>(
     Work::Job(Offloaded::new(job, &runtime.workers))
 }
 
-/// Issues `job`, which gets the regions of `spans` once nothing else conflicts with their accesses.
+/// Issues `job`, which is called with the regions of `spans` once their conflicting uses have
+/// completed.
 fn issue<D: Driver, const N: usize>(
     runtime: &Handle<D>,
     stream: &Arc<Sequencer<D>>,
@@ -44,13 +50,15 @@ fn issue<D: Driver, const N: usize>(
     stream.issue(work, &spans.map(|(span, access)| Arg::Array(span, access)), &[])
 }
 
-/// A region of a space that is not of full reach, as the host sees it.
+/// The host's address for `region`, which is in a space whose reach is not full. The engine checked
+/// at its start that the host can address every such space.
 fn host_view<D: Driver>(runtime: &Handle<D>, region: Region<D::Slab>) -> Result<Region<HostSlab>> {
     let exporter = runtime.driver.exporter().expect("checked when the engine started");
     let slab = HostSlab::borrow(ptr::with_exposed_provenance_mut(exporter.address(region.slab)?));
     Ok(Region { slab, offset: region.offset, len: region.len })
 }
 
+/// Issues a fill of `dst`, which is in a space whose reach is not full.
 pub(crate) fn fill<D: Driver>(
     runtime: &Handle<D>,
     stream: &Arc<Sequencer<D>>,
@@ -58,12 +66,14 @@ pub(crate) fn fill<D: Driver>(
     value: Scalar,
 ) -> Result<Future> {
     issue(runtime, stream, [(dst, Access::Overwrite)], move |runtime, [dst]| {
-        // SAFETY: the job has the region to itself, and it is made of whole values.
+        // SAFETY: the job's hazards give it sole use of the region. The caller of `Stream::fill`
+        // guarantees that the region consists of whole values.
         host_view(runtime, dst).map(|dst| unsafe { dst.fill(value) })
     })
 }
 
-/// `src` is host-visible or on the stream's device.
+/// Issues a copy that the device cannot do, so the reach of at least one side is not full. `src`
+/// must be host-visible or on the stream's device.
 pub(crate) fn copy<D: Driver>(
     runtime: &Handle<D>,
     stream: &Arc<Sequencer<D>>,
@@ -77,7 +87,8 @@ pub(crate) fn copy<D: Driver>(
         if dst.len == 0 {
             return Ok(());
         }
-        // SAFETY: the job may read the one and write the other, and they have one length.
+        // SAFETY: the job's hazards let it read `src` and give it sole use of `dst`. The caller of
+        // `Stream::copy` guarantees that they have the same length and do not overlap.
         unsafe {
             if runtime.known_space(to).info.reach == Reach::Full {
                 let src = host_view(runtime, src)?.start();
@@ -89,7 +100,8 @@ pub(crate) fn copy<D: Driver>(
     })
 }
 
-/// Waits for the last copy of a staged transfer, which may go on after an error.
+/// Runs a staged transfer, and waits for its last copy, which may still be running even after an
+/// error.
 fn staged<D: Driver>(
     runtime: &Handle<D>,
     device: usize,
@@ -101,17 +113,19 @@ fn staged<D: Driver>(
     started.and(ended)
 }
 
-/// Copies a region of any space to the host, from a job.
+/// Copies `src`, a region of the space `from`, to `dst` on the host. It is for use within a job,
+/// and blocks until the copy has ended.
 ///
 /// # Safety
-/// Nothing else writes `src`, and `dst` has room for it.
+/// `src` must stay valid and unwritten during the call, and `dst` must be valid for writes of its
+/// length.
 pub(crate) unsafe fn read<D: Driver>(
     runtime: &Handle<D>,
     from: MemoryId,
     src: Region<D::Slab>,
     dst: *mut u8,
 ) -> Result<()> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that nothing writes `src`, and that `dst` has room for it.
     unsafe {
         if src.len == 0 {
             Ok(())
@@ -124,10 +138,11 @@ pub(crate) unsafe fn read<D: Driver>(
     }
 }
 
-/// Copies `data` to a region of any space, from a job.
+/// Copies `data` to `dst`, a region of the space `to`. It is for use within a job, and blocks until
+/// the copy has ended.
 ///
 /// # Safety
-/// Nothing else uses `dst`, which is as long as the data.
+/// `dst` must be as long as `data`, and must stay valid with no other use during the call.
 pub(crate) unsafe fn write<D: Driver>(
     runtime: &Handle<D>,
     data: &[u8],
@@ -137,7 +152,7 @@ pub(crate) unsafe fn write<D: Driver>(
     if dst.len == 0 {
         Ok(())
     } else if runtime.known_space(to).info.host_visible {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that nothing else uses `dst`, and that `data` is as long.
         unsafe { runtime.driver.write(data.as_ptr(), dst) }
     } else {
         let dst = Buffer::unordered(runtime, to, dst);

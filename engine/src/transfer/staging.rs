@@ -1,4 +1,5 @@
-//! Moving bytes between the host and memory that it cannot see.
+//! Carrying bytes between the host and memory that it cannot see, in chunks of pinned host memory,
+//! which both the host and the device can reach.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,14 +15,17 @@ use crate::runtime::Handle;
 
 /// How many chunks of one transfer are in flight at once.
 const DEPTH: usize = 3;
+/// The most bytes in one chunk.
 const CHUNK: u64 = 4 << 20;
 
-/// Moves data in bounded chunks of pinned memory, on the device's transfer stream. That stream
-/// waits for no other, so a stalled stream of the user's never holds a transfer up.
+/// One staged transfer. Its copies run on the device's transfer stream. That stream waits for no
+/// other, so a stalled stream of the user's never holds up a transfer.
 pub(crate) struct Staging<'a, D: Driver> {
     runtime: &'a Handle<D>,
     pinned: MemoryId,
-    /// The latest copy, which may go on after a transfer has returned, even with an error.
+    /// Where the future of the latest copy is left. That copy may still be running after the
+    /// transfer has returned, even with an error, so the caller must keep the memory valid until it
+    /// ends.
     last: &'a mut Option<Future>,
 }
 
@@ -30,7 +34,8 @@ impl<'a, D: Driver> Staging<'a, D> {
         Self { runtime, pinned: MemoryId { device, kind: MemoryKind::PinnedHost }, last }
     }
 
-    /// The offsets and lengths that `len` bytes are moved in.
+    /// The offset and length of each chunk of a transfer of `len` bytes. Chunks are smaller where
+    /// there is little pinned memory.
     fn chunks(&self, len: u64) -> impl Iterator<Item = (u64, u64)> + use<D> {
         let capacity = self.runtime.known_space(self.pinned).info.capacity;
         let chunk = (capacity / 32).clamp(256, CHUNK) & !255;
@@ -46,7 +51,8 @@ impl<'a, D: Driver> Staging<'a, D> {
         Ok(self.last.insert(copied).clone())
     }
 
-    /// Starts to fill `dst` with `data`, which has been read when it returns.
+    /// Starts to fill `dst` with `data`. When it returns, `data` has been read, but the last copies
+    /// may still be running.
     pub(crate) fn upload(mut self, data: &[u8], dst: &Buffer<D>) -> Result<()> {
         let mut in_flight = VecDeque::<Future>::new();
         for (offset, len) in self.chunks(dst.len) {
@@ -60,10 +66,10 @@ impl<'a, D: Driver> Staging<'a, D> {
         Ok(())
     }
 
-    /// Copies all of `src` to the host.
+    /// Copies all of `src` to `dst` on the host, and blocks until that is done.
     ///
     /// # Safety
-    /// `dst` has room for it.
+    /// `dst` must be valid for writes of `src.len` bytes.
     pub(crate) unsafe fn download(mut self, src: &Buffer<D>, dst: *mut u8) -> Result<()> {
         let mut chunks = self.chunks(src.len);
         let mut in_flight = VecDeque::<ChunkInFlight<D>>::new();
@@ -78,20 +84,25 @@ impl<'a, D: Driver> Staging<'a, D> {
             };
             copied.wait()?;
             let region = chunk.lock().region;
-            // SAFETY: the chunk's only write has completed, and it lies within `dst`.
+            // SAFETY: the copy into the chunk has completed, and nothing else uses the chunk. Its
+            // offset and length lie within `src.len`, for which the caller guarantees room at
+            // `dst`.
             unsafe { self.runtime.driver.read(region, dst.add(offset as usize)) }?;
         }
     }
 }
 
+/// A chunk of a download that the device has been asked to fill.
 struct ChunkInFlight<D: Driver> {
     chunk: Charged<D>,
+    /// Where in the source its bytes come from.
     offset: u64,
     copied: Future,
 }
 
 impl<D: Driver> Buffer<D> {
-    /// A buffer in host-visible `memory` that carries a part of a transfer.
+    /// Allocates a buffer in the host-visible space `memory`, to carry a part of a transfer. It
+    /// never moves, and the host may write it at once.
     pub(crate) fn for_staging(
         runtime: &Handle<D>,
         memory: MemoryId,
@@ -101,11 +112,13 @@ impl<D: Driver> Buffer<D> {
         Ok(Charged::new(Arc::new(buffer), Purpose::Staging))
     }
 
-    /// Fills a host-visible buffer that was just allocated for no stream.
+    /// Copies `data` into a host-visible buffer. The buffer must be new, allocated for no stream,
+    /// and not yet shared.
     pub(crate) fn initialise(&self, data: &[u8]) -> Result<()> {
         assert_eq!(data.len() as u64, self.len);
         let region = self.lock().region;
-        // SAFETY: the pool gave a block that nothing uses, and nobody else has the buffer yet.
+        // SAFETY: `data` is as long as the region. For no stream, the pool gives only a block that
+        // no work uses, and no other thread has the buffer yet.
         unsafe { self.runtime.driver.write(data.as_ptr(), region) }
     }
 }

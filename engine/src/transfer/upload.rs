@@ -1,4 +1,4 @@
-//! Getting host bytes into a new buffer.
+//! Making a new buffer whose contents come from the host.
 
 use std::sync::Arc;
 
@@ -14,8 +14,8 @@ use crate::host_read::HostRead;
 use crate::runtime::Handle;
 
 impl<D: Driver> Buffer<D> {
-    /// A new buffer with `data`, which is read before the call returns. Also returns the future of
-    /// the transfer, where that goes on afterwards.
+    /// A new buffer that holds `data`, which has been read by the time this returns. If the host
+    /// cannot see `memory`, the transfer may still be running, and its future is returned too.
     pub(crate) fn from_bytes(
         runtime: &Handle<D>,
         memory: MemoryId,
@@ -27,7 +27,8 @@ impl<D: Driver> Buffer<D> {
             buffer.initialise(data)?;
             return Ok((buffer.into_movable(), None));
         }
-        // A peak has the buffer beside its staging, although nobody else has the buffer yet.
+        // The buffer is not an array yet. Charge it during the transfer, so that a profile's peak
+        // shows it beside its staging memory.
         let buffer = Charged::new(Arc::new(buffer), purpose);
         let mut transfer = None;
         Staging::new(runtime, memory.device, &mut transfer).upload(data, &buffer)?;
@@ -35,8 +36,10 @@ impl<D: Driver> Buffer<D> {
         Ok((Arc::clone(&buffer), transfer))
     }
 
-    /// A new buffer in host-visible `memory`, which the host fills with `src` once that is ready.
-    /// It carries data between devices that cannot reach each other.
+    /// Makes a *relay*, which carries data between devices that cannot reach each other: a new
+    /// buffer in the host-visible space `memory`, which a worker fills with `src` once that is
+    /// ready. The worker's write is in the relay's hazards, so the caller can issue a copy from it
+    /// at once.
     pub(crate) fn relay(
         runtime: &Handle<D>,
         memory: MemoryId,
@@ -55,8 +58,8 @@ impl<D: Driver> Buffer<D> {
             bytes.try_reserve_exact(region.len as usize).map_err(|cause| {
                 ebbtide_runtime_core::error!(OutOfMemory, "a copy through the host failed: {cause}")
             })?;
-            // SAFETY: the vector has room for the range. Every use of the relay's block, and its
-            // reuse, waits for the promise.
+            // SAFETY: the vector has room for the bytes of `src`, and the relay's region is as
+            // long. Every other use of the relay's block, and its reuse, waits for the promise.
             unsafe {
                 host_read.copy_to(bytes.as_mut_ptr())?;
                 driver.write(bytes.as_ptr(), region)

@@ -1,4 +1,6 @@
-//! Graphs: loading a schedule as replays and jobs on the host, and executing those.
+//! Executing a loaded graph: allocating its outputs and scratch memory, and issuing its parts as
+//! one series of commands. A *shard* is one device's share of an execution: its stream and its
+//! arguments.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -18,20 +20,24 @@ use crate::api::stream::Stream;
 use crate::buffer::Buffer;
 use crate::sequencer::{Op, Work};
 
-/// One shard's memory, before anything is issued.
+/// One shard with its memory allocated, before anything is issued.
 struct Prepared<'a, D: Driver> {
     shard: &'a Shard<'a>,
     stream: &'a Stream<D>,
     replica: &'a Replica<D>,
+    /// The arguments that are donated, in the order of the inputs.
     donors: Vec<&'a Buffer<D>>,
-    /// The fresh outputs.
+    /// The outputs that get new memory, not a donated input's.
     fresh: SmallVec<[Arc<Buffer<D>>; 4]>,
     scratch: Charged<D>,
-    /// The outputs become arrays only after the scratch memory has gone, and a peak has both.
+    /// Makes profiles count the fresh outputs meanwhile. They become arrays only after the scratch
+    /// memory has been dropped, and a peak must show both.
     _charged_outputs: Vec<Charged<D>>,
 }
 
 impl<D: Driver> Prepared<'_, D> {
+    /// The arguments of the execution's commands, in the order in which the schedule numbers them:
+    /// the inputs, the fresh outputs, the scratch memory and the constants.
     fn bindings(&self, inputs: &[Input]) -> SmallVec<[Arg<'_>; 16]> {
         let mut bindings = SmallVec::new();
         bindings.extend(self.shard.args.iter().zip(inputs).map(|(&span, input)| match input {
@@ -46,6 +52,7 @@ impl<D: Driver> Prepared<'_, D> {
 }
 
 impl<D: Driver> LoadedGraph<D> {
+    /// Checks a shard's arguments, and allocates its memory.
     fn prepare<'a>(&'a self, shard: &'a Shard<'a>) -> Result<Prepared<'a, D>> {
         let stream: &Stream<D> = (shard.stream as &dyn Any)
             .downcast_ref()
@@ -84,6 +91,8 @@ impl<D: Driver> LoadedGraph<D> {
         Ok(Prepared { shard, stream, replica, donors, fresh, scratch, _charged_outputs })
     }
 
+    /// Issues a shard's commands, and returns its outputs. If `bounded`, it first waits for room in
+    /// the stream's run-ahead.
     fn issue(&self, prepared: Prepared<'_, D>, bounded: bool) -> Result<Outputs> {
         let Prepared { shard, stream, replica, donors, .. } = &prepared;
         let bindings = prepared.bindings(&self.inputs);
@@ -96,7 +105,9 @@ impl<D: Driver> LoadedGraph<D> {
                     execution.get_or_insert_with(start).job(&self.runtime, run)
                 }
             });
-            // The host follows only our own ticks, so the first stands for other code's work too.
+            // An empty graph still needs one command. And work on the host waits only for the
+            // stream's earlier ticks, so on a shared stream a barrier must stand for other code's
+            // work.
             let needs_barrier = self
                 .parts
                 .first()
@@ -111,6 +122,7 @@ impl<D: Driver> LoadedGraph<D> {
         })?;
         drop(bindings);
 
+        // For each input, the buffer that has taken over its memory, if it was donated.
         let mut by_input = Vec::new();
         if !recipients.is_empty() {
             let mut recipients = recipients.into_iter();
@@ -130,8 +142,9 @@ impl<D: Driver> LoadedGraph<D> {
         Ok(Outputs::new(buffers.collect(), future))
     }
 
-    /// What a replica makes that is refused after another has started. An error would lose the
-    /// other's outputs, and with them its donations.
+    /// The outputs of a shard that is refused after another shard has been issued: deleted buffers,
+    /// and a future that fails with `error`. Returning the error instead would lose the other
+    /// shard's outputs, and with them its donated memory.
     #[cold]
     fn refused(&self, error: Error, scratch: Arc<Buffer<D>>) -> Outputs {
         let promise = Promise::new(&self.runtime.workers, &[]);
@@ -144,6 +157,7 @@ impl<D: Driver> LoadedGraph<D> {
     }
 }
 
+/// The memory space of each binding.
 fn spaces<D: Driver>(bindings: &[Arg<'_>]) -> Vec<MemoryId> {
     let space = |binding: &Arg<'_>| match binding {
         Arg::Array(span, _) => Buffer::<D>::of(span).ok().map(|buffer| buffer.memory),
@@ -157,7 +171,7 @@ impl<D: Driver> Executable for LoadedGraph<D> {
         if let [shard] = shards {
             return Ok(vec![self.issue(self.prepare(shard)?, true)?]);
         }
-        // Whatever can be refused or interrupted comes before any replica has taken its donations.
+        // Do whatever can be refused or interrupted before any shard has taken its donations.
         let all = shards.iter().map(|shard| self.prepare(shard)).collect::<Result<Vec<_>>>()?;
         for it in &all {
             let bindings = it.bindings(&self.inputs);

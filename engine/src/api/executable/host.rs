@@ -1,4 +1,4 @@
-//! An execution's work on the host: its callbacks, and the transfers around them.
+//! An execution's work on the host: its callbacks, and the transfers of their operands and results.
 
 use std::mem;
 use std::sync::Arc;
@@ -12,14 +12,17 @@ use crate::runtime::Handle;
 use crate::sequencer::Work;
 use crate::transfer::on_host;
 
-/// Steps that no work of the device comes between, with their names.
+/// Consecutive steps for the host, each with the name of its node. They run as one job.
 pub(super) type HostRun = Arc<Offloaded<Vec<(String, HostStep)>>>;
 
 /// What the jobs of one execution on one device share. They run one after the other.
 pub(super) struct Execution {
+    /// The index of the device among those that the graph was loaded for.
     replica: usize,
-    /// Of each binding.
+    /// The memory space of each binding.
     spaces: Vec<MemoryId>,
+    /// The host arrays that one step leaves for a later one. A job takes them out while it runs, so
+    /// that no callback runs under the lock.
     slots: Mutex<Vec<Option<HostArray>>>,
 }
 
@@ -28,6 +31,7 @@ impl Execution {
         Arc::new(Self { replica, spaces, slots: Mutex::new(Rank::Leaf, vec![None; slots]) })
     }
 
+    /// The work of the command that does the steps of `run`.
     pub(super) fn job<'a, D: Driver>(
         self: &Arc<Self>,
         runtime: &Handle<D>,
@@ -38,7 +42,8 @@ impl Execution {
         on_host::job(runtime, move |runtime, bindings| {
             let mut slots = mem::take(&mut *this.slots.lock());
             for (name, step) in run.iter() {
-                // SAFETY: this is a job with these bindings, within which the schedule keeps.
+                // SAFETY: this is a job whose arguments are `bindings`, so no other work conflicts
+                // with them, and the schedule's steps keep within the bindings and their accesses.
                 unsafe { this.perform(runtime, name, step, bindings, &mut slots) }?;
             }
             *this.slots.lock() = slots;
@@ -46,8 +51,11 @@ impl Execution {
         })
     }
 
+    /// Does one step.
+    ///
     /// # Safety
-    /// Nothing else makes an access that conflicts with the step's.
+    /// The step's regions must lie within `bindings`, and no other work may access them in a way
+    /// that conflicts with the step.
     unsafe fn perform<D: Driver>(
         &self,
         runtime: &Handle<D>,
@@ -58,7 +66,8 @@ impl Execution {
     ) -> Result<()> {
         match step {
             HostStep::Download(src, value_type, slot) => {
-                // SAFETY: the caller's promise, and the region holds a value of this type.
+                // SAFETY: the caller guarantees that nothing writes the region. It holds a value of
+                // this type, so `room` is as long as it.
                 let read = |room: &mut [u8]| unsafe {
                     on_host::read(
                         runtime,
@@ -80,7 +89,8 @@ impl Execution {
             HostStep::Upload(slot, dst) => {
                 let array = slots[*slot].take().expect("an earlier step has filled the slot");
                 assert_eq!(array.as_bytes().len() as u64, dst.len, "its type has been checked");
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller guarantees that nothing else uses the region, and the lengths
+                // have just been compared.
                 unsafe {
                     on_host::write(
                         runtime,

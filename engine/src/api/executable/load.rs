@@ -1,4 +1,5 @@
-//! Cutting a schedule around its work on the host, and checking the rest against each device.
+//! Loading a schedule: cutting it into parts around its work on the host, and checking the device's
+//! parts against each device.
 
 use std::sync::Arc;
 
@@ -15,31 +16,38 @@ use crate::api::kernel::Kernel;
 use crate::buffer::Buffer;
 use crate::runtime::Handle;
 
+/// A schedule that is ready to execute on some devices.
 pub(crate) struct LoadedGraph<D: Driver> {
     pub(super) inputs: Vec<Input>,
     pub(super) outputs: Vec<Output>,
     pub(super) scratch_bytes: u64,
+    /// How many host arrays an execution passes between its steps on the host.
     pub(super) slots: usize,
-    /// What runs, in order.
+    /// The parts in the order in which they run. Each becomes one command.
     pub(super) parts: Vec<Part>,
-    /// In the order of the devices that it was loaded for.
+    /// One for each device, in the order in which the devices were given.
     pub(super) replicas: Vec<Replica<D>>,
     pub(super) runtime: Handle<D>,
 }
 
+/// A run of consecutive steps that are all for the device, or all for the host.
 pub(super) enum Part {
-    /// The index of one of each replica's sequences.
+    /// Steps for the device, as an index into each replica's `sequences`.
     Replay(usize),
+    /// Steps for the host, which all replicas share.
     Host(HostRun),
 }
 
+/// What one device has of a loaded graph.
 pub(super) struct Replica<D: Driver> {
     pub(super) sequences: Vec<SharedSequence<D>>,
     pub(super) constants: Charged<D>,
 }
 
+/// Steps, each with the name of its node for use in errors.
 type Named<T> = Vec<(String, T)>;
 
+/// Replaces the client level's kernel in a step by the driver's.
 fn with_own_kernel<D: Driver>(step: Step<Arc<dyn AnyKernel>>) -> Result<Step<SharedKernel<D>>> {
     Ok(match step {
         Step::Fill { dst, value } => Step::Fill { dst, value },
@@ -54,6 +62,7 @@ fn with_own_kernel<D: Driver>(step: Step<Arc<dyn AnyKernel>>) -> Result<Step<Sha
 }
 
 impl<D: Driver> Replica<D> {
+    /// Checks the launches in `runs` against `device`, and uploads the constants to it.
     fn new(
         runtime: &Handle<D>,
         device: usize,

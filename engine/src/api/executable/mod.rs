@@ -1,4 +1,9 @@
-//! x
+//! Graphs. The client level hands over a graph as a *schedule*: a list of steps whose memory is
+//! given as offsets into numbered *bindings*.
+//!
+//! `load` cuts a schedule into parts, each of which is a run of steps for the device or for the
+//! host. `execute` allocates the bindings, and issues one command for each part. `host` runs the
+//! parts for the host.
 
 mod execute;
 mod host;
