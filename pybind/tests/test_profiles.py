@@ -35,10 +35,21 @@ def fields(message):
         yield tag >> 3, bytes(next(stream) for _ in range(value)) if tag & 7 == 2 else value
 
 
-def lines_of(profile):
-    """The source lines that a pprof profile has locations for."""
-    locations = (value for number, value in fields(profile) if number == 4)
-    return {dict(fields(dict(fields(it))[4])).get(2) for it in locations}
+def lines_of(profile, file=__file__):
+    """The lines that a pprof profile has locations for, in files whose name starts with `file`.
+
+    The stacks also have pytest's own frames, whose line numbers may happen to equal a test's.
+    """
+
+    def values_of(wanted):
+        return [value for number, value in fields(profile) if number == wanted]
+
+    # The numbers are those of the fields in pprof's `profile.proto`.
+    strings = values_of(6)
+    functions = [dict(fields(it)) for it in values_of(5)]
+    in_file = {it[1] for it in functions if strings[it.get(4, 0)].startswith(file.encode())}
+    lines = [dict(fields(dict(fields(location))[4])) for location in values_of(4)]
+    return {it.get(2) for it in lines if it[1] in in_file}
 
 
 def test_each_way_to_make_an_array_records_its_line(client):
@@ -120,7 +131,7 @@ def test_a_recording_has_the_peak_a_page_and_a_timeline(client, tmp_path):
             recording.html()
     assert recording.peak_bytes == 3072
     assert recording.duration > 0
-    assert 9001 in lines_of(recording.peak_profile(tmp_path / "peak.pb"))
+    assert 9001 in lines_of(recording.peak_profile(tmp_path / "peak.pb"), "<script>")
     assert max(it.arrays for it in recording.usage(kept.memory)) == 3072
     page = recording.html(tmp_path / "memory.html")
     assert "&#60;script&#62;" in page
