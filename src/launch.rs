@@ -1,27 +1,33 @@
-//! Launches: their arguments, and the one place where those are checked.
+//! Launching a kernel on a stream, and the types that a launch's arguments are given as.
+//!
+//! Backends trust what they are given, so every argument is checked here first. The rules that need
+//! only types are in [`ebbtide_program::launch`], and graphs use them too. This file adds the
+//! checks that need real arrays: that each is on the stream's device, and can be written if it will
+//! be.
+//!
+//! This is a hot path. A launch of up to 16 arguments allocates nothing here.
 
-use ebbtide_runtime_core::kernel::Signature;
-use ebbtide_runtime_core::{Scalar, client, ensure, error};
+use ebbtide_program::launch::{check_array, check_count, check_overlap, check_scalar};
+use ebbtide_runtime_core::{Scalar, client, ensure};
 use smallvec::SmallVec;
 
 use crate::profile::span;
 use crate::stream::overlap;
-use crate::{
-    Access, Array, DType, Element, Error, Future, Grid, Kernel, Param, Result, Stream, Value,
-    ValueType,
-};
+use crate::{Array, Element, Error, Future, Grid, Kernel, Param, Result, Stream, Value};
 
-/// One argument of a launch, made from a scalar or an `&Array`; in a graph, from a scalar or a
-/// `&Value`.
+/// One argument of a launch. It converts from a scalar, from an `&Array` for a launch on a stream,
+/// and from a `&Value` for a launch in a graph.
 #[derive(Debug)]
-pub struct Arg<'a, V = Array>(pub(crate) Given<'a, V>);
+pub struct Arg<'a, V = Array>(pub(crate) ArgKind<'a, V>);
 
+/// What an [`Arg`] holds. `V` is [`Array`] or [`Value`].
 #[derive(Debug)]
-pub(crate) enum Given<'a, V> {
+pub(crate) enum ArgKind<'a, V> {
     Array(&'a V),
     Scalar(Scalar),
 }
 
+// Deriving these would require `V: Copy`, though only a reference to a `V` is copied.
 impl<V> Clone for Arg<'_, V> {
     fn clone(&self) -> Self {
         *self
@@ -30,19 +36,19 @@ impl<V> Clone for Arg<'_, V> {
 
 impl<V> Copy for Arg<'_, V> {}
 
-impl<V> Clone for Given<'_, V> {
+impl<V> Clone for ArgKind<'_, V> {
     fn clone(&self) -> Self {
         *self
     }
 }
 
-impl<V> Copy for Given<'_, V> {}
+impl<V> Copy for ArgKind<'_, V> {}
 
 impl<V> Arg<'_, V> {
     /// A scalar of a dtype known only at run time.
     #[inline]
     pub fn scalar(value: Scalar) -> Self {
-        Self(Given::Scalar(value))
+        Self(ArgKind::Scalar(value))
     }
 }
 
@@ -59,6 +65,7 @@ pub trait Args<'a, V: 'a = Array>: Sealed<'a, V> {}
 
 impl<'a, V: 'a, A: Sealed<'a, V>> Args<'a, V> for A {}
 
+/// Other crates cannot name this trait, so they cannot implement [`Args`].
 mod private {
     pub trait Sealed<'a, V: 'a> {
         /// The arguments, in order.
@@ -74,12 +81,13 @@ impl<'a, V> Sealed<'a, V> for &[Arg<'a, V>] {
     }
 }
 
+/// Lets a reference to each of these types be one argument, or the whole list of arguments.
 macro_rules! arrays {
     ($($type:ty)*) => {$(
         impl<'a> From<&'a $type> for Arg<'a, $type> {
             #[inline]
             fn from(array: &'a $type) -> Self {
-                Self(Given::Array(array))
+                Self(ArgKind::Array(array))
             }
         }
 
@@ -94,6 +102,7 @@ macro_rules! arrays {
 
 arrays!(Array Value);
 
+/// Lets a tuple of this many elements, and every shorter tuple, be a list of arguments.
 macro_rules! tuples {
     ($($name:ident)*) => {
         impl<'a, V: 'a, $($name: Into<Arg<'a, V>>),*> Sealed<'a, V> for ($($name,)*) {
@@ -115,8 +124,9 @@ tuples!(A B C D E F G H I J K L M N O P);
 impl Stream {
     /// Runs `kernel` over `size` items, or another [`Grid`], in place on its arguments.
     ///
-    /// The arrays are on this stream's device, and one that is written overlaps no other. The future
-    /// fails if the kernel or the making of its inputs does, and so do the arrays that it writes.
+    /// The arrays must be on this stream's device, and one that is written must overlap no other.
+    /// If the kernel fails, or the work that made one of its inputs has failed, then the future
+    /// fails, and so does reading an array that the kernel would have written.
     #[inline]
     pub fn launch<'a>(
         &self,
@@ -127,10 +137,12 @@ impl Stream {
         self.launch_with(kernel, size.into(), args.into_args().as_ref())
     }
 
+    /// The body of [`launch`](Self::launch). It is not generic, so it is compiled only once.
     fn launch_with(&self, kernel: &Kernel, grid: Grid, args: &[Arg<'_>]) -> Result<Future> {
-        let (name, params, ours) = (kernel.name(), kernel.params(), self.client());
+        let name = kernel.name();
+        let params = kernel.params();
         ensure!(
-            kernel.0.client == *ours,
+            kernel.0.client == *self.client(),
             InvalidArgument,
             "`{name}` is a kernel of another client"
         );
@@ -139,15 +151,15 @@ impl Stream {
         let mut checked = SmallVec::<[_; 16]>::new();
         for (index, (param, arg)) in params.iter().zip(args).enumerate() {
             let explain = |cause: Error| cause.within(format_args!("argument {index} of `{name}`"));
-            let arg = self.check(param, arg, grid).map_err(explain)?;
+            let arg = self.check_arg(param, arg, grid).map_err(explain)?;
             if !kernel.0.may_overlap {
-                check_overlap(&arg, &checked).map_err(explain)?;
+                check_overlaps(&arg, &checked).map_err(explain)?;
             }
             checked.push(arg);
         }
         if grid.is_empty() {
             // Nothing runs, but a deleted array is as much an error as in any other launch.
-            let deleted = |arg: &Arg<'_>| matches!(arg.0, Given::Array(it) if it.is_deleted());
+            let deleted = |arg: &Arg<'_>| matches!(arg.0, ArgKind::Array(it) if it.is_deleted());
             return if args.iter().any(deleted) {
                 Err(client::deleted())
             } else {
@@ -155,19 +167,23 @@ impl Stream {
             };
         }
         let _span = span!("launch", kernel = name);
-        let (stream, kernel) = (self.backend()?, &**kernel.0.backend.get()?);
-        // SAFETY: the arguments match the signature, a view is aligned for its dtype, and the
-        // kernel's source was safe code or has been vouched for.
+        let stream = self.backend()?;
+        let kernel = &**kernel.0.backend.get()?;
+        // SAFETY: the checks above show that the kernel is this client's, that the grid is not
+        // empty, and that the arguments match the signature. Every view of an array is aligned for
+        // its dtype. The kernel's `Source` was safe code, or has been vouched for.
         self.issue(name, None, || unsafe { stream.launch(kernel, grid, &checked) })
     }
 
+    /// Checks one argument against its parameter, and returns it in the form that a backend takes.
     #[inline]
-    fn check<'a>(&self, param: &Param, arg: &Arg<'a>, grid: Grid) -> Result<client::Arg<'a>> {
+    fn check_arg<'a>(&self, param: &Param, arg: &Arg<'a>, grid: Grid) -> Result<client::Arg<'a>> {
         match arg.0 {
-            Given::Scalar(value) => check_argument(param, Given::Scalar(value), grid)
-                .map(|_| client::Arg::Scalar(value)),
-            Given::Array(array) => {
-                let access = check_argument(param, Given::Array(&array.layout().value_type), grid)?;
+            ArgKind::Scalar(value) => {
+                check_scalar(param, value).map(|()| client::Arg::Scalar(value))
+            }
+            ArgKind::Array(array) => {
+                let access = check_array(param, &array.layout().value_type, grid)?;
                 let span =
                     if access.writes() { self.destination(array) } else { self.local(array) };
                 Ok(client::Arg::Array(span?, access))
@@ -176,72 +192,16 @@ impl Stream {
     }
 }
 
+/// Refuses `arg` if it shares memory with one of the `earlier` arguments, and either is written.
 #[inline]
-pub(crate) fn check_count(Signature { name, params, .. }: &Signature, given: usize) -> Result<()> {
-    let wanted = params.len();
-    ensure!(wanted == given, InvalidArgument, "`{name}` takes {wanted} arguments, not {given}");
-    Ok(())
-}
-
-/// Holds an argument's type to its parameter, and returns what the kernel does with it.
-#[inline]
-pub(crate) fn check_argument(
-    param: &Param,
-    arg: Given<'_, ValueType>,
-    grid: Grid,
-) -> Result<Access> {
-    match (*param, arg) {
-        (Param::Scalar(dtype), Given::Scalar(value)) if dtype == value.dtype() => Ok(Access::Read),
-        (Param::Array { dtype, access, split, .. }, Given::Array(array))
-            if dtype.is_none_or(|dtype| accepts(dtype, array.dtype())) =>
-        {
-            if let (true, Grid::Items(items @ 1..)) = (split, grid) {
-                let size = array.size() as u64;
-                ensure!(
-                    size == items || size.is_multiple_of(items),
-                    InvalidArgument,
-                    "{array} cannot be shared evenly among the launch's {items} items"
-                );
-            }
-            Ok(access)
-        }
-        (Param::Opaque(size), Given::Scalar(value)) if size == value.dtype().size() => {
-            Ok(Access::Read)
-        }
-        (Param::Opaque(Param::ADDRESS_SIZE), Given::Array(_)) => Ok(Access::ReadWrite),
-        _ => Err(mismatch(param, arg)),
-    }
-}
-
-#[inline]
-fn accepts(wanted: DType, given: DType) -> bool {
-    wanted == given || (wanted, given) == (DType::U8, DType::Bool)
-}
-
-#[cold]
-fn mismatch(param: &Param, arg: Given<'_, ValueType>) -> Error {
-    let wanted = match param {
-        Param::Scalar(dtype) => format!("a scalar of {dtype}"),
-        Param::Array { dtype: Some(dtype), .. } => format!("an array of {dtype}"),
-        Param::Opaque(Param::ADDRESS_SIZE) => "an array, or a scalar of 8 bytes".to_owned(),
-        Param::Opaque(size) => format!("a scalar of {size} bytes"),
-        _ => "an array".to_owned(),
-    };
-    match arg {
-        Given::Array(it) => error!(InvalidArgument, "expected {wanted}, got {it}"),
-        Given::Scalar(it) => {
-            error!(InvalidArgument, "expected {wanted}, got a {} scalar", it.dtype())
-        }
-    }
-}
-
-#[inline]
-fn check_overlap(arg: &client::Arg<'_>, earlier: &[client::Arg<'_>]) -> Result<()> {
+fn check_overlaps(arg: &client::Arg<'_>, earlier: &[client::Arg<'_>]) -> Result<()> {
     let client::Arg::Array(span, access) = arg else { return Ok(()) };
     for (index, other) in earlier.iter().enumerate() {
-        let conflicts = matches!(other, client::Arg::Array(theirs, their_access)
-            if overlap(span, theirs) && (access.writes() || their_access.writes()));
-        ensure!(!conflicts, InvalidArgument, "it overlaps argument {index}, and one is written");
+        if let client::Arg::Array(other_span, other_access) = other
+            && overlap(span, other_span)
+        {
+            check_overlap(*access, index, *other_access)?;
+        }
     }
     Ok(())
 }

@@ -3,7 +3,6 @@
 
 mod array;
 mod builder;
-mod cache;
 mod client;
 mod cluster;
 mod device;
@@ -20,11 +19,12 @@ mod registry;
 mod relocation;
 mod stablehlo;
 mod stream;
-mod view;
+
+// Arrays follow the same rules for reshapes and slices as the values of a graph.
+use ebbtide_program::view;
 
 pub use array::{Array, Export};
 pub use builder::ClientBuilder;
-pub use cache::CompileCache;
 pub use client::Client;
 #[cfg(feature = "mpi")]
 pub use cluster::Mpi;
@@ -33,21 +33,21 @@ pub use device::{Device, Memory};
 #[cfg(feature = "cpu")]
 pub use ebbtide_backend_cpu::{CFunction, KernelFn};
 pub use ebbtide_gc::{CollectorKind, Settings as GcSettings, Threshold, parse_size};
+pub use ebbtide_program::{CompileCache, Plan, PlannedBuffer, PlannedValue, SavedCallback};
 pub use ebbtide_runtime_core::executable::MemoryNeeds;
 pub use ebbtide_runtime_core::kernel::{Access, Grid, Param};
 pub use ebbtide_runtime_core::{
     BoxError, Bytes, Call, DType, Element, Error, ErrorKind, Future, HostArray, HostCallback,
     MemoryKind, MemoryStats, Plain, RawMemory, Result, Scalar, ValueType, interruptible,
 };
+// The Python binding needs these. Like everything hidden, they may change in any release.
 #[doc(hidden)]
 pub use ebbtide_runtime_core::{
     CallbackRole, ForeignException, process::Queueing, process::is_switched_on, wire::check_room,
 };
-pub use executable::{
-    Executable, Execution, LoadOptions, LoadedExecutable, Program, SavedCallback, Topology,
-};
+pub use executable::{Executable, Execution, LoadOptions, LoadedExecutable, Program, Topology};
 pub use execution::{execution_stream_id, set_execution_stream_id, with_execution_stream_id};
-pub use graph::{Graph, GraphKernel, Plan, PlannedBuffer, PlannedValue, Value};
+pub use graph::{Graph, GraphKernel, Value};
 pub use kernel::{Kernel, Source};
 pub use launch::{Arg, Args};
 pub use numbers::{Bf16, Complex, F16};

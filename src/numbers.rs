@@ -1,9 +1,13 @@
-//! The element types that Rust lacks. They only carry values; arithmetic is for other crates.
+//! The element types that Rust lacks: two 16-bit floats, and complex numbers.
+//!
+//! They only carry values to and from arrays, and have no arithmetic. The floats wrap those of the
+//! `half` crate, so that no third-party type appears in Ebbtide's public signatures.
 
 use std::fmt;
 
 use crate::{DType, Element, Plain};
 
+/// Defines a 16-bit float, whose name is also that of its [`DType`].
 macro_rules! half_float {
     ($(#[$doc:meta])* $name:ident, $half:ty) => {
         $(#[$doc])*
@@ -17,7 +21,7 @@ macro_rules! half_float {
                 Self(<$half>::from_f32(value))
             }
 
-            /// The same value, exactly.
+            /// The same value as an `f32`. The conversion is exact.
             pub fn to_f32(self) -> f32 {
                 self.0.to_f32()
             }
@@ -27,7 +31,7 @@ macro_rules! half_float {
                 Self(<$half>::from_bits(bits))
             }
 
-            /// Its encoding.
+            /// The value's encoding.
             pub const fn to_bits(self) -> u16 {
                 self.0.to_bits()
             }
@@ -43,13 +47,15 @@ macro_rules! half_float {
     };
 }
 
+/// Makes one of this file's types the element type of a [`DType`].
 macro_rules! plain {
     ($type:ty, $dtype:ident) => {
-        // SAFETY: it is one `u16`, or two floats of one type with no padding.
+        // SAFETY: the type has the layout of its dtype, with no padding. It is one `u16`, or two
+        // floats of the same type.
         unsafe impl Element for $type {
             const DTYPE: DType = DType::$dtype;
         }
-        // SAFETY: any bits are a number.
+        // SAFETY: every pattern of bits is a valid value of the type.
         unsafe impl Plain for $type {}
     };
 }

@@ -1,2 +1,24 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(not(test), deny(clippy::disallowed_types, clippy::disallowed_methods))]
+
+pub mod launch;
+pub mod view;
+
+mod cache;
+mod callback;
+mod compiled;
+mod graph;
+mod kernel;
+mod module;
+
+pub use cache::CompileCache;
+pub use callback::SavedCallback;
+pub use compiled::{CompiledProgram, Payload};
+pub use ebbtide_gc::Settings as GcSettings;
+pub use ebbtide_runtime_core::kernel::{Access, Grid, Param, Signature};
+pub use ebbtide_runtime_core::{
+    DType, Error, ErrorKind, HostArray, HostCallback, Result, Scalar, ValueType,
+};
+pub use graph::{Arg, Graph, Plan, PlannedBuffer, PlannedGraph, PlannedValue, Value};
+pub use kernel::{CompiledKernel, compile_kernel};
+pub use module::CompiledModule;

@@ -1,26 +1,19 @@
-//! Executables on their devices, and the one place where an execution's arguments are checked.
+//! Loading an executable on a client's devices, with the callbacks that it calls.
 
 use std::sync::Arc;
-use std::{fmt, ops, ptr};
+use std::{fmt, ops};
 
-use ebbtide_runtime_core::client::Span;
-use ebbtide_runtime_core::executable::{self, Outputs, Shard};
+use ebbtide_program::Payload;
+use ebbtide_runtime_core::executable;
 use ebbtide_runtime_core::process::Uninherited;
 use ebbtide_runtime_core::{ensure, error};
-use smallvec::SmallVec;
 
-use super::{Executable, Kind, SavedCallback};
-use crate::array::Layout;
+use super::Executable;
 use crate::profile::span;
 use crate::registry::Slot;
 use crate::{
-    Array, Client, Device, Future, HostCallback, Result, Stream, Traceback,
-    with_execution_stream_id,
+    Client, Device, HostCallback, Result, Traceback, graph, stablehlo, with_execution_stream_id,
 };
-
-const JAX_ARGUMENTS: &str = ". A module from JAX takes the leaves of its arguments, less the unused \
-    ones unless it was jitted with keep_unused=True. Before them it takes a token, which is an empty \
-    bool array, for each kind of ordered effect";
 
 /// Where an executable is loaded, and what it calls.
 #[derive(Clone, Debug, Default)]
@@ -31,7 +24,8 @@ pub struct LoadOptions {
 }
 
 impl LoadOptions {
-    /// The first local device, or those that the program asks for, and no callback.
+    /// Options with no callback. A graph is loaded on the first local device, and a StableHLO
+    /// module on the devices that it was compiled for.
     pub fn new() -> Self {
         Self::default()
     }
@@ -42,7 +36,8 @@ impl LoadOptions {
         self
     }
 
-    /// Adds the next callback. It lives as long as the executable and its running work.
+    /// Adds the next callback. It is kept until the loaded executable has been dropped, and every
+    /// execution of it has ended.
     pub fn callback(mut self, callback: HostCallback) -> Self {
         self.callbacks.push(callback);
         self
@@ -50,17 +45,20 @@ impl LoadOptions {
 }
 
 /// An executable that is ready to run, from any number of threads and streams at once. It
-/// dereferences to its [`Executable`]. Clones are cheap, and equal.
+/// dereferences to its [`Executable`]. Clones are cheap, and equal to each other.
 #[derive(Clone)]
 pub struct LoadedExecutable(pub(super) Arc<Loaded>);
 
 pub(crate) struct Loaded {
     executable: Executable,
-    backend: Uninherited<Arc<dyn executable::Executable>>,
-    /// At least one.
-    devices: Vec<Device>,
+    pub(super) backend: Uninherited<Arc<dyn executable::Executable>>,
+    /// The devices that it runs on. There is at least one.
+    pub(super) devices: Vec<Device>,
+    /// The callbacks as the user gave them, with their serializers.
     callbacks: Vec<HostCallback>,
-    site: Traceback,
+    /// Where the user loaded it.
+    traceback: Traceback,
+    /// Its entry in the client's list of live executables.
     slot: Slot,
 }
 
@@ -72,23 +70,6 @@ impl Drop for Loaded {
     }
 }
 
-/// What an execution makes on one device. The outputs can be used at once.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Execution {
-    /// The outputs, in order.
-    pub outputs: Vec<Array>,
-    /// Its end. If it fails, so do all the outputs.
-    pub future: Future,
-}
-
-/// Threads are reused, and no callback should inherit another's execution stream id.
-fn isolated(callback: &HostCallback) -> HostCallback {
-    let inner = callback.clone();
-    HostCallback::new(move |call| with_execution_stream_id(0, || inner.invoke_unchecked(call)))
-        .with_role(callback.role().clone())
-}
-
 impl Client {
     /// The same as [`LoadedExecutable::serialize`].
     pub fn serialize_executable(&self, executable: &LoadedExecutable) -> Result<Vec<u8>> {
@@ -98,207 +79,130 @@ impl Client {
     /// Puts an executable on devices of this client, and binds its callbacks.
     #[track_caller]
     pub fn load(&self, executable: &Executable, options: LoadOptions) -> Result<LoadedExecutable> {
-        let (_span, site) = (span!("compile", kind = "load"), Traceback::capture(self));
-        let (live, compiled, LoadOptions { devices, callbacks }) =
-            (self.live()?, &executable.0.compiled, options);
-        let load = || {
-            let (theirs, ours) = (executable.raw_platform(), self.raw_platform());
-            ensure!(
-                theirs == ours,
-                InvalidArgument,
-                "it is for the target {theirs} {}, and this client is {ours}; compile it again",
-                executable.target()
-            );
-            let defaults = || {
-                compiled
-                    .default_devices()
-                    .into_iter()
-                    .map(|id| self.device_from_local_hardware_id(id))
-                    .collect()
-            };
-            let devices: Vec<Device> = devices.map_or_else(defaults, Ok)?;
-            ensure!(!devices.is_empty(), InvalidArgument, "the list of devices is empty");
-            let mut ids = Vec::new();
-            for device in &devices {
-                ensure!(device.client() == self, InvalidArgument, "{device} is of another client");
-                ensure!(
-                    !ids.contains(&device.local()?),
-                    InvalidArgument,
-                    "{device} is listed twice"
-                );
-                ids.push(device.local()?);
-            }
-            let isolated: Vec<_> = callbacks.iter().map(isolated).collect();
-            let loaded = site.charge(|| compiled.load(self, executable.target(), &ids, &isolated));
+        let _span = span!("compile", kind = "load");
+        let traceback = Traceback::capture(self);
+        let live = self.live()?;
+        let LoadOptions { devices, callbacks } = options;
+        let load = || -> Result<_> {
+            self.check_platform(executable)?;
+            let devices = devices.map_or_else(|| self.default_devices(executable), Ok)?;
+            let ids = self.local_ids(&devices)?;
+            let callbacks: Vec<_> = callbacks.iter().map(with_own_stream_id).collect();
+            // Profiles attribute the memory that loading takes, such as the constants', to the
+            // caller.
+            let loaded = traceback.charge(|| self.load_on_backend(executable, &ids, &callbacks));
             Ok((loaded.map_err(|error| devices[0].default_memory().blame(error))?, devices))
         };
         let (backend, devices) =
             load().map_err(|it| it.within(format_args!("cannot load `{}`", executable.name())))?;
-        let (executable, backend) = (executable.clone(), Uninherited::new(backend));
+        let executable = executable.clone();
+        let backend = Uninherited::new(backend);
         Ok(LoadedExecutable(live.executables.create(|slot| Loaded {
             executable,
             backend,
             devices,
             callbacks,
-            site,
+            traceback,
             slot,
         })))
     }
-}
 
-impl Stream {
-    /// Runs `executable`, which is loaded on this stream's device, after the last writes of `args`.
-    /// Donated arguments read as deleted once this has returned without an error.
-    #[track_caller]
-    pub fn execute(&self, executable: &LoadedExecutable, args: &[&Array]) -> Result<Execution> {
-        Ok(executable.execute_sharded(&[(self, args)])?.pop().expect("there is one shard"))
+    fn check_platform(&self, executable: &Executable) -> Result<()> {
+        let theirs = executable.raw_platform();
+        let ours = self.raw_platform();
+        ensure!(
+            theirs == ours,
+            InvalidArgument,
+            "it is for the target {theirs} {}, and this client is {ours}; compile it again",
+            executable.target()
+        );
+        Ok(())
+    }
+
+    /// The devices to load `executable` on if the options name none.
+    fn default_devices(&self, executable: &Executable) -> Result<Vec<Device>> {
+        let ids = match executable.program().payload() {
+            Payload::Module(module) => module.devices(),
+            _ => &[0],
+        };
+        ids.iter().map(|&id| self.device_from_local_hardware_id(id)).collect()
+    }
+
+    /// The backend's ids for `devices`, which must be one or more different local devices of this
+    /// client.
+    fn local_ids(&self, devices: &[Device]) -> Result<Vec<usize>> {
+        ensure!(!devices.is_empty(), InvalidArgument, "the list of devices is empty");
+        let mut ids = Vec::new();
+        for device in devices {
+            ensure!(device.client() == self, InvalidArgument, "{device} is of another client");
+            let id = device.local()?;
+            ensure!(!ids.contains(&id), InvalidArgument, "{device} is listed twice");
+            ids.push(id);
+        }
+        Ok(ids)
+    }
+
+    /// Has the backend load `executable`, which is for this client's platform.
+    fn load_on_backend(
+        &self,
+        executable: &Executable,
+        devices: &[usize],
+        callbacks: &[HostCallback],
+    ) -> Result<Arc<dyn executable::Executable>> {
+        let local = &executable.inner.local;
+        match executable.program().payload() {
+            // SAFETY: the graph was compiled in this process, from kernels that were vouched for
+            // and that `local.kernels` lists if they were loaded. Or else it was deserialized, and
+            // the caller of `Executable::deserialize` has vouched for its kernels.
+            Payload::Graph(graph) => unsafe {
+                graph::load(graph, executable.target(), &local.kernels, self, devices, callbacks)
+            },
+            // SAFETY: a compiler made the module in this process or for the user's cache, or else
+            // the caller of `Executable::deserialize` has vouched for it.
+            Payload::Module(module) => unsafe {
+                stablehlo::load(module, local.callback_count, self, devices, callbacks)
+            },
+            _ => Err(error!(Unsupported, "this release cannot load that kind of program")),
+        }
     }
 }
 
+/// Wraps `callback` so that each call starts with the execution stream id 0, and leaves the
+/// thread's id as it found it. The runtime reuses its threads, so an id that one callback has set
+/// would otherwise reach the next.
+fn with_own_stream_id(callback: &HostCallback) -> HostCallback {
+    let inner = callback.clone();
+    HostCallback::new(move |call| with_execution_stream_id(0, || inner.invoke_unchecked(call)))
+        .with_role(callback.role().clone())
+}
+
 impl LoadedExecutable {
-    /// Its client.
+    /// The client that the executable is loaded on.
     pub fn client(&self) -> &Client {
         self.0.devices[0].client()
     }
 
-    /// The devices that it is on.
+    /// The devices that the executable is loaded on.
     pub fn local_devices(&self) -> &[Device] {
         &self.0.devices
     }
 
-    /// Where it was loaded.
+    /// Where the executable was loaded.
     pub fn traceback(&self) -> &Traceback {
-        &self.0.site
+        &self.0.traceback
     }
 
-    /// Whether the runtime has let go of every execution of it. That follows soon after they end.
+    /// Whether the runtime no longer keeps the executable's callbacks and kernels for any
+    /// execution. That becomes true soon after its last execution has ended.
     #[doc(hidden)]
     pub fn is_idle(&self) -> bool {
         self.0.backend.get().is_ok_and(|backend| backend.is_idle())
     }
 
-    /// Like [`Executable::serialize`], with the bytes of each callback that has a serializer.
+    /// Like [`Executable::serialize`], but also stores the bytes of each callback that has a
+    /// serializer.
     pub fn serialize(&self) -> Result<Vec<u8>> {
-        let saved = self.0.callbacks.iter().enumerate();
-        let saved = saved.filter_map(|(position, it)| SavedCallback::of(position, it).transpose());
-        self.0.executable.serialize_with(&saved.collect::<Result<Vec<_>>>()?)
-    }
-
-    /// [`Stream::execute`] on the current stream of its first device.
-    #[track_caller]
-    pub fn execute(&self, args: &[&Array]) -> Result<Execution> {
-        self.0.devices[0].current_stream()?.execute(self, args)
-    }
-
-    /// Runs it on several of its devices, each with a stream and arguments of its own. They are all
-    /// checked before any starts.
-    #[track_caller]
-    pub fn execute_sharded(&self, shards: &[(&Stream, &[&Array])]) -> Result<Vec<Execution>> {
-        let mut spans = SmallVec::<[Span<'_>; 16]>::new();
-        let mut indices = SmallVec::<[usize; 8]>::new();
-        for &(stream, args) in shards {
-            let index = self.check_shard(stream, args, &mut spans)?;
-            ensure!(
-                !indices.contains(&index),
-                InvalidArgument,
-                "two shards are on {}",
-                stream.device()
-            );
-            indices.push(index);
-        }
-        self.check_donations(&spans)?;
-        let count = self.parameter_shapes().len();
-        let mut checked = SmallVec::<[_; 2]>::new();
-        for (position, (&(stream, _), index)) in shards.iter().zip(indices).enumerate() {
-            checked.push(Shard::new(index, stream.backend()?, &spans[position * count..][..count]));
-        }
-        let _span = span!("execute", executable = self.name());
-        let (site, issue) = (Traceback::capture(self.client()), self.client().begin_issue());
-        let backend = self.0.backend.get()?;
-        // SAFETY: the checks above.
-        let made = site.charge(|| unsafe { backend.execute(&checked) });
-        for (_, args) in shards {
-            self.donated().iter().for_each(|&index| args[index].note_deletion());
-        }
-        let made = made.map_err(|error| self.0.devices[0].default_memory().blame(error))?;
-
-        let mut executions = Vec::with_capacity(shards.len());
-        for (Outputs { buffers, future, .. }, (stream, _)) in made.into_iter().zip(shards) {
-            let mut outputs = Vec::with_capacity(buffers.len());
-            for ((kind, buffer), value_type) in buffers.into_iter().zip(self.output_shapes()) {
-                let (memory, layout) =
-                    (stream.device().memory(kind)?, Layout::whole(value_type.clone()));
-                outputs.push(Array::made_at(site.clone(), &memory, buffer, layout, false)?);
-            }
-            if let Some(issue) = &issue {
-                issue.follow(stream, self.name(), None, &future);
-            }
-            executions.push(Execution { outputs, future });
-        }
-        Ok(executions)
-    }
-
-    /// Adds the arguments to `spans`, and returns the position of the stream's device.
-    fn check_shard<'a>(
-        &self,
-        stream: &Stream,
-        args: &[&'a Array],
-        spans: &mut SmallVec<[Span<'a>; 16]>,
-    ) -> Result<usize> {
-        let (name, parameters, device) = (self.name(), self.parameter_shapes(), stream.device());
-        let index =
-            self.local_devices().iter().position(|ours| ours == device).ok_or_else(|| {
-                let whose =
-                    if device.client() == self.client() { "" } else { " of another client" };
-                error!(InvalidArgument, "`{name}` is not loaded on {device}{whose}")
-            })?;
-        let (wanted, given) = (parameters.len(), args.len());
-        ensure!(
-            wanted == given,
-            InvalidArgument,
-            "`{name}` takes {wanted} arguments, not {given}{}",
-            if matches!(self.0.executable.0.compiled.kind(), Kind::Module) {
-                JAX_ARGUMENTS
-            } else {
-                ""
-            }
-        );
-        let mut donated = self.donated().iter().peekable();
-        for (position, (wanted, array)) in parameters.iter().zip(args).enumerate() {
-            let mut check = || {
-                let matches = wanted.dtype() == array.dtype() && wanted.shape() == array.shape();
-                ensure!(matches, InvalidArgument, "expected {wanted}, got {}", array.layout());
-                match donated.next_if_eq(&&position) {
-                    Some(_) => stream.destination(array),
-                    None => stream.local(array),
-                }
-            };
-            spans.push(
-                check().map_err(|it| it.within(format_args!("argument {position} of `{name}`")))?,
-            );
-        }
-        Ok(index)
-    }
-
-    /// `spans` has the arguments of each shard in turn.
-    fn check_donations(&self, spans: &[Span<'_>]) -> Result<()> {
-        let (name, donated, count) = (self.name(), self.donated(), self.parameter_shapes().len());
-        if donated.is_empty() {
-            return Ok(());
-        }
-        let place =
-            |(index, span): (usize, &Span<'_>)| (ptr::from_ref(span.buffer).addr(), index % count);
-        let mut places: SmallVec<[_; 16]> = spans.iter().enumerate().map(place).collect();
-        places.sort_unstable();
-        for &[(buffer, first), (other, second)] in places.array_windows() {
-            ensure!(
-                buffer != other
-                    || [first, second].iter().all(|it| donated.binary_search(it).is_err()),
-                InvalidArgument,
-                "arguments {first} and {second} of `{name}` share a buffer, which is donated; pass a copy"
-            );
-        }
-        Ok(())
+        self.program().serialize_with(&self.0.callbacks)
     }
 }
 

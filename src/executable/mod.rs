@@ -1,52 +1,63 @@
-//! Executables: programs that map inputs to fresh outputs.
+//! Executables: compiled programs that map inputs to outputs.
+//!
+//! A [`Program`], which is a graph or a StableHLO module, is compiled for a client or for a
+//! [`Topology`]. The result is an [`Executable`], which is on no device and can be serialized.
+//! Loading that on a client's devices gives a [`LoadedExecutable`] (`loaded`), which can be run
+//! (`execute`).
+//!
+//! An `Executable` is a shared handle to a [`CompiledProgram`] of `ebbtide_program`, and that crate
+//! has the stored format. The modules `graph` and `stablehlo` compile and load their own kinds.
 
-mod format;
+mod execute;
 mod loaded;
 mod topology;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
+use ebbtide_program::{CompiledProgram, Payload};
 use ebbtide_runtime_core::error;
-use ebbtide_runtime_core::executable::{self, Description};
-use sha2::{Digest, Sha256};
+use ebbtide_runtime_core::executable::Description;
 
-pub use self::format::SavedCallback;
+pub use self::execute::Execution;
 pub(crate) use self::loaded::Loaded;
-pub use self::loaded::{Execution, LoadOptions, LoadedExecutable};
-pub(crate) use self::sealed::Site;
+pub use self::loaded::{LoadOptions, LoadedExecutable};
+pub(crate) use self::sealed::CompileFor;
 pub(crate) use self::topology::Toolchain;
 pub use self::topology::Topology;
 use crate::profile::span;
-use crate::{Client, HostCallback, MemoryNeeds, Plan, Result, Traceback, ValueType, cache};
+use crate::{Client, Kernel, MemoryNeeds, Plan, Result, SavedCallback, Traceback, ValueType};
 
-/// What an executable is compiled from: a [`Graph`](crate::Graph), or StableHLO.
+/// What an executable is compiled from: a [`Graph`](crate::Graph), or a
+/// [`StableHlo`](crate::StableHlo) module.
 pub trait Program: sealed::Program {}
 
 impl<P: sealed::Program> Program for P {}
 
+/// Other crates cannot name these items, so they cannot implement [`Program`].
 pub(crate) mod sealed {
     use crate::{Client, Executable, Result, Topology};
 
     /// What a program is compiled for.
     #[derive(Clone, Copy)]
-    pub enum Site<'a> {
+    pub enum CompileFor<'a> {
         Client(&'a Client),
         Topology(&'a Topology),
     }
 
     pub trait Program {
-        fn compile(&self, site: Site<'_>) -> Result<Executable>;
+        fn compile(&self, compile_for: CompileFor<'_>) -> Result<Executable>;
     }
 }
 
-impl<'a> Site<'a> {
+impl<'a> CompileFor<'a> {
+    /// Compiles `program`, and records the user's call as the executable's traceback.
     #[track_caller]
     fn compile(self, program: &impl Program) -> Result<Executable> {
         let _span = span!("compile", kind = "executable");
-        let Executable(inner, _) = program.compile(self)?;
+        let Executable { inner, .. } = program.compile(self)?;
         let backtraces = matches!(self, Self::Client(client) if client.backtraces());
-        Ok(Executable(inner, Traceback::capture_with(backtraces)))
+        Ok(Executable { inner, traceback: Traceback::capture_with(backtraces) })
     }
 
     pub(crate) fn platform(self) -> &'a str {
@@ -56,125 +67,93 @@ impl<'a> Site<'a> {
         }
     }
 
-    /// The target of the kernels that are compiled here. It is empty where none can be.
+    /// The target that kernels are compiled for. It is empty if a client's backend has no compiler.
     pub(crate) fn kernel_target(self) -> Result<String> {
         Ok(match self {
-            Self::Client(client) => client
-                .live()?
-                .backend
-                .compiler()
-                .map(|it| it.target().to_owned())
-                .unwrap_or_default(),
+            Self::Client(client) => {
+                let compiler = client.live()?.backend.compiler();
+                compiler.map(|compiler| compiler.target().to_owned()).unwrap_or_default()
+            }
             Self::Topology(topology) => topology.kernel_compiler()?.target().to_owned(),
         })
     }
 }
 
-/// What a stored executable's payload is.
-#[derive(Clone, Copy)]
-pub(crate) enum Kind {
-    Graph = 0,
-    Module = 1,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    File,
-    /// It need not be readable, but must tell executables apart.
-    Fingerprint,
-}
-
-/// What each kind of program compiles to.
-pub(crate) trait Compiled: Send + Sync {
-    fn description(&self) -> &Description;
-
-    fn kind(&self) -> Kind;
-
-    fn payload(&self, purpose: Purpose) -> Result<Vec<u8>>;
-
-    fn plan(&self) -> Option<Plan> {
-        None
-    }
-
-    /// The ids of the devices to load it on if none are named.
-    fn default_devices(&self) -> Vec<usize> {
-        vec![0]
-    }
-
-    /// The client is of the right platform, and the devices are its own and differ.
-    fn load(
-        &self,
-        client: &Client,
-        target: &str,
-        devices: &[usize],
-        callbacks: &[HostCallback],
-    ) -> Result<Arc<dyn executable::Executable>>;
-}
-
 /// A compiled program that is on no device yet. Clones are cheap.
 #[derive(Clone)]
-pub struct Executable(Arc<Inner>, Traceback);
+pub struct Executable {
+    inner: Arc<Inner>,
+    traceback: Traceback,
+}
 
+/// Loading runs the program's native code with no further promise from the user. That is sound
+/// because an executable comes only from compiling, where every kernel's `Source` is safe code or
+/// has been vouched for, or from the unsafe [`Executable::deserialize`].
 struct Inner {
-    platform: String,
-    target: String,
-    compiled: Box<dyn Compiled>,
-    saved: Vec<SavedCallback>,
+    program: CompiledProgram,
+    local: LocalParts,
+    /// Hashing the program takes time, so it is done on the first request.
     fingerprint: OnceLock<String>,
 }
 
+/// What is known of an executable only in the process that compiled it, and is never serialized.
+#[derive(Default)]
+pub(crate) struct LocalParts {
+    /// The kernels of a graph that was compiled for a client, in the order of the graph's own list.
+    /// Loading the graph on that client uses them again. For a closure there is no other way.
+    pub(crate) kernels: Vec<Kernel>,
+    /// How many callbacks a module finds by their positions, if its source showed that.
+    pub(crate) callback_count: Option<usize>,
+}
+
 impl Executable {
-    pub(crate) fn new(platform: &str, target: &str, compiled: impl Compiled + 'static) -> Self {
-        Self::of(platform.to_owned(), target.to_owned(), Box::new(compiled), Vec::new())
-    }
-
     #[track_caller]
-    fn of(
-        platform: String,
-        target: String,
-        compiled: Box<dyn Compiled>,
-        saved: Vec<SavedCallback>,
-    ) -> Self {
-        let inner = Inner { platform, target, compiled, saved, fingerprint: OnceLock::new() };
-        Self(Arc::new(inner), Traceback::capture_with(false))
+    pub(crate) fn new(program: CompiledProgram, local: LocalParts) -> Self {
+        let inner = Arc::new(Inner { program, local, fingerprint: OnceLock::new() });
+        Self { inner, traceback: Traceback::capture_with(false) }
     }
 
-    /// Where it was compiled or deserialized.
+    /// Where the executable was compiled or deserialized.
     pub fn traceback(&self) -> &Traceback {
-        &self.1
+        &self.traceback
+    }
+
+    #[inline]
+    fn program(&self) -> &CompiledProgram {
+        &self.inner.program
     }
 
     #[inline]
     fn description(&self) -> &Description {
-        self.0.compiled.description()
+        self.program().description()
     }
 
-    /// Its program's name.
+    /// The name of the graph or the module.
     pub fn name(&self) -> &str {
         &self.description().name
     }
 
-    /// The backend that it is for, as [`Client::raw_platform`] names it.
+    /// The backend that the executable is for, as [`Client::raw_platform`] names it.
     pub fn raw_platform(&self) -> &str {
-        &self.0.platform
+        self.program().platform()
     }
 
-    /// What its code runs on, such as `sm_90`.
+    /// What the executable's code runs on, such as `sm_90`.
     pub fn target(&self) -> &str {
-        &self.0.target
+        self.program().target()
     }
 
-    /// The types of its inputs.
+    /// The types of the inputs.
     pub fn parameter_shapes(&self) -> &[ValueType] {
         &self.description().parameters
     }
 
-    /// The indices of the inputs that an execution takes over.
+    /// The indices of the inputs that an execution takes over, in rising order.
     pub fn donated(&self) -> &[usize] {
         &self.description().donated
     }
 
-    /// The types of its outputs.
+    /// The types of the outputs.
     pub fn output_shapes(&self) -> &[ValueType] {
         &self.description().outputs
     }
@@ -184,24 +163,51 @@ impl Executable {
         self.description().memory
     }
 
-    /// The bytes of its compiled code. Functions of this process count for nothing.
+    /// The size of the compiled code, in bytes. A kernel that is a function of this process, such
+    /// as a Rust closure, adds nothing to it.
     pub fn code_size(&self) -> u64 {
         self.description().code_size
     }
 
-    /// Where each value of a graph lies, and when.
+    /// Where each value of a graph lies, and when. It fails for a StableHLO module.
     pub fn plan(&self) -> Result<Plan> {
-        self.0.compiled.plan().ok_or_else(|| error!(Unsupported, "only a graph has a plan"))
+        match self.program().payload() {
+            Payload::Graph(graph) => Ok(graph.plan()),
+            _ => Err(error!(Unsupported, "only a graph has a plan")),
+        }
     }
 
-    /// 64 hexadecimal digits that are the same for the same program, code and target, in any process.
-    /// With a Rust closure in it they hold only in this process, while that kernel lives.
+    /// 64 hexadecimal digits that are the same, in any process, for the same program, code and
+    /// target. If the program has a Rust closure, the digits identify it only in this process, and
+    /// only while that kernel is alive.
     pub fn fingerprint(&self) -> Result<&str> {
-        if self.0.fingerprint.get().is_none() {
-            let digest = Sha256::digest(self.contents(Purpose::Fingerprint, &[])?);
-            let _ = self.0.fingerprint.set(cache::hex(&digest));
+        if let Some(known) = self.inner.fingerprint.get() {
+            return Ok(known);
         }
-        Ok(self.0.fingerprint.get().expect("set above"))
+        let computed = self.program().fingerprint()?;
+        Ok(self.inner.fingerprint.get_or_init(|| computed))
+    }
+
+    /// Writes bytes that [`deserialize`](Self::deserialize) reads, in any process and any later
+    /// release. It fails for a graph that has a Rust closure or another function of this process.
+    pub fn serialize(&self) -> Result<Vec<u8>> {
+        self.program().serialize()
+    }
+
+    /// Reads what [`serialize`](Self::serialize) wrote. Bytes that are cut short, altered by
+    /// accident or of a newer format are refused. It needs no backend.
+    ///
+    /// # Safety
+    /// The bytes hold native code, which loading and executing will run. Whoever made them has
+    /// vouched for their kernels, and nobody has forged them: the checksum is no signature.
+    #[track_caller]
+    pub unsafe fn deserialize(bytes: &[u8]) -> Result<Self> {
+        Ok(Self::new(CompiledProgram::deserialize(bytes)?, LocalParts::default()))
+    }
+
+    /// The callbacks that were stored with a deserialized executable, for binding them again.
+    pub fn saved_callbacks(&self) -> &[SavedCallback] {
+        self.program().saved_callbacks()
     }
 }
 
@@ -218,14 +224,14 @@ impl fmt::Debug for Executable {
 }
 
 impl Client {
-    /// Compiles a program for this client's devices. A graph's memory is planned under the garbage
-    /// settings in force.
+    /// Compiles a program for this client's devices. A graph's memory is planned under the client's
+    /// present [garbage settings](Self::gc_settings).
     #[track_caller]
     pub fn compile(&self, program: &impl Program) -> Result<Executable> {
-        Site::Client(self).compile(program)
+        CompileFor::Client(self).compile(program)
     }
 
-    /// [`compile`](Self::compile), and then [`load`](Self::load).
+    /// Calls [`compile`](Self::compile), and then [`load`](Self::load).
     #[track_caller]
     pub fn compile_and_load(
         &self,
@@ -235,17 +241,17 @@ impl Client {
         self.load(&self.compile(program)?, options)
     }
 
-    /// [`Executable::deserialize`], and then [`load`](Self::load).
+    /// Calls [`Executable::deserialize`], and then [`load`](Self::load).
     ///
     /// # Safety
-    /// As for `Executable::deserialize`.
+    /// As for `Executable::deserialize`: the bytes hold native code, which the caller vouches for.
     #[track_caller]
     pub unsafe fn deserialize_executable(
         &self,
         bytes: &[u8],
         options: LoadOptions,
     ) -> Result<LoadedExecutable> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for the code in the bytes.
         self.load(&unsafe { Executable::deserialize(bytes) }?, options)
     }
 

@@ -1,79 +1,71 @@
-//! A graph's values and kernels, as its builder hands them out.
+//! The handles that a [`Graph`](crate::Graph)'s methods take: its values, and its kernels.
 
 use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use super::body::View;
-use crate::{DType, Kernel, Result, Source, ValueType, view};
+use crate::{DType, Kernel, Result, Source, ValueType};
 
-/// An array or token of one [`Graph`](crate::Graph). Reshapes and slices share its memory.
+/// An array or a token of one [`Graph`](crate::Graph). Its reshapes and slices share its memory.
+// This is a wrapper and not a re-export, because Rust's coherence rules let `Arg` convert both from
+// every `Element` and from `&Value` only if `Value` is a type of this crate.
 #[derive(Clone)]
-pub struct Value {
-    /// Stands for the graph.
-    pub(super) graph: Arc<()>,
-    pub(super) view: View,
-}
+pub struct Value(pub(super) ebbtide_program::Value);
 
 impl Value {
-    /// Its dtype and shape.
+    /// The value's dtype and shape.
     pub fn value_type(&self) -> &ValueType {
-        &self.view.value_type
+        self.0.value_type()
     }
 
-    /// Its dimensions, outermost first.
+    /// The value's dimensions, outermost first.
     pub fn shape(&self) -> &[usize] {
         self.value_type().shape()
     }
 
-    /// The type of its elements.
+    /// The type of the value's elements.
     pub fn dtype(&self) -> DType {
         self.value_type().dtype()
     }
 
-    /// How many elements it has.
+    /// How many elements the value has.
     pub fn size(&self) -> usize {
         self.value_type().size()
     }
 
-    fn part(&self, (value_type, skipped): (ValueType, u64)) -> Self {
-        let view =
-            View { storage: self.view.storage, offset: self.view.offset + skipped, value_type };
-        Self { graph: self.graph.clone(), view }
-    }
-
     /// A view of the same elements with another shape.
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
-        Ok(self.part((view::reshape(self.value_type(), shape.as_ref())?, 0)))
+        self.0.reshape(shape).map(Self)
     }
 
     /// A view of a range of the leading axis.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        Ok(self.part(view::slice(self.value_type(), range)?))
+        self.0.slice(range).map(Self)
     }
 }
 
 impl fmt::Debug for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Value({})", self.view)
+        self.0.fmt(f)
     }
 }
 
-/// A kernel for [`Graph::launch`](crate::Graph::launch): a loaded [`Kernel`], or a [`Source`] that is
-/// compiled with the graph. Clones are one kernel.
+/// A kernel for [`Graph::launch`](crate::Graph::launch): a loaded [`Kernel`], or a [`Source`] that
+/// is compiled with the graph. Clones count as one kernel, which a graph compiles and stores once.
 #[derive(Clone, Debug)]
-pub struct GraphKernel(pub(super) Origin);
+pub struct GraphKernel(pub(super) KernelOrigin);
 
 #[derive(Clone, Debug)]
-pub(super) enum Origin {
+pub(super) enum KernelOrigin {
     Loaded(Kernel),
     Source(Arc<Source>),
 }
 
-impl Origin {
-    pub(super) fn address(&self) -> usize {
+impl KernelOrigin {
+    /// A number that clones share, and that no other kernel has while this one is alive.
+    pub(super) fn id(&self) -> usize {
         match self {
-            Self::Loaded(kernel) => Arc::as_ptr(&kernel.0).addr(),
+            Self::Loaded(kernel) => kernel.id(),
             Self::Source(source) => Arc::as_ptr(source).addr(),
         }
     }
@@ -81,13 +73,13 @@ impl Origin {
 
 impl From<Source> for GraphKernel {
     fn from(source: Source) -> Self {
-        Self(Origin::Source(Arc::new(source)))
+        Self(KernelOrigin::Source(Arc::new(source)))
     }
 }
 
 impl From<&Kernel> for GraphKernel {
     fn from(kernel: &Kernel) -> Self {
-        Self(Origin::Loaded(kernel.clone()))
+        Self(KernelOrigin::Loaded(kernel.clone()))
     }
 }
 

@@ -1,4 +1,8 @@
 //! The sources that kernels are loaded from.
+//!
+//! This file is where a kernel's safety is decided. A [`Source`] can be made safely only from code
+//! that cannot leave its arguments; anything else takes an `unsafe` call. The rest of the crate
+//! relies on that, and loads and launches any `Source` without asking again.
 
 #[cfg(feature = "cpu")]
 use ebbtide_backend_cpu::HostKernel;
@@ -9,18 +13,21 @@ use crate::{Access, Param, Result};
 
 /// A kernel's code, for [`Client::kernel`](crate::Client::kernel).
 ///
-/// Native code can do anything, so its constructors are `unsafe`. Calling one vouches for the kernel
-/// once: loading it, and every launch of it, is then safe to write.
+/// Native code can do anything, so its constructors are `unsafe`. Calling one vouches for the
+/// kernel once: loading it, and every launch of it, is then safe to write.
 #[derive(Debug)]
 #[must_use]
 pub struct Source {
     pub(super) source: kernel::Source,
+    /// The accesses that the user has declared, each with the index of its argument.
     pub(super) access: Vec<(usize, Access)>,
+    /// Whether an argument that the kernel writes may overlap another.
     pub(super) may_overlap: bool,
 }
 
 impl Source {
-    /// A kernel in any form that some backend knows, such as a driver's from another crate.
+    /// A kernel in any form that some backend knows, such as one that a driver from another crate
+    /// defines.
     ///
     /// # Safety
     /// Loading the code is sound, and so is every launch that the program makes of it.
@@ -36,33 +43,38 @@ impl Source {
     /// ```
     #[cfg(feature = "cpu")]
     pub fn closure<Params>(name: &str, closure: impl crate::KernelFn<Params>) -> Self {
-        // SAFETY: it is safe Rust, and gets only the slices that launches check.
+        // SAFETY: the closure is safe Rust. It gets only slices of its arguments, whose types and
+        // overlap every launch checks.
         unsafe { Self::from_code(HostKernel::closure(name, closure)) }
     }
 
     /// WGSL for Vulkan, up to 1 MiB. Every access is checked against the bounds of its array.
     ///
-    /// The arguments are the bindings in order: an array for each storage buffer, and a scalar for
-    /// each component of a uniform. Those of immediate data come last.
+    /// The arguments follow the order of the bindings: an array for each storage buffer, and a
+    /// scalar for each component of a uniform. The scalars for immediate data (push constants) come
+    /// last.
     pub fn wgsl(code: &str) -> Self {
-        // SAFETY: the backend validates it, turns bounds checks on and binds exact ranges.
+        // SAFETY: the backend validates the shader, compiles it with bounds checks, and binds
+        // exactly the range of each argument.
         unsafe { Self::from_code(Code::Wgsl(code.to_owned())) }
     }
 
-    /// A GLSL compute shader for Vulkan, with the same checks and arguments as [`wgsl`](Self::wgsl).
+    /// A GLSL compute shader for Vulkan, with the same checks and arguments as
+    /// [`wgsl`](Self::wgsl).
     pub fn glsl(code: &str) -> Self {
-        // SAFETY: as for WGSL.
+        // SAFETY: the backend validates the shader, compiles it with bounds checks, and binds
+        // exactly the range of each argument.
         unsafe { Self::from_code(Code::Glsl(code.to_owned())) }
     }
 
-    /// A SPIR-V module for Vulkan, with the arguments that [`wgsl`](Self::wgsl) describes. It reaches
-    /// the driver unchanged, so its bindings must be in set 0.
+    /// A SPIR-V module for Vulkan, with the arguments that [`wgsl`](Self::wgsl) describes. It
+    /// reaches the driver unchanged, so its bindings must be in set 0.
     ///
     /// # Safety
-    /// It is valid for the device, and in every launch stays within its arguments and writes only
-    /// those that it declares writable.
+    /// The module is valid for the device. In every launch it stays within its arguments, and
+    /// writes only those that it declares writable.
     pub unsafe fn spirv(module: &[u8]) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches that the module is valid, and for every launch of it.
         unsafe { Self::from_code(Code::SpirV(module.to_owned())) }
     }
 
@@ -76,7 +88,7 @@ impl Source {
     /// In every launch that the program makes, the kernel stays within its arguments, writes only
     /// those it may, and is free of races between disjoint ranges of items.
     pub unsafe fn c(code: &str) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for the code in every launch of it.
         unsafe { Self::from_code(Code::C(code.to_owned())) }
     }
 
@@ -86,7 +98,7 @@ impl Source {
     /// As for [`c`](Self::c), and the function stays callable until the client has shut down.
     #[cfg(feature = "cpu")]
     pub unsafe fn c_function(name: &str, function: crate::CFunction, params: &[Param]) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for the function in every launch, and keeps it callable.
         unsafe { Self::from_code(HostKernel::c_function(name, function, params.to_vec())) }
     }
 
@@ -99,7 +111,7 @@ impl Source {
     /// In every launch that the program makes, the kernel stays within its arguments and writes
     /// only those it may. A launch by size runs whole blocks, so some threads may have no item.
     pub unsafe fn cuda(code: &str) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for the code in every launch of it.
         unsafe { Self::from_code(Code::Cuda(code.to_owned())) }
     }
 
@@ -107,26 +119,28 @@ impl Source {
     /// says more.
     ///
     /// # Safety
-    /// As for [`cuda`](Self::cuda), and every launch passes an array where it expects an address.
+    /// As for [`cuda`](Self::cuda), and every launch passes an array wherever the kernel expects
+    /// an address.
     pub unsafe fn ptx(code: &str) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for the code, and for the arguments of every launch of it.
         unsafe { Self::from_code(Code::Ptx(code.to_owned())) }
     }
 
     /// A CUDA binary, with the arguments that [`ptx`](Self::ptx) describes.
     ///
     /// # Safety
-    /// As for `ptx`, and it is what a compiler made.
+    /// As for `ptx`, and the image is what a compiler made.
     pub unsafe fn cubin(image: &[u8]) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for the binary, and for the arguments of every launch of it.
         unsafe { Self::from_code(Code::Cubin(image.to_owned())) }
     }
 
     /// Describes the parameters of PTX or a cubin. Their count and sizes are checked where the
-    /// driver can tell them; before CUDA 12.4 it cannot, and this is required.
+    /// driver can report them. Before CUDA 12.4 it cannot, and then this call is required.
     ///
     /// # Safety
-    /// The kernel takes these, and does no more to an array than its access says.
+    /// The kernel takes exactly these parameters, and does no more to an array than its access
+    /// says.
     pub unsafe fn params(mut self, params: &[Param]) -> Self {
         self.source.params = Some(params.to_vec());
         self
@@ -138,9 +152,12 @@ impl Source {
         self
     }
 
-    /// On the CPU, gives `wrapper` each call of the kernel to make, on whichever thread that is. A
-    /// panic in it fails the launch. It is dropped on a runtime thread once the kernel has been and
-    /// its launches have ended, so it can own a library that the code is in.
+    /// On the CPU, makes every call of the kernel go through `wrapper`. The wrapper runs on the
+    /// thread that would have made the call, and is given a function that makes it. A panic in the
+    /// wrapper fails the launch.
+    ///
+    /// The wrapper is dropped on a runtime thread, once the kernel has been dropped and its
+    /// launches have ended. So it can own the library that the kernel's code is in.
     #[doc(hidden)]
     pub fn around(mut self, wrapper: impl Fn(&mut dyn FnMut()) + Send + Sync + 'static) -> Self {
         self.source.around = Some(kernel::Around(Box::new(wrapper)));
@@ -150,7 +167,8 @@ impl Source {
     /// Adds one argument for the compiler.
     ///
     /// # Safety
-    /// The kernel is as sound with it as without.
+    /// The kernel is as sound with the flag as without it. A flag can also make the compiler run
+    /// other code, which the caller vouches for too.
     pub unsafe fn flag(mut self, flag: &str) -> Self {
         self.source.flags.push(flag.to_owned());
         self
@@ -160,7 +178,7 @@ impl Source {
     /// what its source says.
     ///
     /// # Safety
-    /// It does no more than that.
+    /// The kernel does no more with that argument than `access` says.
     pub unsafe fn access(mut self, index: usize, access: Access) -> Self {
         self.access.push((index, access));
         self
@@ -175,11 +193,12 @@ impl Source {
         self
     }
 
-    /// A copy, unless it holds a function of this process.
+    /// A copy of the source, or `None` if it holds a function of this process.
     pub(crate) fn try_clone(&self) -> Option<Self> {
         Some(Self { source: self.source.try_clone()?, access: self.access.clone(), ..*self })
     }
 
+    /// Refuses [`params`](Self::params) for a form of code that describes its own parameters.
     pub(super) fn check(&self) -> Result<()> {
         let kernel::Source { code, params, .. } = &self.source;
         ensure!(

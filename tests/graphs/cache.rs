@@ -1,5 +1,5 @@
-//! The compile cache, with WGSL, which needs no other program. Each backend's tests cover what its own
-//! compiler depends on.
+//! The compile cache. These tests compile WGSL, since that needs no external compiler. Each
+//! backend's own tests check that its cache keys cover all that its compiler depends on.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use ebbtide::{Client, CompileCache, ErrorKind, Graph, Result, Source, Topology};
 use ebbtide_testkit::{alone, assert_fails, in_child};
 
-/// The executable of a kernel that has `number` in it.
+/// Compiles a kernel that has `number` in its source, and returns the serialized executable.
 fn compile(cache: &CompileCache, number: u32) -> Result<Vec<u8>> {
     let mut graph = Graph::new("cached");
     let out = graph.temporary::<u32>([1])?;
@@ -29,8 +29,8 @@ fn files(folder: &Path) -> Vec<PathBuf> {
     files
 }
 
-/// Only a new file has another.
-fn born(path: &Path) -> impl PartialEq + std::fmt::Debug + use<> {
+/// A value that changes only if the file at `path` is replaced by a new one.
+fn file_identity(path: &Path) -> impl PartialEq + std::fmt::Debug + use<> {
     let metadata = fs::metadata(path).unwrap();
     #[cfg(unix)]
     return (std::os::unix::fs::MetadataExt::ino(&metadata), metadata.created().ok());
@@ -45,8 +45,9 @@ fn an_entry_is_used_until_the_source_changes_or_it_is_damaged() -> Result<()> {
     let expected = compile(&CompileCache::off(), 1)?;
     assert_eq!(compile(&cache, 1)?, expected);
     let [entry] = &files(folder.path())[..] else { panic!("not one entry") };
-    let (whole, first) = (fs::read(entry).unwrap(), born(entry));
-    assert_eq!((compile(&cache, 1)?, born(entry)), (expected.clone(), first));
+    let whole = fs::read(entry).unwrap();
+    let first = file_identity(entry);
+    assert_eq!((compile(&cache, 1)?, file_identity(entry)), (expected.clone(), first));
 
     assert_ne!(compile(&cache, 2)?, expected);
     let other = files(folder.path()).into_iter().find(|it| it != entry).unwrap();
@@ -69,7 +70,8 @@ fn the_entries_used_longest_ago_go_and_other_files_stay() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     compile(&CompileCache::new(folder.path(), 1 << 20), 100)?;
     let favourite = files(folder.path()).remove(0);
-    let (first, size) = (born(&favourite), fs::metadata(&favourite).unwrap().len());
+    let first = file_identity(&favourite);
+    let size = fs::metadata(&favourite).unwrap().len();
     let [notes, running, abandoned] = ["notes.entry", "unfinished-entry-a", "unfinished-entry-b"]
         .map(|it| folder.path().join(it));
     for (path, hours) in [(&notes, 9), (&running, 0), (&abandoned, 2)] {
@@ -83,7 +85,8 @@ fn the_entries_used_longest_ago_go_and_other_files_stay() -> Result<()> {
         compile(&cache, number)?;
         compile(&cache, 100)?;
     }
-    assert_eq!((files(folder.path()).len(), born(&favourite)), (3 + 2, first));
+    // Three entries fit, and two of the three other files stay.
+    assert_eq!((files(folder.path()).len(), file_identity(&favourite)), (3 + 2, first));
     assert!(notes.exists() && running.exists() && !abandoned.exists());
     compile(&CompileCache::new(folder.path(), size - 1), 200)?;
     assert_eq!(
@@ -96,11 +99,13 @@ fn the_entries_used_longest_ago_go_and_other_files_stay() -> Result<()> {
 
 #[test]
 fn a_folder_that_cannot_be_used_only_costs_speed() -> Result<()> {
-    let (folder, expected) = (tempfile::tempdir().unwrap(), compile(&CompileCache::off(), 1)?);
+    let folder = tempfile::tempdir().unwrap();
+    let expected = compile(&CompileCache::off(), 1)?;
     let [file, blocked] = ["file", "blocked"].map(|it| folder.path().join(it));
     fs::write(&file, "").unwrap();
     compile(&CompileCache::new(&blocked, 1 << 20), 1)?;
     let entry = files(&blocked).remove(0);
+    // A folder in the entry's place can be neither read nor replaced.
     fs::remove_file(&entry).and_then(|()| fs::create_dir(&entry)).unwrap();
     for path in [&file, &file.join("below"), &blocked] {
         assert_eq!(compile(&CompileCache::new(path, 1 << 20), 1)?, expected);
@@ -120,7 +125,8 @@ fn a_new_folder_is_private_and_one_that_others_can_write_is_not_used() -> Result
     assert_eq!(fs::metadata(&folder).unwrap().permissions().mode() & 0o777, 0o700);
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
     compile(&cache, 2)?;
-    // Only root can give a folder away.
+    // A folder of another user's is not used either. Only root can make one, so for anyone else the
+    // folder is usable again, and gains an entry.
     fs::set_permissions(&folder, fs::Permissions::from_mode(0o755)).unwrap();
     let given_away = std::os::unix::fs::chown(&folder, Some(54321), None).is_ok();
     compile(&cache, 3)?;
@@ -133,6 +139,7 @@ fn processes_that_share_a_small_cache_all_get_the_right_code() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
     let variables =
         [("EBBTIDE_CACHE_DIR", folder.path().to_str().unwrap()), ("EBBTIDE_CACHE_SIZE", "4KiB")];
+    // `in_child` runs this test again in a new process, and finds the test by its thread's name.
     let name = std::thread::current().name().unwrap().to_owned();
     let children: Vec<_> = std::thread::scope(|scope| {
         let start = || {
@@ -144,6 +151,7 @@ fn processes_that_share_a_small_cache_all_get_the_right_code() -> Result<()> {
         [start(), start(), start()].into_iter().filter_map(|it| it.join().unwrap()).collect()
     });
     if children.is_empty() {
+        // This is one of the three child processes.
         let expected =
             (0..12).map(|it| compile(&CompileCache::off(), it)).collect::<Result<Vec<_>>>()?;
         for number in (0..100).map(|_| fastrand::u32(..12)) {

@@ -2,6 +2,7 @@
 #![cfg(not(ebbtide_loom))]
 
 mod cache;
+mod compiler;
 #[path = "../fixtures/mod.rs"]
 mod fixtures;
 mod mistakes;
@@ -16,7 +17,8 @@ fn cpu() -> Result<Client> {
     Client::builder().platform("cpu").device_count(2).memory_limit(64 << 20).build()
 }
 
-/// Takes two arrays of bytes of any size, and writes a third.
+/// A kernel that reads two arrays of bytes, of any sizes, and fills a third with the sum of them
+/// all.
 fn combine(client: &Client) -> Result<Kernel> {
     client.kernel(Source::closure(
         "combine",

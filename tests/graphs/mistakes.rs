@@ -1,4 +1,4 @@
-//! Mistakes are refused when a graph is compiled or loaded, with the node that has them.
+//! Mistakes are refused when a graph is compiled or loaded, and the error names the node.
 
 use std::ops::Range;
 
@@ -8,11 +8,14 @@ use ebbtide_testkit::assert_fails;
 
 use crate::{combine, cpu};
 
-/// A graph whose node 0 fills `%2`. `%0` is a parameter, `%1` a constant, and nothing writes `%3`.
+/// A graph with no mistake yet, and its four values: a parameter `%0`, a constant `%1`, a temporary
+/// `%2` that node 0 fills, and a temporary `%3` that nothing has written.
 fn started() -> Result<(Graph, [Value; 4])> {
     let mut graph = Graph::new("faulty");
-    let (given, constant) = (graph.parameter::<u8>([8])?, graph.constant(&[0u8; 8], [8])?);
-    let (written, blank) = (graph.temporary::<u8>([8])?, graph.temporary::<u8>([8])?);
+    let given = graph.parameter::<u8>([8])?;
+    let constant = graph.constant(&[0u8; 8], [8])?;
+    let written = graph.temporary::<u8>([8])?;
+    let blank = graph.temporary::<u8>([8])?;
     graph.fill(&written, 1u8);
     Ok((graph, [given, constant, written, blank]))
 }
@@ -20,13 +23,18 @@ fn started() -> Result<(Graph, [Value; 4])> {
 #[test]
 fn a_mistake_in_a_node_is_refused_at_compile_time() -> Result<()> {
     let client = cpu()?;
-    let (kernel, foreign, stranger) = (&combine(&client)?, &combine(&cpu()?)?, &started()?.1[0]);
+    let kernel = &combine(&client)?;
+    let foreign_kernel = &combine(&cpu()?)?;
+    let foreign_value = &started()?.1[0];
     let closure = || Source::closure("inline", |_: Range<usize>| ());
+    // Each mistake gets the graph and its values: the parameter `x`, the constant `c`, the written
+    // temporary `w` and the blank one `b`.
     type Mistake<'a> = &'a dyn Fn(&mut Graph, &[Value; 4]);
     let mistakes: &[(Mistake, &str)] = &[
         (
             &|g, [x, _, _, b]| g.launch(kernel, 1, (x, b, b)),
-            "node 1 (launch `combine`): argument 1: it reads %3 uint8[8], not all of which has been written",
+            "node 1 (launch `combine`): argument 1: it reads %3 uint8[8], not all of which has \
+             been written",
         ),
         (&|g, [_, _, w, b]| g.copy(b, w), "node 1 (copy): it reads %3"),
         (&|g, [.., b]| g.send(1, b), "node 1 (send on channel 1): it reads %3"),
@@ -82,10 +90,10 @@ fn a_mistake_in_a_node_is_refused_at_compile_time() -> Result<()> {
             &|g, [x, _, _, b]| (g.send(7, x), g.recv(7, b)).1,
             "node 2 (recv on channel 7): node 1 has that channel already",
         ),
-        (&|g, [.., b]| g.copy(stranger, b), "node 1 has a value of another graph"),
-        (&|g, _| g.result(stranger), "result 0 has a value of another graph"),
+        (&|g, [.., b]| g.copy(foreign_value, b), "node 1 has a value of another graph"),
+        (&|g, _| g.result(foreign_value), "result 0 has a value of another graph"),
         (
-            &|g, [x, _, _, b]| g.launch(foreign, 1, (x, x, b)),
+            &|g, [x, _, _, b]| g.launch(foreign_kernel, 1, (x, x, b)),
             "node 1 (launch): its kernel is of another client",
         ),
         (
@@ -101,13 +109,14 @@ fn a_mistake_in_a_node_is_refused_at_compile_time() -> Result<()> {
     }
     let (mut graph, [_, constant, ..]) = started()?;
     assert_fails(graph.donate(&constant), InvalidArgument, "no parameter");
-    assert_fails(graph.donate(stranger), InvalidArgument, "another graph");
+    assert_fails(graph.donate(foreign_value), InvalidArgument, "another graph");
     Ok(())
 }
 
 #[test]
 fn a_value_written_in_pieces_can_be_read_whole() -> Result<()> {
-    let (client, (mut graph, [.., blank])) = (cpu()?, started()?);
+    let client = cpu()?;
+    let (mut graph, [.., blank]) = started()?;
     for (range, value) in [(5..8, 3u8), (0..2, 1), (1..5, 2)] {
         graph.fill(&blank.slice(range)?, value);
     }
@@ -122,14 +131,16 @@ fn a_value_written_in_pieces_can_be_read_whole() -> Result<()> {
 
 #[test]
 fn a_missing_or_mismatched_callback_is_refused_at_load_time() -> Result<()> {
-    let (client, (mut graph, [given, _, written, blank])) = (cpu()?, started()?);
+    let client = cpu()?;
+    let (mut graph, [given, _, written, blank]) = started()?;
     graph.send(1, &given);
     graph.recv(2, &blank);
     graph.send(3, &written);
     graph.output(4, &[Some(&blank), None]);
     graph.call(3, &[], &[]);
-    let (executable, bytes) = (client.compile(&graph)?, ValueType::of::<u8>([8])?);
-    let exchange = |sends: &[u16], recvs: &[u16]| {
+    let executable = client.compile(&graph)?;
+    let bytes = ValueType::of::<u8>([8])?;
+    let send_recv = |sends: &[u16], recvs: &[u16]| {
         let [sends, recvs] = [sends, recvs]
             .map(|it| it.iter().map(|&channel| (channel, bytes.clone())).collect::<Vec<_>>());
         HostCallback::send_recv(sends, recvs, |_| unreachable!())
@@ -141,24 +152,26 @@ fn a_missing_or_mismatched_callback_is_refused_at_load_time() -> Result<()> {
             callbacks.into_iter().fold(LoadOptions::new(), LoadOptions::callback),
         )
     };
+    // The two callbacks that the sends and the recv need, and then `more`.
     let with =
-        |more: &[HostCallback]| [&[exchange(&[1], &[2]), exchange(&[3], &[])], more].concat();
+        |more: &[HostCallback]| [&[send_recv(&[1], &[2]), send_recv(&[3], &[])], more].concat();
     let plain = HostCallback::new(|_| unreachable!());
     for (callbacks, text) in [
         (
             vec![],
-            "cannot load `faulty`: node 1 (send on channel 1): no callback has an operand on that channel",
+            "cannot load `faulty`: node 1 (send on channel 1): no callback has an operand on that \
+             channel",
         ),
-        (vec![exchange(&[1, 2], &[])], "node 2 (recv on channel 2): no callback has a result"),
+        (vec![send_recv(&[1, 2], &[])], "node 2 (recv on channel 2): no callback has a result"),
         (
-            vec![exchange(&[1, 3], &[2])],
+            vec![send_recv(&[1, 3], &[2])],
             "node 2 (recv on channel 2): not all of its callback's operands have been sent",
         ),
         (
             vec![HostCallback::send_recv([(1, ValueType::token())], [], |_| unreachable!())],
             "node 1 (send on channel 1): it has %0 uint8[8], and its callback token",
         ),
-        (with(&[exchange(&[], &[3])]), "callback 2: channel 3 is taken already"),
+        (with(&[send_recv(&[], &[3])]), "callback 2: channel 3 is taken already"),
         (with(&[output(5, 2)]), "node 4 (output to callback 4): no output callback has that id"),
         (
             with(&[output(4, 1)]),
@@ -170,7 +183,7 @@ fn a_missing_or_mismatched_callback_is_refused_at_load_time() -> Result<()> {
             "node 5 (call of callback 3): no plain callback has that position",
         ),
         (
-            vec![exchange(&[1], &[2]), exchange(&[3, 9], &[]), output(4, 2), plain.clone()],
+            vec![send_recv(&[1], &[2]), send_recv(&[3, 9], &[]), output(4, 2), plain.clone()],
             "node 3 (send on channel 3): its callback has operands that nothing sends",
         ),
     ] {
@@ -182,8 +195,10 @@ fn a_missing_or_mismatched_callback_is_refused_at_load_time() -> Result<()> {
 
 #[test]
 fn a_launch_that_the_device_cannot_make_and_wrong_devices_are_refused_at_load_time() -> Result<()> {
-    let (client, (mut graph, [given, _, _, blank])) = (cpu()?, started()?);
-    let (executable, first) = (client.compile(&graph)?, client.device(0)?);
+    let client = cpu()?;
+    let (mut graph, [given, _, _, blank]) = started()?;
+    let executable = client.compile(&graph)?;
+    let first = client.device(0)?;
     for (devices, text) in [
         (vec![], "is empty"),
         (vec![first.clone(), first], "cpu:0 is listed twice"),

@@ -1,11 +1,11 @@
-//! Memory plans, and what else an executable says of itself.
+//! Memory plans, and fingerprints.
 
 use ebbtide::{Graph, Kernel, LoadOptions, PlannedBuffer, Result, Threshold};
 
 use crate::{combine, cpu};
 
-/// A parameter of one byte, temporaries of these sizes that are each made from the one before, and a
-/// result of one byte.
+/// A graph in which each value is made from the one before: a parameter of one byte, then
+/// temporaries of these `sizes`, then a result of one byte.
 fn chain(kernel: &Kernel, sizes: &[usize]) -> Result<Graph> {
     let mut graph = Graph::new("chain");
     let mut last = graph.parameter::<u8>([1])?;
@@ -31,7 +31,8 @@ fn the_fraction_and_the_threshold_decide_which_temporaries_are_freed_early() -> 
         (1.0, Threshold::Off, 9728),
     ] {
         let mut settings = client.gc_settings()?;
-        (settings.fraction, settings.threshold) = (fraction, threshold);
+        settings.fraction = fraction;
+        settings.threshold = threshold;
         client.set_gc_settings(settings)?;
         let needs = client.compile(&graph)?.memory_needs();
         assert_eq!((needs.temp_bytes, needs.peak_bytes()), (scratch, scratch + 2), "{fraction}");
@@ -45,19 +46,21 @@ fn an_execution_takes_its_planned_peak() -> Result<()> {
     let graph = chain(&combine(&client)?, &[1 << 20; 8])?;
     let executable = client.compile_and_load(&graph, LoadOptions::new())?;
     executable.execute(&[&client.put([1u8], [1])?])?.future.wait()?;
-    let (planned, stats) =
-        (executable.memory_needs().peak_bytes(), client.device(0)?.memory_stats()?);
-    // The input, the output and the constants are each rounded up to a block.
+    let planned = executable.memory_needs().peak_bytes();
+    let stats = client.device(0)?.memory_stats()?;
+    // The pool rounds the input, the output and the (empty) constants up to 64 bytes each.
     assert_eq!((planned, stats.peak_bytes_in_use), ((2 << 20) + 2, (2 << 20) + 3 * 64));
     Ok(())
 }
 
 #[test]
-fn the_plan_shows_each_value_with_its_lifetime_and_an_output_in_a_spent_input() -> Result<()> {
+fn the_plan_shows_each_value_with_its_lifetime_and_an_output_in_a_donated_input() -> Result<()> {
     let client = cpu()?;
     let mut graph = Graph::new("shown");
-    let (x, one) = (graph.parameter::<u8>([2, 3])?, graph.constant(&[1u8], [])?);
-    let (_unused, sum) = (graph.temporary::<u8>([99])?, graph.temporary::<u8>([1])?);
+    let x = graph.parameter::<u8>([2, 3])?;
+    let one = graph.constant(&[1u8], [])?;
+    let _unused = graph.temporary::<u8>([99])?;
+    let sum = graph.temporary::<u8>([1])?;
     let out = graph.temporary::<u8>([6])?;
     graph.donate(&x)?;
     graph.launch(&combine(&client)?, 1, (&x, &one, &sum));
@@ -85,7 +88,8 @@ value   type                    nodes         place
 #[test]
 fn fingerprints_tell_graphs_and_closures_apart() -> Result<()> {
     let client = cpu()?;
-    let (kernel, namesake) = (combine(&client)?, combine(&client)?);
+    let kernel = combine(&client)?;
+    let namesake = combine(&client)?;
     let of = |kernel, sizes| Ok(client.compile(&chain(kernel, sizes)?)?.fingerprint()?.to_owned());
     let all: Result<Vec<_>> =
         [of(&kernel, &[8]), of(&kernel, &[8]), of(&kernel, &[9]), of(&namesake, &[8])]
@@ -96,10 +100,11 @@ fn fingerprints_tell_graphs_and_closures_apart() -> Result<()> {
     Ok(())
 }
 
-/// Each node makes a value of 256 B to 4 MiB from two earlier ones, mostly recent. What nothing reads
-/// is a result, one time in four.
+/// A graph in which each node makes a value of 256 B to 4 MiB from two earlier values, most often
+/// recent ones. A value that no node reads becomes a result one time in four.
 fn random_graph(kernel: &Kernel, random: &mut fastrand::Rng) -> Result<Graph> {
     let mut graph = Graph::new("random");
+    // Each value, and whether some node reads it.
     let mut values = vec![(graph.parameter::<u8>([1])?, true)];
     for _ in 0..random.usize(20..300) {
         let [a, b] = [4, if random.u8(..5) == 0 { usize::MAX } else { 8 }].map(|reach| {
@@ -115,11 +120,15 @@ fn random_graph(kernel: &Kernel, random: &mut fastrand::Rng) -> Result<Graph> {
     Ok(graph)
 }
 
-/// `--nocapture` shows the figures of `docs/performance.md`.
+/// Run with `--nocapture`, this prints the figures that `docs/performance.md` quotes.
 #[test]
 fn the_planned_peak_of_random_graphs_is_near_the_largest_live_sum() -> Result<()> {
-    let (client, mut random) = (cpu()?, fastrand::Rng::with_seed(0));
-    let (kernel, mut ratios, mut borrowers) = (combine(&client)?, Vec::new(), 0);
+    let client = cpu()?;
+    let mut random = fastrand::Rng::with_seed(0);
+    let kernel = combine(&client)?;
+    let mut ratios = Vec::new();
+    // Counts temporaries that lie in an output's buffer. The result itself is at offset 0.
+    let mut borrowers = 0;
     for _ in 0..201 {
         let executable = client.compile(&random_graph(&kernel, &mut random)?)?;
         let plan = executable.plan()?;

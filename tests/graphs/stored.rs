@@ -1,4 +1,7 @@
-//! Serialized executables, whole and damaged.
+//! Serialized executables: whole, damaged by accident, and forged.
+//!
+//! A *forged* file has been edited and then given a right checksum again, so that only the checks
+//! of its contents stand between it and a device.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -18,20 +21,24 @@ const CPU: &[u8] = include_bytes!("../fixtures/v1-cpu-x86-64-linux.ebbtide");
 const CUDA: &[u8] = include_bytes!("../fixtures/v1-cuda-sm_90.ebbtide");
 const VULKAN: &[u8] = include_bytes!("../fixtures/v1-vulkan1.2.ebbtide");
 
-thread_local!(static ALLOCATED: Cell<usize> = const { Cell::new(0) });
+thread_local! {
+    /// The bytes that this thread has ever allocated, whether or not it has freed them.
+    static ALLOCATED: Cell<usize> = const { Cell::new(0) };
+}
 
+/// The system's allocator, which also adds to [`ALLOCATED`].
 struct Counting;
 
-// SAFETY: it only counts what the system's allocator does.
+// SAFETY: every request goes unchanged to the system's allocator, and counting allocates nothing.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATED.set(ALLOCATED.get().saturating_add(layout.size()));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the layout's size is not zero.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `alloc` returned this address for this layout.
         unsafe { System.dealloc(address, layout) }
     }
 }
@@ -39,7 +46,7 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// Also requires that reading allocates, in all, no more than a multiple of the file's size.
+/// Deserializes `file`, and asserts that doing so allocates at most a fixed multiple of its size.
 fn read(file: &[u8]) -> Result<Executable> {
     let before = ALLOCATED.get();
     // SAFETY: the tests load an altered file only if it has no kernel.
@@ -49,7 +56,7 @@ fn read(file: &[u8]) -> Result<Executable> {
     read
 }
 
-/// Makes the size and the checksum right again.
+/// Makes the size and the checksum in an edited file right again.
 fn forged(mut file: Vec<u8>) -> Vec<u8> {
     let size = file.len();
     file[16..24].copy_from_slice(&(size as u64).to_le_bytes());
@@ -58,10 +65,13 @@ fn forged(mut file: Vec<u8>) -> Vec<u8> {
     file
 }
 
-/// From `x` to `[x[1], 7, 7, x[3]]` and `[1, 2]`, through a callback that has a serializer.
+/// A serialized graph that has no kernel, and maps `x` to `[x[1], 7, 7, x[3]]` and `[1, 2]`. The
+/// second result passes through a callback that has a serializer, and should echo its operand.
 fn without_kernels() -> Result<Vec<u8>> {
-    let (mut graph, pair) = (Graph::new("plain"), ValueType::of::<u16>([2])?);
-    let (x, constant) = (graph.parameter::<u16>([4])?, graph.constant(&[1u16, 2], [2])?);
+    let mut graph = Graph::new("plain");
+    let pair = ValueType::of::<u16>([2])?;
+    let x = graph.parameter::<u16>([4])?;
+    let constant = graph.constant(&[1u16, 2], [2])?;
     let received = graph.temporary_of(pair.clone());
     graph.donate(&x)?;
     graph.copy(&x.slice(1..2)?, &x.slice(..1)?);
@@ -75,6 +85,7 @@ fn without_kernels() -> Result<Vec<u8>> {
     cpu()?.compile_and_load(&graph, options)?.serialize()
 }
 
+/// Options that bind each saved callback to a function which returns its operands.
 fn with_echoes(executable: &Executable) -> LoadOptions {
     let echo =
         |call: ebbtide::Call| Ok(call.operands.into_iter().flatten().collect::<Vec<HostArray>>());
@@ -88,12 +99,14 @@ fn with_echoes(executable: &Executable) -> LoadOptions {
 #[test]
 fn a_file_runs_in_another_process_with_its_callback_bound_again() -> Result<()> {
     let folder = tempfile::tempdir().unwrap();
-    let (path, file) = (folder.path().join("plain"), without_kernels()?);
+    let path = folder.path().join("plain");
+    let file = without_kernels()?;
     std::fs::write(&path, &file).unwrap();
     let fingerprint = read(&file)?.fingerprint()?.to_owned();
     alone(&[("FILE", path.to_str().unwrap()), ("FINGERPRINT", &fingerprint)], || {
         let variable = |name| std::env::var(name).unwrap();
-        let (client, file) = (cpu()?, std::fs::read(variable("FILE")).unwrap());
+        let client = cpu()?;
+        let file = std::fs::read(variable("FILE")).unwrap();
         let executable = read(&file)?;
         assert_eq!(executable.fingerprint()?, variable("FINGERPRINT"));
         assert_eq!(executable.saved_callbacks()[0].bytes(), b"echo");
@@ -182,19 +195,33 @@ fn compiling_twice_for_a_topology_gives_the_same_bytes() -> Result<()> {
     Ok(())
 }
 
-/// Where, how many bytes to remove, and the number to put there.
-fn edits() -> impl Strategy<Value = Vec<(prop::sample::Index, usize, u64)>> {
-    let number = prop_oneof![4 => 0..9u64, 1 => 0..5000u64, 1 => (0..64).prop_map(|bit| 1u64 << bit), 1 => Just(u64::MAX), 1 => any::<u64>()];
-    proptest::collection::vec(
-        (any::<prop::sample::Index>(), prop_oneof![8 => Just(8), 1 => 0..40usize], number),
-        1..3,
-    )
+/// One change to a file: some bytes are removed, and the eight bytes of a number take their place.
+#[derive(Debug)]
+struct Edit {
+    place: prop::sample::Index,
+    removed: usize,
+    number: u64,
 }
 
-/// Most edits fall on the start of a number, so that the file still parses.
-fn edit(file: &[u8], edits: &[(prop::sample::Index, usize, u64)]) -> Vec<u8> {
+fn edits() -> impl Strategy<Value = Vec<Edit>> {
+    let number = prop_oneof![
+        4 => 0..9u64,
+        1 => 0..5000u64,
+        1 => (0..64).prop_map(|bit| 1u64 << bit),
+        1 => Just(u64::MAX),
+        1 => any::<u64>(),
+    ];
+    let removed = prop_oneof![8 => Just(8), 1 => 0..40usize];
+    let edit = (any::<prop::sample::Index>(), removed, number)
+        .prop_map(|(place, removed, number)| Edit { place, removed, number });
+    proptest::collection::vec(edit, 1..3)
+}
+
+/// Forges a file with these edits. Each is made where the bytes look like the start of a small
+/// number, so that most edited files still parse, and reach the checks.
+fn edit(file: &[u8], edits: &[Edit]) -> Vec<u8> {
     let mut file = file.to_vec();
-    for (place, removed, number) in edits {
+    for Edit { place, removed, number } in edits {
         let is_small =
             |&at: &usize| file[at + 1..at + 8] == [0; 7] && (file[at] != 0 || file[at - 1] == 0);
         let places: Vec<_> = (24..file.len() - 72).filter(is_small).collect();
@@ -205,25 +232,34 @@ fn edit(file: &[u8], edits: &[(prop::sample::Index, usize, u64)]) -> Vec<u8> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 3000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 3000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
 
     #[test]
     fn a_forged_file_is_read_or_refused_in_bounded_memory(edits in edits()) {
         if let Ok(executable) = read(&edit(VULKAN, &edits)) {
             executable.plan()?.to_string();
-            prop_assert_eq!(read(&executable.serialize()?)?.memory_needs(), executable.memory_needs());
+            let again = read(&executable.serialize()?)?;
+            prop_assert_eq!(again.memory_needs(), executable.memory_needs());
         }
     }
 }
 
-/// The simulator reports any step that leaves its bindings.
+/// The forged graphs run on the simulator, which reports any step that reaches outside its buffers.
 #[test]
 fn whatever_is_read_from_a_forged_file_keeps_within_its_memory() -> Result<()> {
     let sim = ebbtide_testkit::Sim::new(Default::default());
-    let (client, file) = (sim.builder().memory_limit(1 << 20).build()?, without_kernels()?);
+    let client = sim.builder().memory_limit(1 << 20).build()?;
+    let file = without_kernels()?;
+    // Change the platform that the file names to the simulator.
     let at = file.windows(3).position(|it| it == b"cpu").unwrap();
     let file = [&file[..at], b"sim", &file[at + 3..]].concat();
-    let (ran, refused) = (Cell::new(0), Cell::new(0));
+    let ran = Cell::new(0);
+    let refused = Cell::new(0);
     let config = ProptestConfig {
         cases: 5000,
         rng_seed: RngSeed::Fixed(2),
@@ -234,7 +270,8 @@ fn whatever_is_read_from_a_forged_file_keeps_within_its_memory() -> Result<()> {
         let run = || {
             let executable = read(&edit(&file, &edits))?;
             let stream = client.current_stream()?;
-            let inputs = executable.parameter_shapes().iter().map(|it| stream.empty_of(it.dtype(), it.shape()));
+            let types = executable.parameter_shapes();
+            let inputs = types.iter().map(|it| stream.empty_of(it.dtype(), it.shape()));
             let inputs = inputs.collect::<Result<Vec<_>>>()?;
             let loaded = client.load(&executable, with_echoes(&executable))?;
             loaded.execute(&inputs.iter().collect::<Vec<_>>())?.future.wait_timeout(PATIENCE)
@@ -251,17 +288,16 @@ fn whatever_is_read_from_a_forged_file_keeps_within_its_memory() -> Result<()> {
 
 #[test]
 fn long_names_and_missing_operands_take_no_memory_for_each_node() -> Result<()> {
-    let (client, mut graph) = (cpu()?, Graph::new("wasteful"));
+    let client = cpu()?;
+    let mut graph = Graph::new("wasteful");
     let kernel =
         client.kernel(Source::closure(&"x".repeat(1 << 20), |_: std::ops::Range<usize>| ()))?;
     for _ in 0..1000 {
         graph.launch(&kernel, 1, ());
         graph.output(0, &[]);
     }
-    let (options, before) = (
-        LoadOptions::new().callback(HostCallback::output(0, 1 << 16, |_| Ok(()))),
-        ALLOCATED.get(),
-    );
+    let options = LoadOptions::new().callback(HostCallback::output(0, 1 << 16, |_| Ok(())));
+    let before = ALLOCATED.get();
     client.compile_and_load(&graph, options)?.plan()?;
     assert!(ALLOCATED.get() - before < 16 << 20);
     Ok(())

@@ -1,11 +1,29 @@
-//! A graph's stored form. `docs/executables.md` describes it; a change needs a new format version.
+//! The stored form of a graph's kernels, values and nodes.
+//!
+//! `docs/executables.md` specifies it, and any change to the bytes needs a new format version. The
+//! readers here only decode. What they return is checked afterwards, as a graph that was just built
+//! would be.
 
 use std::sync::Arc;
 
-use ebbtide_runtime_core::wire::{Reader, Wire, Writer, malformed};
+use ebbtide_runtime_core::wire::{self, Reader, Wire, Writer, malformed};
 
 use super::body::{Body, Node, Operand, Storage, View};
-use crate::{ErrorKind, HostArray, Result};
+use crate::{CompiledKernel, ErrorKind, HostArray, Result};
+
+impl Wire for CompiledKernel {
+    fn write(&self, out: &mut Writer) {
+        // A kernel with no binary is written for a fingerprint, and never reaches a file.
+        let binary = self.binary().map(Arc::as_ref).unwrap_or_default();
+        out.put(&self.signature).put(&self.may_overlap).bytes(binary);
+    }
+
+    fn read(input: &mut Reader<'_>) -> Result<Self> {
+        let signature = input.get()?;
+        let may_overlap = input.get()?;
+        Ok(Self { may_overlap, ..Self::new(wire::share(input.bytes()?)?, signature) })
+    }
+}
 
 impl Wire for Body {
     fn write(&self, out: &mut Writer) {
@@ -32,15 +50,17 @@ impl Wire for Storage {
     }
 
     fn read(input: &mut Reader<'_>) -> Result<Self> {
-        Ok(match (input.tag("kind of value", 3)?, input.get()?) {
-            (0, value_type) => Self::Parameter { value_type, donated: input.get()? },
-            (1, value_type) => match HostArray::from_bytes(value_type, input.bytes()?) {
-                Err(error) if error.kind() != ErrorKind::OutOfMemory => {
-                    return Err(malformed(error));
-                }
-                array => Self::Constant(Arc::new(array?)),
+        let kind = input.tag("kind of value", 3)?;
+        let value_type = input.get()?;
+        Ok(match kind {
+            0 => Self::Parameter { value_type, donated: input.get()? },
+            1 => match HostArray::from_bytes(value_type, input.bytes()?) {
+                Ok(array) => Self::Constant(Arc::new(array)),
+                // A lack of memory is the one failure here that is not the file's fault.
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error),
+                Err(error) => return Err(malformed(error)),
             },
-            (_, value_type) => Self::Temporary(value_type),
+            _ => Self::Temporary(value_type),
         })
     }
 }

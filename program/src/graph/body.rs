@@ -1,20 +1,37 @@
 //! What a graph consists of, whether it was built or read from a file.
+//!
+//! These types are plain data, and nothing keeps them consistent: an index may be out of range, or
+//! a view may leave its storage. Only a body that has passed `check` can be relied on.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, slice};
 
-use crate::kernel::Portable;
-use crate::{Grid, HostArray, Scalar, ValueType};
+use crate::{CompiledKernel, Grid, HostArray, Scalar, ValueType};
 
 #[derive(Clone, Default)]
 pub(super) struct Body {
     pub(super) name: String,
+    /// The declared values. The parameters among them are the graph's inputs, in order.
     pub(super) storages: Vec<Storage>,
+    /// The work, in the order in which it runs.
     pub(super) nodes: Vec<Node>,
+    /// The graph's outputs, in order.
     pub(super) results: Vec<View>,
 }
 
-/// A value that has memory of its own.
+impl Body {
+    /// Names the first node that launches `kernel`, or the kernel itself if no node does.
+    pub(super) fn first_launch_of(&self, kernel: usize, kernels: &[CompiledKernel]) -> String {
+        let launches =
+            |node: &Node| matches!(node, Node::Launch { kernel: it, .. } if *it == kernel);
+        match self.nodes.iter().position(launches) {
+            Some(index) => self.nodes[index].label(index, kernels),
+            None => format!("kernel {kernel}"),
+        }
+    }
+}
+
+/// A declared value, which has memory of its own. Nodes refer to it through [`View`]s.
 #[derive(Clone)]
 pub(super) enum Storage {
     Parameter { value_type: ValueType, donated: bool },
@@ -35,10 +52,12 @@ impl Storage {
     }
 }
 
-/// A part of a storage.
+/// A contiguous part of a storage, or all of it, seen with some shape.
 #[derive(Clone)]
 pub(super) struct View {
+    /// An index into [`Body::storages`]. Messages write it as in `%3`.
     pub(super) storage: usize,
+    /// The number of the storage's bytes that come before the view.
     pub(super) offset: u64,
     pub(super) value_type: ValueType,
 }
@@ -48,6 +67,7 @@ impl View {
         self.value_type.size_in_bytes() as u64
     }
 
+    /// Whether the views have a byte in common.
     pub(super) fn overlaps(&self, other: &Self) -> bool {
         let end = |view: &Self| view.offset + view.bytes();
         self.storage == other.storage && self.offset.max(other.offset) < end(self).min(end(other))
@@ -63,12 +83,15 @@ impl fmt::Display for View {
     }
 }
 
+/// One argument of a launch.
 #[derive(Clone)]
 pub(super) enum Operand {
     Array(View),
     Scalar(Scalar),
 }
 
+/// One piece of work. Each variant is described by the method of [`Graph`](super::Graph) that has
+/// its name.
 #[derive(Clone)]
 pub(super) enum Node {
     Launch { kernel: usize, grid: Grid, args: Vec<Operand> },
@@ -81,11 +104,13 @@ pub(super) enum Node {
 }
 
 impl Node {
-    /// What errors and plans call it, as the node with this index.
-    pub(super) fn label(&self, index: usize, kernels: &[Portable]) -> String {
+    /// What errors and plans call this node, which has the number `index`. A launch is named after
+    /// its kernel if `kernels` has that.
+    pub(super) fn label(&self, index: usize, kernels: &[CompiledKernel]) -> String {
         match self {
             Self::Launch { kernel, .. } => match kernels.get(*kernel) {
-                // Every node gets a copy, and a template's name can be long.
+                // The name is cut to 100 characters, since a C++ template's can be very long, and a
+                // schedule keeps a label for every node.
                 Some(kernel) => format!("node {index} (launch `{:.100}`)", kernel.signature.name),
                 None => format!("node {index} (launch)"),
             },
@@ -98,18 +123,20 @@ impl Node {
         }
     }
 
-    /// The values that it names.
+    /// Every view that the node reads or writes. The checks of bounds and the lifetimes in the
+    /// memory plan both rest on this list being complete.
     pub(super) fn views(&self) -> impl Iterator<Item = &View> {
-        let (mut args, mut plain, mut optional): (&[_], [&[View]; 2], &[_]) = Default::default();
-        let one = std::slice::from_ref;
+        // A node has its views in one of three forms. Chaining all three, with the unused ones
+        // empty, gives every kind of node the same type of iterator without allocating.
+        let mut args: &[Operand] = &[];
+        let mut plain: [&[View]; 2] = [&[], &[]];
+        let mut optional: &[Option<View>] = &[];
         match self {
             Self::Launch { args: given, .. } => args = given,
-            Self::Copy { src, dst } => plain = [one(src), one(dst)],
+            Self::Copy { src, dst } => plain = [slice::from_ref(src), slice::from_ref(dst)],
             Self::Fill { dst: view, .. }
             | Self::Send { src: view, .. }
-            | Self::Recv { dst: view, .. } => {
-                plain[0] = one(view);
-            }
+            | Self::Recv { dst: view, .. } => plain[0] = slice::from_ref(view),
             Self::Call { operands, results, .. } => plain = [operands, results],
             Self::Output { operands, .. } => optional = operands,
         }

@@ -1,4 +1,6 @@
-//! The types of reshapes and slices, for arrays and for a graph's values.
+//! The rules for views: what type a reshape or a slice has, and where a slice begins.
+//!
+//! A graph's values and a device's arrays both use these functions, so they behave alike.
 
 use std::ops::{Bound, RangeBounds};
 
@@ -6,9 +8,12 @@ use ebbtide_runtime_core::{ensure, error};
 
 use crate::{Result, ValueType};
 
-pub(crate) fn reshape(of: &ValueType, shape: &[usize]) -> Result<ValueType> {
+/// The type of a value of the type `of`, seen with another shape. It fails unless both shapes have
+/// the same number of elements.
+pub fn reshape(of: &ValueType, shape: &[usize]) -> Result<ValueType> {
     let reshaped = ValueType::new(of.dtype(), shape)?;
-    let (size, wanted) = (of.size(), reshaped.size());
+    let size = of.size();
+    let wanted = reshaped.size();
     ensure!(
         wanted == size,
         InvalidArgument,
@@ -17,8 +22,9 @@ pub(crate) fn reshape(of: &ValueType, shape: &[usize]) -> Result<ValueType> {
     Ok(reshaped)
 }
 
-/// Also returns how many bytes come before the slice.
-pub(crate) fn slice(of: &ValueType, range: impl RangeBounds<usize>) -> Result<(ValueType, u64)> {
+/// The type of a range of the leading axis of a value of the type `of`, and the number of the
+/// value's bytes that come before that range.
+pub fn slice(of: &ValueType, range: impl RangeBounds<usize>) -> Result<(ValueType, u64)> {
     let mut shape = of.shape().to_vec();
     let (rows, inner) = shape
         .split_first_mut()

@@ -1,7 +1,12 @@
-//! The compile cache on disk.
+//! The compile cache on disk, which [`compile_kernel`](crate::compile_kernel) and
+//! [`CompiledModule::compile`](crate::CompiledModule::compile) read and fill.
 //!
-//! An entry is one file, named by the hash of all that went into it and ending with a checksum. It is
-//! renamed into place, so processes need no lock, and one that is damaged is only a miss.
+//! Each entry is one file. Its name is a hash of everything that went into compiling it, and it
+//! ends with a checksum. An entry is written under a temporary name and then renamed into place, so
+//! processes can share a folder without a lock. A damaged entry counts as a miss.
+//!
+//! A file's modification time records when the entry was last used, and decides which entries are
+//! evicted first.
 
 use std::env;
 use std::fs::{self, File};
@@ -10,19 +15,21 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use ebbtide_gc::Threshold;
 use ebbtide_runtime_core::{error, process};
 use sha2::{Digest, Sha256};
 
-use crate::{Result, Threshold};
+use crate::Result;
 
 const DEFAULT_BYTES: u64 = 1 << 30;
-/// Every write lists the folder, so it must stay short.
+/// Every write lists the whole folder to evict from it, so the number of entries has a limit too.
 const MAX_ENTRIES: usize = 8192;
-const CHECKSUM: usize = 32;
+const CHECKSUM_BYTES: usize = 32;
 const SUFFIX: &str = ".entry";
+/// The start of the name that an entry has while it is being written.
 const UNFINISHED: &str = "unfinished-entry-";
-/// An unfinished entry this old is from a process that has died.
-const ABANDONED: Duration = Duration::from_secs(3600);
+/// An unfinished entry of this age is taken to be from a process that has died, and is removed.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
@@ -33,6 +40,8 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 pub(crate) struct Key([u8; 32]);
 
 impl Key {
+    /// Hashes `parts` and this release's version. Each part follows its length, so that different
+    /// lists cannot run together into the same bytes.
     pub(crate) fn new(parts: &[&[u8]]) -> Self {
         let mut hash = Sha256::new();
         for part in [env!("CARGO_PKG_VERSION").as_bytes()].iter().chain(parts) {
@@ -42,21 +51,24 @@ impl Key {
         Self(hash.finalize().into())
     }
 
-    fn checksum(&self, contents: &[u8]) -> [u8; CHECKSUM] {
+    /// The checksum covers the key too, so an entry that was copied to another name is a miss.
+    fn checksum(&self, contents: &[u8]) -> [u8; CHECKSUM_BYTES] {
         Sha256::new().chain_update(self.0).chain_update(contents).finalize().into()
     }
 }
 
 /// A folder that keeps what has been compiled, for any number of processes.
 ///
-/// The code in it is run, so only you may be able to write there; a folder of another user's, or one
-/// that everyone can write, is not used. One that cannot be written only costs speed.
+/// The code in the folder gets run, so nobody but you should be able to write there. A folder that
+/// belongs to another user, or that everyone can write, is not used. A folder that cannot be
+/// written causes no error: programs are compiled again each time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CompileCache {
     folder: Option<Arc<Path>>,
     max_bytes: u64,
 }
 
+/// The folder `ebbtide` in the place where this system keeps the user's caches.
 fn users_folder() -> Option<PathBuf> {
     let named = |variable| env::var_os(variable).map(PathBuf::from).filter(|it| it.is_absolute());
     let in_home = if cfg!(target_os = "macos") { "Library/Caches" } else { ".cache" };
@@ -68,25 +80,27 @@ fn users_folder() -> Option<PathBuf> {
 }
 
 impl CompileCache {
-    /// A cache in `folder`, of at most `max_bytes` and 8,192 entries. Those used longest ago go first.
+    /// A cache in `folder`, of at most `max_bytes` and 8,192 entries. When it is full, the entries
+    /// that were used longest ago are removed.
+    ///
     /// A leading `~` stands for the home folder.
     pub fn new(folder: impl AsRef<Path>, max_bytes: u64) -> Self {
         let folder = match folder.as_ref().strip_prefix("~") {
             Ok(rest) => env::home_dir().map(|home| home.join(rest)),
             Err(_) => Some(folder.as_ref().to_owned()),
         };
-        // The process may change its working directory later.
+        // The path is made absolute now, since the process may change its working directory.
         let folder = folder.and_then(|it| std::path::absolute(it).ok()).filter(|_| max_bytes > 0);
         Self { folder: folder.map(Arc::from), max_bytes }
     }
 
-    /// No cache.
+    /// A cache that keeps nothing.
     pub fn off() -> Self {
         Self { folder: None, max_bytes: 0 }
     }
 
-    /// The default: `EBBTIDE_CACHE_DIR` or else `ebbtide` in the user's cache folder, with
-    /// `EBBTIDE_CACHE_SIZE` or else 1 GiB. That size may be `off`.
+    /// The default cache. Its folder is `EBBTIDE_CACHE_DIR`, or else `ebbtide` in the user's cache
+    /// folder. Its size is `EBBTIDE_CACHE_SIZE`, or else 1 GiB; the size `off` switches it off.
     pub fn from_env() -> Result<Self> {
         let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
         let size =
@@ -100,34 +114,37 @@ impl CompileCache {
         })
     }
 
-    /// Its folder, unless it is off.
+    /// The cache's folder, or `None` if the cache is off.
     pub fn folder(&self) -> Option<&Path> {
         self.folder.as_deref()
     }
 
-    /// The path of an entry, if the folder is there and is ours.
+    /// The path of an entry, if the folder exists, is this user's, and is not writable by everyone.
     fn path(&self, key: Key) -> Option<PathBuf> {
         let folder = self.folder()?;
         process::owns(&fs::metadata(folder).ok()?).then(|| folder.join(hex(&key.0) + SUFFIX))
     }
 
+    /// The contents of an entry, if it exists and is undamaged.
     pub(crate) fn get(&self, key: Key) -> Option<Vec<u8>> {
         let path = self.path(key)?;
-        // Opening a pipe would block.
+        // Only a regular file is opened, since opening a pipe of that name would block.
         fs::metadata(&path).ok().filter(|it| it.is_file() && it.len() <= self.max_bytes)?;
-        let (file, mut contents) = (File::open(&path).ok()?, Vec::new());
+        let file = File::open(&path).ok()?;
+        let mut contents = Vec::new();
         (&file).take(self.max_bytes).read_to_end(&mut contents).ok()?;
-        let checksum = contents.split_off(contents.len().checked_sub(CHECKSUM)?);
+        let checksum = contents.split_off(contents.len().checked_sub(CHECKSUM_BYTES)?);
         let _ = file.set_modified(SystemTime::now());
         (checksum == key.checksum(&contents)).then_some(contents)
     }
 
+    /// Stores an entry if it can. A failure is not reported, since it only costs a later compile.
     pub(crate) fn put(&self, key: Key, contents: &[u8]) {
         let _ = self.try_put(key, contents);
     }
 
     fn try_put(&self, key: Key, contents: &[u8]) -> io::Result<()> {
-        let fits = (contents.len() + CHECKSUM) as u64 <= self.max_bytes;
+        let fits = (contents.len() + CHECKSUM_BYTES) as u64 <= self.max_bytes;
         let Some(folder) = self.folder().filter(|_| fits) else { return Ok(()) };
         let mut builder = fs::DirBuilder::new();
         #[cfg(unix)]
@@ -137,24 +154,28 @@ impl CompileCache {
         let mut file = tempfile::Builder::new().prefix(UNFINISHED).tempfile_in(folder)?;
         file.write_all(contents)?;
         file.write_all(&key.checksum(contents))?;
-        // The kernel's own stamp is coarse, and could be before that of a hit just now.
+        // The operating system stamps files from a coarse clock. Its stamp could make this entry
+        // look older than one that `get` has just stamped, and so get it evicted first.
         file.as_file().set_modified(SystemTime::now())?;
         file.persist(path)?;
         self.evict(folder)
     }
 
-    /// It touches only files that are named like ours.
+    /// Removes abandoned files, and the oldest entries until the rest are within the limits. Files
+    /// whose names the cache would not have chosen are left alone.
     fn evict(&self, folder: &Path) -> io::Result<()> {
         let mut entries = Vec::new();
         for file in fs::read_dir(folder)?.flatten() {
-            let (name, Ok(metadata)) = (file.file_name(), file.metadata()) else { continue };
-            let (name, used) = (name.to_string_lossy(), metadata.modified()?);
+            let Ok(metadata) = file.metadata() else { continue };
+            let name = file.file_name();
+            let name = name.to_string_lossy();
+            let used = metadata.modified()?;
             let is_key =
                 |key: &str| key.len() == 64 && key.bytes().all(|it| it.is_ascii_hexdigit());
             if name.strip_suffix(SUFFIX).is_some_and(is_key) {
                 entries.push((used, metadata.len(), file.path()));
             } else if name.starts_with(UNFINISHED)
-                && used.elapsed().is_ok_and(|age| age > ABANDONED)
+                && used.elapsed().is_ok_and(|age| age > ABANDONED_AFTER)
             {
                 let _ = fs::remove_file(file.path());
             }

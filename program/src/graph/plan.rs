@@ -1,17 +1,20 @@
-//! A compiled graph's memory plan, for people to read.
+//! A graph's memory plan, in a form for people and tools to read.
+//!
+//! A [`Plan`] is a copy that is made on request. Nothing runs from it, so its fields can be public.
 
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use super::body::Body;
-use super::memory::Memory;
-use crate::kernel::Portable;
-use crate::{Bytes, MemoryNeeds, ValueType};
+use ebbtide_runtime_core::Bytes;
+use ebbtide_runtime_core::executable::MemoryNeeds;
+
+use crate::{PlannedGraph, ValueType};
 
 /// Where each value of a graph lies, and when. It displays as a table.
 #[derive(Clone, Debug)]
 pub struct Plan {
     name: String,
+    /// A line of the table for each node.
     nodes: Vec<String>,
     values: Vec<PlannedValue>,
     needs: MemoryNeeds,
@@ -21,15 +24,15 @@ pub struct Plan {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct PlannedValue {
-    /// Its number among the graph's values, which is written `%3`.
+    /// The value's number, in the order of declaration. Tables and errors write it as in `%3`.
     pub index: usize,
-    /// Its type.
+    /// The value's dtype and shape.
     pub value_type: ValueType,
-    /// The nodes during which its memory is its own.
+    /// The nodes during which no other value uses this one's memory.
     pub nodes: RangeInclusive<usize>,
-    /// The buffer that it lies in.
+    /// The buffer that the value lies in.
     pub buffer: PlannedBuffer,
-    /// Its first byte there.
+    /// Where in that buffer the value begins, in bytes.
     pub offset: u64,
 }
 
@@ -39,48 +42,51 @@ pub struct PlannedValue {
 pub enum PlannedBuffer {
     /// The input with this index.
     Input(usize),
-    /// The fresh output with this index.
+    /// The output with this index, which has a new buffer and not a donated input's.
     Output(usize),
-    /// The memory for temporaries.
+    /// The block of memory that each execution takes for its temporaries.
     Scratch,
-    /// The executable's constants.
+    /// The executable's constants, which all executions share.
     Constants,
 }
 
 impl Plan {
-    pub(super) fn new(body: &Body, kernels: &[Portable], memory: &Memory) -> Self {
+    pub(super) fn new(graph: &PlannedGraph) -> Self {
+        let PlannedGraph { body, kernels, layout, .. } = graph;
         let nodes = body.nodes.iter().enumerate().map(|(index, node)| {
             let values: Vec<_> = node.views().map(|view| format!(" %{}", view.storage)).collect();
             node.label(index, kernels) + ":" + &values.join(",")
         });
-        let values = body.storages.iter().zip(&memory.homes).enumerate();
-        let values = values.filter_map(|(index, (storage, home))| {
-            let (home, value_type) = (home.as_ref()?, storage.value_type().clone());
-            let nodes = home.life.first..=home.life.last;
+        let values = body.storages.iter().enumerate().filter_map(|(index, storage)| {
+            let location = layout.locations[index]?;
             Some(PlannedValue {
                 index,
-                value_type,
-                nodes,
-                buffer: home.buffer,
-                offset: home.offset,
+                value_type: storage.value_type().clone(),
+                nodes: location.lifetime.first..=location.lifetime.last,
+                buffer: location.buffer,
+                offset: location.offset,
             })
         });
         Self {
             name: body.name.clone(),
             nodes: nodes.collect(),
             values: values.collect(),
-            needs: memory.needs,
+            needs: layout.needs,
         }
     }
 
-    /// The values that have memory. A result that cannot be an output where it lies is copied to one
-    /// more value, by a node after the graph's own.
+    /// The values that have memory.
+    ///
+    /// There may be more than the graph declared. A result that is not a whole temporary or donated
+    /// parameter of its own is copied to a new value, by a node that follows the graph's own.
     pub fn values(&self) -> &[PlannedValue] {
         &self.values
     }
 
-    /// The largest sum of the values that are live at once, which no plan's peak can be under.
+    /// The most bytes that are live during any one node. No plan for these lifetimes can have a
+    /// lower peak.
     pub fn live_bytes(&self) -> u64 {
+        // For each node, how many more bytes are live during it than during the node before.
         let mut changes = vec![0i128; self.nodes.len() + 2];
         for value in &self.values {
             changes[*value.nodes.start()] += value.value_type.size_in_bytes() as i128;
@@ -96,24 +102,13 @@ impl Plan {
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let MemoryNeeds {
-            argument_bytes,
-            output_bytes,
-            alias_bytes,
-            temp_bytes,
-            constant_bytes,
-            ..
-        } = self.needs;
-        let [peak, live, inputs, outputs, aliased, scratch, constants] = [
-            self.needs.peak_bytes(),
-            self.live_bytes(),
-            argument_bytes,
-            output_bytes,
-            alias_bytes,
-            temp_bytes,
-            constant_bytes,
-        ]
-        .map(Bytes);
+        let peak = Bytes(self.needs.peak_bytes());
+        let live = Bytes(self.live_bytes());
+        let inputs = Bytes(self.needs.argument_bytes);
+        let outputs = Bytes(self.needs.output_bytes);
+        let aliased = Bytes(self.needs.alias_bytes);
+        let scratch = Bytes(self.needs.temp_bytes);
+        let constants = Bytes(self.needs.constant_bytes);
         writeln!(f, "graph `{}`: peak {peak}, with at most {live} live at once", self.name)?;
         writeln!(
             f,

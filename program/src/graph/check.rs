@@ -1,0 +1,210 @@
+//! Finding a graph's mistakes.
+//!
+//! The checker walks the nodes in order, and keeps track of which bytes have been written so far.
+//! A body may come from a file, so nothing that it says is taken for granted, not even what the
+//! builder would have guaranteed. The memory plan and the schedule index freely, and backends run
+//! the result without checking it again, so they all rely on what is established here.
+
+use std::collections::{BTreeMap, HashMap};
+
+use ebbtide_runtime_core::{ensure, error};
+
+use super::body::{Body, Node, Operand, Storage, View};
+use crate::launch::{check_array, check_count, check_overlap, check_scalar, check_signature};
+use crate::{Access, CompiledKernel, Grid, Result};
+
+/// The most nodes that a graph may have, and also the most values.
+const MAX_NODES: usize = 1 << 20;
+/// The most parameters or results that a graph may have, and the most operands of an output
+/// callback.
+pub(super) const MAX_ARITY: usize = 1 << 16;
+
+/// Checks the limits on the numbers of nodes, values, parameters and results.
+pub(super) fn check_size(body: &Body) -> Result<()> {
+    let parameters = body.storages.iter().filter(|it| matches!(it, Storage::Parameter { .. }));
+    for (what, count, most) in [
+        ("nodes", body.nodes.len(), MAX_NODES),
+        ("values", body.storages.len(), MAX_NODES),
+        ("parameters", parameters.count(), MAX_ARITY),
+        ("results", body.results.len(), MAX_ARITY),
+    ] {
+        ensure!(count <= most, LimitExceeded, "it has {count} {what}; the limit is {most}");
+    }
+    Ok(())
+}
+
+/// Checks everything about a graph but its callbacks, which are not known until it is scheduled.
+pub(super) fn check(body: &Body, kernels: &[CompiledKernel]) -> Result<()> {
+    kernels.iter().try_for_each(|kernel| check_signature(&kernel.signature))?;
+    check_size(body)?;
+    let mut checker = Checker {
+        storages: &body.storages,
+        kernels,
+        written: BTreeMap::new(),
+        channels: HashMap::new(),
+    };
+    for (index, node) in body.nodes.iter().enumerate() {
+        checker.node(index, node).map_err(|error| error.within(node.label(index, kernels)))?;
+    }
+    for (index, view) in body.results.iter().enumerate() {
+        let checked = checker.check_bounds(view).and_then(|()| checker.read(view));
+        checked.map_err(|error| error.within(format_args!("result {index}")))?;
+    }
+    Ok(())
+}
+
+struct Checker<'a> {
+    storages: &'a [Storage],
+    kernels: &'a [CompiledKernel],
+    /// The ranges of bytes that the nodes so far have written, as a map from a storage and the
+    /// range's start to the range's end. Ranges that overlap or touch are merged, so a view has
+    /// been wholly written only if a single range covers it.
+    written: BTreeMap<(usize, u64), u64>,
+    /// For each channel that has been used so far, the node that uses it.
+    channels: HashMap<u16, usize>,
+}
+
+/// An array among a launch's arguments.
+struct ArrayArgument<'a> {
+    index: usize,
+    view: &'a View,
+    access: Access,
+}
+
+impl Checker<'_> {
+    /// Checks that `view` is an aligned part of a storage, and has its dtype. The methods below may
+    /// only be given views that have passed this.
+    fn check_bounds(&self, view: &View) -> Result<()> {
+        let fits = |storage: &Storage| {
+            view.value_type.dtype() == storage.value_type().dtype()
+                && view.offset.is_multiple_of(view.value_type.dtype().size() as u64)
+                && view.offset.checked_add(view.bytes()).is_some_and(|end| end <= storage.bytes())
+        };
+        let exists = self.storages.get(view.storage).is_some_and(fits);
+        ensure!(exists, InvalidArgument, "{view} is no part of a value of the graph");
+        Ok(())
+    }
+
+    /// Checks that `view` may be read at this point. Only a temporary has to be written first.
+    fn read(&self, view: &View) -> Result<()> {
+        let &View { storage, offset, .. } = view;
+        let range = self.written.range((storage, 0)..=(storage, offset)).next_back();
+        ensure!(
+            !matches!(self.storages[storage], Storage::Temporary(_))
+                || view.bytes() == 0
+                || range.is_some_and(|(_, &end)| end >= offset + view.bytes()),
+            InvalidArgument,
+            "it reads {view}, not all of which has been written"
+        );
+        Ok(())
+    }
+
+    fn check_writable(&self, view: &View) -> Result<()> {
+        match self.storages[view.storage] {
+            // A token has no data, so writing one changes nothing.
+            _ if view.value_type.is_token() => Ok(()),
+            Storage::Parameter { donated: false, .. } => Err(error!(
+                InvalidArgument,
+                "it writes {view}, a parameter; donate that or copy it"
+            )),
+            Storage::Constant(_) => Err(error!(InvalidArgument, "it writes {view}, a constant")),
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks that `view` may be written, and records that it has been.
+    fn write(&mut self, view: &View) -> Result<()> {
+        self.check_writable(view)?;
+        let storage = view.storage;
+        let mut start = view.offset;
+        let mut end = view.offset + view.bytes();
+        // Absorb each range that overlaps or touches this one, from the last to the first.
+        while let Some((&(_, other_start), &other_end)) =
+            self.written.range((storage, 0)..=(storage, end)).next_back()
+            && other_end >= start
+        {
+            start = start.min(other_start);
+            end = end.max(other_end);
+            self.written.remove(&(storage, other_start));
+        }
+        self.written.insert((storage, start), end);
+        Ok(())
+    }
+
+    /// Records that `node` uses `channel`, which no earlier node may have done.
+    fn use_channel(&mut self, channel: u16, node: usize) -> Result<()> {
+        match self.channels.insert(channel, node) {
+            Some(other) => Err(error!(InvalidArgument, "node {other} has that channel already")),
+            None => Ok(()),
+        }
+    }
+
+    fn node(&mut self, index: usize, node: &Node) -> Result<()> {
+        node.views().try_for_each(|view| self.check_bounds(view))?;
+        match node {
+            Node::Launch { kernel, grid, args } => {
+                let kernel = self.kernels.get(*kernel);
+                let kernel = kernel.ok_or_else(|| error!(InvalidArgument, "it has no kernel"))?;
+                self.launch(kernel, *grid, args)
+            }
+            Node::Copy { src, dst } => {
+                let same_type = src.value_type == dst.value_type;
+                ensure!(same_type, InvalidArgument, "cannot copy {src} to {dst}");
+                ensure!(!src.overlaps(dst), InvalidArgument, "its source overlaps its destination");
+                self.read(src)?;
+                self.write(dst)
+            }
+            Node::Fill { dst, value } => {
+                let given = value.dtype();
+                let same_dtype = dst.value_type.dtype() == given;
+                ensure!(same_dtype, InvalidArgument, "{dst} is not of {given}");
+                self.write(dst)
+            }
+            Node::Send { channel, src } => {
+                self.use_channel(*channel, index)?;
+                self.read(src)
+            }
+            Node::Recv { channel, dst } => {
+                self.use_channel(*channel, index)?;
+                self.write(dst)
+            }
+            Node::Call { operands, results, .. } => {
+                operands.iter().try_for_each(|view| self.read(view))?;
+                results.iter().try_for_each(|view| self.write(view))
+            }
+            Node::Output { operands, .. } => {
+                operands.iter().flatten().try_for_each(|view| self.read(view))
+            }
+        }
+    }
+
+    fn launch(&mut self, kernel: &CompiledKernel, grid: Grid, args: &[Operand]) -> Result<()> {
+        check_count(&kernel.signature, args.len())?;
+        let mut arrays = Vec::<ArrayArgument<'_>>::new();
+        for (index, (param, arg)) in kernel.signature.params.iter().zip(args).enumerate() {
+            let mut check = || {
+                let view = match arg {
+                    Operand::Array(view) => view,
+                    Operand::Scalar(value) => return check_scalar(param, *value),
+                };
+                ensure!(!view.value_type.is_token(), InvalidArgument, "a kernel takes no token");
+                let access = check_array(param, &view.value_type, grid)?;
+                // An array that the kernel may write need not have been written before. A signature
+                // often cannot say whether the kernel reads it too.
+                if access.writes() { self.check_writable(view) } else { self.read(view) }?;
+                if !kernel.may_overlap {
+                    for other in arrays.iter().filter(|other| view.overlaps(other.view)) {
+                        check_overlap(access, other.index, other.access)?;
+                    }
+                }
+                arrays.push(ArrayArgument { index, view, access });
+                Ok(())
+            };
+            check().map_err(|error| error.within(format_args!("argument {index}")))?;
+        }
+        // The writes are recorded only now, so that one argument cannot count as having written
+        // what another reads. An empty launch does not run, and so writes nothing.
+        let mut written = arrays.iter().filter(|array| array.access.writes() && !grid.is_empty());
+        written.try_for_each(|array| self.write(array.view))
+    }
+}

@@ -1,0 +1,411 @@
+//! Turning a planned graph into the [`Schedule`] that a backend loads.
+//!
+//! A schedule has no values. It has *stages*, which work on regions of numbered buffers, its
+//! *bindings*. A launch, a copy or a fill becomes one stage for the device. A callback becomes
+//! several stages for the host, which pass arrays through numbered *slots*: each operand is
+//! downloaded into a slot, the function is called, and each result is uploaded from a slot.
+//!
+//! Callbacks are given only now, so this is where they are checked against the nodes that use them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use ebbtide_runtime_core::client::Kernel;
+use ebbtide_runtime_core::driver::{Arg, Region};
+use ebbtide_runtime_core::executable::{HostStep, Input, Output, Schedule, Stage};
+use ebbtide_runtime_core::replay::Step;
+use ebbtide_runtime_core::{Bytes, CallbackRole, ensure, error};
+
+use super::body::{Node, Operand, Storage, View};
+use super::check::MAX_ARITY;
+use crate::launch::check_array;
+use crate::{HostCallback, PlannedBuffer, PlannedGraph, Result, ValueType};
+
+/// Makes the schedule of `graph`. `kernels` has the loaded form of each of the graph's kernels.
+pub(super) fn build(
+    graph: &PlannedGraph,
+    kernels: &[Arc<dyn Kernel>],
+    callbacks: &[HostCallback],
+) -> Result<Schedule> {
+    let PlannedGraph { body, layout, .. } = graph;
+    let input = |storage: &Storage| match storage {
+        Storage::Parameter { donated: true, .. } => Some(Input::Donated),
+        Storage::Parameter { donated: false, .. } => Some(Input::Read),
+        _ => None,
+    };
+    let inputs: Vec<_> = body.storages.iter().filter_map(input).collect();
+    let mut scheduler = Scheduler {
+        graph,
+        kernels,
+        bindings: Bindings::new(inputs.len(), &layout.outputs),
+        callbacks,
+        output_callbacks: HashMap::new(),
+        send_recvs: Vec::new(),
+        channels: HashMap::new(),
+        slots: 0,
+        node_stages: Vec::new(),
+    };
+    for (index, callback) in callbacks.iter().enumerate() {
+        let registered = scheduler.register(callback);
+        registered.map_err(|error| error.within(format_args!("callback {index}")))?;
+    }
+
+    let label = |index: usize| body.nodes[index].label(index, &graph.kernels);
+    let mut stages = Vec::new();
+    for (index, node) in body.nodes.iter().enumerate() {
+        scheduler.node(index, node).map_err(|error| error.within(label(index)))?;
+        stages.extend(scheduler.node_stages.drain(..).map(|stage| (label(index), stage)));
+    }
+    if let Some(node) = scheduler.send_recvs.iter().filter_map(SendRecv::unanswered_send).min() {
+        let node = label(node);
+        return Err(error!(
+            InvalidArgument,
+            "{node}: its callback has operands that nothing sends"
+        ));
+    }
+    Ok(Schedule {
+        inputs,
+        outputs: layout.outputs.clone(),
+        scratch_bytes: layout.needs.temp_bytes,
+        constants: pack_constants(graph)?,
+        stages,
+        slots: scheduler.slots,
+    })
+}
+
+/// The contents of the constants' buffer: each constant that is used, at its planned offset.
+fn pack_constants(graph: &PlannedGraph) -> Result<Vec<u8>> {
+    let size = graph.layout.needs.constant_bytes;
+    let mut all = Vec::new();
+    all.try_reserve_exact(size as usize)
+        .map_err(|_| error!(OutOfMemory, "the host has no {} for the constants", Bytes(size)))?;
+    for (storage, location) in graph.body.storages.iter().zip(&graph.layout.locations) {
+        if let Storage::Constant(array) = storage
+            && let Some(location) = location
+        {
+            // The offsets rise in the order of the storages, so this only ever adds padding.
+            all.resize(location.offset as usize, 0);
+            all.extend_from_slice(array.as_bytes());
+        }
+    }
+    Ok(all)
+}
+
+/// The numbers of an execution's buffers, in the order that [`Schedule`] lays down: the inputs, the
+/// fresh outputs, the scratch memory, the constants.
+struct Bindings {
+    /// The binding of each output. The entry of an output that is not fresh is never used.
+    outputs: Vec<usize>,
+    scratch: usize,
+}
+
+impl Bindings {
+    fn new(inputs: usize, outputs: &[Output]) -> Self {
+        let mut next = inputs;
+        let mut numbers = Vec::with_capacity(outputs.len());
+        for output in outputs {
+            numbers.push(next);
+            if matches!(output, Output::Fresh(_)) {
+                next += 1;
+            }
+        }
+        Self { outputs: numbers, scratch: next }
+    }
+
+    fn of(&self, buffer: PlannedBuffer) -> usize {
+        match buffer {
+            PlannedBuffer::Input(index) => index,
+            PlannedBuffer::Output(index) => self.outputs[index],
+            PlannedBuffer::Scratch => self.scratch,
+            PlannedBuffer::Constants => self.scratch + 1,
+        }
+    }
+}
+
+/// A callback that `output` nodes find by its id.
+#[derive(Clone)]
+struct OutputCallback {
+    /// The user's callback, behind a wrapper that fills its operands up with `None`.
+    padded: HostCallback,
+    /// How many operands the user's callback takes.
+    operands: usize,
+}
+
+impl OutputCallback {
+    /// The missing operands are added at each call, and not in the schedule. Otherwise every node
+    /// would take memory for all of the callback's operands, however few it has itself.
+    fn new(callback: &HostCallback, operands: usize) -> Self {
+        let callback = callback.clone();
+        let padded = HostCallback::new(move |mut call| {
+            call.operands.resize(operands, None);
+            callback.invoke_unchecked(call)
+        });
+        Self { padded, operands }
+    }
+}
+
+/// A callback that `send` and `recv` nodes find by its channels. It is called once, as soon as all
+/// its operands have been sent. If it has none, it is called at its first `recv`.
+struct SendRecv<'a> {
+    callback: &'a HostCallback,
+    /// The channel and the type of each operand.
+    sends: &'a [(u16, ValueType)],
+    /// The channel and the type of each result.
+    recvs: &'a [(u16, ValueType)],
+    /// The operands have consecutive slots from this one on, and the results have those after them.
+    first_slot: usize,
+    /// How many of the operands the nodes so far have sent.
+    sent: usize,
+    /// The latest node that has sent one.
+    latest_send: Option<usize>,
+    /// Whether the call has been scheduled.
+    called: bool,
+}
+
+impl SendRecv<'_> {
+    /// The latest node that has sent an operand, if the callback has not been called since.
+    fn unanswered_send(&self) -> Option<usize> {
+        self.latest_send.filter(|_| !self.called)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Send,
+    Recv,
+}
+
+/// One operand or result of a [`SendRecv`] callback.
+#[derive(Clone, Copy)]
+struct Channel<'a> {
+    /// An index into [`Scheduler::send_recvs`].
+    callback: usize,
+    direction: Direction,
+    value_type: &'a ValueType,
+    slot: usize,
+}
+
+struct Scheduler<'a> {
+    graph: &'a PlannedGraph,
+    kernels: &'a [Arc<dyn Kernel>],
+    bindings: Bindings,
+    /// All the callbacks. A `call` node finds its own by position.
+    callbacks: &'a [HostCallback],
+    output_callbacks: HashMap<u64, OutputCallback>,
+    send_recvs: Vec<SendRecv<'a>>,
+    channels: HashMap<u16, Channel<'a>>,
+    /// How many slots have been handed out.
+    slots: usize,
+    /// The stages of the node that is being scheduled.
+    node_stages: Vec<Stage>,
+}
+
+impl<'a> Scheduler<'a> {
+    /// Records the id or the channels by which nodes will find `callback`.
+    fn register(&mut self, callback: &'a HostCallback) -> Result<()> {
+        match callback.role() {
+            &CallbackRole::Output { id, operands } => {
+                ensure!(operands <= MAX_ARITY, LimitExceeded, "it has over {MAX_ARITY} operands");
+                let earlier =
+                    self.output_callbacks.insert(id, OutputCallback::new(callback, operands));
+                ensure!(earlier.is_none(), InvalidArgument, "an earlier one has the id {id} too");
+            }
+            CallbackRole::SendRecv { sends, recvs } => {
+                let first_slot = self.slots;
+                self.register_channels(sends, Direction::Send)?;
+                self.register_channels(recvs, Direction::Recv)?;
+                self.send_recvs.push(SendRecv {
+                    callback,
+                    sends,
+                    recvs,
+                    first_slot,
+                    sent: 0,
+                    latest_send: None,
+                    called: false,
+                });
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Gives each of `channels` the next slot. They belong to the callback that is about to be
+    /// added to `send_recvs`.
+    fn register_channels(
+        &mut self,
+        channels: &'a [(u16, ValueType)],
+        direction: Direction,
+    ) -> Result<()> {
+        let callback = self.send_recvs.len();
+        for (number, value_type) in channels {
+            let channel = Channel { callback, direction, value_type, slot: self.new_slot() };
+            let earlier = self.channels.insert(*number, channel);
+            ensure!(earlier.is_none(), InvalidArgument, "channel {number} is taken already");
+        }
+        Ok(())
+    }
+
+    fn new_slot(&mut self) -> usize {
+        self.slots += 1;
+        self.slots - 1
+    }
+
+    /// Where `view` lies among the bindings.
+    fn region(&self, view: &View) -> Region<usize> {
+        let location = self.graph.layout.locations[view.storage];
+        let location = location.expect("a value that a node names has memory");
+        let slab = self.bindings.of(location.buffer);
+        Region { slab, offset: location.offset + view.offset, len: view.bytes() }
+    }
+
+    /// Schedules a copy of `src` into `slot`, and returns the slot. A token has no data, so for one
+    /// this does nothing and returns `None`.
+    fn download(&mut self, src: &View, slot: usize) -> Option<usize> {
+        if src.value_type.is_token() {
+            return None;
+        }
+        let step = HostStep::Download(self.region(src), src.value_type.clone(), slot);
+        self.node_stages.push(Stage::Host(step));
+        Some(slot)
+    }
+
+    fn upload(&mut self, slot: usize, dst: &View) {
+        self.node_stages.push(Stage::Host(HostStep::Upload(slot, self.region(dst))));
+    }
+
+    /// Schedules a call of `callback` with copies of `operands`, and the overwriting of `results`
+    /// with what it returns.
+    fn call<'v>(
+        &mut self,
+        callback: &HostCallback,
+        operands: impl Iterator<Item = Option<&'v View>>,
+        results: &[View],
+    ) {
+        let download = |operand: Option<&View>| {
+            let src = operand?;
+            let slot = self.new_slot();
+            self.download(src, slot)
+        };
+        let operands = operands.map(download).collect();
+        let slots: Vec<_> = results.iter().map(|_| self.new_slot()).collect();
+        self.node_stages.push(Stage::Host(HostStep::Call {
+            callback: callback.clone(),
+            operands,
+            results: results.iter().map(|result| result.value_type.clone()).collect(),
+            slots: slots.clone(),
+        }));
+        for (slot, dst) in slots.into_iter().zip(results) {
+            self.upload(slot, dst);
+        }
+    }
+
+    /// Finds the channel with this number, and checks that it goes in `direction` and carries the
+    /// type of `view`.
+    fn channel(&self, number: u16, direction: Direction, view: &View) -> Result<Channel<'a>> {
+        let found = self.channels.get(&number).filter(|channel| channel.direction == direction);
+        let channel = *found.ok_or_else(|| {
+            let end = if direction == Direction::Send { "an operand" } else { "a result" };
+            error!(InvalidArgument, "no callback has {end} on that channel; give one at load time")
+        })?;
+        let declared = channel.value_type;
+        ensure!(
+            *declared == view.value_type,
+            InvalidArgument,
+            "it has {view}, and its callback {declared}"
+        );
+        Ok(channel)
+    }
+
+    /// Schedules the call of a send/recv callback, if all its operands have been sent and it has
+    /// not been called yet.
+    fn call_if_all_sent(&mut self, index: usize) {
+        let SendRecv { callback, sends, recvs, first_slot, sent, called, .. } =
+            &mut self.send_recvs[index];
+        if *called || *sent < sends.len() {
+            return;
+        }
+        *called = true;
+        let operands = (*first_slot..)
+            .zip(*sends)
+            .map(|(slot, (_, value_type))| (!value_type.is_token()).then_some(slot));
+        self.node_stages.push(Stage::Host(HostStep::Call {
+            callback: callback.clone(),
+            operands: operands.collect(),
+            results: recvs.iter().map(|(_, value_type)| value_type.clone()).collect(),
+            slots: (*first_slot + sends.len()..).take(recvs.len()).collect(),
+        }));
+    }
+
+    /// Adds the stages of `node`, which has the number `index`, to `node_stages`.
+    fn node(&mut self, index: usize, node: &Node) -> Result<()> {
+        match node {
+            // A backend is given no step that has nothing to do.
+            Node::Launch { grid, .. } if grid.is_empty() => {}
+            Node::Copy { dst, .. } | Node::Fill { dst, .. } if dst.bytes() == 0 => {}
+            &Node::Launch { kernel, grid, ref args } => {
+                let params = &self.graph.kernels[kernel].signature.params;
+                let args = params.iter().zip(args).map(|(param, arg)| match arg {
+                    Operand::Scalar(value) => Ok(Arg::Scalar(*value)),
+                    // The argument has passed this check before. It is repeated for the access.
+                    Operand::Array(view) => check_array(param, &view.value_type, grid)
+                        .map(|access| Arg::Array(self.region(view), access)),
+                });
+                let args = args.collect::<Result<_>>()?;
+                let kernel = self.kernels[kernel].clone();
+                self.node_stages.push(Stage::Device(Step::Launch { kernel, grid, args }));
+            }
+            Node::Copy { src, dst } => {
+                let step = Step::Copy { src: self.region(src), dst: self.region(dst) };
+                self.node_stages.push(Stage::Device(step));
+            }
+            Node::Fill { dst, value } => {
+                let step = Step::Fill { dst: self.region(dst), value: *value };
+                self.node_stages.push(Stage::Device(step));
+            }
+            Node::Send { channel, src } => {
+                let Channel { callback, slot, .. } =
+                    self.channel(*channel, Direction::Send, src)?;
+                self.download(src, slot);
+                self.send_recvs[callback].sent += 1;
+                self.send_recvs[callback].latest_send = Some(index);
+                self.call_if_all_sent(callback);
+            }
+            Node::Recv { channel, dst } => {
+                let Channel { callback, slot, .. } =
+                    self.channel(*channel, Direction::Recv, dst)?;
+                self.call_if_all_sent(callback);
+                ensure!(
+                    self.send_recvs[callback].called,
+                    InvalidArgument,
+                    "not all of its callback's operands have been sent"
+                );
+                self.upload(slot, dst);
+            }
+            Node::Call { callback, operands, results } => {
+                let found =
+                    self.callbacks.get(*callback).filter(|it| *it.role() == CallbackRole::Indexed);
+                let found = found.ok_or_else(|| {
+                    error!(
+                        InvalidArgument,
+                        "no plain callback has that position; give one at load time"
+                    )
+                })?;
+                self.call(found, operands.iter().map(Some), results);
+            }
+            Node::Output { id, operands } => {
+                let callback = self.output_callbacks.get(id).cloned().ok_or_else(|| {
+                    error!(InvalidArgument, "no output callback has that id; give one at load time")
+                })?;
+                ensure!(
+                    operands.len() <= callback.operands,
+                    InvalidArgument,
+                    "it has {} operands, and its callback {}",
+                    operands.len(),
+                    callback.operands
+                );
+                self.call(&callback.padded, operands.iter().map(Option::as_ref), &[]);
+            }
+        }
+        Ok(())
+    }
+}

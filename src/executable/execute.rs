@@ -1,0 +1,180 @@
+//! Running a loaded executable.
+//!
+//! Backends trust what they are given, so this is the one place where an execution's arguments are
+//! checked. A *shard* is one device's share of an execution: a stream, and the arguments for it.
+//! [`LoadedExecutable::execute_sharded`] does the work, and the other methods call it with one
+//! shard. It is a hot path, so its lists are on the stack while they are short.
+
+use std::ptr;
+
+use ebbtide_program::Payload;
+use ebbtide_runtime_core::client::Span;
+use ebbtide_runtime_core::executable::{Outputs, Shard};
+use ebbtide_runtime_core::{ensure, error};
+use smallvec::SmallVec;
+
+use super::LoadedExecutable;
+use crate::array::Layout;
+use crate::profile::span;
+use crate::{Array, Future, Result, Stream, Traceback};
+
+/// Follows the error for a wrong number of arguments to a module, and gives the usual reasons.
+const JAX_ARGUMENTS: &str = ". A module from JAX takes the leaves of its arguments, less the \
+    unused ones unless it was jitted with keep_unused=True. Before them it takes a token, which is \
+    an empty bool array, for each kind of ordered effect";
+
+/// What an execution makes on one device. The outputs can be used at once: work that reads them is
+/// ordered after the execution.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Execution {
+    /// The outputs, in order.
+    pub outputs: Vec<Array>,
+    /// Ready when the execution has ended. If it fails, so do all the outputs.
+    pub future: Future,
+}
+
+impl Stream {
+    /// Runs `executable`, which must be loaded on this stream's device, after the last writes of
+    /// `args`. Donated arguments read as deleted once this has returned without an error.
+    #[track_caller]
+    pub fn execute(&self, executable: &LoadedExecutable, args: &[&Array]) -> Result<Execution> {
+        Ok(executable.execute_sharded(&[(self, args)])?.pop().expect("there is one shard"))
+    }
+}
+
+impl LoadedExecutable {
+    /// Calls [`Stream::execute`] on the current stream of the executable's first device.
+    #[track_caller]
+    pub fn execute(&self, args: &[&Array]) -> Result<Execution> {
+        self.0.devices[0].current_stream()?.execute(self, args)
+    }
+
+    /// Runs the executable on several of its devices, each with a stream and arguments of its own.
+    /// All the shards are checked before any starts.
+    #[track_caller]
+    pub fn execute_sharded(&self, shards: &[(&Stream, &[&Array])]) -> Result<Vec<Execution>> {
+        // The arguments of the first shard, then those of the second, and so on.
+        let mut spans = SmallVec::<[Span<'_>; 16]>::new();
+        // For each shard, the position of its device among the executable's.
+        let mut indices = SmallVec::<[usize; 8]>::new();
+        for &(stream, args) in shards {
+            let index = self.check_shard(stream, args, &mut spans)?;
+            ensure!(
+                !indices.contains(&index),
+                InvalidArgument,
+                "two shards are on {}",
+                stream.device()
+            );
+            indices.push(index);
+        }
+        self.check_donations(&spans)?;
+        let count = self.parameter_shapes().len();
+        let mut checked = SmallVec::<[_; 2]>::new();
+        for (position, (&(stream, _), index)) in shards.iter().zip(indices).enumerate() {
+            checked.push(Shard::new(index, stream.backend()?, &spans[position * count..][..count]));
+        }
+
+        let _span = span!("execute", executable = self.name());
+        let site = Traceback::capture(self.client());
+        let issue = self.client().begin_issue();
+        let backend = self.0.backend.get()?;
+        // SAFETY: `check_shard` has shown that each stream is on one of the executable's devices,
+        // and that its arguments are on that device, have the parameters' types, and are writable
+        // if donated. The shards' indices differ, and `check_donations` has shown that a donated
+        // buffer appears only once.
+        let made = site.charge(|| unsafe { backend.execute(&checked) });
+        // A recording has to hear of each donated array that is now deleted. That is looked at even
+        // after an error, so it comes before the error is returned.
+        for (_, args) in shards {
+            self.donated().iter().for_each(|&index| args[index].note_deletion());
+        }
+        let made = made.map_err(|error| self.0.devices[0].default_memory().blame(error))?;
+
+        let mut executions = Vec::with_capacity(shards.len());
+        for (Outputs { buffers, future, .. }, (stream, _)) in made.into_iter().zip(shards) {
+            let mut outputs = Vec::with_capacity(buffers.len());
+            for ((kind, buffer), value_type) in buffers.into_iter().zip(self.output_shapes()) {
+                let memory = stream.device().memory(kind)?;
+                let layout = Layout::whole(value_type.clone());
+                outputs.push(Array::made_at(site.clone(), &memory, buffer, layout, false)?);
+            }
+            if let Some(issue) = &issue {
+                issue.follow(stream, self.name(), None, &future);
+            }
+            executions.push(Execution { outputs, future });
+        }
+        Ok(executions)
+    }
+
+    /// Checks one shard, and adds its arguments to `spans`. Returns the position of the stream's
+    /// device among the executable's.
+    fn check_shard<'a>(
+        &self,
+        stream: &Stream,
+        args: &[&'a Array],
+        spans: &mut SmallVec<[Span<'a>; 16]>,
+    ) -> Result<usize> {
+        let name = self.name();
+        let parameters = self.parameter_shapes();
+        let device = stream.device();
+        let index =
+            self.local_devices().iter().position(|ours| ours == device).ok_or_else(|| {
+                let whose =
+                    if device.client() == self.client() { "" } else { " of another client" };
+                error!(InvalidArgument, "`{name}` is not loaded on {device}{whose}")
+            })?;
+        let wanted = parameters.len();
+        let given = args.len();
+        ensure!(
+            wanted == given,
+            InvalidArgument,
+            "`{name}` takes {wanted} arguments, not {given}{}",
+            if matches!(self.program().payload(), Payload::Module(_)) { JAX_ARGUMENTS } else { "" }
+        );
+        // The donated positions are in rising order, so one pass over them keeps step with the
+        // loop.
+        let mut donated = self.donated().iter().peekable();
+        for (position, (wanted, array)) in parameters.iter().zip(args).enumerate() {
+            let mut check = || {
+                let matches = wanted.dtype() == array.dtype() && wanted.shape() == array.shape();
+                ensure!(matches, InvalidArgument, "expected {wanted}, got {}", array.layout());
+                match donated.next_if_eq(&&position) {
+                    Some(_) => stream.destination(array),
+                    None => stream.local(array),
+                }
+            };
+            spans.push(
+                check().map_err(|it| it.within(format_args!("argument {position} of `{name}`")))?,
+            );
+        }
+        Ok(index)
+    }
+
+    /// Checks that the buffer of a donated argument is in no other argument, of any shard. `spans`
+    /// has the arguments of each shard in turn.
+    fn check_donations(&self, spans: &[Span<'_>]) -> Result<()> {
+        let name = self.name();
+        let donated = self.donated();
+        let count = self.parameter_shapes().len();
+        if donated.is_empty() {
+            return Ok(());
+        }
+        // Each argument becomes its buffer's address and its position in its shard. Sorting then
+        // puts the arguments that share a buffer side by side.
+        let place =
+            |(index, span): (usize, &Span<'_>)| (ptr::from_ref(span.buffer).addr(), index % count);
+        let mut places: SmallVec<[_; 16]> = spans.iter().enumerate().map(place).collect();
+        places.sort_unstable();
+        for &[(buffer, first), (other, second)] in places.array_windows() {
+            ensure!(
+                buffer != other
+                    || [first, second].iter().all(|it| donated.binary_search(it).is_err()),
+                InvalidArgument,
+                "arguments {first} and {second} of `{name}` share a buffer, which is donated; pass \
+                 a copy"
+            );
+        }
+        Ok(())
+    }
+}
