@@ -37,7 +37,9 @@ fn compare(criterion: &mut Criterion, name: &str, functions: &[(&str, &dyn Fn())
 }
 
 fn launches(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
-    let (mut module, mut function, mut version) = (null_mut(), null_mut(), 0);
+    let mut module = null_mut();
+    let mut function = null_mut();
+    let mut version = 0;
     raw!(cuDriverGetVersion(&raw mut version));
     let [major, minor] = [
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
@@ -70,7 +72,8 @@ fn launches(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
 /// The host's time to enqueue a chain of kernels from a new input to a new output. The baseline's
 /// intermediate arrays are made beforehand.
 fn graphs(criterion: &mut Criterion, stream: &Stream) {
-    let (next, mut graph) = (load(stream.client(), "next"), Graph::new("chain"));
+    let next = load(stream.client(), "next");
+    let mut graph = Graph::new("chain");
     let mut value = graph.parameter::<u32>([32]).unwrap();
     for _ in 0..NODES {
         let result = graph.temporary::<u32>([32]).unwrap();
@@ -80,7 +83,8 @@ fn graphs(criterion: &mut Criterion, stream: &Stream) {
     graph.result(&value);
     let loaded = stream.client().compile_and_load(&graph, LoadOptions::new()).unwrap();
     let zeros = || stream.zeros::<u32>([32]).unwrap();
-    let (inputs, between) = ([(); 4].map(|()| zeros()), [(); 2].map(|()| zeros()));
+    let inputs = [(); 4].map(|()| zeros());
+    let between = [(); 2].map(|()| zeros());
     let ebbtide = |input: &Array| stream.execute(&loaded, &[input]).unwrap().outputs[0].clone();
     let baseline = |input: &Array| {
         let output = stream.empty::<u32>([32]).unwrap();
@@ -97,7 +101,8 @@ fn graphs(criterion: &mut Criterion, stream: &Stream) {
         // Too few calls to fill a queue, whose outputs all live at once and so differ in address.
         let round = || {
             let start = Instant::now();
-            let (_outputs, took) = (inputs.each_ref().map(enqueue), start.elapsed());
+            let _outputs = inputs.each_ref().map(enqueue);
+            let took = start.elapsed();
             stream.synchronize().unwrap();
             took / inputs.len() as u32
         };
@@ -120,7 +125,8 @@ fn allocations(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
 
 fn copies(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
     let pinned = ours.with_memory(MemoryKind::PinnedHost).and_then(|it| it.zeros::<u8>([LARGE]));
-    let (pinned, device) = (pinned.unwrap(), ours.zeros::<u8>([LARGE]).unwrap());
+    let pinned = pinned.unwrap();
+    let device = ours.zeros::<u8>([LARGE]).unwrap();
     ours.synchronize().unwrap();
     for (name, src, dst) in [("cuda_upload", &pinned, &device), ("cuda_download", &device, &pinned)]
     {
@@ -135,8 +141,9 @@ fn copies(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
 }
 
 fn overlap(criterion: &mut Criterion, stream: &Stream) {
-    let (churn, data, out) =
-        (load(stream.client(), "churn"), vec![1u8; LARGE], stream.empty::<f32>([256]).unwrap());
+    let churn = load(stream.client(), "churn");
+    let data = vec![1u8; LARGE];
+    let out = stream.empty::<f32>([256]).unwrap();
     let grid = Grid::Blocks { grid: [128, 1, 1], block: [256, 1, 1], shared_bytes: 0 };
     let start_compute = |rounds: u32| stream.launch(&churn, grid, (&out, rounds)).unwrap();
     let upload = || stream.put(&data, [LARGE]).and_then(|it| it.block_until_ready()).unwrap();
@@ -147,7 +154,8 @@ fn overlap(criterion: &mut Criterion, stream: &Stream) {
         start.elapsed()
     };
     // About as much compute as upload, which is when overlap matters most.
-    let (wanted, mut rounds) = (time(&upload), 16);
+    let wanted = time(&upload);
+    let mut rounds = 16;
     while time(&|| start_compute(rounds).wait().unwrap()) < wanted {
         rounds += rounds / 4;
     }
@@ -166,7 +174,8 @@ fn overlap(criterion: &mut Criterion, stream: &Stream) {
 
 fn cuda(criterion: &mut Criterion) {
     let client = Client::builder().platform("cuda").build().unwrap();
-    let (ours, mut theirs) = (client.stream().unwrap(), null_mut());
+    let ours = client.stream().unwrap();
+    let mut theirs = null_mut();
     let context = ours.device().native_handle("CUcontext").unwrap();
     raw!(cuCtxPushCurrent_v2(context as _));
     raw!(cuStreamCreate(&raw mut theirs, 1));

@@ -80,7 +80,8 @@ fn main() -> Result<()> {
     }
     let context = CudaContext::new(0).map_err(failed)?;
     let stream = context.new_stream().map_err(failed)?;
-    let (raw, (issued, events)) = (stream.cu_stream(), Default::default());
+    let raw = stream.cu_stream();
+    let (issued, events) = Default::default();
     let steps = Arc::new(Steps { stream, issued, events });
     let timeline = Timeline::external(&Workers::new(), steps.clone());
     let mut options = PoolOptions::default();

@@ -38,7 +38,9 @@ impl Adapter {
     }
 
     fn new(api: &Api, ordinal: i32) -> Result<Self> {
-        let (mut raw, mut name, mut memory) = (0, [0u8; 256], 0);
+        let mut raw = 0;
+        let mut name = [0u8; 256];
+        let mut memory = 0;
         // SAFETY: each writes only what it is pointed to, and the name's last byte stays zero.
         unsafe {
             call!(cuDeviceGet(&raw mut raw, ordinal))?;

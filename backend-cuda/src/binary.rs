@@ -53,7 +53,9 @@ impl Binary {
             "the compiled kernel has format {version}, and this release reads {VERSION}; \
              upgrade Ebbtide, or compile it again"
         );
-        let (signature, takes_items, nvrtc) = (input.get()?, input.get()?, input.get()?);
+        let signature = input.get()?;
+        let takes_items = input.get()?;
+        let nvrtc = input.get()?;
         let this = Self { signature, takes_items, nvrtc, images: input.get()? };
         input.finish()?;
         if this.images.is_empty() {
@@ -94,7 +96,8 @@ impl Wire for Image {
     }
 
     fn read(input: &mut Reader<'_>) -> Result<Self> {
-        let (capability, symbol) = (input.get()?, input.get()?);
+        let capability = input.get()?;
+        let symbol = input.get()?;
         Ok(Self {
             capability,
             symbol,

@@ -74,7 +74,9 @@ impl CudaCompiler {
     }
 
     fn compile_cuda(&self, code: &str, Source { entry, flags, .. }: &Source) -> Result<Binary> {
-        let (nvrtc, mut images, mut first) = (self.nvrtc()?, Vec::new(), None);
+        let nvrtc = self.nvrtc()?;
+        let mut images = Vec::new();
+        let mut first = None;
         for &capability in &self.capabilities {
             let built = nvrtc.compile(code, entry.as_deref(), flags, capability)?;
             let (signature, takes_items) =

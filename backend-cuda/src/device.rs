@@ -68,7 +68,8 @@ impl Device {
     /// For calls that only queue work on a stream.
     #[inline]
     pub(crate) fn enter_to_queue(&self) -> Result<Entered> {
-        let (_call, mut current) = (NativeCall::begin()?, ptr::null_mut());
+        let _call = NativeCall::begin()?;
+        let mut current = ptr::null_mut();
         // SAFETY: it writes one handle.
         unsafe { call!(cuCtxGetCurrent(&raw mut current)) }?;
         let pushed = current != self.context.0;
@@ -121,7 +122,8 @@ impl Device {
 
     /// Lets this device's copies read `peer`'s memory, and says whether they can.
     pub(crate) fn enable_access(&self, peer: &Self) -> Result<bool> {
-        let (_entered, mut possible) = (self.enter()?, 0);
+        let _entered = self.enter()?;
+        let mut possible = 0;
         // SAFETY: it writes one integer, and both contexts are retained.
         unsafe {
             call!(cuDeviceCanAccessPeer(&raw mut possible, self.adapter.raw, peer.adapter.raw))?;
@@ -141,7 +143,8 @@ impl Device {
             InvalidArgument,
             "the per-thread default stream differs on the runtime's threads; use another"
         );
-        let (_entered, stream) = (self.enter()?, Raw::from_number(handle));
+        let _entered = self.enter()?;
+        let stream = Raw::from_number(handle);
         // SAFETY: the caller's promise.
         let context = Raw::make(|out| unsafe { call!(cuStreamGetCtx(stream.0, out)) })?;
         ensure!(

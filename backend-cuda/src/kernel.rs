@@ -131,7 +131,8 @@ impl CudaKernel {
         }
         let mut params: SmallVec<[*mut c_void; 17]> =
             values.iter().map(|value| value.bytes().as_ptr().cast_mut().cast()).collect();
-        let (function, params) = (function.raw.0, params.as_mut_ptr());
+        let function = function.raw.0;
+        let params = params.as_mut_ptr();
         take(&KernelNode { function, grid, block, shared_bytes, params, unused: [0; 3] })
     }
 
@@ -147,7 +148,8 @@ impl CudaKernel {
             Grid::Items(items) => {
                 let threads =
                     items.min(BLOCK.into()).next_multiple_of(WARP).min(function.max_threads.into());
-                let (blocks, most) = (items.div_ceil(threads), adapter.max_grid[0].into());
+                let blocks = items.div_ceil(threads);
+                let most = adapter.max_grid[0].into();
                 // With `ebbtide::items`, each thread takes as many items as it has to.
                 ensure!(
                     blocks <= most || *takes_items,

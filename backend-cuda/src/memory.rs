@@ -56,14 +56,16 @@ pub(crate) fn fill_unit(value: &Scalar) -> &[u8] {
 
 impl Device {
     pub(crate) fn allocate(&self, bytes: u64) -> Result<CudaSlab> {
-        let (_entered, mut address) = (self.enter()?, 0);
+        let _entered = self.enter()?;
+        let mut address = 0;
         // SAFETY: it writes one address.
         unsafe { call!(cuMemAlloc_v2(&raw mut address, bytes as usize)) }?;
         Ok(CudaSlab { address, origin: Origin::Device(self.id as u32, self.next_serial()) })
     }
 
     pub(crate) fn allocate_pinned(&self, bytes: u64) -> Result<CudaSlab> {
-        let (_entered, mut address) = (self.enter()?, ptr::null_mut());
+        let _entered = self.enter()?;
+        let mut address = ptr::null_mut();
         let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
         // SAFETY: it writes one address.
         unsafe { call!(cuMemHostAlloc(&raw mut address, bytes as usize, flags)) }?;

@@ -33,7 +33,8 @@ impl Module {
     /// # Safety
     /// The image is a whole cubin, or PTX with a terminator.
     pub(crate) unsafe fn load(device: &Arc<Device>, image: &[u8]) -> Result<Self> {
-        let (_entered, mut log) = (device.enter()?, vec![0u8; MAX_LOG + 1]);
+        let _entered = device.enter()?;
+        let mut log = vec![0u8; MAX_LOG + 1];
         let mut options = [
             CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
             CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
@@ -53,7 +54,8 @@ impl Module {
         NativeCall::note_use();
         let raw = raw.map_err(|cause| {
             let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-            let (name, capability) = (&device.adapter.name, device.adapter.capability);
+            let name = &device.adapter.name;
+            let capability = device.adapter.capability;
             let message =
                 format!("{name} (sm_{capability}) cannot load the kernel: {cause}\n{log}");
             Error::new(cause.kind(), message.trim_end())
@@ -63,7 +65,8 @@ impl Module {
 
     /// The symbols of its kernels.
     pub(crate) fn entries(&self, reflection: &Reflection) -> Result<Vec<String>> {
-        let (_entered, mut count) = (self.device.enter()?, 0);
+        let _entered = self.device.enter()?;
+        let mut count = 0;
         // SAFETY: each writes only what it is pointed to. A name lives as long as its module.
         unsafe {
             check("cuModuleGetFunctionCount", (reflection.count)(&raw mut count, self.raw.0))?;
@@ -85,8 +88,8 @@ impl Module {
         let missing = |cause: &dyn std::fmt::Display| {
             error!(Compile, "there is no kernel {symbol:?}: {cause}")
         };
-        let (_entered, name) =
-            (self.device.enter()?, CString::new(symbol).map_err(|it| missing(&it))?);
+        let _entered = self.device.enter()?;
+        let name = CString::new(symbol).map_err(|it| missing(&it))?;
         // SAFETY: the module is loaded, and it writes one handle.
         let raw =
             Raw::make(|out| unsafe { call!(cuModuleGetFunction(out, self.raw.0, name.as_ptr())) });
@@ -119,9 +122,11 @@ impl Module {
 impl Function {
     /// The size of each parameter.
     pub(crate) fn param_sizes(&self, reflection: &Reflection) -> Result<Vec<usize>> {
-        let (_entered, mut sizes) = (self.module.device.enter()?, Vec::new());
+        let _entered = self.module.device.enter()?;
+        let mut sizes = Vec::new();
         loop {
-            let (mut offset, mut size) = (0, 0);
+            let mut offset = 0;
+            let mut size = 0;
             // SAFETY: it writes two sizes.
             match unsafe {
                 (reflection.param)(self.raw.0, sizes.len(), &raw mut offset, &raw mut size)

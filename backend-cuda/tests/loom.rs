@@ -26,8 +26,8 @@ fn a_wait_against_a_pause_always_ends_it() {
 #[test]
 fn a_lookup_against_reuse_never_gives_an_event_before_the_tick() {
     model(4, || {
-        let (marks, recorded) =
-            (Arc::new(Marks::default()), Arc::new([0, 0, 0].map(AtomicU64::new)));
+        let marks = Arc::new(Marks::default());
+        let recorded = Arc::new([0, 0, 0].map(AtomicU64::new));
         let add = |tick: u64| {
             let record = |event: usize| {
                 recorded[event].store(tick, SeqCst);
@@ -37,7 +37,8 @@ fn a_lookup_against_reuse_never_gives_an_event_before_the_tick() {
         };
         add(1);
         add(2);
-        let (watched, ticks) = (marks.clone(), recorded.clone());
+        let watched = marks.clone();
+        let ticks = recorded.clone();
         let thread = spawn("progress", move || {
             assert_eq!(watched.poll(|event| Ok(ticks[event].load(SeqCst) == 1)).unwrap(), 1);
         });

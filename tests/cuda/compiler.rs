@@ -24,7 +24,8 @@ fn cuda_files(folder: &Path) -> Vec<PathBuf> {
 
 #[test]
 fn every_source_in_the_checkout_compiles_for_sm_90() -> Result<()> {
-    let (nvrtc, files) = (Nvrtc::find(13, 90)?, cuda_files(Path::new(env!("CARGO_MANIFEST_DIR"))));
+    let nvrtc = Nvrtc::find(13, 90)?;
+    let files = cuda_files(Path::new(env!("CARGO_MANIFEST_DIR")));
     assert!(files.len() >= 5, "{files:?}");
     for file in files {
         // The whole file is compiled, whichever kernel is the entry.
@@ -42,7 +43,8 @@ fn every_source_in_the_checkout_compiles_for_sm_90() -> Result<()> {
 fn without_nvrtc_the_error_says_what_to_install_and_ptx_still_loads() {
     const FILE: &str = "CUDA_TEST_PTX";
     let folder = tempfile::tempdir().unwrap();
-    let (library, text) = (folder.path().join("libnvrtc.so.12"), folder.path().join("saxpy.ptx"));
+    let library = folder.path().join("libnvrtc.so.12");
+    let text = folder.path().join("saxpy.ptx");
     if env::var_os(FILE).is_none() {
         fs::write(&library, "no library").unwrap();
         fs::write(&text, crate::kernels::ptx_text().unwrap()).unwrap();
@@ -65,7 +67,8 @@ fn without_nvrtc_the_error_says_what_to_install_and_ptx_still_loads() {
 #[test]
 #[cfg(unix)]
 fn nvrtc_is_found_in_a_virtual_environment_or_a_toolkit_in_the_checkout() {
-    let (folder, packages) = (tempfile::tempdir().unwrap(), env::var("EBBTIDE_NVRTC").unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let packages = env::var("EBBTIDE_NVRTC").unwrap();
     let python = folder.path().join("lib/python3.99");
     fs::create_dir_all(&python).unwrap();
     if !packages.is_empty() {
@@ -90,7 +93,8 @@ fn slow() -> ebbtide::Source {
 #[test]
 fn a_compile_can_be_interrupted_and_the_client_stays_usable() -> Result<()> {
     on_cuda(|client, _| {
-        let (slow, start) = (slow(), Instant::now());
+        let slow = slow();
+        let start = Instant::now();
         let loaded =
             interruptible(|| start.elapsed() > Duration::from_millis(100), || client.kernel(slow));
         assert_fails(loaded, ErrorKind::Interrupted, "");
@@ -103,7 +107,8 @@ fn a_compile_can_be_interrupted_and_the_client_stays_usable() -> Result<()> {
 fn the_process_can_exit_in_the_middle_of_a_compile() {
     for millis in ["5", "30", "100", "400"] {
         alone(&[("MILLIS", millis)], || {
-            let (client, slow) = (Cuda.builder().build()?, slow());
+            let client = Cuda.builder().build()?;
+            let slow = slow();
             std::thread::spawn(move || client.kernel(slow));
             std::thread::sleep(Duration::from_millis(env::var("MILLIS").unwrap().parse().unwrap()));
             Ok(())
@@ -130,7 +135,8 @@ fn a_compile_leaves_the_programs_signal_handlers_alone() {
             old
         };
         flags(Some(libc::sigaction { sa_sigaction: handle as *const () as usize, ..flags(None) }));
-        let (before, nvrtc) = (flags(None).sa_flags, Nvrtc::find(13, 90)?);
+        let before = flags(None).sa_flags;
+        let nvrtc = Nvrtc::find(13, 90)?;
         let compiling = std::thread::spawn(move || nvrtc.compile(PLAIN, None, &[], 90));
         while !compiling.is_finished() {
             // SAFETY: as above.

@@ -34,8 +34,10 @@ pub(crate) fn ptx() -> Result<Source> {
 }
 
 pub(crate) fn check_saxpy(client: &Client, source: Source) -> Result<()> {
-    let (saxpy, stream) = (client.kernel(source)?, client.stream()?);
-    let (x, y) = (stream.put([2f32; 1001], [1001])?, stream.put([1f32; 1002], [1002])?);
+    let saxpy = client.kernel(source)?;
+    let stream = client.stream()?;
+    let x = stream.put([2f32; 1001], [1001])?;
+    let y = stream.put([1f32; 1002], [1002])?;
     assert_fails(stream.launch(&saxpy, 1001, (&x, &y, 3f32)), InvalidArgument, "takes 4 arguments");
     assert_fails(stream.launch(&saxpy, 1001, (&x, &y, 3f64, 1001)), InvalidArgument, "argument 2");
     assert_fails(stream.launch(&saxpy, 1001, (&x, &y, 3f32, &x)), InvalidArgument, "argument 3");
@@ -109,8 +111,8 @@ fn parameters_come_from_the_compiler() -> Result<()> {
 #[test]
 fn scalars_halves_and_templates_arrive_intact() -> Result<()> {
     on_cuda(|client, stream| {
-        let (scalars, out) =
-            (client.kernel(source(KERNELS, "scalars"))?, stream.zeros::<f64>([6])?);
+        let scalars = client.kernel(source(KERNELS, "scalars"))?;
+        let out = stream.zeros::<f64>([6])?;
         stream.launch(
             &scalars,
             ONE_THREAD,
@@ -134,8 +136,8 @@ fn scalars_halves_and_templates_arrive_intact() -> Result<()> {
 #[test]
 fn a_launch_can_name_its_grid_block_and_shared_memory_within_stated_limits() -> Result<()> {
     on_cuda(|client, stream| {
-        let (reverse, x) =
-            (client.kernel(source(KERNELS, "reverse"))?, stream.put(ramp(0, 48), [48])?);
+        let reverse = client.kernel(source(KERNELS, "reverse"))?;
+        let x = stream.put(ramp(0, 48), [48])?;
         let launch = |grid, block, shared_bytes| {
             stream.launch(&reverse, Grid::Blocks { grid, block, shared_bytes }, (&x, 15_000u32))
         };
@@ -223,7 +225,8 @@ fn bad_code_is_explained() -> Result<()> {
 fn a_kernel_that_traps_loses_the_device_and_says_to_restart() {
     alone(&[], || {
         on_cuda(|client, stream| {
-            let (fail, other) = (client.kernel(source(KERNELS, "fail"))?, client.stream()?);
+            let fail = client.kernel(source(KERNELS, "fail"))?;
+            let other = client.stream()?;
             let x = other.put(ramp(0, 4), [4])?;
             x.block_until_ready()?;
             assert_fails(

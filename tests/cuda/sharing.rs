@@ -35,7 +35,8 @@ fn it_uses_the_primary_context_and_leaves_the_threads_own_as_it_was() -> Result<
     on_cuda(|client, _| {
         exercise(client, 0)?;
         assert_eq!(current_context(), 0);
-        let (_entered, device) = (enter(0), client.device(0)?);
+        let _entered = enter(0);
+        let device = client.device(0)?;
         exercise(client, 0)?;
         assert_eq!(device.native_handle("CUcontext")?, current_context());
         assert_eq!((device.native_handle("CUdevice")?, client.platform()), (0, "gpu"));
@@ -48,7 +49,9 @@ fn it_uses_the_primary_context_and_leaves_the_threads_own_as_it_was() -> Result<
 #[test]
 fn our_stream_is_handed_out_once_it_has_all_its_work() -> Result<()> {
     on_cuda(|_, stream| {
-        let (_entered, x, gate) = (enter(0), stream.empty::<u8>([8])?, Gate::default());
+        let _entered = enter(0);
+        let x = stream.empty::<u8>([8])?;
+        let gate = Gate::default();
         let export = x.export()?;
         stream.call(gate.pass())?;
         stream.fill(&x, 1u8)?;
@@ -63,15 +66,20 @@ fn our_stream_is_handed_out_once_it_has_all_its_work() -> Result<()> {
 
 #[test]
 fn an_adopted_stream_orders_our_work_with_its_own_and_is_not_destroyed() -> Result<()> {
-    let (entered, theirs) = (enter(0), foreign_stream());
+    let entered = enter(0);
+    let theirs = foreign_stream();
     let client = Cuda.builder().build()?;
-    let (device, ours) = (client.device(0)?, client.stream()?);
+    let device = client.device(0)?;
+    let ours = client.stream()?;
     // SAFETY: the stream outlives the client, and the others are the driver's own names.
     let [adopted, default, per_thread] =
         [theirs as u64, 0, 2].map(|it| unsafe { device.adopt_stream(it) });
-    let (adopted, default, x) = (adopted?, default?, ours.empty::<u8>([4])?);
+    let adopted = adopted?;
+    let default = default?;
+    let x = ours.empty::<u8>([4])?;
     assert_fails(per_thread, InvalidArgument, "per-thread");
-    let (export, stall) = (x.export()?, Cuda.occupy(&ours)?);
+    let export = x.export()?;
+    let stall = Cuda.occupy(&ours)?;
     ours.fill(&x, 1u8)?;
     adopted.fill(&x.slice(..3)?, 2u8)?;
     assert_eq!(adopted.native_handle()?, theirs as u64);
@@ -94,12 +102,12 @@ fn an_adopted_stream_orders_our_work_with_its_own_and_is_not_destroyed() -> Resu
 #[test]
 fn an_export_to_a_stream_orders_it_after_the_write_without_waiting_for_the_device() -> Result<()> {
     on_cuda(|_, stream| {
-        let (_entered, theirs) = (enter(0), foreign_stream());
-        let (x, seen) = (
-            stream.zeros::<u8>([4])?,
-            stream.with_memory(MemoryKind::PinnedHost)?.put([0u8; 4], [4])?,
-        );
-        let (target, stall) = (seen.export()?, Cuda.occupy(stream)?);
+        let _entered = enter(0);
+        let theirs = foreign_stream();
+        let x = stream.zeros::<u8>([4])?;
+        let seen = stream.with_memory(MemoryKind::PinnedHost)?.put([0u8; 4], [4])?;
+        let target = seen.export()?;
+        let stall = Cuda.occupy(stream)?;
         let written = stream.fill(&x, 7u8)?;
         // SAFETY: the stream is live.
         let export = unsafe { x.export_to(theirs as u64) }?;
@@ -118,7 +126,9 @@ fn an_export_to_a_stream_orders_it_after_the_write_without_waiting_for_the_devic
 #[test]
 fn foreign_device_memory_becomes_an_array_whose_readers_follow_its_stream() -> Result<()> {
     on_cuda(|client, stream| {
-        let (_entered, mut address, other) = (enter(0), 0, client.stream()?);
+        let _entered = enter(0);
+        let mut address = 0;
+        let other = client.stream()?;
         cu!(cuMemAlloc_v2(&raw mut address, 16));
         let (owner, released) = Tracked::new(Vec::new());
         // SAFETY: the memory is freed only after its owner has been dropped. The rest is refused.
@@ -155,7 +165,8 @@ fn foreign_device_memory_becomes_an_array_whose_readers_follow_its_stream() -> R
 fn a_forked_child_is_told_that_it_cannot_use_cuda_and_gets_the_cpu() {
     alone(&[("VK_DRIVER_FILES", "/no/such/driver.json")], || {
         on_cuda(|client, stream| {
-            let (x, mut status) = (stream.put(ramp(0, 4), [4])?, -1);
+            let x = stream.put(ramp(0, 4), [4])?;
+            let mut status = -1;
             // SAFETY: the child uses only the runtime, which allows it, and never returns.
             unsafe {
                 match libc::fork() {
@@ -186,8 +197,10 @@ fn the_host_follows_other_codes_work_on_a_shared_stream() -> Result<()> {
         std::thread::sleep(BRIEFLY);
     }
     on_cuda(|_, stream| {
-        let (_entered, x) = (enter(0), stream.zeros::<u8>([4])?);
-        let (export, raw) = (x.export()?, stream.native_handle()? as CUstream);
+        let _entered = enter(0);
+        let x = stream.zeros::<u8>([4])?;
+        let export = x.export()?;
+        let raw = stream.native_handle()? as CUstream;
         let slowly_set = |value| {
             cu!(cuLaunchHostFunc(raw, Some(linger), ptr::null_mut()));
             cu!(cuMemsetD8Async(export.address() as u64, value, 4, raw));
@@ -223,7 +236,8 @@ fn the_host_follows_other_codes_work_on_a_shared_stream() -> Result<()> {
 #[test]
 fn adopted_streams_may_be_destroyed_at_once_and_do_not_pile_up() -> Result<()> {
     on_cuda(|client, stream| {
-        let (_entered, x) = (enter(0), stream.empty::<u8>([4])?);
+        let _entered = enter(0);
+        let x = stream.empty::<u8>([4])?;
         for _ in 0..4200 {
             let theirs = foreign_stream();
             // SAFETY: the stream is destroyed only after its work.
@@ -242,7 +256,8 @@ fn adopted_streams_may_be_destroyed_at_once_and_do_not_pile_up() -> Result<()> {
 fn a_timed_wait_ends_on_time_on_a_shared_or_adopted_stream_that_is_as_far_ahead_as_it_may_be()
 -> Result<()> {
     const WINDOW: u64 = 8;
-    let (entered, theirs) = (enter(0), foreign_stream());
+    let entered = enter(0);
+    let theirs = foreign_stream();
     let client = Cuda.builder().run_ahead_commands(WINDOW).build()?;
     // SAFETY: the stream outlives the client.
     for stream in [client.stream()?, unsafe { client.device(0)?.adopt_stream(theirs as u64) }?] {
@@ -250,7 +265,8 @@ fn a_timed_wait_ends_on_time_on_a_shared_or_adopted_stream_that_is_as_far_ahead_
         stream.native_handle()?;
         let stall = Cuda.occupy(&stream)?;
         // Fills until one would have to wait for room.
-        let (start, mut queued) = (Instant::now(), 0);
+        let start = Instant::now();
+        let mut queued = 0;
         let fill = || (0..2 * WINDOW).try_for_each(|_| stream.fill(&x, 1u8).map(|_| queued += 1));
         assert_fails(interruptible(|| start.elapsed() > 5 * BRIEFLY, fill), Interrupted, "");
         assert!((1..=WINDOW).contains(&queued), "{queued}");

@@ -77,7 +77,8 @@ impl Prepared {
         sequence: &Sequence<CudaDriver>,
         bindings: &[Arg<CudaSlab>],
     ) -> Result<Self> {
-        let (CudaRecording(instances), mut retired) = (&sequence.recording, Vec::new());
+        let CudaRecording(instances) = &sequence.recording;
+        let mut retired = Vec::new();
         let mut kept = instances.take(queue, |it| Arc::get_mut(&mut it.graph).is_some());
         // SAFETY: the instance is of this sequence, and either this queue's or held by nobody else.
         match kept.as_mut().map(|it| unsafe { it.rebind(sequence, bindings) }) {
@@ -118,7 +119,9 @@ impl Instance {
         let template = Raw::make(|out| unsafe { call!(cuGraphCreate(out, 0)) })?;
         let mut graph =
             Graph { template, executable: Raw(ptr::null_mut()), device: device.clone() };
-        let (uses, mut nodes, mut last) = (sequence.uses(), Vec::new(), None);
+        let uses = sequence.uses();
+        let mut nodes = Vec::new();
+        let mut last = None;
         let bind = |&(at, _): &(usize, _)| Bound { place: place(&bindings[at]), steps: Vec::new() };
         let mut bound: Vec<_> = uses.iter().map(bind).collect();
         for (index, step) in sequence.steps().iter().enumerate() {

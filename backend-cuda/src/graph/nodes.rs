@@ -91,7 +91,8 @@ impl Graph {
     /// # Safety
     /// The context is current, no other thread uses the graph, and `previous` is of this graph.
     pub(super) unsafe fn add(&self, previous: Option<&Node>, work: Work<'_>) -> Result<Node> {
-        let (graph, context) = (self.template.0, self.device.context.0);
+        let graph = self.template.0;
+        let context = self.device.context.0;
         let (after, count) = previous.map_or((null(), 0), |node| (&raw const node.0, 1));
         // SAFETY: the caller's promise. The driver copies the parameters, and runs nothing yet.
         Raw::make(|out| unsafe {
@@ -112,7 +113,8 @@ impl Graph {
     /// # Safety
     /// As for [`add`](Self::add), which made `node` for work of the same kind.
     pub(super) unsafe fn update(&self, Raw(node): Node, work: Work<'_>) -> Result<()> {
-        let (graph, context) = (self.executable.0, self.device.context.0);
+        let graph = self.executable.0;
+        let context = self.device.context.0;
         // SAFETY: as in `add`.
         unsafe {
             match work {

@@ -30,7 +30,8 @@ fn includes(code: &str) -> Option<Vec<PathBuf>> {
     if code.contains("??=") || code.contains("??/") {
         return None;
     }
-    let (mut lines, mut headers) = (String::new(), Vec::new());
+    let mut lines = String::new();
+    let mut headers = Vec::new();
     for line in code.split_inclusive('\n') {
         lines += line.trim_end().strip_suffix('\\').unwrap_or(line);
     }
@@ -73,7 +74,8 @@ pub(super) fn headers(
         let Some(path) = folders.pop() else { return Some(()) };
         // A broken link cannot be included.
         if path.exists() && stamp(&path, out)? {
-            let (entries, first) = (fs::read_dir(path).ok()?, folders.len());
+            let entries = fs::read_dir(path).ok()?;
+            let first = folders.len();
             folders.extend(entries.flatten().map(|entry| entry.path()));
             folders[first..].sort();
         }

@@ -152,10 +152,13 @@ impl Library {
         };
         let all =
             |texts: &[String]| texts.iter().map(|text| terminate(text)).collect::<Result<Vec<_>>>();
-        let (code, options, expressions) = (terminate(code)?, all(options)?, all(expressions)?);
+        let code = terminate(code)?;
+        let options = all(options)?;
+        let expressions = all(expressions)?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
 
-        let (_call, watch) = (NativeCall::begin_long()?, Watch::default());
+        let _call = NativeCall::begin_long()?;
+        let watch = Watch::default();
         let mut owned = Owned(self, ptr::null_mut());
         // SAFETY: every string and the watch outlive the program, each output has the room that
         // NVRTC asked for, and a mangled name is copied while the program lives.

@@ -61,7 +61,8 @@ impl Nvrtc {
     /// A library there that is named like NVRTC is NVIDIA's.
     pub unsafe fn find_in(folders: &[PathBuf], newest_major: u32, capability: u32) -> Result<Self> {
         // An exit must not run the destructors of a library that is still being loaded.
-        let (_call, mut refusals) = (NativeCall::begin_long()?, String::new());
+        let _call = NativeCall::begin_long()?;
+        let mut refusals = String::new();
         for path in find::candidates(folders, newest_major) {
             let refusal = match Library::open(&path) {
                 Ok(library) if library.version.0 > newest_major => {

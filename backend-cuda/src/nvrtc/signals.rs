@@ -40,17 +40,15 @@ pub(super) unsafe fn disarm(function: *const c_void) {
     // SAFETY: the caller's promise. A slot is written only if it is in the library, whose file says
     // that it holds the address of a function like ours.
     unsafe {
-        let (mut library, page) =
-            (mem::zeroed::<libc::Dl_info>(), libc::sysconf(libc::_SC_PAGESIZE) as usize);
+        let mut library = mem::zeroed::<libc::Dl_info>();
+        let page = libc::sysconf(libc::_SC_PAGESIZE) as usize;
         if libc::dladdr(function, &raw mut library) == 0 {
             return;
         }
         let path = OsStr::from_bytes(CStr::from_ptr(library.dli_fname).to_bytes());
         for offset in imports(path).unwrap_or_default() {
-            let (slot, mut around) = (
-                library.dli_fbase.wrapping_byte_add(offset as usize),
-                mem::zeroed::<libc::Dl_info>(),
-            );
+            let slot = library.dli_fbase.wrapping_byte_add(offset as usize);
+            let mut around = mem::zeroed::<libc::Dl_info>();
             let inside =
                 libc::dladdr(slot, &raw mut around) != 0 && around.dli_fbase == library.dli_fbase;
             let writable = || {

@@ -22,7 +22,9 @@ pub(super) unsafe fn fill(
     dst: Region<CudaSlab>,
     value: Scalar,
 ) -> Result<()> {
-    let (at, len, unit) = (address(&dst), dst.len as usize, fill_unit(&value));
+    let at = address(&dst);
+    let len = dst.len as usize;
+    let unit = fill_unit(&value);
     // SAFETY: the caller's promise, and the region is made of whole, aligned units.
     unsafe {
         match *unit {
@@ -33,7 +35,8 @@ pub(super) unsafe fn fill(
             }
             // The driver has no wider unit, so each word is set as a column of a narrow matrix.
             _ => unit.as_chunks().0.iter().enumerate().try_for_each(|(column, &word)| {
-                let (first, word) = (at + 4 * column as u64, u32::from_ne_bytes(word));
+                let first = at + 4 * column as u64;
+                let word = u32::from_ne_bytes(word);
                 let set =
                     call!(cuMemsetD2D32Async(first, unit.len(), word, 1, len / unit.len(), stream));
                 // An error promises that nothing was queued, unless it is a loss.

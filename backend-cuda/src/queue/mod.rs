@@ -56,12 +56,13 @@ impl CudaQueue {
         progress: Arc<dyn Progress>,
     ) -> Result<Self> {
         let create = || {
-            let (_entered, flags) =
-                (device.enter()?, CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+            let _entered = device.enter()?;
+            let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             // SAFETY: it writes one handle.
             Raw::make(|out| unsafe { call!(cuStreamCreate(out, flags)) })
         };
-        let (stream, adopted) = (adopted.map_or_else(create, Ok)?, adopted.is_some());
+        let stream = adopted.map_or_else(create, Ok)?;
+        let adopted = adopted.is_some();
         let lane = Lane { device: device.clone(), stream, adopted, marks: Marks::default() };
         Batcher::start(lane, progress).map(Self)
     }
@@ -224,8 +225,8 @@ impl Hardware for Lane {
 
     fn submit(&self, _batch: &mut Self::Batch, tick: Tick) -> Result<()> {
         let create = || {
-            let (_entered, flags) =
-                (self.device.enter()?, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+            let _entered = self.device.enter()?;
+            let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
             // SAFETY: it writes one handle.
             Raw::make(|out| unsafe { call!(cuEventCreate(out, flags)) })
         };

@@ -141,7 +141,8 @@ impl World {
         work: Work,
     ) -> Status<usize> {
         healthy(self.current())?;
-        let (handle, (_, node)) = (self.new_handle(), self.check(work));
+        let handle = self.new_handle();
+        let (_, node) = self.check(work);
         let Graph { nodes, indices, .. } = self.graph(graph, false);
         // SAFETY: the caller's promise.
         let previous = (count == 1).then(|| indices.get(unsafe { &*after }).copied()).flatten();
@@ -159,7 +160,8 @@ impl World {
         healthy(device)?;
         // A node's handle dies with its graph.
         self.graph(template.expect("it is executable"), false);
-        let (refused, (_, new)) = (self.setting("refuse_updates") != 0, self.check(work));
+        let refused = self.setting("refuse_updates") != 0;
+        let (_, new) = self.check(work);
         let Graph { nodes, indices, .. } = self.graph(graph, true);
         require!(indices.contains_key(&handle), "{handle:#x} is no node of this graph");
         let node = &mut nodes[indices[&handle]];
@@ -183,7 +185,8 @@ impl World {
 
 exports! {
     fn cuGraphCreate(world, out: *mut usize, flags: u32) {
-        let (device, (nodes, indices, template, launched)) = (world.current(), Default::default());
+        let device = world.current();
+        let (nodes, indices, template, launched) = Default::default();
         healthy(device)?;
         *out = world.new_handle();
         world.graphs.insert(*out, Graph { device, nodes, indices, template, launched });
@@ -234,7 +237,8 @@ exports! {
 
     fn cuGraphLaunch(world, graph: usize, stream: usize) {
         let Graph { nodes, launched, .. } = world.graph(graph, true);
-        let (nodes, mut previous) = (nodes.clone(), *launched);
+        let nodes = nodes.clone();
+        let mut previous = *launched;
         for Node { work, allocations } in nodes {
             let (mut op, now) = world.check(work);
             require!(now.allocations == allocations, "a node's memory has been freed since it was set");

@@ -79,7 +79,8 @@ impl Touch {
     }
 
     fn end_bytes(&self) -> impl Iterator<Item = *mut u8> {
-        let (pages, base) = (self.pages(), self.backing_base);
+        let pages = self.pages();
+        let base = self.backing_base;
         let offsets = (self.range.start..pages.start).chain(pages.end..self.range.end);
         offsets.map(move |offset| (base + offset) as *mut u8)
     }

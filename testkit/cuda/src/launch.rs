@@ -60,7 +60,9 @@ impl World {
 
     pub(crate) fn launch_op(&mut self, kernel: &Kernel) -> Op {
         let Kernel { function, shape: (grid, block, shared_bytes), mut values } = kernel.clone();
-        let (entry, device, mut touches) = (self.function(function).0, self.current(), Vec::new());
+        let entry = self.function(function).0;
+        let device = self.current();
+        let mut touches = Vec::new();
         for value in &mut values {
             let address = value[..].try_into().map(u64::from_ne_bytes).ok();
             if let Some(address) = address.filter(|&it| self.find(it).is_some()) {
@@ -88,7 +90,8 @@ impl World {
 
     /// A function's handle is its module's, plus one more than its index.
     fn function(&mut self, handle: usize) -> (&'static Entry, &mut u32) {
-        let (module, number) = (handle & !0xfff, handle & 0xfff);
+        let module = handle & !0xfff;
+        let number = handle & 0xfff;
         require!(
             self.modules.contains_key(&module) && number > 0,
             "{handle:#x} is no live function"
@@ -136,7 +139,8 @@ unsafe fn ptx_of(image: *const u8, capability: u64) -> Status<String> {
 
 exports! {
     fn cuModuleLoadDataEx(world, out: *mut usize, image: *const u8, count: u32, options: *const u32, values: *const usize) {
-        let (device, capability) = (world.current(), world.setting("capability"));
+        let device = world.current();
+        let capability = world.setting("capability");
         world.require_no_capture();
         healthy(device)?;
         world.require_room(device, 1)?;

@@ -129,7 +129,8 @@ impl World {
                 "{address:#x} is freed or pageable, so the call would fault or block"
             ))
         });
-        let (offset, device) = ((address - base) as usize, self.current());
+        let offset = (address - base) as usize;
+        let device = self.current();
         require!(
             offset + len <= allocation.len,
             "{len} bytes at {address:#x} pass their allocation"
@@ -149,7 +150,8 @@ impl World {
         let touches = vec![self.touch(src, len, Use::Read), self.touch(dst, len, Use::Write)];
         require!(!touches.iter().all(|it| it.pinned), "a copy within host memory would block");
         require!(src.abs_diff(dst) >= len as u64, "a copy overlaps itself");
-        let (from, to) = (touches[0].backing(), touches[1].backing());
+        let from = touches[0].backing();
+        let to = touches[1].backing();
         let action = move || {
             // SAFETY: the ranges were checked, and cannot be freed while they are in flight.
             unsafe { ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len) };

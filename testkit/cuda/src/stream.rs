@@ -53,7 +53,8 @@ impl Stream {
 
 impl World {
     fn new_stream(&mut self, built_in: bool) -> usize {
-        let (handle, device) = (self.new_handle(), self.current());
+        let handle = self.new_handle();
+        let device = self.current();
         self.streams.insert(
             handle,
             Stream { device, ops: VecDeque::new(), done: 0, destroyed: false, built_in },
@@ -181,7 +182,8 @@ exports! {
     }
 
     fn cuStreamSynchronize(world, stream: usize) {
-        let (latest, device) = (world.latest(stream), world.current());
+        let latest = world.latest(stream);
+        let device = world.current();
         drop(wait_for(world, &[latest]));
         healthy(device)
     }
@@ -218,7 +220,8 @@ exports! {
     }
 
     fn cuEventRecord(world, event: usize, stream: usize) {
-        let (latest, device) = (world.latest(stream), world.event(event).device);
+        let latest = world.latest(stream);
+        let device = world.event(event).device;
         world.require_current(device, "an event");
         healthy(device)?;
         world.event(event).recorded = Some(latest);

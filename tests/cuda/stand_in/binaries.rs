@@ -46,7 +46,8 @@ fn a_target_that_is_no_architecture_is_refused() -> Result<()> {
 #[test]
 fn a_binary_loads_only_on_its_own_architectures_and_a_driver_as_new_as_its_compiler() -> Result<()>
 {
-    let (_setting, source) = (setting(c"capability", 86), cuda(PLAIN, &["-lineinfo"]));
+    let _setting = setting(c"capability", 86);
+    let source = cuda(PLAIN, &["-lineinfo"]);
     let driver = CudaDriver::new(CudaOptions::default())?;
     assert_eq!(driver.compiler().unwrap().target(), "sm_86");
     ["sm_80", "sm_86", "sm_75,sm_86"].into_iter().try_for_each(|it| driver.check_target(1, it))?;
@@ -73,7 +74,8 @@ fn ptx_passes_through_in_version_1_of_the_format_and_a_damaged_binary_is_refused
     assert_fails(load(&compile("sm_90", &source)?), InvalidArgument, "bytes, not [8, 4, 4]");
     source.params = Some(SAXPY.to_vec());
 
-    let (mut out, signature) = (Writer::default(), Signature::new("saxpy", SAXPY.to_vec()));
+    let mut out = Writer::default();
+    let signature = Signature::new("saxpy", SAXPY.to_vec());
     let head =
         out.raw(b"ebb-cuda").tag(1).put(&signature).put(&false).put(&None::<u32>).finish()?;
     let no_code = [&head[..], &[0; 8]].concat();

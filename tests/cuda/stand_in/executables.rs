@@ -18,8 +18,10 @@ const FOLDER: &str = "CUDA_TEST_FOLDER";
 
 /// Gives its input times `launches + 1`.
 fn chain(add: Source, launches: usize) -> Result<Graph> {
-    let (mut graph, add) = (Graph::new("chain"), GraphKernel::from(add));
-    let (input, step) = (graph.parameter::<u32>([4])?, graph.temporary::<u32>([4])?);
+    let mut graph = Graph::new("chain");
+    let add = GraphKernel::from(add);
+    let input = graph.parameter::<u32>([4])?;
+    let step = graph.temporary::<u32>([4])?;
     graph.copy(&input, &step);
     let mut sum = step.clone();
     for _ in 0..launches {
@@ -98,8 +100,8 @@ fn what_a_process_with_no_driver_compiles_runs_in_another_on_its_own_target_only
     if env::var_os(FOLDER).is_some() {
         return Ok(());
     }
-    let (bytes, cache) =
-        (fs::read(folder.path().join("chain")).unwrap(), folder.path().join("cache"));
+    let bytes = fs::read(folder.path().join("chain")).unwrap();
+    let cache = folder.path().join("cache");
     for capability in [90, 80, 100] {
         let _setting = setting(c"capability", capability);
         on_cuda(|client, stream| {
@@ -123,7 +125,8 @@ fn what_a_process_with_no_driver_compiles_runs_in_another_on_its_own_target_only
 
 /// Runs `body` alone, on a toolkit with the real library and headers that a test may change.
 fn with_own_toolkit(variables: &[(&str, &str)], body: impl FnOnce(&Path) -> Result<()>) {
-    let (folder, real) = (tempfile::tempdir().unwrap(), env::var("EBBTIDE_NVRTC").unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let real = env::var("EBBTIDE_NVRTC").unwrap();
     fs::create_dir_all(folder.path().join("include/inner")).unwrap();
     fs::create_dir(folder.path().join("lib")).unwrap();
     for file in fs::read_dir(format!("{real}/nvidia/cu13/lib")).into_iter().flatten().flatten() {
@@ -166,7 +169,8 @@ fn a_kernel_is_compiled_again_when_its_body_flags_or_headers_change_or_its_entry
                 let code = format!(
                     "#include {header}\n__global__ void k(unsigned *x) {{ *x = {value}; }}"
                 );
-                let (before, x) = (entries(&cache), stream.zeros::<u32>([1])?);
+                let before = entries(&cache);
+                let x = stream.zeros::<u32>([1])?;
                 // SAFETY: the flags only give it a number.
                 stream.launch(&client.kernel(unsafe { source(&code, "k").flag(flag) })?, 1, &x)?;
                 Ok((x.to_vec()?[0], entries(&cache).difference(&before).count()))

@@ -30,7 +30,8 @@ fn copies_between_devices_go_through_the_host_only_without_peer_access() -> Resu
         let _setting = setting(c"peer_access", peer_access);
         on_cuda(|client, stream| {
             set(c"peer_copies", 0);
-            let (x, stall) = (stream.empty::<u32>([1000])?, Cuda.occupy(stream)?);
+            let x = stream.empty::<u32>([1000])?;
+            let stall = Cuda.occupy(stream)?;
             stream.fill(&x, 5u32)?;
             let far = x.copy_to(&client.device(1)?.default_memory())?;
             drop((x, stall));
@@ -47,7 +48,9 @@ fn copies_between_devices_go_through_the_host_only_without_peer_access() -> Resu
 #[test]
 fn another_devices_context_stays_current_and_its_stream_is_refused() -> Result<()> {
     on_cuda(|client, _| {
-        let (_entered, theirs, before) = (enter(1), foreign_stream(), current_context());
+        let _entered = enter(1);
+        let theirs = foreign_stream();
+        let before = current_context();
         exercise(client, 0)?;
         assert_eq!(current_context(), before);
         // SAFETY: the stream is live.
@@ -80,7 +83,8 @@ fn another_threads_graph_capture_is_left_alone() -> Result<()> {
 #[test]
 fn exported_arrays_wait_out_a_capture_and_share_synchronisations() -> Result<()> {
     on_cuda(|client, stream| {
-        let (capture, _) = (setting(c"capturing", 1), set(c"synchronizations", 0));
+        let capture = setting(c"capturing", 1);
+        let _ = set(c"synchronizations", 0);
         (0..100).try_for_each(|_| stream.empty::<u8>([256])?.export().map(drop))?;
         std::thread::sleep(Duration::from_millis(30));
         assert_eq!(client.device(0)?.memory_stats()?.bytes_pending, 100 * 256);
@@ -109,7 +113,8 @@ fn a_kernel_that_finds_the_gpu_full_of_cached_memory_gets_room() -> Result<()> {
 #[test]
 fn launches_share_pooled_events_and_finish_with_no_further_call() -> Result<()> {
     on_cuda(|client, stream| {
-        let (increase, x) = (client.kernel(Cuda.increase())?, stream.zeros::<u32>([1])?);
+        let increase = client.kernel(Cuda.increase())?;
+        let x = stream.zeros::<u32>([1])?;
         let _ = [c"launches", c"records", c"events"].map(|count| set(count, 0));
         for _ in 0..20 {
             let stall = Cuda.occupy(stream)?;
@@ -131,7 +136,8 @@ fn launches_share_pooled_events_and_finish_with_no_further_call() -> Result<()> 
 #[test]
 fn an_upload_from_ordinary_memory_ends_while_its_stream_computes() -> Result<()> {
     on_cuda(|_, stream| {
-        let (data, stall) = (ramp(0, 5 << 20), Cuda.occupy(stream)?);
+        let data = ramp(0, 5 << 20);
+        let stall = Cuda.occupy(stream)?;
         let computed = stream.mark()?;
         stream.put(&data, [data.len()])?.ready()?.wait_timeout(Duration::from_secs(2))?;
         assert!(!computed.is_ready());

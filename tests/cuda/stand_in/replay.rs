@@ -127,8 +127,10 @@ impl Rig {
 
     /// Holds `lane` up until the result is dropped.
     fn stall(&mut self, lane: &mut Lane) -> Result<impl Sized + use<>> {
-        let (kernel, flag) = (&self.kernel("stall")?, self.allocate(MemoryKind::PinnedHost, 4)?);
-        let (args, word) = (&[Arg::Array(flag, Access::Read)], self.address(flag)?.cast());
+        let kernel = &self.kernel("stall")?;
+        let flag = self.allocate(MemoryKind::PinnedHost, 4)?;
+        let args = &[Arg::Array(flag, Access::Read)];
+        let word = self.address(flag)?.cast();
         lane.submit(Command::Launch { kernel, grid: ONE_THREAD, args })?;
         // SAFETY: the word is mapped until the test ends, and the kernel only loads it.
         let word = unsafe { AtomicU32::from_ptr(word) };
@@ -163,7 +165,8 @@ fn on_driver(body: impl FnOnce(&mut Rig, &mut Lane) -> Result<()>) -> Result<()>
 #[test]
 fn a_replay_is_one_launch_and_updates_only_the_nodes_whose_memory_has_moved() -> Result<()> {
     on_driver(|rig, lane| {
-        let (chain, [a, b, c, scratch, other]) = (rig.chain(100)?, rig.words()?);
+        let chain = rig.chain(100)?;
+        let [a, b, c, scratch, other] = rig.words()?;
         let stall = rig.stall(lane)?;
         calls();
         for (memory, expected) in [
@@ -193,7 +196,8 @@ fn fills_of_every_width_and_copies_follow_their_bindings_even_if_updates_are_ref
     let values = [&values[..], &[Scalar::new(u64::MAX), Scalar::new(0x0102_0102u32)]].concat();
     // Each fill has 48 bytes, after 16 that must stay zero.
     let filled = |value: &Scalar| [vec![0; 16], value.bytes().repeat(48 / value.bytes().len())];
-    let (expected, len) = (values.iter().flat_map(filled).flatten().collect::<Vec<_>>(), 7 * 64);
+    let expected = values.iter().flat_map(filled).flatten().collect::<Vec<_>>();
+    let len = 7 * 64;
     for (refused, instantiations) in [(0, 1), (1, 3)] {
         let _setting = setting(c"refuse_updates", refused);
         on_driver(|rig, lane| {
@@ -201,7 +205,8 @@ fn fills_of_every_width_and_copies_follow_their_bindings_even_if_updates_are_ref
                 |(at, &value): (u64, _)| Step::Fill { dst: part(0, 64 * at + 16, 48), value };
             let copy = Step::Copy { src: part(0, 0, len), dst: part(1, 0, len) };
             let sequence = rig.sequence((0..).zip(&values).map(fill).chain([copy]).collect());
-            let (all, stall) = (rig.allocate(MemoryKind::Device, 6 * len)?, rig.stall(lane)?);
+            let all = rig.allocate(MemoryKind::Device, 6 * len)?;
+            let stall = rig.stall(lane)?;
             for first in [0, 2, 4] {
                 lane.replay(&sequence, &[first, first + 1].map(|it| all.part(it * len, len)))?;
             }
@@ -218,7 +223,9 @@ fn fills_of_every_width_and_copies_follow_their_bindings_even_if_updates_are_ref
 #[test]
 fn a_new_allocation_at_an_old_address_is_bound_again() -> Result<()> {
     on_driver(|rig, lane| {
-        let (chain, [input, scratch], mut addresses) = (rig.chain(1)?, rig.words()?, Vec::new());
+        let chain = rig.chain(1)?;
+        let [input, scratch] = rig.words()?;
+        let mut addresses = Vec::new();
         for _ in 0..20 {
             let [output] = rig.words()?;
             addresses.push(rig.address(output)?);
@@ -235,7 +242,8 @@ fn a_new_allocation_at_an_old_address_is_bound_again() -> Result<()> {
 #[test]
 fn a_stalled_queue_delays_no_other_and_a_sequence_keeps_a_bounded_number_of_graphs() -> Result<()> {
     on_driver(|rig, lane| {
-        let (chain, stall) = (rig.chain(2)?, rig.stall(lane)?);
+        let chain = rig.chain(2)?;
+        let stall = rig.stall(lane)?;
         let held: [_; 3] = rig.words()?;
         lane.replay(&chain, &held)?;
         let mut others = (0..40).map(|_| rig.lane()).collect::<Result<Vec<_>>>()?;
@@ -262,7 +270,8 @@ fn a_stalled_queue_delays_no_other_and_a_sequence_keeps_a_bounded_number_of_grap
 #[test]
 fn a_replay_with_no_memory_for_a_graph_runs_step_by_step_and_leaves_nothing() -> Result<()> {
     on_driver(|rig, lane| {
-        let (chain, memory) = (rig.chain(3)?, rig.words::<3>()?);
+        let chain = rig.chain(3)?;
+        let memory = rig.words::<3>()?;
         let full = setting(c"memory", 0);
         lane.replay(&chain, &memory)?;
         drop(full);

@@ -20,7 +20,9 @@ impl Busy {
         extern "C" fn linger(_: *mut c_void) {
             std::thread::sleep(std::time::Duration::from_millis(300));
         }
-        let (stream, mut device, mut pinned) = (foreign_stream(), 0, ptr::null_mut());
+        let stream = foreign_stream();
+        let mut device = 0;
+        let mut pinned = ptr::null_mut();
         cu!(cuMemAlloc_v2(&raw mut device, LEN));
         cu!(cuMemHostAlloc(&raw mut pinned, LEN, 3));
         cu!(cuLaunchHostFunc(stream, Some(linger), ptr::null_mut()));
@@ -114,7 +116,9 @@ fn an_allocation_during_a_capture() {
 
 /// A graph of `count` fills at `dst`, none of which follows another.
 fn graph_of_fills(dst: u64, count: usize) -> CUgraphExec {
-    let (mut graph, mut executable, mut node) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+    let mut graph = ptr::null_mut();
+    let mut executable = ptr::null_mut();
+    let mut node = ptr::null_mut();
     let fill =
         CUDA_MEMSET_NODE_PARAMS { dst, pitch: 0, value: 1, elementSize: 1, width: 1, height: 1 };
     cu!(cuGraphCreate(&raw mut graph, 0));
@@ -164,7 +168,8 @@ fn mapped(open: bool) -> u64 {
     // These are the words of a `CUmemAllocationProp` and a `CUmemAccessDesc` for the first device.
     let properties: [u64; 4] = [1, 1, 0, 0];
     let access: [u32; 3] = [1, 0, 3];
-    let (mut address, mut handle) = (0, 0);
+    let mut address = 0;
+    let mut handle = 0;
     cu!(cuMemAddressReserve(&raw mut address, 4 * PAGE, 0, 0, 0));
     cu!(cuMemCreate(&raw mut handle, 2 * PAGE, properties.as_ptr().cast(), 0));
     cu!(cuMemMap(address, 2 * PAGE, 0, handle, 0));

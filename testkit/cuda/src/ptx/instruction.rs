@@ -74,7 +74,8 @@ impl Instruction<'_> {
     }
 
     fn transfer(&self, opcode: &str) -> Option<String> {
-        let (ty, operands) = (self.ty, &self.operands[..]);
+        let ty = self.ty;
+        let operands = &self.operands[..];
         match (opcode, operands) {
             ("ld", [registers @ .., at]) => {
                 // Into temporaries first, since a register may also hold the address.
@@ -91,7 +92,8 @@ impl Instruction<'_> {
                 .collect(),
             // A kernel's threads take turns, and the kernels that share an array do too.
             ("atom", [old, at, value]) if self.has("add") => {
-                let (at, value) = (self.memory(at, 0)?, read(ty, value));
+                let at = self.memory(at, 0)?;
+                let value = read(ty, value);
                 Some(format!("{ty} x = {at}; {at} = x + {value}; {}", write(ty, old, "x")))
             }
             ("cvta", [to, from]) => {
@@ -136,8 +138,10 @@ impl Instruction<'_> {
     }
 
     fn compute(&self, opcode: &str) -> Option<String> {
-        let (ty, (result, inputs)) = (self.ty, self.operands.split_first()?);
-        let (width, float) = (bits(ty)?, ty.starts_with('f'));
+        let ty = self.ty;
+        let (result, inputs) = self.operands.split_first()?;
+        let width = bits(ty)?;
+        let float = ty.starts_with('f');
         let wide = format!("{}{}", &ty[..1], 2 * width);
         let values: Vec<_> = inputs.iter().map(|it| read(ty, it)).collect();
         let math =
@@ -170,8 +174,8 @@ impl Instruction<'_> {
             ("neg", [a]) => format!("-{a}"),
             ("not", [a]) => format!("{}{a}", if ty == "pred" { '!' } else { '~' }),
             ("shl" | "shr", [a, _]) => {
-                let (by, operator) =
-                    (read("u32", inputs[1]), if opcode == "shl" { "<<" } else { ">>" });
+                let by = read("u32", inputs[1]);
+                let operator = if opcode == "shl" { "<<" } else { ">>" };
                 format!(
                     "({}128){a} {operator} ({by} < 64 ? {by} : 64)",
                     if ty.starts_with('s') { 's' } else { 'u' }

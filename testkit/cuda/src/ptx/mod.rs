@@ -43,7 +43,8 @@ pub(crate) fn load(text: &str) -> Result<&'static [Entry], String> {
 fn build(text: &str) -> Result<Vec<Entry>, Box<dyn std::error::Error>> {
     let (code, kernels) = module::translate(text)?;
     let folder = tempfile::tempdir()?;
-    let (input, output) = (folder.path().join("module.c"), folder.path().join("module.so"));
+    let input = folder.path().join("module.c");
+    let output = folder.path().join("module.so");
     fs::write(&input, [include_str!("runtime.h"), &code].concat())?;
     let compiler =
         env::var("CC").ok().filter(|it| !it.trim().is_empty()).unwrap_or("cc".to_owned());

@@ -39,7 +39,8 @@ impl<'a> Variable<'a> {
 
     /// Defines it, with its address as a constant.
     fn define(&self, storage: &str) -> String {
-        let (name, Self { element, count, .. }) = (identifier(self.name), self);
+        let name = identifier(self.name);
+        let Self { element, count, .. } = self;
         let values = self.values.map(|it| format!("= {{{}}}", it.trim().trim_matches(['{', '}'])));
         let values = values.unwrap_or_default();
         format!(
@@ -67,8 +68,10 @@ fn end_of_block(text: &str) -> Result<usize, String> {
 
 /// C code that defines `entry0`, `entry1` and so on, and what those are.
 pub(super) fn translate(text: &str) -> Result<(String, Vec<Kernel>), String> {
-    let (text, mut code, mut kernels, mut shared) =
-        (strip(text), String::new(), Vec::new(), Vec::new());
+    let text = strip(text);
+    let mut code = String::new();
+    let mut kernels = Vec::new();
+    let mut shared = Vec::new();
     let mut rest = text.trim();
     while !rest.is_empty() {
         let head = rest.split([';', '{', '(']).next().unwrap_or_default();
