@@ -23,14 +23,21 @@ fn failed(cause: DriverError) -> Error {
 struct Steps {
     stream: Arc<CudaStream>,
     issued: AtomicU64,
-    /// How many have completed, and the events of the rest.
-    events: Mutex<(Tick, VecDeque<CudaEvent>)>,
+    progress: Mutex<Progress>,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// How many steps are known to have completed.
+    completed: Tick,
+    /// The events of the other steps, oldest first.
+    events: VecDeque<CudaEvent>,
 }
 
 impl Steps {
     fn end_step(&self) -> Result<()> {
         let event = self.stream.record_event(None).map_err(failed)?;
-        self.events.lock().unwrap().1.push_back(event);
+        self.progress.lock().unwrap().events.push_back(event);
         self.issued.fetch_add(1, SeqCst);
         Ok(())
     }
@@ -42,7 +49,7 @@ impl ExternalTimeline for Steps {
     }
 
     fn completed(&self) -> Result<Tick> {
-        let (completed, events) = &mut *self.events.lock().unwrap();
+        let Progress { completed, events } = &mut *self.progress.lock().unwrap();
         while let Some(event) = events.front()
             && event.try_is_complete().map_err(failed)?
         {
@@ -81,8 +88,7 @@ fn main() -> Result<()> {
     let context = CudaContext::new(0).map_err(failed)?;
     let stream = context.new_stream().map_err(failed)?;
     let raw = stream.cu_stream();
-    let (issued, events) = Default::default();
-    let steps = Arc::new(Steps { stream, issued, events });
+    let steps = Arc::new(Steps { stream, issued: AtomicU64::new(0), progress: Mutex::default() });
     let timeline = Timeline::external(&Workers::new(), steps.clone());
     let mut options = PoolOptions::default();
     options.limit = 64 << 20;

@@ -89,7 +89,8 @@ impl Adapter {
         pinned.reach = Reach::Transfers;
         // So may any copy with pageable memory.
         let mut unpinned = MemoryInfo::new(MemoryKind::UnpinnedHost, pinned.capacity);
-        (unpinned.reach, unpinned.alignment) = (Reach::None, HostSlab::ALIGNMENT as u64);
+        unpinned.reach = Reach::None;
+        unpinned.alignment = HostSlab::ALIGNMENT as u64;
         DeviceInfo::new(&self.name, vec![device, pinned, unpinned])
     }
 }

@@ -7,10 +7,12 @@ use ebbtide_runtime_core::kernel::{Code, Param, Signature, Source};
 use ebbtide_runtime_core::{Result, ensure, error};
 
 use crate::binary::{Binary, Image};
-use crate::kernel::only_entry;
+use crate::entry::only_entry;
 use crate::machine::Machine;
 use crate::module::Module;
-use crate::{CudaOptions, Nvrtc, image, target};
+use crate::nvrtc::Nvrtc;
+use crate::options::CudaOptions;
+use crate::{image, target};
 
 /// The latest major version of NVRTC to look for, where no driver sets a limit.
 const NEWEST_NVRTC: u32 = 13;

@@ -21,7 +21,7 @@ pub(crate) struct Device {
     pub(crate) adapter: Adapter,
     pub(crate) context: Raw<CUctx_st>,
     loss: OnceLock<Error>,
-    slabs: AtomicU64,
+    slabs_made: AtomicU64,
     unmappings: AtomicU64,
 }
 
@@ -45,14 +45,14 @@ impl Device {
             adapter: adapter.clone(),
             context,
             loss: OnceLock::new(),
-            slabs: AtomicU64::new(0),
+            slabs_made: AtomicU64::new(0),
             unmappings: AtomicU64::new(0),
         }))
     }
 
     /// A number that no earlier slab has had.
     pub(crate) fn next_serial(&self) -> u64 {
-        self.slabs.fetch_add(1, Ordering::SeqCst)
+        self.slabs_made.fetch_add(1, Ordering::SeqCst)
     }
 
     /// Precedes the release of any page of a growable slab.

@@ -1,8 +1,7 @@
 //! The driver.
 
-use std::path::PathBuf;
+use std::ptr;
 use std::sync::Arc;
-use std::{fmt, ptr};
 
 use ebbtide_runtime_core::compiler::Compiler;
 use ebbtide_runtime_core::driver::{Arg, Driver, Exporter, Importer, Pager, Progress, Region};
@@ -12,50 +11,12 @@ use ebbtide_runtime_core::{
 };
 
 use crate::adapter::Adapter;
-use crate::compiler::CudaCompiler;
-use crate::device::Device;
-use crate::machine::Machine;
-use crate::memory::{Origin, host_address};
-use crate::{CudaKernel, CudaQueue, CudaRecording, CudaSlab, target};
-
-/// The options of a [`CudaDriver`].
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct CudaOptions {
-    pub(crate) library_folders: Vec<PathBuf>,
-}
-
-impl CudaOptions {
-    /// Adds a folder to look for NVRTC in first. It is the library's own, a toolkit's, or a
-    /// Python `site-packages`.
-    ///
-    /// # Safety
-    /// A library there that is named like NVRTC is NVIDIA's.
-    pub unsafe fn add_library_folder(&mut self, folder: PathBuf) {
-        self.library_folders.push(folder);
-    }
-}
-
-/// Every CUDA device of the machine. Each gets its context when it is first used.
-pub struct CudaDriver {
-    machine: Arc<Machine>,
-    compiler: Arc<CudaCompiler>,
-}
-
-impl CudaDriver {
-    /// Loads CUDA. Fails as unavailable if there is no driver or no GPU.
-    pub fn new(options: CudaOptions) -> Result<Self> {
-        let machine = Arc::new(Machine::new()?);
-        let capabilities = machine.gpus.iter().map(|gpu| gpu.adapter.capability).collect();
-        let compiler = CudaCompiler::new(target::distinct(capabilities), options, Some(&machine));
-        Ok(Self { machine, compiler: Arc::new(compiler) })
-    }
-
-    #[inline]
-    fn device(&self, id: usize) -> Result<&Arc<Device>> {
-        self.machine.device(id)
-    }
-}
+use crate::graph::CudaRecording;
+use crate::kernel::CudaKernel;
+use crate::memory::{CudaSlab, Origin, host_address};
+use crate::platform::CudaDriver;
+use crate::queue::CudaQueue;
+use crate::target;
 
 // SAFETY: a CUDA stream runs its commands in order and after the events that it waits for, and a
 // tick is reported once an event behind it has completed. Host memory comes from the driver or
@@ -84,11 +45,11 @@ unsafe impl Driver for CudaDriver {
         // SAFETY: the caller's promise.
         unsafe {
             match slab.origin {
-                Origin::Device(id, _) | Origin::Pinned(id) => {
+                Origin::Device { device: id, .. } | Origin::Pinned { device: id } => {
                     let _ = self.device(id as usize).and_then(|device| device.free(slab));
                 }
                 Origin::Pageable(slab) => slab.free(),
-                Origin::Foreign(_) => {}
+                Origin::Foreign { .. } => {}
             }
         }
     }
@@ -188,7 +149,8 @@ unsafe impl Driver for CudaDriver {
             return memory.kind == MemoryKind::PinnedHost;
         }
         let enable = || self.device(device)?.enable_access(self.device(memory.device)?);
-        *self.machine.gpus[device].reaches[memory.device].get_or_init(|| enable().unwrap_or(false))
+        let answer = &self.machine.gpus[device].reaches_peer[memory.device];
+        *answer.get_or_init(|| enable().unwrap_or(false))
     }
 
     fn importer(&self) -> Option<&dyn Importer<CudaSlab>> {
@@ -239,11 +201,5 @@ impl Exporter<CudaSlab> for CudaDriver {
 
     fn synchronize(&self, device: usize) -> Result<()> {
         self.device(device)?.synchronize()
-    }
-}
-
-impl fmt::Debug for CudaDriver {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.machine.gpus.iter().map(|gpu| &gpu.adapter.name)).finish()
     }
 }

@@ -19,8 +19,8 @@ use crate::module::{Function, Module};
 use crate::target;
 
 /// The threads of a block in a launch by size.
-const BLOCK: u32 = 256;
-const WARP: u64 = 32;
+const BLOCK_THREADS: u32 = 256;
+const WARP_THREADS: u64 = 32;
 
 /// A kernel of a [`CudaDriver`](crate::CudaDriver).
 pub struct CudaKernel {
@@ -37,24 +37,6 @@ pub(crate) struct Geometry {
     pub(crate) shared_bytes: u32,
     /// The value of a first parameter of type `ebbtide::items`.
     pub(crate) items: Option<u64>,
-}
-
-/// The one kernel among `entries`.
-pub(crate) fn only_entry(mut entries: Vec<String>) -> Result<String> {
-    let count = entries.len();
-    ensure!(
-        count > 0,
-        Compile,
-        "the code has no kernel; for a template, name it with its arguments"
-    );
-    entries.truncate(20);
-    ensure!(
-        count == 1,
-        Compile,
-        "the code has {count} kernels; name the entry among: [{}]",
-        entries.join(", ")
-    );
-    Ok(entries.remove(0))
 }
 
 impl CudaKernel {
@@ -97,7 +79,9 @@ impl CudaKernel {
         // SAFETY: the code is NVRTC's, or has been checked.
         let function = unsafe { Module::load(device, code) }?.function(symbol)?;
         // Unless NVRTC told the parameters, the user may have.
-        if let (None, Some(reflection)) = (nvrtc, &self.reflection) {
+        if nvrtc.is_none()
+            && let Some(reflection) = &self.reflection
+        {
             let given: Vec<_> = signature.params.iter().map(|param| param.size()).collect();
             let real = function.param_sizes(reflection)?;
             ensure!(
@@ -146,8 +130,10 @@ impl CudaKernel {
         let Binary { signature: Signature { name, .. }, takes_items, .. } = &self.binary;
         let (grid, block, shared_bytes, items) = match grid {
             Grid::Items(items) => {
-                let threads =
-                    items.min(BLOCK.into()).next_multiple_of(WARP).min(function.max_threads.into());
+                let threads = items
+                    .min(BLOCK_THREADS.into())
+                    .next_multiple_of(WARP_THREADS)
+                    .min(function.max_threads.into());
                 let blocks = items.div_ceil(threads);
                 let most = adapter.max_grid[0].into();
                 // With `ebbtide::items`, each thread takes as many items as it has to.
@@ -159,7 +145,7 @@ impl CudaKernel {
                 ([blocks.min(most) as u32, 1, 1], [threads as u32, 1, 1], 0, items)
             }
             Grid::Blocks { grid, block, shared_bytes } => {
-                check_blocks(name, adapter, function, (grid, block, shared_bytes))?;
+                check_blocks(name, adapter, function, grid, block, shared_bytes)?;
                 (grid, block, shared_bytes, u64::from(grid[0]) * u64::from(block[0]))
             }
             _ => {
@@ -178,7 +164,9 @@ fn check_blocks(
     name: &str,
     Adapter { max_grid, max_block, .. }: &Adapter,
     Function { max_threads, max_shared_bytes, .. }: &Function,
-    (grid, block, shared_bytes): ([u32; 3], [u32; 3], u32),
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
 ) -> Result<()> {
     let within = |sizes: [u32; 3], limits: &[u32; 3]| {
         sizes.iter().zip(limits).all(|(size, most)| size <= most)

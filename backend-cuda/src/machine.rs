@@ -17,15 +17,16 @@ pub(crate) struct Gpu {
     pub(crate) adapter: Adapter,
     device: OnceLock<Arc<Device>>,
     /// Whether it can read each other device's memory.
-    pub(crate) reaches: Vec<OnceLock<bool>>,
+    pub(crate) reaches_peer: Vec<OnceLock<bool>>,
 }
 
 impl Machine {
     pub(crate) fn new() -> Result<Self> {
         let api = Api::load()?;
         let adapters = Adapter::all(&api)?;
-        let reaches = vec![OnceLock::new(); adapters.len()];
-        let gpu = |adapter| Gpu { adapter, device: OnceLock::new(), reaches: reaches.clone() };
+        let reaches_peer = vec![OnceLock::new(); adapters.len()];
+        let gpu =
+            |adapter| Gpu { adapter, device: OnceLock::new(), reaches_peer: reaches_peer.clone() };
         Ok(Self { api, gpus: adapters.into_iter().map(gpu).collect() })
     }
 

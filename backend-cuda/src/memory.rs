@@ -21,11 +21,18 @@ pub struct CudaSlab {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Origin {
     /// With the device's id, and a number that tells it from earlier slabs at the same address.
-    Device(u32, u64),
-    Pinned(u32),
+    Device {
+        device: u32,
+        serial: u64,
+    },
+    Pinned {
+        device: u32,
+    },
     Pageable(HostSlab),
     /// Other code's, which we do not free, with such a number.
-    Foreign(u64),
+    Foreign {
+        serial: u64,
+    },
 }
 
 impl From<HostSlab> for CudaSlab {
@@ -60,7 +67,8 @@ impl Device {
         let mut address = 0;
         // SAFETY: it writes one address.
         unsafe { call!(cuMemAlloc_v2(&raw mut address, bytes as usize)) }?;
-        Ok(CudaSlab { address, origin: Origin::Device(self.id as u32, self.next_serial()) })
+        let origin = Origin::Device { device: self.id as u32, serial: self.next_serial() };
+        Ok(CudaSlab { address, origin })
     }
 
     pub(crate) fn allocate_pinned(&self, bytes: u64) -> Result<CudaSlab> {
@@ -70,7 +78,7 @@ impl Device {
         // SAFETY: it writes one address.
         unsafe { call!(cuMemHostAlloc(&raw mut address, bytes as usize, flags)) }?;
         let address = address.expose_provenance() as u64;
-        Ok(CudaSlab { address, origin: Origin::Pinned(self.id as u32) })
+        Ok(CudaSlab { address, origin: Origin::Pinned { device: self.id as u32 } })
     }
 
     /// It fails only at exit and after a sticky error, when the memory goes with the context.
@@ -82,7 +90,7 @@ impl Device {
         // SAFETY: the caller's promise.
         unsafe {
             match origin {
-                Origin::Pinned(_) => {
+                Origin::Pinned { .. } => {
                     call!(cuMemFreeHost(ptr::with_exposed_provenance_mut(address as usize)))
                 }
                 _ => call!(cuMemFree_v2(address)),
@@ -112,15 +120,17 @@ impl Device {
 
     /// Other code's memory of this device.
     pub(crate) fn import(&self, address: u64, bytes: u64, kind: MemoryKind) -> Result<CudaSlab> {
-        let is_ours = |address| {
+        let is_in_space = |address| {
             self.locate(address).is_ok_and(|it| it == Some(MemoryId { device: self.id, kind }))
         };
         ensure!(
-            bytes == 0 || (is_ours(address) && address.checked_add(bytes - 1).is_some_and(is_ours)),
+            bytes == 0
+                || (is_in_space(address)
+                    && address.checked_add(bytes - 1).is_some_and(is_in_space)),
             InvalidArgument,
             "the {bytes} bytes at {address:#x} are not {kind} memory of cuda:{}",
             self.id
         );
-        Ok(CudaSlab { address, origin: Origin::Foreign(self.next_serial()) })
+        Ok(CudaSlab { address, origin: Origin::Foreign { serial: self.next_serial() } })
     }
 }

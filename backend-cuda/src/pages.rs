@@ -3,99 +3,26 @@
 //! The driver unmaps only what one call has mapped, whole. So each page is an allocation of its own,
 //! and any of them can be released alone.
 
-use std::ffi::{c_int, c_uint, c_void};
-use std::ptr;
+use std::ffi::c_int;
 
-use cudarc::driver::sys::{CUdevice, CUresult};
+use cudarc::driver::sys::CUdevice;
 use ebbtide_runtime_core::driver::{Pager, Region};
 use ebbtide_runtime_core::{MemoryId, MemoryKind, Result, error};
 
-use crate::CudaSlab;
+use crate::api::virtual_memory::{Access, Properties, VirtualMemory};
 use crate::api::{call, check};
 use crate::device::Device;
 use crate::machine::Machine;
-use crate::memory::{Origin, address};
-
-/// `CU_MEM_ALLOCATION_TYPE_PINNED`, which here means that the memory does not migrate.
-const PINNED: c_uint = 1;
-/// `CU_MEM_LOCATION_TYPE_DEVICE`.
-const ON_DEVICE: c_uint = 1;
-/// `CU_MEM_ACCESS_FLAGS_PROT_READWRITE`.
-const READ_WRITE: c_uint = 3;
-/// `CU_MEM_ALLOC_GRANULARITY_RECOMMENDED`.
-const RECOMMENDED: c_uint = 1;
-
-// cudarc's names for the fields of these three depend on the version of CUDA that it is built for.
-
-/// `CUmemLocation`.
-#[repr(C)]
-struct Location {
-    kind: c_uint,
-    device: CUdevice,
-}
-
-/// `CUmemAllocationProp`.
-#[repr(C)]
-pub(crate) struct Properties {
-    kind: c_uint,
-    shareable_as: c_uint,
-    location: Location,
-    windows_metadata: *mut c_void,
-    flags: [u8; 8],
-}
-
-/// `CUmemAccessDesc`.
-#[repr(C)]
-pub(crate) struct Access {
-    location: Location,
-    flags: c_uint,
-}
-
-impl Properties {
-    fn on(device: CUdevice) -> Self {
-        Self {
-            kind: PINNED,
-            shareable_as: 0,
-            location: Location { kind: ON_DEVICE, device },
-            windows_metadata: ptr::null_mut(),
-            flags: [0; 8],
-        }
-    }
-}
-
-/// The driver's functions for virtual memory. A driver without them gets plain slabs.
-#[derive(Clone, Copy)]
-pub(crate) struct VirtualMemory {
-    pub(crate) granularity: unsafe extern "C" fn(*mut usize, &Properties, c_uint) -> CUresult,
-    pub(crate) reserve: unsafe extern "C" fn(*mut u64, usize, usize, u64, u64) -> CUresult,
-    pub(crate) unreserve: unsafe extern "C" fn(u64, usize) -> CUresult,
-    pub(crate) create: unsafe extern "C" fn(*mut u64, usize, &Properties, u64) -> CUresult,
-    pub(crate) release: unsafe extern "C" fn(u64) -> CUresult,
-    pub(crate) map: unsafe extern "C" fn(u64, usize, usize, u64, u64) -> CUresult,
-    pub(crate) unmap: unsafe extern "C" fn(u64, usize) -> CUresult,
-    pub(crate) set_access: unsafe extern "C" fn(u64, usize, *const Access, usize) -> CUresult,
-}
-
-impl VirtualMemory {
-    /// The page size of a device that says it supports these calls, unless the driver then refuses.
-    pub(crate) fn page_size(&self, device: CUdevice) -> Option<u64> {
-        let mut page = 0;
-        // SAFETY: it writes one size, and needs no context.
-        let result =
-            unsafe { (self.granularity)(&raw mut page, &Properties::on(device), RECOMMENDED) };
-        check("cuMemGetAllocationGranularity", result).ok()?;
-        page.is_power_of_two().then_some(page as u64)
-    }
-}
+use crate::memory::{CudaSlab, Origin, address};
 
 /// A device that has growable slabs.
-struct Paged<'a> {
+struct PagedDevice<'a> {
     device: &'a Device,
     calls: &'a VirtualMemory,
     page: usize,
 }
 
-impl Paged<'_> {
+impl PagedDevice<'_> {
     /// Puts a new allocation behind the page at `address`.
     ///
     /// # Safety
@@ -126,15 +53,15 @@ impl Paged<'_> {
 }
 
 impl Machine {
-    fn paged(&self, id: usize) -> Result<Paged<'_>> {
-        let able = self.api.virtual_memory.as_ref().zip(self.gpus[id].adapter.page_size);
-        let (calls, page) = able.ok_or_else(|| error!(Unsupported, "cuda:{id} has no pages"))?;
-        Ok(Paged { device: self.device(id)?, calls, page: page as usize })
+    fn paged(&self, id: usize) -> Result<PagedDevice<'_>> {
+        let support = self.api.virtual_memory.as_ref().zip(self.gpus[id].adapter.page_size);
+        let (calls, page) = support.ok_or_else(|| error!(Unsupported, "cuda:{id} has no pages"))?;
+        Ok(PagedDevice { device: self.device(id)?, calls, page: page as usize })
     }
 
-    fn owner_of(&self, slab: CudaSlab) -> Result<Paged<'_>> {
+    fn owner_of(&self, slab: CudaSlab) -> Result<PagedDevice<'_>> {
         match slab.origin {
-            Origin::Device(id, _) => self.paged(id as usize),
+            Origin::Device { device, .. } => self.paged(device as usize),
             _ => Err(error!(InvalidArgument, "only slabs of device memory are growable")),
         }
     }
@@ -150,8 +77,7 @@ impl Machine {
                 unsafe { call!(cuDeviceCanAccessPeer(&raw mut reaches, device, owner)) }?;
             }
             if reaches != 0 {
-                let location = Location { kind: ON_DEVICE, device };
-                readers.push(Access { location, flags: READ_WRITE });
+                readers.push(Access::read_write(device));
             }
         }
         Ok(readers)
@@ -164,13 +90,14 @@ impl Pager<CudaSlab> for Machine {
     }
 
     fn reserve(&self, memory: MemoryId, bytes: u64) -> Result<CudaSlab> {
-        let Paged { device, calls, page } = self.paged(memory.device)?;
+        let PagedDevice { device, calls, page } = self.paged(memory.device)?;
         let _entered = device.enter()?;
         let mut address = 0;
         // SAFETY: it writes one address.
         let result = unsafe { (calls.reserve)(&raw mut address, bytes as usize, page, 0, 0) };
         check("cuMemAddressReserve", result)?;
-        Ok(CudaSlab { address, origin: Origin::Device(device.id as u32, device.next_serial()) })
+        let origin = Origin::Device { device: device.id as u32, serial: device.next_serial() };
+        Ok(CudaSlab { address, origin })
     }
 
     unsafe fn commit(&self, pages: Region<CudaSlab>) -> Result<()> {

@@ -3,8 +3,9 @@
 
 use std::sync::Arc;
 
+use ebbtide_backend_cuda::events::StreamEvents;
 use ebbtide_backend_cuda::instances::Instances;
-use ebbtide_backend_cuda::marks::Marks;
+use ebbtide_backend_cuda::process_lock::ProcessLock;
 use ebbtide_runtime_core::sync::{model, spawn};
 use loom::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -12,13 +13,13 @@ use loom::sync::atomic::{AtomicU64, Ordering::SeqCst};
 #[test]
 fn a_wait_against_a_pause_always_ends_it() {
     model(4, || {
-        let marks = Arc::new(Marks::default());
-        marks.add(2, || Ok(0), |_| Ok(())).unwrap();
+        let events = Arc::new(StreamEvents::default());
+        events.add(2, || Ok(0), |_| Ok(())).unwrap();
         let waiters = [1, 2].map(|tick| {
-            let marks = marks.clone();
-            spawn("waiter", move || marks.hurry(tick)).unwrap()
+            let events = events.clone();
+            spawn("waiter", move || events.note_waiter(tick)).unwrap()
         });
-        while !marks.pause() {}
+        while !events.pause() {}
         waiters.into_iter().for_each(|waiter| waiter.join().unwrap());
     });
 }
@@ -26,28 +27,30 @@ fn a_wait_against_a_pause_always_ends_it() {
 #[test]
 fn a_lookup_against_reuse_never_gives_an_event_before_the_tick() {
     model(4, || {
-        let marks = Arc::new(Marks::default());
+        let events = Arc::new(StreamEvents::default());
         let recorded = Arc::new([0, 0, 0].map(AtomicU64::new));
         let add = |tick: u64| {
             let record = |event: usize| {
                 recorded[event].store(tick, SeqCst);
                 Ok(())
             };
-            marks.add(tick, || Ok(tick as usize - 1), record).unwrap();
+            events.add(tick, || Ok(tick as usize - 1), record).unwrap();
         };
         add(1);
         add(2);
-        let watched = marks.clone();
+        let polled = events.clone();
         let ticks = recorded.clone();
         let thread = spawn("progress", move || {
-            assert_eq!(watched.poll(|event| Ok(ticks[event].load(SeqCst) == 1)).unwrap(), 1);
+            assert_eq!(polled.poll(|event| Ok(ticks[event].load(SeqCst) == 1)).unwrap(), 1);
         });
         add(3);
         for tick in [2, 3] {
-            assert!(recorded[marks.behind(tick).expect("it is not reached")].load(SeqCst) >= tick);
+            assert!(
+                recorded[events.event_after(tick).expect("it is not reached")].load(SeqCst) >= tick
+            );
         }
         thread.unwrap().join().unwrap();
-        assert_eq!(marks.behind(1), None);
+        assert_eq!(events.event_after(1), None);
     });
 }
 
@@ -69,5 +72,25 @@ fn a_queue_never_gets_an_instance_that_another_is_running_and_none_is_lost() {
         });
         let gained: i64 = queues.into_iter().map(|queue| queue.join().unwrap()).sum();
         assert_eq!(gained, 0);
+    });
+}
+
+#[test]
+fn the_process_lock_excludes_threads_and_ignores_a_holder_in_the_parent() {
+    const PARENT: u32 = 1;
+    const CHILD: u32 = 2;
+    model(2, || {
+        let lock = Arc::new(ProcessLock::new());
+        let holders = Arc::new(AtomicU64::new(0));
+        // A fork copies the lock while a thread of the parent holds it, and leaves that thread out.
+        std::mem::forget(lock.lock(PARENT));
+        let patch = move || {
+            let _guard = lock.lock(CHILD);
+            assert_eq!(holders.fetch_add(1, SeqCst), 0);
+            holders.fetch_sub(1, SeqCst);
+        };
+        let other = spawn("patcher", patch.clone()).unwrap();
+        patch();
+        other.join().unwrap();
     });
 }

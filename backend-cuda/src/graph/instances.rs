@@ -6,10 +6,16 @@
 use ebbtide_runtime_core::sync::{Mutex, Rank};
 
 /// The most that one sequence keeps.
-const KEPT: usize = if cfg!(ebbtide_loom) { 1 } else { 16 };
+const MAX_KEPT: usize = if cfg!(ebbtide_loom) { 1 } else { 16 };
 
 /// Instances `T`, each with the queue that used it last, from the least recent on.
-pub struct Instances<T>(Mutex<Vec<(usize, T)>>);
+pub struct Instances<T>(Mutex<Vec<Kept<T>>>);
+
+struct Kept<T> {
+    /// The number of the queue that used the instance last.
+    owner: usize,
+    instance: T,
+}
 
 impl<T> Default for Instances<T> {
     fn default() -> Self {
@@ -21,17 +27,17 @@ impl<T> Instances<T> {
     /// Takes that of `queue`, or else, if there is no room for more, one that is idle.
     pub fn take(&self, queue: usize, is_idle: impl Fn(&mut T) -> bool) -> Option<T> {
         let mut kept = self.0.lock();
-        let mut found = kept.iter().rposition(|(owner, _)| *owner == queue);
-        if found.is_none() && kept.len() == KEPT {
-            found = kept.iter_mut().position(|(_, instance)| is_idle(instance));
+        let mut found = kept.iter().rposition(|it| it.owner == queue);
+        if found.is_none() && kept.len() == MAX_KEPT {
+            found = kept.iter_mut().position(|it| is_idle(&mut it.instance));
         }
-        found.map(|index| kept.remove(index).1)
+        found.map(|index| kept.remove(index).instance)
     }
 
     /// Keeps `instance` for `queue`, and returns the one that had to make room.
     pub fn put(&self, queue: usize, instance: T) -> Option<T> {
         let mut kept = self.0.lock();
-        kept.push((queue, instance));
-        (kept.len() > KEPT).then(|| kept.remove(0).1)
+        kept.push(Kept { owner: queue, instance });
+        (kept.len() > MAX_KEPT).then(|| kept.remove(0).instance)
     }
 }

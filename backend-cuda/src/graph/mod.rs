@@ -7,44 +7,37 @@ mod nodes;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use cudarc::driver::sys::{CUgraph_st, CUgraphExec_st, CUstream};
+use cudarc::driver::sys::CUstream;
 use ebbtide_runtime_core::driver::Arg;
 use ebbtide_runtime_core::replay::Sequence;
 use ebbtide_runtime_core::{ErrorKind, Result};
 use smallvec::SmallVec;
 
 use self::instances::Instances;
+pub(crate) use self::nodes::Graph;
 use self::nodes::Node;
 use crate::api::{Raw, call};
 use crate::device::Device;
-use crate::{CudaDriver, CudaSlab};
+use crate::memory::CudaSlab;
+use crate::platform::CudaDriver;
 
 /// The graphs of one sequence of a [`CudaDriver`].
 #[derive(Default)]
 pub struct CudaRecording(Instances<Instance>);
-
-/// The driver's objects. A queue holds them until its launch of them has ended.
-pub(crate) struct Graph {
-    /// Updates name its nodes.
-    template: Raw<CUgraph_st>,
-    /// Null until the template is whole.
-    executable: Raw<CUgraphExec_st>,
-    device: Arc<Device>,
-}
 
 struct Instance {
     graph: Arc<Graph>,
     /// By step.
     nodes: Vec<SmallVec<[Node; 1]>>,
     /// One for each of the sequence's uses.
-    bound: Vec<Bound>,
+    bound: Vec<BoundArray>,
     /// The device's count when the nodes were last set. Once pages have been released, even the same
     /// place in a growable slab may have another allocation behind it.
     unmappings: u64,
 }
 
 /// What the graph has for a binding.
-struct Bound {
+struct BoundArray {
     place: Place,
     /// The steps that touch it.
     steps: Vec<usize>,
@@ -52,28 +45,33 @@ struct Bound {
 
 /// A slab and an offset. An address would not do: the driver ties a copy or a fill to the allocation
 /// that was there when it was told, and another may have taken its place.
-type Place = (CudaSlab, u64);
+#[derive(PartialEq)]
+struct Place {
+    slab: CudaSlab,
+    offset: u64,
+}
 
 fn place(binding: &Arg<CudaSlab>) -> Place {
     let (region, _) = binding.array().expect("a binding is an array");
-    (region.slab, region.offset)
+    Place { slab: region.slab, offset: region.offset }
 }
 
 /// One replay, about to be queued.
-pub(crate) struct Prepared {
+pub(crate) struct PreparedReplay {
     graph: Arc<Graph>,
     /// Those that the sequence has given up, and leaves to the queue's thread to destroy.
     retired: Vec<Arc<Graph>>,
 }
 
-impl Prepared {
+impl PreparedReplay {
     /// Makes a graph of `sequence` ready to run on `bindings`, and queues nothing.
     ///
     /// # Safety
     /// The context is current. No other live queue has the number `queue`, and this one has
     /// launched or dropped what it prepared before.
     pub(crate) unsafe fn new(
-        (device, queue): (&Arc<Device>, usize),
+        device: &Arc<Device>,
+        queue: usize,
         sequence: &Sequence<CudaDriver>,
         bindings: &[Arg<CudaSlab>],
     ) -> Result<Self> {
@@ -122,7 +120,8 @@ impl Instance {
         let uses = sequence.uses();
         let mut nodes = Vec::new();
         let mut last = None;
-        let bind = |&(at, _): &(usize, _)| Bound { place: place(&bindings[at]), steps: Vec::new() };
+        let bind =
+            |&(at, _): &(usize, _)| BoundArray { place: place(&bindings[at]), steps: Vec::new() };
         let mut bound: Vec<_> = uses.iter().map(bind).collect();
         for (index, step) in sequence.steps().iter().enumerate() {
             let mut added = SmallVec::new();
@@ -173,19 +172,6 @@ impl Instance {
             let step = &sequence.steps()[index];
             step.bind(bindings, |command| nodes::for_each(&self.graph.device, command, update))
         })
-    }
-}
-
-impl Drop for Graph {
-    fn drop(&mut self) {
-        let Ok(_entered) = self.device.enter() else { return };
-        // SAFETY: they are ours, and their launches have ended.
-        unsafe {
-            if !self.executable.0.is_null() {
-                let _ = call!(cuGraphExecDestroy(self.executable.0));
-            }
-            let _ = call!(cuGraphDestroy(self.template.0));
-        }
     }
 }
 

@@ -4,15 +4,16 @@ use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUmemorytype::CU_MEMORYTYPE_DEVICE;
-use cudarc::driver::sys::{CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUgraphNode_st};
+use cudarc::driver::sys::{
+    CUDA_MEMCPY3D, CUDA_MEMSET_NODE_PARAMS, CUgraph_st, CUgraphExec_st, CUgraphNode_st,
+};
 use ebbtide_runtime_core::Result;
 use ebbtide_runtime_core::driver::Command;
 
-use super::Graph;
-use crate::CudaDriver;
 use crate::api::{KernelNode, Raw, call};
 use crate::device::Device;
 use crate::memory::{address, fill_unit};
+use crate::platform::CudaDriver;
 
 pub(super) type Node = Raw<CUgraphNode_st>;
 
@@ -85,6 +86,15 @@ fn row(src: u64, dst: u64, len: u64) -> CUDA_MEMCPY3D {
     }
 }
 
+/// The driver's objects. A queue holds them until its launch of them has ended.
+pub(crate) struct Graph {
+    /// Updates name its nodes.
+    pub(super) template: Raw<CUgraph_st>,
+    /// Null until the template is whole.
+    pub(super) executable: Raw<CUgraphExec_st>,
+    pub(super) device: Arc<Device>,
+}
+
 impl Graph {
     /// Adds a node that runs after `previous`.
     ///
@@ -122,6 +132,19 @@ impl Graph {
                 Work::Copy(it) => call!(cuGraphExecMemcpyNodeSetParams(graph, node, it, context)),
                 Work::Launch(it) => call!(cuGraphExecKernelNodeSetParams_v2(graph, node, it)),
             }
+        }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let Ok(_entered) = self.device.enter() else { return };
+        // SAFETY: they are ours, and their launches have ended.
+        unsafe {
+            if !self.executable.0.is_null() {
+                let _ = call!(cuGraphExecDestroy(self.executable.0));
+            }
+            let _ = call!(cuGraphDestroy(self.template.0));
         }
     }
 }

@@ -59,14 +59,15 @@ pub(super) fn stamp(path: &Path, out: &mut Writer) -> Option<bool> {
 
 /// Writes the state of every file that `code` could include from `folders`, if it reads no other.
 pub(super) fn headers(
-    (code, flags): (&str, &[String]),
+    code: &str,
+    flags: &[String],
     mut folders: Vec<PathBuf>,
     out: &mut Writer,
 ) -> Option<()> {
     flags.iter().all(|flag| is_self_contained(flag)).then_some(())?;
     let headers = includes(code)?;
-    let is_ours = |header| folders.iter().any(|folder| folder.join(header).is_file());
-    headers.iter().all(is_ours).then_some(())?;
+    let is_in_folders = |header| folders.iter().any(|folder| folder.join(header).is_file());
+    headers.iter().all(is_in_folders).then_some(())?;
     if headers.is_empty() {
         return Some(());
     }

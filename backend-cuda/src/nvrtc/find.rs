@@ -7,7 +7,7 @@ use std::{env, fs};
 pub(super) const VARIABLE: &str = "EBBTIDE_NVRTC";
 
 /// Where a library lies under a folder that we are given.
-const BELOW: &[&str] = &[
+const SUBFOLDERS: &[&str] = &[
     "",
     "lib64",
     "lib",
@@ -53,7 +53,7 @@ fn usual_folders() -> Vec<PathBuf> {
 pub(super) fn candidates(first: &[PathBuf], newest_major: u32) -> Vec<PathBuf> {
     let names: Vec<_> = (12..=newest_major.min(99)).rev().map(file_name).collect();
     let search = |folders: &[PathBuf]| -> Vec<PathBuf> {
-        let places = folders.iter().flat_map(|folder| BELOW.iter().map(|it| folder.join(it)));
+        let places = folders.iter().flat_map(|folder| SUBFOLDERS.iter().map(|it| folder.join(it)));
         let files = places.flat_map(|place| names.iter().map(move |name| place.join(name)));
         files.filter(|file| file.is_file()).collect()
     };
@@ -68,7 +68,7 @@ pub(super) fn candidates(first: &[PathBuf], newest_major: u32) -> Vec<PathBuf> {
 }
 
 /// The libraries that `library` opens by name, and that the loader would not find beside it.
-pub(super) fn companions(library: &Path) -> Vec<PathBuf> {
+pub(super) fn builtins(library: &Path) -> Vec<PathBuf> {
     let folder = library.parent().filter(|folder| !folder.as_os_str().is_empty());
     let prefix = if cfg!(windows) { "nvrtc-builtins64" } else { "libnvrtc-builtins.so." };
     folder.map(|folder| starting_with(folder, prefix)).unwrap_or_default()

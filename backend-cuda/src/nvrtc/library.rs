@@ -5,8 +5,7 @@ use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 use std::ptr;
 
-use ebbtide_runtime_core::process::keeping_float_mode;
-use ebbtide_runtime_core::process::{self, NativeCall};
+use ebbtide_runtime_core::process::{self, NativeCall, keeping_float_mode};
 use ebbtide_runtime_core::{Error, Result, catch_panic, check_interrupt, ensure, error};
 
 use super::find;
@@ -16,12 +15,13 @@ const MAX_LOG: usize = 16 << 10;
 
 type Program = *mut c_void;
 type Text = *const c_char;
-type Flow = extern "C" fn(*mut c_void, *mut c_void) -> c_int;
+type CancelCallback = extern "C" fn(*mut c_void, *mut c_void) -> c_int;
 /// The size of one of a program's outputs, and the output.
-type Getters = (
-    unsafe extern "C" fn(Program, *mut usize) -> c_int,
-    unsafe extern "C" fn(Program, *mut u8) -> c_int,
-);
+#[derive(Clone, Copy)]
+struct OutputGetters {
+    size: unsafe extern "C" fn(Program, *mut usize) -> c_int,
+    get: unsafe extern "C" fn(Program, *mut u8) -> c_int,
+}
 
 pub(super) struct Library {
     pub(super) version: (u32, u32),
@@ -36,10 +36,11 @@ pub(super) struct Library {
     compile: unsafe extern "C" fn(Program, c_int, *const Text) -> c_int,
     describe: unsafe extern "C" fn(c_int) -> Text,
     /// Since NVRTC 12.8.
-    set_flow: Option<unsafe extern "C" fn(Program, Flow, *mut c_void) -> c_int>,
-    log: Getters,
-    ptx: Getters,
-    cubin: Getters,
+    set_cancel_callback:
+        Option<unsafe extern "C" fn(Program, CancelCallback, *mut c_void) -> c_int>,
+    log: OutputGetters,
+    ptx: OutputGetters,
+    cubin: OutputGetters,
 }
 
 /// What one run of the compiler made.
@@ -80,7 +81,7 @@ fn file_of(_function: *const c_void) -> Option<PathBuf> {
 
 impl Library {
     pub(super) fn open(path: &Path) -> Result<Self, String> {
-        find::companions(path).iter().for_each(|companion| _ = open(companion));
+        find::builtins(path).iter().for_each(|builtins| _ = open(builtins));
         let library = open(path)?;
         NativeCall::note_use();
         macro_rules! get {
@@ -104,18 +105,16 @@ impl Library {
             lowered_name: get!("nvrtcGetLoweredName")?,
             compile: get!("nvrtcCompileProgram")?,
             describe: get!("nvrtcGetErrorString")?,
-            set_flow: get!("nvrtcSetFlowCallback").ok(),
-            log: (get!("nvrtcGetProgramLogSize")?, get!("nvrtcGetProgramLog")?),
-            ptx: (get!("nvrtcGetPTXSize")?, get!("nvrtcGetPTX")?),
-            cubin: (get!("nvrtcGetCUBINSize")?, get!("nvrtcGetCUBIN")?),
+            set_cancel_callback: get!("nvrtcSetFlowCallback").ok(),
+            log: OutputGetters {
+                size: get!("nvrtcGetProgramLogSize")?,
+                get: get!("nvrtcGetProgramLog")?,
+            },
+            ptx: OutputGetters { size: get!("nvrtcGetPTXSize")?, get: get!("nvrtcGetPTX")? },
+            cubin: OutputGetters { size: get!("nvrtcGetCUBINSize")?, get: get!("nvrtcGetCUBIN")? },
         };
-        // SAFETY: it is NVRTC's, and `open` never unloads a library.
-        #[cfg(target_os = "linux")]
-        unsafe {
-            super::signals::disarm(version as _);
-        }
         let mut architectures = 0;
-        // SAFETY: each writes only what it is pointed to, and the list has the room it asked for.
+        // SAFETY: each writes only what it is pointed to, and the list has the room it interrupt for.
         unsafe {
             version(&raw mut this.version.0, &raw mut this.version.1);
             count(&raw mut architectures);
@@ -123,6 +122,12 @@ impl Library {
             list(this.architectures.as_mut_ptr());
         }
         Ok(this)
+    }
+
+    /// An address in the library's code, from which the loader can tell where the library lies.
+    #[cfg(all(target_os = "linux", not(ebbtide_loom)))]
+    pub(super) fn code_address(&self) -> *const c_void {
+        self.compile as _
     }
 
     fn check(&self, status: c_int) -> Result<()> {
@@ -139,11 +144,14 @@ impl Library {
         options: &[String],
         expressions: &[String],
     ) -> Result<Output> {
-        struct Owned<'a>(&'a Library, Program);
-        impl Drop for Owned<'_> {
+        struct OwnedProgram<'a> {
+            library: &'a Library,
+            program: Program,
+        }
+        impl Drop for OwnedProgram<'_> {
             fn drop(&mut self) {
                 // SAFETY: it is ours, or null.
-                unsafe { (self.0.destroy)(&raw mut self.1) };
+                unsafe { (self.library.destroy)(&raw mut self.program) };
             }
         }
         let terminate = |text: &str| {
@@ -158,34 +166,34 @@ impl Library {
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
 
         let _call = NativeCall::begin_long()?;
-        let watch = Watch::default();
-        let mut owned = Owned(self, ptr::null_mut());
-        // SAFETY: every string and the watch outlive the program, each output has the room that
-        // NVRTC asked for, and a mangled name is copied while the program lives.
+        let cancellation = Cancellation::default();
+        let mut owned = OwnedProgram { library: self, program: ptr::null_mut() };
+        // SAFETY: every string and the cancellation outlive the program, each output has the room that
+        // NVRTC interrupt for, and a mangled name is copied while the program lives.
         unsafe {
             self.check((self.create)(
-                &raw mut owned.1,
+                &raw mut owned.program,
                 code.as_ptr(),
                 c"kernel.cu".as_ptr(),
                 0,
                 ptr::null(),
                 ptr::null(),
             ))?;
-            let program = owned.1;
+            let program = owned.program;
             expressions
                 .iter()
                 .try_for_each(|it| self.check((self.add_name)(program, it.as_ptr())))?;
-            if let Some(set_flow) = self.set_flow {
-                self.check(set_flow(
+            if let Some(set_cancel_callback) = self.set_cancel_callback {
+                self.check(set_cancel_callback(
                     program,
                     should_cancel,
-                    ptr::from_ref(&watch).cast_mut().cast(),
+                    ptr::from_ref(&cancellation).cast_mut().cast(),
                 ))?;
             }
             let status = (self.compile)(program, options.len() as c_int, options.as_ptr());
             NativeCall::note_use();
-            watch.0.get().cloned().map_or(Ok(()), Err)?;
-            let output = |(size, get): Getters| {
+            cancellation.0.get().cloned().map_or(Ok(()), Err)?;
+            let output = |OutputGetters { size, get }| {
                 let mut len = 0;
                 self.check(size(program, &raw mut len))?;
                 let mut bytes = vec![0; len];
@@ -210,16 +218,16 @@ impl Library {
 
 /// Why a compilation is to be cancelled. NVRTC needs the answer to stay the same from then on.
 #[derive(Default)]
-struct Watch(std::sync::OnceLock<Error>);
+struct Cancellation(std::sync::OnceLock<Error>);
 
-extern "C" fn should_cancel(watch: *mut c_void, _: *mut c_void) -> c_int {
-    // SAFETY: `run` passes a watch that outlives the compilation.
-    let Watch(reason) = unsafe { &*watch.cast::<Watch>() };
+extern "C" fn should_cancel(cancellation: *mut c_void, _: *mut c_void) -> c_int {
+    // SAFETY: `run` passes a cancellation that outlives the compilation.
+    let Cancellation(reason) = unsafe { &*cancellation.cast::<Cancellation>() };
     NativeCall::note_use();
-    let asked = catch_panic(check_interrupt)
+    let interrupt = catch_panic(check_interrupt)
         .unwrap_or_else(|panic| Err(error!(Interrupted, "the interrupt hook panicked: {panic}")));
     let exiting = process::is_exiting().then(|| error!(Cancelled, "the process is exiting"));
-    if let Some(cause) = asked.err().or(exiting) {
+    if let Some(cause) = interrupt.err().or(exiting) {
         reason.get_or_init(|| cause);
     }
     reason.get().is_some().into()

@@ -3,8 +3,11 @@
 mod dependencies;
 mod find;
 mod library;
-#[cfg(target_os = "linux")]
-mod signals;
+#[cfg(any(target_os = "linux", ebbtide_loom))]
+#[cfg_attr(not(ebbtide_loom), allow(unreachable_pub))]
+pub mod process_lock;
+#[cfg(all(target_os = "linux", not(ebbtide_loom)))]
+mod signal_guard;
 mod signature;
 
 use std::fmt;
@@ -16,7 +19,7 @@ use ebbtide_runtime_core::wire::Writer;
 use ebbtide_runtime_core::{Result, ensure, error};
 
 use self::library::Library;
-use crate::kernel::only_entry;
+use crate::entry::only_entry;
 
 const MAX_SOURCE: usize = 16 << 20;
 
@@ -60,6 +63,8 @@ impl Nvrtc {
     /// # Safety
     /// A library there that is named like NVRTC is NVIDIA's.
     pub unsafe fn find_in(folders: &[PathBuf], newest_major: u32, capability: u32) -> Result<Self> {
+        #[cfg(all(target_os = "linux", not(ebbtide_loom)))]
+        let guard_signals = signal_guard::is_switched_on()?;
         // An exit must not run the destructors of a library that is still being loaded.
         let _call = NativeCall::begin_long()?;
         let mut refusals = String::new();
@@ -72,6 +77,11 @@ impl Nvrtc {
                     format!("it cannot compile for sm_{capability}")
                 }
                 Ok(library) => {
+                    #[cfg(all(target_os = "linux", not(ebbtide_loom)))]
+                    if guard_signals {
+                        // SAFETY: the address is in NVRTC, which `Library::open` never unloads.
+                        unsafe { signal_guard::install(library.code_address()) };
+                    }
                     let mut stamp = Writer::default();
                     let known =
                         library.file.as_ref().and_then(|it| dependencies::stamp(it, &mut stamp));
@@ -123,9 +133,9 @@ impl Nvrtc {
                 only_entry(signature::entries(&String::from_utf8_lossy(&ptx)))?
             }
         };
-        let questions = signature::questions(&entry)?;
+        let expressions = signature::name_expressions(&entry)?;
         let mut output =
-            self.library.run(&code, &self.options(flags, capability, true)?, &questions)?;
+            self.library.run(&code, &self.options(flags, capability, true)?, &expressions)?;
         let (signature, takes_items) = signature::read(&entry, &output.names[1])?;
         ensure!(
             output.ptx.last() == Some(&0),
@@ -146,7 +156,7 @@ impl Nvrtc {
         let mut out = Writer::default();
         out.raw(self.stamp.as_ref()?).put(&self.library.version).put(&signature::with_prelude(""));
         out.bytes(env!("CARGO_PKG_VERSION").as_bytes());
-        dependencies::headers((code, flags), find::headers(&self.path), &mut out)?;
+        dependencies::headers(code, flags, find::headers(&self.path), &mut out)?;
         out.finish().ok()
     }
 

@@ -41,7 +41,7 @@ pub(super) fn with_prelude(code: &str) -> String {
 }
 
 /// The expressions whose mangled names are the entry's symbol and its description.
-pub(super) fn questions(entry: &str) -> Result<[String; 2]> {
+pub(super) fn name_expressions(entry: &str) -> Result<[String; 2]> {
     let allowed = |it: char| it.is_alphanumeric() || "_:<>, *()-$".contains(it);
     ensure!(
         (1..=4096).contains(&entry.len()) && entry.chars().all(allowed),

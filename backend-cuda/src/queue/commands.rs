@@ -11,8 +11,8 @@ use ebbtide_runtime_core::{Result, Scalar};
 
 use crate::api::{KernelNode, call};
 use crate::device::Device;
-use crate::memory::{address, fill_unit};
-use crate::{CudaKernel, CudaSlab};
+use crate::kernel::CudaKernel;
+use crate::memory::{CudaSlab, address, fill_unit};
 
 /// # Safety
 /// See the module.
@@ -63,7 +63,8 @@ pub(super) unsafe fn copy(
 pub(super) unsafe fn launch(
     device: &Arc<Device>,
     stream: CUstream,
-    (kernel, grid): (&CudaKernel, Grid),
+    kernel: &CudaKernel,
+    grid: Grid,
     args: &[Arg<CudaSlab>],
 ) -> Result<()> {
     kernel.with_launch(device, grid, args, |launch| {

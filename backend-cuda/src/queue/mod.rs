@@ -2,7 +2,7 @@
 
 mod commands;
 #[cfg_attr(not(ebbtide_loom), allow(unreachable_pub))]
-pub mod marks;
+pub mod events;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,24 +14,24 @@ use ebbtide_runtime_core::driver::{Command, Progress, Queue, SharedKernel};
 use ebbtide_runtime_core::replay::SharedSequence;
 use ebbtide_runtime_core::{ErrorKind, Result, Tick, sync};
 
-use self::marks::Marks;
-use crate::CudaDriver;
+use self::events::StreamEvents;
 use crate::api::{self, Raw, call, check};
 use crate::device::Device;
-use crate::graph::{Graph, Prepared};
+use crate::graph::{Graph, PreparedReplay};
+use crate::platform::CudaDriver;
 
 /// The pause between looks at an event that someone waits for. Polling, unlike a blocking call,
 /// lets the thread leave the driver when the process exits.
-const WAITED_PAUSE: Duration = Duration::from_micros(40);
+const AWAITED_PAUSE: Duration = Duration::from_micros(40);
 
 /// A queue of the [`CudaDriver`].
-pub struct CudaQueue(Batcher<Lane>);
+pub struct CudaQueue(Batcher<NativeStream>);
 
-struct Lane {
+struct NativeStream {
     device: Arc<Device>,
     stream: Raw<CUstream_st>,
     adopted: bool,
-    marks: Marks<Raw<CUevent_st>>,
+    events: StreamEvents<Raw<CUevent_st>>,
 }
 
 /// What has to live until a batch has ended. A graph goes before the kernels that it launches.
@@ -63,18 +63,23 @@ impl CudaQueue {
         };
         let stream = adopted.map_or_else(create, Ok)?;
         let adopted = adopted.is_some();
-        let lane = Lane { device: device.clone(), stream, adopted, marks: Marks::default() };
-        Batcher::start(lane, progress).map(Self)
+        let native = NativeStream {
+            device: device.clone(),
+            stream,
+            adopted,
+            events: StreamEvents::default(),
+        };
+        Batcher::start(native, progress).map(Self)
     }
 }
 
-impl Lane {
+impl NativeStream {
     /// Makes `stream` wait for `tick`.
     ///
     /// # Safety
     /// The stream is valid, a context is current, and the tick has been flushed.
     unsafe fn precede(&self, tick: Tick, stream: Raw<CUstream_st>) -> Result<()> {
-        match self.marks.behind(tick) {
+        match self.events.event_after(tick) {
             // SAFETY: the caller's promise, and events live as long as their queue.
             Some(event) => unsafe { call!(cuStreamWaitEvent(stream.0, event.0, 0)) },
             // The tick has been reached, or its event could not be recorded.
@@ -87,18 +92,19 @@ impl Lane {
     /// # Safety
     /// As for [`Queue::submit`], and the context is current.
     #[inline]
-    unsafe fn queue(
+    unsafe fn enqueue(
         &self,
         waits: &[(&CudaQueue, Tick)],
         command: Command<'_, CudaDriver>,
-    ) -> Result<Option<Prepared>> {
+    ) -> Result<Option<PreparedReplay>> {
         let Self { device, stream, .. } = self;
-        // SAFETY: the caller's promise. A lane does not move while its queue lives.
+        // SAFETY: the caller's promise. A native does not move while its queue lives.
         unsafe {
             let mut waits = waits.iter().map(|(queue, tick)| (queue.0.hardware(), *tick));
-            let mut wait = || waits.try_for_each(|(lane, tick)| lane.precede(tick, *stream));
+            let mut wait = || waits.try_for_each(|(native, tick)| native.precede(tick, *stream));
             if let Command::Replay { sequence, bindings } = command {
-                match Prepared::new((device, ptr::from_ref(self).addr()), sequence, bindings) {
+                let queue_number = ptr::from_ref(self).addr();
+                match PreparedReplay::new(device, queue_number, sequence, bindings) {
                     Ok(replay) => {
                         return wait()
                             .and_then(|()| replay.launch(stream.0))
@@ -109,14 +115,14 @@ impl Lane {
                     Err(_) => {}
                 }
             }
-            wait().and_then(|()| self.queue_singly(command)).map(|()| None)
+            wait().and_then(|()| self.enqueue_without_graph(command)).map(|()| None)
         }
     }
 
     /// # Safety
     /// As for [`queue`](Self::queue).
     #[inline]
-    unsafe fn queue_singly(&self, command: Command<'_, CudaDriver>) -> Result<()> {
+    unsafe fn enqueue_without_graph(&self, command: Command<'_, CudaDriver>) -> Result<()> {
         let Self { device, stream, .. } = self;
         // SAFETY: the caller's promise. A step's regions lie within the bindings.
         unsafe {
@@ -124,11 +130,12 @@ impl Lane {
                 Command::Fill { dst, value } => commands::fill(device, stream.0, dst, value),
                 Command::Copy { src, dst } => commands::copy(stream.0, src, dst),
                 Command::Launch { kernel, grid, args } => {
-                    commands::launch(device, stream.0, (kernel, grid), args)
+                    commands::launch(device, stream.0, kernel, grid, args)
                 }
                 Command::Replay { sequence, bindings } => {
                     sequence.steps().iter().enumerate().try_for_each(|(index, step)| {
-                        let queued = step.bind(bindings, |command| self.queue_singly(command));
+                        let queued =
+                            step.bind(bindings, |command| self.enqueue_without_graph(command));
                         // An error promises that nothing was queued, unless it is a loss.
                         queued.map_err(|cause| if index == 0 { cause } else { device.lose(cause) })
                     })
@@ -143,7 +150,7 @@ impl Lane {
         self.device.check_alive()?;
         let _entered = self.device.enter()?;
         // SAFETY: the event has been recorded.
-        self.marks.poll(|event| match unsafe { api::cuEventQuery(event.0) } {
+        self.events.poll(|event| match unsafe { api::cuEventQuery(event.0) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             result => check("cuEventQuery", result).map(|()| true),
         })
@@ -163,7 +170,7 @@ impl Queue<CudaDriver> for CudaQueue {
             // SAFETY: the caller's promise. A graph would only make one command slower.
             return step.bind(bindings, |command| unsafe { self.submit(tick, waits, command) });
         }
-        let lane @ Lane { device, adopted, .. } = self.0.hardware();
+        let native @ NativeStream { device, adopted, .. } = self.0.hardware();
         device.check_alive()?;
         let _entered = device.enter_to_queue()?;
         if !waits.is_empty() {
@@ -172,7 +179,7 @@ impl Queue<CudaDriver> for CudaQueue {
         }
         // Outside the batcher's lock, since the driver blocks when its own queue is full.
         // SAFETY: the caller's promise, and the context is current.
-        let replay = unsafe { lane.queue(waits, command) }
+        let replay = unsafe { native.enqueue(waits, command) }
             .map_err(|it| if it.kind() == ErrorKind::DeviceLost { device.lose(it) } else { it })?;
         // This fails only once the device is lost.
         self.0.record(tick, false, |batch, ()| {
@@ -195,7 +202,7 @@ impl Queue<CudaDriver> for CudaQueue {
 
     fn flush(&self, tick: Tick) {
         self.0.flush(tick);
-        self.0.hardware().marks.hurry(tick);
+        self.0.hardware().events.note_waiter(tick);
     }
 
     fn native_handle(&self) -> Result<u64> {
@@ -203,11 +210,11 @@ impl Queue<CudaDriver> for CudaQueue {
     }
 
     unsafe fn precede(&self, tick: Tick, handle: u64) -> Result<()> {
-        let lane = self.0.hardware();
+        let native = self.0.hardware();
         // The handles of the default streams mean those of the current context.
-        let _entered = lane.device.enter_to_queue()?;
+        let _entered = native.device.enter_to_queue()?;
         // SAFETY: the caller's promise.
-        unsafe { lane.precede(tick, Raw::from_number(handle)) }
+        unsafe { native.precede(tick, Raw::from_number(handle)) }
     }
 
     fn stop(&self) {
@@ -215,7 +222,7 @@ impl Queue<CudaDriver> for CudaQueue {
     }
 }
 
-impl Hardware for Lane {
+impl Hardware for NativeStream {
     type Batch = Batch;
     type History = ();
 
@@ -235,27 +242,26 @@ impl Hardware for Lane {
             // SAFETY: the stream has a tick in flight, so it is valid even if it is other code's.
             unsafe { call!(cuEventRecord(event.0, self.stream.0)) }
         };
-        self.marks.add(tick, create, record).map_err(|cause| self.device.lose(cause))
+        self.events.add(tick, create, record).map_err(|cause| self.device.lose(cause))
     }
 
     fn wait(&self, tick: Tick) -> Result<Tick> {
         let mut polled = Ok(0);
-        let mut look = || {
+        let mut poll_once = || {
             polled = self.poll();
             !polled.as_ref().is_ok_and(|&reached| reached < tick)
         };
         let mut spun = false;
         loop {
-            let ended = match (self.marks.pause(), spun) {
-                (false, _) => look(),
-                (true, false) => {
-                    spun = true;
-                    sync::spin_until(&mut look)
-                }
-                (true, true) => {
-                    sync::sleep(WAITED_PAUSE);
-                    look()
-                }
+            let is_awaited = self.events.pause();
+            let ended = if !is_awaited {
+                poll_once()
+            } else if !spun {
+                spun = true;
+                sync::spin_until(&mut poll_once)
+            } else {
+                sync::sleep(AWAITED_PAUSE);
+                poll_once()
             };
             if ended {
                 return polled.map_err(|cause| self.device.lose(cause));
@@ -275,12 +281,12 @@ impl Hardware for Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for NativeStream {
     fn drop(&mut self) {
         let Ok(_entered) = self.device.enter() else { return };
         // SAFETY: nothing uses them any more, and the driver lets work in flight end first.
         unsafe {
-            self.marks
+            self.events
                 .take_all()
                 .into_iter()
                 .for_each(|event| _ = call!(cuEventDestroy_v2(event.0)));

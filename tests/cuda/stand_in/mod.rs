@@ -2,8 +2,10 @@
 
 mod binaries;
 mod executables;
+mod fork;
 mod pages;
 mod replay;
+mod signal_guard;
 mod strictness;
 
 use std::process::Command;

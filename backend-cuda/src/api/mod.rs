@@ -1,5 +1,7 @@
 //! The driver's library: loading it without a panic, and its results as errors.
 
+pub(crate) mod virtual_memory;
+
 use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::ptr;
 use std::sync::OnceLock;
@@ -10,7 +12,7 @@ use cudarc::driver::sys::{
 use ebbtide_runtime_core::process::{Generation, NativeCall};
 use ebbtide_runtime_core::{Error, ErrorKind, Result, ensure, error};
 
-use crate::pages::VirtualMemory;
+use self::virtual_memory::VirtualMemory;
 
 /// cudarc panics on a missing function, so `call!` takes only these, and `load` looks each one up.
 macro_rules! required {
@@ -84,7 +86,7 @@ macro_rules! call {
 }
 pub(crate) use call;
 
-const OLDEST: u32 = 12_000;
+const OLDEST_VERSION: u32 = 12_000;
 const INSTALL: &str = "install NVIDIA's driver for CUDA 12 or later";
 
 /// The functions that describe a module, which came with CUDA 12.4.
@@ -108,9 +110,9 @@ pub(crate) struct Api {
 impl Api {
     pub(crate) fn load() -> Result<Self> {
         /// The process that first loaded the driver.
-        static FIRST: OnceLock<Generation> = OnceLock::new();
+        static LOADED_IN: OnceLock<Generation> = OnceLock::new();
         ensure!(
-            FIRST.get().is_none_or(|first| first.is_current()),
+            LOADED_IN.get().is_none_or(|first| first.is_current()),
             Unavailable,
             "CUDA cannot be used in a child forked from a process that has used it; \
              start the child with spawn or exec"
@@ -120,7 +122,7 @@ impl Api {
         let library = unsafe { sys::is_culib_present().then(|| sys::culib()) };
         let library =
             library.ok_or_else(|| error!(Unavailable, "libcuda was not found; {INSTALL}"))?;
-        FIRST.get_or_init(Generation::current);
+        LOADED_IN.get_or_init(Generation::current);
         macro_rules! find {
             ($name:expr) => {
                 // SAFETY: each is given the type that `cuda.h` declares, or is never called.
@@ -137,7 +139,12 @@ impl Api {
             .map_err(|cause| error!(Unavailable, "CUDA did not start: {cause}"))?;
         NativeCall::precede_exit_handlers();
         let mut api = Self { version: version as u32, reflection: None, virtual_memory: None };
-        ensure!(api.version >= OLDEST, Unavailable, "the driver is for {}; {INSTALL}", api.name());
+        ensure!(
+            api.version >= OLDEST_VERSION,
+            Unavailable,
+            "the driver is for {}; {INSTALL}",
+            api.name()
+        );
         let reflection = || {
             Some(Reflection {
                 count: find!("cuModuleGetFunctionCount")?,

@@ -10,12 +10,12 @@ use std::time::Duration;
 use ebbtide_runtime_core::sync::{Condvar, Mutex, Rank};
 use ebbtide_runtime_core::{Result, Tick};
 
-const PAUSE: Duration = Duration::from_micros(500);
+const UNAWAITED_PAUSE: Duration = Duration::from_micros(500);
 
 /// The events `E` of one stream.
-pub struct Marks<E> {
+pub struct StreamEvents<E> {
     state: Mutex<State<E>>,
-    hurried: Condvar,
+    waiter_arrived: Condvar,
 }
 
 struct State<E> {
@@ -23,17 +23,18 @@ struct State<E> {
     spares: Vec<E>,
     reached: Tick,
     /// The latest tick that anyone has waited for.
-    wanted: Tick,
+    awaited: Tick,
 }
 
-impl<E> Default for Marks<E> {
+impl<E> Default for StreamEvents<E> {
     fn default() -> Self {
-        let state = State { in_flight: VecDeque::new(), spares: Vec::new(), reached: 0, wanted: 0 };
-        Self { state: Mutex::new(Rank::Driver, state), hurried: Condvar::default() }
+        let state =
+            State { in_flight: VecDeque::new(), spares: Vec::new(), reached: 0, awaited: 0 };
+        Self { state: Mutex::new(Rank::Driver, state), waiter_arrived: Condvar::default() }
     }
 }
 
-impl<E: Copy> Marks<E> {
+impl<E: Copy> StreamEvents<E> {
     /// Has `record` put a spare event, or a new one, behind `tick`. Calls do not overlap.
     pub fn add(
         &self,
@@ -54,7 +55,7 @@ impl<E: Copy> Marks<E> {
 
     /// An event behind `tick`, which has one, or none if it has been reached. Should the event be
     /// used again before the caller waits for it, that is further along the same stream.
-    pub fn behind(&self, tick: Tick) -> Option<E> {
+    pub fn event_after(&self, tick: Tick) -> Option<E> {
         let state = self.state.lock();
         let unreached = state.in_flight.iter().filter(|_| state.reached < tick);
         unreached.copied().find(|&(at, _)| at >= tick).map(|(_, event)| event)
@@ -79,23 +80,23 @@ impl<E: Copy> Marks<E> {
     }
 
     /// Notes that someone waits for `tick`. See Note [Pacing].
-    pub fn hurry(&self, tick: Tick) {
+    pub fn note_waiter(&self, tick: Tick) {
         let mut state = self.state.lock();
-        let was_calm = state.wanted <= state.reached;
-        state.wanted = state.wanted.max(tick);
-        if was_calm && tick > state.reached {
+        let had_no_waiter = state.awaited <= state.reached;
+        state.awaited = state.awaited.max(tick);
+        if had_no_waiter && tick > state.reached {
             drop(state);
-            self.hurried.notify_one();
+            self.waiter_arrived.notify_one();
         }
     }
 
     /// Pauses unless someone waits, and says whether someone does.
     pub fn pause(&self) -> bool {
         let mut state = self.state.lock();
-        if state.wanted <= state.reached {
-            state = self.hurried.wait(state, Some(PAUSE));
+        if state.awaited <= state.reached {
+            state = self.waiter_arrived.wait(state, Some(UNAWAITED_PAUSE));
         }
-        state.wanted > state.reached
+        state.awaited > state.reached
     }
 
     /// Takes every event.

@@ -1,0 +1,21 @@
+//! x
+
+use ebbtide_runtime_core::{Result, ensure};
+
+/// The one kernel among `entries`.
+pub(crate) fn only_entry(mut entries: Vec<String>) -> Result<String> {
+    let count = entries.len();
+    ensure!(
+        count > 0,
+        Compile,
+        "the code has no kernel; for a template, name it with its arguments"
+    );
+    entries.truncate(20);
+    ensure!(
+        count == 1,
+        Compile,
+        "the code has {count} kernels; name the entry among: [{}]",
+        entries.join(", ")
+    );
+    Ok(entries.remove(0))
+}
