@@ -1,4 +1,5 @@
-//! The CUDA backend beside raw calls of the driver. `cargo xtask bench` prints the ratios.
+//! Benchmarks of the CUDA backend, each beside a baseline that does the same work more directly,
+//! mostly with raw calls of the driver. They need a GPU. `cargo xtask bench` prints the ratios.
 #![allow(missing_docs, reason = "criterion's macros")]
 
 use std::hint::black_box;
@@ -16,9 +17,10 @@ const LAUNCHES: usize = 1000;
 const NODES: usize = 100;
 const LARGE: usize = 256 << 20;
 
+/// Calls a function of the driver directly, and requires success.
 macro_rules! raw {
     ($name:ident($($arg:expr),*)) => {
-        // SAFETY: the handles are live, and the memory has the size that is named.
+        // SAFETY: the benchmarks pass live handles, and memory of the size that they name.
         unsafe { sys::$name($($arg),*) }.result().unwrap()
     };
 }
@@ -28,6 +30,7 @@ fn load(client: &Client, entry: &str) -> ebbtide::Kernel {
     client.kernel(unsafe { Source::cuda(KERNELS) }.entry(entry)).unwrap()
 }
 
+/// Times each of `functions`, as one group of benchmarks.
 fn compare(criterion: &mut Criterion, name: &str, functions: &[(&str, &dyn Fn())]) {
     let mut group = criterion.benchmark_group(name);
     group.sample_size(20).sampling_mode(SamplingMode::Flat);
@@ -36,6 +39,7 @@ fn compare(criterion: &mut Criterion, name: &str, functions: &[(&str, &dyn Fn())
     }
 }
 
+/// A run of launches of an empty kernel, and the wait for them.
 fn launches(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
     let mut module = null_mut();
     let mut function = null_mut();
@@ -69,8 +73,9 @@ fn launches(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
     raw!(cuModuleUnload(module));
 }
 
-/// The host's time to enqueue a chain of kernels from a new input to a new output. The baseline's
-/// intermediate arrays are made beforehand.
+/// The host's time to enqueue a chain of kernels from a new input to a new output, as one
+/// executable. The baseline launches the kernels one by one, on intermediate arrays that are made
+/// beforehand.
 fn graphs(criterion: &mut Criterion, stream: &Stream) {
     let next = load(stream.client(), "next");
     let mut graph = Graph::new("chain");
@@ -98,7 +103,8 @@ fn graphs(criterion: &mut Criterion, stream: &Stream) {
         [("ebbtide", &ebbtide as &dyn Fn(&Array) -> Array), ("baseline", &baseline)]
     {
         assert_eq!(enqueue(&inputs[0]).to_vec::<u32>().unwrap(), [NODES as u32; 32]);
-        // Too few calls to fill a queue, whose outputs all live at once and so differ in address.
+        // A round makes too few calls to fill a queue, so none waits for the GPU. Their outputs all
+        // live at once and so differ in address, which makes each execution update its graph.
         let round = || {
             let start = Instant::now();
             let _outputs = inputs.each_ref().map(enqueue);
@@ -112,9 +118,10 @@ fn graphs(criterion: &mut Criterion, stream: &Stream) {
     }
 }
 
+/// An allocation and its drop, beside the driver's own stream-ordered allocator.
 fn allocations(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
     let ebbtide = || _ = black_box(ours.empty::<u8>([64 << 10]).unwrap());
-    // With no synchronisation between them, the driver's pool keeps its memory too.
+    // Nothing synchronises between the rounds, so the driver's pool keeps its memory as ours does.
     let baseline = || {
         let mut address = 0;
         raw!(cuMemAllocAsync(&raw mut address, 64 << 10, theirs));
@@ -123,6 +130,7 @@ fn allocations(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
     compare(criterion, "cuda_allocate", &[("ebbtide", &ebbtide), ("baseline", &baseline)]);
 }
 
+/// Large copies between pinned memory and the device, in each direction.
 fn copies(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
     let pinned = ours.with_memory(MemoryKind::PinnedHost).and_then(|it| it.zeros::<u8>([LARGE]));
     let pinned = pinned.unwrap();
@@ -140,6 +148,7 @@ fn copies(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
     }
 }
 
+/// An upload while a kernel runs, beside each of the two alone.
 fn overlap(criterion: &mut Criterion, stream: &Stream) {
     let churn = load(stream.client(), "churn");
     let data = vec![1u8; LARGE];
@@ -153,7 +162,7 @@ fn overlap(criterion: &mut Criterion, stream: &Stream) {
         work();
         start.elapsed()
     };
-    // About as much compute as upload, which is when overlap matters most.
+    // Lengthen the kernel until it takes about as long as the upload, when overlap matters most.
     let wanted = time(&upload);
     let mut rounds = 16;
     while time(&|| start_compute(rounds).wait().unwrap()) < wanted {

@@ -1,5 +1,8 @@
-//! `ebbtide-gc` on a cudarc stream of the user's own, with no engine: temporaries are dropped while
-//! the stream still uses them, and a small pool serves them all.
+//! Uses `ebbtide-gc` alone, on a cudarc stream of your own.
+//!
+//! Each of 200 steps allocates a temporary of 20 MiB, queues work on it, and drops it while the
+//! stream may still be using it. The collector knows when each can be used again, so a pool of at
+//! most 64 MiB serves them all.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -19,7 +22,7 @@ fn failed(cause: DriverError) -> Error {
     Error::new(if full { ErrorKind::OutOfMemory } else { ErrorKind::Driver }, cause.to_string())
 }
 
-/// Numbers the steps of a stream, with an event behind each.
+/// Numbers the steps of a stream from 1, and records an event after each to see when it completes.
 struct Steps {
     stream: Arc<CudaStream>,
     issued: AtomicU64,
@@ -60,6 +63,7 @@ impl ExternalTimeline for Steps {
     }
 }
 
+/// Where the pool gets its memory from.
 struct DeviceMemory(Arc<CudaContext>);
 
 impl SlabSource for DeviceMemory {
@@ -81,7 +85,7 @@ impl SlabSource for DeviceMemory {
 }
 
 fn main() -> Result<()> {
-    // SAFETY: it only tries to load the driver, without which cudarc would panic.
+    // SAFETY: this only tries to load the system's driver, without which cudarc would panic.
     if !unsafe { sys::is_culib_present() } {
         return Err(Error::new(ErrorKind::Unavailable, "this example needs NVIDIA's driver"));
     }
@@ -113,7 +117,7 @@ fn main() -> Result<()> {
     }
     timeline.latest().wait(None)?;
     let mut seen = [0u8; STEPS];
-    // SAFETY: the stream has finished, and the block is as long.
+    // SAFETY: the stream has finished, and the block of results is as long as `seen`.
     unsafe { result::memcpy_dtoh_sync(&mut seen, first) }.map_err(failed)?;
     assert_eq!(seen, std::array::from_fn(|step| step as u8));
 

@@ -1,4 +1,7 @@
-//! What is known of a GPU before it has a context.
+//! A GPU's name, memory and limits.
+//!
+//! CUDA tells these without a context, which is slow to make and takes memory on the GPU. So a
+//! client can list every GPU and pay only for those that it uses.
 
 use std::ffi::{CStr, c_char};
 
@@ -8,18 +11,22 @@ use ebbtide_runtime_core::{DeviceInfo, HostSlab, MemoryInfo, MemoryKind, Reach, 
 
 use crate::api::{Api, call};
 
+/// The fixed facts about one GPU.
 #[derive(Clone)]
 pub(crate) struct Adapter {
     pub(crate) raw: CUdevice,
     pub(crate) name: String,
-    /// As in `sm_90`.
+    /// The compute capability: 90 for `sm_90`.
     pub(crate) capability: u32,
+    /// The most blocks of a grid, along each axis.
     pub(crate) max_grid: [u32; 3],
+    /// The most threads of a block, along each axis.
     pub(crate) max_block: [u32; 3],
-    /// Static and dynamic together, for a kernel that opts in.
+    /// The most shared memory of a block, static and dynamic together, for a kernel that opts in.
     pub(crate) max_shared_bytes: u32,
-    /// The bytes of a page, if it has the calls for virtual memory.
+    /// The bytes of a page, or none if this GPU or its driver lacks the calls for virtual memory.
     pub(crate) page_size: Option<u64>,
+    /// The bytes of device memory.
     memory: u64,
 }
 
@@ -27,7 +34,7 @@ impl Adapter {
     /// Every GPU, in CUDA's order.
     pub(crate) fn all(api: &Api) -> Result<Vec<Self>> {
         let mut count = 0;
-        // SAFETY: it writes one integer.
+        // SAFETY: the call only writes the integer that it is pointed to.
         unsafe { call!(cuDeviceGetCount(&raw mut count)) }?;
         ensure!(
             count > 0,
@@ -41,7 +48,8 @@ impl Adapter {
         let mut raw = 0;
         let mut name = [0u8; 256];
         let mut memory = 0;
-        // SAFETY: each writes only what it is pointed to, and the name's last byte stays zero.
+        // SAFETY: each call writes only the local that it is pointed to. The name gets at most 255
+        // of its 256 bytes, so the last stays zero.
         unsafe {
             call!(cuDeviceGet(&raw mut raw, ordinal))?;
             call!(cuDeviceGetName(name.as_mut_ptr().cast::<c_char>(), 255, raw))?;
@@ -50,7 +58,7 @@ impl Adapter {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy();
         let get = |attribute| {
             let mut value = 0;
-            // SAFETY: it writes one integer.
+            // SAFETY: the call only writes the integer that it is pointed to.
             unsafe { call!(cuDeviceGetAttribute(&raw mut value, attribute, raw)) }
                 .map(|()| value as u32)
         };
@@ -81,13 +89,17 @@ impl Adapter {
         })
     }
 
+    /// Describes the GPU and its three memory spaces to the engine. A space's `reach` says which
+    /// fills and copies a stream can queue without blocking; the engine runs the others on a
+    /// worker.
     pub(crate) fn describe(&self) -> DeviceInfo {
         let mut device = MemoryInfo::new(MemoryKind::Device, self.memory);
         device.host_visible = false;
-        // A copy between two host addresses blocks its caller until the stream gets to it.
+        // A copy between two host addresses blocks its caller until the stream gets to it, so only
+        // transfers between pinned memory and the device are queued.
         let mut pinned = MemoryInfo::new(MemoryKind::PinnedHost, HostSlab::capacity());
         pinned.reach = Reach::Transfers;
-        // So may any copy with pageable memory.
+        // Any copy to or from pageable memory may block in the same way, so none is queued.
         let mut unpinned = MemoryInfo::new(MemoryKind::UnpinnedHost, pinned.capacity);
         unpinned.reach = Reach::None;
         unpinned.alignment = HostSlab::ALIGNMENT as u64;

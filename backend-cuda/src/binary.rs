@@ -1,8 +1,8 @@
-//! A compiled kernel, and its stored form.
+//! A compiled kernel, and its stored format.
 //!
-//! Serialized executables hold that form, so every release must go on reading it. Version 1 is, in
-//! the encoding of [`wire`](ebbtide_runtime_core::wire): `MAGIC`, the version, and then the fields
-//! of [`Binary`] in order.
+//! Serialized executables and the compile cache hold kernels in this format, so every release must
+//! go on reading it. Version 1 consists of `MAGIC`, the version, and then the fields of [`Binary`]
+//! in order, all in the encoding of [`wire`](ebbtide_runtime_core::wire).
 
 use ebbtide_runtime_core::kernel::{MAX_PARAMS, Signature};
 use ebbtide_runtime_core::wire::{Reader, Wire, Writer, malformed};
@@ -13,21 +13,26 @@ use crate::{image, target};
 const MAGIC: u64 = u64::from_le_bytes(*b"ebb-cuda");
 const VERSION: u64 = 1;
 
+/// One kernel, compiled for one or more architectures.
 pub(crate) struct Binary {
     pub(crate) signature: Signature,
-    /// Whether a parameter for the launch's size comes before those of the signature.
+    /// Whether the kernel's first parameter is `ebbtide::items`. The backend passes the launch's
+    /// size for it, so the signature leaves it out.
     pub(crate) takes_items: bool,
-    /// The major version of the NVRTC that made it, or none for the user's own PTX or cubin.
+    /// The major version of the NVRTC that compiled the kernel, or none for the user's own PTX or
+    /// cubin.
     pub(crate) nvrtc: Option<u32>,
     pub(crate) images: Vec<Image>,
 }
 
+/// A kernel's code for one architecture.
 pub(crate) struct Image {
-    /// As in `sm_90`, or none if only the driver can tell where it runs.
+    /// The compute capability that the code is for: 90 for `sm_90`. It is none for the user's own
+    /// PTX or cubin, since only the driver can tell where that runs.
     pub(crate) capability: Option<u32>,
     /// The kernel's name in the code.
     pub(crate) symbol: String,
-    /// A whole cubin, or PTX with a terminator.
+    /// A whole cubin, or PTX that ends in a zero byte.
     pub(crate) code: Vec<u8>,
 }
 
@@ -64,7 +69,8 @@ impl Binary {
         this.check().map(|()| this)
     }
 
-    /// Refuses parameters that no arguments would fit.
+    /// Refuses a kernel that could never be launched, because it has too many parameters or one
+    /// whose size no scalar has.
     pub(crate) fn check(&self) -> Result<()> {
         let Signature { name, params, .. } = &self.signature;
         let count = params.len();
@@ -83,7 +89,7 @@ impl Binary {
         Ok(())
     }
 
-    /// The best code for a GPU of `capability`.
+    /// The image for the newest architecture among those that a GPU of `capability` can run.
     pub(crate) fn image(&self, capability: u32) -> Option<&Image> {
         let runs = |it: &&Image| it.capability.is_none_or(|it| target::runs_on(it, capability));
         self.images.iter().filter(runs).max_by_key(|image| image.capability)

@@ -1,4 +1,8 @@
-//! From CUDA C++, PTX or a cubin to a [`Binary`].
+//! Turns CUDA C++, PTX or a cubin into a [`Binary`].
+//!
+//! A driver has a compiler for the architectures of its GPUs. [`compiler_for`] makes one with no
+//! driver, to compile ahead of time. CUDA C++ goes through [`Nvrtc`]; PTX and cubins are only
+//! checked and wrapped.
 
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -19,19 +23,23 @@ const NEWEST_NVRTC: u32 = 13;
 
 /// A compiler for `target`, such as `sm_90` or `sm_80,sm_90`, that needs no driver and no GPU.
 ///
-/// It loads NVRTC when it first meets CUDA C++. PTX and cubins need their entry and parameters.
+/// It loads NVRTC when it first meets CUDA C++. The source of PTX or of a cubin must name its entry
+/// and its parameters, since there is no driver to ask for them.
 pub fn compiler_for(target: &str, options: CudaOptions) -> Result<Arc<dyn Compiler>> {
     Ok(Arc::new(CudaCompiler::new(target::parse(target)?, options, None)))
 }
 
 pub(crate) struct CudaCompiler {
+    /// The capabilities as a target's name, such as `sm_80,sm_90`.
     target: String,
-    /// In rising order, and at least one.
+    /// The compute capabilities to compile for, in rising order. There is at least one.
     capabilities: Vec<u32>,
     options: CudaOptions,
+    /// The latest major version of NVRTC whose output the driver can load.
     newest_nvrtc: u32,
     nvrtc: OnceLock<Nvrtc>,
-    /// Weak, so that a compiler keeps no context alive.
+    /// The GPUs, if the compiler belongs to a driver. The reference is weak so that a compiler
+    /// which outlives its client keeps no context alive.
     machine: Weak<Machine>,
 }
 
@@ -51,16 +59,18 @@ impl CudaCompiler {
         }
     }
 
+    /// Finds NVRTC at the first call. A failure is not remembered, so a later call searches again.
     fn nvrtc(&self) -> Result<&Nvrtc> {
         if let Some(nvrtc) = self.nvrtc.get() {
             return Ok(nvrtc);
         }
         let folders = &self.options.library_folders;
-        // SAFETY: whoever added the folders has vouched for them.
+        // SAFETY: the caller of `add_library_folder` has promised that any NVRTC there is NVIDIA's.
         let found = unsafe { Nvrtc::find_in(folders, self.newest_nvrtc, self.capabilities[0]) }?;
         Ok(self.nvrtc.get_or_init(|| found))
     }
 
+    /// Compiles `source`, or checks and wraps it if it is compiled already.
     pub(crate) fn build(&self, source: &Source) -> Result<Binary> {
         let binary = match &source.code {
             Code::Cuda(code) => self.compile_cuda(code, source),
@@ -75,6 +85,7 @@ impl CudaCompiler {
         binary.check().map(|()| binary)
     }
 
+    /// Compiles CUDA C++ once for each capability. The parameters must come out the same each time.
     fn compile_cuda(&self, code: &str, Source { entry, flags, .. }: &Source) -> Result<Binary> {
         let nvrtc = self.nvrtc()?;
         let mut images = Vec::new();
@@ -96,7 +107,7 @@ impl CudaCompiler {
         Ok(Binary { signature, takes_items, nvrtc: Some(nvrtc.major_version()), images })
     }
 
-    /// The user's own `code`, which [`image`] has checked.
+    /// Makes a binary of the user's own PTX or cubin, `code`, which [`image`] has checked.
     fn wrap(&self, code: Vec<u8>, source: &Source) -> Result<Binary> {
         ensure!(source.flags.is_empty(), InvalidArgument, "PTX and cubins take no compiler flags");
         let (symbol, params) = match (&source.entry, &source.params) {
@@ -108,14 +119,15 @@ impl CudaCompiler {
         Ok(Binary { signature, takes_items: false, nvrtc: None, images })
     }
 
-    /// Asks the driver for the symbol or the parameters that `source` leaves out.
+    /// Loads `code` on a GPU, and asks the driver for the entry or the parameters that `source`
+    /// leaves out. Returns the entry's symbol and its parameters.
     fn reflect(&self, code: &[u8], source: &Source) -> Result<(String, Vec<Param>)> {
         let missing = if source.entry.is_none() { "entry" } else { "params" };
         let cannot = |who| {
             error!(Unsupported, "{who} cannot tell a kernel's {missing}; give that with the source")
         };
         let machine = self.machine.upgrade().ok_or_else(|| cannot("a compiler with no GPU"))?;
-        // SAFETY: `image` has checked it.
+        // SAFETY: `code` comes from `image`, which returns only whole cubins and terminated PTX.
         let module = unsafe { Module::load(machine.devices_in_use()?[0], code) }?;
         let reflection =
             machine.api.reflection.ok_or_else(|| cannot("a driver before CUDA 12.4"))?;

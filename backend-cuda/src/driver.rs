@@ -1,4 +1,6 @@
-//! The driver.
+//! The traits through which the engine uses a [`CudaDriver`].
+//!
+//! Each method finds the right GPU and hands the work to the module that does it.
 
 use std::ptr;
 use std::sync::Arc;
@@ -18,9 +20,9 @@ use crate::platform::CudaDriver;
 use crate::queue::CudaQueue;
 use crate::target;
 
-// SAFETY: a CUDA stream runs its commands in order and after the events that it waits for, and a
-// tick is reported once an event behind it has completed. Host memory comes from the driver or
-// starts as zeros.
+// SAFETY: a CUDA stream runs its commands in order, and after the events that it waits for. A queue
+// reports a tick only once an event that was recorded after it has completed. Host memory comes
+// from the driver or starts as zeros, so Rust never sees it uninitialised.
 unsafe impl Driver for CudaDriver {
     type Slab = CudaSlab;
     type Kernel = CudaKernel;
@@ -42,7 +44,7 @@ unsafe impl Driver for CudaDriver {
     }
 
     unsafe fn free(&self, slab: CudaSlab) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the slab is this driver's, and that no work uses it.
         unsafe {
             match slab.origin {
                 Origin::Device { device: id, .. } | Origin::Pinned { device: id } => {
@@ -55,13 +57,15 @@ unsafe impl Driver for CudaDriver {
     }
 
     unsafe fn read(&self, src: Region<CudaSlab>, dst: *mut u8) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the host can see the region, that no work writes it, and
+        // that `dst` has room for it.
         unsafe { ptr::copy_nonoverlapping(host_address(&src), dst, src.len as usize) };
         Ok(())
     }
 
     unsafe fn write(&self, src: *const u8, dst: Region<CudaSlab>) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the host can see the region, that nothing else uses it,
+        // and that `src` is as long.
         unsafe { ptr::copy_nonoverlapping(src, host_address(&dst), dst.len as usize) };
         Ok(())
     }
@@ -70,8 +74,9 @@ unsafe impl Driver for CudaDriver {
         let binary = self.compiler.build(&source)?;
         let signature = binary.signature.clone();
         let kernel = CudaKernel::new(binary, &self.machine)?;
-        // A cubin may be for only some of the devices, and a launch on another says so. A launch also
-        // makes room, if that is what is missing.
+        // Load the kernel now on the devices in use, so that bad code is reported here. One success
+        // is enough: a cubin may suit only some devices, and a launch on another says so. A lack of
+        // memory is no failure either, since a launch makes room and then loads the kernel.
         let load = |device| match kernel.function(device) {
             Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error),
             _ => Ok(()),
@@ -127,12 +132,12 @@ unsafe impl Driver for CudaDriver {
         progress: Arc<dyn Progress>,
     ) -> Result<CudaQueue> {
         let device = self.device(device)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the handle is a live stream.
         CudaQueue::start(device, Some(unsafe { device.foreign_stream(handle) }?), progress)
     }
 
     unsafe fn check_native_stream(&self, device: usize, handle: u64) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the handle is a live stream.
         unsafe { self.device(device)?.foreign_stream(handle) }.map(drop)
     }
 

@@ -1,8 +1,8 @@
-//! x
+//! Choosing a source's entry, the kernel to launch, when the user has named none.
 
 use ebbtide_runtime_core::{Result, ensure};
 
-/// The one kernel among `entries`.
+/// Returns the only name in `entries`. If there are several, the error lists the first 20.
 pub(crate) fn only_entry(mut entries: Vec<String>) -> Result<String> {
     let count = entries.len();
     ensure!(

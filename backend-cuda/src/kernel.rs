@@ -1,4 +1,8 @@
-//! A kernel for every device, and the shape of its launches.
+//! A kernel that can be launched on any of the GPUs, and the shape of its launches.
+//!
+//! A [`CudaKernel`] holds a [`Binary`], and loads it into a GPU's context when it is first needed
+//! there. For each launch it works out the grid and the block, checks them against the GPU's
+//! limits, and lays the arguments out as CUDA takes them.
 
 use std::ffi::c_void;
 use std::fmt;
@@ -18,15 +22,16 @@ use crate::memory::{CudaSlab, address};
 use crate::module::{Function, Module};
 use crate::target;
 
-/// The threads of a block in a launch by size.
+/// The most threads of a block in a launch by size, where the user gives only a number of items.
 const BLOCK_THREADS: u32 = 256;
+/// A GPU runs threads in groups of this many, so a smaller launch is rounded up to a multiple.
 const WARP_THREADS: u64 = 32;
 
 /// A kernel of a [`CudaDriver`](crate::CudaDriver).
 pub struct CudaKernel {
     binary: Binary,
     reflection: Option<Reflection>,
-    /// By device.
+    /// The loaded kernel on each device, indexed by the device's id.
     functions: Vec<OnceLock<Function>>,
 }
 
@@ -34,12 +39,15 @@ pub struct CudaKernel {
 pub(crate) struct Geometry {
     pub(crate) grid: [u32; 3],
     pub(crate) block: [u32; 3],
+    /// The dynamic shared memory of each block.
     pub(crate) shared_bytes: u32,
-    /// The value of a first parameter of type `ebbtide::items`.
+    /// The value to pass for the first parameter, if the kernel takes `ebbtide::items`.
     pub(crate) items: Option<u64>,
 }
 
 impl CudaKernel {
+    /// Wraps `binary` without loading it. Fails if it comes from an NVRTC that is newer than the
+    /// driver.
     pub(crate) fn new(binary: Binary, Machine { api, gpus }: &Machine) -> Result<Self> {
         let nvrtc = binary.nvrtc.unwrap_or_default();
         ensure!(
@@ -54,7 +62,7 @@ impl CudaKernel {
         Ok(Self { binary, reflection: api.reflection, functions })
     }
 
-    /// Loads it on `device`, the first time.
+    /// The kernel on `device`. The first call loads it there.
     #[inline]
     pub(crate) fn function(&self, device: &Arc<Device>) -> Result<&Function> {
         if let Some(function) = self.functions[device.id].get() {
@@ -76,9 +84,11 @@ impl CudaKernel {
                 target::name(images.iter().filter_map(|image| image.capability))
             )
         })?;
-        // SAFETY: the code is NVRTC's, or has been checked.
+        // SAFETY: a binary's code comes from NVRTC or from `image`, so it is a whole cubin or
+        // terminated PTX.
         let function = unsafe { Module::load(device, code) }?.function(symbol)?;
-        // Unless NVRTC told the parameters, the user may have.
+        // The signature of PTX or of a cubin may come from the user, so compare it with what the
+        // driver sees, where the driver can tell.
         if nvrtc.is_none()
             && let Some(reflection) = &self.reflection
         {
@@ -93,7 +103,8 @@ impl CudaKernel {
         Ok(function)
     }
 
-    /// Gives `take` a launch, whose pointers are valid for that call.
+    /// Lays out a launch of this kernel and calls `take` with it. The launch's pointers are valid
+    /// only during that call.
     #[inline]
     pub(crate) fn with_launch(
         &self,
@@ -105,6 +116,7 @@ impl CudaKernel {
         let function = self.function(device)?;
         let Geometry { grid, block, shared_bytes, items } =
             self.geometry(&device.adapter, function, grid)?;
+        // Up to 16 arguments and the launch's size fit without a heap allocation.
         let mut values = SmallVec::<[Scalar; 17]>::new();
         values.extend(items.map(Scalar::new));
         for arg in args {
@@ -120,6 +132,8 @@ impl CudaKernel {
         take(&KernelNode { function, grid, block, shared_bytes, params, unused: [0; 3] })
     }
 
+    /// Works out the shape of a launch over `grid`, and refuses one that passes a limit of the GPU
+    /// or of the kernel.
     #[inline]
     pub(crate) fn geometry(
         &self,
@@ -136,7 +150,8 @@ impl CudaKernel {
                     .min(function.max_threads.into());
                 let blocks = items.div_ceil(threads);
                 let most = adapter.max_grid[0].into();
-                // With `ebbtide::items`, each thread takes as many items as it has to.
+                // A kernel with `ebbtide::items` loops over its items, so it can do with fewer
+                // blocks.
                 ensure!(
                     blocks <= most || *takes_items,
                     LimitExceeded,
@@ -159,6 +174,7 @@ impl CudaKernel {
     }
 }
 
+/// Checks the grid, the block and the shared memory that the user has chosen for the kernel `name`.
 #[inline]
 fn check_blocks(
     name: &str,

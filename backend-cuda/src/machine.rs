@@ -1,4 +1,6 @@
-//! The machine's GPUs, which the driver shares with its compiler.
+//! The machine's GPUs, which a driver shares with its compiler.
+//!
+//! Every GPU is listed from the start, but gets its context only when it is first used.
 
 use std::sync::{Arc, OnceLock};
 
@@ -8,15 +10,18 @@ use crate::adapter::Adapter;
 use crate::api::Api;
 use crate::device::Device;
 
+/// The loaded driver library, and the GPUs in CUDA's order.
 pub(crate) struct Machine {
     pub(crate) api: Api,
     pub(crate) gpus: Vec<Gpu>,
 }
 
+/// One GPU, with or without a context.
 pub(crate) struct Gpu {
     pub(crate) adapter: Adapter,
     device: OnceLock<Arc<Device>>,
-    /// Whether it can read each other device's memory.
+    /// Whether this GPU can read each other GPU's memory, indexed by the other's id. An entry is
+    /// set when the engine first asks, which also enables that access.
     pub(crate) reaches_peer: Vec<OnceLock<bool>>,
 }
 
@@ -30,6 +35,8 @@ impl Machine {
         Ok(Self { api, gpus: adapters.into_iter().map(gpu).collect() })
     }
 
+    /// The GPU numbered `id`, which gets its context at the first call. Threads that race here each
+    /// retain the context, and all but one release it again.
     #[inline]
     pub(crate) fn device(&self, id: usize) -> Result<&Arc<Device>> {
         let Gpu { adapter, device, .. } = &self.gpus[id];
@@ -40,7 +47,8 @@ impl Machine {
         Ok(device.get_or_init(|| opened))
     }
 
-    /// The devices that have a context, or else the first.
+    /// The devices that have a context. If none has, the first GPU gets one, so the list is never
+    /// empty.
     pub(crate) fn devices_in_use(&self) -> Result<Vec<&Arc<Device>>> {
         let opened: Vec<_> = self.gpus.iter().filter_map(|gpu| gpu.device.get()).collect();
         if opened.is_empty() { Ok(vec![self.device(0)?]) } else { Ok(opened) }

@@ -1,4 +1,4 @@
-//! x
+//! What a user can set when making a driver or a compiler.
 
 use std::path::PathBuf;
 
@@ -10,11 +10,12 @@ pub struct CudaOptions {
 }
 
 impl CudaOptions {
-    /// Adds a folder to look for NVRTC in first. It is the library's own, a toolkit's, or a
-    /// Python `site-packages`.
+    /// Adds a folder in which to look for NVRTC before the usual places. It may be the folder that
+    /// holds the library, the root of a CUDA toolkit, or a Python `site-packages`.
     ///
     /// # Safety
-    /// A library there that is named like NVRTC is NVIDIA's.
+    /// Any library there that is named like NVRTC must be NVIDIA's, since it will be loaded and
+    /// run.
     pub unsafe fn add_library_folder(&mut self, folder: PathBuf) {
         self.library_folders.push(folder);
     }

@@ -1,7 +1,8 @@
 //! Growable slabs of device memory, through CUDA's virtual memory calls.
 //!
-//! The driver unmaps only what one call has mapped, whole. So each page is an allocation of its own,
-//! and any of them can be released alone.
+//! A growable slab is a reserved range of addresses. The engine commits memory to its pages, and
+//! releases it again, as arrays come and go. The driver can unmap only the whole of what one call
+//! has mapped, so each page is an allocation of its own, and any of them can be released alone.
 
 use std::ffi::c_int;
 
@@ -19,6 +20,7 @@ use crate::memory::{CudaSlab, Origin, address};
 struct PagedDevice<'a> {
     device: &'a Device,
     calls: &'a VirtualMemory,
+    /// The bytes of a page.
     page: usize,
 }
 
@@ -26,11 +28,12 @@ impl PagedDevice<'_> {
     /// Puts a new allocation behind the page at `address`.
     ///
     /// # Safety
-    /// The context is current, and the page is reserved and not mapped.
+    /// The context must be current, and the page must be reserved and not yet mapped.
     unsafe fn map(&self, address: u64) -> Result<()> {
         let properties = Properties::on(self.device.adapter.raw);
         let mut handle = 0;
-        // SAFETY: the caller's promise. A mapping keeps its allocation alive, so the handle can go.
+        // SAFETY: the caller promises a current context and a free, reserved page. A mapping keeps
+        // its allocation alive, so the handle can be released at once.
         unsafe {
             check("cuMemCreate", (self.calls.create)(&raw mut handle, self.page, &properties, 0))?;
             let mapped = check("cuMemMap", (self.calls.map)(address, self.page, 0, handle, 0));
@@ -39,26 +42,30 @@ impl PagedDevice<'_> {
         }
     }
 
-    /// It fails only at exit and after a sticky error, when the memory goes with the process.
+    /// Releases the `bytes` of pages from the address `first` on. Failures are ignored: they come
+    /// only at exit or after a sticky error, and then the memory goes with the process.
     ///
     /// # Safety
-    /// The context is current, and the pages are mapped and out of use.
+    /// The context must be current, the pages must be mapped, and no work may use them.
     unsafe fn unmap(&self, first: u64, bytes: u64) {
         self.device.note_unmapping();
         for address in (first..first + bytes).step_by(self.page) {
-            // SAFETY: the caller's promise, and each page was mapped by a call of its own.
+            // SAFETY: the caller promises that the page is mapped and out of use, and each page was
+            // mapped by a call of its own.
             unsafe { (self.calls.unmap)(address, self.page) };
         }
     }
 }
 
 impl Machine {
+    /// The GPU numbered `id`, or an error if it cannot have growable slabs.
     fn paged(&self, id: usize) -> Result<PagedDevice<'_>> {
         let support = self.api.virtual_memory.as_ref().zip(self.gpus[id].adapter.page_size);
         let (calls, page) = support.ok_or_else(|| error!(Unsupported, "cuda:{id} has no pages"))?;
         Ok(PagedDevice { device: self.device(id)?, calls, page: page as usize })
     }
 
+    /// The GPU that the growable `slab` was reserved on.
     fn owner_of(&self, slab: CudaSlab) -> Result<PagedDevice<'_>> {
         match slab.origin {
             Origin::Device { device, .. } => self.paged(device as usize),
@@ -66,14 +73,14 @@ impl Machine {
         }
     }
 
-    /// `owner` and every device that can reach it. Enabling peer access does nothing for mapped
-    /// pages, so each must be told of its readers.
+    /// The access to grant on pages of `owner`: for itself, and for every device that can reach it.
+    /// Enabling peer access does nothing for mapped pages, so each mapping must list its users.
     fn readers_of(&self, owner: CUdevice) -> Result<Vec<Access>> {
         let mut readers = Vec::new();
         for device in self.gpus.iter().map(|gpu| gpu.adapter.raw) {
             let mut reaches = c_int::from(device == owner);
             if device != owner {
-                // SAFETY: it writes one integer.
+                // SAFETY: the call only writes `reaches`.
                 unsafe { call!(cuDeviceCanAccessPeer(&raw mut reaches, device, owner)) }?;
             }
             if reaches != 0 {
@@ -93,7 +100,7 @@ impl Pager<CudaSlab> for Machine {
         let PagedDevice { device, calls, page } = self.paged(memory.device)?;
         let _entered = device.enter()?;
         let mut address = 0;
-        // SAFETY: it writes one address.
+        // SAFETY: the call only writes `address`.
         let result = unsafe { (calls.reserve)(&raw mut address, bytes as usize, page, 0, 0) };
         check("cuMemAddressReserve", result)?;
         let origin = Origin::Device { device: device.id as u32, serial: device.next_serial() };
@@ -118,7 +125,8 @@ impl Pager<CudaSlab> for Machine {
                 unsafe { (paged.calls.set_access)(first, len, readers.as_ptr(), readers.len()) };
             check("cuMemSetAccess", set)
         };
-        // SAFETY: this call mapped those pages, so nothing has used them.
+        // A failure must leave none of the pages committed.
+        // SAFETY: the context is current. This call mapped those pages, so nothing has used them.
         map_all().inspect_err(|_| unsafe { paged.unmap(first, mapped) })
     }
 
@@ -126,7 +134,8 @@ impl Pager<CudaSlab> for Machine {
         if let Ok(paged) = self.owner_of(pages.slab)
             && let Ok(_entered) = paged.device.enter()
         {
-            // SAFETY: the context is current, and the rest is the caller's promise.
+            // SAFETY: the context is current, and the caller promises that the pages are committed
+            // and out of use.
             unsafe { paged.unmap(address(&pages), pages.len) };
         }
     }

@@ -1,4 +1,7 @@
-//! x
+//! The [`CudaDriver`] type, which owns the GPUs and their compiler.
+//!
+//! Its `Driver` implementation is in `driver`. The two are apart because queues and graphs have to
+//! name this type, while the implementation has to name theirs.
 
 use std::fmt;
 use std::sync::Arc;
@@ -26,6 +29,7 @@ impl CudaDriver {
         Ok(Self { machine, compiler: Arc::new(compiler) })
     }
 
+    /// The GPU numbered `id`, which gets its context at the first call.
     #[inline]
     pub(crate) fn device(&self, id: usize) -> Result<&Arc<Device>> {
         self.machine.device(id)

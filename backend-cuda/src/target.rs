@@ -1,4 +1,7 @@
-//! Targets: `sm_90`, or `sm_80,sm_90` for several architectures.
+//! Targets, which name the GPUs that code is compiled for: `sm_90`, or `sm_80,sm_90` for several.
+//!
+//! The number in a name is a *compute capability*: ten times the major version of the architecture,
+//! plus the minor one.
 
 use ebbtide_runtime_core::{Result, error};
 
@@ -21,17 +24,20 @@ pub(crate) fn parse(target: &str) -> Result<Vec<u32>> {
     })
 }
 
+/// Sorts `capabilities`, and drops the repeats.
 pub(crate) fn distinct(mut capabilities: Vec<u32>) -> Vec<u32> {
     capabilities.sort_unstable();
     capabilities.dedup();
     capabilities
 }
 
+/// The target that consists of `capabilities`.
 pub(crate) fn name(capabilities: impl IntoIterator<Item = u32>) -> String {
     capabilities.into_iter().map(|it| format!("sm_{it}")).collect::<Vec<_>>().join(",")
 }
 
-/// A cubin runs on the same major architecture, from its own minor one on.
+/// Whether code for the capability `compiled_for` runs on a GPU of capability `gpu`. A cubin runs
+/// on the same major architecture, from its own minor version on.
 pub(crate) fn runs_on(compiled_for: u32, gpu: u32) -> bool {
     compiled_for / 10 == gpu / 10 && compiled_for <= gpu
 }

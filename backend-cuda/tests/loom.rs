@@ -1,4 +1,6 @@
-//! Models of a stream's events and a sequence's graphs, which are numbers here. `cargo xtask loom` runs them.
+//! Loom models of this backend's shared state: a stream's events, a sequence's graphs, and the lock
+//! of NVRTC's patch. Numbers stand for the events and the graphs. `cargo xtask loom` runs the
+//! models.
 #![cfg(ebbtide_loom)]
 
 use std::sync::Arc;
@@ -54,7 +56,8 @@ fn a_lookup_against_reuse_never_gives_an_event_before_the_tick() {
     });
 }
 
-/// Each instance is the number of the queue whose unfinished work uses it, or zero.
+/// Each instance is a number: that of the queue whose unfinished work uses it, or zero if it is
+/// idle.
 #[test]
 fn a_queue_never_gets_an_instance_that_another_is_running_and_none_is_lost() {
     model(4, || {

@@ -1,4 +1,4 @@
-//! NVRTC: finding it, stopping it, and what it makes of our sources.
+//! Tests of NVRTC: finding it, interrupting it, and compiling the repository's own sources with it.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -12,6 +12,7 @@ use ebbtide_testkit::{PATIENCE, alone, assert_fails};
 use crate::kernels::{PLAIN, check_saxpy, ptx};
 use crate::target::{Cuda, on_cuda, source};
 
+/// Every `.cu` file under `folder`, outside build folders and hidden ones.
 fn cuda_files(folder: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
     let is_built = |path: &PathBuf| path.join("CACHEDIR.TAG").exists() || path.ends_with("target");
@@ -45,6 +46,7 @@ fn without_nvrtc_the_error_says_what_to_install_and_ptx_still_loads() {
     let folder = tempfile::tempdir().unwrap();
     let library = folder.path().join("libnvrtc.so.12");
     let text = folder.path().join("saxpy.ptx");
+    // Only the parent has NVRTC, so it makes the PTX for the child.
     if env::var_os(FILE).is_none() {
         fs::write(&library, "no library").unwrap();
         fs::write(&text, crate::kernels::ptx_text().unwrap()).unwrap();
@@ -77,13 +79,15 @@ fn nvrtc_is_found_in_a_virtual_environment_or_a_toolkit_in_the_checkout() {
     let toolkit = format!("{packages}/nvidia/cu13");
     for place in [("VIRTUAL_ENV", folder.path().to_str().unwrap()), ("CUDA_HOME", &toolkit)] {
         alone(&[("EBBTIDE_NVRTC", ""), place], || on_cuda(|client, _| check_saxpy(client, ptx()?)));
+        // In the child the variable is empty, and the test must run only once.
         if packages.is_empty() {
             return;
         }
     }
 }
 
-/// Takes NVRTC about a second, every time: it asks after a file, so it is never cached.
+/// A source that takes NVRTC about a second to compile. It checks for a file of unknown origin, so
+/// it is never cached.
 fn slow() -> ebbtide::Source {
     let kernels = (0..500)
         .map(|it| format!("__global__ void k{it}(float *x) {{ *x = powf(*x, x[{it}]); }}\n"));
@@ -113,6 +117,7 @@ fn the_process_can_exit_in_the_middle_of_a_compile() {
             std::thread::sleep(Duration::from_millis(env::var("MILLIS").unwrap().parse().unwrap()));
             Ok(())
         });
+        // The child runs only its own case.
         if env::var_os("MILLIS").is_some() {
             return;
         }
@@ -125,7 +130,7 @@ fn a_compile_leaves_the_programs_signal_handlers_alone() {
     extern "C" fn handle(_: i32) {}
     alone(&[], || {
         // SAFETY: the handler does nothing, and this process is the test's own.
-        let flags = |new: Option<libc::sigaction>| unsafe {
+        let swap_action = |new: Option<libc::sigaction>| unsafe {
             let mut old: libc::sigaction = std::mem::zeroed();
             libc::sigaction(
                 libc::SIGINT,
@@ -134,15 +139,18 @@ fn a_compile_leaves_the_programs_signal_handlers_alone() {
             );
             old
         };
-        flags(Some(libc::sigaction { sa_sigaction: handle as *const () as usize, ..flags(None) }));
-        let before = flags(None).sa_flags;
+        swap_action(Some(libc::sigaction {
+            sa_sigaction: handle as *const () as usize,
+            ..swap_action(None)
+        }));
+        let before = swap_action(None).sa_flags;
         let nvrtc = Nvrtc::find(13, 90)?;
         let compiling = std::thread::spawn(move || nvrtc.compile(PLAIN, None, &[], 90));
         while !compiling.is_finished() {
-            // SAFETY: as above.
+            // SAFETY: the signal goes to the handler above, which does nothing.
             unsafe { libc::raise(libc::SIGINT) };
         }
-        assert_eq!(flags(None).sa_flags, before);
+        assert_eq!(swap_action(None).sa_flags, before);
         compiling.join().unwrap().map(drop)
     });
 }

@@ -1,4 +1,4 @@
-//! Kernels in each form, and their launches.
+//! Tests of kernels as CUDA C++, PTX and cubins, and of their launches.
 
 use ebbtide::DType::*;
 use ebbtide::ErrorKind::{Compile, DeviceLost, InvalidArgument, LimitExceeded, Unsupported};
@@ -11,15 +11,17 @@ use crate::target::{Cuda, ONE_THREAD, on_cuda, source};
 
 const KERNELS: &str = include_str!("kernels.cu");
 pub(crate) const PLAIN: &str = include_str!("plain.cu");
+/// The parameters of the kernel in `plain.cu`, as a user would give them for its PTX.
 pub(crate) const SAXPY: [Param; 4] =
     [Param::Opaque(8), Param::Opaque(8), Param::Scalar(F32), Param::Scalar(I32)];
 
+/// The kernel in `plain.cu`, compiled for `sm_90` unless `flags` name another architecture.
 pub(crate) fn compiled(flags: &[&str]) -> Result<Vec<u8>> {
     let flags: Vec<_> = flags.iter().map(|&flag| flag.to_owned()).collect();
     Ok(Nvrtc::find(13, 90)?.compile(PLAIN, None, &flags, 90)?.image)
 }
 
-/// In a version that every driver of CUDA 12 loads.
+/// The PTX of `plain.cu`, marked with a version that every driver of CUDA 12 loads.
 pub(crate) fn ptx_text() -> Result<String> {
     let text = String::from_utf8(compiled(&["-arch=compute_75"])?).unwrap();
     let lines =
@@ -33,6 +35,7 @@ pub(crate) fn ptx() -> Result<Source> {
     Ok(unsafe { Source::ptx(&text) })
 }
 
+/// Loads `source`, which is some form of `plain.cu`, and checks its result and its refusals.
 pub(crate) fn check_saxpy(client: &Client, source: Source) -> Result<()> {
     let saxpy = client.kernel(source)?;
     let stream = client.stream()?;
@@ -46,6 +49,7 @@ pub(crate) fn check_saxpy(client: &Client, source: Source) -> Result<()> {
     Ok(())
 }
 
+/// CUDA C++ with no entry named.
 fn anonymous(code: &str) -> Source {
     // SAFETY: only `PLAIN` is launched, by `check_saxpy`.
     unsafe { Source::cuda(code) }
@@ -57,7 +61,8 @@ fn source_and_ptx_give_the_same_result_and_check_their_arguments() -> Result<()>
         check_saxpy(client, anonymous(PLAIN))?;
         check_saxpy(client, ptx()?)?;
         assert_eq!(client.kernel(ptx()?)?.params(), [8, 8, 4, 4].map(Param::Opaque));
-        // SAFETY: these are its parameters, and it only reads the first. The others are refused.
+        // SAFETY: `SAXPY` has the kernel's parameters, and the kernel only reads its first array.
+        // The other sources are refused, and so never run.
         unsafe {
             let narrowed = client.kernel(ptx()?.access(0, Access::Read))?;
             assert_eq!(narrowed.params()[0], Param::array(None, Access::Read));
@@ -141,7 +146,7 @@ fn a_launch_can_name_its_grid_block_and_shared_memory_within_stated_limits() -> 
         let launch = |grid, block, shared_bytes| {
             stream.launch(&reverse, Grid::Blocks { grid, block, shared_bytes }, (&x, 15_000u32))
         };
-        // Past the 48 KiB that a kernel gets without asking.
+        // This is more shared memory than the 48 KiB that a kernel gets without asking.
         launch([3, 2, 1], [4, 2, 1], 60_032)?;
         launch([0, 2, 1], [4, 2, 1], 60_032)?;
         let expected: Vec<_> = (0..48).map(|at| at / 8 * 8 + 7 - at % 8).collect();
@@ -183,7 +188,7 @@ fn a_kernel_reaches_pinned_memory_and_is_refused_unpinned() -> Result<()> {
 fn bad_code_is_explained() -> Result<()> {
     on_cuda(|client, _| {
         let cubin = compiled(&[])?;
-        // SAFETY: none of these loads.
+        // SAFETY: each of these sources is refused, so none runs.
         let cases = unsafe {
             [
                 (anonymous("\n__global__ void k() { oops; }"), Compile, "kernel.cu(2): error"),

@@ -1,5 +1,7 @@
-//! The CUDA backend, on the stand-in that `cargo xtask test` provides or on a GPU. The tests share
-//! the process's devices, so they run one at a time. Only the stand-in can run those in `stand_in`.
+//! Tests of the CUDA backend. They run on a GPU, or on the stand-in for the driver (`testkit/cuda`)
+//! that `cargo xtask test` provides. Those in the module `stand_in` run only on the stand-in.
+//!
+//! The tests share the process's devices, so they must run one at a time.
 
 mod compiler;
 #[path = "../fixtures/mod.rs"]

@@ -1,4 +1,4 @@
-//! Sharing a process with other CUDA code: contexts, streams and memory.
+//! Tests of sharing a process with other CUDA code: its contexts, streams and memory.
 
 use std::ptr;
 use std::time::{Duration, Instant};
@@ -71,7 +71,7 @@ fn an_adopted_stream_orders_our_work_with_its_own_and_is_not_destroyed() -> Resu
     let client = Cuda.builder().build()?;
     let device = client.device(0)?;
     let ours = client.stream()?;
-    // SAFETY: the stream outlives the client, and the others are the driver's own names.
+    // SAFETY: `theirs` outlives the client, and 0 and 2 are CUDA's names for its default streams.
     let [adopted, default, per_thread] =
         [theirs as u64, 0, 2].map(|it| unsafe { device.adopt_stream(it) });
     let adopted = adopted?;
@@ -112,7 +112,7 @@ fn an_export_to_a_stream_orders_it_after_the_write_without_waiting_for_the_devic
         // SAFETY: the stream is live.
         let export = unsafe { x.export_to(theirs as u64) }?;
         cu!(cuMemcpyAsync(target.address() as u64, export.address() as u64, 4, theirs));
-        // The consumer lets go while its copy is still queued.
+        // The consumer releases the export while its copy is still queued.
         drop((x, export));
         assert_fails(written.wait_timeout(BRIEFLY), Timeout, "");
         drop(stall);
@@ -131,7 +131,8 @@ fn foreign_device_memory_becomes_an_array_whose_readers_follow_its_stream() -> R
         let other = client.stream()?;
         cu!(cuMemAlloc_v2(&raw mut address, 16));
         let (owner, released) = Tracked::new(Vec::new());
-        // SAFETY: the memory is freed only after its owner has been dropped. The rest is refused.
+        // SAFETY: the valid memory is freed only after its owner has been dropped, and the other
+        // imports are refused.
         let import = |address: u64, len: usize, owner: Option<Tracked>| unsafe {
             stream.alias_native(
                 RawMemory::from_raw(address as _, 4 * len, true, owner),
@@ -193,7 +194,7 @@ fn a_forked_child_is_told_that_it_cannot_use_cuda_and_gets_the_cpu() {
 
 #[test]
 fn the_host_follows_other_codes_work_on_a_shared_stream() -> Result<()> {
-    extern "C" fn linger(_: *mut std::ffi::c_void) {
+    extern "C" fn sleep_briefly(_: *mut std::ffi::c_void) {
         std::thread::sleep(BRIEFLY);
     }
     on_cuda(|_, stream| {
@@ -202,7 +203,7 @@ fn the_host_follows_other_codes_work_on_a_shared_stream() -> Result<()> {
         let export = x.export()?;
         let raw = stream.native_handle()? as CUstream;
         let slowly_set = |value| {
-            cu!(cuLaunchHostFunc(raw, Some(linger), ptr::null_mut()));
+            cu!(cuLaunchHostFunc(raw, Some(sleep_briefly), ptr::null_mut()));
             cu!(cuMemsetD8Async(export.address() as u64, value, 4, raw));
         };
         stream.synchronize()?;
@@ -222,7 +223,7 @@ fn the_host_follows_other_codes_work_on_a_shared_stream() -> Result<()> {
         cu!(cuMemHostAlloc(&raw mut pinned, 4, 3));
         slowly_set(4);
         cu!(cuMemcpyAsync(pinned as u64, export.address() as u64, 4, raw));
-        // SAFETY: it is pinned, and freed after the only read of the array.
+        // SAFETY: the memory is pinned, and is freed only after the array's only read.
         let alias = unsafe {
             let memory = RawMemory::from_raw(pinned.cast(), 4, false, ());
             stream.with_memory(MemoryKind::PinnedHost)?.alias_native(memory, DType::U8, [4])
@@ -264,13 +265,14 @@ fn a_timed_wait_ends_on_time_on_a_shared_or_adopted_stream_that_is_as_far_ahead_
         let x = stream.zeros::<u8>([4])?;
         stream.native_handle()?;
         let stall = Cuda.occupy(&stream)?;
-        // Fills until one would have to wait for room.
+        // Queue fills until one has to wait for room in the run-ahead window.
         let start = Instant::now();
         let mut queued = 0;
         let fill = || (0..2 * WINDOW).try_for_each(|_| stream.fill(&x, 1u8).map(|_| queued += 1));
         assert_fails(interruptible(|| start.elapsed() > 5 * BRIEFLY, fill), Interrupted, "");
         assert!((1..=WINDOW).contains(&queued), "{queued}");
-        // Had it waited for room, the stall would have ended by itself and this would succeed.
+        // If the timed wait first waited for room, it would outlast the stall, which ends by itself
+        // after a few seconds, and would then succeed.
         for _ in 0..3 {
             assert_fails(stream.synchronize_timeout(BRIEFLY), Timeout, "");
         }

@@ -1,4 +1,4 @@
-//! CUDA as a conformance target.
+//! CUDA as a target of the conformance suite, and the helpers that all the CUDA tests share.
 
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
@@ -13,14 +13,16 @@ pub(crate) const ONE_THREAD: Grid = Grid::Blocks { grid: [1; 3], block: [1; 3], 
 
 type Control = unsafe extern "C" fn(*const c_char, u64) -> u64;
 
+/// The function that changes the stand-in's settings, or none on a real driver.
 fn control() -> Option<Control> {
-    // SAFETY: this is the type that the stand-in gives it.
+    // SAFETY: `Control` is the type with which the stand-in defines this symbol.
     unsafe { sys::culib().get("ebbtide_stand_in") }.ok().map(|symbol| *symbol)
 }
 
-/// Changes a setting of the stand-in, and returns its old value.
+/// Changes a setting or a count of the stand-in, and returns its old value. So `set(count, 0)`
+/// reads a count and resets it. `testkit/cuda/README.md` lists the names.
 pub(crate) fn set(name: &CStr, value: u64) -> u64 {
-    // SAFETY: it is a C string.
+    // SAFETY: the function needs only that `name` is a C string.
     unsafe { control().expect("this test needs the stand-in")(name.as_ptr(), value) }
 }
 
@@ -30,7 +32,7 @@ pub(crate) fn setting(name: &'static CStr, value: u64) -> impl Sized {
     ebbtide_testkit::on_drop(move || _ = set(name, old))
 }
 
-/// A kernel from one of the files beside this.
+/// The kernel `entry` of the CUDA C++ `code`, which is one of the tests' own.
 pub(crate) fn source(code: &str, entry: &str) -> Source {
     // SAFETY: the tests launch each kernel with arrays of the sizes that it indexes.
     unsafe { Source::cuda(code) }.entry(entry)
@@ -46,7 +48,8 @@ impl Target for Cuda {
         let builder = || Client::builder().platform("cuda");
         if control().is_none() {
             let kept = KEPT.get_or_init(|| builder().build().unwrap());
-            // The driver loads its own kernels at their first use, which could wait for a stall.
+            // The driver loads its own kernels for fills and copies at their first use, which could
+            // wait for a test's stalled stream. So use them now.
             let x = kept.zeros::<u32>([1024]).unwrap();
             kept.current_stream().and_then(|it| it.fill(&x, 1u32)).unwrap();
             x.copy_to(x.memory()).and_then(|it| it.to_vec::<u32>()).unwrap();
@@ -62,6 +65,7 @@ impl Target for Cuda {
         source(include_str!("suite.cu"), "increase")
     }
 
+    /// Stalls `stream` with a kernel that runs until the host sets a flag in pinned memory.
     fn occupy(&self, stream: &Stream) -> Result<Box<dyn Send>> {
         let flag = stream.with_memory(MemoryKind::PinnedHost)?.put([0u32], [1])?;
         let export = flag.export()?;
@@ -74,7 +78,7 @@ impl Target for Cuda {
         }))
     }
 
-    /// The stand-in looks for leaks when a context is released.
+    /// The stand-in looks for leaks when a context is released, so this waits until all have been.
     fn verify(&self) {
         if control().is_some() {
             eventually("every context is released", || set(c"contexts", 0) == 0);
@@ -107,7 +111,8 @@ macro_rules! cu {
 }
 pub(crate) use cu;
 
-/// Makes the primary context of `device` current, for other code, until the result is dropped.
+/// Makes the primary context of `device` current, as other CUDA code would, until the result is
+/// dropped.
 pub(crate) fn enter(device: i32) -> impl Sized {
     let mut context = std::ptr::null_mut();
     cu!(cuInit(0));
@@ -119,7 +124,7 @@ pub(crate) fn enter(device: i32) -> impl Sized {
     })
 }
 
-/// A stream of other code, in the current context.
+/// Creates a stream in the current context, as other CUDA code would.
 pub(crate) fn foreign_stream() -> sys::CUstream {
     let mut stream = std::ptr::null_mut();
     cu!(cuStreamCreate(&raw mut stream, 1));

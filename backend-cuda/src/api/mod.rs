@@ -1,4 +1,8 @@
-//! The driver's library: loading it without a panic, and its results as errors.
+//! NVIDIA's driver library, `libcuda`: loading it, calling it, and turning its results into errors.
+//!
+//! cudarc supplies the bindings, but panics if the library or a function is missing. [`Api::load`]
+//! therefore looks up every function first, and the rest of the crate calls only those, through
+//! `call!`. Functions that only some drivers have are kept as pointers in [`Api`].
 
 pub(crate) mod virtual_memory;
 
@@ -14,7 +18,7 @@ use ebbtide_runtime_core::{Error, ErrorKind, Result, ensure, error};
 
 use self::virtual_memory::VirtualMemory;
 
-/// cudarc panics on a missing function, so `call!` takes only these, and `load` looks each one up.
+/// Re-exports the functions that `call!` may name, and lists them for [`Api::load`] to look up.
 macro_rules! required {
     ($($name:ident)*) => {
         pub(crate) use cudarc::driver::sys::{$($name),*};
@@ -38,17 +42,18 @@ required! {
     cuGraphExecMemcpyNodeSetParams cuGraphExecMemsetNodeSetParams
 }
 
-/// Required functions that cudarc leaves out when it is built beside a toolkit of CUDA 11.
+/// Declares required functions that cudarc leaves out when it is built beside a toolkit of CUDA 11.
 macro_rules! declared {
     ($(fn $name:ident($($arg:ident: $type:ty),*);)*) => {
         const DECLARED: &[&str] = &[$(stringify!($name)),*];
         $(
             /// # Safety
-            /// See `cuda.h`. An [`Api`] has been loaded.
+            /// The arguments must be as `cuda.h` requires, and [`Api::load`] must have succeeded.
             #[allow(non_snake_case)]
             pub(crate) unsafe fn $name($($arg: $type),*) -> CUresult {
                 static FOUND: OnceLock<unsafe extern "C" fn($($type),*) -> CUresult> = OnceLock::new();
-                // SAFETY: the caller's promise, and this is the type that `cuda.h` declares.
+                // SAFETY: the caller promises valid arguments and a loaded library, and the symbol
+                // is given the type that `cuda.h` declares.
                 unsafe {
                     let find = || *sys::culib().get(stringify!($name)).expect("`load` found it");
                     FOUND.get_or_init(find)($($arg),*)
@@ -66,19 +71,20 @@ declared! {
     fn cuGraphExecKernelNodeSetParams_v2(graph: CUgraphExec, node: CUgraphNode, launch: &KernelNode);
 }
 
-/// A launch as the driver takes it: `CUDA_KERNEL_NODE_PARAMS_v2`.
+/// A launch in the layout of `CUDA_KERNEL_NODE_PARAMS_v2`. Plain launches use this struct too.
 #[repr(C)]
 pub(crate) struct KernelNode {
     pub(crate) function: CUfunction,
     pub(crate) grid: [u32; 3],
     pub(crate) block: [u32; 3],
     pub(crate) shared_bytes: u32,
+    /// Points to one pointer for each parameter, which points to that parameter's value.
     pub(crate) params: *mut *mut c_void,
-    /// `extra`, `kern` and `ctx`, which are null.
+    /// The fields `extra`, `kern` and `ctx`, which are always null here.
     pub(crate) unused: [usize; 3],
 }
 
-/// Calls a required function, and turns its result into ours.
+/// Calls a required function of the driver, and turns a failure into an [`Error`] that names it.
 macro_rules! call {
     ($name:ident($($arg:expr),*)) => {
         $crate::api::check(stringify!($name), $crate::api::$name($($arg),*))
@@ -86,10 +92,11 @@ macro_rules! call {
 }
 pub(crate) use call;
 
+/// CUDA 12.0, in the form of [`Api::version`].
 const OLDEST_VERSION: u32 = 12_000;
 const INSTALL: &str = "install NVIDIA's driver for CUDA 12 or later";
 
-/// The functions that describe a module, which came with CUDA 12.4.
+/// The functions that list a module's kernels and their parameters. They came with CUDA 12.4.
 #[derive(Clone, Copy)]
 pub(crate) struct Reflection {
     pub(crate) count: unsafe extern "C" fn(*mut c_uint, CUmodule) -> CUresult,
@@ -98,18 +105,20 @@ pub(crate) struct Reflection {
     pub(crate) param: unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> CUresult,
 }
 
-/// What differs between versions of the driver.
+/// A loaded driver: its version, and the functions that not every driver has.
 #[derive(Clone, Copy)]
 pub(crate) struct Api {
-    /// 1,000 times the major version and 10 times the minor.
+    /// 1,000 times the major version plus 10 times the minor: 12,040 for CUDA 12.4.
     pub(crate) version: u32,
     pub(crate) reflection: Option<Reflection>,
     pub(crate) virtual_memory: Option<VirtualMemory>,
 }
 
 impl Api {
+    /// Loads and starts the driver, or fails as `Unavailable` with the reason. It may be called
+    /// again.
     pub(crate) fn load() -> Result<Self> {
-        /// The process that first loaded the driver.
+        /// The process that first loaded the driver. CUDA's state does not survive a fork.
         static LOADED_IN: OnceLock<Generation> = OnceLock::new();
         ensure!(
             LOADED_IN.get().is_none_or(|first| first.is_current()),
@@ -125,7 +134,7 @@ impl Api {
         LOADED_IN.get_or_init(Generation::current);
         macro_rules! find {
             ($name:expr) => {
-                // SAFETY: each is given the type that `cuda.h` declares, or is never called.
+                // SAFETY: each symbol is given the type that `cuda.h` declares, or is never called.
                 unsafe { library.get($name) }.ok().map(|symbol| *symbol)
             };
         }
@@ -134,9 +143,11 @@ impl Api {
             ensure!(found.is_some(), Unavailable, "libcuda has no function {name}; {INSTALL}");
         }
         let mut version = 0;
-        // SAFETY: the functions exist, and get what they ask for.
+        // SAFETY: the loop above has found both functions, and the first only writes `version`.
         unsafe { call!(cuDriverGetVersion(&raw mut version)).and_then(|()| call!(cuInit(0))) }
             .map_err(|cause| error!(Unavailable, "CUDA did not start: {cause}"))?;
+        // The driver may have registered exit handlers just now, and our calls must end before
+        // those run.
         NativeCall::precede_exit_handlers();
         let mut api = Self { version: version as u32, reflection: None, virtual_memory: None };
         ensure!(
@@ -170,11 +181,13 @@ impl Api {
         Ok(api)
     }
 
+    /// The version as users know it, such as `CUDA 12.4`.
     pub(crate) fn name(&self) -> String {
         format!("CUDA {}.{}", self.version / 1000, self.version % 1000 / 10)
     }
 }
 
+/// Turns the `result` of the driver's function `call` into an error, unless it is a success.
 #[inline]
 pub(crate) fn check(call: &str, result: CUresult) -> Result<()> {
     if result as u32 == CUresult::CUDA_SUCCESS as u32 { Ok(()) } else { Err(failed(call, result)) }
@@ -182,12 +195,13 @@ pub(crate) fn check(call: &str, result: CUresult) -> Result<()> {
 
 #[cold]
 fn failed(call: &str, result: CUresult) -> Error {
-    // By number, since a driver may be newer than the bindings.
+    // The codes are matched by number, since a driver may be newer than cudarc's enum.
     let kind = match result as u32 {
         2 => ErrorKind::OutOfMemory,
         4 => ErrorKind::Cancelled,
+        // The code is invalid or not for this GPU, or a symbol is not in it.
         200 | 209 | 218 | 221 | 222 | 300 | 302 | 303 | 500 => ErrorKind::Compile,
-        // These are sticky: the context fails every later call.
+        // These errors are "sticky": after one, the context fails every later call.
         214 | 220 | 226 | 700 | 702 | 709 | 710 | 714..=719 | 721 | 810 | 911 => {
             ErrorKind::DeviceLost
         }
@@ -195,7 +209,7 @@ fn failed(call: &str, result: CUresult) -> Error {
     };
     let text = |describe: unsafe fn(CUresult, *mut *const c_char) -> CUresult| {
         let mut text = ptr::null();
-        // SAFETY: the driver leaves null, or a string that lives for ever.
+        // SAFETY: the driver leaves `text` null, or points it to a string that lives for ever.
         unsafe {
             describe(result, &raw mut text);
             (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy())
@@ -210,13 +224,14 @@ fn failed(call: &str, result: CUresult) -> Error {
     Error::new(kind, format!("{call} failed with {name}{meaning}{advice}"))
 }
 
-/// A handle of the driver's, which any thread may use.
+/// A handle from the driver, such as a stream or an event. Unlike a bare pointer, it may cross
+/// threads.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Raw<T>(pub(crate) *mut T);
 
-// SAFETY: the driver's functions are thread-safe, and we never follow the pointer.
+// SAFETY: the driver's functions are thread-safe, and this crate never dereferences a handle.
 unsafe impl<T> Send for Raw<T> {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives only a copy of the handle, which any thread may use.
 unsafe impl<T> Sync for Raw<T> {}
 
 impl<T> Clone for Raw<T> {
@@ -228,16 +243,18 @@ impl<T> Clone for Raw<T> {
 impl<T> Copy for Raw<T> {}
 
 impl<T> Raw<T> {
-    /// The handle that `create` writes.
+    /// Runs `create`, which writes a new handle through its argument, and returns that handle.
     pub(crate) fn make(create: impl FnOnce(*mut *mut T) -> Result<()>) -> Result<Self> {
         let mut handle = ptr::null_mut();
         create(&raw mut handle).map(|()| Self(handle))
     }
 
+    /// The handle that other code has passed to us as an integer.
     pub(crate) fn from_number(handle: u64) -> Self {
         Self(ptr::with_exposed_provenance_mut(handle as usize))
     }
 
+    /// The handle as an integer, to pass to other code.
     pub(crate) fn number(self) -> u64 {
         self.0.expose_provenance() as u64
     }

@@ -1,4 +1,7 @@
-//! x
+//! Bindings for CUDA's virtual memory calls, on which `pages` builds growable slabs.
+//!
+//! The structs are declared here because cudarc's names for their fields depend on the version of
+//! CUDA that it is built for.
 
 use std::ffi::{c_uint, c_void};
 use std::ptr;
@@ -23,7 +26,7 @@ struct Location {
     device: CUdevice,
 }
 
-/// `CUmemAllocationProp`.
+/// `CUmemAllocationProp`: what kind of memory an allocation is, and where.
 #[repr(C)]
 pub(crate) struct Properties {
     kind: c_uint,
@@ -33,7 +36,7 @@ pub(crate) struct Properties {
     flags: [u8; 8],
 }
 
-/// `CUmemAccessDesc`.
+/// `CUmemAccessDesc`: what one device may do with mapped pages.
 #[repr(C)]
 pub(crate) struct Access {
     location: Location,
@@ -48,6 +51,7 @@ impl Access {
 }
 
 impl Properties {
+    /// Ordinary memory on `device`, which is not shared with other processes.
     pub(crate) fn on(device: CUdevice) -> Self {
         Self {
             kind: PINNED,
@@ -59,7 +63,7 @@ impl Properties {
     }
 }
 
-/// The driver's functions for virtual memory. A driver without them gets plain slabs.
+/// The driver's functions for virtual memory. With a driver that lacks any, all slabs are plain.
 #[derive(Clone, Copy)]
 pub(crate) struct VirtualMemory {
     pub(crate) granularity: unsafe extern "C" fn(*mut usize, &Properties, c_uint) -> CUresult,
@@ -73,10 +77,11 @@ pub(crate) struct VirtualMemory {
 }
 
 impl VirtualMemory {
-    /// The page size of a device that says it supports these calls, unless the driver then refuses.
+    /// The page size of `device`, which claims to support these calls. There is none if the driver
+    /// refuses to tell it, or if it is not a power of two.
     pub(crate) fn page_size(&self, device: CUdevice) -> Option<u64> {
         let mut page = 0;
-        // SAFETY: it writes one size, and needs no context.
+        // SAFETY: the call only writes `page`, and needs no context.
         let result =
             unsafe { (self.granularity)(&raw mut page, &Properties::on(device), RECOMMENDED) };
         let succeeded = result as u32 == CUresult::CUDA_SUCCESS as u32;

@@ -1,14 +1,18 @@
-//! Which queue has which instance of a sequence's graph.
+//! Which queue gets which instance of a sequence's graph.
 //!
-//! Note [Instances]: the launches of one executable graph run one after another, even on different
-//! streams. So a queue never gets an instance that another's unfinished work uses.
+//! Note [Instances]: CUDA runs the launches of one executable graph one after another, even on
+//! different streams. If two queues shared a graph, a slow one would delay the other. So a sequence
+//! has several copies of its graph, called instances, and a queue never gets an instance that
+//! another queue's unfinished work uses.
 
 use ebbtide_runtime_core::sync::{Mutex, Rank};
 
-/// The most that one sequence keeps.
+/// The most instances that one sequence keeps.
 const MAX_KEPT: usize = if cfg!(ebbtide_loom) { 1 } else { 16 };
 
-/// Instances `T`, each with the queue that used it last, from the least recent on.
+/// The instances that a sequence keeps between replays, least recently used first. `T` is a
+/// parameter so that a loom model can use numbers. For the kind of lock, see
+/// Note [Locks after a fork] in `queue::events`.
 pub struct Instances<T>(Mutex<Vec<Kept<T>>>);
 
 struct Kept<T> {
@@ -24,7 +28,9 @@ impl<T> Default for Instances<T> {
 }
 
 impl<T> Instances<T> {
-    /// Takes that of `queue`, or else, if there is no room for more, one that is idle.
+    /// Takes out the instance that `queue` used last. If it has none and there is no room for
+    /// another, takes one for which `is_idle` holds. With no result, the caller builds a new
+    /// instance.
     pub fn take(&self, queue: usize, is_idle: impl Fn(&mut T) -> bool) -> Option<T> {
         let mut kept = self.0.lock();
         let mut found = kept.iter().rposition(|it| it.owner == queue);
@@ -34,7 +40,8 @@ impl<T> Instances<T> {
         found.map(|index| kept.remove(index).instance)
     }
 
-    /// Keeps `instance` for `queue`, and returns the one that had to make room.
+    /// Keeps `instance` for `queue`. If there are then too many, returns the least recently used
+    /// one.
     pub fn put(&self, queue: usize, instance: T) -> Option<T> {
         let mut kept = self.0.lock();
         kept.push(Kept { owner: queue, instance });

@@ -1,4 +1,11 @@
-//! Sequences as CUDA graphs: chains of nodes, of which a replay updates those whose memory has moved.
+//! Replaying a sequence of commands as one CUDA graph.
+//!
+//! The engine replays a sequence again and again, each time with other *bindings*, the arrays that
+//! its steps work on. One launch of a graph costs the host much less than a call for each step. So
+//! the first replay builds a graph, with its nodes in a chain, and a later one updates only the
+//! nodes whose bindings have moved.
+//!
+//! `nodes` turns steps into nodes, and `instances` shares a sequence's graphs out among queues.
 
 #[cfg_attr(not(ebbtide_loom), allow(unreachable_pub))]
 pub mod instances;
@@ -25,26 +32,27 @@ use crate::platform::CudaDriver;
 #[derive(Default)]
 pub struct CudaRecording(Instances<Instance>);
 
+/// One copy of a sequence's graph, with a record of the memory that its nodes now point to.
 struct Instance {
     graph: Arc<Graph>,
-    /// By step.
+    /// The nodes of each step. A fill with a wide value has several.
     nodes: Vec<SmallVec<[Node; 1]>>,
-    /// One for each of the sequence's uses.
+    /// One entry for each of [`Sequence::uses`], in the same order.
     bound: Vec<BoundArray>,
-    /// The device's count when the nodes were last set. Once pages have been released, even the same
-    /// place in a growable slab may have another allocation behind it.
+    /// [`Device::unmappings`] at the time when the nodes were last set. Once pages have been
+    /// released, even the same place in a growable slab may have another allocation behind it.
     unmappings: u64,
 }
 
-/// What the graph has for a binding.
+/// The memory that the graph's nodes now use for one binding.
 struct BoundArray {
     place: Place,
-    /// The steps that touch it.
+    /// The indices of the steps that use the binding.
     steps: Vec<usize>,
 }
 
-/// A slab and an offset. An address would not do: the driver ties a copy or a fill to the allocation
-/// that was there when it was told, and another may have taken its place.
+/// Where a binding starts. An address would not do: the driver ties a copy or a fill to the
+/// allocation that was at the address when the node was set, and another may have taken its place.
 #[derive(PartialEq)]
 struct Place {
     slab: CudaSlab,
@@ -59,16 +67,17 @@ fn place(binding: &Arg<CudaSlab>) -> Place {
 /// One replay, about to be queued.
 pub(crate) struct PreparedReplay {
     graph: Arc<Graph>,
-    /// Those that the sequence has given up, and leaves to the queue's thread to destroy.
+    /// Graphs that the sequence no longer keeps. They go into the batch, so that the queue's thread
+    /// destroys them and the caller does not have to.
     retired: Vec<Arc<Graph>>,
 }
 
 impl PreparedReplay {
-    /// Makes a graph of `sequence` ready to run on `bindings`, and queues nothing.
+    /// Updates or builds a graph of `sequence` so that it will run on `bindings`. Queues nothing.
     ///
     /// # Safety
-    /// The context is current. No other live queue has the number `queue`, and this one has
-    /// launched or dropped what it prepared before.
+    /// The context of `device` must be current. No other live queue may have the number `queue`,
+    /// and this queue must have launched or dropped the replay that it prepared before.
     pub(crate) unsafe fn new(
         device: &Arc<Device>,
         queue: usize,
@@ -77,11 +86,14 @@ impl PreparedReplay {
     ) -> Result<Self> {
         let CudaRecording(instances) = &sequence.recording;
         let mut retired = Vec::new();
+        // An instance is idle if no batch in flight holds a reference to its graph.
         let mut kept = instances.take(queue, |it| Arc::get_mut(&mut it.graph).is_some());
-        // SAFETY: the instance is of this sequence, and either this queue's or held by nobody else.
+        // SAFETY: the context is current and the instance is of this sequence. No other thread uses
+        // it, since it is either this queue's or idle.
         match kept.as_mut().map(|it| unsafe { it.rebind(sequence, bindings) }) {
             Some(Err(cause)) if cause.kind() == ErrorKind::DeviceLost => return Err(cause),
-            // Which updates a driver takes depends on its version and on the kind of allocation.
+            // Which updates a driver accepts depends on its version and on the kind of allocation.
+            // If it refuses one, give the instance up and build another.
             Some(Err(_)) => retired.extend(kept.take().map(|it| it.graph)),
             _ => {}
         }
@@ -91,20 +103,25 @@ impl PreparedReplay {
         Ok(Self { graph, retired })
     }
 
+    /// Launches the graph on `stream`.
+    ///
     /// # Safety
-    /// The context is current, and the bindings stay valid and free of conflicts until it has ended.
+    /// The context must be current. The bindings must stay valid, and free of conflicting accesses,
+    /// until the launch has ended.
     pub(crate) unsafe fn launch(&self, stream: CUstream) -> Result<()> {
-        // SAFETY: the caller's promise, and no other queue takes an instance whose graph we hold.
+        // SAFETY: the caller answers for the context and the bindings. No other queue can update
+        // the graph, since none takes an instance while we hold a reference to its graph.
         unsafe { call!(cuGraphLaunch(self.graph.executable.0, stream)) }
     }
 
-    /// What has to live until the launch has ended.
+    /// The graphs that must stay alive until the launch has ended.
     pub(crate) fn into_graphs(self) -> impl Iterator<Item = Arc<Graph>> {
         self.retired.into_iter().chain([self.graph])
     }
 }
 
 impl Instance {
+    /// Builds a graph of `sequence` on `bindings`.
     #[cold]
     fn new(
         device: &Arc<Device>,
@@ -113,7 +130,7 @@ impl Instance {
     ) -> Result<Self> {
         let _entered = device.enter()?;
         let unmappings = device.unmappings();
-        // SAFETY: it writes one handle.
+        // SAFETY: the call only writes one handle.
         let template = Raw::make(|out| unsafe { call!(cuGraphCreate(out, 0)) })?;
         let mut graph =
             Graph { template, executable: Raw(ptr::null_mut()), device: device.clone() };
@@ -126,7 +143,8 @@ impl Instance {
         for (index, step) in sequence.steps().iter().enumerate() {
             let mut added = SmallVec::new();
             let add = |work: nodes::Work<'_>| {
-                // SAFETY: the context is current, and the graph is ours alone.
+                // SAFETY: the context is current, no other thread has seen the graph yet, and
+                // `last` is its latest node.
                 added.push(*last.insert(unsafe { graph.add(last.as_ref(), work) }?));
                 Ok(())
             };
@@ -136,16 +154,18 @@ impl Instance {
                 bound[uses.partition_point(|&(at, _)| at < region.slab)].steps.push(index);
             }
         }
-        // SAFETY: it writes one handle.
+        // SAFETY: the template is live, and the call only writes one handle.
         graph.executable =
             Raw::make(|out| unsafe { call!(cuGraphInstantiateWithFlags(out, template.0, 0)) })?;
         Ok(Self { graph: Arc::new(graph), nodes, bound, unmappings })
     }
 
-    /// After an error the instance is of no more use.
+    /// Updates the nodes of every step whose bindings have moved. After an error the instance is
+    /// half updated, and must not be launched again.
     ///
     /// # Safety
-    /// It was made for `sequence`, the context is current, and no other thread uses the graph.
+    /// The instance must have been made for `sequence`, the context must be current, and no other
+    /// thread may use the graph.
     unsafe fn rebind(
         &mut self,
         sequence: &Sequence<CudaDriver>,
@@ -166,7 +186,8 @@ impl Instance {
         stale.into_iter().try_for_each(|index| {
             let mut nodes = self.nodes[index].iter();
             let update = |work: nodes::Work<'_>| {
-                // SAFETY: the caller's promise, and a step always gives nodes of the same kinds.
+                // SAFETY: the caller promises a current context and sole use of the graph. A step
+                // always gives the same kinds of node in the same order, so this node suits `work`.
                 unsafe { self.graph.update(*nodes.next().expect("it was added"), work) }
             };
             let step = &sequence.steps()[index];

@@ -1,4 +1,4 @@
-//! Commands as the nodes of a graph.
+//! The driver's graph objects, and how each step of a sequence becomes nodes of one.
 
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
@@ -24,7 +24,8 @@ pub(super) enum Work<'a> {
     Launch(&'a KernelNode),
 }
 
-/// Gives `take` the nodes of a step, in order. Their number does not depend on its bindings.
+/// Calls `take` with the work of each node that `step` needs, in order. The number and the kinds of
+/// those nodes do not depend on the step's bindings.
 pub(super) fn for_each(
     device: &Arc<Device>,
     step: Command<'_, CudaDriver>,
@@ -34,7 +35,8 @@ pub(super) fn for_each(
         Command::Fill { dst, value } => {
             let unit = fill_unit(&value);
             let count = dst.len as usize / unit.len();
-            // The driver has no unit wider than a word, so each is a column of a narrow matrix.
+            // The driver fills with units of at most 4 bytes. For a wider unit, the region is
+            // treated as a matrix with one unit in each row, and each 4-byte column gets a node.
             let (width, height) = if unit.len() > 4 { (1, count) } else { (count, 1) };
             (0..).zip(unit.chunks(4)).try_for_each(|(column, word)| {
                 take(Work::Fill(&CUDA_MEMSET_NODE_PARAMS {
@@ -55,7 +57,8 @@ pub(super) fn for_each(
     }
 }
 
-/// A copy within device memory, the only space of full reach.
+/// Describes a plain copy as a three-dimensional one with a single row, the only form that a node
+/// takes. Both sides are device memory, since a sequence is bound to no other space here.
 fn row(src: u64, dst: u64, len: u64) -> CUDA_MEMCPY3D {
     CUDA_MEMCPY3D {
         srcXInBytes: 0,
@@ -86,11 +89,11 @@ fn row(src: u64, dst: u64, len: u64) -> CUDA_MEMCPY3D {
     }
 }
 
-/// The driver's objects. A queue holds them until its launch of them has ended.
+/// A CUDA graph and its executable form. A queue holds a reference until its launch has ended.
 pub(crate) struct Graph {
-    /// Updates name its nodes.
+    /// The graph as it was built. It stays alive because an update names a node by its handle here.
     pub(super) template: Raw<CUgraph_st>,
-    /// Null until the template is whole.
+    /// What is launched. It is null until all nodes have been added to the template.
     pub(super) executable: Raw<CUgraphExec_st>,
     pub(super) device: Arc<Device>,
 }
@@ -99,12 +102,14 @@ impl Graph {
     /// Adds a node that runs after `previous`.
     ///
     /// # Safety
-    /// The context is current, no other thread uses the graph, and `previous` is of this graph.
+    /// The context must be current, no other thread may use the graph, and `previous` must be a
+    /// node of this graph.
     pub(super) unsafe fn add(&self, previous: Option<&Node>, work: Work<'_>) -> Result<Node> {
         let graph = self.template.0;
         let context = self.device.context.0;
         let (after, count) = previous.map_or((null(), 0), |node| (&raw const node.0, 1));
-        // SAFETY: the caller's promise. The driver copies the parameters, and runs nothing yet.
+        // SAFETY: the caller promises a current context, sole use of the graph and a valid
+        // `previous`. The driver copies the parameters, and runs nothing yet.
         Raw::make(|out| unsafe {
             match work {
                 Work::Fill(it) => {
@@ -118,14 +123,17 @@ impl Graph {
         })
     }
 
-    /// Changes what `node` does in later launches. Those that are queued stay as they were.
+    /// Changes what `node` does in later launches. Launches that are queued already stay as they
+    /// were.
     ///
     /// # Safety
-    /// As for [`add`](Self::add), which made `node` for work of the same kind.
+    /// The context must be current, and no other thread may use the graph. [`add`](Self::add) must
+    /// have made `node` in this graph, for work of the same kind.
     pub(super) unsafe fn update(&self, Raw(node): Node, work: Work<'_>) -> Result<()> {
         let graph = self.executable.0;
         let context = self.device.context.0;
-        // SAFETY: as in `add`.
+        // SAFETY: the caller promises a current context, sole use of the graph and a suitable node.
+        // The driver copies the parameters, and runs nothing yet.
         unsafe {
             match work {
                 Work::Fill(it) => call!(cuGraphExecMemsetNodeSetParams(graph, node, it, context)),
@@ -139,7 +147,8 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         let Ok(_entered) = self.device.enter() else { return };
-        // SAFETY: they are ours, and their launches have ended.
+        // SAFETY: this value owns both objects. Their launches have ended, since a queue holds a
+        // reference until then.
         unsafe {
             if !self.executable.0.is_null() {
                 let _ = call!(cuGraphExecDestroy(self.executable.0));

@@ -1,4 +1,9 @@
-//! What a compilation reads besides its source. In doubt, the answer is that it cannot be known.
+//! What a compilation reads besides its source, for the key of the compile cache.
+//!
+//! NVRTC does not report which files it has read. So a kernel is cached only if its source and
+//! flags clearly reach no files other than NVRTC's own headers, and the key then has the size and
+//! time of all of those. In any doubt these functions return none, and the kernel is compiled every
+//! time.
 
 use std::fs;
 use std::path::{Component, Path, PathBuf};
@@ -6,10 +11,10 @@ use std::time::UNIX_EPOCH;
 
 use ebbtide_runtime_core::wire::Writer;
 
-/// Past this many headers, looking at each would take about as long as compiling.
+/// The most files and folders to look at. Looking at more would take about as long as compiling.
 const MAX_FILES: usize = 20_000;
 
-/// The flags that name no file, without their dashes and values.
+/// The flags that are known to name no file, without their dashes and values.
 const SELF_CONTAINED: &str = "arch gpu-architecture std define-macro undefine-macro lineinfo \
     generate-line-info G device-debug dopt use_fast_math fmad ftz prec-div prec-sqrt maxrregcount \
     extra-device-vectorization restrict default-device device-as-default-execution-space \
@@ -23,8 +28,9 @@ fn is_self_contained(flag: &str) -> bool {
     known && !flag.contains(char::is_whitespace)
 }
 
-/// The headers that `code` may ask for, if each is named plainly, as in `<cuda/atomic>`. A name in
-/// quotes is looked for in the working folder first.
+/// The headers that `code` may include, or none unless each is a relative name in angle brackets,
+/// like `<cuda/atomic>`. A name in quotes could be any file, since NVRTC looks for it in the
+/// working folder first.
 fn includes(code: &str) -> Option<Vec<PathBuf>> {
     // Trigraphs can spell a `#` or join lines.
     if code.contains("??=") || code.contains("??/") {
@@ -32,12 +38,14 @@ fn includes(code: &str) -> Option<Vec<PathBuf>> {
     }
     let mut lines = String::new();
     let mut headers = Vec::new();
+    // Join the lines that end in a backslash, as the preprocessor does.
     for line in code.split_inclusive('\n') {
         lines += line.trim_end().strip_suffix('\\').unwrap_or(line);
     }
     let code = lines;
     for (at, word) in ["include", "import", "embed"].iter().flat_map(|it| code.match_indices(it)) {
         let before = code[..at].trim_end();
+        // `%:` is another spelling of `#`, and a comment may stand between `#` and the word.
         if ["#", "%:", "*/", "__has_"].iter().any(|it| before.ends_with(it)) {
             let after = code[at + word.len()..].trim_start_matches([' ', '\t', '(']);
             let name = Path::new(after.strip_prefix('<')?.split_once('>')?.0);
@@ -48,7 +56,7 @@ fn includes(code: &str) -> Option<Vec<PathBuf>> {
     Some(headers)
 }
 
-/// Writes what changes when the file does, and says whether it is a folder.
+/// Writes the file's path, size and time of change to `out`, and returns whether it is a folder.
 pub(super) fn stamp(path: &Path, out: &mut Writer) -> Option<bool> {
     let found = fs::metadata(path).ok()?;
     let changed = found.modified().ok()?.duration_since(UNIX_EPOCH).ok()?;
@@ -57,7 +65,8 @@ pub(super) fn stamp(path: &Path, out: &mut Writer) -> Option<bool> {
     Some(found.is_dir())
 }
 
-/// Writes the state of every file that `code` could include from `folders`, if it reads no other.
+/// Writes to `out` a [`stamp`] of every file under `folders`, unless `code` includes nothing.
+/// Returns none if `code` or `flags` might read a file elsewhere, or if there are too many files.
 pub(super) fn headers(
     code: &str,
     flags: &[String],

@@ -1,12 +1,14 @@
-//! Where NVRTC may be: in a toolkit, in one of NVIDIA's wheels, or on the loader's path.
+//! Where NVRTC may be: in a CUDA toolkit, in one of NVIDIA's Python wheels, or on the loader's
+//! path.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-/// Names the library, or a folder to search, in place of all others.
+/// The environment variable that names the library, or the only folder to search for it.
 pub(super) const VARIABLE: &str = "EBBTIDE_NVRTC";
 
-/// Where a library lies under a folder that we are given.
+/// Where the library may lie within a folder that is searched: in the folder itself, as in a
+/// toolkit, or as in a `site-packages`.
 const SUBFOLDERS: &[&str] = &[
     "",
     "lib64",
@@ -30,7 +32,8 @@ fn starting_with(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// The toolkits, then the packages of each Python that the environment points to.
+/// The folders to search when the user names none: the toolkits, and then the packages of each
+/// Python that the environment points to.
 fn usual_folders() -> Vec<PathBuf> {
     let variables = |names: &[&str]| -> Vec<PathBuf> {
         let values: Vec<_> = names.iter().filter_map(env::var_os).collect();
@@ -49,7 +52,8 @@ fn usual_folders() -> Vec<PathBuf> {
     folders
 }
 
-/// The libraries to try, in order. A bare name is for the system's loader.
+/// The libraries to try, in order, starting with those in the folders `first`. An entry that is a
+/// bare file name is left to the system's loader to find.
 pub(super) fn candidates(first: &[PathBuf], newest_major: u32) -> Vec<PathBuf> {
     let names: Vec<_> = (12..=newest_major.min(99)).rev().map(file_name).collect();
     let search = |folders: &[PathBuf]| -> Vec<PathBuf> {
@@ -67,7 +71,8 @@ pub(super) fn candidates(first: &[PathBuf], newest_major: u32) -> Vec<PathBuf> {
     }
 }
 
-/// The libraries that `library` opens by name, and that the loader would not find beside it.
+/// The `nvrtc-builtins` libraries beside `library`. NVRTC opens them by name, and the loader would
+/// not look in that folder, so they have to be loaded first.
 pub(super) fn builtins(library: &Path) -> Vec<PathBuf> {
     let folder = library.parent().filter(|folder| !folder.as_os_str().is_empty());
     let prefix = if cfg!(windows) { "nvrtc-builtins64" } else { "libnvrtc-builtins.so." };

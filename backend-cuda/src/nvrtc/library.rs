@@ -1,4 +1,6 @@
-//! NVRTC's functions. We open it ourselves, since cudarc looks only on the loader's path.
+//! NVRTC's C functions, and one run of the compiler.
+//!
+//! This module opens the library itself, since cudarc would look for it only on the loader's path.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::ManuallyDrop;
@@ -10,23 +12,28 @@ use ebbtide_runtime_core::{Error, Result, catch_panic, check_interrupt, ensure, 
 
 use super::find;
 
-/// The most of the compiler's output that an error quotes.
+/// The most bytes of the compiler's log that an error quotes.
 const MAX_LOG: usize = 16 << 10;
 
+/// `nvrtcProgram`.
 type Program = *mut c_void;
 type Text = *const c_char;
+/// What NVRTC calls between the phases of a compilation. A result of 1 cancels it.
 type CancelCallback = extern "C" fn(*mut c_void, *mut c_void) -> c_int;
-/// The size of one of a program's outputs, and the output.
+/// The two functions that read one of a program's outputs: one tells its size, and one copies it.
 #[derive(Clone, Copy)]
 struct OutputGetters {
     size: unsafe extern "C" fn(Program, *mut usize) -> c_int,
     get: unsafe extern "C" fn(Program, *mut u8) -> c_int,
 }
 
+/// A loaded NVRTC. It stays loaded when this is dropped.
 pub(super) struct Library {
+    /// The major and the minor version.
     pub(super) version: (u32, u32),
-    /// Where it was loaded from, if that is known.
+    /// The file that the library was loaded from, if that is known.
     pub(super) file: Option<PathBuf>,
+    /// The compute capabilities that it can compile for.
     pub(super) architectures: Vec<u32>,
     create:
         unsafe extern "C" fn(*mut Program, Text, Text, c_int, *const Text, *const Text) -> c_int,
@@ -35,7 +42,7 @@ pub(super) struct Library {
     lowered_name: unsafe extern "C" fn(Program, Text, *mut Text) -> c_int,
     compile: unsafe extern "C" fn(Program, c_int, *const Text) -> c_int,
     describe: unsafe extern "C" fn(c_int) -> Text,
-    /// Since NVRTC 12.8.
+    /// `nvrtcSetFlowCallback`, which came with NVRTC 12.8.
     set_cancel_callback:
         Option<unsafe extern "C" fn(Program, CancelCallback, *mut c_void) -> c_int>,
     log: OutputGetters,
@@ -45,25 +52,26 @@ pub(super) struct Library {
 
 /// What one run of the compiler made.
 pub(super) struct Output {
-    /// With its terminator.
+    /// The PTX, with its final zero byte.
     pub(super) ptx: Vec<u8>,
-    /// Empty for a virtual architecture.
+    /// The machine code. It is empty for a virtual architecture, such as `compute_90`.
     pub(super) cubin: Vec<u8>,
-    /// The mangled name of each expression.
+    /// The mangled name of each of the expressions that [`Library::run`] was given.
     pub(super) names: Vec<String>,
 }
 
 fn open(path: &Path) -> Result<ManuallyDrop<libloading::Library>, String> {
-    // SAFETY: it is NVIDIA's library, from a place that the user or the system controls.
+    // SAFETY: loading runs the library's initialisers. It is NVIDIA's library, from a place that
+    // the user or the system controls.
     let loaded = keeping_float_mode(|| unsafe { libloading::Library::new(path) });
     let library = loaded.map_err(|cause| {
         std::error::Error::source(&cause).map_or(cause.to_string(), ToString::to_string)
     })?;
-    // It has exit handlers and threads of its own, so it is never unloaded.
+    // NVRTC has exit handlers and threads of its own, so it is never unloaded.
     Ok(ManuallyDrop::new(library))
 }
 
-/// The library that `function` is in.
+/// The file of the loaded library that `function` is in.
 #[cfg(target_os = "linux")]
 fn file_of(function: *const c_void) -> Option<PathBuf> {
     // SAFETY: zeros are a valid `Dl_info`, and a name lives as long as its library.
@@ -80,13 +88,15 @@ fn file_of(_function: *const c_void) -> Option<PathBuf> {
 }
 
 impl Library {
+    /// Loads the NVRTC at `path`. An error is a reason for the list of the libraries that were
+    /// refused.
     pub(super) fn open(path: &Path) -> Result<Self, String> {
         find::builtins(path).iter().for_each(|builtins| _ = open(builtins));
         let library = open(path)?;
         NativeCall::note_use();
         macro_rules! get {
             ($name:literal) => {
-                // SAFETY: each is given the type that `nvrtc.h` declares.
+                // SAFETY: each symbol is given the type that `nvrtc.h` declares.
                 unsafe { library.get($name) }
                     .map(|symbol| *symbol)
                     .map_err(|_| concat!("it has no ", $name))
@@ -114,7 +124,8 @@ impl Library {
             cubin: OutputGetters { size: get!("nvrtcGetCUBINSize")?, get: get!("nvrtcGetCUBIN")? },
         };
         let mut architectures = 0;
-        // SAFETY: each writes only what it is pointed to, and the list has the room it interrupt for.
+        // SAFETY: each call writes only what it is pointed to, and the list has room for as many
+        // architectures as NVRTC has just counted.
         unsafe {
             version(&raw mut this.version.0, &raw mut this.version.1);
             count(&raw mut architectures);
@@ -131,13 +142,14 @@ impl Library {
     }
 
     fn check(&self, status: c_int) -> Result<()> {
-        // SAFETY: it returns a string that lives for ever, for any number.
+        // SAFETY: for any status, NVRTC returns a string that lives for ever.
         let name = unsafe { CStr::from_ptr((self.describe)(status)) };
         ensure!(status == 0, Compile, "NVRTC failed with {}", name.to_string_lossy());
         Ok(())
     }
 
-    /// Compiles `code`, and mangles `expressions`.
+    /// Compiles `code`, and asks for the mangled name of each of `expressions`, which are C++ such
+    /// as `&kernel<float>`. A failure has the compiler's log.
     pub(super) fn run(
         &self,
         code: &str,
@@ -150,7 +162,7 @@ impl Library {
         }
         impl Drop for OwnedProgram<'_> {
             fn drop(&mut self) {
-                // SAFETY: it is ours, or null.
+                // SAFETY: this value owns the program, which is null if creating it failed.
                 unsafe { (self.library.destroy)(&raw mut self.program) };
             }
         }
@@ -216,13 +228,18 @@ impl Library {
     }
 }
 
-/// Why a compilation is to be cancelled. NVRTC needs the answer to stay the same from then on.
+/// Why a compilation is to be cancelled, once it is. The reason is kept because NVRTC needs the
+/// callback's answer to stay the same from then on.
 #[derive(Default)]
 struct Cancellation(std::sync::OnceLock<Error>);
 
+/// The [`CancelCallback`]. It cancels when the caller has been interrupted or the process is
+/// exiting.
 extern "C" fn should_cancel(cancellation: *mut c_void, _: *mut c_void) -> c_int {
-    // SAFETY: `run` passes a cancellation that outlives the compilation.
+    // SAFETY: `run` passes a pointer to a `Cancellation` that outlives the compilation.
     let Cancellation(reason) = unsafe { &*cancellation.cast::<Cancellation>() };
+    // NVRTC registers exit handlers as it first uses each of its parts, so our wait at exit has to
+    // be put ahead of them again.
     NativeCall::note_use();
     let interrupt = catch_panic(check_interrupt)
         .unwrap_or_else(|panic| Err(error!(Interrupted, "the interrupt hook panicked: {panic}")));

@@ -1,4 +1,9 @@
-//! Kernels from CUDA C++, compiled by NVRTC.
+//! Compiling CUDA C++ with NVRTC, NVIDIA's compiler library.
+//!
+//! - `find` lists the places where the library may be, and `library` loads and runs it.
+//! - `signature` adds `prelude.cuh` to the source, and learns the kernel's parameters.
+//! - `dependencies` tells the compile cache what a result depends on.
+//! - `signal_guard` keeps NVRTC from changing the program's signal handlers, under `process_lock`.
 
 mod dependencies;
 mod find;
@@ -26,8 +31,9 @@ const MAX_SOURCE: usize = 16 << 20;
 /// NVIDIA's compiler library. It needs no GPU and no driver.
 pub struct Nvrtc {
     library: Library,
+    /// The path by which the library was found. Its headers are looked for near it.
     path: PathBuf,
-    /// The state of its file when it was loaded, if that is known.
+    /// The path, size and time of the library's file when it was loaded, if those are known.
     stamp: Option<Vec<u8>>,
 }
 
@@ -35,33 +41,39 @@ pub struct Nvrtc {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Compiled {
-    /// A cubin, or PTX with a terminator for an architecture that is newer than the compiler.
+    /// A cubin. For an architecture that NVRTC does not know, it is PTX with a final zero byte.
     pub image: Vec<u8>,
     /// The kernel's name in the image.
     pub symbol: String,
-    /// The arguments that it takes.
+    /// The arguments that the kernel takes.
     pub signature: Signature,
-    /// Whether a parameter for the launch's size comes before those.
+    /// Whether a parameter of type `ebbtide::items`, which gets the launch's size, comes before
+    /// those.
     pub takes_items: bool,
 }
 
 impl Nvrtc {
-    /// Finds an NVRTC of version 12 to `newest_major` that can compile for `capability`, as in
-    /// `sm_90`. A driver cannot load the output of a later major version than its own.
+    /// Finds an NVRTC of version 12 to `newest_major` that can compile for `capability`, which is
+    /// 90 for `sm_90`. Pass the driver's major version as `newest_major`, since a driver cannot
+    /// load the output of a later one.
     ///
-    /// If `EBBTIDE_NVRTC` names the library or a folder, only that is tried. Otherwise it looks in
-    /// the toolkits, in the wheels of the Pythons that the environment points to, and on the loader's
-    /// path.
+    /// If `EBBTIDE_NVRTC` names the library or a folder, only that is tried. Otherwise the search
+    /// covers the toolkits, the wheels of the Pythons that the environment points to, and the
+    /// loader's path.
+    ///
+    /// On Linux this patches the library's import of `signal`, unless `EBBTIDE_NVRTC_SIGNAL_GUARD`
+    /// is `off`.
     pub fn find(newest_major: u32, capability: u32) -> Result<Self> {
-        // SAFETY: there is no folder.
+        // SAFETY: the list of folders is empty, so there is nothing to vouch for.
         unsafe { Self::find_in(&[], newest_major, capability) }
     }
 
-    /// Like [`find`](Self::find), with `folders` before the usual places. Each is the library's own,
-    /// a toolkit's or a `site-packages`.
+    /// Like [`find`](Self::find), but searches `folders` before the usual places. Each may be the
+    /// folder that holds the library, the root of a toolkit, or a `site-packages`.
     ///
     /// # Safety
-    /// A library there that is named like NVRTC is NVIDIA's.
+    /// Any library there that is named like NVRTC must be NVIDIA's, since it will be loaded and
+    /// run.
     pub unsafe fn find_in(folders: &[PathBuf], newest_major: u32, capability: u32) -> Result<Self> {
         #[cfg(all(target_os = "linux", not(ebbtide_loom)))]
         let guard_signals = signal_guard::is_switched_on()?;
@@ -91,6 +103,7 @@ impl Nvrtc {
                         stamp: known.and_then(|_| stamp.finish().ok()),
                     });
                 }
+                // A bare name that the loader cannot open is not worth a line of the error.
                 Err(_) if !path.is_file() => continue,
                 Err(cause) => cause,
             };
@@ -109,8 +122,9 @@ impl Nvrtc {
         ))
     }
 
-    /// Compiles the kernel `entry` of `code`, or its only one, for `capability`. An error has the
-    /// compiler's log.
+    /// Compiles the kernel `entry` of `code` for `capability`. With no `entry`, the code must have
+    /// exactly one kernel, and an extra compilation finds its name. An error has the compiler's
+    /// log.
     pub fn compile(
         &self,
         code: &str,
@@ -160,8 +174,12 @@ impl Nvrtc {
         out.finish().ok()
     }
 
-    /// A `binary` is asked for where NVRTC knows the architecture, since a driver of an earlier
-    /// minor version loads that, but not PTX.
+    /// The compiler's options: the user's `flags`, an architecture unless those name one, and the
+    /// folders of NVRTC's headers.
+    ///
+    /// With `binary`, the options ask for a cubin if NVRTC knows `capability` exactly, since a
+    /// driver of an earlier minor version than NVRTC's can load its cubins but not its PTX.
+    /// Otherwise they ask for PTX, for the newest architecture that NVRTC knows up to `capability`.
     fn options(&self, flags: &[String], capability: u32, binary: bool) -> Result<Vec<String>> {
         let mut options = flags.to_vec();
         if !flags

@@ -1,11 +1,13 @@
-// Comes before every CUDA C++ kernel.
+// The C++ that is put before the source of every kernel. It defines `ebbtide::items` for the kernel
+// to use, and the templates through which signature.rs learns the kernel's parameters.
 
 struct __half;
 struct __nv_bfloat16;
 
 namespace ebbtide {
 
-// The size of a launch. As a range, it is this thread's share of the items.
+// The number of items of a launch. `for (size_t i : items)` visits this thread's share of them: it
+// starts at the thread's index in the grid, and advances by the number of threads in the grid.
 struct items {
     size_t size;
 
@@ -19,8 +21,11 @@ struct items {
     __device__ cursor end() const { return {size}; }
 };
 
-// The compiler describes a kernel's parameters in the mangled name of a `probe`. A parameter's code
-// has its role in bits 0-1, its element's number in bits 2-7, and from bit 8 on its size.
+// The compiler describes a kernel's parameters in the mangled name of a `probe`, which has one code
+// for each parameter:
+// - Bits 0-1 are its role: 0 for a value, 1 for a pointer, 2 for a pointer to const, 3 for `items`.
+// - Bits 2-7 are the number of its element type. signature.rs adds an `element` for each dtype.
+// - The bits from 8 on are its size in bytes.
 namespace detail {
 
 template <int number> struct constant { static const int value = number; };

@@ -47,7 +47,6 @@ impl ProcessLock {
 
 impl Drop for ProcessLockGuard<'_> {
     fn drop(&mut self) {
-        // Loom orders a swap against the waiters' swaps exactly, but a plain store only partly.
-        self.0.holder.swap(FREE, Ordering::SeqCst);
+        self.0.holder.store(FREE, Ordering::SeqCst);
     }
 }

@@ -1,4 +1,9 @@
-//! Learning a kernel's name and parameters from the compiler, so that macros and templates just work.
+//! Learning a kernel's name and parameters from the compiler.
+//!
+//! No C++ is parsed here, so macros, typedefs and templates all work. NVRTC can tell the mangled
+//! name of any expression. `prelude.cuh` defines a template, `probe`, whose arguments are one
+//! number for each parameter of a kernel. This module asks for the mangled name of that template,
+//! and reads the numbers out of it. The prelude says what their bits mean.
 
 use std::ffi::c_long;
 use std::fmt::Write as _;
@@ -9,7 +14,8 @@ use ebbtide_runtime_core::{DType, Result, ensure, error};
 
 const LONG_IS_WIDE: bool = size_of::<c_long>() == 8;
 
-/// The types that stand for a dtype. Each one's number in `prelude.cuh` is its index plus one.
+/// The C++ types that stand for a dtype. The number of each in a parameter's code is its index here
+/// plus one, and 0 is any other type.
 const ELEMENTS: &[(&str, DType)] = &[
     ("bool", DType::Bool),
     ("signed char", DType::I8),
@@ -30,7 +36,8 @@ const ELEMENTS: &[(&str, DType)] = &[
     ("double2", DType::C128),
 ];
 
-/// The user's code, after our prelude and with its own line numbers.
+/// The source to compile: the prelude, the numbers of [`ELEMENTS`], and then the user's `code`.
+/// `#line` directives make the compiler's messages use the line numbers of `code`.
 pub(super) fn with_prelude(code: &str) -> String {
     let mut text = format!("#line 1 \"<ebbtide>\"\n{}", include_str!("prelude.cuh"));
     text += "namespace ebbtide { namespace detail {\n";
@@ -40,7 +47,8 @@ pub(super) fn with_prelude(code: &str) -> String {
     text + "} }\n#line 1 \"kernel.cu\"\n" + code.trim_start_matches('\u{feff}') + "\n"
 }
 
-/// The expressions whose mangled names are the entry's symbol and its description.
+/// Two C++ expressions for NVRTC to mangle. The first gives the symbol of the kernel `entry`, and
+/// the second the description of its parameters that [`read`] takes.
 pub(super) fn name_expressions(entry: &str) -> Result<[String; 2]> {
     let allowed = |it: char| it.is_alphanumeric() || "_:<>, *()-$".contains(it);
     ensure!(
@@ -54,8 +62,10 @@ pub(super) fn name_expressions(entry: &str) -> Result<[String; 2]> {
     ])
 }
 
-/// Reads the answer to the second question. Also says whether `ebbtide::items` comes first.
+/// Reads a kernel's signature from `description`, the mangled name of its `probe`. Also returns
+/// whether the first parameter is `ebbtide::items`, which the signature leaves out.
 pub(super) fn read(entry: &str, description: &str) -> Result<(Signature, bool)> {
+    // An `int` argument of a template is mangled as `Li`, its digits, and `E`.
     let number = |text: &str| text.split('E').next()?.parse::<usize>().ok();
     let codes: Option<Vec<_>> = description.split("Li").skip(1).map(number).collect();
     let codes =
@@ -63,7 +73,8 @@ pub(super) fn read(entry: &str, description: &str) -> Result<(Signature, bool)> 
     let takes_items = codes.first().is_some_and(|code| code % 4 == 3);
     let param = |code: &usize| {
         let dtype = (code % 256 / 4).checked_sub(1).map(|index| ELEMENTS[index].1);
-        // A pointer to pairs is more often a vectorised access than one to complex numbers.
+        // A pointer to `float2` or `double2` is more often a vectorised access than one to complex
+        // numbers, so it takes an array of any dtype.
         let pointee = dtype.filter(|dtype| !matches!(dtype, DType::C64 | DType::C128));
         match code % 4 {
             0 => Ok(dtype.map_or(Param::Opaque(code / 256), Param::Scalar)),
@@ -79,7 +90,7 @@ pub(super) fn read(entry: &str, description: &str) -> Result<(Signature, bool)> 
     Ok((Signature::new(entry, params), takes_items))
 }
 
-/// The kernels in NVRTC's own PTX, by their names in the source.
+/// The kernels in `ptx`, which NVRTC has made, by the names that they have in the C++ source.
 pub(super) fn entries(ptx: &str) -> Vec<String> {
     let declarations = ptx.lines().filter(|line| line.starts_with('.'));
     let symbols = declarations.filter_map(|line| line.split_once(".entry ")?.1.split('(').next());

@@ -1,5 +1,4 @@
-//! Commands as calls of the driver. The stream's context is current, and each caller promises that
-//! the regions stay valid and free of conflicts until the command has ended.
+//! Fills, copies and launches, as calls of the driver that queue them on a stream.
 
 use std::ptr;
 use std::sync::Arc;
@@ -14,8 +13,11 @@ use crate::device::Device;
 use crate::kernel::CudaKernel;
 use crate::memory::{CudaSlab, address, fill_unit};
 
+/// Queues a fill of `dst` with `value`.
+///
 /// # Safety
-/// See the module.
+/// The stream's context must be current. The region must consist of whole, aligned values, and must
+/// stay valid and free of conflicting accesses until the fill has ended.
 pub(super) unsafe fn fill(
     device: &Device,
     stream: CUstream,
@@ -25,7 +27,8 @@ pub(super) unsafe fn fill(
     let at = address(&dst);
     let len = dst.len as usize;
     let unit = fill_unit(&value);
-    // SAFETY: the caller's promise, and the region is made of whole, aligned units.
+    // SAFETY: the caller promises a current context and a valid region of whole, aligned values,
+    // and a value consists of whole units.
     unsafe {
         match *unit {
             [byte] => call!(cuMemsetD8Async(at, byte, len, stream)),
@@ -33,32 +36,42 @@ pub(super) unsafe fn fill(
             [a, b, c, d] => {
                 call!(cuMemsetD32Async(at, u32::from_ne_bytes([a, b, c, d]), len / 4, stream))
             }
-            // The driver has no wider unit, so each word is set as a column of a narrow matrix.
+            // The driver has no wider unit. So the region is treated as a matrix with one unit in
+            // each row, and each 4-byte column is filled by a call of its own.
             _ => unit.as_chunks().0.iter().enumerate().try_for_each(|(column, &word)| {
                 let first = at + 4 * column as u64;
                 let word = u32::from_ne_bytes(word);
                 let set =
                     call!(cuMemsetD2D32Async(first, unit.len(), word, 1, len / unit.len(), stream));
-                // An error promises that nothing was queued, unless it is a loss.
+                // To the engine, any error but a lost device means that nothing was queued. After
+                // the first column that is untrue, so the device has to be given up.
                 set.map_err(|cause| if column == 0 { cause } else { device.lose(cause) })
             }),
         }
     }
 }
 
+/// Queues a copy from `src` to `dst`.
+///
 /// # Safety
-/// See the module.
+/// The stream's context must be current. The regions must have the same length, and must stay valid
+/// and free of conflicting accesses until the copy has ended.
 pub(super) unsafe fn copy(
     stream: CUstream,
     src: Region<CudaSlab>,
     dst: Region<CudaSlab>,
 ) -> Result<()> {
-    // SAFETY: the caller's promise. With unified addresses, the driver knows where each side is.
+    // SAFETY: the caller promises a current context and valid regions. The driver can tell from
+    // each address which memory it is in.
     unsafe { call!(cuMemcpyAsync(address(&dst), address(&src), dst.len as usize, stream)) }
 }
 
+/// Queues a launch of `kernel`.
+///
 /// # Safety
-/// See the module. The arguments match the signature, and the kernel is sound for them.
+/// The stream's context must be current. The arguments must match the signature, and the kernel
+/// must be sound for them. Their regions must stay valid and free of conflicting accesses until the
+/// launch has ended.
 #[inline]
 pub(super) unsafe fn launch(
     device: &Arc<Device>,
@@ -72,7 +85,8 @@ pub(super) unsafe fn launch(
             function, grid: [x, y, z], block: [u, v, w], shared_bytes, params, ..
         } = *launch;
         let extra = ptr::null_mut();
-        // SAFETY: the caller's promise. The driver only reads the values, and only during the call.
+        // SAFETY: the caller promises a current context, and arguments for which the kernel is
+        // sound. The driver only reads the values behind `params`, and only during the call.
         unsafe {
             call!(cuLaunchKernel(function, x, y, z, u, v, w, shared_bytes, stream, params, extra))
         }

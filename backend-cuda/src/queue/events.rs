@@ -1,8 +1,19 @@
-//! A stream's events, and how soon its thread looks at them.
+//! A stream's CUDA events, and how soon the queue's thread polls them.
 //!
-//! Note [Pacing]: an event costs about as much as a launch, and one is recorded whenever the thread
-//! has seen an earlier one complete. So while nobody waits, the thread pauses before each look, and
-//! a run of short launches shares few events. A wait for a tick ends the pause.
+//! An event that is recorded on a stream completes when all the earlier work there has. Each batch
+//! ends with one. The queue's thread polls them to learn which tick has been reached, and other
+//! streams wait for them to follow this one. Completed events are used again.
+//!
+//! Note [Pacing]: recording an event costs about as much as a launch, and the open batch gets one
+//! whenever the thread has seen an earlier event complete. So while nobody waits, the thread pauses
+//! before each poll, and a run of short launches shares few events. A wait for a tick ends the
+//! pause.
+//!
+//! Note [Locks after a fork]: this backend's locks are `std`'s, not those of `sync::parking`. A
+//! child cannot use a client that it has inherited, but it may start its own if its parent never
+//! loaded CUDA. `parking_lot` keeps sleeping threads in one table for the whole process, and the
+//! child inherits that table with entries for threads of the parent that it does not have. Sleeping
+//! or waking through it can then crash or hang.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -10,17 +21,23 @@ use std::time::Duration;
 use ebbtide_runtime_core::sync::{Condvar, Mutex, Rank};
 use ebbtide_runtime_core::{Result, Tick};
 
+/// The pause before each poll while nobody waits. See Note [Pacing].
 const UNAWAITED_PAUSE: Duration = Duration::from_micros(500);
 
-/// The events `E` of one stream.
+/// The events of one stream. Their type `E` is a parameter so that a loom model can use numbers.
 pub struct StreamEvents<E> {
     state: Mutex<State<E>>,
+    /// Ends the pause of the queue's thread.
     waiter_arrived: Condvar,
 }
 
 struct State<E> {
+    /// The events that have not been seen to complete, oldest first, each with the last tick before
+    /// it.
     in_flight: VecDeque<(Tick, E)>,
+    /// Events that are free to be recorded again.
     spares: Vec<E>,
+    /// The latest tick that is known to have completed.
     reached: Tick,
     /// The latest tick that anyone has waited for.
     awaited: Tick,
@@ -35,7 +52,8 @@ impl<E> Default for StreamEvents<E> {
 }
 
 impl<E: Copy> StreamEvents<E> {
-    /// Has `record` put a spare event, or a new one, behind `tick`. Calls do not overlap.
+    /// Records an event after `tick`: takes a spare event or else calls `create`, and passes it to
+    /// `record`. Both closures run without the lock. Calls of this method must not overlap.
     pub fn add(
         &self,
         tick: Tick,
@@ -53,16 +71,20 @@ impl<E: Copy> StreamEvents<E> {
         recorded
     }
 
-    /// An event behind `tick`, which has one, or none if it has been reached. Should the event be
-    /// used again before the caller waits for it, that is further along the same stream.
+    /// The first event that was recorded after `tick`, or none if the tick has been reached or has
+    /// no event. The caller must have flushed the tick.
+    ///
+    /// The event may complete and be recorded again before the caller waits for it. That is
+    /// harmless: it is then further along the same stream, and so still after `tick`.
     pub fn event_after(&self, tick: Tick) -> Option<E> {
         let state = self.state.lock();
         let unreached = state.in_flight.iter().filter(|_| state.reached < tick);
         unreached.copied().find(|&(at, _)| at >= tick).map(|(_, event)| event)
     }
 
-    /// Retires the events that have completed, and returns the latest tick that is reached. Only
-    /// the stream's thread calls it.
+    /// Makes spares of the events that have completed, and returns the latest tick that has been
+    /// reached. Only the queue's thread may call this, so the oldest event stays in place while
+    /// `is_complete` runs without the lock.
     pub fn poll(&self, is_complete: impl Fn(E) -> Result<bool>) -> Result<Tick> {
         let mut state = self.state.lock();
         while let Some(&(tick, event)) = state.in_flight.front() {
@@ -79,7 +101,8 @@ impl<E: Copy> StreamEvents<E> {
         Ok(state.reached)
     }
 
-    /// Notes that someone waits for `tick`. See Note [Pacing].
+    /// Notes that someone waits for `tick`, and ends the pause of the queue's thread. See
+    /// Note [Pacing].
     pub fn note_waiter(&self, tick: Tick) {
         let mut state = self.state.lock();
         let had_no_waiter = state.awaited <= state.reached;
@@ -90,7 +113,8 @@ impl<E: Copy> StreamEvents<E> {
         }
     }
 
-    /// Pauses unless someone waits, and says whether someone does.
+    /// Pauses, unless or until someone waits for a tick that has not been reached. Returns whether
+    /// someone does.
     pub fn pause(&self) -> bool {
         let mut state = self.state.lock();
         if state.awaited <= state.reached {
@@ -99,7 +123,7 @@ impl<E: Copy> StreamEvents<E> {
         state.awaited > state.reached
     }
 
-    /// Takes every event.
+    /// Takes every event out, in flight or spare, so that the caller can destroy them.
     pub fn take_all(&self) -> Vec<E> {
         let state = &mut *self.state.lock();
         state.in_flight.drain(..).map(|(_, event)| event).chain(state.spares.drain(..)).collect()

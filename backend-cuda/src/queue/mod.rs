@@ -1,4 +1,10 @@
-//! A stream's queue. Commands go to the CUDA stream at once; a batch is those that share an event.
+//! The queue behind one of the engine's streams: it gives commands to a CUDA stream, and reports
+//! when they have completed.
+//!
+//! A command goes to the CUDA stream at once, on the thread that submits it. A *batch* here is only
+//! a run of commands that share the event after them. The [`Batcher`] decides where a batch ends,
+//! and runs the queue's thread, which polls the events and reports to the engine. Under it,
+//! [`NativeStream`] makes the calls of CUDA.
 
 mod commands;
 #[cfg_attr(not(ebbtide_loom), allow(unreachable_pub))]
@@ -20,21 +26,24 @@ use crate::device::Device;
 use crate::graph::{Graph, PreparedReplay};
 use crate::platform::CudaDriver;
 
-/// The pause between looks at an event that someone waits for. Polling, unlike a blocking call,
-/// lets the thread leave the driver when the process exits.
+/// The pause between polls of an event that someone waits for. The thread polls, where it could
+/// block in the driver, so that it is out of the driver when the process exits.
 const AWAITED_PAUSE: Duration = Duration::from_micros(40);
 
 /// A queue of the [`CudaDriver`].
 pub struct CudaQueue(Batcher<NativeStream>);
 
+/// A CUDA stream and its events.
 struct NativeStream {
     device: Arc<Device>,
     stream: Raw<CUstream_st>,
+    /// Whether the stream belongs to other code, which also queues work there and destroys it.
     adopted: bool,
     events: StreamEvents<Raw<CUevent_st>>,
 }
 
-/// What has to live until a batch has ended. A graph goes before the kernels that it launches.
+/// What has to stay alive until a batch has ended. The order of the fields matters: a graph is
+/// destroyed before the kernels that it launches.
 #[derive(Default)]
 struct Batch {
     graphs: Vec<Arc<Graph>>,
@@ -42,6 +51,7 @@ struct Batch {
     kernels: Vec<SharedKernel<CudaDriver>>,
 }
 
+/// Adds `used` to `kept`, unless it is the last entry already, as it is for repeated launches.
 #[inline]
 fn keep<T>(kept: &mut Vec<Arc<T>>, used: &Arc<T>) {
     if !kept.last().is_some_and(|last| Arc::ptr_eq(last, used)) {
@@ -50,6 +60,7 @@ fn keep<T>(kept: &mut Vec<Arc<T>>, used: &Arc<T>) {
 }
 
 impl CudaQueue {
+    /// Starts a queue on the `adopted` stream of other code, or else on a new stream.
     pub(crate) fn start(
         device: &Arc<Device>,
         adopted: Option<Raw<CUstream_st>>,
@@ -58,7 +69,7 @@ impl CudaQueue {
         let create = || {
             let _entered = device.enter()?;
             let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-            // SAFETY: it writes one handle.
+            // SAFETY: the context is current, and the call only writes one handle.
             Raw::make(|out| unsafe { call!(cuStreamCreate(out, flags)) })
         };
         let stream = adopted.map_or_else(create, Ok)?;
@@ -74,23 +85,25 @@ impl CudaQueue {
 }
 
 impl NativeStream {
-    /// Makes `stream` wait for `tick`.
+    /// Makes the later work of `stream` wait until this stream has reached `tick`.
     ///
     /// # Safety
-    /// The stream is valid, a context is current, and the tick has been flushed.
+    /// `stream` must be live, a context must be current, and the tick must have been flushed.
     unsafe fn precede(&self, tick: Tick, stream: Raw<CUstream_st>) -> Result<()> {
         match self.events.event_after(tick) {
-            // SAFETY: the caller's promise, and events live as long as their queue.
+            // SAFETY: the caller promises a live stream and a current context, and events live as
+            // long as their queue.
             Some(event) => unsafe { call!(cuStreamWaitEvent(stream.0, event.0, 0)) },
-            // The tick has been reached, or its event could not be recorded.
+            // Either the tick has been reached, or recording its event failed and lost the device.
             None => self.device.check_alive(),
         }
     }
 
-    /// Gives the stream `command`, and returns the graph of a replay.
+    /// Queues `waits` and then `command` on the stream. For a replay that runs as a graph, returns
+    /// what must stay alive until it has ended.
     ///
     /// # Safety
-    /// As for [`Queue::submit`], and the context is current.
+    /// The caller owes what the caller of [`Queue::submit`] does, and the context must be current.
     #[inline]
     unsafe fn enqueue(
         &self,
@@ -98,7 +111,9 @@ impl NativeStream {
         command: Command<'_, CudaDriver>,
     ) -> Result<Option<PreparedReplay>> {
         let Self { device, stream, .. } = self;
-        // SAFETY: the caller's promise. A native does not move while its queue lives.
+        // SAFETY: the caller promises a current context, flushed waits, valid regions and calls
+        // that do not overlap. This value does not move while its queue lives, so its address is a
+        // number that no other live queue has.
         unsafe {
             let mut waits = waits.iter().map(|(queue, tick)| (queue.0.hardware(), *tick));
             let mut wait = || waits.try_for_each(|(native, tick)| native.precede(tick, *stream));
@@ -111,7 +126,8 @@ impl NativeStream {
                             .map(|()| Some(replay));
                     }
                     Err(cause) if cause.kind() == ErrorKind::DeviceLost => return Err(cause),
-                    // There may be no memory for a graph, which is no reason to lose donated inputs.
+                    // There may be no memory for a graph. Failing would lose the execution's
+                    // donated inputs, so fall back on queueing the steps one by one.
                     Err(_) => {}
                 }
             }
@@ -119,12 +135,15 @@ impl NativeStream {
         }
     }
 
+    /// Queues `command` with plain calls of the driver, and so a replay step by step.
+    ///
     /// # Safety
-    /// As for [`queue`](Self::queue).
+    /// The caller owes what the caller of [`enqueue`](Self::enqueue) does.
     #[inline]
     unsafe fn enqueue_without_graph(&self, command: Command<'_, CudaDriver>) -> Result<()> {
         let Self { device, stream, .. } = self;
-        // SAFETY: the caller's promise. A step's regions lie within the bindings.
+        // SAFETY: the caller promises a current context and valid regions, and a step's regions lie
+        // within the bindings.
         unsafe {
             match command {
                 Command::Fill { dst, value } => commands::fill(device, stream.0, dst, value),
@@ -136,7 +155,8 @@ impl NativeStream {
                     sequence.steps().iter().enumerate().try_for_each(|(index, step)| {
                         let queued =
                             step.bind(bindings, |command| self.enqueue_without_graph(command));
-                        // An error promises that nothing was queued, unless it is a loss.
+                        // To the engine, any error but a lost device means that nothing was queued.
+                        // After the first step that is untrue, so the device has to be given up.
                         queued.map_err(|cause| if index == 0 { cause } else { device.lose(cause) })
                     })
                 }
@@ -146,10 +166,11 @@ impl NativeStream {
         }
     }
 
+    /// The latest tick that the stream has reached. It does not block.
     fn poll(&self) -> Result<Tick> {
         self.device.check_alive()?;
         let _entered = self.device.enter()?;
-        // SAFETY: the event has been recorded.
+        // SAFETY: the event is live, since events are destroyed only with their queue.
         self.events.poll(|event| match unsafe { api::cuEventQuery(event.0) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             result => check("cuEventQuery", result).map(|()| true),
@@ -167,21 +188,25 @@ impl Queue<CudaDriver> for CudaQueue {
         if let Command::Replay { sequence, bindings } = command
             && let [step] = sequence.steps()
         {
-            // SAFETY: the caller's promise. A graph would only make one command slower.
+            // A graph would only make a single command slower.
+            // SAFETY: the step's regions lie within the bindings, so the caller's promises cover
+            // it.
             return step.bind(bindings, |command| unsafe { self.submit(tick, waits, command) });
         }
         let native @ NativeStream { device, adopted, .. } = self.0.hardware();
         device.check_alive()?;
         let _entered = device.enter_to_queue()?;
         if !waits.is_empty() {
-            // Earlier commands need not share an event with one that waits.
+            // End the open batch here. If earlier commands shared an event with this one, they
+            // would not be reported until its waits were over.
             self.0.flush(tick);
         }
-        // Outside the batcher's lock, since the driver blocks when its own queue is full.
-        // SAFETY: the caller's promise, and the context is current.
+        // This runs outside the batcher's lock, since the driver blocks when its own queue is full.
+        // SAFETY: our caller owes the same promises for `waits` and `command`, and the context is
+        // current.
         let replay = unsafe { native.enqueue(waits, command) }
             .map_err(|it| if it.kind() == ErrorKind::DeviceLost { device.lose(it) } else { it })?;
-        // This fails only once the device is lost.
+        // Add the command to the open batch. This fails only once the device is lost.
         self.0.record(tick, false, |batch, ()| {
             if let Some(replay) = replay {
                 replay.into_graphs().for_each(|graph| keep(&mut batch.graphs, &graph));
@@ -194,7 +219,8 @@ impl Queue<CudaDriver> for CudaQueue {
             Ok(())
         })?;
         if *adopted {
-            // Its owner may destroy it as soon as the command has run, or queue long work there.
+            // Record the event now. The stream's owner may destroy the stream as soon as the
+            // command has run, or queue long work there that a later event would have to wait for.
             self.0.flush(tick);
         }
         Ok(())
@@ -211,9 +237,9 @@ impl Queue<CudaDriver> for CudaQueue {
 
     unsafe fn precede(&self, tick: Tick, handle: u64) -> Result<()> {
         let native = self.0.hardware();
-        // The handles of the default streams mean those of the current context.
+        // `handle` may name a default stream, which means that of the current context.
         let _entered = native.device.enter_to_queue()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises a live stream and a flushed tick, and the context is current.
         unsafe { native.precede(tick, Raw::from_number(handle)) }
     }
 
@@ -230,23 +256,28 @@ impl Hardware for NativeStream {
         Ok(spare.unwrap_or_default())
     }
 
+    /// The batch's commands are on the stream already, so this only records an event after them.
     fn submit(&self, _batch: &mut Self::Batch, tick: Tick) -> Result<()> {
         let create = || {
             let _entered = self.device.enter()?;
             let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-            // SAFETY: it writes one handle.
+            // SAFETY: the context is current, and the call only writes one handle.
             Raw::make(|out| unsafe { call!(cuEventCreate(out, flags)) })
         };
         let record = |event: Raw<CUevent_st>| {
             let _entered = self.device.enter_to_queue()?;
-            // SAFETY: the stream has a tick in flight, so it is valid even if it is other code's.
+            // SAFETY: the event is live. So is the stream, even an adopted one, whose owner must
+            // keep it while it has a tick that has not been reported.
             unsafe { call!(cuEventRecord(event.0, self.stream.0)) }
         };
         self.events.add(tick, create, record).map_err(|cause| self.device.lose(cause))
     }
 
+    /// Polls until `tick` is reached. While nobody waits, the polls are far apart (Note [Pacing]).
+    /// Once someone does, the thread spins briefly, and then polls at short intervals.
     fn wait(&self, tick: Tick) -> Result<Tick> {
         let mut polled = Ok(0);
+        // Returns true when the wait is over: the tick has been reached, or the poll has failed.
         let mut poll_once = || {
             polled = self.poll();
             !polled.as_ref().is_ok_and(|&reached| reached < tick)
@@ -270,7 +301,8 @@ impl Hardware for NativeStream {
     }
 
     fn drain(&self, _last: Option<Tick>) {
-        // Commands with no event behind them may be running too. After a sticky error nothing is.
+        // Commands with no event after them may be running too, so wait for the whole context.
+        // After a sticky error this fails, but then nothing is running.
         let _ = self.device.synchronize();
     }
 
@@ -284,7 +316,8 @@ impl Hardware for NativeStream {
 impl Drop for NativeStream {
     fn drop(&mut self) {
         let Ok(_entered) = self.device.enter() else { return };
-        // SAFETY: nothing uses them any more, and the driver lets work in flight end first.
+        // SAFETY: nothing uses the events or the stream any more, and the driver lets work in
+        // flight end before it destroys either.
         unsafe {
             self.events
                 .take_all()

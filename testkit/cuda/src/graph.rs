@@ -1,11 +1,15 @@
-//! Graphs that are chains of fills, copies and launches.
+//! CUDA graphs, of the only shape that the backend builds: a chain of fills, copies and launches.
+//!
+//! Launching a graph queues its nodes on the stream as ordinary operations. A real driver ties a
+//! fill or a copy to the allocations that it was given, so a launch checks that those are still in
+//! place.
 
 use std::collections::HashMap;
 
-use crate::launch::Kernel;
+use crate::launch::{Kernel, Shape};
 use crate::memory::Fill;
+use crate::state::{INVALID_VALUE, State, Status, exports, healthy, require, violation};
 use crate::stream::{Op, Position};
-use crate::world::{INVALID_VALUE, Status, World, exports, healthy, require, violation};
 
 /// A `CUgraph` or a `CUgraphExec`.
 #[derive(Clone)]
@@ -14,9 +18,9 @@ pub(crate) struct Graph {
     nodes: Vec<Node>,
     /// The index of each node, by its handle.
     indices: HashMap<usize, usize>,
-    /// What it was instantiated from, if it is executable.
+    /// The handle of the graph that this one was instantiated from, if this one is executable.
     template: Option<usize>,
-    /// The end of its latest launch.
+    /// The position in a stream at which the graph's latest launch ends.
     launched: Option<Position>,
 }
 
@@ -65,6 +69,7 @@ struct MemcpyParams {
     extent: [usize; 3],
 }
 
+/// The fields of `CUDA_MEMCPY3D` for the source, or those for the destination.
 #[repr(C)]
 struct Side {
     offsets: [usize; 4],
@@ -75,7 +80,9 @@ struct Side {
     unmodelled: [usize; 4],
 }
 
-impl World {
+impl State {
+    /// The graph `handle`, which must be live, of the current context, and `executable` or not as
+    /// asked.
     fn graph(&mut self, handle: usize, executable: bool) -> &mut Graph {
         let found = self.graphs.get(&handle).filter(|it| it.template.is_some() == executable);
         let found =
@@ -84,13 +91,15 @@ impl World {
         self.graphs.get_mut(&handle).expect("it is live")
     }
 
+    /// Reads a kernel node's parameters.
+    ///
     /// # Safety
-    /// There is a value for each parameter of the function.
+    /// `it.params` must point to a pointer to a value for each parameter of the function.
     unsafe fn kernel_work(&mut self, it: &KernelParams) -> Status<Work> {
         require!(it.unmodelled == [0; 3], "only a function with plain parameters is modelled");
-        // SAFETY: the caller's promise.
-        unsafe { self.kernel(it.function, (it.grid, it.block, it.shared_bytes), it.params) }
-            .map(Work::Launch)
+        let shape = Shape { grid: it.grid, block: it.block, shared_bytes: it.shared_bytes };
+        // SAFETY: the caller promises a value for each parameter.
+        unsafe { self.kernel(it.function, shape, it.params) }.map(Work::Launch)
     }
 
     fn fill_work(&self, it: &MemsetParams, context: usize) -> Work {
@@ -103,7 +112,7 @@ impl World {
             it.value
         );
         let pitch = if it.height == 1 { it.width * size } else { it.pitch };
-        Work::Fill(Fill::new((it.dst, pitch, it.height), &it.value.to_le_bytes()[..size], it.width))
+        Work::Fill(Fill::rows(it.dst, pitch, it.height, &it.value.to_le_bytes()[..size], it.width))
     }
 
     fn copy_work(&self, MemcpyParams { src, dst, extent }: &MemcpyParams, context: usize) -> Work {
@@ -119,7 +128,8 @@ impl World {
         Work::Copy { dst: dst.device, src: src.device, len: extent[0] }
     }
 
-    /// Checks `work` as if it were queued now.
+    /// Checks `work` as if it were queued now. Returns the operation that would run, and a node
+    /// that remembers which allocations the work uses now.
     fn check(&mut self, work: Work) -> (Op, Node) {
         let (op, ranges) = match &work {
             Work::Fill(fill) => (self.fill_op(fill), vec![(fill.address, fill.span())]),
@@ -132,19 +142,23 @@ impl World {
         (op, Node { work, allocations: ranges.into_iter().map(serial).collect() })
     }
 
+    /// Appends a node to `graph`, and returns its handle. It must depend on exactly the last node.
+    ///
     /// # Safety
-    /// There are `count` handles at `after`.
+    /// `after` must point to `count` handles, those of the nodes that the new one depends on.
     unsafe fn add_node(
         &mut self,
         graph: usize,
-        (after, count): (*const usize, usize),
+        after: *const usize,
+        count: usize,
         work: Work,
     ) -> Status<usize> {
         healthy(self.current())?;
         let handle = self.new_handle();
         let (_, node) = self.check(work);
         let Graph { nodes, indices, .. } = self.graph(graph, false);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises `count` handles at `after`, and one is read only if that is
+        // 1.
         let previous = (count == 1).then(|| indices.get(unsafe { &*after }).copied()).flatten();
         require!(
             count == nodes.len().min(1) && previous == nodes.len().checked_sub(1),
@@ -155,10 +169,11 @@ impl World {
         Ok(handle)
     }
 
+    /// Replaces the work of the node `handle` in the executable `graph`.
     fn update_node(&mut self, graph: usize, handle: usize, work: Work) -> Status {
         let Graph { device, template, .. } = *self.graph(graph, true);
         healthy(device)?;
-        // A node's handle dies with its graph.
+        // A node's handle is valid only while the graph that it was added to lives, so check that.
         self.graph(template.expect("it is executable"), false);
         let refused = self.setting("refuse_updates") != 0;
         let (_, new) = self.check(work);
@@ -184,85 +199,86 @@ impl World {
 }
 
 exports! {
-    fn cuGraphCreate(world, out: *mut usize, flags: u32) {
-        let device = world.current();
-        let (nodes, indices, template, launched) = Default::default();
+    fn cuGraphCreate(state, out: *mut usize, flags: u32) {
+        let device = state.current();
         healthy(device)?;
-        *out = world.new_handle();
-        world.graphs.insert(*out, Graph { device, nodes, indices, template, launched });
+        *out = state.new_handle();
+        let nodes = Vec::new();
+        let graph = Graph { device, nodes, indices: HashMap::new(), template: None, launched: None };
+        state.graphs.insert(*out, graph);
         Ok(())
     }
 
-    fn cuGraphAddKernelNode_v2(world, out: *mut usize, graph: usize, after: *const usize, count: usize, params: *const KernelParams) {
-        let work = world.kernel_work(&*params)?;
-        world.add_node(graph, (after, count), work).map(|node| *out = node)
+    fn cuGraphAddKernelNode_v2(state, out: *mut usize, graph: usize, after: *const usize, count: usize, params: *const KernelParams) {
+        let work = state.kernel_work(&*params)?;
+        state.add_node(graph, after, count, work).map(|node| *out = node)
     }
 
-    fn cuGraphAddMemsetNode(world, out: *mut usize, graph: usize, after: *const usize, count: usize, params: *const MemsetParams, context: usize) {
-        let work = world.fill_work(&*params, context);
-        world.add_node(graph, (after, count), work).map(|node| *out = node)
+    fn cuGraphAddMemsetNode(state, out: *mut usize, graph: usize, after: *const usize, count: usize, params: *const MemsetParams, context: usize) {
+        let work = state.fill_work(&*params, context);
+        state.add_node(graph, after, count, work).map(|node| *out = node)
     }
 
-    fn cuGraphAddMemcpyNode(world, out: *mut usize, graph: usize, after: *const usize, count: usize, params: *const MemcpyParams, context: usize) {
-        let work = world.copy_work(&*params, context);
-        world.add_node(graph, (after, count), work).map(|node| *out = node)
+    fn cuGraphAddMemcpyNode(state, out: *mut usize, graph: usize, after: *const usize, count: usize, params: *const MemcpyParams, context: usize) {
+        let work = state.copy_work(&*params, context);
+        state.add_node(graph, after, count, work).map(|node| *out = node)
     }
 
-    fn cuGraphInstantiateWithFlags(world, out: *mut usize, graph: usize, flags: u64) {
+    fn cuGraphInstantiateWithFlags(state, out: *mut usize, graph: usize, flags: u64) {
         require!(flags == 0, "no flag of instantiation is modelled");
-        let executable = Graph { template: Some(graph), ..world.graph(graph, false).clone() };
-        world.require_no_capture();
+        let executable = Graph { template: Some(graph), ..state.graph(graph, false).clone() };
+        state.require_no_capture();
         healthy(executable.device)?;
-        world.require_room(executable.device, 1)?;
-        *out = world.new_handle();
-        world.graphs.insert(*out, executable);
-        world.count("instantiations");
+        state.require_room(executable.device, 1)?;
+        *out = state.new_handle();
+        state.graphs.insert(*out, executable);
+        state.count("instantiations");
         Ok(())
     }
 
-    fn cuGraphExecKernelNodeSetParams_v2(world, graph: usize, node: usize, params: *const KernelParams) {
-        let work = world.kernel_work(&*params)?;
-        world.update_node(graph, node, work)
+    fn cuGraphExecKernelNodeSetParams_v2(state, graph: usize, node: usize, params: *const KernelParams) {
+        let work = state.kernel_work(&*params)?;
+        state.update_node(graph, node, work)
     }
 
-    fn cuGraphExecMemsetNodeSetParams(world, graph: usize, node: usize, params: *const MemsetParams, context: usize) {
-        let work = world.fill_work(&*params, context);
-        world.update_node(graph, node, work)
+    fn cuGraphExecMemsetNodeSetParams(state, graph: usize, node: usize, params: *const MemsetParams, context: usize) {
+        let work = state.fill_work(&*params, context);
+        state.update_node(graph, node, work)
     }
 
-    fn cuGraphExecMemcpyNodeSetParams(world, graph: usize, node: usize, params: *const MemcpyParams, context: usize) {
-        let work = world.copy_work(&*params, context);
-        world.update_node(graph, node, work)
+    fn cuGraphExecMemcpyNodeSetParams(state, graph: usize, node: usize, params: *const MemcpyParams, context: usize) {
+        let work = state.copy_work(&*params, context);
+        state.update_node(graph, node, work)
     }
 
-    fn cuGraphLaunch(world, graph: usize, stream: usize) {
-        let Graph { nodes, launched, .. } = world.graph(graph, true);
+    fn cuGraphLaunch(state, graph: usize, stream: usize) {
+        let Graph { nodes, launched, .. } = state.graph(graph, true);
         let nodes = nodes.clone();
         let mut previous = *launched;
         for Node { work, allocations } in nodes {
-            let (mut op, now) = world.check(work);
+            let (mut op, now) = state.check(work);
             require!(now.allocations == allocations, "a node's memory has been freed since it was set");
             // Launches of one executable graph run in turn, whatever their streams.
             op.after = previous.take();
-            world.enqueue(stream, op)?;
+            state.enqueue(stream, op)?;
         }
-        world.graph(graph, true).launched = Some(world.latest(stream));
-        world.count("graph_launches");
+        state.graph(graph, true).launched = Some(state.latest(stream));
+        state.count("graph_launches");
         Ok(())
     }
 
-    fn cuGraphExecDestroy(world, graph: usize) {
-        let Graph { device, launched, .. } = *world.graph(graph, true);
-        world.require_no_capture();
-        let ended = launched.is_none_or(|end| world.has_reached(end));
+    fn cuGraphExecDestroy(state, graph: usize) {
+        let Graph { device, launched, .. } = *state.graph(graph, true);
+        state.require_no_capture();
+        let ended = launched.is_none_or(|end| state.has_reached(end));
         require!(ended || healthy(device).is_err(), "a graph is destroyed while in flight");
-        world.graphs.remove(&graph);
+        state.graphs.remove(&graph);
         Ok(())
     }
 
-    fn cuGraphDestroy(world, graph: usize) {
-        world.graph(graph, false);
-        world.graphs.remove(&graph);
+    fn cuGraphDestroy(state, graph: usize) {
+        state.graph(graph, false);
+        state.graphs.remove(&graph);
         Ok(())
     }
 }

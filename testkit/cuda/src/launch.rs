@@ -1,4 +1,6 @@
-//! Modules and launches.
+//! Loading modules, describing their kernels, and launching them.
+//!
+//! `ptx` turns a module's code into host functions. A launch becomes an operation that calls one.
 
 use std::ffi::{CStr, c_char};
 use std::{ptr, slice};
@@ -7,17 +9,17 @@ use elf::ElfBytes;
 use elf::endian::LittleEndian;
 
 use crate::context::MAX_SHARED;
-use crate::guard::Use;
+use crate::guard::UseKind;
 use crate::ptx::{self, Entry, Launch};
-use crate::stream::Op;
-use crate::world::{
-    INVALID_VALUE, STICKY, Status, World, exports, healthy, lock, require, violation,
+use crate::state::{
+    INVALID_VALUE, STICKY_ERRORS, State, Status, exports, healthy, lock, require, violation,
 };
+use crate::stream::Op;
 
 pub(crate) struct Module {
     pub(crate) device: usize,
     entries: &'static [Entry],
-    /// The dynamic shared memory that each may have.
+    /// The dynamic shared memory that each entry may have, in bytes.
     allowed: Vec<u32>,
 }
 
@@ -30,25 +32,32 @@ pub(crate) struct Kernel {
 }
 
 /// A grid, a block, and its dynamic shared memory.
-type Shape = ([u32; 3], [u32; 3], u32);
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    pub(crate) grid: [u32; 3],
+    pub(crate) block: [u32; 3],
+    pub(crate) shared_bytes: u32,
+}
 
-impl World {
+impl State {
+    /// Checks a launch against the limits, and copies its arguments.
+    ///
     /// # Safety
-    /// There is a value for each parameter of the function.
+    /// `params` must point to a pointer to a value for each parameter of the function.
     pub(crate) unsafe fn kernel(
         &mut self,
         function: usize,
         shape: Shape,
         params: *const *const u8,
     ) -> Status<Kernel> {
-        let (grid @ [x, y, z], [u, v, w], shared_bytes) = shape;
+        let Shape { grid: grid @ [x, y, z], block: [u, v, w], shared_bytes } = shape;
         let (entry, &mut allowed) = self.function(function);
         let fits =
             (1..=entry.max_threads).contains(&(u * v * w)) && w <= 64 && shared_bytes <= allowed;
         if !fits || grid.contains(&0) || x > i32::MAX as u32 || y.max(z) > 65_535 {
             return Err(INVALID_VALUE);
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises a value for each parameter, whose size the entry gives.
         let value =
             |(index, &size)| unsafe { slice::from_raw_parts(*params.add(index), size) }.to_vec();
         Ok(Kernel {
@@ -58,17 +67,20 @@ impl World {
         })
     }
 
+    /// The operation that runs `kernel`. An argument of 8 bytes that points into an allocation is
+    /// taken for a pointer, and is redirected to the mapping that streams use.
     pub(crate) fn launch_op(&mut self, kernel: &Kernel) -> Op {
-        let Kernel { function, shape: (grid, block, shared_bytes), mut values } = kernel.clone();
+        let Kernel { function, shape: Shape { grid, block, shared_bytes }, mut values } =
+            kernel.clone();
         let entry = self.function(function).0;
         let device = self.current();
-        let mut touches = Vec::new();
+        let mut uses = Vec::new();
         for value in &mut values {
             let address = value[..].try_into().map(u64::from_ne_bytes).ok();
             if let Some(address) = address.filter(|&it| self.find(it).is_some()) {
-                let touch = self.touch(address, 0, Use::Unknown);
-                *value = touch.backing().to_ne_bytes().to_vec();
-                touches.push(touch);
+                let used = self.memory_use(address, 0, UseKind::Unknown);
+                *value = used.backing().to_ne_bytes().to_vec();
+                uses.push(used);
             }
         }
         let action = move || {
@@ -77,18 +89,20 @@ impl World {
                 grid,
                 block,
                 shared_bytes,
-                stop: &STICKY[device],
+                stop: &STICKY_ERRORS[device],
                 params: params.as_ptr(),
             };
-            // SAFETY: it has a value for each parameter, and the test vouches for the kernel.
+            // SAFETY: the launch has a value for each parameter, and the test vouches for the
+            // kernel.
             if unsafe { (entry.run)(&launch) } == 0 { Ok(()) } else { Err(719) }
         };
-        let mut op = Op::new(touches, action);
+        let mut op = Op::new(uses, action);
         op.module = Some(function & !0xfff);
         op
     }
 
-    /// A function's handle is its module's, plus one more than its index.
+    /// The entry of the function `handle`, and its allowance of dynamic shared memory. A function's
+    /// handle is its module's handle, plus its index, plus one.
     fn function(&mut self, handle: usize) -> (&'static Entry, &mut u32) {
         let module = handle & !0xfff;
         let number = handle & 0xfff;
@@ -111,10 +125,14 @@ impl World {
     }
 }
 
+/// The PTX of `image`: the image itself, or the copy that `-lineinfo` leaves in a cubin. A cubin
+/// must be for exactly `capability`.
+///
 /// # Safety
-/// The image is a C string or a whole 64-bit ELF file.
+/// `image` must point to a C string, or to a whole 64-bit ELF file.
 unsafe fn ptx_of(image: *const u8, capability: u64) -> Status<String> {
-    // SAFETY: the caller's promise. NVIDIA's compilers put the tables of headers last.
+    // SAFETY: the caller promises a C string or a whole ELF file. NVIDIA's compilers put the tables
+    // of headers last, so the file ends where the later table does.
     let bytes = unsafe {
         if *image != 0x7f {
             return Ok(CStr::from_ptr(image.cast()).to_string_lossy().into_owned());
@@ -124,6 +142,8 @@ unsafe fn ptx_of(image: *const u8, capability: u64) -> Status<String> {
             ptr::copy(image.add(offset), (&raw mut value).cast(), len);
             value
         };
+        // For the program headers and the section headers: where the ELF header has the table's
+        // offset, and where it has the size of an entry, which the number of entries follows.
         let ends = [(0x20, 0x36), (0x28, 0x3a)]
             .map(|(at, size)| field(at, 8) + field(size, 2) * field(size + 2, 2));
         slice::from_raw_parts(image, ends[0].max(ends[1]))
@@ -138,69 +158,74 @@ unsafe fn ptx_of(image: *const u8, capability: u64) -> Status<String> {
 }
 
 exports! {
-    fn cuModuleLoadDataEx(world, out: *mut usize, image: *const u8, count: u32, options: *const u32, values: *const usize) {
-        let device = world.current();
-        let capability = world.setting("capability");
-        world.require_no_capture();
+    fn cuModuleLoadDataEx(state, out: *mut usize, image: *const u8, count: u32, options: *const u32, values: *const usize) {
+        let device = state.current();
+        let capability = state.setting("capability");
+        state.require_no_capture();
         healthy(device)?;
-        world.require_room(device, 1)?;
-        drop(world);
+        state.require_room(device, 1)?;
+        // Other threads may call the driver while the C compiler runs.
+        drop(state);
         let entries = ptx::load(&ptx_of(image, capability)?).map_err(|log| {
-            let option = |wanted| (0..count as usize).find(|&it| *options.add(it) == wanted).map(|it| *values.add(it));
-            if let (Some(buffer), Some(room @ 1..)) = (option(5), option(6)) {
+            let option = |wanted| {
+                let index = (0..count as usize).find(|&it| *options.add(it) == wanted)?;
+                Some(*values.add(index))
+            };
+            // Options 5 and 6 are the buffer for the log of errors, and its size.
+            if let Some(buffer) = option(5) && let Some(room @ 1..) = option(6) {
                 let len = log.len().min(room - 1);
                 (buffer as *mut u8).copy_from([&log.as_bytes()[..len], &[0]].concat().as_ptr(), len + 1);
             }
             218u32
         })?;
         let allowed = entries.iter().map(|it| (48u32 << 10).saturating_sub(it.shared_bytes)).collect();
-        let mut world = lock();
-        *out = world.new_handle();
-        world.modules.insert(*out, Module { device, entries, allowed });
+        let mut state = lock();
+        *out = state.new_handle();
+        state.modules.insert(*out, Module { device, entries, allowed });
         Ok(())
     }
 
-    fn cuModuleUnload(world, module: usize) {
-        let device = world.module(module).device;
-        world.require_no_capture();
-        let in_flight = world.ops().any(|op| op.module == Some(module));
+    fn cuModuleUnload(state, module: usize) {
+        let device = state.module(module).device;
+        state.require_no_capture();
+        let in_flight = state.ops().any(|op| op.module == Some(module));
         require!(!in_flight || healthy(device).is_err(), "a module is unloaded while in flight");
-        world.modules.remove(&module);
+        state.modules.remove(&module);
         healthy(device)
     }
 
-    fn cuModuleGetFunction(world, out: *mut usize, module: usize, name: *const c_char) {
-        let index = world.module(module).entries.iter().position(|it| *it.name == *CStr::from_ptr(name));
+    fn cuModuleGetFunction(state, out: *mut usize, module: usize, name: *const c_char) {
+        let index = state.module(module).entries.iter().position(|it| *it.name == *CStr::from_ptr(name));
         *out = module + 1 + index.ok_or(500u32)?;
         Ok(())
     }
 
-    fn cuModuleGetFunctionCount(world, out: *mut u32, module: usize) {
-        *out = world.module(module).entries.len() as u32;
+    fn cuModuleGetFunctionCount(state, out: *mut u32, module: usize) {
+        *out = state.module(module).entries.len() as u32;
         Ok(())
     }
 
-    fn cuModuleEnumerateFunctions(world, out: *mut usize, room: u32, module: usize) {
-        let count = world.module(module).entries.len().min(room as usize);
+    fn cuModuleEnumerateFunctions(state, out: *mut usize, room: u32, module: usize) {
+        let count = state.module(module).entries.len().min(room as usize);
         (0..count).for_each(|index| *out.add(index) = module + 1 + index);
         Ok(())
     }
 
-    fn cuFuncGetName(world, out: *mut *const c_char, function: usize) {
-        *out = world.function(function).0.name.as_ptr();
+    fn cuFuncGetName(state, out: *mut *const c_char, function: usize) {
+        *out = state.function(function).0.name.as_ptr();
         Ok(())
     }
 
-    fn cuFuncGetParamInfo(world, function: usize, index: usize, offset: *mut usize, size: *mut usize) {
-        require!(world.setting("version") >= 12_040, "cuFuncGetParamInfo is called on an old driver");
-        let sizes = &world.function(function).0.param_sizes;
+    fn cuFuncGetParamInfo(state, function: usize, index: usize, offset: *mut usize, size: *mut usize) {
+        require!(state.setting("version") >= 12_040, "cuFuncGetParamInfo is called on an old driver");
+        let sizes = &state.function(function).0.param_sizes;
         *size = *sizes.get(index).ok_or(INVALID_VALUE)?;
         *offset = sizes[..index].iter().sum();
         Ok(())
     }
 
-    fn cuFuncGetAttribute(world, out: *mut u32, attribute: u32, function: usize) {
-        let entry = world.function(function).0;
+    fn cuFuncGetAttribute(state, out: *mut u32, attribute: u32, function: usize) {
+        let entry = state.function(function).0;
         *out = match attribute {
             0 => entry.max_threads,
             1 => entry.shared_bytes,
@@ -209,21 +234,22 @@ exports! {
         Ok(())
     }
 
-    fn cuFuncSetAttribute(world, function: usize, attribute: u32, value: u32) {
+    fn cuFuncSetAttribute(state, function: usize, attribute: u32, value: u32) {
         require!(attribute == 8, "setting function attribute {attribute} is not modelled");
-        let (entry, allowed) = world.function(function);
+        let (entry, allowed) = state.function(function);
         require!(entry.shared_bytes + value <= MAX_SHARED, "too much shared memory is asked for");
         *allowed = value;
         Ok(())
     }
 
     fn cuLaunchKernel(
-        world, function: usize, x: u32, y: u32, z: u32, u: u32, v: u32, w: u32, shared_bytes: u32,
+        state, function: usize, x: u32, y: u32, z: u32, u: u32, v: u32, w: u32, shared_bytes: u32,
         stream: usize, params: *const *const u8, extra: usize
     ) {
-        let kernel = world.kernel(function, ([x, y, z], [u, v, w], shared_bytes), params)?;
-        let op = world.launch_op(&kernel);
-        world.count("launches");
-        world.enqueue(stream, op)
+        let shape = Shape { grid: [x, y, z], block: [u, v, w], shared_bytes };
+        let kernel = state.kernel(function, shape, params)?;
+        let op = state.launch_op(&kernel);
+        state.count("launches");
+        state.enqueue(stream, op)
     }
 }

@@ -1,7 +1,8 @@
-//! Memory, copies and fills.
+//! Allocations, copies and fills.
 //!
-//! An allocation has two mappings. Callers get one, which faults wherever the host may not touch
-//! it. Streams use the other.
+//! Each allocation has two mappings in this process. Callers get the address of one, which faults
+//! wherever the host may not touch the memory: always for device memory, and during a copy for
+//! pinned memory (see `guard`). Streams do their work through the other, the *backing*.
 
 use std::ptr;
 
@@ -9,23 +10,25 @@ use libc::{
     MAP_ANONYMOUS, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ, PROT_WRITE,
 };
 
-use crate::guard::{Touch, Use};
+use crate::guard::{MemoryUse, UseKind};
 use crate::pages::Mappings;
-use crate::stream::{Op, finish, wait_for};
-use crate::world::{INVALID_VALUE, Locked, Status, World, exports, healthy, require, violation};
+use crate::state::{INVALID_VALUE, Locked, State, Status, exports, healthy, require, violation};
+use crate::stream::{Op, wait_for, wait_for_device};
 
+/// Device memory, pinned memory, or a reservation of addresses.
 pub(crate) struct Allocation {
     pub(crate) device: usize,
     pub(crate) pinned: bool,
+    /// The address of the mapping that streams use.
     pub(crate) backing: usize,
-    /// Tells it from earlier ones at its address.
+    /// A number that tells this allocation from earlier ones at the same address.
     pub(crate) serial: usize,
     pub(crate) len: usize,
-    /// Only a reservation has these.
+    /// The pages that are mapped, if this is a reservation.
     pub(crate) mappings: Option<Mappings>,
 }
 
-/// Rows of `width` units each.
+/// A fill of `rows` rows that start `pitch` bytes apart, each with `width` copies of `unit`.
 #[derive(Clone)]
 pub(crate) struct Fill {
     pub(crate) address: u64,
@@ -36,32 +39,36 @@ pub(crate) struct Fill {
 }
 
 impl Fill {
-    pub(crate) fn new(
-        (address, pitch, rows): (u64, usize, usize),
-        unit: &[u8],
-        width: usize,
-    ) -> Self {
+    pub(crate) fn rows(address: u64, pitch: usize, rows: usize, unit: &[u8], width: usize) -> Self {
         Self { address, pitch, rows, unit: unit.to_vec(), width }
     }
 
-    /// The bytes from its first to its last.
+    /// A fill of `count` units that lie side by side.
+    fn contiguous(address: u64, unit: &[u8], count: usize) -> Self {
+        Self::rows(address, count * unit.len(), 1, unit, count)
+    }
+
+    /// The number of bytes from the fill's first byte to its last, gaps included.
     pub(crate) fn span(&self) -> usize {
         (self.rows - 1) * self.pitch + self.width * self.unit.len()
     }
 
+    /// What an update of a graph's node may not change.
     pub(crate) fn shape(&self) -> [usize; 4] {
         [self.pitch, self.rows, self.unit.len(), self.width]
     }
 }
 
+/// Maps `len` bytes of zeros, and returns their address.
 pub(crate) fn map(len: usize, protection: i32, sharing: i32) -> Status<usize> {
     let flags = sharing | MAP_ANONYMOUS | MAP_NORESERVE;
-    // SAFETY: a new mapping disturbs nothing.
+    // SAFETY: the kernel picks a free address, so the mapping replaces nothing.
     let address = unsafe { libc::mmap(ptr::null_mut(), len, protection, flags, -1, 0) };
     if address == libc::MAP_FAILED { Err(2) } else { Ok(address as usize) }
 }
 
-impl World {
+impl State {
+    /// Fails as out of memory if `len` more bytes would take `device` past the setting `memory`.
     pub(crate) fn require_room(&self, device: usize, len: usize) -> Status {
         let ours = self.allocations.values().filter(|it| it.device == device && !it.pinned);
         let plain = ours.filter(|it| it.mappings.is_none()).map(|it| it.len);
@@ -82,7 +89,7 @@ impl World {
         let backing =
             map(len, PROT_READ | PROT_WRITE, if pinned { MAP_SHARED } else { MAP_PRIVATE })?;
         let address = match pinned {
-            // SAFETY: with an old length of zero, it maps the same pages a second time.
+            // SAFETY: with an old length of zero, `mremap` maps the same pages a second time.
             true => (unsafe { libc::mremap(backing as _, 0, len, libc::MREMAP_MAYMOVE) }) as usize,
             false => map(len, PROT_NONE, MAP_PRIVATE)?,
         };
@@ -100,7 +107,7 @@ impl World {
         let Allocation { backing, len, .. } =
             self.allocations.remove(&address).expect("it is live");
         for mapping in [address as usize, backing] {
-            // SAFETY: it is ours, and no work uses it.
+            // SAFETY: the stand-in made this mapping, and no work uses it.
             unsafe { libc::munmap(mapping as _, len) };
         }
     }
@@ -122,8 +129,9 @@ impl World {
             .then_some((base, allocation))
     }
 
-    /// An access by a stream of the current device.
-    pub(crate) fn touch(&self, address: u64, len: usize, how: Use) -> Touch {
+    /// Describes a use of `len` bytes at `address` by a stream of the current device. Aborts unless
+    /// they lie in one allocation that this device can reach.
+    pub(crate) fn memory_use(&self, address: u64, len: usize, how: UseKind) -> MemoryUse {
         let (base, allocation) = self.find(address).unwrap_or_else(|| {
             violation(format_args!(
                 "{address:#x} is freed or pageable, so the call would fault or block"
@@ -143,31 +151,28 @@ impl World {
             let reachable = own || self.reads_peer[device];
             require!(reachable, "device {device} uses its peer's memory without peer access");
         }
-        Touch::new(base, allocation, offset..offset + len, how)
+        MemoryUse::new(base, allocation, offset..offset + len, how)
     }
 
     pub(crate) fn copy_op(&self, dst: u64, src: u64, len: usize) -> Op {
-        let touches = vec![self.touch(src, len, Use::Read), self.touch(dst, len, Use::Write)];
-        require!(!touches.iter().all(|it| it.pinned), "a copy within host memory would block");
+        let uses = vec![
+            self.memory_use(src, len, UseKind::Read),
+            self.memory_use(dst, len, UseKind::Write),
+        ];
+        require!(!uses.iter().all(|it| it.pinned), "a copy within host memory would block");
         require!(src.abs_diff(dst) >= len as u64, "a copy overlaps itself");
-        let from = touches[0].backing();
-        let to = touches[1].backing();
+        let from = uses[0].backing();
+        let to = uses[1].backing();
         let action = move || {
             // SAFETY: the ranges were checked, and cannot be freed while they are in flight.
             unsafe { ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len) };
             Ok(())
         };
-        Op::new(touches, action)
+        Op::new(uses, action)
     }
 
-    fn fill(
-        &mut self,
-        stream: usize,
-        rows: (u64, usize, usize),
-        unit: &[u8],
-        width: usize,
-    ) -> Status {
-        self.enqueue(stream, self.fill_op(&Fill::new(rows, unit, width)))
+    fn fill(&mut self, stream: usize, fill: &Fill) -> Status {
+        self.enqueue(stream, self.fill_op(fill))
     }
 
     pub(crate) fn fill_op(&self, fill: &Fill) -> Op {
@@ -177,9 +182,9 @@ impl World {
             "a fill at {address:#x} is not aligned"
         );
         require!(pitch >= width * unit.len() && rows > 0, "a fill's rows overlap");
-        let touch = self.touch(address, fill.span(), Use::Write);
-        require!(!touch.pinned, "a fill of pinned memory may block");
-        let first = touch.backing();
+        let used = self.memory_use(address, fill.span(), UseKind::Write);
+        require!(!used.pinned, "a fill of pinned memory may block");
+        let first = used.backing();
         let action = move || {
             for row in 0..rows {
                 // SAFETY: the range was checked, and cannot be freed while it is in flight.
@@ -196,56 +201,57 @@ impl World {
             }
             Ok(())
         };
-        Op::new(vec![touch], action)
+        Op::new(vec![used], action)
     }
 }
 
-fn free(mut world: Locked, address: u64, pinned: bool) -> Status {
+/// Frees the allocation at `address`. Like a real driver, it first waits for the whole device.
+fn free(mut state: Locked, address: u64, pinned: bool) -> Status {
     let Some(allocation) =
-        world.allocations.get(&address).filter(|it| it.pinned == pinned && it.mappings.is_none())
+        state.allocations.get(&address).filter(|it| it.pinned == pinned && it.mappings.is_none())
     else {
         violation(format_args!("{address:#x} is freed twice, or by the wrong function"))
     };
     let device = allocation.device;
-    world.require_current(device, "memory");
-    world.require_no_capture();
-    let in_flight = world.touches().any(|touch| touch.base == address);
+    state.require_current(device, "memory");
+    state.require_no_capture();
+    let in_flight = state.uses().any(|used| used.base == address);
     require!(!in_flight || healthy(device).is_err(), "{address:#x} is freed while in flight");
-    world = finish(world, device);
-    world.forget_allocation(address);
+    state = wait_for_device(state, device);
+    state.forget_allocation(address);
     healthy(device)
 }
 
 exports! {
-    fn cuMemAlloc_v2(world, out: *mut u64, len: usize) {
-        world.allocate(len, false).map(|address| *out = address)
+    fn cuMemAlloc_v2(state, out: *mut u64, len: usize) {
+        state.allocate(len, false).map(|address| *out = address)
     }
 
-    fn cuMemHostAlloc(world, out: *mut u64, len: usize, flags: u32) {
+    fn cuMemHostAlloc(state, out: *mut u64, len: usize, flags: u32) {
         require!(flags == 3, "only portable, mapped pinned memory is modelled");
-        world.allocate(len, true).map(|address| *out = address)
+        state.allocate(len, true).map(|address| *out = address)
     }
 
-    fn cuMemFree_v2(world, address: u64) {
-        free(world, address, false)
+    fn cuMemFree_v2(state, address: u64) {
+        free(state, address, false)
     }
 
-    fn cuMemFreeHost(world, address: u64) {
-        free(world, address, true)
+    fn cuMemFreeHost(state, address: u64) {
+        free(state, address, true)
     }
 
-    fn cuMemAllocAsync(world, out: *mut u64, len: usize, stream: usize) {
-        world.stream(stream);
-        world.allocate(len, false).map(|address| *out = address)
+    fn cuMemAllocAsync(state, out: *mut u64, len: usize, stream: usize) {
+        state.stream(stream);
+        state.allocate(len, false).map(|address| *out = address)
     }
 
-    fn cuMemFreeAsync(world, address: u64, stream: usize) {
-        let latest = world.latest(stream);
-        free(wait_for(world, &[latest]), address, false)
+    fn cuMemFreeAsync(state, address: u64, stream: usize) {
+        let latest = state.latest(stream);
+        free(wait_for(state, &[latest]), address, false)
     }
 
-    fn cuPointerGetAttribute(world, out: *mut u32, attribute: u32, address: u64) {
-        let (_, allocation) = world.find(address).ok_or(INVALID_VALUE)?;
+    fn cuPointerGetAttribute(state, out: *mut u32, attribute: u32, address: u64) {
+        let (_, allocation) = state.find(address).ok_or(INVALID_VALUE)?;
         *out = match attribute {
             2 => if allocation.pinned { 1 } else { 2 },
             9 => allocation.device as u32,
@@ -254,35 +260,35 @@ exports! {
         Ok(())
     }
 
-    fn cuMemcpyAsync(world, dst: u64, src: u64, len: usize, stream: usize) {
-        if world.find(src).is_some_and(|(_, it)| !it.pinned && it.device != world.current()) {
-            world.count("peer_copies");
+    fn cuMemcpyAsync(state, dst: u64, src: u64, len: usize, stream: usize) {
+        if state.find(src).is_some_and(|(_, it)| !it.pinned && it.device != state.current()) {
+            state.count("peer_copies");
         }
-        let op = world.copy_op(dst, src, len);
-        world.enqueue(stream, op)
+        let op = state.copy_op(dst, src, len);
+        state.enqueue(stream, op)
     }
 
-    fn cuMemcpyDtoH_v2(world, dst: *mut u8, src: u64, len: usize) {
-        let touch = world.touch(src, len, Use::Read);
-        let racing = world.touches().any(|other| other.how == Use::Write && other.overlaps(&touch));
+    fn cuMemcpyDtoH_v2(state, dst: *mut u8, src: u64, len: usize) {
+        let used = state.memory_use(src, len, UseKind::Read);
+        let racing = state.uses().any(|other| other.how == UseKind::Write && other.overlaps(&used));
         require!(!racing, "the host reads {src:#x} while it is in flight");
-        ptr::copy_nonoverlapping(touch.backing() as *const u8, dst, len);
+        ptr::copy_nonoverlapping(used.backing() as *const u8, dst, len);
         Ok(())
     }
 
-    fn cuMemsetD8Async(world, dst: u64, value: u8, count: usize, stream: usize) {
-        world.fill(stream, (dst, count, 1), &[value], count)
+    fn cuMemsetD8Async(state, dst: u64, value: u8, count: usize, stream: usize) {
+        state.fill(stream, &Fill::contiguous(dst, &[value], count))
     }
 
-    fn cuMemsetD16Async(world, dst: u64, value: u16, count: usize, stream: usize) {
-        world.fill(stream, (dst, 2 * count, 1), &value.to_ne_bytes(), count)
+    fn cuMemsetD16Async(state, dst: u64, value: u16, count: usize, stream: usize) {
+        state.fill(stream, &Fill::contiguous(dst, &value.to_ne_bytes(), count))
     }
 
-    fn cuMemsetD32Async(world, dst: u64, value: u32, count: usize, stream: usize) {
-        world.fill(stream, (dst, 4 * count, 1), &value.to_ne_bytes(), count)
+    fn cuMemsetD32Async(state, dst: u64, value: u32, count: usize, stream: usize) {
+        state.fill(stream, &Fill::contiguous(dst, &value.to_ne_bytes(), count))
     }
 
-    fn cuMemsetD2D32Async(world, dst: u64, pitch: usize, value: u32, width: usize, rows: usize, stream: usize) {
-        world.fill(stream, (dst, pitch, rows), &value.to_ne_bytes(), width)
+    fn cuMemsetD2D32Async(state, dst: u64, pitch: usize, value: u32, width: usize, rows: usize, stream: usize) {
+        state.fill(stream, &Fill::rows(dst, pitch, rows, &value.to_ne_bytes(), width))
     }
 }

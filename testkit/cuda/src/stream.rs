@@ -1,57 +1,76 @@
-//! Streams, each a thread, and events.
+//! Streams and events.
+//!
+//! A stream is a list of operations, and a thread that runs them in order. An event remembers a
+//! position in a stream, and has completed once the stream has passed that position.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::context::context_of;
-use crate::guard::Touch;
-use crate::world::{
-    CHANGED, IN_HOST_FUNCTION, Locked, STICKY, Status, World, exports, healthy, lock, require,
-    violation,
+use crate::guard::MemoryUse;
+use crate::state::{
+    IN_HOST_FUNCTION, Locked, STICKY_ERRORS, STREAMS_CHANGED, State, Status, exports, healthy,
+    lock, require, violation,
 };
 
-/// A stream, and a count of its operations.
-pub(crate) type Position = (usize, u64);
+/// A point in a stream's work: the end of its first `count` operations.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    stream: usize,
+    count: u64,
+}
 
 pub(crate) struct Stream {
     pub(crate) device: usize,
-    /// The first may be running.
+    /// The unfinished operations. The first may be running.
     ops: VecDeque<Op>,
+    /// How many operations have finished.
     done: u64,
+    /// Whether the user has destroyed the stream. It still finishes its operations.
     destroyed: bool,
-    /// It is the context's default stream.
+    /// Whether this is the context's default stream, which no user creates or destroys.
     built_in: bool,
 }
 
 pub(crate) struct Event {
     pub(crate) device: usize,
+    /// Where the event was last recorded, if it ever was.
     recorded: Option<Position>,
 }
 
+/// One operation of a stream: a fill, a copy, a launch, a host function or a wait.
 pub(crate) struct Op {
-    touches: Vec<Touch>,
+    uses: Vec<MemoryUse>,
+    /// A position, perhaps in another stream, that must be reached before the operation starts.
     pub(crate) after: Option<Position>,
+    /// The module that the operation's kernel is in, which must stay loaded.
     pub(crate) module: Option<usize>,
+    /// The work. It is none for a wait, and once the work has started.
     action: Option<Box<dyn FnOnce() -> Status + Send>>,
 }
 
 impl Op {
     pub(crate) fn new(
-        touches: Vec<Touch>,
+        uses: Vec<MemoryUse>,
         action: impl FnOnce() -> Status + Send + 'static,
     ) -> Self {
-        Self { touches, after: None, module: None, action: Some(Box::new(action)) }
+        Self { uses, after: None, module: None, action: Some(Box::new(action)) }
     }
 }
 
 impl Stream {
-    /// Whether someone made it, and has yet to destroy it.
-    pub(crate) fn is_users(&self) -> bool {
+    /// How many operations the stream has ever been given.
+    fn queued(&self) -> u64 {
+        self.done + self.ops.len() as u64
+    }
+
+    /// Whether a user has created the stream, and has yet to destroy it.
+    pub(crate) fn is_open_user_stream(&self) -> bool {
         !self.destroyed && !self.built_in
     }
 }
 
-impl World {
+impl State {
     fn new_stream(&mut self, built_in: bool) -> usize {
         let handle = self.new_handle();
         let device = self.current();
@@ -59,16 +78,18 @@ impl World {
             handle,
             Stream { device, ops: VecDeque::new(), done: 0, destroyed: false, built_in },
         );
-        std::thread::spawn(move || serve(handle));
+        std::thread::spawn(move || run_stream(handle));
         handle
     }
 
-    /// The live stream that `handle` means in the current context, whatever its own context is.
+    /// The key in `streams` of the live stream `handle`, which may belong to any context. The name
+    /// of a default stream means that of the current context, which is made on demand.
     fn any_stream(&mut self, handle: usize) -> usize {
-        // The legacy default stream is 0 or 1, and one stream stands for the per-thread ones, 2, too.
+        // 0 and 1 name the legacy default stream, and 2 the per-thread one. One stream stands for
+        // all.
         if handle > 2 {
             require!(
-                self.streams.get(&handle).is_some_and(Stream::is_users),
+                self.streams.get(&handle).is_some_and(Stream::is_open_user_stream),
                 "{handle:#x} is no live stream"
             );
             return handle;
@@ -78,15 +99,17 @@ impl World {
         found.map(|(&handle, _)| handle).unwrap_or_else(|| self.new_stream(true))
     }
 
+    /// Like `any_stream`, but the stream must belong to the current context.
     pub(crate) fn stream(&mut self, handle: usize) -> usize {
         let handle = self.any_stream(handle);
         self.require_current(self.streams[&handle].device, "a stream");
         handle
     }
 
+    /// The position after all that the stream `handle` has been given so far.
     pub(crate) fn latest(&mut self, handle: usize) -> Position {
         let handle = self.stream(handle);
-        (handle, self.streams[&handle].done + self.streams[&handle].ops.len() as u64)
+        Position { stream: handle, count: self.streams[&handle].queued() }
     }
 
     fn event(&mut self, handle: usize) -> &mut Event {
@@ -95,144 +118,150 @@ impl World {
             .unwrap_or_else(|| violation(format_args!("{handle:#x} is no live event")))
     }
 
-    pub(crate) fn has_reached(&self, (stream, count): Position) -> bool {
+    pub(crate) fn has_reached(&self, Position { stream, count }: Position) -> bool {
         self.streams.get(&stream).is_none_or(|stream| stream.done >= count)
     }
 
+    /// The unfinished operations of all streams.
     pub(crate) fn ops(&self) -> impl Iterator<Item = &Op> {
         self.streams.values().flat_map(|stream| &stream.ops)
     }
 
-    pub(crate) fn touches(&self) -> impl Iterator<Item = &Touch> {
-        self.ops().flat_map(|op| &op.touches)
+    /// The uses of memory by all unfinished operations.
+    pub(crate) fn uses(&self) -> impl Iterator<Item = &MemoryUse> {
+        self.ops().flat_map(|op| &op.uses)
     }
 
     pub(crate) fn enqueue(&mut self, stream: usize, mut op: Op) -> Status {
         let handle = self.stream(stream);
         healthy(self.current())?;
-        op.touches.iter_mut().for_each(|touch| self.guard(touch));
+        op.uses.iter_mut().for_each(|used| self.guard(used));
         let ops = &mut self.streams.get_mut(&handle).expect("it is live").ops;
         ops.push_back(op);
         if ops.len() == 1 {
-            CHANGED.notify_all();
+            STREAMS_CHANGED.notify_all();
         }
         Ok(())
     }
 }
 
-pub(crate) fn wait_for(world: Locked, positions: &[Position]) -> Locked {
-    CHANGED.wait_while(world, |world| !positions.iter().all(|&it| world.has_reached(it))).unwrap()
+/// Releases the lock until all `positions` have been reached.
+pub(crate) fn wait_for(state: Locked, positions: &[Position]) -> Locked {
+    STREAMS_CHANGED
+        .wait_while(state, |state| !positions.iter().all(|&it| state.has_reached(it)))
+        .unwrap()
 }
 
 /// Waits for all that `device` has been given so far.
-pub(crate) fn finish(world: Locked, device: usize) -> Locked {
-    let streams = world.streams.iter().filter(|(_, stream)| stream.device == device);
+pub(crate) fn wait_for_device(state: Locked, device: usize) -> Locked {
+    let streams = state.streams.iter().filter(|(_, stream)| stream.device == device);
     let latest: Vec<_> =
-        streams.map(|(&handle, it)| (handle, it.done + it.ops.len() as u64)).collect();
-    wait_for(world, &latest)
+        streams.map(|(&handle, it)| Position { stream: handle, count: it.queued() }).collect();
+    wait_for(state, &latest)
 }
 
-fn serve(handle: usize) {
-    let mut world = lock();
-    while let Some(stream) = world.streams.get(&handle) {
+/// The body of a stream's thread. It ends when the stream has been removed from the state.
+fn run_stream(handle: usize) {
+    let mut state = lock();
+    while let Some(stream) = state.streams.get(&handle) {
         let device = stream.device;
         match stream.ops.front() {
-            None if stream.destroyed => _ = world.streams.remove(&handle),
-            Some(op) if op.after.is_none_or(|after| world.has_reached(after)) => {
-                op.touches.iter().for_each(Touch::check_untouched);
-                let action = world.streams.get_mut(&handle).and_then(|it| it.ops[0].action.take());
-                drop(world);
+            None if stream.destroyed => _ = state.streams.remove(&handle),
+            Some(op) if op.after.is_none_or(|after| state.has_reached(after)) => {
+                op.uses.iter().for_each(MemoryUse::check_untouched);
+                let action = state.streams.get_mut(&handle).and_then(|it| it.ops[0].action.take());
+                drop(state);
                 // After a sticky error, nothing runs.
                 if let Err(error) =
                     healthy(device).and_then(|()| action.map_or(Ok(()), |run| run()))
                 {
-                    let _ = STICKY[device].compare_exchange(0, error, SeqCst, SeqCst);
+                    let _ = STICKY_ERRORS[device].compare_exchange(0, error, SeqCst, SeqCst);
                 }
-                world = lock();
-                let stream = world.streams.get_mut(&handle).expect("it has work");
+                state = lock();
+                let stream = state.streams.get_mut(&handle).expect("it has work");
                 let ended = stream.ops.pop_front().expect("it was running");
                 stream.done += 1;
-                ended.touches.iter().for_each(|touch| world.protect_around(touch, false));
-                CHANGED.notify_all();
+                ended.uses.iter().for_each(|used| state.protect_around(used, false));
+                STREAMS_CHANGED.notify_all();
             }
-            _ => world = CHANGED.wait(world).unwrap(),
+            _ => state = STREAMS_CHANGED.wait(state).unwrap(),
         }
     }
 }
 
 exports! {
-    fn cuStreamCreate(world, out: *mut usize, flags: u32) {
+    fn cuStreamCreate(state, out: *mut usize, flags: u32) {
         require!(flags == 1, "a blocking stream would wait for other code's default stream");
-        healthy(world.current())?;
-        *out = world.new_stream(false);
+        healthy(state.current())?;
+        *out = state.new_stream(false);
         Ok(())
     }
 
-    fn cuStreamDestroy_v2(world, stream: usize) {
-        let handle = world.stream(stream);
-        world.streams.get_mut(&handle).expect("it is live").destroyed = true;
-        CHANGED.notify_all();
+    fn cuStreamDestroy_v2(state, stream: usize) {
+        let handle = state.stream(stream);
+        state.streams.get_mut(&handle).expect("it is live").destroyed = true;
+        STREAMS_CHANGED.notify_all();
         Ok(())
     }
 
-    fn cuStreamGetCtx(world, stream: usize, out: *mut usize) {
-        let handle = world.any_stream(stream);
-        *out = context_of(world.streams[&handle].device);
+    fn cuStreamGetCtx(state, stream: usize, out: *mut usize) {
+        let handle = state.any_stream(stream);
+        *out = context_of(state.streams[&handle].device);
         Ok(())
     }
 
-    fn cuStreamSynchronize(world, stream: usize) {
-        let latest = world.latest(stream);
-        let device = world.current();
-        drop(wait_for(world, &[latest]));
+    fn cuStreamSynchronize(state, stream: usize) {
+        let latest = state.latest(stream);
+        let device = state.current();
+        drop(wait_for(state, &[latest]));
         healthy(device)
     }
 
-    fn cuStreamWaitEvent(world, stream: usize, event: usize, flags: u32) {
-        let after = world.event(event).recorded;
-        world.enqueue(stream, Op { touches: Vec::new(), after, module: None, action: None })
+    fn cuStreamWaitEvent(state, stream: usize, event: usize, flags: u32) {
+        let after = state.event(event).recorded;
+        state.enqueue(stream, Op { uses: Vec::new(), after, module: None, action: None })
     }
 
-    fn cuLaunchHostFunc(world, stream: usize, function: unsafe extern "C" fn(usize), data: usize) {
+    fn cuLaunchHostFunc(state, stream: usize, function: unsafe extern "C" fn(usize), data: usize) {
         let action = move || {
             IN_HOST_FUNCTION.set(true);
             function(data);
             IN_HOST_FUNCTION.set(false);
             Ok(())
         };
-        world.enqueue(stream, Op::new(Vec::new(), action))
+        state.enqueue(stream, Op::new(Vec::new(), action))
     }
 
-    fn cuEventCreate(world, out: *mut usize, flags: u32) {
-        let device = world.current();
+    fn cuEventCreate(state, out: *mut usize, flags: u32) {
+        let device = state.current();
         healthy(device)?;
-        *out = world.new_handle();
-        world.events.insert(*out, Event { device, recorded: None });
-        world.count("events");
+        *out = state.new_handle();
+        state.events.insert(*out, Event { device, recorded: None });
+        state.count("events");
         Ok(())
     }
 
-    fn cuEventDestroy_v2(world, event: usize) {
-        let device = world.event(event).device;
-        world.require_current(device, "an event");
-        world.events.remove(&event);
+    fn cuEventDestroy_v2(state, event: usize) {
+        let device = state.event(event).device;
+        state.require_current(device, "an event");
+        state.events.remove(&event);
         Ok(())
     }
 
-    fn cuEventRecord(world, event: usize, stream: usize) {
-        let latest = world.latest(stream);
-        let device = world.event(event).device;
-        world.require_current(device, "an event");
+    fn cuEventRecord(state, event: usize, stream: usize) {
+        let latest = state.latest(stream);
+        let device = state.event(event).device;
+        state.require_current(device, "an event");
         healthy(device)?;
-        world.event(event).recorded = Some(latest);
-        world.count("records");
+        state.event(event).recorded = Some(latest);
+        state.count("records");
         Ok(())
     }
 
-    fn cuEventQuery(world, event: usize) {
-        let Event { device, recorded } = *world.event(event);
-        world.require_no_capture();
+    fn cuEventQuery(state, event: usize) {
+        let Event { device, recorded } = *state.event(event);
+        state.require_no_capture();
         healthy(device)?;
-        if recorded.is_none_or(|it| world.has_reached(it)) { Ok(()) } else { Err(600) }
+        if recorded.is_none_or(|it| state.has_reached(it)) { Ok(()) } else { Err(600) }
     }
 }

@@ -1,4 +1,5 @@
-//! Compiled kernels: their targets, their stored form, and what they depend on.
+//! Tests of compiled kernels: their targets, their stored format, and what their cache keys depend
+//! on.
 
 use ebbtide::ErrorKind::{InvalidArgument, Unsupported};
 use ebbtide_backend_cuda::{CudaDriver, CudaOptions, compiler_for};
@@ -24,7 +25,7 @@ fn compile(target: &str, source: &Source) -> Result<Vec<u8>> {
 
 fn load(binary: &[u8]) -> Result<Signature> {
     let source = Source::new(Code::Binary(binary.into()));
-    // SAFETY: it is never launched.
+    // SAFETY: loading runs none of the kernel's code, and it is never launched.
     unsafe { CudaDriver::new(CudaOptions::default())?.load(source) }.map(|it| it.1)
 }
 
@@ -55,7 +56,8 @@ fn a_binary_loads_only_on_its_own_architectures_and_a_driver_as_new_as_its_compi
         assert_fails(driver.check_target(1, target), InvalidArgument, "compile it for sm_86");
     }
     assert_fails(load(&compile("sm_90", &source)?), InvalidArgument, "was compiled for sm_90");
-    // The stand-in takes only a cubin for exactly its own.
+    // The stand-in loads only a cubin for exactly its own capability, so this shows which was
+    // chosen.
     let several = compile("sm_80,sm_86,sm_89", &source)?;
     assert_eq!(load(&several)?.name, "saxpy");
     let _setting = setting(c"version", 12_080);

@@ -1,4 +1,5 @@
-//! Executables as users meet them: what an execution costs, compiling ahead of time, and the cache.
+//! Tests of executables through the public API: the driver calls that an execution costs, compiling
+//! ahead of time, and the compile cache.
 #![cfg(target_os = "linux")]
 
 use std::collections::BTreeSet;
@@ -16,7 +17,7 @@ use crate::target::{Cuda, on_cuda, setting, source};
 
 const FOLDER: &str = "CUDA_TEST_FOLDER";
 
-/// Gives its input times `launches + 1`.
+/// A graph whose result is its input times `launches + 1`.
 fn chain(add: Source, launches: usize) -> Result<Graph> {
     let mut graph = Graph::new("chain");
     let add = GraphKernel::from(add);
@@ -42,7 +43,8 @@ fn an_execution_on_new_arrays_is_one_graph_launch_and_few_updates() -> Result<()
         calls();
         let run = |input| stream.execute(&loaded, &[input]);
         let executions = inputs.iter().map(run).collect::<Result<Vec<_>>>()?;
-        // The copy reads the input, and the last fill and launch write the output.
+        // Each execution after the first updates three nodes: the copy, which reads the input, and
+        // the last fill and launch, which write the output.
         assert_eq!(calls(), [1, 50, 49 * 3, 0]);
         for (index, execution) in (0..).zip(executions) {
             assert_eq!(execution.outputs[0].to_vec::<u32>()?, [101u32 * index; 4]);
@@ -75,7 +77,7 @@ fn the_file_of_version_1_runs() -> Result<()> {
     on_cuda(|client, _| crate::fixtures::run_version_1(client, file))
 }
 
-/// The cache's files. One that has been written again has another number.
+/// The cache's files, each with its inode number, which changes when the file is written again.
 fn entries(cache: &Path) -> BTreeSet<(PathBuf, u64)> {
     let files = fs::read_dir(cache).into_iter().flatten().flatten();
     files.map(|file| (file.path(), file.metadata().unwrap().ino())).collect()
@@ -83,7 +85,7 @@ fn entries(cache: &Path) -> BTreeSet<(PathBuf, u64)> {
 
 fn compile_for_sm_90(folder: &Path) -> Result<Vec<u8>> {
     let cache = CompileCache::new(folder.join("cache"), 1 << 30);
-    // SAFETY: the flag only adds to the cubin.
+    // SAFETY: the flag only adds line information to the cubin.
     let graph = chain(unsafe { Cuda.add().flag("-lineinfo") }, 2)?;
     Topology::new("cuda", "sm_90")?.with_compile_cache(cache).compile(&graph)?.serialize()
 }
@@ -105,7 +107,7 @@ fn what_a_process_with_no_driver_compiles_runs_in_another_on_its_own_target_only
     for capability in [90, 80, 100] {
         let _setting = setting(c"capability", capability);
         on_cuda(|client, stream| {
-            // SAFETY: this test has made them.
+            // SAFETY: the bytes come from this test's own compilation.
             let loaded = unsafe { client.deserialize_executable(&bytes, LoadOptions::new()) };
             if capability == 90 {
                 let execution = stream.execute(&loaded?, &[&stream.put([1u32, 2, 3, 4], [4])?])?;
@@ -123,7 +125,8 @@ fn what_a_process_with_no_driver_compiles_runs_in_another_on_its_own_target_only
     Ok(())
 }
 
-/// Runs `body` alone, on a toolkit with the real library and headers that a test may change.
+/// Runs `body` in a process of its own with these `variables`, and gives it the folder of a new
+/// toolkit. The toolkit has the real NVRTC, and headers that the test may change.
 fn with_own_toolkit(variables: &[(&str, &str)], body: impl FnOnce(&Path) -> Result<()>) {
     let folder = tempfile::tempdir().unwrap();
     let real = env::var("EBBTIDE_NVRTC").unwrap();
@@ -164,14 +167,14 @@ fn a_kernel_is_compiled_again_when_its_body_flags_or_headers_change_or_its_entry
             fs::write(toolkit.join("include/inner/step.h"), format!("#define STEP {step}")).unwrap()
         };
         on_cuda(|client, stream| {
-            // What the kernel writes, and how many entries loading it has written.
+            // Returns what the kernel writes, and how many cache entries loading it has written.
             let run = |header: &str, value: &str, flag: &str| -> Result<(u32, usize)> {
                 let code = format!(
                     "#include {header}\n__global__ void k(unsigned *x) {{ *x = {value}; }}"
                 );
                 let before = entries(&cache);
                 let x = stream.zeros::<u32>([1])?;
-                // SAFETY: the flags only give it a number.
+                // SAFETY: the flags only define a number or name a folder of headers.
                 stream.launch(&client.kernel(unsafe { source(&code, "k").flag(flag) })?, 1, &x)?;
                 Ok((x.to_vec()?[0], entries(&cache).difference(&before).count()))
             };
@@ -186,7 +189,7 @@ fn a_kernel_is_compiled_again_when_its_body_flags_or_headers_change_or_its_entry
                 fs::File::options().write(true).open(path).unwrap().set_len(100).unwrap();
             }
             assert_eq!(run("<outer.h>", "STEP * N", "-DN=5")?, (50, 1));
-            // A header of the user's own is never taken on trust.
+            // A kernel that may include a header of the user's own is never cached.
             let own = format!("-I{}", toolkit.join("include/inner").display());
             for step in [3, 4] {
                 define(step);

@@ -1,4 +1,4 @@
-//! A child may use CUDA if it was forked before its parent loaded CUDA.
+//! Tests that a child can use CUDA if its parent had not loaded CUDA before the fork.
 #![cfg(target_os = "linux")]
 
 use std::sync::{Arc, Barrier};
@@ -36,7 +36,7 @@ fn use_many_streams() -> Result<()> {
     Ok(())
 }
 
-/// This is why the backend's locks are `std`'s. See Note [No parking_lot] in the backend.
+/// This is why the backend's locks are `std`'s. See Note [Locks after a fork] in the backend.
 #[test]
 fn a_child_can_start_cuda_although_threads_of_its_parent_were_parked() {
     alone(&[], || {

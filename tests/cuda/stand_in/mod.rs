@@ -1,4 +1,5 @@
-//! What needs the stand-in's settings: other drivers and machines, faults, and counts of calls.
+//! Tests that need the stand-in, whose settings imitate other drivers, other machines and faults,
+//! and whose counts show which calls the backend makes.
 
 mod binaries;
 mod executables;
@@ -86,7 +87,7 @@ fn another_threads_graph_capture_is_left_alone() -> Result<()> {
 fn exported_arrays_wait_out_a_capture_and_share_synchronisations() -> Result<()> {
     on_cuda(|client, stream| {
         let capture = setting(c"capturing", 1);
-        let _ = set(c"synchronizations", 0);
+        set(c"synchronizations", 0);
         (0..100).try_for_each(|_| stream.empty::<u8>([256])?.export().map(drop))?;
         std::thread::sleep(Duration::from_millis(30));
         assert_eq!(client.device(0)?.memory_stats()?.bytes_pending, 100 * 256);
@@ -183,7 +184,7 @@ fn a_driver_before_12_4_needs_the_entry_and_parameters_of_ptx() -> Result<()> {
         assert_fails(client.kernel(ptx()?.entry("saxpy")), Unsupported, "a kernel's params");
         // The NVRTC at hand is version 13, whose output this driver could not load.
         assert_fails(client.kernel(Cuda.add()), Unavailable, "nvidia-cuda-nvrtc-cu12");
-        // SAFETY: these are its parameters.
+        // SAFETY: `SAXPY` has the kernel's parameters.
         check_saxpy(client, unsafe { ptx()?.entry("saxpy").params(&SAXPY) })
     })
 }

@@ -1,4 +1,4 @@
-//! Growable slabs, through the driver's calls for virtual memory.
+//! Tests of growable slabs, which use the driver's calls for virtual memory.
 
 use ebbtide::{Array, Client, ErrorKind, Graph, LoadOptions, MemoryStats, Result, Stream};
 use ebbtide_testkit::conformance::{Target, ramp};
@@ -12,7 +12,7 @@ fn stats(client: &Client) -> MemoryStats {
     client.device(0).and_then(|device| device.memory_stats()).unwrap()
 }
 
-/// A finished array of this many bytes, which counts up from `first`.
+/// A ready array of `bytes` bytes, whose `u32` elements count up from `first`.
 fn counting(stream: &Stream, first: u32, bytes: usize) -> Result<Array> {
     let array = stream.put(ramp(first, bytes / 4), [bytes / 4])?;
     array.block_until_ready().map(|()| array)
@@ -90,7 +90,7 @@ fn a_graph_is_told_when_other_memory_comes_to_the_same_address() -> Result<()> {
         graph.fill(&output, 7u32);
         graph.result(&output);
         let loaded = client.compile_and_load(&graph, LoadOptions::new())?;
-        // This keeps the slab, so that each output has the same place in it.
+        // This array keeps the slab reserved, so that each output gets the same place in it.
         let _anchor = stream.empty::<u8>([2 * MIB])?;
         for _ in 0..3 {
             assert!(stream.execute(&loaded, &[])?.outputs[0].to_vec::<u32>()? == [7; MIB]);

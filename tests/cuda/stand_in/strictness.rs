@@ -1,4 +1,5 @@
-//! The stand-in's own checks can fail: each of these breaks one rule, in a child process.
+//! Tests that the stand-in's own checks can fail. Each breaks one rule of the driver in a child
+//! process, and expects the stand-in to end that process.
 
 use std::ffi::c_void;
 use std::os::unix::process::ExitStatusExt;
@@ -12,12 +13,17 @@ use crate::target::{cu, enter, foreign_stream, set};
 
 const LEN: usize = 1 << 16;
 
-/// A stream that is held up for a moment, device memory, and pinned memory.
-struct Busy(CUstream, u64, *mut u8);
+/// What each test starts with: a stream that is busy for a moment, so that work queued there stays
+/// in flight, and `LEN` bytes each of device memory and of pinned memory.
+struct Setup {
+    stream: CUstream,
+    device: u64,
+    pinned: *mut u8,
+}
 
-impl Busy {
+impl Setup {
     fn new() -> Self {
-        extern "C" fn linger(_: *mut c_void) {
+        extern "C" fn sleep_briefly(_: *mut c_void) {
             std::thread::sleep(std::time::Duration::from_millis(300));
         }
         let stream = foreign_stream();
@@ -25,17 +31,18 @@ impl Busy {
         let mut pinned = ptr::null_mut();
         cu!(cuMemAlloc_v2(&raw mut device, LEN));
         cu!(cuMemHostAlloc(&raw mut pinned, LEN, 3));
-        cu!(cuLaunchHostFunc(stream, Some(linger), ptr::null_mut()));
-        Self(stream, device, pinned.cast())
+        cu!(cuLaunchHostFunc(stream, Some(sleep_briefly), ptr::null_mut()));
+        Self { stream, device, pinned: pinned.cast() }
     }
 }
 
-/// With no `reason`, the child must die of a fault.
-fn caught(reason: Option<&str>, misuse: impl FnOnce(Busy)) {
+/// Runs `misuse` in a child process, which must abort with a message that contains `reason`. With
+/// no `reason`, the child must die of a segmentation fault.
+fn assert_caught(reason: Option<&str>, misuse: impl FnOnce(Setup)) {
     // AddressSanitizer would turn the fault into an exit.
     let Some(output) = in_child(&[("ASAN_OPTIONS", "handle_segv=0")]) else {
         std::mem::forget(enter(0));
-        return misuse(Busy::new());
+        return misuse(Setup::new());
     };
     let log = String::from_utf8_lossy(&output.stderr);
     let signal = if reason.is_some() { libc::SIGABRT } else { libc::SIGSEGV };
@@ -47,7 +54,7 @@ fn caught(reason: Option<&str>, misuse: impl FnOnce(Busy)) {
 
 #[test]
 fn a_missing_context() {
-    caught(Some("no current context"), |Busy(stream, device, _)| {
+    assert_caught(Some("no current context"), |Setup { stream, device, .. }| {
         cu!(cuCtxSetCurrent(ptr::null_mut()));
         cu!(cuMemsetD8Async(device, 0, 1, stream));
     });
@@ -55,7 +62,7 @@ fn a_missing_context() {
 
 #[test]
 fn the_wrong_context() {
-    caught(Some("in the wrong context"), |Busy(stream, ..)| {
+    assert_caught(Some("in the wrong context"), |Setup { stream, .. }| {
         let _entered = enter(1);
         cu!(cuStreamSynchronize(stream));
     });
@@ -66,7 +73,7 @@ fn a_call_inside_a_host_function() {
     extern "C" fn calls(_: *mut c_void) {
         cu!(cuCtxSynchronize());
     }
-    caught(Some("inside a host function"), |Busy(stream, ..)| {
+    assert_caught(Some("inside a host function"), |Setup { stream, .. }| {
         cu!(cuLaunchHostFunc(stream, Some(calls), ptr::null_mut()));
         cu!(cuStreamSynchronize(stream));
     });
@@ -74,7 +81,7 @@ fn a_call_inside_a_host_function() {
 
 #[test]
 fn a_free_in_flight() {
-    caught(Some("freed while in flight"), |Busy(stream, device, _)| {
+    assert_caught(Some("freed while in flight"), |Setup { stream, device, .. }| {
         cu!(cuMemsetD8Async(device, 0, 1, stream));
         cu!(cuMemFree_v2(device));
     });
@@ -82,18 +89,18 @@ fn a_free_in_flight() {
 
 #[test]
 fn a_host_read_of_pages_in_flight() {
-    caught(None, |Busy(stream, device, pinned)| {
+    assert_caught(None, |Setup { stream, device, pinned }| {
         cu!(cuMemcpyAsync(pinned as u64, device, LEN, stream));
-        // SAFETY: it is mapped, and the fault ends only this child.
+        // SAFETY: the memory is mapped, and the fault ends only this child.
         unsafe { pinned.read_volatile() };
     });
 }
 
 #[test]
 fn a_host_write_of_a_few_bytes_in_flight() {
-    caught(Some("the host wrote pinned memory"), |Busy(stream, device, pinned)| {
+    assert_caught(Some("the host wrote pinned memory"), |Setup { stream, device, pinned }| {
         cu!(cuMemcpyAsync(device, pinned as u64, 8, stream));
-        // SAFETY: it is mapped, and the copy has not started.
+        // SAFETY: the memory is mapped, and the copy has not started.
         unsafe { pinned.write_volatile(1) };
         cu!(cuStreamSynchronize(stream));
     });
@@ -101,14 +108,14 @@ fn a_host_write_of_a_few_bytes_in_flight() {
 
 #[test]
 fn a_copy_that_would_block() {
-    caught(Some("pageable"), |Busy(stream, device, _)| {
+    assert_caught(Some("pageable"), |Setup { stream, device, .. }| {
         cu!(cuMemcpyAsync(device, [0u8; 8].as_ptr() as u64, 8, stream));
     });
 }
 
 #[test]
 fn an_allocation_during_a_capture() {
-    caught(Some("graph capture"), |_| {
+    assert_caught(Some("graph capture"), |_| {
         set(c"capturing", 1);
         cu!(cuMemAlloc_v2(&mut 0, 8));
     });
@@ -138,12 +145,12 @@ fn graph_of_fills(dst: u64, count: usize) -> CUgraphExec {
 
 #[test]
 fn nodes_in_no_order() {
-    caught(Some("would race"), |Busy(_, device, _)| _ = graph_of_fills(device, 2));
+    assert_caught(Some("would race"), |Setup { device, .. }| _ = graph_of_fills(device, 2));
 }
 
 #[test]
 fn a_graph_destroyed_in_flight() {
-    caught(Some("destroyed while in flight"), |Busy(stream, device, _)| {
+    assert_caught(Some("destroyed while in flight"), |Setup { stream, device, .. }| {
         let graph = graph_of_fills(device, 1);
         cu!(cuGraphLaunch(graph, stream));
         cu!(cuGraphExecDestroy(graph));
@@ -152,7 +159,7 @@ fn a_graph_destroyed_in_flight() {
 
 #[test]
 fn a_graph_on_freed_memory() {
-    caught(Some("freed"), |Busy(stream, mut device, _)| {
+    assert_caught(Some("freed"), |Setup { stream, mut device, .. }| {
         let graph = graph_of_fills(device, 1);
         cu!(cuMemFree_v2(device));
         cu!(cuMemAlloc_v2(&raw mut device, LEN));
@@ -182,26 +189,26 @@ fn mapped(open: bool) -> u64 {
 
 #[test]
 fn a_use_of_pages_before_their_access_is_set() {
-    caught(Some("closed to it"), |Busy(stream, ..)| {
+    assert_caught(Some("closed to it"), |Setup { stream, .. }| {
         cu!(cuMemsetD8Async(mapped(false), 0, 1, stream))
     });
 }
 
 #[test]
 fn a_use_that_runs_past_the_mapped_pages() {
-    caught(Some("unmapped or closed"), |Busy(stream, ..)| {
+    assert_caught(Some("unmapped or closed"), |Setup { stream, .. }| {
         cu!(cuMemsetD8Async(mapped(true), 0, 2 * PAGE + 1, stream));
     });
 }
 
 #[test]
 fn an_unmapping_of_a_part() {
-    caught(Some("not made of whole mappings"), |_| cu!(cuMemUnmap(mapped(true), PAGE)));
+    assert_caught(Some("not made of whole mappings"), |_| cu!(cuMemUnmap(mapped(true), PAGE)));
 }
 
 #[test]
 fn an_unmapping_in_flight() {
-    caught(Some("unmapped while in flight"), |Busy(stream, ..)| {
+    assert_caught(Some("unmapped while in flight"), |Setup { stream, .. }| {
         let address = mapped(true);
         cu!(cuMemsetD8Async(address + PAGE as u64, 0, 1, stream));
         cu!(cuMemUnmap(address, 2 * PAGE));
@@ -210,12 +217,12 @@ fn an_unmapping_in_flight() {
 
 #[test]
 fn a_reservation_freed_with_its_mappings() {
-    caught(Some("has mappings"), |_| cu!(cuMemAddressFree(mapped(true), 4 * PAGE)));
+    assert_caught(Some("has mappings"), |_| cu!(cuMemAddressFree(mapped(true), 4 * PAGE)));
 }
 
 #[test]
 fn a_leak() {
-    caught(Some("(\"allocations\", 2), (\"streams\", 1)"), |_| {
+    assert_caught(Some("(\"allocations\", 2), (\"streams\", 1)"), |_| {
         cu!(cuDevicePrimaryCtxRelease_v2(0))
     });
 }

@@ -1,6 +1,11 @@
-//! One PTX instruction as a C statement.
+//! Translates one PTX instruction into a C statement.
+//!
+//! An instruction such as `add.f32 %f3, %f1, %f2` has an opcode, modifiers after dots, and operands
+//! with the result first. Each register is a C variable that holds a value's bits, so an operand is
+//! read as the instruction's type, and the result is stored as bits again. In the C code, `t` is
+//! the `Thread` of `runtime.h`. A function here returns none for what it does not support.
 
-/// The width of a PTX type.
+/// The width in bits of a PTX type such as `f32`, or none if `ty` is not a type.
 pub(super) fn bits(ty: &str) -> Option<usize> {
     match ty.split_at_checked(1)? {
         ("b" | "u" | "s" | "f", width) => width.parse().ok(),
@@ -8,11 +13,12 @@ pub(super) fn bits(ty: &str) -> Option<usize> {
     }
 }
 
+/// The C name of a PTX register, variable or label.
 pub(super) fn identifier(name: &str) -> String {
     format!("v_{}", name.replace(['%', '$'], "_"))
 }
 
-/// An operand's bits.
+/// A C expression for the bits of an operand: a register, a constant, or a built-in like `%tid.x`.
 fn raw(operand: &str) -> String {
     if let Some((register, axis)) = operand.strip_prefix('%').and_then(|it| it.split_once('.')) {
         let owner = if register.starts_with('n') { "t->launch" } else { "t" };
@@ -29,6 +35,7 @@ fn raw(operand: &str) -> String {
     }
 }
 
+/// A C expression for the value of `operand` as the type `ty`.
 fn read(ty: &str, operand: &str) -> String {
     if ty.starts_with('f') {
         format!("as_{ty}({})", raw(operand))
@@ -37,12 +44,13 @@ fn read(ty: &str, operand: &str) -> String {
     }
 }
 
+/// A C statement that stores the bits of `value`, as the type `ty`, in `register`.
 fn write(ty: &str, register: &str, value: &str) -> String {
     let convert = if ty.starts_with('f') { format!("from_{ty}") } else { format!("({ty})") };
     format!("{} = {convert}({value});", identifier(register))
 }
 
-/// The operands, with the elements of a vector among them.
+/// Splits `text` into operands. Each element of a vector like `{%r1, %r2}` counts as one.
 fn operands(text: &str) -> Vec<&str> {
     text.split(',')
         .map(|it| it.trim().trim_matches(['{', '}']).trim())
@@ -52,7 +60,7 @@ fn operands(text: &str) -> Vec<&str> {
 
 struct Instruction<'a> {
     modifiers: Vec<&'a str>,
-    /// The last type that it names.
+    /// The last type among the modifiers, which is that of the inputs.
     ty: &'a str,
     operands: Vec<&'a str>,
 }
@@ -62,7 +70,7 @@ impl Instruction<'_> {
         self.modifiers.contains(&modifier)
     }
 
-    /// Element `index` at an operand like `[%rd1+8]`.
+    /// The C lvalue of element `index` at a memory operand like `[%rd1+8]`.
     fn memory(&self, operand: &str, index: usize) -> Option<String> {
         let inner = operand.strip_prefix('[')?.strip_suffix(']')?;
         let (base, offset) = inner.split_once('+').unwrap_or((inner, "0"));
@@ -73,12 +81,13 @@ impl Instruction<'_> {
         Some(format!("(({volatile} {} *){address})[{index}]", self.ty))
     }
 
+    /// Translates a load, a store, an atomic addition, or a conversion between address spaces.
     fn transfer(&self, opcode: &str) -> Option<String> {
         let ty = self.ty;
         let operands = &self.operands[..];
         match (opcode, operands) {
             ("ld", [registers @ .., at]) => {
-                // Into temporaries first, since a register may also hold the address.
+                // Load into temporaries first, since a target register may also hold the address.
                 let load = |(i, _)| Some(format!("{ty} x{i} = {};", self.memory(at, i)?));
                 let loads: Option<String> = registers.iter().enumerate().map(load).collect();
                 let moves =
@@ -90,7 +99,8 @@ impl Instruction<'_> {
                 .enumerate()
                 .map(|(i, it)| Some(format!("{} = {};", self.memory(at, i)?, read(ty, it))))
                 .collect(),
-            // A kernel's threads take turns, and the kernels that share an array do too.
+            // The addition need not be atomic here. A kernel's threads run one at a time, and so do
+            // the kernels that share an array.
             ("atom", [old, at, value]) if self.has("add") => {
                 let at = self.memory(at, 0)?;
                 let value = read(ty, value);
@@ -105,10 +115,10 @@ impl Instruction<'_> {
         }
     }
 
+    /// Translates `cvt`, a conversion between types.
     fn convert(&self) -> Option<String> {
-        let (&[to, from], &[.., target, _]) = (&self.operands[..], &self.modifiers[..]) else {
-            return None;
-        };
+        let &[to, from] = &self.operands[..] else { return None };
+        let &[.., target, _] = &self.modifiers[..] else { return None };
         let roundings = [("rni", "rint"), ("rzi", "trunc"), ("rmi", "floor"), ("rpi", "ceil")];
         let round = roundings.iter().find(|it| self.has(it.0)).map_or("", |it| it.1);
         let value = format!("{round}({})", read(self.ty, from));
@@ -120,6 +130,8 @@ impl Instruction<'_> {
         ))
     }
 
+    /// The C condition of a `setp`. A test whose name ends in `u` is also true if an operand is
+    /// NaN.
     fn compare(&self, a: &str, b: &str) -> Option<String> {
         let test = self.modifiers[0];
         let (ordered, or_nan) = test.strip_suffix('u').map_or((test, false), |it| (it, true));
@@ -137,6 +149,7 @@ impl Instruction<'_> {
         Some(format!("{nan} ? {} : {a} {operator} {b}", u8::from(or_nan)))
     }
 
+    /// Translates arithmetic, logic and moves.
     fn compute(&self, opcode: &str) -> Option<String> {
         let ty = self.ty;
         let (result, inputs) = self.operands.split_first()?;
@@ -198,7 +211,8 @@ impl Instruction<'_> {
     }
 }
 
-/// Returns none for what is not supported.
+/// Translates the instruction `text`, which has no final semicolon, or returns none if it is not
+/// supported.
 pub(super) fn instruction(text: &str) -> Option<String> {
     let (head, rest) = text.split_once(char::is_whitespace).unwrap_or((text, ""));
     if let Some(predicate) = head.strip_prefix('@') {

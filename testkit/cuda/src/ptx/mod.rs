@@ -1,4 +1,7 @@
-//! PTX as host functions: translated to C, and built by the system compiler.
+//! Runs PTX on the host: translates it to C, builds that with the system's compiler, and loads it.
+//!
+//! `module` translates the structure of the code and `instruction` each instruction. `runtime.h`
+//! has the loops that run a kernel's threads.
 
 mod instruction;
 mod module;
@@ -11,22 +14,25 @@ use std::sync::atomic::AtomicU32;
 use std::sync::{LazyLock, Mutex};
 use std::{env, fs};
 
-/// The `Launch` of `runtime.h`.
+/// One launch, in the layout of the `Launch` of `runtime.h`.
 #[repr(C)]
 pub(crate) struct Launch {
     pub(crate) grid: [u32; 3],
     pub(crate) block: [u32; 3],
     pub(crate) shared_bytes: u32,
+    /// The device's sticky error. The kernel ends early once this is not 0.
     pub(crate) stop: &'static AtomicU32,
     pub(crate) params: *const *const u8,
 }
 
+/// One kernel of a module, as a host function.
 pub(crate) struct Entry {
     pub(crate) name: CString,
     pub(crate) param_sizes: Vec<usize>,
+    /// The bytes of the kernel's static shared memory.
     pub(crate) shared_bytes: u32,
     pub(crate) max_threads: u32,
-    /// Returns nonzero after a trap.
+    /// Runs a whole launch, and returns nonzero if a thread has trapped.
     pub(crate) run: unsafe extern "C" fn(&Launch) -> i32,
 }
 
@@ -57,11 +63,11 @@ fn build(text: &str) -> Result<Vec<Entry>, Box<dyn std::error::Error>> {
     if !compiled.status.success() {
         return Err(String::from_utf8_lossy(&compiled.stderr).into());
     }
-    // SAFETY: it is the code above, which has no constructors.
+    // SAFETY: the library has just been built from the translation, which has no constructors.
     let library = ManuallyDrop::new(unsafe { libloading::Library::new(&output) }?);
     let entry = |(index, kernel): (usize, module::Kernel)| {
         let module::Kernel { name, param_sizes, shared_bytes, max_threads } = kernel;
-        // SAFETY: `translate` defines it with this type.
+        // SAFETY: `translate` defines each entry with this type.
         let run = *unsafe { library.get(&*format!("entry{index}")) }?;
         Ok(Entry { name: CString::new(name)?, param_sizes, shared_bytes, max_threads, run })
     };

@@ -1,9 +1,10 @@
-//! The structure of a PTX module: its variables, kernels, scopes and labels.
+//! Translates the structure of a PTX module into C: its variables, kernels, scopes and labels.
 
 use std::fmt::Write as _;
 
 use super::instruction::{bits, identifier, instruction};
 
+/// What the translation has learnt about one kernel.
 pub(super) struct Kernel {
     pub(super) name: String,
     pub(super) param_sizes: Vec<usize>,
@@ -15,7 +16,7 @@ pub(super) struct Kernel {
 struct Variable<'a> {
     name: &'a str,
     element: &'a str,
-    /// Zero for `name[]`.
+    /// The number of elements. It is zero for `name[]`, which is dynamic shared memory.
     count: usize,
     values: Option<&'a str>,
 }
@@ -37,7 +38,8 @@ impl<'a> Variable<'a> {
         self.count * bits(self.element).unwrap_or(8) / 8
     }
 
-    /// Defines it, with its address as a constant.
+    /// C code that defines the variable, and makes its name stand for its address, as it does in
+    /// PTX.
     fn define(&self, storage: &str) -> String {
         let name = identifier(self.name);
         let Self { element, count, .. } = self;
@@ -66,7 +68,8 @@ fn end_of_block(text: &str) -> Result<usize, String> {
     text.char_indices().find(closes).map(|(at, _)| at + 1).ok_or("a brace is left open".to_owned())
 }
 
-/// C code that defines `entry0`, `entry1` and so on, and what those are.
+/// Translates a module. Returns C code that defines a function for each kernel, named `entry0`,
+/// `entry1` and so on, and the descriptions of those kernels in the same order.
 pub(super) fn translate(text: &str) -> Result<(String, Vec<Kernel>), String> {
     let text = strip(text);
     let mut code = String::new();
@@ -82,8 +85,8 @@ pub(super) fn translate(text: &str) -> Result<(String, Vec<Kernel>), String> {
             end
         } else if has(".section") {
             end_of_block(rest)?
-        } else if let (true, Some(end)) =
-            (has(".global") || has(".const") || has(".shared"), rest.find(';'))
+        } else if (has(".global") || has(".const") || has(".shared"))
+            && let Some(end) = rest.find(';')
         {
             match has(".shared") {
                 true => shared.push(&rest[..end]),
@@ -98,6 +101,8 @@ pub(super) fn translate(text: &str) -> Result<(String, Vec<Kernel>), String> {
     Ok((code, kernels))
 }
 
+/// Translates the kernel `text` and appends it to `code`. `outer_shared` has the declarations of
+/// the shared variables outside any kernel.
 fn kernel(
     text: &str,
     index: usize,
@@ -144,7 +149,8 @@ fn kernel(
     Ok(Kernel { name: name.to_owned(), param_sizes, shared_bytes, max_threads })
 }
 
-/// Translates a body up to and with its closing brace, and adds its shared variables to `shared`.
+/// Translates a kernel's body, including its closing brace, and adds the declarations of its shared
+/// variables to `shared`.
 fn statements<'a>(mut rest: &'a str, shared: &mut Vec<&'a str>) -> Result<String, String> {
     let mut code = String::new();
     while let Some(first) = rest.trim_start().chars().next() {
@@ -175,7 +181,8 @@ fn statements<'a>(mut rest: &'a str, shared: &mut Vec<&'a str>) -> Result<String
     Ok(code)
 }
 
-/// `.reg .b32 %r<3>` or `.reg .b32 low, high`.
+/// Declares C variables for a statement like `.reg .b32 low, high`, or like `.reg .b32 %r<3>`,
+/// which stands for `%r0` to `%r2`.
 fn registers(statement: &str) -> String {
     let names =
         statement.split([' ', '\t', ',']).filter(|it| !it.is_empty() && !it.starts_with('.'));

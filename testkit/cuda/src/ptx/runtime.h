@@ -1,4 +1,6 @@
-/* Comes before translated PTX. Every register is a u64 that holds a value's bits. */
+/* The C code that is put before each translated PTX module: PTX's types, and the loops that run a
+   kernel's blocks and threads on one host thread. Every PTX register becomes a u64 that holds the
+   bits of a value. */
 
 #include <math.h>
 #include <stdint.h>
@@ -19,6 +21,7 @@ typedef int32_t s32;
 typedef int64_t s64;
 typedef __int128 s128;
 
+/* Defines a float type, with as_NAME to read one from its bits and from_NAME for the reverse. */
 #define FLOAT(name, type, bits)                                                                    \
     typedef type name;                                                                             \
     static inline name as_##name(bits b) { return (union { bits b; name f; }){.b = b}.f; }         \
@@ -29,14 +32,19 @@ FLOAT(f64, double, u64)
 FLOAT(f16, _Float16, u16)
 #endif
 
+/* One launch, in the layout of `Launch` in mod.rs. As in PTX, nctaid is the size of the grid and
+   ntid that of a block. `stop` is the device's sticky error, which ends the kernel early. */
 typedef struct {
     u32 nctaid[3], ntid[3], shared_bytes;
     const volatile u32 *stop;
     u8 **params;
 } Launch;
 
+/* The states of a GPU thread. They are separate bits, so that those of a block can be combined. */
 enum { ENDED, TRAPPED, AT_BARRIER };
 
+/* One GPU thread: tid is its place in its block, and ctaid the block's place in the grid. In a
+   kernel with barriers, `own` is its coroutine and `block` the loop that resumes it. */
 typedef struct Thread {
     const Launch *launch;
     u32 tid[3], ctaid[3];
@@ -45,6 +53,7 @@ typedef struct Thread {
     ucontext_t *own, *block;
 } Thread;
 
+/* Turns `index` into x, y and z within a box of `size`. */
 static inline void place(u32 *position, u64 index, const u32 *size) {
     position[0] = index % size[0];
     position[1] = index / size[0] % size[1];
@@ -56,6 +65,7 @@ static void barrier(Thread *t) {
     swapcontext(t->own, t->block);
 }
 
+/* Passes a new coroutine its thread, since makecontext can pass only integers. */
 static __thread Thread *starting;
 
 static void start(void) {
@@ -63,7 +73,8 @@ static void start(void) {
     t->state = t->body(t);
 }
 
-/* Runs a block's threads as coroutines, each up to its next barrier in turn. */
+/* Runs a block's threads as coroutines, each up to its next barrier in turn. Returns nonzero if one
+   of them has trapped. */
 static int run_in_steps(Thread first, u32 count) {
     enum { STACK = 32 << 10 };
     ucontext_t block, *contexts = calloc(count, sizeof block);
@@ -90,6 +101,7 @@ static int run_in_steps(Thread first, u32 count) {
     return seen & TRAPPED;
 }
 
+/* Runs `body` for every thread of every block. Returns nonzero if one of them has trapped. */
 static inline __attribute__((always_inline)) int run(const Launch *launch, int (*body)(Thread *),
                                                      u32 static_shared, int has_barriers) {
     const u32 *grid = launch->nctaid, *block = launch->ntid;
