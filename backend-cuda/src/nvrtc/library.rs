@@ -180,8 +180,8 @@ impl Library {
         let _call = NativeCall::begin_long()?;
         let cancellation = Cancellation::default();
         let mut owned = OwnedProgram { library: self, program: ptr::null_mut() };
-        // SAFETY: every string and the cancellation outlive the program, each output has the room that
-        // NVRTC interrupt for, and a mangled name is copied while the program lives.
+        // SAFETY: every string and `cancellation` outlive the program, each output has the room
+        // that NVRTC asked for, and a mangled name is copied while the program lives.
         unsafe {
             self.check((self.create)(
                 &raw mut owned.program,

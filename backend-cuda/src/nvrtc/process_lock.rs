@@ -37,8 +37,9 @@ impl ProcessLock {
     /// Blocks until no other thread of `process`, which is the caller's, holds the lock.
     pub fn lock(&self, process: u32) -> ProcessLockGuard<'_> {
         let process = u64::from(process);
-        // Any other previous value means that the lock was free, or was held in an ancestor.
-        while self.holder.swap(process, Ordering::SeqCst) == process {
+        // Any other value means that the lock is free, or was held in an ancestor of this process.
+        let take = |holder| (holder != process).then_some(process);
+        while self.holder.fetch_update(Ordering::SeqCst, Ordering::SeqCst, take).is_err() {
             sync::sleep(Duration::from_millis(1));
         }
         ProcessLockGuard(self)

@@ -30,7 +30,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "a thread takes the lock of NVRTC's patch from a thread of its own process",
         file: "backend-cuda/src/nvrtc/process_lock.rs",
-        edits: &[("Ordering::SeqCst) == process {", "Ordering::SeqCst) == u64::MAX {")],
+        edits: &[("(holder != process)", "(holder != u64::MAX)")],
         package: "backend-cuda",
         model: "the_process_lock_excludes_threads_and_ignores_a_holder_in_the_parent",
         symptom: "assertion",
