@@ -4,7 +4,7 @@
 //!
 //! This crate is a thin driver: `ebbtide-engine` decides what runs when and which memory is reused,
 //! and this crate turns the engine's commands into calls of CUDA. In the comments, "CUDA" and "the
-//! driver" mean NVIDIA's library, `libcuda`. Each module imports only those above it in this table.
+//! driver" mean NVIDIA's library, `libcuda`. Each module imports only those before it in this table.
 //!
 //! | Module | Its job |
 //! |---|---|

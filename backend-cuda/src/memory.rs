@@ -29,20 +29,13 @@ pub struct CudaSlab {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Origin {
     /// Memory of the GPU numbered `device`.
-    Device {
-        device: u32,
-        serial: u64,
-    },
+    Device { device: u32, serial: u64 },
     /// Pinned host memory, allocated in the context of `device`.
-    Pinned {
-        device: u32,
-    },
+    Pinned { device: u32 },
     /// Ordinary host memory, which CUDA knows nothing of.
     Pageable(HostSlab),
     /// Device or pinned memory that other code has allocated, and will free.
-    Foreign {
-        serial: u64,
-    },
+    Foreign { serial: u64 },
 }
 
 impl From<HostSlab> for CudaSlab {

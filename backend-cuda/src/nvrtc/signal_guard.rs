@@ -67,7 +67,7 @@ fn library_at(address: *const c_void) -> Option<libc::Dl_info> {
     }
 }
 
-/// The offsets, from the start of the loaded library whose file is `path`, of its slots of `signal`.
+/// The slots of `signal` in the library at `path`, as offsets from the address where it is loaded.
 fn signal_slots(path: &OsStr) -> Option<Vec<u64>> {
     let mut file = ElfStream::<NativeEndian, _>::open_stream(File::open(path).ok()?).ok()?;
     let (symbols, names) = file.dynamic_symbol_table().ok()??;

@@ -125,15 +125,18 @@ exports! {
     fn cuDeviceGetAttribute(state, out: *mut u32, attribute: u32, device: u32) {
         let capability = state.setting("capability") as u32;
         *out = match attribute {
-            // The most threads of a block, then the largest block and grid along each axis.
+            // Attribute 1 is the most threads of a block. 2 to 4 are the largest block along each
+            // axis, and 5 to 7 the largest grid.
             1..=3 => 1024,
             4 => 64,
             5 => i32::MAX as u32,
             6 | 7 => 65_535,
-            // Unified addressing and memory pools.
+            // Unified addressing and memory pools are supported.
             41 | 115 => 1,
+            // The major and the minor compute capability.
             75 => capability / 10,
             76 => capability % 10,
+            // The most shared memory of a block, and whether there is virtual memory.
             97 => MAX_SHARED,
             102 => state.setting("virtual_memory") as u32,
             _ => violation(format_args!("attribute {attribute} is not modelled")),

@@ -83,7 +83,8 @@ impl Unpatched {
 
 /// Reads a word of the library's data.
 fn word_at(address: usize) -> usize {
-    // SAFETY: the callers pass aligned addresses in readable mappings of a library that stays loaded.
+    // SAFETY: the callers pass aligned addresses in readable mappings of a library that stays
+    // loaded.
     unsafe { ptr::with_exposed_provenance::<usize>(address).read_volatile() }
 }
 

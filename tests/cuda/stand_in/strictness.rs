@@ -169,8 +169,8 @@ fn a_graph_on_freed_memory() {
 
 const PAGE: usize = 2 << 20;
 
-/// Reserves four pages, and maps one allocation of two at their start. With `open`, the first device
-/// may use it.
+/// Reserves four pages, maps one allocation of two pages at their start, and returns their address.
+/// With `open`, the first device may use the mapped pages.
 fn mapped(open: bool) -> u64 {
     // These are the words of a `CUmemAllocationProp` and a `CUmemAccessDesc` for the first device.
     let properties: [u64; 4] = [1, 1, 0, 0];
