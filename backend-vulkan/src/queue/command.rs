@@ -58,8 +58,8 @@ pub(super) struct ArgumentCopy {
     pub(super) written: bool,
 }
 
-/// A secondary command buffer with the steps of one run, and the barriers between them. See
-/// Note [Runs] in `runs.rs`.
+/// A secondary command buffer with the steps of one run, and the barriers between them. The `runs`
+/// module says what a run is.
 ///
 /// Any number of batches of one queue family may execute it at once, because it writes only the
 /// sequence's bindings, whose accesses the engine orders.
