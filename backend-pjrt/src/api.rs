@@ -33,8 +33,8 @@ pub(crate) struct Api {
     pub(crate) minor_version: i32,
 }
 
-/// Arguments with spare room behind them. A newer plugin may write outputs that were added after our
-/// version of the struct, without looking at `struct_size`.
+/// Arguments with spare room behind them. A newer plugin may write outputs that were added after
+/// our version of the struct, without looking at `struct_size`.
 #[repr(C)]
 struct PaddedArguments<A> {
     arguments: A,

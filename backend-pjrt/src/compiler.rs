@@ -206,7 +206,8 @@ impl Inner {
         Module::describe(&executable, &self.target, is_row_major(&self.platform), placement, code)
     }
 
-    /// Loads a module on `devices`. If it is not there already, that goes through its serialized form.
+    /// Loads a module on `devices`. If it is not there already, that goes through its serialized
+    /// form.
     ///
     /// # Safety
     /// The module's code must be what a compiler made, because the plugin does not check it.
@@ -230,8 +231,8 @@ impl Inner {
         let options =
             if as_compiled { Vec::new() } else { self.compile_options(&module.placement, devices) };
         let overriding = if as_compiled { ptr::null() } else { options.as_ptr() };
-        // SAFETY: the caller vouches for the code, and the code and the options outlive the call. The
-        // plugin gives the executable to this call.
+        // SAFETY: the caller vouches for the code, and the code and the options outlive the call.
+        // The plugin gives the executable to this call.
         unsafe {
             let made = call!(
                 session.api,

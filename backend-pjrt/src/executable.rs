@@ -1,7 +1,8 @@
 //! Implements the `Executable` trait for a module that is loaded on devices.
 //!
 //! This module checks whether the plugin can take the arguments as they are, copies those that it
-//! cannot, and issues the work. The call of the plugin itself is in [`execution`](crate::execution).
+//! cannot, and issues the work. The call of the plugin itself is in
+//! [`execution`](crate::execution).
 
 use std::any::Any;
 use std::slice;
@@ -37,8 +38,8 @@ pub(crate) struct Executable {
     session: Arc<Session>,
     parameters: Vec<ValueSpec>,
     outputs: Vec<ValueSpec>,
-    /// A module for several devices is loaded once, for all of them together. A module for one device
-    /// is loaded once for each device that it was given.
+    /// A module for several devices is loaded once, for all of them together. A module for one
+    /// device is loaded once for each device that it was given.
     loaded: Vec<SharedExecutable>,
     /// How many devices each entry of `loaded` runs on.
     device_count: usize,
@@ -73,8 +74,8 @@ impl Executable {
         let mut outputs = parameters.split_off(description.parameters.len());
         let executable = loaded[0].unloaded()?;
         for (output, told) in outputs.iter_mut().zip(executable.output_memories()?) {
-            // The module's layouts say only that a value is in the host's memory, which was taken to
-            // mean pinned. For an output, the plugin can say that it is unpinned.
+            // The module's layouts say only that a value is in the host's memory, which was taken
+            // to mean pinned. For an output, the plugin can say that it is unpinned.
             output.memory = told.filter(|&it| it == MemoryKind::UnpinnedHost).or(output.memory);
         }
         let layouts = match module.requirements.callback_indices.is_empty() {
@@ -104,8 +105,8 @@ impl Executable {
         }
     }
 
-    /// Whether the plugin can take `span` without a copy. A plugin knows only whole buffers, each with
-    /// one shape and one memory, and must not be donated memory that other code owns.
+    /// Whether the plugin can take `span` without a copy. A plugin knows only whole buffers, each
+    /// with one shape and one memory, and must not be donated memory that other code owns.
     #[inline]
     fn fits(&self, span: &Span<'_>, parameter: &ValueSpec, device: usize) -> Result<bool> {
         let buffer = Buffer::of(span)?;

@@ -27,7 +27,8 @@ pub(crate) struct Execution {
     pub(crate) inputs: Storages,
     /// The inputs that the plugin takes over.
     pub(crate) donated: Storages,
-    /// These are empty until the plugin has been called, and then hold the buffers that it returned.
+    /// These are empty until the plugin has been called, and then hold the buffers that it
+    /// returned.
     pub(crate) outputs: Storages,
 }
 
@@ -42,8 +43,8 @@ impl Execution {
             Err(error) => return work.finish(final_result(callbacks, Err(error))),
         };
         let Self { loaded, inputs, donated, outputs, .. } = self;
-        // A plugin may call a view's deleter while its device still reads the view. So the owners of
-        // aliased memory are kept here until the execution has ended.
+        // A plugin may call a view's deleter while its device still reads the view. So the owners
+        // of aliased memory are kept here until the execution has ended.
         let owners: Vec<_> = inputs.iter().filter_map(|input| input.alias.clone()).collect();
         drop((inputs, donated, outputs));
         // With callbacks, the work counts as sent only when it ends. See Note [Sent and done].
@@ -82,9 +83,10 @@ impl Execution {
             (0..num_devices).map(|at| first_result.wrapping_add(at * num_outputs)).collect();
         let mut options = sys::ExecuteOptions::new();
         callbacks.inspect(|callbacks| callbacks.attach(&mut options));
-        // SAFETY: the buffers have the parameters' types and devices, the lists have the lengths that
-        // the executable expects, and `send` keeps the callbacks until the execution ends. The plugin
-        // gives this call the events and the results, which have the outputs' types and memories.
+        // SAFETY: the buffers have the parameters' types and devices, the lists have the lengths
+        // that the executable expects, and `send` keeps the callbacks until the execution ends. The
+        // plugin gives this call the events and the results, which have the outputs' types and
+        // memories.
         unsafe {
             call!(
                 api,

@@ -13,7 +13,8 @@ use ebbtide_runtime_core::{ErrorKind, Result, error};
 use crate::api::Api;
 use crate::source::CALLBACK_TARGETS;
 
-/// The id of our type of user data in every plugin. It is far from the small ids that XLA hands out.
+/// The id of our type of user data in every plugin. It is far from the small ids that XLA hands
+/// out.
 pub(crate) const USER_DATA_TYPE: i64 = i64::from_be_bytes(*b"ebbtide1");
 const USER_DATA_NAME: &str = "ebbtide.callbacks";
 /// XLA's name for the CPU.

@@ -53,8 +53,8 @@ pub(crate) struct Module {
     pub(crate) code: Code,
 }
 
-/// The type of the arrays that can hold a value of this shape. On a `row_major` platform the bytes of
-/// arrays are used directly, so there the value must be row-major too.
+/// The type of the arrays that can hold a value of this shape. On a `row_major` platform the bytes
+/// of arrays are used directly, so there the value must be row-major too.
 fn value_type(shape: &proto::Shape, row_major: bool) -> Result<ValueType> {
     ensure!(
         !shape.dynamic.contains(&true),
@@ -97,8 +97,8 @@ impl Requirements {
 }
 
 impl Module {
-    /// Makes a module from a program that the plugin has just compiled. `row_major` says whether the
-    /// platform stores its arrays row by row.
+    /// Makes a module from a program that the plugin has just compiled. `row_major` says whether
+    /// the platform stores its arrays row by row.
     pub(crate) fn describe(
         executable: &UnloadedExecutable,
         target: &str,

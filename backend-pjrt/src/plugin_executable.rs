@@ -115,8 +115,8 @@ impl UnloadedExecutable {
         let Self { api, handle: executable } = *self;
         let mut program = sys::Program::new();
         let mut code = Vec::<u8>::new();
-        // SAFETY: the executable is alive. The first call gives the size, and the second writes that
-        // many bytes. The plugin owns the name of the format.
+        // SAFETY: the executable is alive. The first call gives the size, and the second writes
+        // that many bytes. The plugin owns the name of the format.
         let format = unsafe {
             call!(api, Executable_OptimizedProgram { executable, program: &raw mut program })?;
             wire::check_room(program.code_size)?;

@@ -1,5 +1,5 @@
-//! The parts of XLA's protocol buffers that this crate uses: the compile options that it writes, and
-//! the optimized program (HLO) that it reads.
+//! The parts of XLA's protocol buffers that this crate uses: the compile options that it writes,
+//! and the optimized program (HLO) that it reads.
 //!
 //! Only the needed fields are declared, by their tags, and any others are skipped when a message is
 //! read. So building this crate needs neither XLA's `.proto` files nor `protoc`.
@@ -16,8 +16,8 @@ use crate::{text, types};
 struct CompileOptions {
     #[prost(message, optional, tag = "3")]
     build: Option<BuildOptions>,
-    /// Changes single debug options, by name. Sending a whole message of debug options instead would
-    /// replace all of XLA's defaults.
+    /// Changes single debug options, by name. Sending a whole message of debug options instead
+    /// would replace all of XLA's defaults.
     #[prost(btree_map = "string, message", tag = "7")]
     overrides: BTreeMap<String, Override>,
 }
@@ -29,8 +29,8 @@ struct Override {
     truth: Option<bool>,
 }
 
-/// The debug options that jaxlib turns off on a platform, and that are therefore turned off here too.
-/// With these on, `min` and `max` lose a NaN.
+/// The debug options that jaxlib turns off on a platform, and that are therefore turned off here
+/// too. With these on, `min` and `max` lose a NaN.
 pub(crate) fn switched_off(platform: &str) -> &'static [&'static str] {
     match platform {
         "cpu" => &["xla_cpu_enable_fast_min_max"],
@@ -79,8 +79,8 @@ struct Devices {
     by_replica: Vec<i64>,
 }
 
-/// Serializes the options for compiling a module. `ids` has the device of each partition of the first
-/// replica, then of the second, and so on.
+/// Serializes the options for compiling a module. `ids` has the device of each partition of the
+/// first replica, then of the second, and so on.
 pub(crate) fn compile_options(
     platform: &str,
     ids: &[i64],
@@ -210,7 +210,8 @@ impl Shape {
         if self.element == types::TUPLE { &self.members } else { std::slice::from_ref(self) }
     }
 
-    /// Whether the elements lie in row-major order. Axes of length 0 or 1 make no difference to that.
+    /// Whether the elements lie in row-major order. Axes of length 0 or 1 make no difference to
+    /// that.
     pub(crate) fn is_row_major(&self) -> bool {
         let order = self.layout.minor_to_major.iter();
         order.filter(|&&axis| self.dims.get(axis as usize) > Some(&1)).rev().is_sorted()

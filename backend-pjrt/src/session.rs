@@ -32,7 +32,8 @@ pub(crate) struct Session {
     pub(crate) info: PlatformInfo,
     /// The devices that this process can use, in the order of [`PlatformInfo::devices`].
     pub(crate) devices: Vec<Device>,
-    /// Whether the buffers are in the host's memory, so that the host reads and writes them in place.
+    /// Whether the buffers are in the host's memory, so that the host reads and writes them in
+    /// place.
     pub(crate) host_visible: bool,
     pub(crate) order: Order,
     pub(crate) workers: Workers,

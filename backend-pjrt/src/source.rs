@@ -37,8 +37,8 @@ pub(crate) fn without_byte_order_mark(code: &[u8]) -> &[u8] {
     code.strip_prefix("\u{feff}".as_bytes()).unwrap_or(code)
 }
 
-/// How many callbacks a module's text reaches by their indices. It is `None` for bytecode, and for a
-/// text that has no such call.
+/// How many callbacks a module's text reaches by their indices. It is `None` for bytecode, and for
+/// a text that has no such call.
 pub(crate) fn count_callbacks(code: &[u8]) -> Option<usize> {
     let is_target = |token| match token {
         Token::Symbol(name) | Token::Text(name) => {
@@ -82,7 +82,8 @@ pub(crate) fn check(code: &[u8], options: &ModuleOptions, count: usize) -> Resul
     let number = |given: Option<usize>, what: &str| {
         let declared = text::numbers(text, &format!("mhlo.num_{what}")).next();
         match (given, declared) {
-            // A module that declares only one may be given more, since it can be replicated as it is.
+            // A module that declares only one may be given more, since it can be replicated as it
+            // is.
             (Some(given), Some(declared)) if given != declared && declared > 1 => Err(error!(
                 InvalidArgument,
                 "the module is for {declared} {what}, but the options ask for {given}"

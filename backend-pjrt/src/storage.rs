@@ -113,8 +113,8 @@ impl Storage {
         if !buffer.is_null()
             && let Ok(_call) = NativeCall::begin()
         {
-            // SAFETY: every caller passes a buffer that it owns and no longer uses. The plugin keeps
-            // the memory for any work in flight that still needs it.
+            // SAFETY: every caller passes a buffer that it owns and no longer uses. The plugin
+            // keeps the memory for any work in flight that still needs it.
             let _ = unsafe { call!(self.session.api, Buffer_Destroy { buffer }) };
         }
     }
@@ -160,11 +160,12 @@ impl Storage {
         unsafe { Ok(Event::new(api, call!(api, Buffer_ReadyEvent { buffer })?.event)) }
     }
 
-    /// Starts to replace the whole content by a copy of `bytes`, and returns the end of that upload.
+    /// Starts to replace the whole content by a copy of `bytes`, and returns the end of that
+    /// upload.
     pub(crate) fn put(&self, bytes: &[u8]) -> Result<Event> {
         assert_eq!(bytes.len(), self.len(), "the data has the buffer's size");
-        // SAFETY: the bytes have the right length and outlive the call. `upload` makes a buffer with
-        // this storage's type and memory.
+        // SAFETY: the bytes have the right length and outlive the call. `upload` makes a buffer
+        // with this storage's type and memory.
         unsafe { self.replace(self.upload(bytes.as_ptr(), DURING_CALL)?.0) };
         self.ready_event(self.handle()?)
     }
@@ -316,7 +317,8 @@ impl Storage {
     /// Copies the `len` bytes at `offset` to `dst`.
     ///
     /// # Safety
-    /// The range must lie within this storage. `dst` must have room for it, and must not overlap it.
+    /// The range must lie within this storage. `dst` must have room for it, and must not overlap
+    /// it.
     pub(crate) unsafe fn read(&self, offset: usize, dst: *mut u8, len: usize) -> Result<()> {
         let _call = NativeCall::begin()?;
         let Session { api, host_visible, info, .. } = &*self.session;
@@ -390,8 +392,8 @@ impl Storage {
         if len == 0 && !whole {
             return Ok(());
         }
-        // A whole write makes a new buffer unless the address is fixed. The old one may be the output
-        // of a failed execution, which has no memory to write to.
+        // A whole write makes a new buffer unless the address is fixed. The old one may be the
+        // output of a failed execution, which has no memory to write to.
         if self.session.host_visible && len > 0 && (!whole || self.has_fixed_address()) {
             // SAFETY: the caller vouches for the range, and nothing else uses it during a write.
             return produce(unsafe { slice::from_raw_parts_mut(self.address()?.add(offset), len) });
@@ -408,8 +410,8 @@ impl Storage {
 
     /// Has the plugin replace the content by a copy of `source`, and returns the end of that copy.
     ///
-    /// It returns `None` if the caller has to copy the bytes itself. In particular, the C API has no
-    /// copy within one memory.
+    /// It returns `None` if the caller has to copy the bytes itself. In particular, the C API has
+    /// no copy within one memory.
     pub(crate) fn copy_whole(&self, source: &Self) -> Result<Option<Event>> {
         let replaceable =
             source.value_type == self.value_type && !self.has_fixed_address() && self.len() > 0;

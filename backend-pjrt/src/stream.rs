@@ -85,7 +85,8 @@ impl Stream {
         Ok((buffer, if dst.len == buffer.len() { Access::Overwrite } else { Access::PartialWrite }))
     }
 
-    /// Issues work that uses no buffer, and that waits for the stream's earlier work and for `after`.
+    /// Issues work that uses no buffer, and that waits for the stream's earlier work and for
+    /// `after`.
     fn issue_barrier(&self, after: &[Point]) -> Result<IssuedWork> {
         let options = IssueOptions { is_barrier: true, after, ..IssueOptions::default() };
         Ok(self.session.order.issue::<()>(&[&self.order], &[], options)?.0)
@@ -127,8 +128,8 @@ impl client::Stream for Stream {
             self.session.order.issue(&[&self.order], &uses, IssueOptions::default())?;
         let future = work.future();
         work.run(self.session.host_visible && buffer.len() <= INLINE_BYTES, move |work| {
-            // SAFETY: the caller promises a writable span within the buffer that holds whole values.
-            // The region is exactly the bytes that `write` lends to the closure alone.
+            // SAFETY: the caller promises a writable span within the buffer that holds whole
+            // values. The region is exactly the bytes that `write` lends to the closure alone.
             let result = unsafe {
                 storages[0].write(offset as usize, len as usize, |bytes| {
                     Region { slab: HostSlab::borrow(bytes.as_mut_ptr()), offset: 0, len }
@@ -164,7 +165,8 @@ impl client::Stream for Stream {
                 Err(error) => return work.finish(Err(error)),
             };
             if let Some(copy) = copy {
-                // The plugin's client, and any memory that the source borrows, must outlive the copy.
+                // The plugin's client, and any memory that the source borrows, must outlive the
+                // copy.
                 let kept = (target.session.clone(), source.alias.clone());
                 drop(storages);
                 work.mark_sent();

@@ -1,5 +1,5 @@
-//! Looks through a module's text for what is known to crash XLA: deep nesting, recursion, a function
-//! with no body, and a tensor whose size overflows.
+//! Looks through a module's text for what is known to crash XLA: deep nesting, recursion, a
+//! function with no body, and a tensor whose size overflows.
 //!
 //! This is no parser. It recognises a few patterns of tokens, and leaves the rest to the plugin.
 
@@ -11,10 +11,11 @@ use ebbtide_runtime_core::{Result, ensure};
 use crate::tokens::Token::{self, Mark, Reference, Symbol, Text, Word};
 use crate::tokens::{tokens, unescape};
 
-/// The limit on the nesting of brackets, and on that of calls. MLIR's parser recurses for each bracket
-/// and XLA for each call, so deep nesting overflows the stack.
+/// The limit on the nesting of brackets, and on that of calls. MLIR's parser recurses for each
+/// bracket and XLA for each call, so deep nesting overflows the stack.
 const MOST_NESTING: usize = 200;
-/// The limit on a tensor's elements. With the widest dtype, of 16 bytes, its size still fits an `i64`.
+/// The limit on a tensor's elements. With the widest dtype, of 16 bytes, its size still fits an
+/// `i64`.
 const MOST_ELEMENTS: u64 = i64::MAX as u64 / 16;
 
 /// Each token as the last of three, after the two that come before it.
@@ -88,8 +89,8 @@ struct Function<'a> {
 }
 
 impl<'a> Function<'a> {
-    /// Takes in the last token of `triple`. `brackets` lists the brackets that are open at that token,
-    /// each as the token before the bracket and then the bracket itself.
+    /// Takes in the last token of `triple`. `brackets` lists the brackets that are open at that
+    /// token, each as the token before the bracket and then the bracket itself.
     fn note(&mut self, triple: [Token<'a>; 3], brackets: &[[Token<'a>; 2]]) {
         let inside = brackets.get(self.depth..).unwrap_or_default();
         let in_body = match inside {

@@ -1,5 +1,5 @@
-//! Splits MLIR text into tokens as MLIR's own lexer does, so that the checks in `text` are not misled
-//! by comments, strings or unusual spacing.
+//! Splits MLIR text into tokens as MLIR's own lexer does, so that the checks in `text` are not
+//! misled by comments, strings or unusual spacing.
 
 use std::borrow::Cow;
 use std::iter;
@@ -23,8 +23,8 @@ impl Token<'_> {
     pub(crate) fn is(self, name: &str) -> bool {
         match self {
             Self::Word(word) => word == name.as_bytes(),
-            // An escape has at most three bytes, so a longer text cannot match. That spares unescaping
-            // the text of a constant, which may have millions.
+            // An escape has at most three bytes, so a longer text cannot match. That spares
+            // unescaping the text of a constant, which may have millions.
             Self::Text(text) => text.len() <= 3 * name.len() && unescape(text) == name.as_bytes(),
             _ => false,
         }
@@ -62,8 +62,8 @@ fn take<'a>(rest: &mut &'a [u8], skipped: usize, belongs: impl Fn(u8) -> bool) -
     taken
 }
 
-/// Splits a quoted text off `rest`, and returns what lies between the quotes. `opening` is the number
-/// of bytes up to and including the first quote.
+/// Splits a quoted text off `rest`, and returns what lies between the quotes. `opening` is the
+/// number of bytes up to and including the first quote.
 fn take_quoted<'a>(rest: &mut &'a [u8], opening: usize) -> &'a [u8] {
     let mut end = opening;
     while let Some(&byte) = rest.get(end).filter(|&&it| it != b'"') {

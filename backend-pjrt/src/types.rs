@@ -1,7 +1,7 @@
 //! Converts between Ebbtide's dtypes and the numbers that PJRT and XLA have for element types.
 //!
-//! The two numberings differ. PJRT's is used to make buffers, and XLA's (`PrimitiveType`) appears in
-//! HLO and in custom calls.
+//! The two numberings differ. PJRT's is used to make buffers, and XLA's (`PrimitiveType`) appears
+//! in HLO and in custom calls.
 
 use ebbtide_pjrt_sys::Buffer_Type;
 use ebbtide_pjrt_sys::xla_ffi::DataType;

@@ -76,8 +76,8 @@ fn an_export_against_a_donation_lets_exactly_one_succeed() {
     });
 }
 
-/// The plugin has been given both a write and a read of its result. It may report the read's success
-/// before or after the write's failure.
+/// The plugin has been given both a write and a read of its result. It may report the read's
+/// success before or after the write's failure.
 #[test]
 fn a_failure_against_its_readers_end_reaches_that_reader_and_is_reported_once() {
     model(3, || {

@@ -28,8 +28,8 @@ fn a_lent_owner_comes_back_on_a_worker_while_the_program_sleeps() -> Result<()> 
     Ok(())
 }
 
-/// Makes memory that holds the numbers 0 to 15, `offset` bytes past a multiple of 64. It also returns
-/// the address, and a function that tells whether the memory's owner has been dropped.
+/// Makes memory that holds the numbers 0 to 15, `offset` bytes past a multiple of 64. It also
+/// returns the address, and a function that tells whether the memory's owner has been dropped.
 fn lend(offset: usize) -> (RawMemory, usize, impl Fn() -> bool) {
     let (mut owner, released) = Tracked::new(vec![0; 64]);
     let skipped = owner.0.as_ptr().align_offset(64) + offset / 4;

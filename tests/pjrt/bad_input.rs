@@ -1,4 +1,5 @@
-//! Tests that a user's mistakes become errors. Many of them would end the process if they reached XLA.
+//! Tests that a user's mistakes become errors. Many of them would end the process if they reached
+//! XLA.
 
 use ebbtide::ErrorKind::{
     self, Compile, InvalidArgument, InvalidSetting, LimitExceeded, OutOfMemory, Unsupported,
@@ -16,7 +17,8 @@ fn identity(of: &str, attributes: &str) -> StableHlo {
     ))
 }
 
-/// Checks that each module fails with its kind of error and its text, and that the client still works.
+/// Checks that each module fails with its kind of error and its text, and that the client still
+/// works.
 fn assert_refused(
     cases: impl IntoIterator<Item = (StableHlo, ErrorKind, &'static str)>,
 ) -> Result<()> {

@@ -1,4 +1,5 @@
-//! Tests of compiling modules and running them: arguments, donation, several devices and interrupts.
+//! Tests of compiling modules and running them: arguments, donation, several devices and
+//! interrupts.
 
 use std::time::Duration;
 

@@ -1,8 +1,8 @@
-// A mock plugin that forwards to XLA's CPU plugin, whose path is the macro REAL. The macro CHANGE is a
-// statement with which a test alters the mock's table, `ours`.
+// A mock plugin that forwards to XLA's CPU plugin, whose path is the macro REAL. The macro CHANGE
+// is a statement with which a test alters the mock's table, `ours`.
 //
-// The mock has no extensions. Unlike the real plugin it has send and recv: an execution sends the 16
-// bytes of its first argument on channel 1, and receives its output on channel 2.
+// The mock has no extensions. Unlike the real plugin it has send and recv: an execution sends the
+// 16 bytes of its first argument on channel 1, and receives its output on channel 2.
 #include <dlfcn.h>
 #include <pjrt_c_api.h>
 #include <string.h>
@@ -110,7 +110,8 @@ static PJRT_Error* upload_only(PJRT_Client_BufferFromHostBuffer_Args* args) {
   return real->PJRT_Client_BufferFromHostBuffer(args);
 }
 
-// Enforces rules of the header that XLA's CPU plugin lets a host break, and counts external references.
+// Enforces rules of the header that XLA's CPU plugin lets a host break, and counts external
+// references.
 static void be_strict(void) {
   ours.PJRT_Buffer_IncreaseExternalReferenceCount = increase;
   ours.PJRT_Buffer_DecreaseExternalReferenceCount = decrease;
@@ -140,8 +141,8 @@ static struct Ffi {
   PJRT_Error* (*register_handler)(size_t* words);
 } real_ffi, old_ffi;
 
-// Accepts only the arguments of version 2, whose fourth word says that the handler is typed. It passes
-// them on without that word, as later versions want.
+// Accepts only the arguments of version 2, whose fourth word says that the handler is typed. It
+// passes them on without that word, as later versions want.
 static PJRT_Error* register_in_version_2(size_t* words) {
   if (words[0] < 60 || (int)words[3] != 1) return fail(words);
   size_t newer[7] = {sizeof newer, words[1], words[2], words[4], words[5], words[6], words[7]};

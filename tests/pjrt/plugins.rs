@@ -1,5 +1,5 @@
-//! Tests of finding and loading plugins, and of the behaviour of other plugins than XLA's for the CPU,
-//! which `mock.c` imitates.
+//! Tests of finding and loading plugins, and of the behaviour of other plugins than XLA's for the
+//! CPU, which `mock.c` imitates.
 
 use std::path::PathBuf;
 

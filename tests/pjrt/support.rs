@@ -32,8 +32,8 @@ pub(crate) fn cc(source: &str, arguments: &[&str], folder: &Path) -> Output {
     command.arg("source.c").args(arguments).current_dir(folder).output().unwrap()
 }
 
-/// A builder for a client with four devices. If it is `opaque`, the client reaches their memory only
-/// through the plugin, as it would a GPU's.
+/// A builder for a client with four devices. If it is `opaque`, the client reaches their memory
+/// only through the plugin, as it would a GPU's.
 pub(crate) fn builder(opaque: bool) -> ClientBuilder {
     if !opaque {
         return Client::builder().platform("xla-cpu").device_count(4);
@@ -90,7 +90,8 @@ pub(crate) fn run_on_all(
     executable.execute_sharded(&shards)?.iter().rev().map(|it| it.outputs[0].to_vec()).collect()
 }
 
-/// A module that returns `x + x`, for a `tensor` such as `2x3xui32`. The parameter gets `attributes`.
+/// A module that returns `x + x`, for a `tensor` such as `2x3xui32`. The parameter gets
+/// `attributes`.
 pub(crate) fn double(tensor: &str, attributes: &str) -> String {
     format!(
         "module @double {{ func.func @main(%x: tensor<{tensor}> {{{attributes}}}) -> tensor<{tensor}> {{

@@ -93,8 +93,8 @@ impl ChannelCallback {
         Ok(())
     }
 
-    /// Notes `result`, which it passes on, and answers each request for which there is a value. After
-    /// a failure it answers all requests, because the device would otherwise wait for ever.
+    /// Notes `result`, which it passes on, and answers each request for which there is a value.
+    /// After a failure it answers all requests, because the device would otherwise wait for ever.
     fn answer_requests(&self, result: Result<()>) -> Result<()> {
         let result = self.runner.note_failure(result);
         let mut answers = Vec::new();

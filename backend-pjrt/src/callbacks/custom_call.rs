@@ -56,9 +56,9 @@ impl Drop for ExecuteContext {
 /// # Safety
 /// `frame` must be a call frame that XLA has made, for a call on the CPU.
 pub(crate) unsafe extern "C" fn handler(frame: *mut xla_ffi::CallFrame) -> Handle<xla_ffi::Error> {
-    // SAFETY: the caller promises a valid frame, so all that it points to is valid during this call.
-    // Frames, metadata and tables are read field by field, since an older XLA's may be shorter than
-    // our structs. User data of our type is a runner, which outlives the execution.
+    // SAFETY: the caller promises a valid frame, so all that it points to is valid during this
+    // call. Frames, metadata and tables are read field by field, since an older XLA's may be
+    // shorter than our structs. User data of our type is a runner, which outlives the execution.
     unsafe {
         let extension = (*frame).extension_start;
         if !extension.is_null() && (*extension).r#type == xla_ffi::Extension_Type::Metadata {
@@ -79,9 +79,9 @@ pub(crate) unsafe extern "C" fn handler(frame: *mut xla_ffi::CallFrame) -> Handl
         let runner = &*lookup.data.0.cast::<CallbackRunner>();
         let Err(error) = runner.note_failure(serve(frame, runner)) else { return Handle::NULL };
         if runner.devices.len() > 1 {
-            // If this device stopped, the others would wait for it in their next collective until XLA
-            // ended the process. So it goes on with zeros, and the execution fails at its end with
-            // the error that the runner has noted.
+            // If this device stopped, the others would wait for it in their next collective until
+            // XLA ended the process. So it goes on with zeros, and the execution fails at its end
+            // with the error that the runner has noted.
             for result in buffers((*frame).rets.rets, (*frame).rets.size) {
                 if let Ok(len @ 1..) = type_of(result).map(|it| it.size_in_bytes()) {
                     result.data.write_bytes(0, len);
@@ -166,8 +166,8 @@ unsafe fn serve(frame: *const xla_ffi::CallFrame, runner: &CallbackRunner) -> Re
 /// The attributes must be those of a running call.
 unsafe fn callback_index(attributes: &xla_ffi::Attrs) -> Result<usize> {
     let xla_ffi::Attrs { size, types: kinds, names, attrs, .. } = *attributes;
-    // SAFETY: while the call runs, each of the three lists has `size` entries. The attribute is read
-    // only once it is known to be a scalar of eight bytes.
+    // SAFETY: while the call runs, each of the three lists has `size` entries. The attribute is
+    // read only once it is known to be a scalar of eight bytes.
     unsafe {
         let is_index = |name: &*mut xla_ffi::ByteSpan| list((**name).ptr, (**name).len) == b"index";
         let at = list(names, size as usize).iter().position(is_index);
@@ -183,14 +183,14 @@ unsafe fn callback_index(attributes: &xla_ffi::Attrs) -> Result<usize> {
     }
 }
 
-/// The position, among the execution's devices, of the one that makes the call. It is 0 if XLA is too
-/// old to tell.
+/// The position, among the execution's devices, of the one that makes the call. It is 0 if XLA is
+/// too old to tell.
 ///
 /// # Safety
 /// `frame` must be that of a running call.
 unsafe fn device_position(frame: *const xla_ffi::CallFrame, runner: &CallbackRunner) -> usize {
-    // SAFETY: the caller promises a running call, so its context and XLA's table are valid. `field!`
-    // checks that the table is long enough to have the function.
+    // SAFETY: the caller promises a running call, so its context and XLA's table are valid.
+    // `field!` checks that the table is long enough to have the function.
     let ordinal = unsafe {
         let mut asked = init!(xla_ffi::DeviceOrdinal_Get { ctx: (*frame).ctx, device_ordinal: -1 });
         if runner.devices.len() > 1

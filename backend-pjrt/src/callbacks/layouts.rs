@@ -51,9 +51,9 @@ impl Layouts {
         Ok(Self(orders.into_iter().filter_map(|(key, order)| Some((key, order?))).collect()))
     }
 
-    /// Splits a value into pieces that are contiguous in both layouts, and calls `copy` for each. That
-    /// gets the piece's offset in the row-major value, its offset in the module's layout, and its
-    /// length, all in bytes.
+    /// Splits a value into pieces that are contiguous in both layouts, and calls `copy` for each.
+    /// That gets the piece's offset in the row-major value, its offset in the module's layout, and
+    /// its length, all in bytes.
     pub(super) fn for_each_piece(
         &self,
         callback: usize,

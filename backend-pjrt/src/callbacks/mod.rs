@@ -26,7 +26,8 @@ use crate::locks::{Mutex, Rank};
 use crate::module::Requirements;
 use crate::session::Session;
 
-/// Checks that the plugin can serve `callbacks`, and that they include every one that a module needs.
+/// Checks that the plugin can serve `callbacks`, and that they include every one that a module
+/// needs.
 pub(crate) fn check(
     callbacks: &[HostCallback],
     requirements: &Requirements,
@@ -128,8 +129,8 @@ impl ExecutionCallbacks {
         self.0.channels.attach(options);
     }
 
-    /// Returns the result of the execution, which has ended: the first failure of a callback if there
-    /// was one, and otherwise the plugin's `result`.
+    /// Returns the result of the execution, which has ended: the first failure of a callback if
+    /// there was one, and otherwise the plugin's `result`.
     pub(crate) fn end(self, result: Result<()>) -> Result<()> {
         let failure = self.0.runner.failure.lock().take();
         failure.map_or(result, Err)

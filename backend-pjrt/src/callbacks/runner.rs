@@ -27,16 +27,18 @@ pub(super) struct CallbackRunner {
     /// The point that cannot complete while a callback runs. A callback that waits for anything
     /// behind this point gets `WouldDeadlock`.
     pub(super) task: Point,
-    /// The execution's devices: every partition of the first replica, then of the second, and so on.
+    /// The execution's devices: every partition of the first replica, then of the second, and so
+    /// on.
     pub(super) devices: Vec<usize>,
     pub(super) partitions: usize,
-    /// The error is kept here because a plugin passes on at most its text, and not its kind or source.
+    /// The error is kept here because a plugin passes on at most its text, and not its kind or
+    /// source.
     pub(super) failure: Mutex<Option<Error>>,
 }
 
 impl CallbackRunner {
-    /// Runs callback number `index` on a worker, for the device at `position` in `devices`. It blocks
-    /// until the callback has returned results of the `expected` types, or has failed.
+    /// Runs callback number `index` on a worker, for the device at `position` in `devices`. It
+    /// blocks until the callback has returned results of the `expected` types, or has failed.
     pub(super) fn invoke(
         &self,
         index: usize,

@@ -6,15 +6,15 @@
 //! The module is public only for their sake.
 //!
 //! Note [Sent and done]: a stream has two timelines with the same ticks. Work is *sent* once the
-//! plugin has been given it, and *done* once it and all work before it have ended. The plugin orders
-//! the work that it has by the flow of data, so an execution only needs to wait until the writes of
-//! its inputs are sent. Work that runs user code counts as sent only when it has ended. So the
-//! plugin is never given work that would wait on the host.
+//! plugin has been given it, and *done* once it and all work before it have ended. The plugin
+//! orders the work that it has by the flow of data, so an execution only needs to wait until the
+//! writes of its inputs are sent. Work that runs user code counts as sent only when it has ended.
+//! So the plugin is never given work that would wait on the host.
 //!
-//! Note [Modules with callbacks]: a plugin runs a device's executions one after another. Suppose that
-//! an execution reached the plugin after a module with host callbacks did. It would wait for that
-//! module inside the plugin, where the detection of deadlocks cannot see it, and a callback that
-//! waited for the execution would hang. So these waits are made here instead: a module with
+//! Note [Modules with callbacks]: a plugin runs a device's executions one after another. Suppose
+//! that an execution reached the plugin after a module with host callbacks did. It would wait for
+//! that module inside the plugin, where the detection of deadlocks cannot see it, and a callback
+//! that waited for the execution would hang. So these waits are made here instead: a module with
 //! callbacks waits until its devices' earlier executions are sent, and later executions on those
 //! devices wait for it to end.
 
@@ -59,8 +59,8 @@ pub struct IssueOptions<'a> {
 
 /// The order of all the work of one client.
 pub struct Order {
-    /// Taking ticks and recording the uses of buffers are one step under this lock. So work only ever
-    /// waits for work that was issued earlier, and there can be no cycle.
+    /// Taking ticks and recording the uses of buffers are one step under this lock. So work only
+    /// ever waits for work that was issued earlier, and there can be no cycle.
     state: Mutex<State>,
     workers: Workers,
 }
@@ -72,8 +72,8 @@ struct State {
     streams: Vec<Arc<StreamOrder>>,
     /// The ends of reads by the host, which a shutdown waits for.
     host_reads: Frontier,
-    /// For each execution of a module with callbacks, its devices, each with the point at which that
-    /// execution ends. See Note [Modules with callbacks].
+    /// For each execution of a module with callbacks, its devices, each with the point at which
+    /// that execution ends. See Note [Modules with callbacks].
     callback_executions: Vec<(usize, Point)>,
 }
 
@@ -180,8 +180,8 @@ impl Order {
         Ok((work, contents))
     }
 
-    /// Starts a read by the host, which later writes wait for. With `pin`, the buffer also cannot be
-    /// donated until [`Tracked::unpin`] is called.
+    /// Starts a read by the host, which later writes wait for. With `pin`, the buffer also cannot
+    /// be donated until [`Tracked::unpin`] is called.
     pub fn read<T: Clone>(&self, tracked: &Tracked<T>, pin: bool) -> Result<HostRead<T>> {
         let mut state = self.state.lock();
         // A shutdown lets running callbacks finish, and they may have data to read.

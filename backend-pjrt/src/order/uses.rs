@@ -26,7 +26,8 @@ pub enum Access {
 pub struct Tracked<T>(pub(super) Mutex<Uses<T>>);
 
 pub(super) struct Uses<T> {
-    /// `None` once the buffer is deleted or donated. Work that was issued earlier has its own clone.
+    /// `None` once the buffer is deleted or donated. Work that was issued earlier has its own
+    /// clone.
     pub(super) content: Option<T>,
     /// The number of live exports. A pinned buffer cannot be donated.
     pub(super) pins: usize,
@@ -65,7 +66,8 @@ impl<T> Uses<T> {
     pub(super) fn record(&mut self, access: Access, work: &IssuedWork) {
         match access {
             Access::PluginRead | Access::ReadBytes => self.add_read(&work.ticks[0].1),
-            // `Order::issue` has a clone of the content, so no destructor runs here, under its lock.
+            // `Order::issue` has a clone of the content, so no destructor runs here, under its
+            // lock.
             Access::Donate => self.content = None,
             Access::PartialWrite | Access::Overwrite => {
                 self.last_write = Some(work.as_last_write());

@@ -44,8 +44,8 @@ impl IssuedWork {
         }
     }
 
-    /// Adds the work to the waits-for graph, which detects deadlocks. That is needed only if the work
-    /// runs user code, or waits for something and so might be waiting for user code.
+    /// Adds the work to the waits-for graph, which detects deadlocks. That is needed only if the
+    /// work runs user code, or waits for something and so might be waiting for user code.
     #[inline]
     pub(super) fn declare_waits(&mut self, runs_user_code: bool) {
         self.waits_declared = runs_user_code || !self.waits.is_empty();
@@ -115,14 +115,14 @@ impl IssuedWork {
         }
     }
 
-    /// Records that the work has ended with `result`. It becomes done once its inputs and the earlier
-    /// work on its streams are done. This neither blocks nor runs user code.
+    /// Records that the work has ended with `result`. It becomes done once its inputs and the
+    /// earlier work on its streams are done. This neither blocks nor runs user code.
     #[inline]
     pub fn finish(mut self, result: Result<()>) {
         let own = result.err().map(Failure::new);
         if !self.sent {
-            // Work that reads the outputs starts as soon as this is sent. It must see the failure by
-            // then, because the outputs do not exist.
+            // Work that reads the outputs starts as soon as this is sent. It must see the failure
+            // by then, because the outputs do not exist.
             self.record_failure(own.as_ref());
             self.mark_sent();
         }
@@ -139,8 +139,8 @@ impl IssuedWork {
         if earlier.is_empty() { mark_done() } else { after(&earlier, Until::Settled, mark_done) }
     }
 
-    /// Records an input's failure if there is one, and otherwise the work's `own`. The input's comes
-    /// first because the plugin's error for this work would only repeat it.
+    /// Records an input's failure if there is one, and otherwise the work's `own`. The input's
+    /// comes first because the plugin's error for this work would only repeat it.
     #[inline]
     fn record_failure(&self, own: Option<&Failure>) {
         let inherited = self.inputs.iter().find_map(Outcome::failure);

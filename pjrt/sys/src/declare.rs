@@ -6,7 +6,7 @@
 /// | Kind | What it declares |
 /// |---|---|
 /// | `opaque` | A type that is only pointed to |
-/// | `enumeration` | A number with named values. A Rust enum could not hold a newer header's values |
+/// | `enumeration` | A number with named values, so that it can hold a newer header's too |
 /// | `plain` | A struct with exactly these fields |
 /// | `versioned` | A struct that has `struct_size` before these fields |
 /// | `extensible` | A struct that has `struct_size` and `extension_start` before these fields |

@@ -19,8 +19,8 @@ declare! {
         register_handler: Option<Function<Register_Handler>>,
     }
 
-    /// What XLA can do with values of a registered type. Only `deleter` is in use, and the other two
-    /// fields are reserved.
+    /// What XLA can do with values of a registered type. Only `deleter` is in use, and the other
+    /// two fields are reserved.
     plain Type_Info {
         deleter: Option<Deleter<c_void>>,
         serialize: Option<unsafe extern "C" fn()>,

@@ -62,7 +62,8 @@ macro_rules! field {
     };
 }
 
-/// Implements [`field!`]. The closure is never called, and only tells the compiler the field's type.
+/// Implements [`field!`]. The closure is never called, and only tells the compiler the field's
+/// type.
 ///
 /// # Safety
 /// `versioned` must point to a struct that has as many bytes as its `struct_size` says.
