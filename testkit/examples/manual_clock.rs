@@ -1,4 +1,6 @@
-//! Watches a dropped array's memory come back, one simulated command at a time.
+//! Shows the simulator's manual clock. An array is dropped while a copy of it is still queued. The
+//! program then runs one command at a time, and prints how much memory is pending: dropped, but not
+//! yet released.
 
 use ebbtide::Result;
 use ebbtide_testkit::{Sim, SimOptions};

@@ -1,34 +1,50 @@
-//! Random programs that can run as a graph and as eager launches.
+//! Random programs that can run both as a graph and as eager (one by one) commands on a stream.
+//!
+//! The eager commands give each value an array of its own, whereas a graph's memory plan lets
+//! values share memory. So a difference between the results points to a fault in planning or
+//! executing graphs.
 
 use ebbtide::{
     Array, Client, Graph, HostArray, HostCallback, Kernel, LoadOptions, LoadedExecutable,
     PlannedBuffer, PlannedValue, Result, Stream, Value, ValueType,
 };
 
-/// A value's index, and a range of its elements.
-type Part = (usize, usize, usize);
+/// A range of the elements of one of the program's values.
+#[derive(Clone, Copy, Debug)]
+struct Part {
+    /// The value's index in [`RandomGraph::lens`].
+    value: usize,
+    start: usize,
+    len: usize,
+}
 
+/// One command of a program. `Fill`, `Add` and `Reverse` each make a new value, which gets the next
+/// index. The others write to an existing value.
 #[derive(Clone, Copy, Debug)]
 enum Step {
-    /// These three make the next value.
+    /// Makes a value of this length, filled with this number.
     Fill(usize, u32),
+    /// Makes the sum of two parts of one length.
     Add(Part, Part),
-    /// Through the host.
+    /// Makes a reversed copy. The host does the work, so in a graph this is a host callback.
     Reverse(Part),
+    /// Adds a number to each element, in place.
     Increase(Part, u32),
+    /// Copies the first part to the second.
     Copy(Part, Part),
 }
 
 /// A program over arrays of `u32`, for the kernels of a [`Target`](crate::conformance::Target).
 #[derive(Debug)]
 pub struct RandomGraph {
-    /// Of each value. The first three are inputs, of which the last two are donated, and the fourth is
-    /// a constant.
+    /// The length of each value. Values 0 to 2 are the inputs, of which 1 and 2 are donated, and
+    /// value 3 is a constant. The steps make the rest.
     lens: Vec<usize>,
     steps: Vec<Step>,
     results: Vec<Part>,
 }
 
+/// The contents of the input or constant with the index `value`.
 fn numbers(value: usize, len: usize) -> Vec<u32> {
     (0..len as u32).map(|index| index.wrapping_mul(2654435761) ^ value as u32).collect()
 }
@@ -38,8 +54,9 @@ fn reversed(values: &[u32]) -> Vec<u32> {
 }
 
 impl RandomGraph {
-    /// A program with a step for each seed, most of whose arrays have up to 300 elements and some up
-    /// to `longest`.
+    /// Makes a program with one step for each of `step_seeds`, so that a property test can shrink a
+    /// failing program by removing seeds. Most of its arrays have up to 300 elements, and some have
+    /// up to `longest`.
     pub fn new(seed: u64, step_seeds: &[u64], longest: usize) -> Self {
         let len = |random: &mut fastrand::Rng| match random.u8(..4) {
             0 => [64, longest][random.usize(..2)],
@@ -53,19 +70,21 @@ impl RandomGraph {
             let random = &mut fastrand::Rng::with_seed(seed);
             let a = this.part(random);
             let b = this.part(random);
-            let len_of_both = a.2.min(b.2);
-            let is_writable = !matches!(b.0, 0 | 3);
-            let both_a = (a.0, a.1, len_of_both);
-            let both_b = (b.0, b.1, len_of_both);
+            let len_of_both = a.len.min(b.len);
+            // Value 0 is an input that is not donated, and value 3 is the constant.
+            let is_writable = !matches!(b.value, 0 | 3);
+            let both_a = Part { len: len_of_both, ..a };
+            let both_b = Part { len: len_of_both, ..b };
             let step = match random.u8(..16) {
                 0..3 if is_writable => Step::Increase(b, random.u32(..)),
-                3..6 if is_writable && a.0 != b.0 => Step::Copy(both_a, both_b),
+                3..6 if is_writable && a.value != b.value => Step::Copy(both_a, both_b),
                 6..9 => Step::Fill(len(random), random.u32(..)),
                 9 => Step::Reverse(a),
                 _ => Step::Add(both_a, both_b),
             };
-            if let Step::Fill(len, _) | Step::Add((_, _, len), _) | Step::Reverse((_, _, len)) =
-                step
+            if let Step::Fill(len, _)
+            | Step::Add(Part { len, .. }, _)
+            | Step::Reverse(Part { len, .. }) = step
             {
                 this.lens.push(len);
             }
@@ -75,24 +94,23 @@ impl RandomGraph {
         this
     }
 
-    /// Mostly all of a recent value.
+    /// Picks a part at random. Most often it is the whole of one of the last four values.
     fn part(&self, random: &mut fastrand::Rng) -> Part {
         let count = self.lens.len();
-        let value = count
-            - 1
-            - random.usize(..[count.min(4), count][usize::from(random.clone().u8(..3) == 0)]);
+        let candidates = if random.clone().u8(..3) == 0 { count } else { count.min(4) };
+        let value = count - 1 - random.usize(..candidates);
         let start = if random.u8(..4) == 0 { random.usize(..self.lens[value]) } else { 0 };
-        (value, start, self.lens[value] - start)
+        Part { value, start, len: self.lens[value] - start }
     }
 
-    /// New arrays for its inputs.
+    /// Makes new arrays for the program's inputs.
     pub fn inputs(&self, stream: &Stream) -> Result<Vec<Array>> {
         (0..3)
             .map(|value| stream.put(numbers(value, self.lens[value]), [self.lens[value]]))
             .collect()
     }
 
-    /// Its results, from eager commands.
+    /// Runs the program as eager commands, and returns its results.
     pub fn run_eagerly(
         &self,
         stream: &Stream,
@@ -100,8 +118,9 @@ impl RandomGraph {
     ) -> Result<Vec<Vec<u32>>> {
         let mut values = self.inputs(stream)?;
         values.push(stream.put(numbers(3, self.lens[3]), [self.lens[3]])?);
-        let part =
-            |values: &[Array], (value, start, len): Part| values[value].slice(start..start + len);
+        let part = |values: &[Array], Part { value, start, len }: Part| {
+            values[value].slice(start..start + len)
+        };
         for &step in &self.steps {
             match step {
                 Step::Fill(len, with) => {
@@ -109,15 +128,15 @@ impl RandomGraph {
                     stream.fill(&values[values.len() - 1], with)?;
                 }
                 Step::Add(a, b) => {
-                    let sum = stream.empty::<u32>([a.2])?;
-                    stream.launch(add, a.2, (&part(&values, a)?, &part(&values, b)?, &sum))?;
+                    let sum = stream.empty::<u32>([a.len])?;
+                    stream.launch(add, a.len, (&part(&values, a)?, &part(&values, b)?, &sum))?;
                     values.push(sum);
                 }
                 Step::Reverse(a) => {
-                    values.push(stream.put(reversed(&part(&values, a)?.to_vec()?), [a.2])?)
+                    values.push(stream.put(reversed(&part(&values, a)?.to_vec()?), [a.len])?)
                 }
                 Step::Increase(a, by) => {
-                    _ = stream.launch(increase, a.2, (&part(&values, a)?, by))?
+                    _ = stream.launch(increase, a.len, (&part(&values, a)?, by))?
                 }
                 Step::Copy(a, b) => _ = stream.copy(&part(&values, a)?, &part(&values, b)?)?,
             }
@@ -125,7 +144,7 @@ impl RandomGraph {
         self.results.iter().map(|&result| part(&values, result)?.to_vec()).collect()
     }
 
-    /// It as an executable.
+    /// Builds the program as a graph, and compiles and loads that.
     pub fn load(&self, client: &Client, [add, increase]: [&Kernel; 2]) -> Result<LoadedExecutable> {
         let mut graph = Graph::new("random");
         let mut options = LoadOptions::new();
@@ -133,8 +152,9 @@ impl RandomGraph {
             (0..3).map(|it| graph.parameter::<u32>([self.lens[it]])).collect::<Result<Vec<_>>>()?;
         values[1..].iter().try_for_each(|value| graph.donate(value))?;
         values.push(graph.constant(&numbers(3, self.lens[3]), [self.lens[3]])?);
-        let part =
-            |values: &[Value], (value, start, len): Part| values[value].slice(start..start + len);
+        let part = |values: &[Value], Part { value, start, len }: Part| {
+            values[value].slice(start..start + len)
+        };
         for (channel, &step) in (0..).step_by(2).zip(&self.steps) {
             if let Step::Fill(..) | Step::Add(..) | Step::Reverse(_) = step {
                 values.push(graph.temporary::<u32>([self.lens[values.len()]])?);
@@ -143,21 +163,21 @@ impl RandomGraph {
             match step {
                 Step::Fill(_, with) => graph.fill(made, with),
                 Step::Add(a, b) => {
-                    graph.launch(add, a.2, (&part(&values, a)?, &part(&values, b)?, made))
+                    graph.launch(add, a.len, (&part(&values, a)?, &part(&values, b)?, made))
                 }
                 Step::Reverse(a) => {
                     graph.send(channel, &part(&values, a)?);
                     graph.recv(channel + 1, made);
-                    let value_type = ValueType::of::<u32>([a.2])?;
+                    let value_type = ValueType::of::<u32>([a.len])?;
                     let sends = [(channel, value_type.clone())];
                     let recvs = [(channel + 1, value_type)];
                     options =
                         options.callback(HostCallback::send_recv(sends, recvs, move |call| {
                             let operand = call.operands[0].as_ref().ok_or("no operand")?;
-                            Ok(vec![HostArray::new(&reversed(operand.as_slice()?), [a.2])?])
+                            Ok(vec![HostArray::new(&reversed(operand.as_slice()?), [a.len])?])
                         }));
                 }
-                Step::Increase(a, by) => graph.launch(increase, a.2, (&part(&values, a)?, by)),
+                Step::Increase(a, by) => graph.launch(increase, a.len, (&part(&values, a)?, by)),
                 Step::Copy(a, b) => graph.copy(&part(&values, a)?, &part(&values, b)?),
             }
         }
@@ -167,7 +187,8 @@ impl RandomGraph {
         client.compile_and_load(&graph, options)
     }
 
-    /// Runs it both ways, twice as a graph, and panics unless the results agree and the plan is sound.
+    /// Runs the program once eagerly and twice as a graph. Panics unless the results agree and the
+    /// graph's memory plan is sound.
     pub fn check(&self, stream: &Stream, kernels: [&Kernel; 2]) -> Result<()> {
         let expected = self.run_eagerly(stream, kernels)?;
         let executable = self.load(stream.client(), kernels)?;
@@ -182,6 +203,8 @@ impl RandomGraph {
     }
 }
 
+/// Panics if the memory plan puts a value outside its buffer, or gives the same bytes to two values
+/// that are needed at the same time.
 fn assert_no_live_values_overlap(executable: &LoadedExecutable) -> Result<()> {
     let plan = executable.plan()?;
     let needs = executable.memory_needs();

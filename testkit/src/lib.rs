@@ -8,7 +8,7 @@ mod tools;
 
 pub use sim::{Fault, Sim, SimDriver, SimOptions};
 pub use threads::Threads;
-pub use tools::{Gate, PATIENCE, eventually, release_soon};
+pub use tools::{Gate, PATIENCE, TIMEOUT, eventually, release_soon};
 #[doc(hidden)]
 pub use {
     graphs::RandomGraph,

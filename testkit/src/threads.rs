@@ -1,4 +1,4 @@
-//! A cluster whose processes are threads.
+//! A [`Cluster`] whose processes are threads, so that collectives can be tested without MPI.
 
 use std::panic::resume_unwind;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -6,15 +6,18 @@ use std::thread;
 
 use ebbtide::{BoxError, Cluster, DType, ReduceOp};
 
-/// One member of a cluster within this process. It combines `u32` and `f32` only.
+/// One member of a cluster within this process. Its reductions support only `u32` and `f32`.
 pub struct Threads {
     index: usize,
+    /// A channel to each member, this one included, by the member's index.
     to: Vec<Sender<Vec<u8>>>,
+    /// A channel from each member, this one included, by the member's index.
     from: Vec<Receiver<Vec<u8>>>,
 }
 
 impl Threads {
-    /// Calls `body` with each of `count` members, on a thread of its own, and returns the results.
+    /// Makes a cluster of `count` members, and calls `body` with each on a thread of its own.
+    /// Returns the results in the order of the members.
     pub fn run<R: Send>(count: usize, body: impl Fn(Self) -> R + Sync) -> Vec<R> {
         let mut members: Vec<_> =
             (0..count).map(|index| Self { index, to: Vec::new(), from: Vec::new() }).collect();
@@ -29,12 +32,14 @@ impl Threads {
         })
     }
 
+    /// Sends `own` to every member, and returns what each member has sent, in their order.
     fn share(&self, own: &[u8]) -> Result<Vec<Vec<u8>>, BoxError> {
         self.to.iter().try_for_each(|to| to.send(own.to_vec()))?;
         Ok(self.from.iter().map(Receiver::recv).collect::<Result<_, _>>()?)
     }
 }
 
+/// Applies `op` to two elements, which are given and returned as bytes.
 fn combine(dtype: DType, op: ReduceOp, a: [u8; 4], b: [u8; 4]) -> [u8; 4] {
     let widen = |it| match dtype {
         DType::U32 => f64::from(u32::from_ne_bytes(it)),

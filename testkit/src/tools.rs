@@ -1,4 +1,5 @@
-//! Small aids for tests on real threads.
+//! Small aids for tests that run on real threads: waiting with a deadline, blocking and observing
+//! user code, and running a test in a process of its own.
 
 use std::cell::Cell;
 use std::fmt::Debug;
@@ -9,13 +10,17 @@ use std::{env, thread};
 
 use ebbtide::{ErrorKind, Result};
 
-/// How long a test waits for something that should happen at once.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a test waits for something that should happen at once, before it fails.
+pub const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Sleeps until `condition` holds, and panics if [`PATIENCE`] runs out first.
+/// The former name of [`TIMEOUT`].
+pub const PATIENCE: Duration = TIMEOUT;
+
+/// Polls `condition` until it holds. Panics, with `what` in the message, if that takes longer than
+/// [`TIMEOUT`].
 #[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "waited in vain until {what}");
         thread::sleep(Duration::from_millis(1));
@@ -32,12 +37,14 @@ pub fn assert_fails<T: Debug>(result: Result<T>, kind: ErrorKind, text: &str) {
     );
 }
 
-/// Blocks whoever passes it, until it is dropped.
+/// Blocks other threads until it is dropped. A test uses it to keep a callback or a kernel from
+/// finishing: that code calls the function from [`Gate::pass`], and the test drops the gate to let
+/// it go on.
 #[derive(Debug, Default)]
 pub struct Gate(Arc<(Mutex<bool>, Condvar)>);
 
 impl Gate {
-    /// A function that returns once the gate has been dropped.
+    /// Returns a function that blocks until the gate has been dropped.
     pub fn pass(&self) -> impl Fn() + Clone + Send + Sync + 'static + use<> {
         let shared = self.0.clone();
         move || drop(shared.1.wait_while(shared.0.lock().unwrap(), |open| !*open))
@@ -51,11 +58,12 @@ impl Drop for Gate {
     }
 }
 
-/// Runs `body`, and `action` once that has begun to wait. Panics if it never does.
+/// Runs `body`, and runs `action` on the same thread once `body` is blocked in one of the runtime's
+/// waits. Panics if `body` never blocks. A wait that lasts beyond [`TIMEOUT`] is interrupted.
 #[track_caller]
 pub(crate) fn once_waiting<R>(action: impl FnOnce(), body: impl FnOnce() -> R) -> R {
     let action = Cell::new(Some(action));
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     let hook = || {
         action.take().into_iter().for_each(|action| action());
         Instant::now() > deadline
@@ -65,7 +73,7 @@ pub(crate) fn once_waiting<R>(action: impl FnOnce(), body: impl FnOnce() -> R) -
     result
 }
 
-/// A value that calls `action` when it is dropped.
+/// Returns a value that calls `action` when it is dropped.
 pub fn on_drop<F: FnOnce() + Send + Sync + 'static>(action: F) -> impl Send + Sync + 'static {
     struct OnDrop<F: FnOnce()>(Option<F>);
     impl<F: FnOnce()> Drop for OnDrop<F> {
@@ -76,11 +84,12 @@ pub fn on_drop<F: FnOnce() + Send + Sync + 'static>(action: F) -> impl Send + Sy
     OnDrop(Some(action))
 }
 
-/// Host data to lend, with a companion that is dropped with it.
+/// Host data to lend to the runtime, for tests of when the runtime drops it. The first field is the
+/// data. The second is any value whose drop the test can observe, such as one from [`on_drop`].
 pub struct Tracked(pub Vec<u32>, pub Box<dyn Send>);
 
 impl Tracked {
-    /// Also returns a function that says whether the data has been dropped.
+    /// Wraps `data`, and also returns a function that says whether it has been dropped.
     pub fn new(data: Vec<u32>) -> (Self, impl Fn() -> bool) {
         let alive = Arc::new(());
         let watcher = Arc::downgrade(&alive);
@@ -100,13 +109,14 @@ impl AsMut<[u32]> for Tracked {
     }
 }
 
-/// Runs the current test again in a process of its own, with these variables, and returns how that
-/// ended. In that process it returns none.
+/// Runs the current test again in a child process, with these environment variables, and returns
+/// the child's output. When the child reaches this call it gets `None`, and should go on to do the
+/// test's work. A child that still runs after a minute aborts.
 pub fn in_child(variables: &[(&str, &str)]) -> Option<Output> {
     const CHILD: &str = "EBBTIDE_TEST_CHILD";
     if env::var_os(CHILD).is_some() {
         thread::spawn(|| {
-            thread::sleep(12 * PATIENCE);
+            thread::sleep(12 * TIMEOUT);
             eprintln!("the child hangs");
             std::process::abort()
         });
@@ -118,7 +128,8 @@ pub fn in_child(variables: &[(&str, &str)]) -> Option<Output> {
     Some(child.stdin(Stdio::null()).output().unwrap())
 }
 
-/// Runs `body` as the current test, in a process of its own with these variables.
+/// Runs `body` in a child process with these environment variables, and panics unless it succeeds.
+/// This is for tests that change or measure the state of the whole process.
 #[track_caller]
 pub fn alone(variables: &[(&str, &str)], body: impl FnOnce() -> Result<()>) {
     let Some(Output { status, stdout, stderr }) = in_child(variables) else {
@@ -128,8 +139,11 @@ pub fn alone(variables: &[(&str, &str)], body: impl FnOnce() -> Result<()>) {
     assert!(status.success() && log.contains("1 passed"), "{status}: {log}");
 }
 
-/// Calls `release` when the result is dropped, or else after three seconds: on some devices, a
-/// transfer or a free has to wait for a long kernel.
+/// Calls `release` when the returned value is dropped, or after three seconds if that is sooner.
+///
+/// This helps to implement [`Target::occupy`](crate::conformance::Target::occupy). On some devices
+/// a transfer or a free waits for every running kernel, so a kernel that ended only at the drop
+/// would hang the test.
 pub fn release_soon(release: impl FnOnce() + Send + 'static) -> Box<dyn Send> {
     let (keep, dropped) = mpsc::channel::<()>();
     let releaser = thread::spawn(move || {

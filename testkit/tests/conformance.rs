@@ -1,4 +1,5 @@
-//! The conformance suite, on every target that needs no hardware.
+//! Runs the conformance suite on every target that needs no special hardware: the CPU backend, and
+//! the simulator both with unified memory and as a discrete card.
 #![cfg(not(ebbtide_loom))]
 
 mod cpu {

@@ -1,4 +1,5 @@
-//! Waits within waits, failures in numbers, and memory that outlives a `close`.
+//! Edge cases of the engine, on the simulator: a wait that is made during another wait, very many
+//! failures or reads at once, and an array that outlives its client's `close`.
 #![cfg(not(ebbtide_loom))]
 
 use std::cell::Cell;
@@ -8,8 +9,9 @@ use std::task::{Context, Poll, Waker};
 
 use ebbtide::ErrorKind::{CallbackFailed, Driver, WouldDeadlock};
 use ebbtide::{Array, Client, Result, Stream, interruptible};
-use ebbtide_testkit::{Fault, Gate, PATIENCE, Sim, SimOptions, assert_fails, eventually};
+use ebbtide_testkit::{Fault, Gate, Sim, SimOptions, TIMEOUT, assert_fails, eventually};
 
+/// Makes a simulated client whose limit on run-ahead is too high for any test here to reach.
 fn start() -> Result<(Sim, Client, Stream)> {
     let sim = Sim::new(SimOptions::new());
     let client = sim.builder().run_ahead_commands(1 << 20).build()?;
@@ -19,13 +21,15 @@ fn start() -> Result<(Sim, Client, Stream)> {
 
 #[test]
 fn an_interrupt_hook_that_waits_for_its_own_read_is_told() -> Result<()> {
+    // The hook runs while its thread is blocked in a read of `x`, as a signal handler would. Each
+    // of these handlers waits for something that must follow that read.
     let handlers: [fn(&Stream, &Array) -> Result<()>; 3] = [
-        |stream, x| stream.fill(x, 2u32)?.wait_timeout(PATIENCE),
+        |stream, x| stream.fill(x, 2u32)?.wait_timeout(TIMEOUT),
         |stream, x| {
             x.delete();
             stream.client().collect_garbage()
         },
-        |stream, _| stream.client().close(PATIENCE),
+        |stream, _| stream.client().close(TIMEOUT),
     ];
     for handler in handlers {
         let (_sim, _client, stream) = start()?;
@@ -58,6 +62,7 @@ fn a_callback_that_polls_for_work_behind_it_is_told() -> Result<()> {
 
 #[test]
 fn a_stream_keeps_1024_failures_and_lets_go_of_all_once_they_are_reported() -> Result<()> {
+    /// An error that holds a reference count, so that the test can see when it is dropped.
     #[derive(Debug)]
     struct Holding(#[expect(dead_code)] Arc<()>);
     impl std::fmt::Display for Holding {
@@ -68,16 +73,16 @@ fn a_stream_keeps_1024_failures_and_lets_go_of_all_once_they_are_reported() -> R
     impl std::error::Error for Holding {}
 
     let (_sim, client, stream) = start()?;
-    let held = Arc::new(());
+    let witness = Arc::new(());
     let gate = Gate::default();
     stream.call(gate.pass())?;
-    for cause in (0..1100).map(|_| Holding(held.clone())) {
+    for cause in (0..1100).map(|_| Holding(witness.clone())) {
         stream.try_call(|| Err(cause.into()))?;
     }
     drop(gate);
     (0..1024).for_each(|_| assert_fails(client.synchronize(), CallbackFailed, "planned"));
     client.synchronize()?;
-    eventually("the causes are dropped", || Arc::strong_count(&held) == 1);
+    eventually("the causes are dropped", || Arc::strong_count(&witness) == 1);
     Ok(())
 }
 
@@ -117,7 +122,7 @@ fn a_write_follows_each_of_many_reads_by_the_host() -> Result<()> {
 fn an_array_that_is_dropped_after_a_close_goes_back_to_the_driver() -> Result<()> {
     let (sim, client, stream) = start()?;
     let x = stream.zeros::<u8>([1 << 20])?;
-    client.close(PATIENCE)?;
+    client.close(TIMEOUT)?;
     drop(x);
     eventually("the memory is back", || sim.allocated_bytes() == 0);
     Ok(())

@@ -1,4 +1,5 @@
-//! What only the simulator can show about the engine: faults, and what reaches the driver.
+//! Tests of the engine that need the simulator, because they inject faults or look at which
+//! commands and waits reach the driver.
 #![cfg(not(ebbtide_loom))]
 
 use std::ops::Range;
@@ -7,7 +8,7 @@ use ebbtide::ErrorKind::{
     CallbackFailed, DeviceLost, Driver, KernelFailed, LimitExceeded, OutOfMemory,
 };
 use ebbtide::{Client, CollectorKind, Future, MemoryKind, Result, Source, interruptible};
-use ebbtide_testkit::{Fault, Gate, PATIENCE, Sim, SimOptions, assert_fails, eventually};
+use ebbtide_testkit::{Fault, Gate, Sim, SimOptions, TIMEOUT, assert_fails, eventually};
 
 fn start(options: SimOptions) -> (Sim, Client) {
     let sim = Sim::new(options);
@@ -30,6 +31,8 @@ fn a_wait_that_is_implied_is_skipped() -> Result<()> {
     let b = client.stream()?;
     let x = a.zeros::<u8>([8])?;
     let y = a.zeros::<u8>([8])?;
+    // The first copy waits for the later of the two fills, which implies the earlier one. So the
+    // five commands need only one wait.
     let _copies = [b.copy_of(&y)?, b.copy_of(&x)?, b.copy_of(&y)?];
     assert_eq!((sim.submissions(), sim.waits()), (5, 1));
     sim.run();
@@ -48,7 +51,7 @@ fn work_behind_a_callback_does_not_reach_the_driver_even_through_other_streams()
     }
     assert_eq!(sim.submissions(), 0);
     drop(gate);
-    x.ready()?.wait_timeout(PATIENCE)?;
+    x.ready()?.wait_timeout(TIMEOUT)?;
     assert_eq!((sim.submissions(), sim.take_violations()), (301, vec![]));
     Ok(())
 }
@@ -171,7 +174,7 @@ fn a_read_does_not_wait_for_staging_memory_that_is_held_behind_it() -> Result<()
     let read = x.read::<u8>()?;
     let writes = (0..16).map(|_| stream.write(&x, &data)).collect::<Result<Vec<_>>>()?;
     drop(gate);
-    Future::join(writes).wait_timeout(PATIENCE)?;
+    Future::join(writes).wait_timeout(TIMEOUT)?;
     assert_fails(read.wait(), OutOfMemory, "pinned_host");
     Ok(())
 }
@@ -183,11 +186,11 @@ fn a_loss_in_the_middle_of_a_staged_read_hangs_nothing() -> Result<()> {
     eventually("the copy is submitted", || sim.submissions() == 1);
     sim.lose_device(0);
     assert_fails(read.wait(), DeviceLost, "");
-    let deadline = std::time::Instant::now() + PATIENCE;
+    let deadline = std::time::Instant::now() + TIMEOUT;
     let collected =
         interruptible(|| std::time::Instant::now() > deadline, || client.collect_garbage());
     assert_fails(collected, DeviceLost, "");
-    client.close(PATIENCE)?;
+    client.close(TIMEOUT)?;
     sim.assert_clean();
     Ok(())
 }
@@ -203,7 +206,8 @@ fn a_lost_device_leaves_the_others_working() -> Result<()> {
     sim.inject(Fault::LostAtSubmit);
     assert_fails(near.zeros::<u8>([1])?.block_until_ready(), DeviceLost, "at submission");
     assert_fails(dependent.block_until_ready(), DeviceLost, "");
-    // The lost device may still be reading it, so it can be neither overwritten nor reused.
+    // The lost device may still be reading `shared`, so its memory can be neither overwritten nor
+    // reused.
     assert_fails(far.fill(&shared, 0u8)?.wait(), DeviceLost, "");
     drop(shared);
     let fresh = far.zeros::<u8>([1])?;
@@ -217,7 +221,8 @@ fn a_lost_device_leaves_the_others_working() -> Result<()> {
 fn an_exported_block_is_reused_only_after_the_whole_device_is_synchronised() -> Result<()> {
     let (sim, client) = start(discrete().manual(true));
     let x = client.zeros::<u8>([8])?;
-    // For device memory, it is enough that the write has been submitted.
+    // An export of device memory waits only until the last write has been submitted, not until it
+    // has completed.
     let export = x.export()?;
     assert!(!x.is_ready()?);
     sim.run();

@@ -1,4 +1,5 @@
-//! Executions, where a test needs the simulator's counts or a race made to order.
+//! Tests of executions that do not fit the conformance suite, because they need the simulator's
+//! counters or force a particular race.
 #![cfg(not(ebbtide_loom))]
 
 use std::cell::Cell;
@@ -6,7 +7,8 @@ use std::cell::Cell;
 use ebbtide::{Client, ErrorKind, Graph, LoadOptions, LoadedExecutable, Result, interruptible};
 use ebbtide_testkit::{Gate, Sim, SimOptions, assert_fails};
 
-/// Sets the first of two numbers to 7, in a donated input, on every device.
+/// An executable, loaded on every device, that sets the first of the two numbers in its donated
+/// input to 7.
 fn stamp(client: &Client) -> Result<LoadedExecutable> {
     let mut graph = Graph::new("stamp");
     let x = graph.parameter::<u32>([2])?;
@@ -38,7 +40,9 @@ fn a_replica_that_is_refused_after_another_has_started_loses_nothing() -> Result
     let stamp = stamp(&client)?;
     let gate = Gate::default();
     streams[2].call(gate.pass())?;
-    // The second has passed its checks when the third waits for room.
+    // The third replica's stream is full, so the call blocks there and runs the hook. By then the
+    // second replica has passed its checks. The hook exports that replica's input, which makes its
+    // donation fail late.
     let gate = Cell::new(Some(gate));
     let export = Cell::new(None);
     let meddle = || {

@@ -1,4 +1,8 @@
-//! Defragmenting and spilling: the suite's scenarios under the other collectors, and what needs injected faults.
+//! Tests of defragmenting and spilling, on the simulator.
+//!
+//! The conformance suite runs its slow scenarios about moves under the stream-ordered collector
+//! only, so this file runs them under the other three. The remaining tests need injected faults, a
+//! manual clock or a particular layout of memory.
 #![cfg(not(ebbtide_loom))]
 
 use std::ops::Range;
@@ -6,8 +10,9 @@ use std::ops::Range;
 use ebbtide::{Client, ErrorKind, Result, Source, Stream, interruptible};
 use ebbtide_testkit::conformance::moves::{self, check, numbered, scattered, stats};
 use ebbtide_testkit::conformance::{CollectorKind, Simulated, run, values};
-use ebbtide_testkit::{Fault, PATIENCE, Sim, SimOptions, assert_fails};
+use ebbtide_testkit::{Fault, Sim, SimOptions, TIMEOUT, assert_fails};
 
+/// Makes a test of each named scenario of `conformance::moves`.
 macro_rules! scenarios {
     ($($name:ident)*) => {$(
         #[test]
@@ -37,12 +42,13 @@ scenarios! {
 
 const LIMIT: usize = 1 << 16;
 
-/// Runs `body` on a client that spills, and checks that everything comes back.
+/// Runs `body` on a simulated client that spills. Then checks that the client closes, that all
+/// memory has come back, and that the driver contract was kept.
 fn simulate(manual: bool, body: impl FnOnce(&Sim, &Client, &Stream) -> Result<()>) -> Result<()> {
     let sim = Sim::new(SimOptions::new().manual(manual));
     let client = sim.builder().memory_limit(LIMIT as u64).spill(true).build()?;
     body(&sim, &client, &client.stream()?)?;
-    client.close(PATIENCE)?;
+    client.close(TIMEOUT)?;
     sim.assert_clean();
     Ok(())
 }
@@ -146,7 +152,7 @@ fn a_request_that_the_driver_refuses_does_not_wait_to_close_holes_that_are_too_s
     stream.call(gate.pass())?;
     let _busy = stream.zeros::<u8>([64])?;
     sim.set_memory_cap(sim.allocated_bytes());
-    let deadline = std::time::Instant::now() + PATIENCE;
+    let deadline = std::time::Instant::now() + TIMEOUT;
     let late = || std::time::Instant::now() > deadline;
     let refused = interruptible(late, || client.empty::<u8>([100 << 20]));
     assert_fails(refused, ErrorKind::OutOfMemory, "the driver refused");
@@ -166,20 +172,22 @@ fn a_callback_gets_an_error_when_only_arrays_behind_it_could_spill() -> Result<(
         })?;
         stream.fill(&x, 1u8)?;
         drop(gate);
-        called.wait_timeout(PATIENCE)
+        called.wait_timeout(TIMEOUT)
     })
 }
 
 #[test]
 fn copies_on_the_host_of_arrays_that_have_come_back_make_room_for_others() -> Result<()> {
-    // The host has room for what is past the limit, but not for everything.
+    // Every memory space holds 8 of the 12 arrays. So the host has room for those that do not fit
+    // on the device, but not for a copy of each.
     let sim = Sim::new(SimOptions::new().capacity(LIMIT as u64));
     let client = sim.builder().spill(true).build()?;
     let stream = client.stream()?;
     let arrays = numbered(&stream, vec![LIMIT / 8; 12])?;
     assert_eq!(arrays.len(), 12);
     for _ in 0..4 {
-        // A write makes the copy stale, and a short one keeps all the values but the first.
+        // A write brings an array back to the device, and makes its copy on the host stale. This
+        // one stores the value that the first element already has, so `check` still applies.
         arrays.iter().try_for_each(|(x, first)| stream.fill(&x.slice(..1)?, *first)?.wait())?;
     }
     check(&arrays, 0)

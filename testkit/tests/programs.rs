@@ -1,4 +1,10 @@
-//! Random programs on several streams give the results of running them in order.
+//! Property tests: a random program on several streams gives the same results as running its
+//! operations one after another.
+//!
+//! An [`Interpreter`] issues each operation to a client of the simulator, and also applies it at
+//! once to plain vectors. The simulator runs the commands in a random order that their waits allow.
+//! Every read must then return the vector's values, or fail if a kernel that it depends on has
+//! failed.
 #![cfg(not(ebbtide_loom))]
 
 use std::ops::Range;
@@ -8,17 +14,20 @@ use ebbtide::{
     Array, Client, CollectorKind, ErrorKind, Graph, HostCallback, Kernel, LoadOptions,
     LoadedExecutable, Readback, Result, Source, Stream, Threshold, interruptible,
 };
-use ebbtide_testkit::{Fault, PATIENCE, Sim, SimOptions};
+use ebbtide_testkit::{Fault, Sim, SimOptions, TIMEOUT};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{RngSeed, TestRunner};
 
+/// The length of every array that a program keeps.
 const LEN: usize = 32;
 const CONSTANT: u32 = 77;
+/// How many variables a program has. Each holds an array or nothing.
 const SLOTS: usize = 5;
-/// The last is on the second device.
+/// How many streams a program has. The last is on the second device, and the rest on the first.
 const STREAMS: usize = 4;
 
+/// One operation of a program. `slot`, `from` and `to` are indices of variables.
 #[derive(Clone, Copy, Debug)]
 enum Op {
     Put { slot: usize, seed: u32, lent: bool },
@@ -31,25 +40,30 @@ enum Op {
     Drop { slot: usize, delete: bool },
     Callback,
     ReplaceStream,
+    // Lets the simulator run up to this many commands.
     Step(usize),
     Trim,
     Defragment,
-    // Allocates this share of all that could be had, and drops it.
+    // Allocates this share of the largest array that could fit, and drops it. This forces moves.
     Squeeze { percent: usize },
     Execute { from: usize, to: usize, donate: bool },
 }
 
+/// Generates an operation, with the index of the stream to issue it on.
 fn op() -> impl Strategy<Value = (usize, Op)> {
     let slot = || 0..SLOTS;
     let start = || prop_oneof![Just(0), 0..=LEN];
     let panics = proptest::bool::weighted(0.03);
     let op = prop_oneof![
-        4 => (slot(), any::<u32>(), any::<bool>()).prop_map(|(slot, seed, lent)| Op::Put { slot, seed, lent }),
+        4 => (slot(), any::<u32>(), any::<bool>())
+            .prop_map(|(slot, seed, lent)| Op::Put { slot, seed, lent }),
         2 => slot().prop_map(|slot| Op::Zeros { slot }),
-        3 => (slot(), start(), any::<u32>()).prop_map(|(slot, start, value)| Op::Fill { slot, start, value }),
+        3 => (slot(), start(), any::<u32>())
+            .prop_map(|(slot, start, value)| Op::Fill { slot, start, value }),
         1 => (slot(), any::<u32>()).prop_map(|(slot, seed)| Op::Write { slot, seed }),
         4 => (slot(), slot()).prop_map(|(from, to)| Op::CopyOf { from, to }),
-        10 => (slot(), slot(), start(), panics).prop_map(|(from, to, start, panics)| Op::Mix { from, to, start, panics }),
+        10 => (slot(), slot(), start(), panics)
+            .prop_map(|(from, to, start, panics)| Op::Mix { from, to, start, panics }),
         2 => slot().prop_map(|slot| Op::Read { slot }),
         2 => (slot(), any::<bool>()).prop_map(|(slot, delete)| Op::Drop { slot, delete }),
         1 => Just(Op::Callback),
@@ -60,11 +74,13 @@ fn op() -> impl Strategy<Value = (usize, Op)> {
     (0..STREAMS, op)
 }
 
+/// Like [`op`], but also generates executions, and operations that make arrays move.
 fn op_or_move() -> impl Strategy<Value = (usize, Op)> {
     let extra = prop_oneof![
         1 => Just(Op::Defragment),
         2 => prop_oneof![Just(100), 80..100usize].prop_map(|percent| Op::Squeeze { percent }),
-        5 => (0..SLOTS, 0..SLOTS, any::<bool>()).prop_map(|(from, to, donate)| Op::Execute { from, to, donate }),
+        5 => (0..SLOTS, 0..SLOTS, any::<bool>())
+            .prop_map(|(from, to, donate)| Op::Execute { from, to, donate }),
     ];
     prop_oneof![2 => op(), 1 => (0..STREAMS, extra)]
 }
@@ -76,15 +92,17 @@ fn numbers(seed: u32) -> Vec<u32> {
     (0..LEN as u32).map(|index| seed.wrapping_add(index)).collect()
 }
 
-/// It is neither commutative nor idempotent, so any wrong order shows.
+/// Combines `from` into `to`. The function is neither commutative nor idempotent, so commands that
+/// run in the wrong order, or twice, change the result.
 fn mix(from: &[u32], to: &mut [u32]) {
     to.iter_mut()
         .zip(from)
         .for_each(|(to, from)| *to = to.wrapping_mul(31).wrapping_add(*from) ^ 1);
 }
 
-/// `(from, to)`: mixes `from` into a constant, and that into `to`. It works in place if `to` is
-/// donated, and otherwise on a copy that a callback makes.
+/// Loads an executable that takes `from` and `to`. It mixes `from` into a constant, and the result
+/// into `to`. It works in place if `to` is donated, and otherwise on a copy that a host callback
+/// makes.
 fn load(client: &Client, kernel: &Kernel, donate: bool) -> Result<LoadedExecutable> {
     let mut graph = Graph::new("mix twice");
     let mut options = LoadOptions::new();
@@ -112,19 +130,21 @@ fn new_stream(client: &Client, index: usize) -> Result<Stream> {
     client.device(usize::from(index == STREAMS - 1))?.stream()
 }
 
-/// A program's arrays, beside what they should hold.
-struct Machine<'a> {
+/// Runs a program, and keeps each of its arrays beside the values that it should hold.
+struct Interpreter<'a> {
     sim: &'a Sim,
     client: &'a Client,
     spills: bool,
     kernel: Kernel,
+    /// The executables from [`load`], without and with donation. Each is loaded at its first use.
     executables: [Option<LoadedExecutable>; 2],
     streams: Vec<Stream>,
     slots: [Option<(Array, Expected)>; SLOTS],
+    /// The reads that have been started, which `finish` checks.
     reads: Vec<(Readback<u32>, Expected)>,
 }
 
-impl<'a> Machine<'a> {
+impl<'a> Interpreter<'a> {
     fn new(sim: &'a Sim, client: &'a Client, spills: bool) -> Result<Self> {
         let kernel = client.kernel(Source::closure(
             "mix",
@@ -136,12 +156,21 @@ impl<'a> Machine<'a> {
             },
         ))?;
         let streams = (0..STREAMS).map(|index| new_stream(client, index)).collect::<Result<_>>()?;
-        let (executables, slots, reads) = Default::default();
-        Ok(Self { sim, client, spills, kernel, executables, streams, slots, reads })
+        Ok(Self {
+            sim,
+            client,
+            spills,
+            kernel,
+            executables: Default::default(),
+            streams,
+            slots: Default::default(),
+            reads: Vec::new(),
+        })
     }
 
-    /// After an error, nothing that is expected has changed.
-    fn apply(&mut self, (index, op): (usize, Op)) -> Result<()> {
+    /// Issues `op` on the stream `index`. An operation that does not apply, such as one on an empty
+    /// slot, is skipped. If this fails, the expected values are unchanged.
+    fn apply(&mut self, index: usize, op: Op) -> Result<()> {
         let Self { sim, client, spills, kernel, executables, streams, slots, reads } = self;
         let stream = streams[index].clone();
         let local =
@@ -173,11 +202,10 @@ impl<'a> Machine<'a> {
                 slots[to] = Some((stream.copy_of(&array)?, expected));
             }
             Op::Mix { from, to, start, panics } => {
-                let (Some(src), Some(dst), true) =
-                    (local(from), local(to), from != to && start < LEN)
-                else {
+                let Some((src, dst)) = local(from).zip(local(to)) else { return Ok(()) };
+                if from == to || start >= LEN {
                     return Ok(());
-                };
+                }
                 stream.launch(kernel, LEN - start, (&src.0, &dst.0.slice(start..)?, panics))?;
                 let expected = src.1.zip(dst.1).filter(|_| !panics).map(|(from, mut to)| {
                     mix(&from, &mut to[start..]);
@@ -203,9 +231,10 @@ impl<'a> Machine<'a> {
                 stream.zeros::<u8>([most as usize * percent / 100])?;
             }
             Op::Execute { from, to, donate } => {
-                let (Some(src), Some(dst), true) = (local(from), local(to), from != to) else {
+                let Some((src, dst)) = local(from).zip(local(to)) else { return Ok(()) };
+                if from == to {
                     return Ok(());
-                };
+                }
                 let loaded = match &mut executables[usize::from(donate)] {
                     Some(loaded) => loaded,
                     none => none.insert(load(client, kernel, donate)?),
@@ -223,13 +252,22 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    /// Applies an operation in which a move may fail. Says whether one did.
-    fn apply_with(&mut self, step: (usize, Op), fault: Fault, discrete: bool) -> Result<bool> {
-        // A discrete card's transfer queue also stages the program's own data, which is to be spared.
+    /// Like `apply`, with `fault` injected for the length of the operation. Returns whether the
+    /// fault made the operation fail.
+    fn apply_with_fault(
+        &mut self,
+        index: usize,
+        op: Op,
+        fault: Fault,
+        discrete: bool,
+    ) -> Result<bool> {
+        // The fault is meant for moves. On a discrete card the transfer queue also carries the
+        // program's own uploads and reads, and a fault there would change the results. So inject
+        // only for operations that transfer no data, and let earlier transfers finish first.
         if discrete {
             use Op::{Defragment, Execute, Fill, Mix, Squeeze};
             let stages_nothing = matches!(
-                step.1,
+                op,
                 Defragment
                     | Squeeze { .. }
                     | Fill { .. }
@@ -237,25 +275,26 @@ impl<'a> Machine<'a> {
                     | Execute { donate: true, .. }
             );
             if !stages_nothing || self.executables[1].is_none() {
-                return self.apply(step).map(|()| false);
+                return self.apply(index, op).map(|()| false);
             }
             let _planned_failures = self.client.synchronize();
             self.reads.iter().for_each(|(read, _)| _ = read.future().wait());
         }
         self.sim.inject(fault);
-        let result = self.apply(step);
+        let result = self.apply(index, op);
         match (result, self.sim.withdraw_faults()) {
             (Err(error), 0) if error.kind() == ErrorKind::Driver => Ok(true),
             (result, _) => result.map(|()| false),
         }
     }
 
+    /// Reads every remaining array, and checks the result of every read that the program has made.
     fn finish(self) -> Result<()> {
         let Self { sim, slots, mut reads, .. } = self;
         for (array, expected) in slots.into_iter().flatten() {
             reads.push((array.read()?, expected));
         }
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         for (read, expected) in reads {
             while !read.future().is_ready() {
                 assert!(Instant::now() < deadline, "the program hangs");
@@ -271,12 +310,16 @@ impl<'a> Machine<'a> {
     }
 }
 
-/// Runs `body` and closes the client. Whenever that blocks, the device gets to run.
+/// Runs `body`, closes the client, and checks the simulator. The clock is manual, so whenever this
+/// thread blocks in the runtime, the interrupt hook runs the device's commands.
 fn drive(sim: &Sim, client: &Client, body: impl FnOnce() -> Result<()>) -> Result<()> {
-    let deadline = Instant::now() + 2 * PATIENCE;
+    let deadline = Instant::now() + 2 * TIMEOUT;
     interruptible(
-        || (sim.run(), Instant::now() > deadline).1,
-        || body().and_then(|()| client.close(PATIENCE)),
+        || {
+            sim.run();
+            Instant::now() > deadline
+        },
+        || body().and_then(|()| client.close(TIMEOUT)),
     )?;
     sim.assert_clean();
     Ok(())
@@ -290,10 +333,13 @@ fn no_value_changes_when_arrays_move_or_fail_to() {
     let faults = [Fault::TransferSubmit, Fault::TransferExecute, Fault::Allocate];
     let fault = proptest::option::weighted(0.25, select(faults.to_vec()));
     let program = proptest::collection::vec((op_or_move(), fault), 1..150);
-    // In the smaller memory, an execution only just fits. In the larger, arrays share slabs.
+    // Each choice is a memory limit and whether to spill. Under the smaller limit an execution only
+    // just fits. Under the larger, arrays share slabs, so there are holes to close.
     let memory = select(vec![(1024, true), (8192, true), (8192, false)]);
     let gc = (select(CollectorKind::ALL), select(THRESHOLDS.to_vec()));
-    // Bytes that were defragmented, moved out and moved in, and moves that failed.
+    // Totals over all cases: the bytes defragmented, moved out and moved in, and the number of
+    // moves that failed. The test checks them at the end, to be sure that the programs did exercise
+    // moves.
     let totals = std::cell::RefCell::new([0; 4]);
 
     let cases = (program, memory, gc, any::<(u64, bool)>());
@@ -302,18 +348,20 @@ fn no_value_changes_when_arrays_move_or_fail_to() {
         let sim = Sim::new(SimOptions::new().manual(true).seed(seed).discrete(discrete));
         let builder = sim.builder().memory_limit(limit).spill(spill);
         let builder = builder.collector(collector).gc_threshold(threshold).run_ahead_commands(12);
-        let (client, totals) = (builder.build()?, &mut *totals.borrow_mut());
+        let client = builder.build()?;
+        let totals = &mut *totals.borrow_mut();
         drive(&sim, &client, || {
-            let mut machine = Machine::new(&sim, &client, spill)?;
-            for (step, fault) in program {
+            let mut interpreter = Interpreter::new(&sim, &client, spill)?;
+            for ((index, op), fault) in program {
                 match fault {
                     Some(fault) => {
-                        totals[3] += u64::from(machine.apply_with(step, fault, discrete)?)
+                        totals[3] +=
+                            u64::from(interpreter.apply_with_fault(index, op, fault, discrete)?)
                     }
-                    None => machine.apply(step)?,
+                    None => interpreter.apply(index, op)?,
                 }
             }
-            machine.finish()
+            interpreter.finish()
         })?;
         let stats = client.device(0)?.memory_stats()?;
         prop_assert!(stats.peak_bytes_reserved <= limit && stats.bytes_spilled == 0, "{stats:?}");
@@ -340,7 +388,8 @@ proptest! {
         program in proptest::collection::vec(op(), 1..120),
         (seed, discrete, tight) in any::<(u64, bool, bool)>(),
     ) {
-        for (&collector, threshold) in CollectorKind::ALL.iter().flat_map(|it| THRESHOLDS.map(|threshold| (it, threshold))) {
+        let with_thresholds = |&collector| THRESHOLDS.map(|threshold| (collector, threshold));
+        for (collector, threshold) in CollectorKind::ALL.iter().flat_map(with_thresholds) {
             let sim = Sim::new(SimOptions::new().manual(true).seed(seed).discrete(discrete));
             let mut builder = sim.builder().collector(collector).gc_threshold(threshold);
             if tight {
@@ -348,9 +397,9 @@ proptest! {
             }
             let client = builder.build()?;
             drive(&sim, &client, || {
-                let mut machine = Machine::new(&sim, &client, false)?;
-                program.iter().try_for_each(|&step| machine.apply(step))?;
-                machine.finish()
+                let mut interpreter = Interpreter::new(&sim, &client, false)?;
+                program.iter().try_for_each(|&(index, op)| interpreter.apply(index, op))?;
+                interpreter.finish()
             })?;
         }
     }

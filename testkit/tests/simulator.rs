@@ -1,4 +1,5 @@
-//! The simulator really reports the faults that other tests rely on it to report.
+//! Checks that the simulator reports violations of the driver contract, as other tests rely on it
+//! to do. This test takes the engine's place, and breaks the contract on purpose.
 #![cfg(not(ebbtide_loom))]
 
 use std::sync::Arc;
@@ -7,9 +8,9 @@ use ebbtide_runtime_core::driver::{Command, Driver, Progress, Queue, Region};
 use ebbtide_runtime_core::{Error, MemoryId, MemoryKind, Scalar, Tick};
 use ebbtide_testkit::{Sim, SimOptions};
 
-struct Deaf;
+struct IgnoredProgress;
 
-impl Progress for Deaf {
+impl Progress for IgnoredProgress {
     fn complete(&self, _: Tick) {}
     fn fail(&self, _: Tick, _: Error) {}
     fn lose(&self, _: Error) {}
@@ -22,10 +23,11 @@ impl Progress for Deaf {
 fn breaches_of_the_driver_contract_are_reported() {
     let sim = Sim::new(SimOptions::new().manual(true));
     let driver = sim.driver();
-    let [a, b, c] = [(); 3].map(|()| driver.queue(0, Arc::new(Deaf)).unwrap());
+    let [a, b, c] = [(); 3].map(|()| driver.queue(0, Arc::new(IgnoredProgress)).unwrap());
     let slab = driver.allocate(MemoryId { device: 0, kind: MemoryKind::Device }, 64).unwrap();
     let part = |offset, len| Region { slab, offset, len };
     let fill = |offset, len| Command::Fill { dst: part(offset, len), value: Scalar::new(1u8) };
+    // Expects exactly one new violation, which contains `text`, or none if `text` is empty.
     let expect = |text: &str| {
         let found = sim.take_violations();
         assert!(

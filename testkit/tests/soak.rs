@@ -1,5 +1,11 @@
-//! Eight threads work, drop and fail at random, and the memory stays flat. `cargo xtask soak` makes it
-//! last for minutes.
+//! The soak test. Eight threads issue work, drop arrays and inject faults at random, and the
+//! process's memory must not grow.
+//!
+//! By default it runs for two seconds, which checks values and errors but is too short to judge
+//! growth. `SOAK_SECONDS` sets its length, and `cargo xtask soak` runs it for minutes.
+//!
+//! Every atomic here is `Relaxed`, and pairs with nothing: each is a counter or a stop flag that
+//! publishes no other data.
 #![cfg(not(ebbtide_loom))]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -15,34 +21,38 @@ use ebbtide::{
     Array, Bytes, Client, CollectorKind, ErrorKind, Graph, Kernel, LoadOptions, LoadedExecutable,
     ReduceOp, Result, Source, Stream,
 };
-use ebbtide_testkit::{Fault, PATIENCE, Sim, SimOptions, eventually};
+use ebbtide_testkit::{Fault, Sim, SimOptions, TIMEOUT, eventually};
 use fastrand::Rng;
 
 const THREADS: usize = 8;
 const SLOTS: usize = 64;
 /// Of the arrays that the executable takes.
 const LEN: usize = 256;
+/// The run is divided into this many phases, and the memory is measured after each.
 const PHASES: usize = 10;
 const FAULTS: [Fault; 6] = {
     use Fault::*;
     [Allocate, Queue, Submit, Execute, TransferSubmit, TransferExecute]
 };
 
+/// How many bytes the process has allocated on Rust's heap.
 static HEAP: AtomicUsize = AtomicUsize::new(0);
 
+/// The system's allocator, with a count of its bytes in [`HEAP`].
 struct Counting;
 
-// SAFETY: the system's allocator does all the work.
+// SAFETY: every call goes unchanged to the system's allocator, which keeps the trait's contract.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HEAP.fetch_add(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that `layout` has a size other than zero.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         HEAP.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that `pointer` came from `alloc`, and so from `System`, with
+        // this layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -50,19 +60,21 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// A client, and arrays that any thread may take. Every element of one has the number beside it.
-struct Arena {
+/// A client, and the arrays on it that all the threads share.
+struct Workload {
     client: Client,
+    /// The simulator's controls, or `None` for a client of the CPU backend.
     sim: Option<Sim>,
-    /// `(x, panics)`: adds one.
+    /// A kernel that takes `(x, panics)`. It adds 1 to each element of `x`, or panics if asked to.
     increase: Kernel,
-    /// The same, on a donated array.
+    /// A graph that launches `increase` on a donated array.
     graph: Graph,
     executable: Mutex<Option<LoadedExecutable>>,
+    /// Arrays that any thread may take, each with the number that all its elements should equal.
     slots: Vec<Mutex<Option<(Array, u32)>>>,
 }
 
-impl Arena {
+impl Workload {
     fn new(sim: Option<Sim>, collector: CollectorKind) -> Result<Self> {
         let builder = sim.as_ref().map_or(Client::builder().platform("cpu"), Sim::builder);
         let builder = builder.collector(collector).run_ahead_commands(32);
@@ -82,6 +94,7 @@ impl Arena {
         Ok(Self { client, sim, increase, graph, executable, slots })
     }
 
+    /// Returns the loaded graph, and loads it first if a step has dropped it.
     fn executable(&self) -> Result<LoadedExecutable> {
         let known = self.executable.lock().unwrap().clone();
         let load = || self.client.compile_and_load(&self.graph, LoadOptions::new());
@@ -90,7 +103,8 @@ impl Arena {
         Ok(loaded)
     }
 
-    /// One random operation. Returns how many arrays it has compared with their number.
+    /// Takes the array from a random slot and does one random operation on it, or makes an array if
+    /// the slot is empty. Returns how many arrays it has read and checked, which is 0 or 1.
     fn step(&self, stream: &mut Stream, random: &mut Rng) -> Result<u64> {
         let taken = self.slots[random.usize(..SLOTS)].lock().unwrap().take();
         let Some((x, number)) = taken else {
@@ -141,7 +155,8 @@ impl Arena {
         Ok(self.keep(x, number, random))
     }
 
-    /// Whatever was in the slot is dropped, though another thread may have just used it.
+    /// Puts `x` in a random slot. The array that was there is dropped, although work that another
+    /// thread has issued may still use it. Returns 0, as the count of arrays that were checked.
     fn keep(&self, x: Array, number: u32, random: &mut Rng) -> u64 {
         let _old = self.slots[random.usize(..SLOTS)].lock().unwrap().replace((x, number));
         0
@@ -169,26 +184,34 @@ fn simulator(discrete: bool) -> Option<Sim> {
     Some(Sim::new(if discrete { options.page_size(4096) } else { options }))
 }
 
-/// A short life for a client, whose device is lost at work.
+/// Makes a new client, loses its device in the middle of random work, and checks that it closes.
 fn lose_a_device(random: &mut Rng) -> Result<()> {
-    let arena = Arena::new(simulator(random.bool()), CollectorKind::ALL[random.usize(..4)])?;
-    let mut stream = arena.client.stream()?;
+    let workload = Workload::new(simulator(random.bool()), CollectorKind::ALL[random.usize(..4)])?;
+    let mut stream = workload.client.stream()?;
     for step in 0..50 {
-        arena.sim.iter().filter(|_| step == 40).for_each(|sim| sim.lose_device(0));
-        let _injected = arena.step(&mut stream, random);
+        workload.sim.iter().filter(|_| step == 40).for_each(|sim| sim.lose_device(0));
+        let _injected = workload.step(&mut stream, random);
     }
-    let client = arena.client.clone();
-    let sim = arena.sim.clone();
-    drop((arena, stream));
+    let client = workload.client.clone();
+    let sim = workload.sim.clone();
+    drop((workload, stream));
     client
-        .close(12 * PATIENCE)
+        .close(12 * TIMEOUT)
         .map(|()| sim.iter().for_each(|it| assert_eq!(it.take_violations(), [""; 0])))
 }
 
+/// The process's memory at the end of a phase, in bytes.
+#[derive(Clone, Copy, Debug)]
+struct Footprint {
+    heap: u64,
+    resident: u64,
+}
+
+/// The process's resident memory, where `/proc` reports it.
 fn resident_bytes() -> Option<u64> {
     // Each of glibc's arenas would otherwise keep the free pages of its busiest moment.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: it may be called at any time.
+    // SAFETY: `malloc_trim` is thread-safe, and releases only memory that is free.
     unsafe {
         libc::malloc_trim(0)
     };
@@ -200,34 +223,35 @@ fn resident_bytes() -> Option<u64> {
 #[test]
 fn memory_stays_flat_under_random_drops_and_faults() -> Result<()> {
     let seconds = env::var("SOAK_SECONDS").map_or(2.0, |it| it.parse().unwrap());
-    let arenas = [
-        Arena::new(None, CollectorKind::StreamOrdered)?,
-        Arena::new(None, CollectorKind::SideStream)?,
-        Arena::new(simulator(true), CollectorKind::DefaultStream)?,
-        Arena::new(simulator(false), CollectorKind::Immediate)?,
+    let workloads = [
+        Workload::new(None, CollectorKind::StreamOrdered)?,
+        Workload::new(None, CollectorKind::SideStream)?,
+        Workload::new(simulator(true), CollectorKind::DefaultStream)?,
+        Workload::new(simulator(false), CollectorKind::Immediate)?,
     ];
-    // A client keeps as many streams as were ever busy at once, and chance decides when that is.
-    for Arena { client, .. } in &arenas {
+    // A client keeps as many streams as were ever in use at once. That peak could come late by
+    // chance, and would then look like a leak, so make plenty of streams now.
+    for Workload { client, .. } in &workloads {
         let streams = (0..3 * THREADS).map(|_| client.stream()).collect::<Result<Vec<_>>>()?;
         streams.iter().try_for_each(|it| it.zeros::<u32>([1])?.ready()?.wait())?;
     }
     let [steps, compared, failed, lost] = [(); 4].map(|()| AtomicU64::new(0));
-    let mut heaps = Vec::new();
+    let mut footprints = Vec::new();
     for phase in 0..PHASES {
         let stop = AtomicBool::new(false);
         let work = |seed: usize| -> Result<()> {
             let mut random = Rng::with_seed(seed as u64);
-            let stream = |it: &Arena| it.client.current_stream();
-            let mut streams = arenas.iter().map(stream).collect::<Result<Vec<_>>>()?;
+            let stream = |it: &Workload| it.client.current_stream();
+            let mut streams = workloads.iter().map(stream).collect::<Result<Vec<_>>>()?;
             while !stop.load(Relaxed) {
-                let index = random.usize(..arenas.len());
-                match arenas[index].step(&mut streams[index], &mut random) {
+                let index = random.usize(..workloads.len());
+                match workloads[index].step(&mut streams[index], &mut random) {
                     Ok(count) => compared.fetch_add(count, Relaxed),
                     Err(error) => {
                         let injected =
                             matches!(error.kind(), ErrorKind::Driver | ErrorKind::OutOfMemory);
                         let is_planned = error.kind() == ErrorKind::KernelFailed
-                            || injected && arenas[index].sim.is_some();
+                            || injected && workloads[index].sim.is_some();
                         assert!(is_planned, "{error:?}");
                         failed.fetch_add(1, Relaxed)
                     }
@@ -246,20 +270,24 @@ fn memory_stays_flat_under_random_drops_and_faults() -> Result<()> {
             stop.store(true, Relaxed);
             threads.into_iter().try_for_each(|it| it.join().unwrap_or_else(|it| resume_unwind(it)))
         })?;
-        arenas.iter().for_each(Arena::empty);
-        heaps.push((HEAP.load(Relaxed) as u64, resident_bytes().unwrap_or(0)));
-        let heap = Bytes(heaps[phase].0);
-        let resident = Bytes(heaps[phase].1);
+        workloads.iter().for_each(Workload::empty);
+        footprints.push(Footprint {
+            heap: HEAP.load(Relaxed) as u64,
+            resident: resident_bytes().unwrap_or(0),
+        });
+        let heap = Bytes(footprints[phase].heap);
+        let resident = Bytes(footprints[phase].resident);
         println!(
             "{steps:?} steps, {compared:?} compared, {failed:?} failed, {lost:?} devices lost; \
              heap {heap}, resident {resident}"
         );
     }
     assert!(compared.into_inner() > 0 && failed.into_inner() > 0);
-    // Tables and streams grow to their working size first, which a short run does not outlast.
-    let warm = heaps[PHASES / 3];
-    let last = heaps[PHASES - 1];
-    let is_flat = last.0 < warm.0 + (1 << 20) && last.1 < warm.1 + (16 << 20);
-    assert!(is_flat || seconds < 60.0, "the memory grows: {heaps:?}");
-    arenas.iter().try_for_each(|it| it.client.close(PATIENCE))
+    // The runtime's tables first grow to their working size, so the comparison starts a third of
+    // the way in. A run of under a minute may still be warming up then, and is not judged.
+    let warm = footprints[PHASES / 3];
+    let last = footprints[PHASES - 1];
+    let is_flat = last.heap < warm.heap + (1 << 20) && last.resident < warm.resident + (16 << 20);
+    assert!(is_flat || seconds < 60.0, "the memory grows: {footprints:?}");
+    workloads.iter().try_for_each(|it| it.client.close(TIMEOUT))
 }

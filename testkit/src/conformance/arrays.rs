@@ -1,4 +1,5 @@
-//! Values, shapes and bad input.
+//! Scenarios about arrays themselves: their values, dtypes, shapes and views, and the refusal of
+//! bad arguments.
 
 use std::fmt::Debug;
 
@@ -8,6 +9,8 @@ use ebbtide::{Bf16, Complex, Element, F16, Result, Stream};
 use super::{Case, Rig, Target, ramp, values};
 use crate::assert_fails;
 
+/// Checks that three values of one dtype survive a put, a fill, a copy and a read. The first value
+/// must be the one whose bytes are all zero.
 fn round_trip<E: Element + PartialEq + Debug>(
     stream: &Stream,
     [zero, one, two]: [E; 3],
@@ -85,7 +88,8 @@ pub fn arrays_move_between_memory_spaces<T: Target>(case: &Case<T>) -> Result<()
 pub fn fills_and_copies_keep_their_order_in_every_memory_space<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
-    // Several chunks of a staged transfer, and a rest.
+    // The engine stages a transfer in chunks of 4 MiB. This is two whole chunks and part of a
+    // third.
     const LEN: usize = (9 << 20) / 4 + 5;
     let Rig { a, b, .. } = &case.rig()?;
     let memories = a.device().addressable_memories();
@@ -136,7 +140,8 @@ pub fn an_array_past_four_gibibytes_has_the_right_tail_or_is_refused<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
     const LEN: usize = (1 << 32) + 17;
-    // Leaves the machine half of its memory, or has the request refused.
+    // The limit leaves the machine half of its memory. If the arrays do not fit in the other half,
+    // the scenario checks only that they are refused properly.
     let limit = super::memory::stats(&case.rig()?.client).bytes_limit / 2;
     let Rig { a, .. } = &case.rig_with(|it| it.memory_limit(limit))?;
     let (x, y) = match a.empty::<u8>([LEN]).and_then(|x| Ok((x, a.empty::<u8>([LEN])?))) {

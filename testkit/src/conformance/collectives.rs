@@ -1,4 +1,5 @@
-//! Collectives between two clients of the target.
+//! Scenarios about collectives. Two clients of the target, each on its own thread, stand in for two
+//! processes.
 
 use ebbtide::{Cluster, ReduceOp, Result};
 
@@ -16,7 +17,8 @@ pub fn collectives_keep_stream_order_though_their_arrays_are_dropped<T: Target>(
         let stall = case.stall(&rig.a, Stall::Callback)?;
         rig.a.fill(&x, index + 1)?;
         rig.a.all_reduce(&x.row(1)?, ReduceOp::Sum)?;
-        // On another stream, and yet after the first.
+        // Collectives run in the order of the calls. So these two follow the stalled `all_reduce`,
+        // although they are on another stream.
         let sent = rig.b.broadcast(&y, 1)?;
         let all = rig.b.all_gather(&x)?;
         rig.a.fill(&x, 9u32)?;

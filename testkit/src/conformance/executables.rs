@@ -1,4 +1,5 @@
-//! Executables made of graphs: their order, their memory and their inputs.
+//! Scenarios about executables that are compiled from graphs: how an execution is ordered among
+//! other work, what memory it takes, and what happens to donated inputs.
 
 use std::thread;
 
@@ -7,11 +8,11 @@ use ebbtide::{Executable, Graph, HostCallback, LoadOptions, LoadedExecutable, Re
 
 use super::memory::{BRIEFLY, stats};
 use super::{Case, Losable, Rig, Stall, Target, ramp, values};
-use crate::{PATIENCE, RandomGraph, assert_fails, eventually};
+use crate::{RandomGraph, TIMEOUT, assert_fails, eventually};
 
 const LEN: usize = 1000;
 
-/// From `x` and `y` to `2x + y + 3`.
+/// A graph that takes `x` and `y`, and returns `2x + y + 3`.
 fn blend(Rig { add, increase, .. }: &Rig) -> Result<Graph> {
     let mut graph = Graph::new("blend");
     let x = graph.parameter::<u32>([LEN])?;
@@ -28,14 +29,16 @@ fn blend(Rig { add, increase, .. }: &Rig) -> Result<Graph> {
     Ok(graph)
 }
 
+/// What [`blend`] returns for the inputs `ramp(x, LEN)` and `ramp(y, LEN)`.
 fn blended(x: u32, y: u32) -> Vec<u32> {
     (0..LEN as u32).map(|at| 2 * (x + at) + y + at + 3).collect()
 }
 
-/// Adds 1 to its first input, which is donated, and ignores its second.
+/// An executable that adds 1 to its first input, which is donated, and ignores its second.
 fn bump(Rig { client, increase, .. }: &Rig, options: LoadOptions) -> Result<LoadedExecutable> {
     let mut graph = Graph::new("bump");
-    let (x, _) = (graph.parameter::<u32>([LEN])?, graph.parameter::<u32>([LEN])?);
+    let x = graph.parameter::<u32>([LEN])?;
+    graph.parameter::<u32>([LEN])?;
     graph.donate(&x)?;
     graph.launch(increase, LEN, (&x, 1u32));
     graph.result(&x);
@@ -44,7 +47,7 @@ fn bump(Rig { client, increase, .. }: &Rig, options: LoadOptions) -> Result<Load
 
 pub fn random_graphs_give_the_results_of_eager_launches<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { client, a, add, increase, .. } = &case.rig()?;
-    // Each collector gets other graphs.
+    // The seed depends on the collector, so that the four runs cover different graphs.
     let mut random = fastrand::Rng::with_seed(case.collector as u64);
     for fraction in [1.0, 0.5, 0.0] {
         let mut settings = client.gc_settings()?;
@@ -185,7 +188,7 @@ pub fn an_exported_array_cannot_be_donated_until_it_is_released<T: Target>(
 pub fn graphs_work_with_scalars_empty_arrays_and_no_nodes<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { client, a, increase, .. } = &case.rig()?;
     let nothing = client.compile_and_load(&Graph::new("nothing"), LoadOptions::new())?;
-    a.execute(&nothing, &[])?.future.wait_timeout(PATIENCE)?;
+    a.execute(&nothing, &[])?.future.wait_timeout(TIMEOUT)?;
     let mut graph = Graph::new("edges");
     let scalar = graph.parameter::<u32>([])?;
     let empty = graph.parameter::<u32>([2, 0, 3])?;
@@ -305,7 +308,7 @@ pub fn a_lost_device_fails_executions_and_releases_their_callbacks<T: Losable>(
         (0..3).map(|_| a.execute(&executable, &[&x, &x])).collect::<Result<Vec<_>>>()?;
     case.target.lose();
     for execution in executions {
-        assert_fails(execution.future.wait_timeout(PATIENCE), DeviceLost, "");
+        assert_fails(execution.future.wait_timeout(TIMEOUT), DeviceLost, "");
     }
     assert_fails(a.execute(&executable, &[&x, &x]), DeviceLost, "");
     drop((executable, stall));

@@ -1,4 +1,5 @@
-//! The host callbacks of graphs.
+//! Scenarios about host callbacks that are nodes of a graph: what they receive, and what happens
+//! when they fail, block or call back into the runtime.
 
 use std::sync::{Arc, Mutex, mpsc};
 
@@ -10,16 +11,17 @@ use ebbtide::{
 
 use super::memory::BRIEFLY;
 use super::{Case, Rig, Target, ramp, values};
-use crate::{Gate, PATIENCE, assert_fails, eventually};
+use crate::{Gate, TIMEOUT, assert_fails, eventually};
 
 const LEN: usize = 100;
 
+/// The values that a callback has received, with `None` for a token or an absent operand.
 fn operands(call: &Call) -> Vec<Option<Vec<u32>>> {
     let values = |array: &HostArray| array.as_slice().unwrap().to_vec();
     call.operands.iter().map(|it| it.as_ref().map(values)).collect()
 }
 
-/// From `x` to `f(x + 1) + 1`.
+/// An executable that takes `x` and returns `f(x + 1) + 1`, where `f` is a host callback.
 fn around(
     Rig { client, increase, .. }: &Rig,
     f: impl Fn(Call) -> Result<Vec<HostArray>, BoxError> + Send + Sync + 'static,
@@ -35,6 +37,7 @@ fn around(
     client.compile_and_load(&graph, LoadOptions::new().callback(HostCallback::new(f)))
 }
 
+/// A callback that returns its operands unchanged.
 fn echo(call: Call) -> Result<Vec<HostArray>, BoxError> {
     Ok(call.operands.into_iter().flatten().collect())
 }
@@ -74,7 +77,7 @@ pub fn callbacks_get_what_was_sent_then_and_none_for_tokens_and_gaps<T: Target>(
         client.compile_and_load(&graph, LoadOptions::new().callback(output).callback(exchange))?;
     let outputs =
         a.execute(&executable, &[&a.put(ramp(0, LEN), [LEN])?, &a.empty::<bool>([0])?])?.outputs;
-    outputs[2].ready()?.wait_timeout(PATIENCE)?;
+    outputs[2].ready()?.wait_timeout(TIMEOUT)?;
     assert_eq!(
         seen.try_iter().collect::<Vec<_>>(),
         [

@@ -1,4 +1,5 @@
-//! The end of a client, and of the process.
+//! Scenarios about shutting down: dropping or closing a client, and exiting the process, while work
+//! is still queued.
 
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
@@ -6,7 +7,7 @@ use std::time::Duration;
 use ebbtide::{Array, ErrorKind, Result};
 
 use super::{Case, Rig, Stall, Target, ramp, values};
-use crate::{PATIENCE, Tracked, assert_fails, eventually};
+use crate::{TIMEOUT, Tracked, assert_fails, eventually};
 
 pub fn queued_work_finishes_after_every_handle_is_dropped<T: Target>(case: &Case<T>) -> Result<()> {
     for how in Stall::BOTH {
@@ -18,7 +19,7 @@ pub fn queued_work_finishes_after_every_handle_is_dropped<T: Target>(case: &Case
         drop(stream);
         assert!(!copied.is_ready() && !called.is_ready());
         drop(stall);
-        copied.wait_timeout(PATIENCE).and(called.wait_timeout(PATIENCE))?;
+        copied.wait_timeout(TIMEOUT).and(called.wait_timeout(TIMEOUT))?;
         eventually("the owner is dropped", released);
     }
     Ok(())
@@ -32,13 +33,13 @@ pub fn close_refuses_new_work_and_waits_for_the_old<T: Target>(case: &Case<T>) -
     let (sender, receiver) = mpsc::channel();
     let inside = x.clone();
     let own = client.clone();
-    a.call(move || _ = sender.send((inside.to_vec::<u32>(), own.close(PATIENCE))))?;
+    a.call(move || _ = sender.send((inside.to_vec::<u32>(), own.close(TIMEOUT))))?;
     assert_fails(client.close(Duration::from_millis(10)), ErrorKind::Timeout, "");
     for refused in [a.zeros::<u32>([1]).err(), x.to_vec::<u32>().err(), client.stream().err()] {
         assert_fails(refused.map_or(Ok(()), Err), ErrorKind::Closed, "closed");
     }
     drop((x, stall));
-    client.close(PATIENCE)?;
+    client.close(TIMEOUT)?;
     let (seen, closed) = receiver.try_recv().expect("the callback has run");
     assert_eq!((seen?, read.wait()?), (ramp(0, 8), ramp(0, 8)));
     assert_fails(closed, ErrorKind::WouldDeadlock, "shutdown");
@@ -51,7 +52,7 @@ pub fn an_array_keeps_its_client_running<T: Target>(case: &Case<T>) -> Result<()
     Ok(())
 }
 
-/// Runs itself again in a child process, which exits in the middle of its work.
+/// This scenario runs itself again in a child process, which exits in the middle of its work.
 pub fn the_process_exits_with_global_arrays_and_queued_work<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
@@ -66,6 +67,7 @@ pub fn the_process_exits_with_global_arrays_and_queued_work<T: Target>(
         let _stall = case.stall(a, Stall::Callback)?;
         a.launch(increase, 4096, (x, 1u32))?;
         b.copy_of(x)?;
+        // This callback is behind the stall, so the exit must cancel it and not run it.
         b.call(|| std::process::abort())?;
         for _ in 0..300 {
             busy.launch(increase, 1 << 16, (&busy.put(ramp(0, 1 << 16), [1 << 16])?, 1u32))?;

@@ -1,4 +1,9 @@
-//! Memory is never reused early, and always comes back.
+//! Scenarios which check that memory is never reused early and always comes back, and what an
+//! allocation does when memory is short.
+//!
+//! Memory is *pending* when its array has been dropped but the memory has not yet been released,
+//! usually because queued work still uses it. Several scenarios use `interruptible(|| true, ..)` to
+//! learn whether a call would block: it fails with `Interrupted` if so.
 
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -8,11 +13,13 @@ use ebbtide::{Client, ErrorKind, MemoryStats, Result, Threshold, interruptible};
 
 use super::{Case, Rig, Stall, Target, ramp, values};
 use crate::tools::once_waiting;
-use crate::{PATIENCE, Tracked, assert_fails, eventually};
+use crate::{TIMEOUT, Tracked, assert_fails, eventually};
 
 const MIB: usize = 1 << 20;
+/// How long to wait for something that must not happen.
 pub(super) const BRIEFLY: Duration = Duration::from_millis(30);
 
+/// The statistics of the first device's default memory space.
 pub(super) fn stats(client: &Client) -> MemoryStats {
     client.device(0).and_then(|device| device.memory_stats()).unwrap()
 }
@@ -31,7 +38,7 @@ pub fn memory_outlives_the_stream_that_uses_it<T: Target>(case: &Case<T>) -> Res
             assert_eq!(values(&client.stream()?.zeros::<u32>([4])?)?, [0; 4]);
         }
         drop(stall);
-        used.wait_timeout(PATIENCE)?;
+        used.wait_timeout(TIMEOUT)?;
         eventually("the memory returns", || stats(&client).bytes_pending == 0);
     }
     Ok(())
@@ -69,12 +76,13 @@ pub fn a_timeout_frees_nothing_and_a_later_wait_succeeds<T: Target>(case: &Case<
         assert_fails(client.synchronize_timeout(Duration::ZERO), ErrorKind::Timeout, "");
         assert_fails(interruptible(|| true, || copy.to_vec::<u32>()), ErrorKind::Interrupted, "");
         client.trim()?;
-        // On CUDA, freeing a slab waits for the device, whose stall then ends by itself.
-        let outwaited =
+        // On CUDA, `trim` waits for the device when it frees a slab. The stall then ends by itself
+        // (see `release_soon`), so the copy may have finished and its source been released.
+        let stall_has_ended =
             client.raw_platform() == "cuda" && how == Stall::Device && copy.is_ready()?;
-        assert!(stats(client).bytes_pending >= 4096 || outwaited);
+        assert!(stats(client).bytes_pending >= 4096 || stall_has_ended);
         drop(stall);
-        copy.ready()?.wait_timeout(PATIENCE)?;
+        copy.ready()?.wait_timeout(TIMEOUT)?;
         assert_eq!(copy.to_vec::<u32>()?, ramp(0, 1024));
     }
     Ok(())
@@ -91,8 +99,9 @@ pub fn memory_and_lent_owners_return_while_the_program_sleeps<T: Target>(
         a.write(&a.empty::<u32>([MIB])?, &ramp(0, MIB)[..])?;
         eventually("the owner is dropped", &released);
         for memory in client.device(0)?.addressable_memories() {
-            let held = || memory.stats().map(|it| it.bytes_in_use + it.bytes_pending).unwrap();
-            eventually("nothing is pending", || held() == 0);
+            let unreturned =
+                || memory.stats().map(|it| it.bytes_in_use + it.bytes_pending).unwrap();
+            eventually("nothing is pending", || unreturned() == 0);
         }
     }
     Ok(())
@@ -104,7 +113,8 @@ pub fn peak_memory_is_bounded_on_a_slow_stream<T: Target>(case: &Case<T>) -> Res
         if step % 10_000 == 0 {
             b.call(|| thread::sleep(BRIEFLY))?;
         }
-        // Allocated for another stream, so that stream-ordered reuse alone cannot bound it.
+        // The array is allocated on `a` and used on `b`. So `a` cannot reuse the block while it is
+        // pending, and only the limit on run-ahead can bound the memory.
         b.launch(increase, 1, (&a.empty::<u32>([1024])?.slice(..1)?, 1u32))?;
     }
     let stats = stats(client);
@@ -120,10 +130,12 @@ pub fn run_ahead_is_bounded_in_commands_and_in_bytes<T: Target>(case: &Case<T>) 
         &case.rig_with(|it| it.run_ahead_commands(8).run_ahead_bytes(10_000))?;
     let stalls = [case.stall(a, Stall::Callback)?, case.stall(b, Stall::Callback)?];
     let x = a.empty::<u8>([1])?;
-    // Another stream has used these already, which must not hide them from the bound.
+    // A buffer counts towards a stream's bytes of run-ahead at its first use on that stream. These
+    // arrays have been used on another stream already, and must still count on `b`.
     let upload = client.stream()?;
     let batch = || upload.zeros::<u8>([3000]).and_then(|it| it.block_until_ready().map(|()| it));
     let batches = std::cell::RefCell::new((0..5).map(|_| batch()).collect::<Result<Vec<_>>>()?);
+    // Counts how many commands can be issued before one would block. The stall counts as a command.
     let room = |issue: &dyn Fn() -> Result<()>| {
         let refusal = (0..).find_map(|count| Some(count).zip(interruptible(|| true, issue).err()));
         refusal.map(|(count, error)| (count, error.kind()))
@@ -218,7 +230,9 @@ pub fn sizes_in_rotation_soon_need_no_driver_call<T: Target>(case: &Case<T>) -> 
             }
             Ok::<_, ebbtide::Error>(stats(client))
         };
-        let (warm, _, end) = (round()?, round()?, round()?);
+        let warm = round()?;
+        round()?;
+        let end = round()?;
         assert!(warm.num_driver_allocs > 0 && end.bytes_reserved <= 8 * MIB as u64, "{end:?}");
         assert_eq!(end.num_driver_allocs, warm.num_driver_allocs);
         assert_eq!(end.num_driver_frees, warm.num_driver_frees);

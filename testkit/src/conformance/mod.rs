@@ -1,7 +1,23 @@
-//! One suite of scenarios for every backend and collector. See [`conformance!`](crate::conformance!).
+//! The conformance suite: one set of scenarios for every backend and collector.
 //!
-//! After each scenario, the suite checks that all memory comes back
-//! unaided, that the client closes, and whatever the [`Target`] checks itself.
+//! A backend implements [`Target`], and [`conformance!`](crate::conformance!) makes tests of the
+//! scenarios for it. The [crate] documentation explains how, and how to add a scenario.
+//!
+//! After each scenario, the suite checks that all memory comes back without any further call, that
+//! each client closes, and that [`Target::verify`] passes.
+//!
+//! | File | Its scenarios are about |
+//! |---|---|
+//! | `arrays` | values, shapes, views and bad arguments |
+//! | `order` | the order of work on different streams |
+//! | `memory` | when memory is reused, and running out of it |
+//! | `moves` | defragmenting and spilling |
+//! | `callbacks` | host callbacks and destructors |
+//! | `executables` | running graphs, and donating their inputs |
+//! | `graph_callbacks` | host callbacks inside graphs |
+//! | `collectives` | exchanges between processes |
+//! | `lifecycle` | closing a client, and exiting the process |
+//! | `optional` | abilities that only some backends have |
 #![allow(missing_docs, reason = "a scenario's name says what it checks")]
 
 #[doc(hidden)]
@@ -38,12 +54,14 @@ use ebbtide::{Array, Client, ClientBuilder, Kernel, Result, Source, Stream};
 pub use self::targets::Cpu;
 #[doc(hidden)]
 pub use self::targets::Simulated;
-use crate::{Gate, PATIENCE, eventually};
+use crate::{Gate, TIMEOUT, eventually};
 
-/// A backend under test.
+/// A backend under test. Each test makes a new value with [`Default`].
 pub trait Target: Default + Sync + 'static {
-    /// False for a runtime that has no collector, statistics or kernels. Its kernels are then
-    /// loaded on another client, and never launched.
+    /// Whether the backend is a driver under Ebbtide's engine. Set it to false for one that has no
+    /// collector, statistics or kernels, such as a PJRT plugin. The suite then loads
+    /// [`add`](Self::add) and [`increase`](Self::increase) on a CPU client, and never launches
+    /// them.
     const ON_ENGINE: bool = true;
 
     /// A builder for a fresh client of the backend.
@@ -55,26 +73,30 @@ pub trait Target: Default + Sync + 'static {
     /// A kernel `(x, k)` over a `u32` array and scalar: `x[i] += k`.
     fn increase(&self) -> Source;
 
-    /// Keeps the device busy with work of `stream` until the result is dropped.
+    /// Queues work on `stream` that keeps the device busy until the returned value is dropped. See
+    /// also [`release_soon`](crate::release_soon).
     fn occupy(&self, stream: &Stream) -> Result<Box<dyn Send>>;
 
-    /// Panics if the backend's own checks have found anything. Every client has been closed.
+    /// Panics if the backend's own checks have found a fault. The suite calls this at the end of
+    /// each scenario, after it has closed the clients.
     fn verify(&self) {}
 }
 
 /// A [`Target`] whose first device can be lost on purpose.
 pub trait Losable: Target {
-    /// Loses the device.
+    /// Makes the first device fail for good, as if it had been unplugged.
     fn lose(&self);
 }
 
-/// The ways to keep a stream's later work unfinished.
+/// The two ways to keep a stream's later work unfinished. They take different paths through the
+/// runtime, so many scenarios try both.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[doc(hidden)]
 pub enum Stall {
-    /// A host callback blocks, so the work is held on the host.
+    /// A host callback blocks, so later work is held on the host and does not reach the driver.
     Callback,
-    /// The device has the work, and is busy.
+    /// The device is busy with [`Target::occupy`], so later work reaches the driver and queues
+    /// there.
     Device,
 }
 
@@ -82,16 +104,24 @@ impl Stall {
     pub const BOTH: [Self; 2] = [Self::Callback, Self::Device];
 }
 
-/// What a scenario runs on.
+/// One run of a scenario: a target and a collector. It makes the scenario's clients, and remembers
+/// them for the checks at the end.
 #[doc(hidden)]
 pub struct Case<T> {
     pub target: T,
     pub collector: CollectorKind,
-    /// Each client, and whether all its memory must come back before it is closed.
-    clients: Mutex<Vec<(Client, bool)>>,
+    clients: Mutex<Vec<CheckedClient>>,
 }
 
-/// A client with two streams and the target's kernels.
+/// A client that a scenario has made, and that [`Case::finish`] checks and closes.
+struct CheckedClient {
+    client: Client,
+    /// Whether all its memory must come back before it is closed.
+    must_drain: bool,
+}
+
+/// What most scenarios start from: a new client, two streams on its first device, and the target's
+/// two kernels.
 #[doc(hidden)]
 pub struct Rig {
     pub client: Client,
@@ -102,18 +132,25 @@ pub struct Rig {
 }
 
 impl<T: Target> Case<T> {
+    /// A builder for a client with this case's collector. The checks at the end do not cover a
+    /// client that is built from it directly, so the scenario can drop every handle to that client.
     pub fn builder(&self) -> ClientBuilder {
         let builder = self.target.builder();
         if T::ON_ENGINE { builder.collector(self.collector) } else { builder }
     }
 
+    /// Makes a client with the default settings.
     pub fn rig(&self) -> Result<Rig> {
         self.rig_with(|builder| builder)
     }
 
+    /// Makes a client with the settings that `options` adds to the builder.
     pub fn rig_with(&self, options: impl FnOnce(ClientBuilder) -> ClientBuilder) -> Result<Rig> {
         let client = options(self.builder()).build()?;
-        self.clients.lock().unwrap().push((client.clone(), true));
+        self.clients
+            .lock()
+            .unwrap()
+            .push(CheckedClient { client: client.clone(), must_drain: true });
         let add = self.target.add();
         let increase = self.target.increase();
         let owner = if T::ON_ENGINE { client.clone() } else { Cpu.builder().build()? };
@@ -122,12 +159,14 @@ impl<T: Target> Case<T> {
         Ok(Rig { a: client.stream()?, b: client.stream()?, add, increase, client })
     }
 
-    /// Lets the latest client keep memory until it is closed.
+    /// Lets the most recent client keep memory until it is closed. A scenario that loses a device
+    /// needs this, because a lost device may still be using its memory.
     pub fn expect_quarantine(&self) {
-        self.clients.lock().unwrap().last_mut().expect("there is a client").1 = false;
+        self.clients.lock().unwrap().last_mut().expect("there is a client").must_drain = false;
     }
 
-    /// Keeps `stream`'s later work unfinished until the result is dropped.
+    /// Keeps the work that is queued on `stream` from now on unfinished, until the returned value
+    /// is dropped.
     pub fn stall(&self, stream: &Stream, how: Stall) -> Result<Box<dyn Send>> {
         if how == Stall::Device {
             return self.target.occupy(stream);
@@ -137,20 +176,21 @@ impl<T: Target> Case<T> {
         Ok(Box::new(gate))
     }
 
+    /// The checks that follow every scenario.
     fn finish(self) -> Result<()> {
-        for (client, drains) in self.clients.into_inner().unwrap() {
+        for CheckedClient { client, must_drain } in self.clients.into_inner().unwrap() {
             let memories =
                 client.local_devices().into_iter().flat_map(|it| it.addressable_memories());
             let memories: Vec<_> = memories.filter(|_| T::ON_ENGINE).collect();
             let all = |is_zero: fn(ebbtide::MemoryStats) -> bool| {
                 memories.iter().all(|memory| is_zero(memory.stats().unwrap()))
             };
-            if drains {
+            if must_drain {
                 eventually("all memory is back", || {
                     all(|it| it.bytes_in_use + it.bytes_pending == 0)
                 });
             }
-            client.close(PATIENCE)?;
+            client.close(TIMEOUT)?;
             assert!(all(|stats| stats.bytes_reserved == 0), "a closed client holds slabs");
             assert_eq!(client.live_arrays()?.len(), 0);
         }
@@ -159,36 +199,39 @@ impl<T: Target> Case<T> {
     }
 }
 
-/// Runs a scenario, and fails it if it hangs.
+/// Runs a scenario and the checks that follow it, and panics if they fail or hang. `name` is the
+/// full path of the calling test, beginning with its crate.
 #[doc(hidden)]
 pub fn run<T: Target>(
     name: &'static str,
     collector: CollectorKind,
     scenario: fn(&Case<T>) -> Result<()>,
 ) {
+    // Nothing is sent on this channel. It disconnects when the scenario's thread ends or panics.
     let (alive, ended) = mpsc::channel::<()>();
-    // `in_child` finds the test by its thread's name.
+    // The scenario's thread gets the test's name, because `in_child` reads it to learn which test
+    // to run again.
     let (_, name) = name.split_once("::").expect("a test's path starts with its crate");
     let runner = thread::Builder::new().name(name.to_owned()).spawn(move || {
         let _alive = alive;
         let case = Case { target: T::default(), collector, clients: Mutex::default() };
         scenario(&case).and_then(|()| case.finish())
     });
-    let hung = ended.recv_timeout(24 * PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout);
+    let hung = ended.recv_timeout(24 * TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout);
     assert!(!hung, "the scenario hangs");
     runner.unwrap().join().unwrap_or_else(|panic| resume_unwind(panic)).unwrap();
 }
 
-/// `len` numbers from `first` on.
+/// Returns `len` consecutive numbers, starting at `first`.
 #[doc(hidden)]
 pub fn ramp(first: u32, len: usize) -> Vec<u32> {
     (first..).take(len).collect()
 }
 
-/// An array's values, which must arrive within [`PATIENCE`].
+/// Reads an array's values, and fails if they do not arrive within [`TIMEOUT`].
 #[doc(hidden)]
 pub fn values(array: &Array) -> Result<Vec<u32>> {
     let read = array.read()?;
-    read.future().wait_timeout(PATIENCE)?;
+    read.future().wait_timeout(TIMEOUT)?;
     read.wait()
 }

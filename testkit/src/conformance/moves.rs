@@ -1,4 +1,8 @@
-//! Arrays move, to defragment and to spill, and nothing else about them changes.
+//! Scenarios which check that arrays move, and that nothing else about them changes.
+//!
+//! An array moves for two reasons. *Defragmenting* packs arrays together to close the holes between
+//! them. *Spilling* copies an array to host memory to make room, and brings it back when a command
+//! needs it.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -8,22 +12,26 @@ use ebbtide::{
 };
 
 use super::{Case, Rig, Stall, Target, ramp, values};
-use crate::{PATIENCE, assert_fails};
+use crate::{TIMEOUT, assert_fails};
 
+/// The memory limit of most clients here, in bytes.
 const LIMIT: usize = 1 << 20;
 
-/// An array, and the first number of the ramp that it holds.
+/// An array of consecutive numbers, and the first of those numbers.
 pub type Numbered = (Array, u32);
 
+/// The statistics of the first device's default memory space.
 pub fn stats(client: &Client) -> MemoryStats {
     client.device(0).and_then(|device| device.memory_stats()).unwrap()
 }
 
+/// Makes a client with [`LIMIT`] bytes of device memory.
 fn limited<T: Target>(case: &Case<T>, spill: bool) -> Result<Rig> {
     case.rig_with(|it| it.memory_limit(LIMIT as u64).spill(spill))
 }
 
-/// Finished arrays of these many bytes, for as long as they fit.
+/// Makes an array for each of `sizes`, in bytes, and stops early if memory runs out. Returns when
+/// the uploads have finished.
 pub fn numbered(stream: &Stream, sizes: impl IntoIterator<Item = usize>) -> Result<Vec<Numbered>> {
     let mut arrays = Vec::new();
     for (first, bytes) in (0..).step_by(1000).zip(sizes) {
@@ -36,11 +44,12 @@ pub fn numbered(stream: &Stream, sizes: impl IntoIterator<Item = usize>) -> Resu
     Ok(arrays)
 }
 
-/// Half of `count` arrays of `bytes`, with a hole after each.
+/// Fragments the memory: makes `count` arrays of `bytes` each, and drops every other one.
 pub fn scattered(stream: &Stream, count: usize, bytes: usize) -> Result<Vec<Numbered>> {
     Ok(numbered(stream, vec![bytes; count])?.into_iter().step_by(2).collect())
 }
 
+/// Panics unless every element of every array has grown by `added` since it was made.
 #[track_caller]
 pub fn check(arrays: &[Numbered], added: u32) -> Result<()> {
     for (array, first) in arrays {
@@ -49,6 +58,7 @@ pub fn check(arrays: &[Numbered], added: u32) -> Result<()> {
     Ok(())
 }
 
+/// Adds 1 to every element of every array, with one launch for each array.
 fn sweep(rig: &Rig, stream: &Stream, arrays: &[Numbered]) -> Result<()> {
     arrays.iter().try_for_each(|(x, _)| stream.launch(&rig.increase, x.size(), (x, 1u32)).map(drop))
 }
@@ -57,7 +67,7 @@ pub fn a_full_pool_with_every_other_block_freed_has_room_for_one_large_array<T: 
     case: &Case<T>,
 ) -> Result<()> {
     let uniform = [512, 4096, 11_000, 22_000, 32_768, 100_000].map(|bytes| vec![bytes]);
-    // In the first of these, no hole fits any live block.
+    // With the first pattern the small blocks are dropped, so no remaining block fits in any hole.
     let mixed = [vec![3072, 1024], vec![1024, 3072], vec![9000, 700, 20_000, 31_000, 2500]];
     for sizes in uniform.into_iter().chain(mixed) {
         let Rig { client, a, .. } = &limited(case, false)?;
@@ -83,7 +93,8 @@ pub fn defragmenting_returns_the_holes_and_follows_earlier_work<T: Target>(
     let moved = client.defragment()?;
     sweep(&rig, &rig.a, &kept)?;
     check(&kept, 2)?;
-    // A machine that is very busy looks stalled to the first call.
+    // `defragment` skips arrays whose stream seems to have stalled. On a very busy machine the
+    // first call may take the sweep for a stall, so a second call moves what is left.
     let moved = moved + client.defragment()?;
     let stats = stats(client);
     assert!(moved > 0 && moved == stats.bytes_defragmented && stats.num_allocs == 200, "{stats:?}");
@@ -104,7 +115,7 @@ pub fn defragmenting_does_not_wait_for_a_stalled_stream_or_for_its_caller<T: Tar
     sweep(&rig, &rig.b, &kept[..10])?;
     assert!(rig.client.defragment()? > 0);
     drop(stall);
-    inside.wait_timeout(PATIENCE)?;
+    inside.wait_timeout(TIMEOUT)?;
     check(&kept[..10], 1).and(check(&kept[10..], 0))
 }
 
@@ -115,7 +126,8 @@ pub fn an_allocation_moves_other_arrays_and_does_not_wait_for_a_stalled_stream<T
         let rig = limited(case, spill)?;
         let kept = scattered(&rig.a, 128, LIMIT / 128)?;
         let stall = case.stall(&rig.b, Stall::Callback)?;
-        // The coldest arrays are busy, and memory that would do is pending.
+        // The stalled stream uses the least recently used arrays, which would otherwise move first.
+        // It also has a pending block, which the allocation must not wait for.
         sweep(&rig, &rig.b, &kept[..4])?;
         drop(rig.b.zeros::<u8>([LIMIT / 8])?);
         sweep(&rig, &rig.a, &kept[4..])?;
@@ -198,7 +210,8 @@ pub fn a_sweep_a_little_larger_than_the_limit_moves_little<T: Target>(
         };
         let warm = rounds(3)?;
         let end = rounds(10)?;
-        // LRU would move everything in each round, and no policy less than an eleventh.
+        // Spilling the least recently used array would move every array in each round. About an
+        // eleventh of the data does not fit, so no policy can move less than that.
         let share = (end - warm) as f64 / (10 * arrays.len() * bytes) as f64;
         assert!(share > 0.0 && share < 0.3, "{share} of {} arrays in each round", arrays.len());
         check(&arrays, 13 * uses)?;
@@ -224,7 +237,8 @@ pub fn threads_that_each_need_most_of_the_memory_take_turns<T: Target>(
     let arrays = numbered(&rig.a, [6000; 2])?;
     let done = AtomicBool::new(false);
     thread::scope(|scope| {
-        // This one never lets its array fall idle of its own accord.
+        // This thread launches on its array without pause, so the array is never idle unless the
+        // runtime makes the thread wait.
         let busy = scope.spawn(|| {
             let mut count = 0;
             while !done.load(Ordering::SeqCst) {
@@ -256,7 +270,8 @@ pub fn an_executable_replays_after_its_arrays_and_constants_have_moved<T: Target
     let loaded = client.compile_and_load(&graph, LoadOptions::new())?;
     let x = a.put(ramp(0, LEN), [LEN])?;
     let expected: Vec<_> = (0..LEN as u32).map(|it| 2 * it + 5).collect();
-    // More than once, since a backend may record a replay only when it recurs.
+    // Each check executes three times, since a backend may record a graph's commands for replay
+    // only once it has seen them recur.
     let replay = || -> Result<()> {
         for _ in 0..3 {
             assert!(values(&a.execute(&loaded, &[&x])?.outputs[0])? == expected);
@@ -273,11 +288,11 @@ pub fn an_executable_replays_after_its_arrays_and_constants_have_moved<T: Target
     replay()
 }
 
-/// The holes are all within memory that one large array has left behind.
+/// Here all the holes are inside the memory that one large array has left behind.
 pub fn a_large_block_that_others_have_split_can_be_had_again<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {
-    // In the last of these, no hole fits any live block.
+    // With the last pattern the small blocks are dropped, so no remaining block fits in any hole.
     for sizes in [&[40_000][..], &[70_000, 33_000, 50_000], &[60_000, 34_000]] {
         let Rig { client, a, .. } = &limited(case, false)?;
         a.zeros::<u8>([LIMIT])?.block_until_ready()?;
@@ -296,11 +311,12 @@ pub fn a_large_block_that_others_have_split_can_be_had_again<T: Target>(
     Ok(())
 }
 
-/// For targets with exports.
+/// This scenario belongs to the group `exports`.
 pub fn an_array_moves_again_once_its_export_is_released<T: Target>(case: &Case<T>) -> Result<()> {
     let rig = limited(case, true)?;
     let kept = scattered(&rig.a, 2, 4096)?;
-    // The first time leaves a copy on the host, which an export must make stale.
+    // This allocation spills the array, which leaves a copy on the host. An export's consumer may
+    // write to the array, so after each export that copy is stale and must be made again.
     drop(rig.a.empty::<u8>([LIMIT])?);
     for added in 1..=2 {
         let export = kept[0].0.export()?;
@@ -318,7 +334,7 @@ pub fn an_array_moves_again_once_its_export_is_released<T: Target>(case: &Case<T
     check(&kept, 2)
 }
 
-/// For targets with exports.
+/// This scenario belongs to the group `exports`.
 pub fn an_array_whose_address_is_known_never_moves<T: Target>(case: &Case<T>) -> Result<()> {
     let rig = limited(case, true)?;
     let kept = scattered(&rig.a, 100, 4096)?;

@@ -1,4 +1,6 @@
-//! Scenarios for abilities that only some backends have.
+//! Scenarios for abilities that only some backends have: a second device, using host memory in
+//! place (aliasing), sharing memory by address (exports), and losing a device. A backend asks for
+//! them by naming their groups in [`conformance!`](crate::conformance!).
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -9,7 +11,7 @@ use ebbtide::{Future, Result, interruptible};
 use super::memory::stats;
 use super::{Case, Losable, Rig, Stall, Target, ramp, values};
 use crate::tools::once_waiting;
-use crate::{PATIENCE, Tracked, assert_fails, eventually};
+use crate::{TIMEOUT, Tracked, assert_fails, eventually};
 
 pub fn copies_between_devices_keep_their_order<T: Target>(case: &Case<T>) -> Result<()> {
     for how in Stall::BOTH {
@@ -79,7 +81,8 @@ pub fn a_writable_export_follows_earlier_reads<T: Target>(case: &Case<T>) -> Res
     once_waiting(|| drop(stall), || x.export())?;
     assert_eq!(values(&copy)?, ramp(0, 4));
 
-    // A read that is behind a callback is not in the way of that callback's export.
+    // A callback exports `x` while a read of `x` is queued behind that callback. The export must
+    // not wait for the read, which cannot start until the callback returns.
     let stall = case.stall(b, Stall::Callback)?;
     let theirs = x.clone();
     let exported = b.try_call(move || Ok(theirs.export().map(drop)?))?;
@@ -116,6 +119,8 @@ pub fn a_lost_device_fails_each_future_once_and_keeps_its_memory<T: Losable>(
     let stall = case.stall(a, Stall::Device)?;
     let (owner, released) = Tracked::new(ramp(0, 1024));
     let lent = a.put_lent(owner, [1024])?;
+    // A backend may have copied the data at once. If it has not, the lost device may still be
+    // reading it, so the owner must live until the client is closed.
     let borrowed_by_device = !released();
     let mut futures = Vec::<Future>::new();
     for _ in 0..25 {
@@ -141,7 +146,7 @@ pub fn a_lost_device_fails_each_future_once_and_keeps_its_memory<T: Losable>(
     client.trim()?;
     assert!(stats(client).bytes_pending >= 4096 && released() != borrowed_by_device);
 
-    client.close(PATIENCE)?;
+    client.close(TIMEOUT)?;
     assert!(released());
     assert_fails(futures[0].wait(), DeviceLost, "");
     early.wait()

@@ -1,4 +1,5 @@
-//! Order between streams.
+//! Scenarios about the order of work on different streams. Commands that use the same array must
+//! take effect in the order in which they were issued, with no explicit wait by the user.
 
 use std::thread;
 use std::time::Duration;
@@ -6,11 +7,12 @@ use std::time::Duration;
 use ebbtide::{ErrorKind, Future, Result, with_execution_stream_id};
 
 use super::{Case, Rig, Stall, Target, ramp, values};
-use crate::{PATIENCE, assert_fails};
+use crate::{TIMEOUT, assert_fails};
 
 const N: usize = 1000;
 
-/// While a callback stalls another stream, work that shares nothing with it finishes.
+/// Checks that work on a new stream finishes while a callback stalls another stream. It checks
+/// nothing for [`Stall::Device`], since a busy device may delay all its streams.
 fn unrelated_work_finishes(rig: &Rig, how: Stall) -> Result<()> {
     if how == Stall::Callback {
         let stream = rig.client.stream()?;
@@ -32,12 +34,13 @@ pub fn a_stalled_reader_of_a_slice_sees_it_after_every_handle_is_dropped<T: Targ
         let slice = x.slice(N..)?;
         let read = b.launch(&rig.add, N, (&slice, &slice, &out))?;
         drop((x, slice));
+        // If the dropped array's memory were reused early, one of these fills would overwrite it.
         let mut overwrites = Vec::new();
         for _ in 0..8 {
             overwrites.push(a.fill(&a.empty::<u32>([2 * N])?, u32::MAX)?);
         }
         if how == Stall::Callback {
-            Future::join(overwrites).wait_timeout(PATIENCE)?;
+            Future::join(overwrites).wait_timeout(TIMEOUT)?;
         }
         unrelated_work_finishes(rig, how)?;
         assert!(!read.is_ready());

@@ -1,8 +1,15 @@
-//! The list of scenarios, as a macro that makes tests of them.
+//! The list of scenarios, as a macro that makes tests of them. A scenario runs only if it is listed
+//! here, after the name of the file that defines it.
 
-/// Makes a test of every scenario, under each collector, for a [`Target`](crate::conformance::Target).
-/// The list names the optional groups that apply; see the [crate] documentation.
-/// `without_engine [..] for T` makes only those that a runtime with no kernels and no collector can run.
+/// Makes tests of the conformance suite's scenarios for a [`Target`](crate::conformance::Target).
+///
+/// - `conformance!(T, [groups])` makes the whole suite, under each collector.
+/// - `conformance!(only [groups] for T)` makes only the listed groups, under each collector.
+/// - `conformance!(without_engine [groups] for T)` makes the listed groups, and the scenarios that
+///   a backend with no kernels and no collector can run.
+///
+/// The groups hold the scenarios that apply to some backends only. The [crate] documentation lists
+/// them.
 #[macro_export]
 macro_rules! conformance {
     (without_engine [$($group:ident),*] for $target:ty) => {
@@ -15,6 +22,8 @@ macro_rules! conformance {
         $crate::conformance!(@only default_stream DefaultStream $target, $groups);
         $crate::conformance!(@only side_stream SideStream $target, $groups);
     };
+    // Arms that start with `@` are internal. This one makes a module with the listed groups, under
+    // one collector.
     (@only $module:ident $kind:ident $target:ty, [$($group:ident),*]) => {
         mod $module {
             #[allow(unused_imports)]
@@ -28,13 +37,16 @@ macro_rules! conformance {
         $crate::conformance!(@under stream_ordered StreamOrdered $target, $groups);
         $crate::conformance!(@under default_stream DefaultStream $target, $groups);
         $crate::conformance!(@under side_stream SideStream $target, $groups);
-        // It takes gibibytes, and the collector has no part in it.
+        // The scenarios below run under one collector only. This one takes gibibytes of memory, and
+        // the collector has no part in it.
         $crate::conformance!(@tests StreamOrdered $target, arrays:
             an_array_past_four_gibibytes_has_the_right_tail_or_is_refused);
-        // The other collectors keep a block from every stream until its uses have completed.
+        // This one holds only for the stream-ordered collector. The others let no stream reuse a
+        // block until its uses have completed.
         $crate::conformance!(@tests StreamOrdered $target, memory:
             a_stream_splits_and_merges_large_blocks_that_it_has_in_flight);
-        // These are slow on software devices. The simulator has them under the other collectors too.
+        // These are slow on devices that are emulated in software. `testkit/tests/moves.rs` runs
+        // them under the other collectors, on the simulator.
         $crate::conformance!(@tests StreamOrdered $target, moves:
             a_full_pool_with_every_other_block_freed_has_room_for_one_large_array
             a_large_block_that_others_have_split_can_be_had_again
@@ -48,6 +60,7 @@ macro_rules! conformance {
             threads_that_each_need_most_of_the_memory_take_turns
             an_executable_replays_after_its_arrays_and_constants_have_moved);
     };
+    // Makes a module with the scenarios that run under every collector, for one collector.
     (@under $module:ident $kind:ident $target:ty, [$($group:ident),*]) => {
         mod $module {
             #[allow(unused_imports)]
@@ -102,7 +115,8 @@ macro_rules! conformance {
             $($crate::conformance!(@group $group $kind $target);)*
         }
     };
-    // These need no kernel, and none of the engine's statistics or settings.
+    // The scenarios that every backend can run, because they need no kernel and none of the
+    // engine's statistics or settings.
     (@anywhere $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, order:
             a_recycled_block_keeps_its_old_uses_on_another_stream
@@ -128,8 +142,10 @@ macro_rules! conformance {
             close_refuses_new_work_and_waits_for_the_old
             an_array_keeps_its_client_running);
     };
+    // The optional groups, one arm each.
     (@group two_devices $kind:ident $target:ty) => {
-        $crate::conformance!(@tests $kind $target, optional: copies_between_devices_keep_their_order);
+        $crate::conformance!(@tests $kind $target, optional:
+            copies_between_devices_keep_their_order);
         $crate::conformance!(@tests $kind $target, executables:
             replicas_run_on_their_own_devices_or_none_does);
     };
@@ -143,7 +159,8 @@ macro_rules! conformance {
     (@group exports $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional:
             an_export_waits_for_the_write_and_pins_past_a_delete);
-        $crate::conformance!(@tests $kind $target, optional: a_writable_export_follows_earlier_reads);
+        $crate::conformance!(@tests $kind $target, optional:
+            a_writable_export_follows_earlier_reads);
         $crate::conformance!(@tests $kind $target, executables:
             an_exported_array_cannot_be_donated_until_it_is_released);
         $crate::conformance!(@tests $kind $target, moves:
@@ -156,6 +173,7 @@ macro_rules! conformance {
         $crate::conformance!(@tests $kind $target, executables:
             a_lost_device_fails_executions_and_releases_their_callbacks);
     };
+    // Makes a `#[test]` for each of the named scenarios, all of which are in the module `$file`.
     (@tests $kind:ident $target:ty, $file:ident: $($scenario:ident)*) => {$(
         #[test]
         fn $scenario() {

@@ -1,4 +1,5 @@
-//! The targets that need no hardware.
+//! The [`Target`]s that need no special hardware: the CPU backend and the simulator. Those of the
+//! other backends are beside their tests, in `tests/` at the root of the repository.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -47,11 +48,12 @@ impl Target for Cpu {
     }
 }
 
-/// The simulator, as a machine with unified memory and plain slabs, or as a discrete card with
-/// growable ones.
+/// The simulator. If `DISCRETE`, it acts as a discrete graphics card with growable slabs, and
+/// otherwise as a machine with unified memory and slabs of a fixed size.
 pub struct Simulated<const DISCRETE: bool> {
-    /// Its controls.
+    /// The simulator's controls.
     pub sim: Sim,
+    /// Counts the calls of `occupy`. The simulator blocks kernels by name, so each needs its own.
     stalls: AtomicUsize,
 }
 

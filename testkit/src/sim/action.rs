@@ -1,4 +1,5 @@
-//! What the simulator's commands do to memory.
+//! What the simulator's commands do to memory. A [`Command`] only borrows its arguments, so at
+//! submission it is turned into [`Action`]s, which can be kept until the command runs.
 
 use ebbtide_backend_cpu::HostSlab;
 use ebbtide_runtime_core::driver::{Arg, Command, Region, SharedKernel};
@@ -8,14 +9,18 @@ use ebbtide_runtime_core::{Result, Scalar};
 use super::SimDriver;
 use super::world::{SimSlab, on_host};
 
+/// One operation on the host memory behind the simulator's slabs.
 #[derive(Clone)]
 pub(super) enum Action {
     Fill(Region<HostSlab>, Scalar),
+    /// The source, and then the destination.
     Copy(Region<HostSlab>, Region<HostSlab>),
+    /// The kernel, its number of items, and its arguments.
     Launch(SharedKernel<SimDriver>, usize, Vec<Arg<HostSlab>>),
 }
 
 impl Action {
+    /// Returns the actions that `command` consists of, in order.
     pub(super) fn of(command: Command<'_, SimDriver>) -> Vec<Self> {
         match command {
             Command::Barrier => Vec::new(),
@@ -40,10 +45,15 @@ impl Action {
         }
     }
 
+    /// Carries out the action on this thread.
+    ///
     /// # Safety
-    /// Its regions are valid, and nothing else makes a conflicting access.
+    /// The action's regions must be valid, and nothing else may make a conflicting access to them
+    /// until this returns.
     pub(super) unsafe fn perform(&self) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the regions are valid and free of conflicting accesses.
+        // By the driver contract, a copy's regions have one length and a launch's arguments match
+        // its kernel.
         unsafe {
             match self {
                 Self::Fill(dst, value) => dst.fill(*value),

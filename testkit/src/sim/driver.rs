@@ -1,4 +1,5 @@
-//! The simulator behind the driver traits.
+//! The simulator's implementation of the driver traits. Each call is recorded and checked by the
+//! [`World`](super::world::World), and the CPU driver does any real work.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -20,23 +21,28 @@ use super::{Fault, Sim};
 /// The driver of a [`Sim`].
 pub struct SimDriver {
     sim: Sim,
-    /// Whether the clock's thread has started. It lasts as long as this driver's first queue.
-    ticking: Mutex<bool>,
+    /// Whether the thread that runs commands has been started. That thread starts with this
+    /// driver's first queue, and ends once that queue has stopped. A manual clock has no such
+    /// thread.
+    clock_started: Mutex<bool>,
 }
 
 impl SimDriver {
     pub(super) fn new(sim: Sim) -> Self {
-        Self { sim, ticking: Mutex::new(Rank::Leaf, false) }
+        Self { sim, clock_started: Mutex::new(Rank::Leaf, false) }
     }
 
     fn host_pager(&self) -> &dyn Pager<HostSlab> {
         self.sim.0.host.pager().expect("the simulator has a pager only if the host has")
     }
 
+    /// Whether the host can read and write memory of this kind directly.
     fn is_visible(&self, kind: MemoryKind) -> bool {
         !self.sim.0.options.discrete || kind != MemoryKind::Device
     }
 
+    /// Records any violation in a direct read or write by the host. Fails only if the memory does
+    /// not exist, in which case the access must not be made.
     fn check_host_access(&self, region: Region<SimSlab>, access: Access) -> Result<()> {
         let visible = |slab: &SlabInfo| slab.imported || self.is_visible(slab.memory.kind);
         let who = &|| "the host".to_owned();
@@ -49,15 +55,18 @@ impl SimDriver {
 /// A queue of the simulator.
 pub struct SimQueue {
     sim: Sim,
+    /// The queue's index in the simulator's state.
     index: usize,
+    /// Whether this is a transfer queue, to which the `Transfer..` faults apply.
     transfers: bool,
 }
 
-// SAFETY: commands run one at a time per queue, after their waits, and are reported afterwards.
-// The memory is the CPU driver's.
+// SAFETY: each queue runs one command at a time, only after the command's waits are over, and
+// reports its tick only afterwards. All memory comes from the CPU driver, which keeps the contract
+// for it.
 unsafe impl Driver for SimDriver {
     type Slab = SimSlab;
-    /// With its name.
+    /// The CPU driver's kernel, with the name by which [`Sim::block_kernel`] finds it.
     type Kernel = (String, HostKernel);
     type Queue = SimQueue;
     type Recording = ();
@@ -84,25 +93,28 @@ unsafe impl Driver for SimDriver {
 
     unsafe fn free(&self, slab: SimSlab) {
         if self.sim.0.world.lock().remove_slab(slab) {
-            // SAFETY: the slab was live and out of use.
+            // SAFETY: `remove_slab` has checked that the slab was not freed before, and that no
+            // unfinished command uses it.
             unsafe { self.sim.0.host.free(slab.host) }
         }
     }
 
     unsafe fn read(&self, src: Region<SimSlab>, dst: *mut u8) -> Result<()> {
         self.check_host_access(src, Access::Read)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that nothing writes `src` meanwhile and that `dst` has room
+        // for it, which is what the CPU driver's `read` requires.
         unsafe { self.sim.0.host.read(on_host(src), dst) }
     }
 
     unsafe fn write(&self, src: *const u8, dst: Region<SimSlab>) -> Result<()> {
         self.check_host_access(dst, Access::Overwrite)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that nothing else uses `dst` meanwhile and that `src` is as
+        // long, which is what the CPU driver's `write` requires.
         unsafe { self.sim.0.host.write(src, on_host(dst)) }
     }
 
     unsafe fn load(&self, source: Source) -> Result<(Self::Kernel, Signature)> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller vouches for the code in `source`, as the CPU driver's `load` requires.
         let (kernel, signature) = unsafe { self.sim.0.host.load(source) }?;
         Ok(((signature.name.clone(), kernel), signature))
     }
@@ -130,9 +142,9 @@ unsafe impl Driver for SimDriver {
         let mut world = self.sim.0.world.lock();
         ensure!(!world.take_fault(Fault::Queue), Driver, "an injected fault at making a queue");
         let index = world.add_queue(device, progress);
-        if !sim.0.options.manual && !std::mem::replace(&mut *self.ticking.lock(), true) {
+        if !sim.0.options.manual && !std::mem::replace(&mut *self.clock_started.lock(), true) {
             let sim = sim.clone();
-            sync::spawn("sim-clock", move || tick_until_stopped(&sim, index))
+            sync::spawn("sim-clock", move || run_clock_until_stopped(&sim, index))
                 .map_err(|cause| error!(Unavailable, "no thread for the clock: {cause}"))?;
         }
         Ok(SimQueue { sim, index, transfers: false })
@@ -159,7 +171,8 @@ unsafe impl Driver for SimDriver {
     }
 }
 
-/// The host's memory is there for the whole reservation. Only the world knows which pages may be used.
+/// Paging is only simulated. The real memory is committed for the whole slab when it is reserved,
+/// and the simulator's state records which pages the engine may use.
 impl Pager<SimSlab> for SimDriver {
     fn page_size(&self, _memory: MemoryId) -> Option<u64> {
         self.sim.0.options.page_size
@@ -168,7 +181,8 @@ impl Pager<SimSlab> for SimDriver {
     fn reserve(&self, memory: MemoryId, bytes: u64) -> Result<SimSlab> {
         let size = self.page_size(memory).ok_or_else(|| error!(Unsupported, "it has no pages"))?;
         let host = self.host_pager().reserve(memory, bytes)?;
-        // SAFETY: the host's slab is new. Its pager rounds the length to the system's pages.
+        // SAFETY: the CPU driver's slab is new, so none of its pages is committed or in use. Its
+        // pager rounds the length up to the system's pages.
         unsafe { self.host_pager().commit(Region { slab: host, offset: 0, len: bytes }) }?;
         let pages = Some(Pages { size, committed: BTreeSet::new() });
         let info = SlabInfo { memory, bytes, imported: false, pages };
@@ -188,13 +202,16 @@ impl Pager<SimSlab> for SimDriver {
 
     unsafe fn unreserve(&self, slab: SimSlab, bytes: u64) {
         if self.sim.0.world.lock().remove_slab(slab) {
-            // SAFETY: the slab was live and out of use.
+            // SAFETY: `remove_slab` has checked that the slab was not freed before, and that no
+            // unfinished command uses it.
             unsafe { self.host_pager().unreserve(slab.host, bytes) }
         }
     }
 }
 
-fn tick_until_stopped(sim: &Sim, queue: usize) {
+/// The body of the clock's thread. It runs the commands of all queues as they become ready, and
+/// returns once none is ready and `queue` has stopped.
+fn run_clock_until_stopped(sim: &Sim, queue: usize) {
     loop {
         let mut world = sim.0.world.lock();
         while !world.has_work() {
@@ -224,9 +241,9 @@ impl Queue<SimDriver> for SimQueue {
                 world.lose_device_of(self.index);
                 return Err(error!(DeviceLost, "an injected loss at submission"));
             }
-            world.submit((self.index, tick), &waits, command, &self.sim.0.options);
+            world.submit(self.index, tick, &waits, command, &self.sim.0.options);
             if self.transfers && world.take_fault(Fault::TransferExecute) {
-                world.spoil_latest(self.index);
+                world.fail_latest(self.index);
             }
             Ok(())
         })
@@ -238,6 +255,7 @@ impl Queue<SimDriver> for SimQueue {
 
     fn stop(&self) {
         let mut world = self.sim.0.world.lock();
+        // A stopped queue must make no more reports, so wait for any command that is being run.
         while world.unreported > 0 {
             world = self.sim.0.changed.wait(world, None);
         }
@@ -248,14 +266,11 @@ impl Queue<SimDriver> for SimQueue {
 
 impl Importer<SimSlab> for SimDriver {
     unsafe fn import(&self, memory: MemoryId, address: *mut u8, bytes: u64) -> Result<SimSlab> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller promises that the memory at `address` stays valid until the slab is
+        // freed, which is what the CPU driver's `import` requires.
         let host = unsafe { self.sim.0.host.import(memory, address, bytes) }?;
-        Ok(self
-            .sim
-            .0
-            .world
-            .lock()
-            .add_slab(host, SlabInfo { memory, bytes, imported: true, pages: None }))
+        let info = SlabInfo { memory, bytes, imported: true, pages: None };
+        Ok(self.sim.0.world.lock().add_slab(host, info))
     }
 }
 

@@ -1,4 +1,9 @@
-//! Models of the real facade and engine over the simulator. `cargo xtask loom` runs them.
+//! Loom models of the real facade and engine, over the simulator. `cargo xtask loom` runs them.
+//!
+//! A model is a small concurrent test that loom runs under many schedules of its threads. The first
+//! argument of `model` bounds the number of preemptions in a schedule. In a model's name, "a
+//! against b" means that the two race. Mutants in `xtask/src/mutants/` refer to models by name, and
+//! to the messages of their assertions.
 #![cfg(ebbtide_loom)]
 
 mod cluster;
@@ -13,16 +18,18 @@ use ebbtide::{Array, Client, ClientBuilder, CollectorKind, ErrorKind, Kernel, So
 use ebbtide_runtime_core::sync::{model, spawn};
 use ebbtide_testkit::{Fault, Sim, SimOptions, Tracked, on_drop};
 
+/// What most models start from: a client of the simulator, two streams and a kernel.
 struct Rig {
     sim: Sim,
     client: Client,
     a: Stream,
     b: Stream,
-    /// `(x, y)`: `y += x`.
+    /// A kernel that takes two arrays `(x, y)` of one element, and does `y += x`.
     add: Kernel,
 }
 
-/// With a `manual` clock the model steps the device; otherwise a thread of the simulator does.
+/// Makes a client of a simulator with one device. With a `manual` clock the model must run the
+/// device's commands itself; otherwise a thread of the simulator runs them.
 fn client(manual: bool, options: impl FnOnce(ClientBuilder) -> ClientBuilder) -> (Sim, Client) {
     let sim = Sim::new(SimOptions::new().device_count(1).manual(manual));
     let client = options(sim.builder()).build().unwrap();
@@ -38,25 +45,29 @@ fn rig(manual: bool, options: impl FnOnce(ClientBuilder) -> ClientBuilder) -> Ri
 }
 
 impl Rig {
+    /// Makes an array of one element. It takes a block of 64 bytes, the simulator's alignment.
     fn put(&self, value: u32) -> Array {
         self.a.put([value], [1]).unwrap()
     }
 
-    /// Ends the part of the model whose schedules are explored, and runs what is left.
+    /// Tells loom to try no other schedules from here on, and runs the device's remaining commands.
     fn settle(&self) {
         loom::stop_exploring();
         self.sim.run();
     }
 
+    /// Checks that the engine has kept the driver contract.
     fn finish(self) {
         assert_eq!(self.sim.take_violations(), [""; 0]);
     }
 }
 
+/// Reads an array's first element.
 fn value(array: &Array) -> u32 {
     array.to_vec().unwrap()[0]
 }
 
+/// Runs `body` on a new thread of the model. Returns a function that joins it and gives its result.
 fn thread<R: Send + 'static>(body: impl FnOnce() -> R + Send + 'static) -> impl FnOnce() -> R {
     let result = Arc::new(Mutex::new(None));
     let slot = result.clone();
@@ -79,7 +90,8 @@ fn drop_against_completion_against_allocation(collector: CollectorKind) {
         let sim = rig.sim.clone();
         let device = thread(move || sim.step());
         let dropper = thread(move || drop(x));
-        // There is room only in the block of `x`, which the host overwrites at once.
+        // The only room for this array is the block of `x`, and the host overwrites that at once.
+        // So reusing the block before the launch has read it would change `sum`.
         let early = rig.a.put([9u32], [1]);
         dropper();
         let y = early.or_else(|_| rig.a.put([9u32], [1])).unwrap();
@@ -120,8 +132,11 @@ fn two_threads_submit_crosswise_on_two_streams() {
         let rig = rig(true, |it| it);
         let x = rig.put(1);
         let y = rig.put(10);
-        let theirs = (rig.b.clone(), rig.add.clone(), x.clone(), y.clone());
-        let other = thread(move || theirs.0.launch(&theirs.1, 1, (&theirs.3, &theirs.2)).unwrap());
+        let b = rig.b.clone();
+        let add = rig.add.clone();
+        let their_x = x.clone();
+        let their_y = y.clone();
+        let other = thread(move || b.launch(&add, 1, (&their_y, &their_x)).unwrap());
         let futures = [rig.a.launch(&rig.add, 1, (&x, &y)).unwrap(), other()];
         rig.settle();
         assert!(futures.iter().all(|future| future.is_ready()), "a command is still held");
@@ -193,10 +208,12 @@ fn a_callback_re_enters_the_runtime() {
         let rig = rig(false, |it| it.run_ahead_commands(1));
         let x = rig.put(1);
         let sum = rig.put(0);
-        let inside = (rig.a.clone(), rig.add.clone(), x.clone(), sum.clone());
+        let own = rig.a.clone();
+        let add = rig.add.clone();
+        let their_x = x.clone();
+        let their_sum = sum.clone();
         let called = rig.a.call(move || {
-            let (own, add, x, sum) = inside;
-            let behind = own.launch(&add, 1, (&x, &sum)).unwrap();
+            let behind = own.launch(&add, 1, (&their_x, &their_sum)).unwrap();
             assert_eq!(behind.wait().unwrap_err().kind(), ErrorKind::WouldDeadlock);
         });
         rig.b.launch(&rig.add, 1, (&x, &sum)).unwrap();
@@ -274,7 +291,8 @@ fn close_against_a_launch_loses_no_work() {
         let (sim, client) = client(false, |it| it);
         let a = client.stream().unwrap();
         let x = client.put([1u32], [1]).unwrap();
-        // A drop after the close would start one more thread than loom has.
+        // The array is leaked, because dropping it after the close would start one more thread than
+        // loom allows.
         let x = std::mem::ManuallyDrop::new(x);
         let launcher = thread(move || a.fill(&x, 2u32));
         client.close(Duration::MAX).unwrap();
@@ -326,7 +344,7 @@ fn an_array_dropped_against_a_close_goes_back_to_the_driver() {
     });
 }
 
-/// Loom reports it if the destructor never ends.
+/// If the destructor never ends, loom fails the model with a deadlock.
 #[test]
 fn a_lent_owners_destructor_drops_allocates_and_collects() {
     model(2, || {

@@ -1,4 +1,5 @@
-//! Buffers that move or change hands, against every other thing that can happen to them.
+//! Models in which an array is defragmented, spilled or donated while another thread launches on
+//! it, reads it, exports it or deletes it.
 
 use ebbtide::{Array, ErrorKind, Graph, LoadOptions, LoadedExecutable, MemoryStats, interruptible};
 use ebbtide_runtime_core::sync::model;
@@ -6,22 +7,30 @@ use ebbtide_testkit::Sim;
 
 use super::{Rig, rig, thread, value};
 
-/// Runs `body`, and the device whenever that waits and at its end. A thread of the device's own would
-/// multiply the schedules, and the other thread's steps already come at any moment.
+/// Runs `body`, and runs the device's commands whenever `body` blocks and once more at its end.
+///
+/// A separate thread for the device would multiply the schedules. It is not needed, since the other
+/// racing thread runs commands too, and loom can schedule that at any moment.
 fn stepping<R>(sim: &Sim, body: impl FnOnce() -> R) -> R {
-    let result = interruptible(|| (sim.run(), false).1, body);
+    let result = interruptible(
+        || {
+            sim.run();
+            false
+        },
+        body,
+    );
     sim.run();
     result
 }
 
 impl Rig {
-    /// Its arrays leave most of a shared slab free, so defragmenting moves them.
-    fn roomy() -> Self {
+    /// A rig whose arrays leave most of a shared slab free, so that defragmenting moves them.
+    fn with_spare_room() -> Self {
         rig(true, |it| it.memory_limit(4096))
     }
 
-    /// It has room for one array.
-    fn cramped() -> Self {
+    /// A rig whose device holds only one array, so that making or using another spills it.
+    fn with_room_for_one_array() -> Self {
         rig(true, |it| it.memory_limit(64).spill(true))
     }
 
@@ -43,8 +52,8 @@ impl Rig {
         self.client.device(0).unwrap().memory_stats().unwrap()
     }
 
-    /// Takes its argument over, and sets it to 7.
-    fn donee(&self) -> LoadedExecutable {
+    /// An executable that takes its argument as a donation, and sets it to 7.
+    fn donating_executable(&self) -> LoadedExecutable {
         let mut graph = Graph::new("donee");
         let x = graph.parameter::<u32>([1]).unwrap();
         graph.donate(&x).unwrap();
@@ -54,7 +63,7 @@ impl Rig {
     }
 }
 
-/// A clone for another thread.
+/// Returns two handles to the array, one for each thread.
 fn shared(array: Array) -> (Array, Array) {
     (array.clone(), array)
 }
@@ -62,7 +71,7 @@ fn shared(array: Array) -> (Array, Array) {
 #[test]
 fn defragmenting_against_a_launch_loses_no_write() {
     model(2, || {
-        let rig = Rig::roomy();
+        let rig = Rig::with_spare_room();
         let one = rig.put(1);
         let (sum, theirs) = shared(rig.put(10));
         let a = rig.a.clone();
@@ -77,7 +86,7 @@ fn defragmenting_against_a_launch_loses_no_write() {
 #[test]
 fn spilling_against_a_launch_loses_no_write() {
     model(3, || {
-        let rig = Rig::cramped();
+        let rig = Rig::with_room_for_one_array();
         let x = rig.put(1);
         let b = rig.b.clone();
         let (y, _) =
@@ -91,7 +100,7 @@ fn spilling_against_a_launch_loses_no_write() {
 fn spilling_against_a_delete_and_a_drop_leaks_nothing() {
     for delete in [true, false] {
         model(3, move || {
-            let rig = Rig::cramped();
+            let rig = Rig::with_room_for_one_array();
             let x = rig.put(1);
             let b = rig.b.clone();
             let give_up = || if delete { x.delete() } else { drop(x) };
@@ -106,7 +115,7 @@ fn spilling_against_a_delete_and_a_drop_leaks_nothing() {
 #[test]
 fn defragmenting_against_an_export_leaves_the_address_valid() {
     model(3, || {
-        let rig = Rig::roomy();
+        let rig = Rig::with_spare_room();
         let x = rig.put(1);
         let client = rig.client.clone();
         let (_, export) = rig.race(move || client.defragment().unwrap(), || x.export().unwrap());
@@ -119,7 +128,7 @@ fn defragmenting_against_an_export_leaves_the_address_valid() {
 #[test]
 fn defragmenting_against_the_release_of_an_export_follows_its_consumer() {
     model(2, || {
-        let rig = Rig::roomy();
+        let rig = Rig::with_spare_room();
         let x = rig.put(1);
         let export = x.export().unwrap();
         let (_, moved) = rig.race(move || drop(export), || rig.client.defragment().unwrap());
@@ -133,7 +142,7 @@ fn defragmenting_against_the_release_of_an_export_follows_its_consumer() {
 #[test]
 fn spilling_against_a_host_read_keeps_the_block_until_it_ends() {
     model(3, || {
-        let rig = Rig::cramped();
+        let rig = Rig::with_room_for_one_array();
         let x = rig.put(1);
         let b = rig.b.clone();
         // The new array gets the old block of `x`, and the host overwrites it at once.
@@ -146,7 +155,7 @@ fn spilling_against_a_host_read_keeps_the_block_until_it_ends() {
 #[test]
 fn two_commands_that_need_the_same_room_take_turns() {
     model(2, || {
-        let rig = Rig::cramped();
+        let rig = Rig::with_room_for_one_array();
         let arrays = stepping(&rig.sim, || [1, 2, 3].map(|it| rig.put(it)));
         let b = rig.b.clone();
         let theirs = arrays[1].clone();
@@ -160,11 +169,12 @@ fn two_commands_that_need_the_same_room_take_turns() {
 #[test]
 fn a_donation_against_a_delete_frees_the_block_once() {
     model(3, || {
-        let rig = Rig::roomy();
-        let donee = rig.donee();
+        let rig = Rig::with_spare_room();
+        let executable = rig.donating_executable();
         let (x, theirs) = shared(rig.put(1));
         let others = rig.stats().bytes_in_use - 64;
-        let ((), executed) = rig.race(move || theirs.delete(), || rig.a.execute(&donee, &[&x]));
+        let ((), executed) =
+            rig.race(move || theirs.delete(), || rig.a.execute(&executable, &[&x]));
         let outputs = executed.map(|it| it.outputs).map_err(|error| error.kind());
         let dead = outputs.iter().flatten().any(Array::is_deleted);
         assert!(!dead, "a deleted array was donated");
@@ -179,10 +189,11 @@ fn a_donation_against_a_delete_frees_the_block_once() {
 #[test]
 fn a_donation_against_an_export_refuses_one_of_them() {
     model(3, || {
-        let rig = Rig::roomy();
-        let donee = rig.donee();
+        let rig = Rig::with_spare_room();
+        let executable = rig.donating_executable();
         let (x, theirs) = shared(rig.put(1));
-        let (export, executed) = rig.race(move || theirs.export(), || rig.a.execute(&donee, &[&x]));
+        let (export, executed) =
+            rig.race(move || theirs.export(), || rig.a.execute(&executable, &[&x]));
         assert_ne!(export.is_ok(), executed.is_ok(), "an exported array was donated");
         match executed {
             Ok(executed) => assert_eq!(value(&executed.outputs[0]), 7),

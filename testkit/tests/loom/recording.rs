@@ -1,11 +1,13 @@
-//! A recording against the arrays that it counts.
+//! Models in which a memory recording starts while another thread makes or drops an array. The
+//! recording must count every array exactly once. See Note [No missed array].
 
 use ebbtide::{Array, Recording, Stream};
 use ebbtide_runtime_core::sync::{model, spawn};
 use ebbtide_testkit::{Sim, SimOptions};
 
-/// Starts a recording of one array of 8 bytes while another thread runs `change`. Afterwards the
-/// recording must count `left` bytes. Loom also fails the model if the sampler never ends.
+/// Makes an array of 8 bytes, and starts a recording while another thread passes that array to
+/// `change`. What `change` returns is kept alive. Afterwards the recording must count `left` bytes.
+/// Loom also fails the model if the recording's sampling thread never ends.
 fn start_against<R: 'static + Send>(left: u64, change: fn(&Stream, Array) -> R) {
     model(2, move || {
         let sim = Sim::new(SimOptions::new().device_count(1).manual(true));
@@ -21,6 +23,7 @@ fn start_against<R: 'static + Send>(left: u64, change: fn(&Stream, Array) -> R) 
     });
 }
 
+/// Ends the recording, and returns the bytes of arrays in its last sample.
 fn counted(recording: Recording, stream: &Stream) -> u64 {
     recording.finish().unwrap().usage(stream.memory()).last().map_or(0, |it| it.arrays)
 }
