@@ -1,4 +1,6 @@
-//! The CPU backend beside its baselines. `cargo xtask bench` prints the ratios.
+//! Benchmarks of the CPU backend, each beside a baseline that does the same without Ebbtide.
+//! Launches are compared with a plain worker thread, transfers with `memcpy`, and a large kernel
+//! with rayon. `cargo xtask bench` prints the ratios.
 #![allow(missing_docs, reason = "criterion's macros")]
 
 use std::hint::black_box;
@@ -13,14 +15,19 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use ebbtide::{Client, Source};
 use rayon::prelude::*;
 
+/// The length of the arrays in the launch benchmarks. It is so small that only overhead is timed.
 const TINY: usize = 4;
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// A thread that runs boxed closures. Like a stream, it has room for 1,024.
+/// The baseline for launches: a thread that runs boxed closures. Like a stream with the default
+/// settings, it queues at most 1,024 of them.
 struct Worker {
+    /// Each job comes with whether the thread should reply on `done` when the job has run.
     jobs: Sender<(Job, bool)>,
     done: Receiver<()>,
+    /// Two inputs and an output. Only the worker's thread accesses the elements, so their `Relaxed`
+    /// accesses pair with nothing. They are atomic only so that safe code can write them.
     arrays: [Arc<[AtomicU32; TINY]>; 3],
 }
 
@@ -52,7 +59,8 @@ impl Worker {
     }
 }
 
-/// Times one launch among many, the last of which is waited for.
+/// Times launches that are issued back to back. Only the last is waited for; `launch`'s argument
+/// says whether to wait.
 fn stream_of(bencher: &mut Bencher<'_>, launch: &dyn Fn(bool)) {
     bencher.iter_custom(|count| {
         let start = Instant::now();
@@ -61,10 +69,12 @@ fn stream_of(bencher: &mut Bencher<'_>, launch: &dyn Fn(bool)) {
     });
 }
 
+/// Times a launch and the wait for it.
 fn round_trip(bencher: &mut Bencher<'_>, launch: &dyn Fn(bool)) {
     bencher.iter(|| launch(true));
 }
 
+/// Times a launch and the wait for it, after a pause in which the worker can go to sleep.
 fn round_trip_after_idle(bencher: &mut Bencher<'_>, launch: &dyn Fn(bool)) {
     let once = |_| {
         thread::sleep(Duration::from_millis(1));
@@ -107,6 +117,7 @@ fn launches(criterion: &mut Criterion) {
     }
 }
 
+/// Times `ours` and `baseline` as one group, with few samples, since each call is slow.
 fn compare(
     criterion: &mut Criterion,
     name: &str,
@@ -119,6 +130,7 @@ fn compare(
     group.bench_function("baseline", |bencher| bencher.iter(&mut baseline));
 }
 
+/// Times an upload, a read and a kernel on arrays of 256 MiB.
 fn bandwidth(criterion: &mut Criterion) {
     const LEN: usize = (256 << 20) / 4;
     let client = cpu();

@@ -1,4 +1,6 @@
-//! Executables beside eager launches, on the CPU. `cargo xtask bench` prints the ratios.
+//! Benchmarks of graphs, on the CPU backend: the cost of queueing an execution beside that of
+//! launching its kernels one by one, and how the time to compile grows with the graph. `cargo xtask
+//! bench` prints the ratios.
 #![allow(missing_docs, reason = "criterion's macros")]
 
 use std::collections::VecDeque;
@@ -10,9 +12,11 @@ use ebbtide::{Array, Client, Graph, Kernel, LoadOptions, Result, Source, Stream}
 
 const LEN: usize = 64;
 const KERNELS: usize = 100;
-/// Calls between waits. Their launches fit in a stream, so no call waits for the device.
+/// How many calls are timed between two synchronisations. All their launches fit within a stream's
+/// limit on run-ahead, so no timed call waits for the device.
 const BURST: u64 = 8;
-/// How many inputs take turns, and how many outputs are kept, so that their addresses differ.
+/// How many inputs are used in rotation, and how many outputs are kept alive, so that consecutive
+/// calls see different addresses.
 const RING: usize = 64;
 
 fn start() -> Result<(Client, Kernel)> {
@@ -23,7 +27,8 @@ fn start() -> Result<(Client, Kernel)> {
     client.kernel(Source::closure("add", add)).map(|add| (client, add))
 }
 
-/// Times only the calls, each of which gets an input and returns a new output.
+/// Times `call`, which queues work that turns an input into a new output. The time that is spent
+/// waiting for the work is left out.
 fn enqueue(bencher: &mut Bencher<'_>, stream: &Stream, call: impl Fn(&Array) -> Result<Array>) {
     let inputs: Vec<_> = (0..RING).map(|_| stream.zeros::<f32>([LEN]).unwrap()).collect();
     let mut inputs = inputs.iter().cycle();
@@ -43,6 +48,7 @@ fn enqueue(bencher: &mut Bencher<'_>, stream: &Stream, call: impl Fn(&Array) -> 
     });
 }
 
+/// Compares one execution of a chain of [`KERNELS`] kernels with that many launches.
 fn replay(criterion: &mut Criterion) -> Result<()> {
     let (client, add) = start()?;
     let stream = client.stream()?;
@@ -79,7 +85,8 @@ fn replay(criterion: &mut Criterion) -> Result<()> {
     Ok(())
 }
 
-/// Which earlier value a node reads besides the latest, from its index and the number of nodes.
+/// The shape of a graph. Each node reads the latest value and one other. Given the node's index and
+/// the number of nodes, this returns the index of that other value.
 type Pattern = fn(usize, usize, &mut fastrand::Rng) -> usize;
 
 /// Like a training step: each value of the first half is kept until the second half reads it.
@@ -91,6 +98,7 @@ const THERE_AND_BACK: Pattern = |node, nodes, random| match node < nodes / 2 {
 /// Few values are live at once, so that gaps matter and the planner has to search.
 const NARROW: Pattern = |node, _, random| node - random.usize(..=node.min(100));
 
+/// Builds a graph of `nodes` launches, whose values have random sizes.
 fn patterned(add: &Kernel, nodes: usize, pattern: Pattern) -> Result<Graph> {
     let mut graph = Graph::new("patterned");
     let mut random = fastrand::Rng::with_seed(0);
@@ -105,6 +113,7 @@ fn patterned(add: &Kernel, nodes: usize, pattern: Pattern) -> Result<Graph> {
     Ok(graph)
 }
 
+/// Compares compiling 10,000 nodes with compiling 1,000. Linear growth would give a ratio of 10.
 fn compile(criterion: &mut Criterion) -> Result<()> {
     let (client, add) = start()?;
     for (group, pattern) in [("graph_compile", THERE_AND_BACK), ("graph_compile_narrow", NARROW)] {

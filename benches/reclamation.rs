@@ -1,4 +1,6 @@
-//! `refmgr` and the pool, each beside its baseline. `cargo xtask bench` prints the ratios.
+//! Benchmarks of the two ways in which Ebbtide takes things back, each beside a baseline. `refmgr`
+//! is compared with a queue under a mutex, and the memory pool with the `offset-allocator` crate.
+//! `cargo xtask bench` prints the ratios.
 #![allow(missing_docs, reason = "criterion's macros")]
 
 use std::collections::VecDeque;
@@ -23,9 +25,11 @@ impl Drop for Item {
     }
 }
 
+/// The baseline for `refmgr`: a queue under a mutex.
 #[derive(Default)]
 struct Locked {
     queue: Mutex<VecDeque<Item>>,
+    /// An empty queue that `collect` swaps in, so that both allocations are reused.
     spare: Mutex<VecDeque<Item>>,
 }
 
@@ -38,10 +42,12 @@ impl Locked {
     }
 }
 
-/// Times one item. Each producer adds its share, and collects after every thousand.
+/// Measures the time for each item, when `producers` threads share the items out. Each thread adds
+/// its share, and collects after every thousand.
 fn produce(
     group: &mut BenchmarkGroup<'_, WallTime>,
-    (name, producers): (&str, usize),
+    name: &str,
+    producers: usize,
     add: impl Fn(Item) + Sync,
     collect: impl Fn() + Sync,
 ) {
@@ -73,16 +79,18 @@ fn refmgr(criterion: &mut Criterion) {
         let group = &mut criterion.benchmark_group(format!("refmgr_{producers}"));
         let ours = RefManager::<Item>::new();
         let theirs = Locked::default();
-        produce(group, ("ebbtide", producers), |it| ours.add(it), || _ = ours.collect(()));
+        produce(group, "ebbtide", producers, |it| ours.add(it), || _ = ours.collect(()));
         produce(
             group,
-            ("baseline", producers),
+            "baseline",
+            producers,
             |it| theirs.queue.lock().push_back(it),
             || theirs.collect(),
         );
     }
 }
 
+/// A source of slabs with no memory behind them, so that only the pool's bookkeeping is timed.
 struct NoMemory;
 
 impl SlabSource for NoMemory {
@@ -95,10 +103,12 @@ impl SlabSource for NoMemory {
     fn free(&self, (): (), _bytes: u64) {}
 }
 
-/// Times the free of a random one of `live` blocks, and an allocation of up to 16 KiB in its place.
+/// Keeps `live` blocks allocated, and times replacing a random one with a new block of up to 16
+/// KiB. `replace` frees the old block, if there is one, and allocates the given number of bytes.
 fn churn<B>(
     group: &mut BenchmarkGroup<'_, WallTime>,
-    (name, live): (&str, usize),
+    name: &str,
+    live: usize,
     mut replace: impl FnMut(Option<B>, u32) -> B,
 ) {
     let mut random = fastrand::Rng::with_seed(1);
@@ -115,7 +125,7 @@ fn pool(criterion: &mut Criterion) {
     for live in [10_000, 100_000] {
         let group = &mut criterion.benchmark_group(format!("pool_{live}"));
         let pool = Pool::new(NoMemory, PoolOptions::default()).unwrap();
-        churn(group, ("ebbtide", live), |old, bytes| {
+        churn(group, "ebbtide", live, |old, bytes| {
             if let Some(block) = old {
                 ebbtide_gc::Block::free(block, Frontier::new());
             }
@@ -126,7 +136,7 @@ fn pool(criterion: &mut Criterion) {
         let pool = Pool::new(NoMemory, PoolOptions::default()).unwrap();
         let stream = Timeline::new(&Workers::new());
         let mut tick = 0;
-        churn(group, ("in_flight", live), |old, bytes| {
+        churn(group, "in_flight", live, |old, bytes| {
             tick += 1;
             if tick % 1000 == 0 {
                 stream.complete(tick - 1000);
@@ -139,7 +149,7 @@ fn pool(criterion: &mut Criterion) {
 
         let mut bare =
             offset_allocator::Allocator::<u32>::with_max_allocs(u32::MAX, 4 * live as u32);
-        churn(group, ("baseline", live), |old, bytes| {
+        churn(group, "baseline", live, |old, bytes| {
             if let Some(allocation) = old {
                 bare.free(allocation);
             }

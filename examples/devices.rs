@@ -1,9 +1,13 @@
-//! Lists the devices of the platforms named, or of all, and says why any is unavailable.
+//! Lists the devices of every platform, or of the platforms that are named as arguments. For a
+//! platform that is unavailable, it says why.
+//!
+//! Run it as `cargo run --example devices -- [PLATFORM]...`.
 
 use ebbtide::{Bytes, Client, ClientBuilder};
 
 fn main() -> ebbtide::Result<()> {
     let named: Vec<_> = std::env::args().skip(1).collect();
+    // "gpu" is only another name for one of the other platforms.
     let all = ClientBuilder::PLATFORMS.iter().filter(|&&name| name != "gpu");
     for name in if named.is_empty() { all.map(|&it| it.to_owned()).collect() } else { named } {
         match Client::builder().platform(&name).build() {

@@ -1,4 +1,5 @@
-//! Reading digits from a CSV file, as people and spreadsheets save them.
+//! Reads digits from a CSV file. It accepts the encodings, separators and headings that people and
+//! spreadsheets commonly save.
 
 use std::fs::File;
 use std::io::Read;
@@ -25,7 +26,8 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Digit>> {
     parse(&bytes)
 }
 
-/// Only a title or header can have anything but ASCII, so other encodings need no care.
+/// Decodes UTF-8, or UTF-16 with a byte order mark, and normalises the line ends. Other encodings
+/// need no care, since the data is ASCII and only a skipped heading can hold anything else.
 fn decode(bytes: &[u8]) -> String {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
@@ -40,7 +42,8 @@ fn decode(bytes: &[u8]) -> String {
 
 pub(crate) fn parse(bytes: &[u8]) -> Result<Vec<Digit>> {
     let text = decode(bytes);
-    // Commas come late, since with another separator they may be decimal marks.
+    // The separator is the first candidate that occurs often enough in some line. The comma is
+    // tried late, since in a file with another separator it may be the decimal mark.
     let separates =
         |&it: &u8| text.lines().any(|line| line.matches(char::from(it)).count() >= PIXELS / 2);
     let separator = b";\t|, ".iter().copied().find(separates).unwrap_or(b',');
@@ -74,7 +77,8 @@ fn number(field: &str) -> Option<f32> {
     field.replace(',', ".").parse().ok()
 }
 
-/// A row that is mostly words, or that numbers the columns. A data row with a typo is neither.
+/// Whether a row is a heading: at least half of it is not numbers, or it numbers the columns. A
+/// data row with a typo is neither, so it is reported and not skipped.
 fn is_heading(fields: &[&str]) -> bool {
     let numbers: Vec<_> = fields.iter().filter_map(|field| number(field)).collect();
     let counts_up = numbers.len() >= PIXELS && numbers.windows(2).all(|it| it[1] == it[0] + 1.0);

@@ -1,4 +1,4 @@
-"""Trains a 64-64-10 network on handwritten digits: the twin of the Rust example beside it."""
+"""Trains a 64-64-10 network on handwritten digits: the Rust example beside it, in Python."""
 
 import argparse
 import importlib
@@ -16,18 +16,26 @@ import ebbtide
 from ebbtide import Array, Kernel, Value
 
 HERE = Path(__file__).parent
-PIXELS, HIDDEN, CLASSES = 64, 64, 10
-BATCH, EPOCHS, RATE = 64, 30, 0.3
+PIXELS = 64
+HIDDEN = 64
+CLASSES = 10
+BATCH = 64
+EPOCHS = 30
+RATE = 0.3
 LOWEST = float(np.finfo("f4").min)
 MAX_BYTES = 256 << 20
 
-# The network computes on arrays, or adds nodes on the values of a graph.
+# The same network code runs in two ways: on arrays it launches kernels at once, and on the values
+# of a graph it adds nodes to that graph.
 T = TypeVar("T", Array, Value)
 
 
 @dataclass
 class Operand(Generic[T]):
-    """A matrix or its transpose: the array, its rows and columns, and the steps between those."""
+    """A matrix or its transpose, as an operand of a product.
+
+    `steps` says how many elements apart consecutive rows, and consecutive columns, are in `array`.
+    """
 
     array: T
     shape: tuple[int, ...]
@@ -44,7 +52,11 @@ def transposed(array: T) -> Operand[T]:
 
 @dataclass
 class Network(Generic[T]):
-    """The arithmetic. On a stream, every temporary is dropped while it is still in flight."""
+    """The network's arithmetic, as kernel launches.
+
+    On a stream, each temporary array is dropped while the kernels that use it may still be queued.
+    The runtime keeps its memory until they are done with it.
+    """
 
     kernels: dict[str, Kernel]
     # The weights and bias of the hidden layer, then those of the output layer.
@@ -62,12 +74,14 @@ class Network(Generic[T]):
         return out
 
     def forward(self, layer: list[T], x: T, floor: float) -> T:
+        """Returns the layer's outputs, raised to at least `floor`. A floor of 0 is a ReLU."""
         weights, bias = layer
         out = self.product(plain(x), plain(weights))
         self.launch(self.kernels["activate"], bias, out, floor, bias.size, size=out.size)
         return out
 
     def descend(self, layer: list[T], x: T, slope: T) -> None:
+        """Updates a layer, from its input and the gradient of the loss at its output."""
         ones = self.empty((1, len(x)), "f4")
         self.fill(ones, 1)
         for values, by in zip(layer, (transposed(x), plain(ones)), strict=True):
@@ -76,11 +90,13 @@ class Network(Generic[T]):
             self.launch(self.kernels["update"], gradient, values, RATE, size=values.size)
 
     def learn(self, pixels: T, labels: T, losses: T, batch: int) -> None:
-        """One step, on some of the `batch` rows that all the processes have."""
-        first, second = self.state[:2], self.state[2:]
+        """Takes one step of gradient descent. `batch` counts the rows of all the processes."""
+        first = self.state[:2]
+        second = self.state[2:]
         hidden = self.forward(first, pixels, 0)
-        # The scores become the slope of the loss in place.
-        slope, rows = self.forward(second, hidden, LOWEST), len(labels)
+        # `cross_entropy` overwrites these scores with the gradient of the loss.
+        slope = self.forward(second, hidden, LOWEST)
+        rows = len(labels)
         self.launch(self.kernels["cross_entropy"], labels, slope, losses, 1 / batch, size=rows)
         back = self.product(plain(slope), transposed(second[0]))
         self.launch(self.kernels["mask"], hidden, back, size=back.size)
@@ -92,7 +108,7 @@ class Network(Generic[T]):
 
 
 def new_network(stream: ebbtide.Stream, random: np.random.Generator) -> Network[Array]:
-    """An untrained network that launches on `stream`, which is the current one."""
+    """Returns an untrained network that launches on `stream`, which must be the current stream."""
     client = stream.device.client
     suffix = {"cpu": "c", "cuda": "cu", "vulkan": "wgsl"}[client.raw_platform]
     source = (HERE / f"kernels.{suffix}").read_text(encoding="utf-8")
@@ -109,9 +125,13 @@ def new_network(stream: ebbtide.Stream, random: np.random.Generator) -> Network[
 
 
 def step_graph(network: Network[Array], rows: int) -> ebbtide.Graph:
-    """One step on a batch of `rows`. It takes the state over, and gives its callback the losses."""
+    """Returns one training step on a batch of `rows` rows, as a graph.
+
+    The state is donated, so the graph updates it in place. The losses go to host callback 0.
+    """
     graph = ebbtide.Graph("step")
-    pixels, labels = graph.parameter((rows, PIXELS), "f4"), graph.parameter(rows, "u4")
+    pixels = graph.parameter((rows, PIXELS), "f4")
+    labels = graph.parameter(rows, "u4")
     state = [graph.parameter(it.shape, it.dtype, donate=True) for it in network.state]
     losses = graph.temporary(rows, "f4")
     traced = Network(network.kernels, state, graph.temporary, graph.fill, graph.launch)
@@ -122,7 +142,7 @@ def step_graph(network: Network[Array], rows: int) -> ebbtide.Graph:
 
 
 def read(path: Path) -> NDArray[np.float32]:
-    """The rows of a CSV file: 64 pixel counts and a label each."""
+    """Returns the rows of a CSV file, each of which has 64 pixel counts and a label."""
     with path.open("rb") as file:
         if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
             raise ValueError("it is larger than the limit of 256 MiB")
@@ -130,10 +150,11 @@ def read(path: Path) -> NDArray[np.float32]:
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     rows: list[list[float]] = []
     for number, line in enumerate(text.splitlines(), 1):
-        # Beside another separator, a comma is a decimal mark.
+        # In a line that has another separator, a comma is a decimal mark.
         line = line.replace(",", ".") if re.search("[;\t|]", line) else line
         fields = re.findall(r'[^;|,"\s]+', line)
         row = [float(it) for it in fields if re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", it)]
+        # A heading above the data is skipped: a row that is half words, or numbers the columns.
         counts_up = len(row) >= PIXELS and (np.diff(row) == 1).all()
         if not fields or (not rows and (2 * len(row) <= len(fields) or counts_up)):
             continue
@@ -155,11 +176,14 @@ def train(
     client: ebbtide.Client, digits: NDArray[np.float32], seed: int, compiled: bool
 ) -> tuple[int, int, NDArray[np.float32]]:
     """Returns how many of the held-out rows it gets right, how many there are, and the weights."""
-    index, count = client.process_index(), client.process_count()
-    pixels, labels = digits[:, :PIXELS] / 16, digits[:, PIXELS].astype("u4")
+    index = client.process_index()
+    count = client.process_count()
+    pixels = digits[:, :PIXELS] / 16
+    labels = digits[:, PIXELS].astype("u4")
     training = np.flatnonzero(np.arange(len(digits)) % 5)
     starts = range(0, len(training), BATCH)
-    random, uploads = np.random.default_rng(seed), client.stream()
+    random = np.random.default_rng(seed)
+    uploads = client.stream()
     received: list[NDArray[np.float32]] = []
     with client.stream() as compute:
         network = new_network(compute, random)
@@ -174,7 +198,9 @@ def train(
             losses = client.zeros(0 if compiled else len(training), "f4")
             for start in starts:
                 batch = training[start : start + BATCH]
-                low, high = len(batch) * index // count, len(batch) * (index + 1) // count
+                # This process takes its own share of the batch.
+                low = len(batch) * index // count
+                high = len(batch) * (index + 1) // count
                 x, y = (client.put(it[batch[low:high]], stream=uploads) for it in (pixels, labels))
                 if compiled:
                     network.state[:] = steps[len(batch)](x, y, *network.state)

@@ -1,4 +1,9 @@
-//! The network's kernels, for the CPU here, and for GPUs in `kernels.wgsl` and `kernels.cu`.
+//! The network's kernels. The CPU's versions are here, Vulkan's are in `kernels.wgsl`, and CUDA's
+//! are in `kernels.cu`.
+//!
+//! A launch covers a number of *items*, which the CPU backend divides among threads. Each call of a
+//! kernel gets a range of items, the whole of each array that it only reads, and those items' share
+//! of each array that it writes.
 
 use std::ops::Range;
 
@@ -15,6 +20,7 @@ pub(crate) struct Kernels {
 }
 
 impl Kernels {
+    /// Loads each kernel from whichever of its three sources the client's backend can run.
     pub(crate) fn load(client: &Client) -> Result<Self> {
         let load = |on_cpu: Source, name| {
             // SAFETY: the network launches each kernel with arrays of the sizes that it indexes.
@@ -24,14 +30,17 @@ impl Kernels {
         };
         macro_rules! kernels {
             ($($name:ident),*) => {
-                Self { $($name: load(Source::closure(stringify!($name), $name), stringify!($name))?),* }
+                Self {$(
+                    $name: load(Source::closure(stringify!($name), $name), stringify!($name))?
+                ),*}
             };
         }
         Ok(kernels!(product, activate, cross_entropy, mask, update))
     }
 }
 
-/// A matrix product, an element an item. Each operand comes with its steps down and across.
+/// A matrix product, with one item for each element of `out`. Each operand has two strides, `down`
+/// between its rows and `across` between its columns, so that it can be read transposed.
 #[expect(clippy::too_many_arguments)]
 fn product(
     items: Range<usize>,
@@ -55,11 +64,13 @@ fn product(
     }
 }
 
+/// Adds `bias` to each row of `x`, and raises each element to at least `floor`.
 fn activate(items: Range<usize>, bias: &[f32], x: &mut [f32], floor: f32, columns: u32) {
     items.zip(x).for_each(|(item, x)| *x = floor.max(*x + bias[item % columns as usize]));
 }
 
-/// A row an item: notes its loss, and turns its scores into the slope of that loss times `weight`.
+/// The softmax cross-entropy, with one item for each row. It writes the row's loss to `losses`, and
+/// overwrites its scores with the gradient of that loss times `weight`.
 fn cross_entropy(
     rows: Range<usize>,
     labels: &[u32],
@@ -78,11 +89,12 @@ fn cross_entropy(
     }
 }
 
-/// Lets the slope through only where the ReLU was active.
+/// The backward pass of a ReLU: zeroes the gradient `slope` wherever the output was not positive.
 fn mask(items: Range<usize>, active: &[f32], slope: &mut [f32]) {
     active[items].iter().zip(slope).for_each(|(active, slope)| *slope *= f32::from(*active > 0.0));
 }
 
+/// Moves `values` against their gradient, by the learning rate.
 fn update(items: Range<usize>, gradient: &[f32], values: &mut [f32], rate: f32) {
     gradient[items].iter().zip(values).for_each(|(gradient, value)| *value -= rate * gradient);
 }

@@ -1,4 +1,8 @@
-//! Trains a small network on handwritten digits. See the README beside this file.
+//! Trains a small network on handwritten digits. The README beside this file says how to run it.
+//!
+//! This file has the command line and the training loop. `network` has the arithmetic, which
+//! `recorder` sends either to a stream or into a graph. `kernels` has the kernels, and `data` reads
+//! CSV files.
 
 mod data;
 mod kernels;
@@ -53,11 +57,12 @@ struct Options {
 }
 
 struct Trained {
-    /// How many of the held-out rows it gets right, and how many there are.
+    /// How many of the held-out rows the network classifies correctly, and how many there are.
     score: (usize, usize),
     weights: Vec<f32>,
 }
 
+/// Starts to upload a batch. Returns its pixels, scaled to lie between 0 and 1, and its labels.
 fn upload(stream: &Stream, digits: &[&Digit]) -> ebbtide::Result<(Array, Array)> {
     let pixels: Vec<f32> =
         digits.iter().flat_map(|digit| digit.pixels).map(|it| it / 16.0).collect();
@@ -65,16 +70,18 @@ fn upload(stream: &Stream, digits: &[&Digit]) -> ebbtide::Result<(Array, Array)>
     Ok((stream.put(pixels, [digits.len(), PIXELS])?, stream.put(labels, [digits.len()])?))
 }
 
-/// An epoch as launches, each of which is queued by itself. Each process takes its share of a batch.
+/// Queues one epoch as separate launches, and a callback that sends the sum of its losses to
+/// `losses`. If there are several processes, each takes its share of every batch.
 fn learn_eagerly(
     network: &mut Network<'_, Stream>,
     parameters: &Parameters<Array>,
-    (uploads, training): (&Stream, &[&Digit]),
+    uploads: &Stream,
+    training: &[&Digit],
     losses: Sender<f32>,
 ) -> Result<()> {
     let index = uploads.client().process_index();
     let count = uploads.client().process_count();
-    let all = network.on.zeros::<f32>([training.len()])?;
+    let all = network.recorder.zeros::<f32>([training.len()])?;
     for (start, batch) in (0..).step_by(BATCH).zip(training.chunks(BATCH)) {
         let from = batch.len() * index / count;
         let to = batch.len() * (index + 1) / count;
@@ -83,12 +90,13 @@ fn learn_eagerly(
         network.learn(parameters, &pixels, &labels, &all.slice(start + from..start + to)?)?;
         // The batch is dropped here, while the device may not even have started on it.
     }
-    let all = network.on.all_gather(&all)?;
-    network.on.try_call(move || Ok(losses.send(all.to_vec::<f32>()?.iter().sum())?))?;
+    let all = network.recorder.all_gather(&all)?;
+    network.recorder.try_call(move || Ok(losses.send(all.to_vec::<f32>()?.iter().sum())?))?;
     Ok(())
 }
 
-/// The step as one executable, whose callback sends the sum of each batch's losses.
+/// Compiles a graph from [`network::step`]. Each execution sends the sum of its batch's losses to
+/// `losses`.
 fn compile_step(
     client: &Client,
     graph: &Graph,
@@ -101,6 +109,7 @@ fn compile_step(
     client.compile_and_load(graph, LoadOptions::new().callback(report))
 }
 
+/// Trains on four fifths of `digits`, and tests on the rest.
 fn train(client: &Client, digits: &[Digit], seed: u64, as_executable: bool) -> Result<Trained> {
     let rows =
         |held_out| digits.iter().enumerate().filter(move |(row, _)| (row % 5 == 0) == held_out);
@@ -111,12 +120,13 @@ fn train(client: &Client, digits: &[Digit], seed: u64, as_executable: bool) -> R
     let mut compute = client.stream()?;
     let kernels = Kernels::load(client)?;
     let mut parameters = network::initialise(&compute, &mut random)?;
-    let mut network = Network { kernels: &kernels, on: &mut compute, batch: BATCH };
+    let mut network = Network { kernels: &kernels, recorder: &mut compute, batch: BATCH };
     let rows = training.len();
     let (losses, sums) = mpsc::channel();
     let sums = Arc::new(Mutex::new(sums));
 
-    // The last batch may be shorter, and so needs a step of its own.
+    // A graph's shapes are fixed, and the last batch may be shorter than the others. So compile one
+    // step for each size of batch.
     let mut steps = BTreeMap::new();
     for size in training.chunks(BATCH).map(<[_]>::len).filter(|_| as_executable) {
         if let Entry::Vacant(slot) = steps.entry(size) {
@@ -136,18 +146,20 @@ fn train(client: &Client, digits: &[Digit], seed: u64, as_executable: bool) -> R
                 let (pixels, labels) = batch?;
                 let [w1, b1, w2, b2] = &parameters;
                 let step = network
-                    .on
+                    .recorder
                     .execute(&steps[&labels.size()], &[w1, b1, w2, b2, &pixels, &labels])?;
                 parameters = step.outputs.try_into().expect("it returns the parameters");
             }
         } else {
-            learn_eagerly(&mut network, &parameters, (&uploads, &training), losses.clone())?;
+            learn_eagerly(&mut network, &parameters, &uploads, &training, losses.clone())?;
         }
+        // This callback runs once the epoch's work has finished, while the loop queues the next
+        // epoch.
         let sums = sums.clone();
-        let speaks = client.process_index() == 0;
-        network.on.call(move || {
+        let prints = client.process_index() == 0;
+        network.recorder.call(move || {
             let total: f32 = sums.lock().expect("nothing panics with it").try_iter().sum();
-            if speaks {
+            if prints {
                 println!("epoch {epoch:2}: loss {:.4}", total / rows as f32);
             }
         })?;

@@ -1,4 +1,8 @@
-//! The network, as launches. On a stream, every temporary is dropped while it is still in flight.
+//! The network's arithmetic, as kernel launches. It is written once, for any [`Recorder`], so the
+//! same code runs on a stream and builds a graph.
+//!
+//! On a stream, each temporary array is dropped while the kernels that use it may still be queued.
+//! The runtime keeps its memory until they are done with it.
 
 use ebbtide::{Arg, Array, Graph, Result, Stream};
 
@@ -25,13 +29,21 @@ pub(crate) fn initialise(stream: &Stream, random: &mut fastrand::Rng) -> Result<
     Ok([weights(PIXELS, HIDDEN)?, bias(HIDDEN)?, weights(HIDDEN, CLASSES)?, bias(CLASSES)?])
 }
 
-/// A matrix, or its transpose: the array, its rows and columns, and the steps between those.
-type Operand<'a, M> = (&'a M, [usize; 2], [u32; 2]);
+/// A matrix or its transpose, as an operand of a product. Transposing only swaps the strides.
+struct Operand<'a, M> {
+    matrix: &'a M,
+    rows: usize,
+    columns: usize,
+    /// How many elements apart two consecutive rows are.
+    down: u32,
+    /// How many elements apart two consecutive columns are.
+    across: u32,
+}
 
 pub(crate) struct Network<'a, R> {
     pub(crate) kernels: &'a Kernels,
-    pub(crate) on: &'a mut R,
-    /// The rows of the batch, with those that other processes have.
+    pub(crate) recorder: &'a mut R,
+    /// How many rows the current batch has, over all the processes.
     pub(crate) batch: usize,
 }
 
@@ -45,40 +57,45 @@ where
 
     fn plain(matrix: &M) -> Operand<'_, M> {
         let [rows, columns] = R::shape(matrix);
-        (matrix, [rows, columns], [columns as u32, 1])
+        Operand { matrix, rows, columns, down: columns as u32, across: 1 }
     }
 
     fn transposed(matrix: &M) -> Operand<'_, M> {
-        let (_, [rows, columns], [down, across]) = Self::plain(matrix);
-        (matrix, [columns, rows], [across, down])
+        let Operand { rows, columns, down, across, .. } = Self::plain(matrix);
+        Operand { matrix, rows: columns, columns: rows, down: across, across: down }
     }
 
-    fn product(
-        &mut self,
-        (a, [rows, inner], sa): Operand<M>,
-        (b, [_, columns], sb): Operand<M>,
-    ) -> Result<M> {
-        let out = self.on.empty([rows, columns])?;
-        let args = (a, b, &out, inner as u32, columns as u32, sa[0], sa[1], sb[0], sb[1]);
-        self.on.launch(&self.kernels.product, rows * columns, args)?;
+    fn product(&mut self, a: Operand<M>, b: Operand<M>) -> Result<M> {
+        let out = self.recorder.empty([a.rows, b.columns])?;
+        let inner = a.columns as u32;
+        let columns = b.columns as u32;
+        let args = (a.matrix, b.matrix, &out, inner, columns, a.down, a.across, b.down, b.across);
+        self.recorder.launch(&self.kernels.product, a.rows * b.columns, args)?;
         Ok(out)
     }
 
-    /// The layer's outputs, none lower than `floor`.
+    /// Returns a layer's outputs, raised to at least `floor`. A floor of 0 is a ReLU, and
+    /// `f32::MIN` leaves them as they are.
     fn forward(&mut self, [weights, bias]: [&M; 2], input: &M, floor: f32) -> Result<M> {
         let out = self.product(Self::plain(input), Self::plain(weights))?;
         let args = (bias, &out, floor, Self::size(bias) as u32);
-        self.on.launch(&self.kernels.activate, Self::size(&out), args)?;
+        self.recorder.launch(&self.kernels.activate, Self::size(&out), args)?;
         Ok(out)
     }
 
+    /// Updates a layer, given its `input` and `slope`, the gradient of the loss at its output. The
+    /// bias's gradient is the sum of the rows of `slope`, computed as a product with a row of ones.
     fn descend(&mut self, [weights, bias]: [&M; 2], input: &M, slope: &M) -> Result<()> {
-        let ones = self.on.empty([1, R::shape(input)[0]])?;
-        self.on.fill(&ones, 1.0)?;
+        let ones = self.recorder.empty([1, R::shape(input)[0]])?;
+        self.recorder.fill(&ones, 1.0)?;
         for (values, by) in [(weights, Self::transposed(input)), (bias, Self::plain(&ones))] {
             let gradient = self.product(by, Self::plain(slope))?;
-            self.on.sum_over_processes(&gradient)?;
-            self.on.launch(&self.kernels.update, Self::size(values), (&gradient, values, RATE))?;
+            self.recorder.sum_over_processes(&gradient)?;
+            self.recorder.launch(
+                &self.kernels.update,
+                Self::size(values),
+                (&gradient, values, RATE),
+            )?;
         }
         Ok(())
     }
@@ -93,21 +110,22 @@ where
     ) -> Result<()> {
         let rows = R::shape(pixels)[0];
         let hidden = self.forward([w1, b1], pixels, 0.0)?;
-        // The scores become the slope of the loss in place.
+        // `cross_entropy` overwrites these scores with the gradient of the loss.
         let slope = self.forward([w2, b2], &hidden, f32::MIN)?;
-        self.on.launch(
+        self.recorder.launch(
             &self.kernels.cross_entropy,
             rows,
             (labels, &slope, losses, 1.0 / self.batch as f32),
         )?;
         let back = self.product(Self::plain(&slope), Self::transposed(w2))?;
-        self.on.launch(&self.kernels.mask, Self::size(&back), (&hidden, &back))?;
+        self.recorder.launch(&self.kernels.mask, Self::size(&back), (&hidden, &back))?;
         self.descend([w2, b2], &hidden, &slope)?;
         self.descend([w1, b1], pixels, &back)
     }
 }
 
 impl Network<'_, Stream> {
+    /// Returns the likeliest digit for each row of `pixels`. This waits for the device.
     pub(crate) fn classify(
         &mut self,
         [w1, b1, w2, b2]: &Parameters<Array>,
@@ -120,8 +138,11 @@ impl Network<'_, Stream> {
     }
 }
 
-/// One step for a batch of `rows`. It takes the parameters, which are donated, and the pixels and labels.
-/// It returns the new parameters, and gives the rows' losses to the output callback 0.
+/// Builds one training step on a batch of `rows` rows, as a graph.
+///
+/// The graph takes parameters with the shapes of `like`, then the pixels, then the labels. The
+/// parameters are donated, so it updates them in place and returns them. It gives each row's loss
+/// to the output callback 0.
 pub(crate) fn step(kernels: &Kernels, like: &Parameters<Array>, rows: usize) -> Result<Graph> {
     let mut graph = Graph::new("step");
     let [w1, b1, w2, b2] = like.each_ref().map(|it| graph.parameter::<f32>(it.shape()));
@@ -129,7 +150,7 @@ pub(crate) fn step(kernels: &Kernels, like: &Parameters<Array>, rows: usize) -> 
     let pixels = graph.parameter::<f32>([rows, PIXELS])?;
     let labels = graph.parameter::<u32>([rows])?;
     let losses = graph.temporary::<f32>([rows])?;
-    Network { kernels, on: &mut graph, batch: rows }.learn(
+    Network { kernels, recorder: &mut graph, batch: rows }.learn(
         &parameters,
         &pixels,
         &labels,

@@ -2,6 +2,8 @@
 
 use ebbtide::{Args, Array, Graph, Kernel, ReduceOp, Result, Stream, Value};
 
+/// The commands that the network needs. A [`Stream`] queues each at once, on arrays. A [`Graph`]
+/// adds each as a node, on values that stand for arrays.
 pub(crate) trait Recorder {
     type Matrix;
 
@@ -62,7 +64,7 @@ impl Recorder for Graph {
         Ok(())
     }
 
-    /// A graph is the step of a single process.
+    /// Does nothing, because this example uses graphs only when there is a single process.
     fn sum_over_processes(&mut self, _: &Value) -> Result<()> {
         Ok(())
     }

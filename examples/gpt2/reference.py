@@ -8,8 +8,8 @@ import transformers
 
 MODEL = "distilbert/distilgpt2"
 REVISION = "2290a62682d06624634c1f46a6ad5be0f47f38aa"
-# Each with how many tokens to generate. The second is longer than a batch of the example's, and
-# the third reaches the end-of-text token.
+# Each prompt comes with the number of tokens to generate. The second prompt is longer than `BATCH`
+# in src/model.rs, and the third reaches the end-of-text token.
 PROMPTS = [
     ("The best thing about the sea is that", 16),
     (
@@ -34,7 +34,8 @@ def main() -> None:
             output_logits=True,
             return_dict_in_generate=True,
         )
-        ids, given = output.sequences[0].tolist(), inputs.input_ids.shape[1]
+        ids = output.sequences[0].tolist()
+        given = inputs.input_ids.shape[1]
         case = {
             "prompt": prompt,
             "count": count,

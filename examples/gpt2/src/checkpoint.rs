@@ -1,4 +1,5 @@
-//! A model on disk: its settings and tokenizer at once, and its weights when there is a device.
+//! A model on disk. Its settings and tokenizer are read first, so that a bad prompt is refused
+//! before the much larger weights are loaded.
 
 use std::path::PathBuf;
 
@@ -15,7 +16,7 @@ const MAX_CONFIG_BYTES: u64 = 1 << 20;
 const MAX_TOKENIZER_BYTES: u64 = 64 << 20;
 const MAX_WEIGHT_BYTES: u64 = 8 << 30;
 
-/// A model's files, with the two small ones read and checked.
+/// A model whose settings and tokenizer have been read and checked, but not yet its weights.
 pub struct Checkpoint {
     config: Config,
     tokenizer: Tokenizer,
@@ -25,7 +26,7 @@ pub struct Checkpoint {
 fn parse_tokenizer(text: &str, config: &Config) -> Result<Tokenizer> {
     let parsed = text.parse().map_err(Error::from_boxed);
     let mut tokenizer: Tokenizer = parsed.context("it is not a whole tokenizer; get it again")?;
-    // One that was saved after training may be set to cut or pad every text.
+    // A tokenizer that was saved after training may be set to truncate or pad every text.
     tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
     let known = tokenizer.get_vocab_size(true);
     let wanted = config.vocabulary;
@@ -39,6 +40,7 @@ fn parse_tokenizer(text: &str, config: &Config) -> Result<Tokenizer> {
 }
 
 impl Checkpoint {
+    /// Reads the settings and the tokenizer, and checks that they belong together.
     pub fn open(files: &Files) -> Result<Self> {
         let config = read_text(&files.config, MAX_CONFIG_BYTES, Config::parse)?;
         let tokenizer =
@@ -46,7 +48,7 @@ impl Checkpoint {
         Ok(Self { config, tokenizer, weights: files.weights.clone() })
     }
 
-    /// The tokens of a prompt, if the context has room for `count` more.
+    /// Returns the tokens of a prompt. Fails unless the model's context has room for `count` more.
     pub fn encode(&self, prompt: &str, count: usize) -> Result<Vec<u32>> {
         let encoding = self.tokenizer.encode_fast(prompt, true).map_err(Error::from_boxed)?;
         self.config.check_request(encoding.get_ids(), count)?;

@@ -5,20 +5,25 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-/// The limits on these keep every index of the kernels within 32 bits.
+/// The model's sizes. [`Config::parse`] limits them so that every index in the kernels fits in 32
+/// bits.
 #[derive(Clone, Copy)]
 pub(crate) struct Config {
     pub(crate) vocabulary: usize,
+    /// The most tokens that the model can attend to.
     pub(crate) context: usize,
     pub(crate) layers: usize,
     pub(crate) heads: usize,
-    /// A multiple of 4, as is `hidden`, since the GPU kernels load vectors.
+    /// The length of each token's vector. It is a multiple of 4, as is `hidden`, since the GPU
+    /// kernels load four numbers at a time.
     pub(crate) width: usize,
+    /// The width of the hidden layer in each block's MLP.
     pub(crate) hidden: usize,
     pub(crate) epsilon: f32,
     pub(crate) end_of_text: Option<u32>,
 }
 
+/// The fields of `config.json`, with accessors whose errors name the field.
 struct Fields(Map<String, Value>);
 
 impl Fields {
@@ -37,7 +42,8 @@ impl Fields {
         Ok(size)
     }
 
-    /// Refuses a setting that would change the arithmetic. Left out, each has GPT-2's value.
+    /// Refuses a setting that asks for other arithmetic than the kernels do. A setting that is left
+    /// out is taken to have GPT-2's value.
     fn check_is_gpt2(&self) -> Result<()> {
         for (name, supported) in [
             ("model_type", json!("gpt2")),
@@ -95,7 +101,8 @@ impl Config {
         ensure!(count > 0, "0 new tokens were asked for; ask for at least 1");
         ensure!(
             given < context,
-            "the prompt has {given} tokens, which leaves no room in the context of {context}; shorten it"
+            "the prompt has {given} tokens, which leaves no room in the context of {context}; \
+             shorten it"
         );
         ensure!(
             count <= context - given,

@@ -1,4 +1,4 @@
-//! Where a model's files are, and reading them within a limit.
+//! Finds a model's files, and reads them with a limit on their size.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ pub struct Files {
 }
 
 impl Files {
-    /// The files under their usual names.
+    /// The files in `folder`, under their usual names.
     pub fn in_folder(folder: &Path) -> Result<Self> {
         let shown = folder.display();
         let names = NAMES.join(", ");
@@ -27,7 +27,8 @@ impl Files {
         Ok(Self { config, tokenizer, weights })
     }
 
-    /// Those of distilbert/distilgpt2, downloaded unless the Hugging Face hub's cache has them.
+    /// The files of distilbert/distilgpt2. They are downloaded unless the Hugging Face hub's cache
+    /// has them.
     pub fn from_hub() -> Result<Self> {
         Self::in_folder(&hub::fetch(&NAMES)?)
     }
@@ -55,7 +56,7 @@ pub(crate) fn read<T>(
     attempt().with_context(|| format!("cannot load {}", path.display()))
 }
 
-/// Like [`read`], for UTF-8, or UTF-16 with a byte order mark.
+/// Like [`read`], for a text file in UTF-8, or in UTF-16 with a byte order mark.
 pub(crate) fn read_text<T>(
     path: &Path,
     limit: u64,

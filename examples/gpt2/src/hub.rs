@@ -15,7 +15,7 @@ const REVISION: &str = "2290a62682d06624634c1f46a6ad5be0f47f38aa";
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(300);
 const BODY_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
 
-/// Returns the model's folder in the cache, once it has these files.
+/// Downloads those of the named files that the cache lacks, and returns the model's folder there.
 pub(crate) fn fetch(names: &[&str]) -> Result<PathBuf> {
     let endpoint = env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".to_owned());
     let folder = hf_hub::Cache::from_env().model(MODEL.to_owned()).pointer_path(REVISION);
@@ -30,9 +30,9 @@ pub(crate) fn fetch(names: &[&str]) -> Result<PathBuf> {
 
 fn download(url: &str, folder: &Path, name: &str) -> Result<()> {
     fs::create_dir_all(folder)?;
-    // It gets its name only when it is whole.
+    // The file gets its real name only when it is whole, so an interrupted download is never used.
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    // This fails only if there is a provider already.
+    // Installing fails only if a provider is installed already, as it is for the second file.
     #[expect(deprecated, reason = "the other provider is far slower to build")]
     rustls::crypto::ring::default_provider().install_default().ok();
     let request = ureq::get(url)

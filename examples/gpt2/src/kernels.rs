@@ -1,4 +1,9 @@
-//! The model's kernels, for the CPU here, and for GPUs in `kernels.wgsl` and `kernels.cu`.
+//! The model's kernels. The CPU's versions are here, Vulkan's are in `kernels.wgsl`, and CUDA's are
+//! in `kernels.cu`.
+//!
+//! A launch covers a number of *items*, which the CPU backend divides among threads. Each call of a
+//! kernel gets a range of items, the whole of each array that it only reads, and those items' share
+//! of each array that it writes.
 
 use std::ops::Range;
 
@@ -13,7 +18,11 @@ macro_rules! kernels {
         impl Kernels {
             pub(crate) fn load(client: &Client) -> Result<Self> {
                 Ok(Self {
-                    $($name: load(client, stringify!($name), Source::closure(stringify!($name), $name))?),*
+                    $($name: load(
+                        client,
+                        stringify!($name),
+                        Source::closure(stringify!($name), $name),
+                    )?),*
                 })
             }
         }
@@ -22,12 +31,14 @@ macro_rules! kernels {
 
 kernels!(add, product, normalize, gelu, score, softmax, mix_values);
 
+/// Loads a kernel from whichever of its three sources the client's backend can run.
 fn load(client: &Client, name: &str, on_cpu: Source) -> Result<Kernel> {
     client.kernel_from([
         on_cpu,
         Source::wgsl(include_str!("kernels.wgsl")).entry(name),
-        // SAFETY: the model takes the sizes that it passes from the arrays, or from the settings
-        // that those were checked against. Their rows are whole vectors of 16 bytes.
+        // SAFETY: the kernels stay within their arrays, because the model takes the sizes that it
+        // passes from the arrays, or from the settings that the arrays were checked against. Each
+        // row of a matrix is a multiple of 16 bytes, as the loads of `float4` require.
         unsafe { Source::cuda(include_str!("kernels.cu")) }.entry(name),
     ])
 }
@@ -37,7 +48,7 @@ fn run(array: &[f32], index: usize, length: usize) -> &[f32] {
     &array[index * length..][..length]
 }
 
-/// Keeps a sum for each lane, which lets the compiler use vectors.
+/// The dot product. It keeps 16 separate sums, which lets the compiler use SIMD instructions.
 fn dot(a: &[f32], b: &[f32]) -> f32 {
     let (a, a_rest) = a.as_chunks::<16>();
     let (b, b_rest) = b.as_chunks::<16>();
@@ -48,13 +59,13 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
     lanes.into_iter().chain(a_rest.iter().zip(b_rest).map(|(a, b)| a * b)).sum()
 }
 
-/// Adds `addend`, of `period` elements, to `x` over and over.
+/// Adds `addend`, which has `period` elements, to each run of `period` elements in `x`.
 fn add(items: Range<usize>, addend: &[f32], x: &mut [f32], period: u32) {
     let addends = addend[items.start % period as usize..].iter().chain(addend.iter().cycle());
     x.iter_mut().zip(addends).for_each(|(x, addend)| *x += addend);
 }
 
-/// `x` times the transpose of `weight`, an element an item.
+/// Multiplies `x` by the transpose of `weight`, with one item for each element of `out`.
 fn product(
     items: Range<usize>,
     x: &[f32],
@@ -70,7 +81,7 @@ fn product(
     }
 }
 
-/// Layer normalisation, a row an item.
+/// Layer normalisation, with one item for each row.
 fn normalize(
     rows: Range<usize>,
     x: &[f32],
@@ -98,8 +109,11 @@ fn gelu(_: Range<usize>, x: &mut [f32]) {
     }
 }
 
-/// How well each query fits each key, as `[query, head, position]`. A head has `each` columns.
-/// Query 0 is at position `first`, and none sees a later position than its own.
+/// Computes attention scores, with one item for each element of `out`, whose shape is `[query,
+/// head, position]`.
+///
+/// Each head has `each` columns, and there are keys for `seen` positions. Query 0 is at position
+/// `first`. A key at a later position than its query gets a score so low that softmax ignores it.
 #[expect(clippy::too_many_arguments)]
 fn score(
     items: Range<usize>,
@@ -122,7 +136,7 @@ fn score(
     }
 }
 
-/// Turns scores into shares, a row an item.
+/// Turns each row of `seen` scores into shares that sum to 1, with one item for each row.
 fn softmax(_: Range<usize>, scores: &mut [f32], seen: u32) {
     for row in scores.chunks_mut(seen as usize) {
         let top = row.iter().copied().fold(f32::MIN, f32::max);
@@ -132,7 +146,8 @@ fn softmax(_: Range<usize>, scores: &mut [f32], seen: u32) {
     }
 }
 
-/// Sums each head's values by their shares, an element an item.
+/// Sums each head's values over the positions, weighted by their shares from [`softmax`]. There is
+/// one item for each element of `out`.
 fn mix_values(
     items: Range<usize>,
     shares: &[f32],

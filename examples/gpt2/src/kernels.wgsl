@@ -1,5 +1,6 @@
-// The kernels of `kernels.rs`, for Vulkan. An entry point's arguments are the bindings that it uses.
-// A launch runs whole workgroups; the writes of the items past its size are out of bounds, and lost.
+// The kernels of `kernels.rs`, for Vulkan. An entry point's arguments are the bindings that it
+// uses. A launch runs whole workgroups, so it may run more items than were asked for. The extra
+// items write out of bounds, and bounds checks discard those writes.
 
 struct Matrix { inputs: u32, outputs: u32 }
 struct Norm { width: u32, epsilon: f32 }
@@ -58,7 +59,7 @@ fn normalize(@builtin(global_invocation_id) id: vec3u) {
 @compute @workgroup_size(64)
 fn gelu(@builtin(global_invocation_id) id: vec3u) {
     let value = out[id.x];
-    // WGSL leaves an overflow undefined.
+    // The exponent is capped, because WGSL leaves the result of an overflow undefined.
     let exponent = min(-1.595769 * (value + 0.044715 * value * value * value), 80.0);
     out[id.x] = value / (1.0 + exp(exponent));
 }

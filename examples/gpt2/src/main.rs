@@ -55,18 +55,21 @@ impl Options {
 }
 
 /// Prints the text as it grows. Returns the time that each token took.
-fn narrate(
+fn print_generation(
     checkpoint: &Checkpoint,
     mut tokens: Vec<u32>,
     generation: Generation,
 ) -> Result<Vec<Duration>> {
-    let (mut out, mut printed, mut times) = (stdout().lock(), 0, Vec::new());
+    let mut out = stdout().lock();
+    let mut printed = 0;
+    let mut times = Vec::new();
     let mut start = Instant::now();
     for choice in generation {
         times.push(start.elapsed());
         tokens.push(choice?.token);
         let text = checkpoint.decode(&tokens)?;
-        // A token may end inside a character.
+        // A token may end in the middle of a UTF-8 character, which then decodes as a replacement
+        // character. Hold that back until a later token completes it.
         let whole = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
         let fresh = whole.get(printed..).unwrap_or_default();
         write!(out, "{fresh}")?;
@@ -78,6 +81,7 @@ fn narrate(
     Ok(times)
 }
 
+/// Prints the speed and the memory figures to standard error.
 fn report(prompt_tokens: usize, times: &[Duration], stats: &MemoryStats) {
     if let [first, rest @ ..] = times {
         eprintln!("prompt: {prompt_tokens} tokens, and the first new one, in {first:.2?}");
@@ -106,7 +110,8 @@ fn run(options: &Options) -> Result<()> {
     let model = checkpoint.load(&stream)?;
     let weights = Bytes(model.size_in_bytes() as u64);
     eprintln!("{weights} of weights on {device} ({})", device.device_kind());
-    let times = narrate(&checkpoint, prompt.clone(), model.generate(&prompt, options.tokens)?)?;
+    let times =
+        print_generation(&checkpoint, prompt.clone(), model.generate(&prompt, options.tokens)?)?;
     report(prompt.len(), &times, &device.memory_stats()?);
     Ok(client.close(Duration::from_secs(10))?)
 }

@@ -1,4 +1,8 @@
-//! The transformer, as launches on one stream. Every temporary is dropped while it is in flight.
+//! The transformer, as kernel launches on one stream.
+//!
+//! Each temporary array is dropped while the kernels that use it may still be queued, and the
+//! runtime keeps its memory until they are done with it. Results are read back only once for each
+//! token, as its logits.
 
 use std::ops::Range;
 
@@ -33,20 +37,21 @@ fn rows(matrix: &Array) -> usize {
 impl Model {
     pub(crate) fn new(stream: &Stream, config: Config, weights: Weights) -> anyhow::Result<Self> {
         let kernels = Kernels::load(stream.client())?;
-        // So that the uploads are not taken for the time of the first token.
+        // Wait for the weights' uploads, so that their time does not count towards the first token.
         stream.synchronize()?;
         Ok(Self { stream: stream.clone(), config, kernels, weights })
     }
 
-    /// The bytes of its weights.
+    /// The size of the model's weights.
     pub fn size_in_bytes(&self) -> usize {
         self.weights.size_in_bytes()
     }
 
-    /// The likeliest next token, `count` times or up to the end-of-text token.
+    /// Returns an iterator that continues `prompt` with the likeliest next token. It ends after
+    /// `count` tokens, or after the end-of-text token if that comes sooner.
     pub fn generate(&self, prompt: &[u32], count: usize) -> anyhow::Result<Generation<'_>> {
         self.config.check_request(prompt, count)?;
-        // The last token is never fed back.
+        // The last token never goes through the model, so the caches need no row for it.
         let empty = || self.stream.empty::<f32>([prompt.len() + count - 1, self.config.width]);
         let cache = |_| Ok(Cache { keys: empty()?, values: empty()? });
         let caches = (0..self.config.layers).map(cache).collect::<Result<_>>()?;
@@ -63,7 +68,7 @@ impl Model {
         self.stream.launch(&self.kernels.product, out.size(), args).map(drop)
     }
 
-    /// Computes some of a layer's outputs.
+    /// Applies a linear layer to `x`, but computes only the range `outputs` of its outputs.
     fn project(&self, layer: &Affine, outputs: Range<usize>, x: &Array, out: &Array) -> Result<()> {
         self.product(x, &layer.weight.slice(outputs.clone())?, out)?;
         self.add(&layer.bias.slice(outputs)?, out)
@@ -83,6 +88,7 @@ impl Model {
         Ok(out)
     }
 
+    /// Returns a row for each token: the sum of its embedding and that of its position in `at`.
     fn embed(&self, tokens: &[u32], at: Range<usize>) -> Result<Array> {
         let Weights { embedding, part_rows, positions, .. } = &self.weights;
         let x = self.stream.copy_of(&positions.slice(at)?)?;
@@ -94,7 +100,8 @@ impl Model {
         Ok(x)
     }
 
-    /// Attention for the rows of `x`, which are at the positions `at`. It adds them to the cache.
+    /// Computes attention for the rows of `x`, which are at the positions `at`. Their keys and
+    /// values are written to `cache`.
     fn attend(&self, block: &Block, cache: &Cache, x: &Array, at: Range<usize>) -> Result<Array> {
         let Self { stream, kernels, .. } = self;
         let Config { width, heads, .. } = self.config;
@@ -117,7 +124,8 @@ impl Model {
         self.linear(&block.attention_out, &mixed)
     }
 
-    /// Runs `tokens`, which follow `cached` others, through the layers. Returns the last one's row.
+    /// Runs `tokens` through the layers, where the caches already hold `cached` earlier tokens.
+    /// Returns the last token's row of the result.
     fn advance(&self, caches: &[Cache], cached: usize, tokens: &[u32]) -> Result<Array> {
         let at = cached..cached + tokens.len();
         let x = self.embed(tokens, at.clone())?;
@@ -131,6 +139,8 @@ impl Model {
         x.slice(tokens.len() - 1..)
     }
 
+    /// Returns the score of every token in the vocabulary as the next one. This waits for the
+    /// device.
     fn logits(&self, row: &Array) -> Result<Vec<f32>> {
         let Weights { embedding, part_rows, final_norm, .. } = &self.weights;
         let normal = self.normalize(final_norm, row)?;
@@ -155,8 +165,10 @@ pub struct Generation<'a> {
     caches: Vec<Cache>,
     /// How many positions the caches hold.
     cached: usize,
-    /// The tokens after those; never empty.
+    /// The tokens that have not been through the model yet: at first the prompt, and then the
+    /// latest choice. It is never empty.
     unread: Vec<u32>,
+    /// How many more tokens may be generated.
     left: usize,
 }
 

@@ -1,4 +1,5 @@
-//! A safetensors file, checked against the settings and put on a device.
+//! Reads the weights from a safetensors file, checks their shapes against the settings, and uploads
+//! them to a device.
 
 use anyhow::{Context, Result, ensure};
 use ebbtide::{Array, DType, Stream};
@@ -10,7 +11,8 @@ use crate::config::Config;
 /// is spilled whole, so the parts are about as large as the other matrices.
 const PART_BYTES: usize = 8 << 20;
 
-/// The factors and offsets of a layer. A matrix of factors has a row for each output.
+/// The weight and bias of a linear or normalising layer. A linear layer's weight has a row for each
+/// output.
 pub(crate) struct Affine {
     pub(crate) weight: Array,
     pub(crate) bias: Array,
@@ -18,7 +20,7 @@ pub(crate) struct Affine {
 
 pub(crate) struct Block {
     pub(crate) attention_norm: Affine,
-    /// The queries' outputs, then the keys', then the values'.
+    /// One layer whose outputs are the queries, then the keys, then the values.
     pub(crate) attention_in: Affine,
     pub(crate) attention_out: Affine,
     pub(crate) mlp_norm: Affine,
@@ -27,7 +29,8 @@ pub(crate) struct Block {
 }
 
 pub(crate) struct Weights {
-    /// A row for each token, in parts that all but the last have `part_rows` of.
+    /// The token embedding, which has a row for each token. It is split into parts, each of which
+    /// has `part_rows` rows, except perhaps the last.
     pub(crate) embedding: Vec<Array>,
     pub(crate) part_rows: usize,
     pub(crate) positions: Array,
@@ -37,7 +40,8 @@ pub(crate) struct Weights {
 
 struct Loader<'a> {
     tensors: SafeTensors<'a>,
-    /// What is before each name: nothing, if the model was saved without its head.
+    /// The prefix of each tensor's name. It is empty if the model was saved without its output
+    /// layer.
     prefix: &'static str,
     stream: &'a Stream,
 }
@@ -72,11 +76,12 @@ impl Loader<'_> {
         Ok(Affine { weight, bias: self.array(&format!("{name}.bias"), &[width])? })
     }
 
-    /// The file has a row for each input. Transposed, one kernel serves these and the embedding.
+    /// Uploads a linear layer. The file has a row for each input. The matrix is transposed to have
+    /// a row for each output, as the embedding has, so that one product kernel serves both.
     fn linear(&self, name: &str, inputs: usize, outputs: usize) -> Result<Affine> {
         let (stored, _) = self.bytes(&format!("{name}.weight"), &[inputs, outputs])?.as_chunks();
         let mut transposed = vec![0.0; stored.len()];
-        // Some rows at a time, so that writes fill whole cache lines.
+        // Transpose 16 rows at a time, so that the writes fill whole cache lines.
         for (first, rows) in (0..).step_by(16).zip(stored.chunks(16 * outputs)) {
             for (output, to) in transposed.chunks_mut(inputs).enumerate() {
                 for (to, row) in to[first..].iter_mut().zip(rows.chunks(outputs)) {

@@ -16,7 +16,7 @@ const CONFIG: &str = "config.json";
 const TOKENIZER: &str = "tokenizer.json";
 const WEIGHTS: &str = "model.safetensors";
 
-/// A folder of the model's files, to be spoilt.
+/// A temporary folder of the model's files, which a test can replace with damaged ones.
 struct Folder(TempDir);
 
 impl Folder {
@@ -38,7 +38,7 @@ impl Folder {
     }
 
     fn with(self, name: &str, content: impl AsRef<[u8]>) -> Self {
-        // Removed first, since it may be a link into the hub's cache.
+        // The old file is removed first, since it may be a link into the hub's cache.
         let folder = self.without(name);
         fs::write(folder.0.path().join(name), content).unwrap();
         folder

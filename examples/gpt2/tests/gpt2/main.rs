@@ -1,4 +1,4 @@
-//! These download the model, unless the hub's cache has it.
+//! The tests of the GPT-2 example. They download the model, unless the hub's cache has it.
 
 mod command;
 mod reference;
