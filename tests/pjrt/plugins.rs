@@ -274,7 +274,7 @@ fn a_forked_child_gets_errors_and_drops_what_it_inherited() {
     });
 }
 
-/// These are the remaining ways for a child to reach the backend. See Note [Locks and fork].
+/// These are the remaining ways for a child to reach the backend. See its `locks.rs`.
 #[test]
 fn a_forked_child_can_use_no_module_or_plugin_and_drops_exports_and_futures() {
     alone(&[], || {

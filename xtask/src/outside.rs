@@ -90,7 +90,7 @@ impl Project<'_> {
         match name {
             "ebbtide-backend-cuda" => drivers.cuda.provide(&mut program),
             "ebbtide-backend-vulkan" => drivers.vulkan.provide(&mut program),
-            "ebbtide-backend-pjrt" => program.arg(&drivers.plugin.0),
+            "ebbtide-backend-pjrt" | "ebbtide-pjrt-sys" => program.arg(&drivers.plugin.0),
             _ => &mut program,
         };
         run(program.stdout(Stdio::null()))?;

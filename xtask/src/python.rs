@@ -86,6 +86,15 @@ impl Venv {
         command
     }
 
+    /// Names the folder of jaxlib's headers to `command`. The PJRT tests compare our declarations of
+    /// XLA's FFI with them.
+    pub(crate) fn provide_ffi_headers(&self, command: &mut Command) -> Result<()> {
+        let find = "import sysconfig; print(sysconfig.get_path('platlib'), end='')";
+        let packages = String::from_utf8(self.python("-c").arg(find).output()?.stdout)?;
+        command.env("XLA_FFI_INCLUDE", Path::new(&packages).join("jaxlib/include"));
+        Ok(())
+    }
+
     pub(crate) fn pip_install(&self) -> Command {
         self.python("-m pip install --quiet --no-compile --disable-pip-version-check")
     }

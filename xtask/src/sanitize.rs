@@ -7,6 +7,7 @@ use clap::ValueEnum;
 
 use crate::cuda::StandIn;
 use crate::pjrt::XlaCpu;
+use crate::python::Venv;
 use crate::shell::{cargo, has_micromamba, micromamba, root, run_tests, target};
 use crate::vulkan::Lavapipe;
 
@@ -66,8 +67,9 @@ impl Sanitizer {
             let words = self.words("--test cuda -- --test-threads=1");
             passed += self.run(stand_in.provide(&mut cargo(&words)), "tests")?;
             let plugin = XlaCpu::install()?.context(crate::pjrt::REMEDY)?;
-            let words = self.words("--test pjrt -- --skip cuda::");
-            passed += self.run(plugin.provide(&mut cargo(&words)), "tests")?;
+            let mut pjrt = cargo(&self.words("--test pjrt -- --skip cuda::"));
+            Venv::required()?.provide_ffi_headers(&mut pjrt)?;
+            passed += self.run(plugin.provide(&mut pjrt), "tests")?;
         }
         Ok(passed)
     }

@@ -23,6 +23,8 @@ const EXAMPLES: &[&str] = &[
     "bytes",
     "raw_queue",
     "manual_clock",
+    "plan_graph",
+    "write_profile",
     "devices",
     "own_driver",
     "digits",
@@ -116,9 +118,14 @@ fn pjrt() -> Result<Verdict> {
     let Some(plugin) = XlaCpu::install()? else {
         return Ok(Verdict::Skipped(crate::pjrt::REMEDY));
     };
+    let Some(venv) = Venv::main()? else {
+        return Ok(Verdict::Skipped(crate::python::REMEDY));
+    };
     run(example("square")?.arg(&plugin.0))?;
+    run(example("plugin_version")?.arg(&plugin.0))?;
     let mut tests = cargo(&tests("--test pjrt --example run_module -- --skip cuda::"));
-    Ok(Verdict::Passed(1 + run_tests(plugin.provide(&mut tests).env("TF_CPP_MIN_LOG_LEVEL", "2"))?))
+    venv.provide_ffi_headers(&mut tests)?;
+    Ok(Verdict::Passed(2 + run_tests(plugin.provide(&mut tests).env("TF_CPP_MIN_LOG_LEVEL", "2"))?))
 }
 
 fn two_processes() -> Result<Verdict> {

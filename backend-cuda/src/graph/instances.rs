@@ -5,14 +5,14 @@
 //! has several copies of its graph, called instances, and a queue never gets an instance that
 //! another queue's unfinished work uses.
 
-use ebbtide_runtime_core::sync::{Mutex, Rank};
+use ebbtide_runtime_core::sync::Rank;
+use ebbtide_runtime_core::sync::parking::Mutex;
 
 /// The most instances that one sequence keeps.
 const MAX_KEPT: usize = if cfg!(ebbtide_loom) { 1 } else { 16 };
 
 /// The instances that a sequence keeps between replays, least recently used first. `T` is a
-/// parameter so that a loom model can use numbers. For the kind of lock, see
-/// Note [Locks after a fork] in `queue::events`.
+/// parameter so that a loom model can use numbers.
 pub struct Instances<T>(Mutex<Vec<Kept<T>>>);
 
 struct Kept<T> {

@@ -8,17 +8,12 @@
 //! whenever the thread has seen an earlier event complete. So while nobody waits, the thread pauses
 //! before each poll, and a run of short launches shares few events. A wait for a tick ends the
 //! pause.
-//!
-//! Note [Locks after a fork]: this backend's locks are `std`'s, not those of `sync::parking`. A
-//! child cannot use a client that it has inherited, but it may start its own if its parent never
-//! loaded CUDA. `parking_lot` keeps sleeping threads in one table for the whole process, and the
-//! child inherits that table with entries for threads of the parent that it does not have. Sleeping
-//! or waking through it can then crash or hang.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use ebbtide_runtime_core::sync::{Condvar, Mutex, Rank};
+use ebbtide_runtime_core::sync::Rank;
+use ebbtide_runtime_core::sync::parking::{Condvar, Mutex};
 use ebbtide_runtime_core::{Result, Tick};
 
 /// The pause before each poll while nobody waits. See Note [Pacing].

@@ -36,7 +36,7 @@ fn use_many_streams() -> Result<()> {
     Ok(())
 }
 
-/// This is why the backend's locks are `std`'s. See Note [Locks after a fork] in the backend.
+/// See Note [parking_lot and fork] in `ebbtide-runtime-core`.
 #[test]
 fn a_child_can_start_cuda_although_threads_of_its_parent_were_parked() {
     alone(&[], || {

@@ -1,10 +1,8 @@
 //! A mutex without poisoning, whose order debug builds check.
 //!
-//! This one wraps `std`'s mutex, and is for all code that a forked child can reach, such as the
-//! engine and the CPU backend. `parking_lot`'s mutex would not do there: it keeps waiting
-//! threads in one table for the whole process, a `fork` can catch a lock of that table held, and a
-//! new client in the child would then hang. The CUDA and PJRT backends cannot run in such a child,
-//! so they use the `parking_lot` locks in `parking.rs`, which share this module's ranks and checks.
+//! This one wraps `std`'s mutex, which works in a forked child. The CUDA and PJRT backends use the
+//! locks in `parking.rs`, which share this module's ranks and checks. See
+//! Note [parking_lot and fork] there.
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};

@@ -1,12 +1,13 @@
-//! The locks of the parent module, built on `parking_lot`, for code that a forked child can never
-//! reach. They need the cargo feature `parking-lot`.
+//! The locks of the parent module, built on `parking_lot`. They need the cargo feature
+//! `parking-lot`, and are for backends such as CUDA and PJRT, whose objects a forked child never uses.
 //!
-//! `parking_lot` puts waiting threads in one table for the whole process, and a `fork` can catch a
-//! lock of that table held. A child could then hang on a lock that it has only just made. So these
-//! locks suit only backends, such as CUDA and PJRT, that refuse to start in a child of a process
-//! that has used them.
+//! Note [parking_lot and fork]: `parking_lot` keeps sleeping threads in one table for the whole
+//! process. A forked child inherits that table with entries for threads that it does not have, and
+//! perhaps with a lock of it held. So in a child even a new `parking_lot` mutex can crash or hang.
+//! Yet a child may start CUDA or a plugin, if its parent never did. A lock that is made in a forked
+//! child is therefore the parent module's, which needs no table.
 //!
-//! Loom cannot see `parking_lot`, so in a model these are the parent module's locks.
+//! Loom cannot see `parking_lot`, so in a model these are the parent module's locks too.
 
 #[cfg(not(ebbtide_loom))]
 pub use self::real::{Condvar, Mutex, MutexGuard};
@@ -17,32 +18,64 @@ pub use super::{Condvar, Mutex, MutexGuard};
 mod real {
     use std::fmt;
     use std::ops::{Deref, DerefMut};
+    use std::sync::atomic::{AtomicBool, Ordering};
     use std::time::Duration;
 
-    use super::super::Rank;
     #[cfg(debug_assertions)]
-    use super::super::mutex::order;
+    use crate::time::sync::mutex::order;
+    use crate::time::sync::{self as plain, Rank};
+
+    /// Whether this process is known not to be a fork of the one that loaded this code. Windows has
+    /// no `fork`, and on systems other than that and Linux nothing watches for one, so it stays false.
+    static TABLE_IS_OURS: AtomicBool = AtomicBool::new(cfg!(windows));
+
+    /// Runs as this code is loaded, because a program may fork before it first calls Ebbtide.
+    #[cfg(target_os = "linux")]
+    #[used]
+    #[unsafe(link_section = ".init_array")]
+    static WATCH_FORKS: extern "C" fn() = {
+        extern "C" fn in_child() {
+            TABLE_IS_OURS.store(false, Ordering::SeqCst);
+        }
+        extern "C" fn watch() {
+            // SAFETY: the handler only writes an atomic, which is allowed in a newly forked child.
+            let watching = unsafe { libc::pthread_atfork(None, None, Some(in_child)) } == 0;
+            TABLE_IS_OURS.store(watching, Ordering::SeqCst);
+        }
+        watch
+    };
+
+    /// One of `parking_lot`'s objects, or in a forked child the parent module's.
+    #[derive(Debug)]
+    enum Either<A, B> {
+        Parking(A),
+        Plain(B),
+    }
 
     /// A mutual exclusion lock with a [`Rank`].
     pub struct Mutex<T> {
-        inner: parking_lot::Mutex<T>,
+        inner: Either<parking_lot::Mutex<T>, plain::Mutex<T>>,
         #[cfg(debug_assertions)]
         rank: Rank,
     }
 
     /// Access to the value in a [`Mutex`].
     pub struct MutexGuard<'a, T> {
-        inner: parking_lot::MutexGuard<'a, T>,
+        inner: Either<parking_lot::MutexGuard<'a, T>, plain::MutexGuard<'a, T>>,
+        /// The parent module's guard has a token of its own.
         #[cfg(debug_assertions)]
-        _token: order::Token,
+        _token: Option<order::Token>,
     }
 
     impl<T> Mutex<T> {
         /// An unlocked mutex.
-        #[cfg_attr(not(debug_assertions), expect(unused_variables))]
         pub fn new(rank: Rank, value: T) -> Self {
+            let inner = match TABLE_IS_OURS.load(Ordering::SeqCst) {
+                true => Either::Parking(parking_lot::Mutex::new(value)),
+                false => Either::Plain(plain::Mutex::new(rank, value)),
+            };
             Self {
-                inner: parking_lot::Mutex::new(value),
+                inner,
                 #[cfg(debug_assertions)]
                 rank,
             }
@@ -52,11 +85,23 @@ mod real {
         #[inline]
         #[track_caller]
         pub fn lock(&self) -> MutexGuard<'_, T> {
-            MutexGuard {
-                #[cfg(debug_assertions)]
-                _token: order::Token::take(self.rank),
-                inner: self.inner.lock(),
+            match &self.inner {
+                Either::Parking(mutex) => MutexGuard {
+                    #[cfg(debug_assertions)]
+                    _token: Some(order::Token::take(self.rank)),
+                    inner: Either::Parking(mutex.lock()),
+                },
+                Either::Plain(mutex) => MutexGuard {
+                    #[cfg(debug_assertions)]
+                    _token: None,
+                    inner: Either::Plain(mutex.lock()),
+                },
             }
+        }
+
+        #[cfg(all(test, debug_assertions, target_os = "linux"))]
+        pub(super) fn is_parking_lots(&self) -> bool {
+            matches!(self.inner, Either::Parking(_))
         }
     }
 
@@ -71,43 +116,73 @@ mod real {
 
         #[inline]
         fn deref(&self) -> &T {
-            &self.inner
+            match &self.inner {
+                Either::Parking(guard) => guard,
+                Either::Plain(guard) => guard,
+            }
         }
     }
 
     impl<T> DerefMut for MutexGuard<'_, T> {
         #[inline]
         fn deref_mut(&mut self) -> &mut T {
-            &mut self.inner
+            match &mut self.inner {
+                Either::Parking(guard) => guard,
+                Either::Plain(guard) => guard,
+            }
         }
     }
 
-    /// A condition variable for [`Mutex`].
-    #[derive(Debug, Default)]
-    pub struct Condvar(parking_lot::Condvar);
+    /// A condition variable for a [`Mutex`] that was made in the same process.
+    #[derive(Debug)]
+    pub struct Condvar(Either<parking_lot::Condvar, plain::Condvar>);
+
+    impl Default for Condvar {
+        fn default() -> Self {
+            Self(match TABLE_IS_OURS.load(Ordering::SeqCst) {
+                true => Either::Parking(parking_lot::Condvar::new()),
+                false => Either::Plain(plain::Condvar::default()),
+            })
+        }
+    }
 
     impl Condvar {
-        /// Unlocks and sleeps until notified, or past `timeout`.
+        /// Unlocks and sleeps until notified, spuriously woken, or past `timeout`.
         pub fn wait<'a, T>(
             &self,
             mut guard: MutexGuard<'a, T>,
             timeout: Option<Duration>,
         ) -> MutexGuard<'a, T> {
-            match timeout {
-                None => self.0.wait(&mut guard.inner),
-                Some(timeout) => _ = self.0.wait_for(&mut guard.inner, timeout),
-            }
+            guard.inner = match (&self.0, guard.inner) {
+                (Either::Parking(condvar), Either::Parking(mut inner)) => {
+                    match timeout {
+                        None => condvar.wait(&mut inner),
+                        Some(timeout) => _ = condvar.wait_for(&mut inner, timeout),
+                    }
+                    Either::Parking(inner)
+                }
+                (Either::Plain(condvar), Either::Plain(inner)) => {
+                    Either::Plain(condvar.wait(inner, timeout))
+                }
+                _ => panic!("a forked child has used a lock of its parent's"),
+            };
             guard
         }
 
         /// Wakes one sleeper.
         pub fn notify_one(&self) {
-            self.0.notify_one();
+            match &self.0 {
+                Either::Parking(condvar) => _ = condvar.notify_one(),
+                Either::Plain(condvar) => condvar.notify_one(),
+            }
         }
 
         /// Wakes every sleeper.
         pub fn notify_all(&self) {
-            self.0.notify_all();
+            match &self.0 {
+                Either::Parking(condvar) => _ = condvar.notify_all(),
+                Either::Plain(condvar) => condvar.notify_all(),
+            }
         }
     }
 }
@@ -116,6 +191,22 @@ mod real {
 mod tests {
     use super::Mutex;
     use crate::time::sync::{self, Rank, assert_unlocked};
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn a_lock_is_parking_lots_unless_it_is_made_in_a_forked_child() {
+        let is_parking_lots = || Mutex::new(Rank::Leaf, ()).is_parking_lots();
+        assert!(is_parking_lots());
+        let mut status = -1;
+        // SAFETY: the child only makes a mutex, which allocates nothing, and then exits.
+        unsafe {
+            match libc::fork() {
+                0 => libc::_exit(is_parking_lots().into()),
+                child => libc::waitpid(child, &raw mut status, 0),
+            }
+        };
+        assert_eq!(status, 0);
+    }
 
     #[test]
     #[should_panic(expected = "lock order: Stream under")]
