@@ -10,7 +10,7 @@ use ebbtide::{
     Bf16, BoxError, Client, ClientBuilder, Cluster, Complex, DType, F16, Graph, LoadOptions,
     Membership, MemoryKind, ReduceOp, Result, Source, Stream,
 };
-use ebbtide_testkit::{Gate, PATIENCE, Sim, SimOptions, Threads, assert_fails, eventually};
+use ebbtide_testkit::{Gate, Sim, SimOptions, TIMEOUT, Threads, assert_fails, eventually};
 
 fn cpu() -> ClientBuilder {
     Client::builder().platform("cpu")
@@ -248,12 +248,12 @@ fn a_process_that_leaves_finishes_its_collectives_and_fails_later_ones_of_the_ot
             let x = stream.put([1u32], [1])?;
             stream.all_reduce(&x, ReduceOp::Sum)?;
             if index == 1 && closes {
-                stream.client().close(PATIENCE)?;
+                stream.client().close(TIMEOUT)?;
                 assert_fails(stream.all_reduce(&x, ReduceOp::Sum), Closed, "");
             } else if index != 1 {
                 assert_eq!(x.to_vec::<u32>()?, [3]);
                 for _ in 0..2 {
-                    let result = stream.broadcast(&x, 0)?.wait_timeout(PATIENCE);
+                    let result = stream.broadcast(&x, 0)?.wait_timeout(TIMEOUT);
                     assert_fails(result, ErrorKind::Cluster, "process 1 has left the job");
                 }
             }
@@ -300,8 +300,8 @@ fn a_callback_that_waits_for_a_collective_behind_it_is_told() -> Result<()> {
     let last = second.all_reduce(&client.zeros::<f32>([1])?, ReduceOp::Sum)?;
     send.send(last.clone()).unwrap();
     drop(gate);
-    assert_fails(waited.wait_timeout(PATIENCE), ErrorKind::CallbackFailed, "cannot finish");
-    last.wait_timeout(PATIENCE)
+    assert_fails(waited.wait_timeout(TIMEOUT), ErrorKind::CallbackFailed, "cannot finish");
+    last.wait_timeout(TIMEOUT)
 }
 
 /// A cluster that reports any index and count, panics in a broadcast, and sends its membership to

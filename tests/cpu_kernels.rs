@@ -17,7 +17,7 @@ use ebbtide::{
 };
 use ebbtide_backend_cpu::CpuDriver;
 use ebbtide_runtime_core::driver::Driver;
-use ebbtide_testkit::{Gate, PATIENCE, alone, assert_fails, on_drop};
+use ebbtide_testkit::{Gate, TIMEOUT, alone, assert_fails, on_drop};
 
 fn cpu() -> (Client, Stream) {
     let client = Client::builder().platform("cpu").threads(3).build().unwrap();
@@ -71,7 +71,7 @@ fn a_kernel_that_fills_every_core_does_not_hold_up_another_stream() -> Result<()
     busy.launch(&client.kernel(long)?, 3, ())?;
     assert_eq!(shares.iter().take(3).count(), 3);
     let short = client.kernel(Source::closure("short", |_: Range<usize>| ()))?;
-    client.stream()?.launch(&short, 1000, ())?.wait_timeout(PATIENCE)
+    client.stream()?.launch(&short, 1000, ())?.wait_timeout(TIMEOUT)
 }
 
 #[test]
@@ -126,8 +126,8 @@ fn a_kernel_may_not_wait_and_its_captures_die_on_a_worker() -> Result<()> {
     let capture = on_drop(move || _ = dropped.send(thread::current().name().map(str::to_owned)));
     let waits = move |_: Range<usize>| _ = (&capture, sender.send(own.synchronize()));
     stream.launch(&client.kernel(Source::closure("waits", waits))?, 1, ())?;
-    assert_fails(receiver.recv_timeout(PATIENCE).unwrap(), WouldDeadlock, "a kernel may not wait");
-    assert_eq!(dropper.recv_timeout(PATIENCE).unwrap().unwrap(), "ebbtide-worker");
+    assert_fails(receiver.recv_timeout(TIMEOUT).unwrap(), WouldDeadlock, "a kernel may not wait");
+    assert_eq!(dropper.recv_timeout(TIMEOUT).unwrap().unwrap(), "ebbtide-worker");
     Ok(())
 }
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use ebbtide::{Client, ErrorKind, Result, Source, Stream, Threshold};
-use ebbtide_testkit::{Gate, PATIENCE, alone, assert_fails, eventually};
+use ebbtide_testkit::{Gate, TIMEOUT, alone, assert_fails, eventually};
 
 /// The system's allocator, with a count of the allocations.
 struct Counting;
@@ -217,7 +217,7 @@ fn a_child_forked_while_busy_gets_errors_and_can_start_afresh() {
         assert_eq!(statuses, [0; 50]);
         drop(gate);
         assert_eq!(x.to_vec::<u8>()?, [0; 4]);
-        client.close(PATIENCE)
+        client.close(TIMEOUT)
     });
 }
 

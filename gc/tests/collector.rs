@@ -14,7 +14,7 @@ use ebbtide_gc::{
     Garbage, MemoryKind, Policy, Result, Settings, Streams, Threshold, Tick, Timeline, Workers,
 };
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 fn timeline() -> Arc<Timeline> {
     Timeline::new(&Workers::new())
@@ -138,7 +138,7 @@ fn garbage_under_the_threshold_goes_when_the_program_is_idle() {
     for _ in 0..2 {
         let (sender, receiver) = mpsc::channel::<()>();
         collector.add(Garbage::owner(sender, 1, Frontier::new()));
-        assert_eq!(receiver.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+        assert_eq!(receiver.recv_timeout(TIMEOUT), Err(mpsc::RecvTimeoutError::Disconnected));
     }
 }
 
@@ -214,7 +214,7 @@ fn the_last_release_runs_no_user_code_on_the_completing_thread() {
     drop((pool, collector));
     stream.complete(1);
     for _ in 0..2 {
-        assert_ne!(threads.recv_timeout(PATIENCE).unwrap(), std::thread::current().id());
+        assert_ne!(threads.recv_timeout(TIMEOUT).unwrap(), std::thread::current().id());
     }
 }
 
@@ -264,7 +264,7 @@ fn an_external_timeline_is_polled_only_while_garbage_waits_for_it() {
         Err(mpsc::RecvTimeoutError::Timeout)
     );
     queue.done.store(1, SeqCst);
-    assert_eq!(receiver.recv_timeout(PATIENCE), Err(mpsc::RecvTimeoutError::Disconnected));
+    assert_eq!(receiver.recv_timeout(TIMEOUT), Err(mpsc::RecvTimeoutError::Disconnected));
     let polls = queue.polls.load(SeqCst);
     std::thread::sleep(Duration::from_millis(20));
     assert_eq!(queue.polls.load(SeqCst), polls);

@@ -16,7 +16,7 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
-use ebbtide_refmgr::Door;
+use ebbtide_refmgr::ShutdownGate;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -28,7 +28,7 @@ use crate::thread_exit_guard::guard_this_thread;
 const EXIT_GRACE: Duration = Duration::from_millis(500);
 
 /// Admits threads to the interpreter until the exit begins. See Note [Interpreter exit].
-static DOOR: Door = Door::new();
+static DOOR: ShutdownGate = ShutdownGate::new();
 /// The id of the process that imported the package, and the id of its main thread.
 static FIRST_MAIN_THREAD: OnceLock<(u32, u64)> = OnceLock::new();
 

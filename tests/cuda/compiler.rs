@@ -7,7 +7,7 @@ use std::{env, fs};
 use ebbtide::{ErrorKind, Result, interruptible};
 use ebbtide_backend_cuda::Nvrtc;
 use ebbtide_testkit::conformance::Target;
-use ebbtide_testkit::{PATIENCE, alone, assert_fails};
+use ebbtide_testkit::{TIMEOUT, alone, assert_fails};
 
 use crate::kernels::{PLAIN, check_saxpy, ptx};
 use crate::target::{Cuda, on_cuda, source};
@@ -102,7 +102,7 @@ fn a_compile_can_be_interrupted_and_the_client_stays_usable() -> Result<()> {
         let loaded =
             interruptible(|| start.elapsed() > Duration::from_millis(100), || client.kernel(slow));
         assert_fails(loaded, ErrorKind::Interrupted, "");
-        assert!(start.elapsed() < PATIENCE);
+        assert!(start.elapsed() < TIMEOUT);
         check_saxpy(client, source(PLAIN, "saxpy"))
     })
 }

@@ -90,7 +90,7 @@ fn an_adopted_stream_orders_our_work_with_its_own_and_is_not_destroyed() -> Resu
     assert_ne!(client.stream()?.native_handle()?, theirs as u64);
 
     drop((x, export, default, ours, device));
-    client.close(ebbtide_testkit::PATIENCE)?;
+    client.close(ebbtide_testkit::TIMEOUT)?;
     drop(client);
     cu!(cuStreamSynchronize(theirs));
     cu!(cuStreamDestroy_v2(theirs));
@@ -280,7 +280,7 @@ fn a_timed_wait_ends_on_time_on_a_shared_or_adopted_stream_that_is_as_far_ahead_
         drop(stall);
         stream.synchronize()?;
     }
-    client.close(ebbtide_testkit::PATIENCE)?;
+    client.close(ebbtide_testkit::TIMEOUT)?;
     drop(client);
     cu!(cuStreamDestroy_v2(theirs));
     drop(entered);

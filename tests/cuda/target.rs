@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use cudarc::driver::sys;
 use ebbtide::{Client, ClientBuilder, Grid, MemoryKind, Result, Source, Stream};
 use ebbtide_testkit::conformance::{Losable, Target};
-use ebbtide_testkit::{PATIENCE, eventually, release_soon};
+use ebbtide_testkit::{TIMEOUT, eventually, release_soon};
 
 pub(crate) const ONE_THREAD: Grid = Grid::Blocks { grid: [1; 3], block: [1; 3], shared_bytes: 0 };
 
@@ -96,7 +96,7 @@ impl Losable for Cuda {
 pub(crate) fn on_cuda(body: impl FnOnce(&Client, &Stream) -> Result<()>) -> Result<()> {
     let client = Cuda.builder().build()?;
     body(&client, &client.stream()?)?;
-    client.close(PATIENCE)?;
+    client.close(TIMEOUT)?;
     drop(client);
     Cuda.verify();
     Ok(())

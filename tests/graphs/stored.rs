@@ -10,7 +10,7 @@ use ebbtide::ErrorKind::{CallbackFailed, InvalidArgument, Unsupported};
 use ebbtide::{
     Executable, Graph, HostArray, HostCallback, LoadOptions, Result, Source, Topology, ValueType,
 };
-use ebbtide_testkit::{PATIENCE, alone, assert_fails};
+use ebbtide_testkit::{TIMEOUT, alone, assert_fails};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use sha2::{Digest, Sha256};
@@ -274,14 +274,14 @@ fn whatever_is_read_from_a_forged_file_keeps_within_its_memory() -> Result<()> {
             let inputs = types.iter().map(|it| stream.empty_of(it.dtype(), it.shape()));
             let inputs = inputs.collect::<Result<Vec<_>>>()?;
             let loaded = client.load(&executable, with_echoes(&executable))?;
-            loaded.execute(&inputs.iter().collect::<Vec<_>>())?.future.wait_timeout(PATIENCE)
+            loaded.execute(&inputs.iter().collect::<Vec<_>>())?.future.wait_timeout(TIMEOUT)
         };
         let result = run();
         prop_assert!(!result.as_ref().is_err_and(|it| it.kind() == ebbtide::ErrorKind::Timeout));
         if result.is_ok() { &ran } else { &refused }.update(|count| count + 1);
     });
     assert!(ran.get() > 100 && refused.get() > 100, "{ran:?} ran, {refused:?} were refused");
-    client.close(PATIENCE)?;
+    client.close(TIMEOUT)?;
     sim.assert_clean();
     Ok(())
 }

@@ -20,7 +20,7 @@ fn a_lent_owner_comes_back_on_a_worker_while_the_program_sleeps() -> Result<()> 
         let x =
             client.current_stream()?.put_lent(Tracked(ramp(0, len), Box::new(witness)), [len])?;
         assert_eq!(
-            dropped_on.recv_timeout(ebbtide_testkit::PATIENCE),
+            dropped_on.recv_timeout(ebbtide_testkit::TIMEOUT),
             Ok(Some("ebbtide-worker".into()))
         );
         assert!(values(&x)? == ramp(0, len));

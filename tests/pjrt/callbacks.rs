@@ -8,7 +8,7 @@ use std::thread;
 use ebbtide::ErrorKind::{CallbackFailed, InvalidArgument, Unsupported, WouldDeadlock};
 use ebbtide::{Array, HostArray, HostCallback, LoadOptions, Result, StableHlo};
 use ebbtide_testkit::conformance::{ramp, values};
-use ebbtide_testkit::{Gate, PATIENCE, assert_fails, eventually, on_drop};
+use ebbtide_testkit::{Gate, TIMEOUT, assert_fails, eventually, on_drop};
 
 use crate::support::*;
 
@@ -122,7 +122,7 @@ fn a_callback_may_use_the_runtime_but_not_wait_for_what_is_behind_it() -> Result
     own_output.set(y.clone()).unwrap();
     drop(gate);
     let [elsewhere, same_device, itself] =
-        answers.recv_timeout(PATIENCE).expect("the callback hangs");
+        answers.recv_timeout(TIMEOUT).expect("the callback hangs");
     assert_eq!((elsewhere?, values(&y)?), (vec![0, 2, 4, 6], ramp(5, 4)));
     assert_fails(same_device, WouldDeadlock, "");
     assert_fails(itself, WouldDeadlock, "");
@@ -184,11 +184,7 @@ fn a_callback_that_waits_for_an_execution_issued_just_after_its_own_is_told() ->
         first.execute(&calling, &[&x])?;
         let y = second.execute(&double, &[&x])?.outputs.remove(0);
         sender.send(y.clone()).unwrap();
-        assert_fails(
-            answers.recv_timeout(PATIENCE).expect("the callback hangs"),
-            WouldDeadlock,
-            "",
-        );
+        assert_fails(answers.recv_timeout(TIMEOUT).expect("the callback hangs"), WouldDeadlock, "");
         assert_eq!(values(&y)?, [0, 2, 4, 6]);
     }
     Ok(())
@@ -228,7 +224,7 @@ fn an_interrupt_hook_that_waits_for_its_own_read_is_told() -> Result<()> {
     let hook = || {
         if let Some(gate) = gate.take() {
             drop(gate);
-            assert_fails(client.close(ebbtide_testkit::PATIENCE), WouldDeadlock, "");
+            assert_fails(client.close(ebbtide_testkit::TIMEOUT), WouldDeadlock, "");
         }
         false
     };

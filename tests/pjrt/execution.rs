@@ -6,7 +6,7 @@ use std::time::Duration;
 use ebbtide::ErrorKind::{Closed, Interrupted, InvalidArgument, Timeout};
 use ebbtide::{Array, LoadOptions, MemoryKind, Result, StableHlo, ValueType, interruptible};
 use ebbtide_testkit::conformance::{ramp, values};
-use ebbtide_testkit::{Gate, PATIENCE, assert_fails, in_child};
+use ebbtide_testkit::{Gate, TIMEOUT, assert_fails, in_child};
 
 use crate::support::*;
 
@@ -127,7 +127,7 @@ fn threads_that_run_far_ahead_lose_no_step() -> Result<()> {
         (count(), other.join().unwrap())
     });
     assert!(ours? == [3000; 4096] && theirs? == [3000; 4096]);
-    client.close(PATIENCE)?;
+    client.close(TIMEOUT)?;
     assert_fails(load(&client, STEP), Closed, "closed");
     Ok(())
 }
@@ -195,7 +195,7 @@ fn a_compile_and_a_full_stream_can_be_interrupted() -> Result<()> {
     let refused = (0..2000).position(|_| interruptible(|| true, || run(&double, &[&x])).is_err());
     assert_eq!(refused, Some(1023));
     drop(gate);
-    client.synchronize_timeout(PATIENCE)
+    client.synchronize_timeout(TIMEOUT)
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use ebbtide::{Client, ClientBuilder, Grid, MemoryKind, Result, Source, Stream};
 use ebbtide_backend_vulkan::{Probe, VulkanDriver, VulkanOptions};
 use ebbtide_testkit::conformance::{Losable, Target};
-use ebbtide_testkit::{PATIENCE, release_soon};
+use ebbtide_testkit::{TIMEOUT, release_soon};
 
 /// A kernel that keeps the device busy until the host raises the flag. Lavapipe cuts much longer
 /// loops short, so it is launched with enough workgroups to last for minutes.
@@ -96,7 +96,7 @@ pub(crate) fn on_vulkan(body: impl FnOnce(&Vulkan<false>, &Stream) -> Result<()>
     let target = Vulkan::default();
     let stream = target.builder().build()?.stream()?;
     body(&target, &stream)?;
-    stream.client().close(PATIENCE)?;
+    stream.client().close(TIMEOUT)?;
     drop(stream);
     target.verify();
     Ok(())

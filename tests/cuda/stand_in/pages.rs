@@ -2,7 +2,7 @@
 
 use ebbtide::{Array, Client, ErrorKind, Graph, LoadOptions, MemoryStats, Result, Stream};
 use ebbtide_testkit::conformance::{Target, ramp};
-use ebbtide_testkit::{PATIENCE, assert_fails};
+use ebbtide_testkit::{TIMEOUT, assert_fails};
 
 use crate::target::{Cuda, on_cuda, set, setting};
 
@@ -49,7 +49,7 @@ fn slabs_are_plain_by_the_switch_and_where_the_driver_has_no_pages() -> Result<(
         let client = Cuda.builder().growable_slabs(growable).build()?;
         assert!(counting(&client.stream()?, 1, 3 * MIB)?.to_vec::<u32>()? == ramp(1, 3 * MIB / 4));
         assert_eq!((stats(&client).bytes_reserved, set(c"mappings", 0)), (3 * MIB as u64, 0));
-        client.close(PATIENCE)?;
+        client.close(TIMEOUT)?;
         drop(client);
         Cuda.verify();
     }
@@ -113,7 +113,7 @@ fn arrays_smaller_than_a_page_close_up_to_make_room() -> Result<()> {
     for (array, first) in kept {
         assert!(array.to_vec::<u32>()? == ramp(first, MIB / 4));
     }
-    client.close(PATIENCE)?;
+    client.close(TIMEOUT)?;
     drop((client, stream));
     Cuda.verify();
     Ok(())
