@@ -1,4 +1,5 @@
-//! The rules for views: what type a reshape or a slice has, and where a slice begins.
+//! The rules for views: what type a reshape, a slice or a reinterpretation has, and where a slice
+//! begins.
 //!
 //! A graph's values and a device's arrays both use these functions, so they behave alike.
 
@@ -6,7 +7,7 @@ use std::ops::{Bound, RangeBounds};
 
 use ebbtide_runtime_core::{ensure, error};
 
-use crate::{Result, ValueType};
+use crate::{DType, Result, ValueType};
 
 /// The type of a value of the type `of`, seen with another shape. It fails unless both shapes have
 /// the same number of elements.
@@ -47,4 +48,45 @@ pub fn slice(of: &ValueType, range: impl RangeBounds<usize>) -> Result<(ValueTyp
     *rows = end - start;
     let skipped = start * inner.iter().product::<usize>() * of.dtype().size();
     Ok((ValueType::new(of.dtype(), shape)?, skipped as u64))
+}
+
+/// The type of a value of the type `of`, whose bytes are seen as elements of `dtype`. As in NumPy,
+/// the last axis grows or shrinks by the ratio of the two elements' sizes.
+///
+/// `offset` is the number of bytes between the start of the value's buffer and the value. It must
+/// be a multiple of the new element's size. The caller has to see that the buffer itself is aligned
+/// for `dtype`, which one that was made for a narrower type need not be.
+///
+/// Any bytes may be seen as bools. A kernel can already leave any byte in an array of bools, so
+/// whatever hands one to Rust turns the nonzero bytes into 1.
+pub fn reinterpret(of: &ValueType, offset: u64, dtype: DType) -> Result<ValueType> {
+    ensure!(!of.is_token(), InvalidArgument, "cannot view a token as {dtype}");
+    let old_size = of.dtype().size();
+    let new_size = dtype.size();
+    let mut shape = of.shape().to_vec();
+    match shape.last_mut() {
+        Some(last) => {
+            let bytes = *last * old_size;
+            ensure!(
+                bytes.is_multiple_of(new_size),
+                InvalidArgument,
+                "cannot view {of} as {dtype}: its last axis has {bytes} bytes, which is not a \
+                 multiple of {new_size}"
+            );
+            *last = bytes / new_size;
+        }
+        None => ensure!(
+            old_size == new_size,
+            InvalidArgument,
+            "cannot view {of} as {dtype}: it has no axis to resize, and the elements have \
+             {old_size} and {new_size} bytes; reshape it to [1] first"
+        ),
+    }
+    ensure!(
+        offset.is_multiple_of(new_size as u64),
+        InvalidArgument,
+        "cannot view {of} as {dtype}: it starts at byte {offset} of its buffer, which is not a \
+         multiple of {new_size}"
+    );
+    ValueType::new(dtype, shape)
 }
