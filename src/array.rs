@@ -7,7 +7,7 @@
 //! The buffer is given up when its last view is dropped, or when any of them deletes it.
 
 use std::fmt;
-use std::ops::RangeBounds;
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use ebbtide_runtime_core::ValueType;
@@ -263,13 +263,20 @@ impl Array {
         memory.device().current_stream()?.with_memory(memory.kind())?.copy_of(self)
     }
 
-    /// The future of the last write to the array's buffer. It fails if that write failed, or if one
-    /// of the write's inputs did.
-    pub fn ready(&self) -> Result<Future> {
-        self.0.buffer.get()?.ready()
+    /// Which bytes of its buffer the array covers.
+    fn byte_range(&self) -> Range<u64> {
+        let offset = self.0.layout.offset;
+        offset..offset + self.size_in_bytes() as u64
     }
 
-    /// Whether the last write has ended.
+    /// The future of the last writes to the array's elements. It fails if one of those writes
+    /// failed, or if one of their inputs did. Writes to other parts of its buffer do not count,
+    /// except on a PJRT plugin.
+    pub fn ready(&self) -> Result<Future> {
+        self.0.buffer.get()?.ready_within(self.byte_range())
+    }
+
+    /// Whether the last writes to the array's elements have ended.
     pub fn is_ready(&self) -> Result<bool> {
         Ok(self.ready()?.is_ready())
     }
@@ -287,7 +294,7 @@ impl Array {
         self.0.buffer.get()?.version()
     }
 
-    /// Waits for the last write, and returns its failure if it had one.
+    /// Waits for the last writes to the array's elements, and fails if one of them did.
     pub fn block_until_ready(&self) -> Result<()> {
         self.ready()?.wait()
     }
@@ -337,10 +344,10 @@ impl Array {
         let buffer = self.0.buffer.get()?;
         if self.is_writable() {
             // SAFETY: the caller promises that `consumer` is a valid stream.
-            unsafe { buffer.follow_reads(consumer) }?;
+            unsafe { buffer.follow_reads_within(self.byte_range(), consumer) }?;
         }
         // SAFETY: the caller promises that `consumer` is a valid stream.
-        let export = unsafe { buffer.clone().export(consumer) };
+        let export = unsafe { buffer.clone().export_within(self.byte_range(), consumer) };
         let export = export.map_err(|error| self.memory().blame(error))?;
         let address = export.address + self.0.layout.offset as usize;
         let native = export.native.map(|(buffer, offset)| (buffer, offset + self.0.layout.offset));

@@ -1,7 +1,7 @@
 //! Reading an array's values on the host, either blocking or through a [`Readback`].
 //!
-//! A read belongs to no stream. It waits only for the last write to the array's buffer, and later
-//! writes wait for it.
+//! A read belongs to no stream. It waits only for the last writes to the array's elements, and
+//! later writes to them wait for it.
 
 use std::mem::{self, MaybeUninit};
 use std::pin::Pin;

@@ -111,6 +111,12 @@ pub(crate) fn choose_memory_type(
     (0..).zip(types).filter(usable).min_by_key(drawbacks).map(|(index, _)| index)
 }
 
+/// Whether the host can map memory of this type, but has to flush what it writes there.
+fn needs_flushing(memory: &vk::MemoryType) -> bool {
+    let flags = memory.property_flags;
+    flags.contains(Memory::HOST_VISIBLE) && !flags.contains(Memory::HOST_COHERENT)
+}
+
 impl Adapter {
     /// Lists the usable devices, discrete ones first and software ones last. If there is none, the
     /// error says why each device was refused.
@@ -249,6 +255,11 @@ impl Adapter {
                 .min_storage_buffer_offset_alignment
                 .max(limits.non_coherent_atom_size)
                 .max(64);
+            // The host flushes and invalidates whole atoms, which may hold bytes of another view.
+            // Which type a slab gets is known only when it is made, so any type counts.
+            if memory.host_visible && types.iter().any(needs_flushing) {
+                memory.granule = limits.non_coherent_atom_size;
+            }
             Some(memory)
         };
         DeviceInfo::new(&self.name, MemoryKind::ALL.iter().filter_map(describe).collect())

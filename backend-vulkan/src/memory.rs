@@ -4,7 +4,8 @@
 //! into blocks for arrays, so an array is a range of a buffer.
 //!
 //! Mapped memory that is not *coherent* has to be flushed after the host writes it, and invalidated
-//! before the host reads it. Vulkan does both in aligned units that it calls *atoms*.
+//! before the host reads it. Vulkan does both in aligned units that it calls *atoms*. The
+//! space's granule is then an atom, so the engine orders any two uses that share one.
 
 use std::ptr;
 

@@ -147,8 +147,8 @@ impl<D: Driver> Buffer<D> {
         backing: Backing<D>,
         inherited: Frontier,
     ) -> Self {
-        let hazards = Hazards { writes: inherited, ..Hazards::default() };
         let space = runtime.known_space(memory);
+        let hazards = Hazards::new(region.len, space.info.granule, inherited);
         let pooled = matches!(backing, Backing::Pooled(_));
         let usage =
             Usage::new(if space.spills && pooled { runtime.advance_usage_clock() } else { 0 });

@@ -2,13 +2,14 @@
 //! the bytes to the host, or `moves` copies them to another block.
 //!
 //! Note [Host reads]: a read by the host is a use like any other, on a one-tick timeline of its
-//! own. So it sees the value as of the call, and waits for nothing but the last write. Later
-//! writes, and the reuse of the block, wait until the read has ended.
+//! own. So it sees the value as of the call, and waits for nothing but the earlier writes of
+//! its bytes. Later writes of those, and the reuse of the block, wait until the read has ended.
 
 use ebbtide_runtime_core::driver::{Driver, Region};
-use ebbtide_runtime_core::{Frontier, Future, MemoryId, Outcome, Point, Promise, Result};
+use ebbtide_runtime_core::{Frontier, Future, MemoryId, Point, Promise, Result};
 
 use crate::buffer::{Buffer, BufferState};
+use crate::hazards::Producers;
 use crate::runtime::Handle;
 use crate::support::points_of;
 
@@ -22,8 +23,8 @@ pub(crate) struct HostRead<D: Driver> {
     pub(crate) region: Region<D::Slab>,
     /// What must complete before the bytes are read.
     pub(crate) writes: Frontier,
-    /// The last write, whose failure is the read's.
-    pub(crate) producer: Option<Outcome>,
+    /// The last writes of the bytes, whose failure is the read's.
+    pub(crate) producers: Producers,
     /// Stands for this read in the buffer's hazards. It is finished when the memory is no longer
     /// being read.
     pub(crate) in_progress: Option<Promise>,
@@ -53,11 +54,13 @@ impl<D: Driver> HostRead<D> {
         hazards.writes.prune();
         // Each host read adds a timeline to the frontier, so keep the frontier from growing.
         hazards.reads.condense(&runtime.workers);
-        let in_progress = Promise::new(&runtime.workers, &hazards.writes);
-        hazards.record_read(in_progress.outcome());
+        let bytes = offset..offset + len;
+        let writes = hazards.unfinished_writes(&bytes);
+        let in_progress = Promise::new(&runtime.workers, &writes);
+        hazards.record_read_of(&bytes, in_progress.outcome());
         Self {
-            writes: hazards.writes.clone(),
-            producer: hazards.producer.clone(),
+            writes,
+            producers: hazards.producers(&bytes),
             runtime: runtime.clone(),
             memory,
             region: state.region.part(offset, len),
@@ -66,7 +69,7 @@ impl<D: Driver> HostRead<D> {
         }
     }
 
-    /// Has the transfer stream copy the bytes to `dst`. The last write must have completed.
+    /// Has the transfer stream copy the bytes to `dst`. Their writes must have completed.
     pub(crate) fn copy_on_device(mut self, dst: &Buffer<D>) -> Result<DeviceCopy> {
         // `in_progress` stands for this copy in the real buffer's hazards.
         let src = Buffer::unordered(&self.runtime, self.memory, self.region);

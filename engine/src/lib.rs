@@ -7,7 +7,8 @@
 //!   timelines.
 //! - A command is *issued* when it has its tick, *submitted* when the driver has it, and *complete*
 //!   when it has finished. Between the first two it may be *held* on the host.
-//! - A buffer's *hazards* are its latest writes and reads, which its next use may have to follow.
+//! - A buffer's *hazards* are the latest writes and reads of each of its bytes, which their next
+//!   use may have to follow.
 //! - A *peer* is another stream of the same device, for which the driver can wait. A *gate* is a
 //!   point anywhere else, for which a command has to wait on the host.
 //! - A *job* is a command of the engine's own that a worker thread does on the host.

@@ -57,7 +57,7 @@ fn work_behind_a_callback_does_not_reach_the_driver_even_through_other_streams()
 }
 
 #[test]
-fn a_failure_follows_the_data_until_the_whole_buffer_is_overwritten() -> Result<()> {
+fn a_failure_follows_the_data_until_it_is_overwritten() -> Result<()> {
     for (fault, held) in
         [Fault::Submit, Fault::Execute].into_iter().flat_map(|it| [(it, false), (it, true)])
     {

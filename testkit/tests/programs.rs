@@ -3,8 +3,8 @@
 //!
 //! An [`Interpreter`] issues each operation to a client of the simulator, and also applies it at
 //! once to plain vectors. The simulator runs the commands in a random order that their waits allow.
-//! Every read must then return the vector's values, or fail if a kernel that it depends on has
-//! failed.
+//! Every read must then return the vector's values, or fail if a kernel that one of its elements
+//! depends on has failed. Most operations work on views, so both are checked element by element.
 #![cfg(not(ebbtide_loom))]
 
 use std::ops::Range;
@@ -27,16 +27,47 @@ const SLOTS: usize = 5;
 /// How many streams a program has. The last is on the second device, and the rest on the first.
 const STREAMS: usize = 4;
 
+/// The elements of an array that a view covers. It may be empty.
+#[derive(Clone, Copy, Debug)]
+struct Part {
+    start: usize,
+    end: usize,
+}
+
+impl Part {
+    fn range(self) -> Range<usize> {
+        self.start..self.end
+    }
+
+    /// A range of the same length, which starts at `start` or as near before it as fits.
+    fn moved_to(self, start: usize) -> Range<usize> {
+        let len = self.end - self.start;
+        let start = start.min(LEN - len);
+        start..start + len
+    }
+}
+
+/// Generates the whole array, one of its four pages, or any other range.
+fn part() -> impl Strategy<Value = Part> {
+    prop_oneof![
+        Just(Part { start: 0, end: LEN }),
+        (0..4usize).prop_map(|page| Part { start: page * LEN / 4, end: (page + 1) * LEN / 4 }),
+        (0..=LEN, 0..=LEN).prop_map(|(a, b)| Part { start: a.min(b), end: a.max(b) }),
+    ]
+}
+
 /// One operation of a program. `slot`, `from` and `to` are indices of variables.
 #[derive(Clone, Copy, Debug)]
 enum Op {
     Put { slot: usize, seed: u32, lent: bool },
     Zeros { slot: usize },
-    Fill { slot: usize, start: usize, value: u32 },
-    Write { slot: usize, seed: u32 },
+    Fill { slot: usize, part: Part, value: u32 },
+    Write { slot: usize, part: Part, seed: u32 },
     CopyOf { from: usize, to: usize },
-    Mix { from: usize, to: usize, start: usize, panics: bool },
-    Read { slot: usize },
+    // These two write `part` of `to`, and read as many elements of `from`, at about `start`.
+    Copy { from: usize, to: usize, start: usize, part: Part },
+    Mix { from: usize, to: usize, start: usize, part: Part, panics: bool },
+    Read { slot: usize, part: Part },
     Drop { slot: usize, delete: bool },
     Callback,
     ReplaceStream,
@@ -53,18 +84,21 @@ enum Op {
 fn op() -> impl Strategy<Value = (usize, Op)> {
     let slot = || 0..SLOTS;
     let start = || prop_oneof![Just(0), 0..=LEN];
-    let panics = proptest::bool::weighted(0.03);
+    let panics = proptest::bool::weighted(0.08);
     let op = prop_oneof![
         4 => (slot(), any::<u32>(), any::<bool>())
             .prop_map(|(slot, seed, lent)| Op::Put { slot, seed, lent }),
         2 => slot().prop_map(|slot| Op::Zeros { slot }),
-        3 => (slot(), start(), any::<u32>())
-            .prop_map(|(slot, start, value)| Op::Fill { slot, start, value }),
-        1 => (slot(), any::<u32>()).prop_map(|(slot, seed)| Op::Write { slot, seed }),
+        3 => (slot(), part(), any::<u32>())
+            .prop_map(|(slot, part, value)| Op::Fill { slot, part, value }),
+        1 => (slot(), part(), any::<u32>())
+            .prop_map(|(slot, part, seed)| Op::Write { slot, part, seed }),
         4 => (slot(), slot()).prop_map(|(from, to)| Op::CopyOf { from, to }),
-        10 => (slot(), slot(), start(), panics)
-            .prop_map(|(from, to, start, panics)| Op::Mix { from, to, start, panics }),
-        2 => slot().prop_map(|slot| Op::Read { slot }),
+        3 => (slot(), slot(), start(), part())
+            .prop_map(|(from, to, start, part)| Op::Copy { from, to, start, part }),
+        10 => (slot(), slot(), start(), part(), panics)
+            .prop_map(|(from, to, start, part, panics)| Op::Mix { from, to, start, part, panics }),
+        3 => (slot(), part()).prop_map(|(slot, part)| Op::Read { slot, part }),
         2 => (slot(), any::<bool>()).prop_map(|(slot, delete)| Op::Drop { slot, delete }),
         1 => Just(Op::Callback),
         1 => Just(Op::ReplaceStream),
@@ -85,8 +119,23 @@ fn op_or_move() -> impl Strategy<Value = (usize, Op)> {
     prop_oneof![2 => op(), 1 => (0..STREAMS, extra)]
 }
 
-/// What an array would hold if everything ran in order: `None` after a failure.
-type Expected = Option<Vec<u32>>;
+/// What each element of an array would hold if everything ran in order: `None` after a failure.
+type Expected = Vec<Option<u32>>;
+
+/// What a command reads from `elements`, or `None` if any of them has failed.
+fn read(elements: &[Option<u32>]) -> Option<Vec<u32>> {
+    elements.iter().copied().collect()
+}
+
+/// What a command leaves in the `len` elements that it writes. `values` is `None` if it has failed.
+fn written(values: Option<Vec<u32>>, len: usize) -> Expected {
+    values.map_or(vec![None; len], |values| values.into_iter().map(Some).collect())
+}
+
+/// Whether two ranges have to be in different arrays, if one of them is written.
+fn collide(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start < b.end && b.start < a.end
+}
 
 fn numbers(seed: u32) -> Vec<u32> {
     (0..LEN as u32).map(|index| seed.wrapping_add(index)).collect()
@@ -180,42 +229,60 @@ impl<'a> Interpreter<'a> {
                 let data = numbers(seed);
                 let array =
                     if lent { stream.put(data.clone(), [LEN]) } else { stream.put(&data, [LEN]) };
-                slots[slot] = Some((array?, Some(data)));
+                slots[slot] = Some((array?, written(Some(data), LEN)));
             }
             Op::Zeros { slot } => {
-                slots[slot] = Some((stream.zeros::<u32>([LEN])?, Some(vec![0; LEN])))
+                slots[slot] = Some((stream.zeros::<u32>([LEN])?, vec![Some(0); LEN]))
             }
-            Op::Fill { slot, start, value } => {
-                let Some((array, expected)) = local(slot) else { return Ok(()) };
-                stream.fill(&array.slice(start..)?, value)?;
-                let mut expected = expected.or((start == 0).then(|| numbers(0)));
-                expected.iter_mut().for_each(|values| values[start..].fill(value));
+            Op::Fill { slot, part, value } => {
+                let Some((array, mut expected)) = local(slot) else { return Ok(()) };
+                stream.fill(&array.slice(part.range())?, value)?;
+                expected[part.range()].fill(Some(value));
                 slots[slot] = Some((array, expected));
             }
-            Op::Write { slot, seed } => {
-                let Some((array, _)) = local(slot) else { return Ok(()) };
-                stream.write(&array, numbers(seed))?;
-                slots[slot] = Some((array, Some(numbers(seed))));
+            Op::Write { slot, part, seed } => {
+                let Some((array, mut expected)) = local(slot) else { return Ok(()) };
+                let data = numbers(seed)[part.range()].to_vec();
+                stream.write(&array.slice(part.range())?, data.clone())?;
+                expected.splice(part.range(), data.into_iter().map(Some));
+                slots[slot] = Some((array, expected));
             }
             Op::CopyOf { from, to } => {
                 let Some((array, expected)) = slots[from].clone() else { return Ok(()) };
-                slots[to] = Some((stream.copy_of(&array)?, expected));
+                slots[to] = Some((stream.copy_of(&array)?, written(read(&expected), LEN)));
             }
-            Op::Mix { from, to, start, panics } => {
-                let Some((src, dst)) = local(from).zip(local(to)) else { return Ok(()) };
-                if from == to || start >= LEN {
+            Op::Copy { from, to, start, part } => {
+                let Some((src, mut dst)) = slots[from].clone().zip(local(to)) else {
+                    return Ok(());
+                };
+                let source = part.moved_to(start);
+                if from == to && collide(&source, &part.range()) {
                     return Ok(());
                 }
-                stream.launch(kernel, LEN - start, (&src.0, &dst.0.slice(start..)?, panics))?;
-                let expected = src.1.zip(dst.1).filter(|_| !panics).map(|(from, mut to)| {
-                    mix(&from, &mut to[start..]);
+                stream.copy(&src.0.slice(source.clone())?, &dst.0.slice(part.range())?)?;
+                dst.1.splice(part.range(), written(read(&src.1[source.clone()]), source.len()));
+                slots[to] = Some(dst);
+            }
+            Op::Mix { from, to, start, part, panics } => {
+                let Some((src, mut dst)) = local(from).zip(local(to)) else { return Ok(()) };
+                let source = part.moved_to(start);
+                let len = source.len();
+                if from == to && collide(&source, &part.range()) {
+                    return Ok(());
+                }
+                let input = src.0.slice(source.clone())?;
+                stream.launch(kernel, len, (&input, &dst.0.slice(part.range())?, panics))?;
+                let inputs = read(&src.1[source]).zip(read(&dst.1[part.range()]));
+                let mixed = inputs.filter(|_| !panics).map(|(from, mut to)| {
+                    mix(&from, &mut to);
                     to
                 });
-                slots[to] = Some((dst.0, expected));
+                dst.1.splice(part.range(), written(mixed, len));
+                slots[to] = Some(dst);
             }
-            Op::Read { slot } => {
-                let Some((array, expected)) = slots[slot].clone() else { return Ok(()) };
-                reads.push((array.read()?, expected));
+            Op::Read { slot, part } => {
+                let Some((array, expected)) = &slots[slot] else { return Ok(()) };
+                reads.push((array.slice(part.range())?.read()?, expected[part.range()].to_vec()));
             }
             Op::Drop { slot, delete } => {
                 slots[slot].take().filter(|_| delete).inspect(|(array, _)| array.delete());
@@ -240,13 +307,13 @@ impl<'a> Interpreter<'a> {
                     none => none.insert(load(client, kernel, donate)?),
                 };
                 let output = stream.execute(loaded, &[&src.0, &dst.0])?.outputs.remove(0);
-                let expected = src.1.zip(dst.1).map(|(from, mut to)| {
+                let expected = read(&src.1).zip(read(&dst.1)).map(|(from, mut to)| {
                     let mut mixed = numbers(CONSTANT);
                     mix(&from, &mut mixed);
                     mix(&mixed, &mut to);
                     to
                 });
-                slots[to] = Some((output, expected));
+                slots[to] = Some((output, written(expected, LEN)));
             }
         }
         Ok(())
@@ -292,18 +359,29 @@ impl<'a> Interpreter<'a> {
     fn finish(self) -> Result<()> {
         let Self { sim, slots, mut reads, .. } = self;
         for (array, expected) in slots.into_iter().flatten() {
-            reads.push((array.read()?, expected));
+            // Read each run of healthy elements, and the first and last of each run of failed ones.
+            let mut start = 0;
+            for run in expected.chunk_by(|a, b| a.is_some() == b.is_some()) {
+                let end = start + run.len();
+                if run[0].is_some() {
+                    reads.push((array.slice(start..end)?.read()?, run.to_vec()));
+                } else {
+                    reads.push((array.slice(start..=start)?.read()?, vec![None]));
+                    reads.push((array.slice(end - 1..end)?.read()?, vec![None]));
+                }
+                start = end;
+            }
         }
         let deadline = Instant::now() + TIMEOUT;
-        for (read, expected) in reads {
-            while !read.future().is_ready() {
+        for (readback, expected) in reads {
+            while !readback.future().is_ready() {
                 assert!(Instant::now() < deadline, "the program hangs");
                 sim.run();
                 std::thread::yield_now();
             }
             assert_eq!(
-                read.wait().map_err(|error| error.kind()),
-                expected.ok_or(ErrorKind::KernelFailed)
+                readback.wait().map_err(|error| error.kind()),
+                read(&expected).ok_or(ErrorKind::KernelFailed)
             );
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! The client level's `Buffer` trait: reading, deleting and exporting a buffer.
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::client::{self, Export};
@@ -14,8 +15,12 @@ use crate::transfer::export;
 
 impl<D: Driver> client::Buffer for Buffer<D> {
     fn ready(&self) -> Result<Future> {
+        self.ready_within(0..self.len)
+    }
+
+    fn ready_within(&self, bytes: Range<u64>) -> Result<Future> {
         let state = self.lock_live().map_err(|_| client::deleted_wait())?;
-        Ok(state.hazards.producer.clone().map_or_else(Future::ready, Future::from))
+        Ok(state.hazards.ready(&bytes))
     }
 
     unsafe fn read(&self, offset: u64, dst: &mut [MaybeUninit<u8>]) -> Result<()> {
@@ -68,14 +73,29 @@ impl<D: Driver> client::Buffer for Buffer<D> {
     }
 
     unsafe fn follow_reads(&self, consumer: Option<u64>) -> Result<()> {
-        let reads = self.lock_live()?.hazards.reads.clone();
+        // SAFETY: the caller guarantees that `consumer` is a valid native stream.
+        unsafe { self.follow_reads_within(0..self.len, consumer) }
+    }
+
+    unsafe fn follow_reads_within(&self, bytes: Range<u64>, consumer: Option<u64>) -> Result<()> {
+        let reads = self.lock_live()?.hazards.unfinished_reads(&bytes);
         // SAFETY: the caller guarantees that `consumer` is a valid native stream.
         let follow = |read| unsafe { export::follow(self, read, consumer) };
         reads.chunks(1).map(follow).try_for_each(client::unless_it_comes_later)
     }
 
     unsafe fn export(self: Arc<Self>, consumer: Option<u64>) -> Result<Export> {
+        let bytes = 0..self.len;
         // SAFETY: the caller guarantees that `consumer` is a valid native stream.
-        unsafe { export::export(self, consumer) }
+        unsafe { export::export(self, bytes, consumer) }
+    }
+
+    unsafe fn export_within(
+        self: Arc<Self>,
+        bytes: Range<u64>,
+        consumer: Option<u64>,
+    ) -> Result<Export> {
+        // SAFETY: the caller guarantees that `consumer` is a valid native stream.
+        unsafe { export::export(self, bytes, consumer) }
     }
 }

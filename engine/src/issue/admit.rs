@@ -41,7 +41,7 @@ impl<D: Driver> Sequencer<D> {
             self.check_usable()?;
             let mut charge = 0;
             let mut must_restore = false;
-            for it in uses {
+            for it in uses.iter() {
                 let buffer = it.buffer.lock_live()?;
                 charge += if buffer.hazards.is_used_on(&self.timeline) { 0 } else { it.buffer.len };
                 must_restore |= buffer.is_spilled() | buffer.move_requested;
@@ -97,7 +97,7 @@ impl<D: Driver> Sequencer<D> {
         args: &[driver::Arg<D::Slab>],
     ) -> Result<()> {
         if let Op::Launch(kernel, grid) = op {
-            for Use { buffer, .. } in uses {
+            for Use { buffer, .. } in uses.iter() {
                 ensure!(
                     buffer.reach != Reach::None,
                     InvalidArgument,

@@ -5,17 +5,22 @@
 //! A command depends on earlier work in two separate ways:
 //!
 //! - It *waits* for every conflicting use on another timeline, so that it runs after that use.
-//! - It is *linked* to the last writer of each buffer whose old contents matter, on any timeline,
-//!   so that it fails if that writer does.
+//! - It is *linked* to the last writer of each byte that it reads, on any timeline, so that it
+//!   fails if that writer does. Bytes that it only overwrites need no link, and so lose their mark.
+//!
+//! Most commands use whole buffers, and take a short path that never looks at a range.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::kernel::Access;
 use ebbtide_runtime_core::sync::MutexGuard;
 use ebbtide_runtime_core::{Failure, Frontier, Outcome, Point, Tick};
 
-use super::uses::{Locked, Use, Uses};
+use super::uses::{Locked, Part, Use, Uses};
 use crate::buffer::BufferState;
+use crate::hazards::Hazards;
 use crate::sequencer::{Sequencer, SequencerState, Wait, Waits, Work};
 
 impl<D: Driver> Sequencer<D> {
@@ -75,8 +80,12 @@ impl<D: Driver> Sequencer<D> {
                 needed.raise(point.timeline(), point.tick());
             }
         };
-        for (it, buffer) in uses.iter().zip(buffers) {
-            buffer.hazards.conflicts(&self.timeline, it.writes).for_each(&mut consider);
+        if uses.are_whole() {
+            for (it, buffer) in uses.iter().zip(buffers) {
+                buffer.hazards.conflicts(&self.timeline, it.writes).for_each(&mut consider);
+            }
+        } else {
+            self.visit_conflicts_of_parts(uses, buffers, &mut consider);
         }
         after.iter().filter(|point| !point.is_on(&self.timeline)).for_each(consider);
         for point in needed.iter() {
@@ -88,12 +97,30 @@ impl<D: Driver> Sequencer<D> {
         }
     }
 
+    /// Calls `visit` with the points on other timelines that conflict with the command's arguments.
+    #[inline(never)]
+    fn visit_conflicts_of_parts(
+        &self,
+        uses: &Uses<'_, D>,
+        buffers: &Locked<'_, D>,
+        mut visit: impl FnMut(&Point),
+    ) {
+        let mut visit_foreign = |point: &Point| {
+            if !point.is_on(&self.timeline) {
+                visit(point);
+            }
+        };
+        for Part { index, bytes, access } in uses.parts() {
+            let hazards = &buffers[index].hazards;
+            hazards.visit_writes(&bytes, &mut visit_foreign);
+            if access.writes() {
+                hazards.visit_reads(&bytes, &mut visit_foreign);
+            }
+        }
+    }
+
     /// Links the command at `tick` to the unfinished producers of its inputs. Returns the cause if
     /// one of them has failed already.
-    ///
-    /// A buffer that is only partly overwritten counts as an input, since the rest keeps its old
-    /// contents and its failure mark. Only overwriting all of it, without reading it, clears the
-    /// mark.
     #[inline]
     fn link_inputs(
         &self,
@@ -102,7 +129,16 @@ impl<D: Driver> Sequencer<D> {
         uses: &Uses<'_, D>,
         buffers: &mut Locked<'_, D>,
     ) -> Option<Failure> {
-        for (_, buffer) in uses.iter().zip(buffers).filter(|(it, _)| it.reads || !it.replaces) {
+        if !uses.are_whole() {
+            return link_parts(state, tick, uses, buffers);
+        }
+        for (it, buffer) in uses.iter().zip(buffers).filter(|(it, _)| it.reads) {
+            if buffer.hazards.is_split() {
+                match link_bytes(state, tick, &buffer.hazards, 0..it.buffer.len) {
+                    None => continue,
+                    failure => return failure,
+                }
+            }
             let Some(producer) = &buffer.hazards.producer else { continue };
             // Check for completion before checking for failure. A failure is recorded before its
             // tick completes, so a producer that was finished and then shows none has succeeded.
@@ -120,6 +156,36 @@ impl<D: Driver> Sequencer<D> {
     }
 }
 
+/// Does the work of [`Sequencer::link_inputs`] for a command that uses a part of some buffer.
+#[inline(never)]
+fn link_parts<D: Driver>(
+    state: &mut SequencerState<D>,
+    tick: Tick,
+    uses: &Uses<'_, D>,
+    buffers: &Locked<'_, D>,
+) -> Option<Failure> {
+    let mut inputs = uses.parts().filter(|part| part.access != Access::Overwrite);
+    inputs.find_map(|part| link_bytes(state, tick, &buffers[part.index].hazards, part.bytes))
+}
+
+/// Links the command at `tick` to the unfinished producers of `bytes`. Returns the cause if one of
+/// them has failed already.
+#[inline(never)]
+fn link_bytes<D: Driver>(
+    state: &mut SequencerState<D>,
+    tick: Tick,
+    hazards: &Hazards,
+    bytes: Range<u64>,
+) -> Option<Failure> {
+    for producer in hazards.producers_of(&bytes) {
+        match producer.failure() {
+            None => state.failures.link(tick, producer),
+            failure => return failure,
+        }
+    }
+    None
+}
+
 /// Records `command` in the hazards of each of its buffers, as a read or as a write.
 #[inline]
 pub(super) fn record_hazards<D: Driver>(
@@ -128,14 +194,38 @@ pub(super) fn record_hazards<D: Driver>(
     buffers: &mut Locked<'_, D>,
     waits: &[Wait<D>],
 ) {
-    let is_gate = |point: &Point| {
-        waits.iter().any(|wait| wait.peer.is_none() && wait.point.is_on(point.timeline()))
-    };
+    if !uses.are_whole() {
+        return record_parts(command, uses, buffers, waits);
+    }
     for (it, buffer) in uses.iter().zip(buffers) {
         if it.writes {
-            buffer.hazards.record_write(command, is_gate);
+            buffer.hazards.record_write(command, |point| is_gate(waits, point));
         } else {
             buffer.hazards.record_read(command);
         }
     }
+}
+
+/// Does the work of [`record_hazards`] for a command that uses a part of some buffer.
+#[inline(never)]
+fn record_parts<D: Driver>(
+    command: &Outcome,
+    uses: &Uses<'_, D>,
+    buffers: &mut Locked<'_, D>,
+    waits: &[Wait<D>],
+) {
+    for Part { index, bytes, access } in uses.parts() {
+        let hazards = &mut buffers[index].hazards;
+        if access.writes() {
+            hazards.record_write_of(&bytes, command, |point| is_gate(waits, point));
+        } else {
+            hazards.record_read_of(&bytes, command);
+        }
+    }
+}
+
+/// Whether a command with these `waits` waits for the timeline of `point` on the host.
+#[inline]
+fn is_gate<D: Driver>(waits: &[Wait<D>], point: &Point) -> bool {
+    waits.iter().any(|wait| wait.peer.is_none() && wait.point.is_on(point.timeline()))
 }

@@ -2,11 +2,12 @@
 //! has already ordered the read against the buffer's other uses.
 
 use ebbtide_runtime_core::driver::Driver;
-use ebbtide_runtime_core::{Failure, Outcome, Promise, Result, Until, after, scope};
+use ebbtide_runtime_core::{Failure, Promise, Result, Until, after, scope};
 
 use super::staging::Staging;
 use crate::accounts::Caller;
 use crate::buffer::Buffer;
+use crate::hazards::failure_of;
 use crate::host_read::HostRead;
 
 impl<D: Driver> HostRead<D> {
@@ -18,8 +19,8 @@ impl<D: Driver> HostRead<D> {
         promise
     }
 
-    /// Runs `copy` on a worker once the last write has ended, and finishes `promise` with the
-    /// result. If that write failed, `copy` is skipped and the promise fails with the same cause.
+    /// Runs `copy` on a worker once the earlier writes have ended, and finishes `promise` with the
+    /// result. If a producer failed, `copy` is skipped and the promise fails with the same cause.
     pub(crate) fn in_background(
         self,
         promise: Promise,
@@ -33,7 +34,7 @@ impl<D: Driver> HostRead<D> {
             runtime.workers.clone().spawn(move || {
                 // Pass on the producer's failure without marking it as observed, since the user has
                 // not seen it yet.
-                let failure = self.producer.as_ref().and_then(Outcome::failure).or_else(|| {
+                let failure = failure_of(&self.producers).or_else(|| {
                     let copy = || caller.run(|| copy(self));
                     scope::as_task(Some(&promise.point()), copy).err().map(Failure::new)
                 });
@@ -46,7 +47,7 @@ impl<D: Driver> HostRead<D> {
         });
     }
 
-    /// Waits for the last write, and copies the bytes to `dst`. Fails if that write did.
+    /// Waits for the earlier writes, and copies the bytes to `dst`. Fails if a producer did.
     ///
     /// # Safety
     /// `dst` must be valid for writes of the length that the read was begun with.
@@ -57,7 +58,7 @@ impl<D: Driver> HostRead<D> {
             // SAFETY: the caller guarantees that `dst` has room for the bytes.
             return unsafe { self.wait_and_copy(dst) };
         }
-        // This thread may now have to wait, and later writes of the buffer are waiting for it.
+        // This thread may now have to wait, and later writes of the bytes are waiting for it.
         // Declaring that keeps its waits for staging memory, and its interrupt hook, from waiting
         // for those writes in turn.
         //
@@ -71,7 +72,7 @@ impl<D: Driver> HostRead<D> {
     /// `dst` must be valid for writes of the length that the read was begun with.
     unsafe fn wait_and_copy(&mut self, dst: *mut u8) -> Result<()> {
         self.writes.iter().try_for_each(|write| write.wait(None))?;
-        if let Some(failure) = self.producer.as_ref().and_then(Outcome::failure) {
+        if let Some(failure) = failure_of(&self.producers) {
             return Err(failure.observe());
         }
         if self.region.len == 0 {

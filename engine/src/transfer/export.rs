@@ -3,6 +3,7 @@
 //! An export pins the buffer, which then neither moves nor is freed. Note [Released exports] in
 //! `support/sharing.rs` says what happens after the last one is released.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::client::Export;
@@ -10,6 +11,7 @@ use ebbtide_runtime_core::driver::{Driver, Queue};
 use ebbtide_runtime_core::{Point, Result, error};
 
 use crate::buffer::Buffer;
+use crate::hazards::failure_of;
 use crate::sequencer::Sequencer;
 
 /// Keeps a buffer's memory in place until the export that owns this is dropped.
@@ -57,12 +59,13 @@ pub(crate) unsafe fn follow<D: Driver>(
 }
 
 /// Pins `buffer`, restoring it first if it is spilled, and returns its address once the consumer is
-/// ordered after the last write. Fails if that write is known to have failed.
+/// ordered after the writes of `bytes`. Fails if any of those bytes is known to be marked.
 ///
 /// # Safety
 /// `consumer`, if given, must be a valid native stream.
 pub(crate) unsafe fn export<D: Driver>(
     buffer: Arc<Buffer<D>>,
+    bytes: Range<u64>,
     consumer: Option<u64>,
 ) -> Result<Export> {
     let runtime = &buffer.runtime;
@@ -82,15 +85,15 @@ pub(crate) unsafe fn export<D: Driver>(
     // The consumer may write to the memory, so any copy made before now is no longer current.
     state.hazards.version += 1;
     let region = state.region;
-    let writes = state.hazards.writes.clone();
-    let producer = state.hazards.producer.clone();
+    let writes = state.hazards.unfinished_writes(&bytes);
+    let producers = state.hazards.producers(&bytes);
     drop(state);
     drop(move_guard);
     let pin = Box::new(Pin(buffer.clone()));
 
     // SAFETY: the caller guarantees that `consumer` is valid.
     unsafe { follow(&buffer, &writes, consumer) }?;
-    if let Some(failure) = producer.and_then(|producer| producer.failure()) {
+    if let Some(failure) = failure_of(&producers) {
         return Err(failure.observe());
     }
     let native = exporter.native_buffer(region.slab).map(|buffer| (buffer, region.offset));

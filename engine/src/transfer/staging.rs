@@ -23,9 +23,8 @@ const CHUNK: u64 = 4 << 20;
 pub(crate) struct Staging<'a, D: Driver> {
     runtime: &'a Handle<D>,
     pinned: MemoryId,
-    /// Where the future of the latest copy is left. That copy may still be running after the
-    /// transfer has returned, even with an error, so the caller must keep the memory valid until it
-    /// ends.
+    /// Where the future of the latest copies is left. They may still be running after the transfer
+    /// has returned, even with an error, so the caller must keep the memory valid until they end.
     last: &'a mut Option<Future>,
 }
 
@@ -62,6 +61,8 @@ impl<'a, D: Driver> Staging<'a, D> {
             let chunk = self.allocate(len)?;
             chunk.initialise(&data[offset as usize..][..len as usize])?;
             in_flight.push_back(self.copy(chunk.whole(), dst.span(offset, len))?);
+            // Each chunk fails on its own, so the last one does not stand for the others.
+            *self.last = Some(Future::join(in_flight.iter().cloned()));
         }
         Ok(())
     }

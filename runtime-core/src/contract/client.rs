@@ -17,8 +17,9 @@
 //!   bytes.
 //! - **Devices and memory spaces are data,** in a [`PlatformInfo`], since they have no behaviour of
 //!   their own here. A device is named by its index there.
-//! - **Data orders the work.** The caller never passes events. A read follows the last write of its
-//!   buffer, and a write follows all earlier uses, whichever streams they are on.
+//! - **Data orders the work.** The caller never passes events. A read follows the last writes of
+//!   its bytes, and a write follows all their earlier uses, whichever streams they are on. A
+//!   runtime may treat every use as one of the whole buffer, for order and for failures alike.
 //! - **Abilities are asked for by name.** [`Client::compiler`], [`Client::graphs`] and
 //!   [`Client::modules`] return `None` by default, and the other optional methods have defaults
 //!   that decline or do nothing.
@@ -52,6 +53,7 @@
 
 use std::any::Any;
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -89,7 +91,7 @@ pub fn deleted_wait() -> Error {
 /// # Safety
 /// The implementation must guarantee the following.
 ///
-/// - A read of a buffer follows its last write, and a write follows all its earlier uses.
+/// - A read of a byte follows its last write, and a write follows all its earlier uses.
 /// - Memory is neither reused nor returned to its owner while work may touch it.
 /// - A new buffer's bytes are initialised, though they may be left over from another buffer.
 pub unsafe trait Client: Send + Sync + 'static {
@@ -280,10 +282,15 @@ pub trait Stream: Any + Send + Sync {
 
 /// A handle to device memory. Dropping the last one deletes it.
 pub trait Buffer: Any + Send + Sync {
-    /// The future of the last write.
+    /// The future of the last writes of all its bytes.
     fn ready(&self) -> Result<Future>;
 
-    /// Waits for the last write, and then fills `dst` with the bytes from `offset` on.
+    /// Like [`ready`](Self::ready), for `bytes` alone. The default answers for the whole buffer.
+    fn ready_within(&self, _bytes: Range<u64>) -> Result<Future> {
+        self.ready()
+    }
+
+    /// Waits for the last writes of the bytes from `offset` on, and then fills `dst` with them.
     ///
     /// # Safety
     /// The `dst.len()` bytes from `offset` on lie within the buffer.
@@ -336,6 +343,16 @@ pub trait Buffer: Any + Send + Sync {
         Ok(())
     }
 
+    /// Like [`follow_reads`](Self::follow_reads), for other code that will write only `bytes`. The
+    /// default follows every read of the buffer.
+    ///
+    /// # Safety
+    /// `consumer`, if given, is a valid native stream.
+    unsafe fn follow_reads_within(&self, _bytes: Range<u64>, consumer: Option<u64>) -> Result<()> {
+        // SAFETY: the caller guarantees that `consumer` is a valid native stream.
+        unsafe { self.follow_reads(consumer) }
+    }
+
     /// Waits for the last write, and keeps the memory in place so that other code can use it. If
     /// the device may still be writing, the native stream `consumer` is made to wait instead of
     /// this thread.
@@ -343,6 +360,20 @@ pub trait Buffer: Any + Send + Sync {
     /// # Safety
     /// `consumer`, if given, is a valid native stream.
     unsafe fn export(self: Arc<Self>, consumer: Option<u64>) -> Result<Export>;
+
+    /// Like [`export`](Self::export), for other code that will use only `bytes`. The result still
+    /// has the address of the buffer's first byte. The default follows every write of the buffer.
+    ///
+    /// # Safety
+    /// `consumer`, if given, is a valid native stream.
+    unsafe fn export_within(
+        self: Arc<Self>,
+        _bytes: Range<u64>,
+        consumer: Option<u64>,
+    ) -> Result<Export> {
+        // SAFETY: the caller guarantees that `consumer` is a valid native stream.
+        unsafe { self.export(consumer) }
+    }
 }
 
 /// For implementations of [`Buffer::follow_reads`]: takes the result of waiting for one read, and

@@ -65,6 +65,10 @@ pub struct MemoryInfo {
     pub max_allocation: u64,
     /// A power of two, from 16 to 65,536, that every buffer's offset in its slab is a multiple of.
     pub alignment: u64,
+    /// The size of the aligned units of a buffer within which accesses may disturb each other, even
+    /// if they share no byte. Such accesses are ordered as if they overlapped. It is 1 unless, for
+    /// example, the host has to flush whole cache lines, and it must divide `alignment`.
+    pub granule: u64,
     /// Whether the host can read and write the space directly. If it cannot, transfers go through
     /// the device's [pinned](MemoryKind::PinnedHost) space, which must then exist and be
     /// host-visible.
@@ -107,6 +111,7 @@ impl MemoryInfo {
             capacity,
             max_allocation: capacity,
             alignment: 256,
+            granule: 1,
             host_visible: true,
             reach: Reach::Full,
         }

@@ -10,6 +10,7 @@
 //! |---|---|
 //! | `arrays` | values, shapes, views and bad arguments |
 //! | `order` | the order of work on different streams |
+//! | `ranges` | the order and the failures of work on views of one array |
 //! | `memory` | when memory is reused, and running out of it |
 //! | `moves` | defragmenting and spilling |
 //! | `callbacks` | host callbacks and destructors |
@@ -40,6 +41,8 @@ pub mod moves;
 pub mod optional;
 #[doc(hidden)]
 pub mod order;
+#[doc(hidden)]
+pub mod ranges;
 mod suite;
 mod targets;
 

@@ -59,6 +59,9 @@ macro_rules! conformance {
             a_command_whose_own_arrays_do_not_fit_is_refused
             threads_that_each_need_most_of_the_memory_take_turns
             an_executable_replays_after_its_arrays_and_constants_have_moved);
+        $crate::conformance!(@tests StreamOrdered $target, ranges:
+            a_few_failures_among_thousands_of_pages_spoil_no_other
+            marks_move_with_a_cache_that_is_spilled_and_restored);
     };
     // Makes a module with the scenarios that run under every collector, for one collector.
     (@under $module:ident $kind:ident $target:ty, [$($group:ident),*]) => {
@@ -73,6 +76,13 @@ macro_rules! conformance {
                 a_second_read_sees_a_write_in_between
                 a_read_back_has_the_value_at_its_call
                 threads_that_submit_crosswise_lose_no_update);
+            $crate::conformance!(@tests $kind $target, ranges:
+                work_on_other_pages_passes_a_stalled_stream
+                views_that_share_one_element_keep_their_order
+                streams_that_write_neighbouring_bytes_lose_none
+                a_failure_marks_only_its_bytes_until_they_are_overwritten
+                an_execution_follows_and_fails_with_only_the_pages_that_it_reads
+                a_dropped_cache_outlives_the_work_on_each_of_its_pages);
             $crate::conformance!(@tests $kind $target, memory:
                 memory_outlives_the_stream_that_uses_it
                 a_timeout_frees_nothing_and_a_later_wait_succeeds
@@ -161,6 +171,8 @@ macro_rules! conformance {
             an_export_waits_for_the_write_and_pins_past_a_delete);
         $crate::conformance!(@tests $kind $target, optional:
             a_writable_export_follows_earlier_reads);
+        $crate::conformance!(@tests $kind $target, ranges:
+            an_export_of_a_page_follows_only_the_work_on_that_page);
         $crate::conformance!(@tests $kind $target, executables:
             an_exported_array_cannot_be_donated_until_it_is_released);
         $crate::conformance!(@tests $kind $target, moves:

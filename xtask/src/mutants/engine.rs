@@ -155,7 +155,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "a host read is not among its buffer's uses",
         file: "engine/src/host_read.rs",
-        edits: &[("hazards.record_read(in_progress.outcome());", "")],
+        edits: &[("hazards.record_read_of(&bytes, in_progress.outcome());", "")],
         package: "testkit",
         model: "a_host_read_against_a_write_sees_one_whole_value",
         symptom: "left == right",
