@@ -31,7 +31,9 @@ struct Arguments {
 /// NumPy's description of `dtype` in this machine's byte order, such as `<f4`.
 fn type_string(dtype: DType) -> Result<TypeStr> {
     let kind = match dtype {
-        DType::Bf16 => bail!("a .npy file cannot hold {dtype}"),
+        DType::Bool | DType::I8 | DType::U8 => &dtype.name()[..1],
+        // NumPy itself lacks bfloat16, and the other dtypes of one byte.
+        _ if dtype == DType::Bf16 || dtype.size() == 1 => bail!("a .npy file cannot hold {dtype}"),
         _ => &dtype.name()[..1],
     };
     let native = if cfg!(target_endian = "big") { '>' } else { '<' };

@@ -9,11 +9,12 @@
 use std::fmt;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
+use std::sync::atomic::{self, Ordering};
 
-use ebbtide_runtime_core::ValueType;
 use ebbtide_runtime_core::client::{self, Buffer, Span};
 use ebbtide_runtime_core::observer::Purpose;
 use ebbtide_runtime_core::process::Uninherited;
+use ebbtide_runtime_core::{ValueType, ensure};
 
 use crate::profile::{BufferCharge, BufferInfo};
 use crate::registry::Slot;
@@ -47,9 +48,15 @@ pub(crate) struct Layout {
     /// Where the view starts in the buffer, in bytes.
     offset: u64,
     pub(crate) writable: bool,
+    /// How many bytes the buffer's address lies past a multiple of [`Layout::MAX_ALIGNMENT`]. Only
+    /// memory that other code owns can have any.
+    pub(crate) misalignment: u8,
 }
 
 impl Layout {
+    /// The greatest alignment that any dtype needs.
+    pub(crate) const MAX_ALIGNMENT: usize = 8;
+
     pub(crate) fn new(dtype: DType, dims: &[usize]) -> Result<Self> {
         ValueType::new(dtype, dims).map(Self::whole)
     }
@@ -57,7 +64,7 @@ impl Layout {
     /// The layout of a writable view that covers all of its buffer.
     #[inline]
     pub(crate) fn whole(value_type: ValueType) -> Self {
-        Self { value_type, offset: 0, writable: true }
+        Self { value_type, offset: 0, writable: true, misalignment: 0 }
     }
 
     #[inline]
@@ -225,14 +232,13 @@ impl Array {
     /// A new view of the same buffer, which starts `skipped_bytes` after this one. The caller must
     /// have checked that it lies within this one.
     #[track_caller]
-    fn view(&self, value_type: ValueType, skipped_bytes: u64) -> Result<Self> {
+    fn derive(&self, value_type: ValueType, skipped_bytes: u64) -> Result<Self> {
         let buffer = self.0.buffer.get()?;
         if buffer.is_deleted() {
             return Err(client::deleted());
         }
-        let Layout { offset, writable, .. } = self.0.layout;
-        let offset = offset + skipped_bytes;
-        let layout = Layout { value_type, offset, writable };
+        let offset = self.0.layout.offset + skipped_bytes;
+        let layout = Layout { value_type, offset, ..self.0.layout };
         let site = Traceback::capture(self.client());
         Self::register(self.memory(), buffer.clone(), layout, self.0.info.clone(), Some(site))
     }
@@ -240,21 +246,72 @@ impl Array {
     /// A view of the same elements with another shape.
     #[track_caller]
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
-        self.view(view::reshape(&self.layout().value_type, shape.as_ref())?, 0)
+        self.derive(view::reshape(&self.layout().value_type, shape.as_ref())?, 0)
     }
 
     /// A view of a range of the leading axis.
     #[track_caller]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let (value_type, skipped) = view::slice(&self.layout().value_type, range)?;
-        self.view(value_type, skipped)
+        self.derive(value_type, skipped)
     }
 
     /// A view of one index of the leading axis, without that axis.
     #[track_caller]
     pub fn row(&self, index: usize) -> Result<Self> {
         let (row, skipped) = view::slice(&self.layout().value_type, index..=index)?;
-        self.view(ValueType::new(row.dtype(), &row.shape()[1..])?, skipped)
+        self.derive(ValueType::new(row.dtype(), &row.shape()[1..])?, skipped)
+    }
+
+    /// A view of the same bytes as elements of `dtype`. As in NumPy, the last axis grows or shrinks
+    /// by the ratio of the elements' sizes, so `uint8[3, 8]` becomes `float32[3, 2]`.
+    ///
+    /// The bytes of the last axis, and the array's offset in its buffer, must both be multiples of
+    /// the new element's size. Memory that other code owns must be aligned for `dtype`. Viewed as
+    /// bools, all bytes other than 0 read as true.
+    ///
+    /// A PJRT plugin stores bools and 4-bit integers in a form of its own, so there a buffer that
+    /// was made with one of those dtypes cannot be viewed as another.
+    #[track_caller]
+    #[doc(alias = "bitcast", alias = "reinterpret")]
+    pub fn view(&self, dtype: DType) -> Result<Self> {
+        let layout = self.layout();
+        let value_type = view::reinterpret(&layout.value_type, layout.offset, dtype)?;
+        let alignment = dtype.alignment();
+        ensure!(
+            usize::from(layout.misalignment).is_multiple_of(alignment),
+            InvalidArgument,
+            "cannot view {layout} as {dtype}: it aliases memory that is not aligned to {alignment} \
+             bytes; view a copy"
+        );
+        self.derive(value_type, 0)
+    }
+
+    /// Whether this is the only handle to its buffer, so that nothing else could see a write to it.
+    /// A tensor library can then let an operation overwrite its input.
+    ///
+    /// It is false while there is a clone of this array, another view of any part of its buffer, an
+    /// [`Export`], or a graph or executable that holds it. It is always false for an array that is
+    /// deleted, or that aliases memory which other code owns.
+    ///
+    /// Work that has been issued does not count, since a later write is ordered after it. Nor does
+    /// an address from [`unsafe_buffer_pointer`](Self::unsafe_buffer_pointer).
+    ///
+    /// A true answer holds until you share the array, or [`Client::live_arrays`] makes a new handle
+    /// to it. The answer may be false for as long as the runtime has a handle of its own, as it
+    /// does while it moves the buffer or takes a profile.
+    pub fn is_unique(&self) -> bool {
+        if self.0.info.aliased || Arc::strong_count(&self.0) > 1 {
+            return false;
+        }
+        // This pairs with the release in the drop of a clone. If another thread made a view from
+        // its clone and then dropped the clone, the count of the buffer below includes that view.
+        #[allow(
+            clippy::disallowed_methods,
+            reason = "it orders an `Arc`, which loom does not see"
+        )]
+        atomic::fence(Ordering::Acquire);
+        !self.0.may_share_buffer() && !self.is_deleted()
     }
 
     /// A copy in `memory`, of any device of this client, made on that device's current stream.

@@ -95,6 +95,7 @@ impl Stream {
             Contract::Shared(host) | Contract::Native(host) => {
                 check_aligned(host, dtype)?;
                 layout.writable = host.is_writable();
+                layout.misalignment = (host.address().addr() % Layout::MAX_ALIGNMENT) as u8;
                 (host.size_in_bytes(), true)
             }
             _ => unreachable!("this file makes no other contract"),

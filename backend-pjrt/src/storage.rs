@@ -3,6 +3,9 @@
 //! PJRT has no way to write to a buffer. So in general a write uploads a new `PJRT_Buffer`, which
 //! replaces the old one. Where the host can see the memory, a partial write changes the bytes in
 //! place instead, and so does any write to memory whose address other code has been given.
+//!
+//! The plugin [packs](types::is_packed) 4-bit integers, so the bytes in its memory are not the
+//! array's. They are only ever copied whole, by the plugin, and their address is never shared.
 
 use std::sync::Arc;
 use std::{mem, ptr, slice};
@@ -67,6 +70,28 @@ impl Storage {
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.value_type.size_in_bytes()
+    }
+
+    #[inline]
+    fn is_packed(&self) -> bool {
+        types::is_packed(self.value_type.dtype())
+    }
+
+    /// Whether the host can read and write the array's bytes where the plugin keeps them.
+    #[inline]
+    fn is_host_visible(&self) -> bool {
+        self.session.host_visible && !self.is_packed()
+    }
+
+    /// Fails if the plugin's memory does not have the form that other code expects of the dtype.
+    fn check_shareable(&self) -> Result<()> {
+        ensure!(
+            !self.is_packed(),
+            Unsupported,
+            "a PJRT plugin packs {} two to a byte, so its memory cannot be shared; copy it instead",
+            self.value_type.dtype()
+        );
+        Ok(())
     }
 
     /// Whether other code knows where the bytes are, so that they must stay there.
@@ -192,6 +217,7 @@ impl Storage {
         let address = host.address();
         let name = &session.info.name;
         let host = Arc::new(Offloaded::new(host, &session.workers));
+        self.check_shareable()?;
         ensure!(
             session.host_visible || (native && is_row_major(name)),
             Unsupported,
@@ -278,6 +304,7 @@ impl Storage {
         let _call = NativeCall::begin()?;
         let name = &self.session.info.name;
         ensure!(is_row_major(name), Unsupported, "arrays on {name} have no address to share");
+        self.check_shareable()?;
         if self.len() == 0 {
             // Any aligned address other than null will do for no bytes.
             return Ok(ZERO_COPY_ALIGNMENT);
@@ -321,19 +348,19 @@ impl Storage {
     /// it.
     pub(crate) unsafe fn read(&self, offset: usize, dst: *mut u8, len: usize) -> Result<()> {
         let _call = NativeCall::begin()?;
-        let Session { api, host_visible, info, .. } = &*self.session;
+        let Session { api, info, .. } = &*self.session;
         // SAFETY: the caller vouches for the range and for `dst`. Each transfer is awaited, so none
         // writes to its destination after this returns.
         unsafe {
             if len == 0 || (self.alias.is_none() && self.current().is_none()) {
                 dst.write_bytes(0, len);
-            } else if *host_visible {
+            } else if self.is_host_visible() {
                 dst.copy_from_nonoverlapping(self.address()?.add(offset), len);
             } else if len == self.len() {
                 self.download(dst)?;
             } else {
                 let buffer = self.handle()?;
-                let raw_copy = is_row_major(&info.name).then(|| {
+                let raw_copy = (is_row_major(&info.name) && !self.is_packed()).then(|| {
                     let offset = offset as i64;
                     let transfer_size = len as i64;
                     let copy =
@@ -394,7 +421,7 @@ impl Storage {
         }
         // A whole write makes a new buffer unless the address is fixed. The old one may be the
         // output of a failed execution, which has no memory to write to.
-        if self.session.host_visible && len > 0 && (!whole || self.has_fixed_address()) {
+        if self.is_host_visible() && len > 0 && (!whole || self.has_fixed_address()) {
             // SAFETY: the caller vouches for the range, and nothing else uses it during a write.
             return produce(unsafe { slice::from_raw_parts_mut(self.address()?.add(offset), len) });
         }

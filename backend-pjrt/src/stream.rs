@@ -21,6 +21,7 @@ use crate::event::Event;
 use crate::order::{self, Access, IssueOptions, IssuedWork, LastWrite, StreamOrder};
 use crate::session::Session;
 use crate::storage::Storage;
+use crate::types;
 
 /// Up to this many bytes, writing them on the caller's thread costs less than waking a worker.
 const INLINE_BYTES: u64 = 64 << 10;
@@ -44,9 +45,11 @@ impl Stream {
         Ok(Arc::new(Self { session: session.clone(), order: session.order.new_stream(device)? }))
     }
 
-    /// Makes storage on this stream's device, unless it is larger than the whole memory.
+    /// Makes storage on this stream's device, unless PJRT lacks its dtype or it is larger than the
+    /// whole memory.
     fn new_storage(&self, kind: MemoryKind, value_type: &ValueType) -> Result<Storage> {
         self.session.order.check_open()?;
+        types::element_type(value_type.dtype())?;
         let memory = MemoryId { device: self.order.device, kind };
         let size = value_type.size_in_bytes() as u64;
         let capacity = self.session.memory(memory)?.1.capacity;

@@ -8,7 +8,7 @@ use ebbtide_pjrt_sys::xla_ffi::DataType;
 use ebbtide_runtime_core::{DType, Result, ValueType, error};
 use smallvec::SmallVec;
 
-const ELEMENT_TYPES: [(DType, Buffer_Type, DataType); 15] = [
+const ELEMENT_TYPES: [(DType, Buffer_Type, DataType); 25] = [
     (DType::Bool, Buffer_Type::PRED, DataType::PRED),
     (DType::I8, Buffer_Type::S8, DataType::S8),
     (DType::I16, Buffer_Type::S16, DataType::S16),
@@ -24,17 +24,39 @@ const ELEMENT_TYPES: [(DType, Buffer_Type, DataType); 15] = [
     (DType::Bf16, Buffer_Type::BF16, DataType::BF16),
     (DType::C64, Buffer_Type::C64, DataType::C64),
     (DType::C128, Buffer_Type::C128, DataType::C128),
+    (DType::F8E3M4, Buffer_Type::F8E3M4, DataType::F8E3M4),
+    (DType::F8E4M3, Buffer_Type::F8E4M3, DataType::F8E4M3),
+    (DType::F8E4M3B11Fnuz, Buffer_Type::F8E4M3B11FNUZ, DataType::F8E4M3B11FNUZ),
+    (DType::F8E4M3Fn, Buffer_Type::F8E4M3FN, DataType::F8E4M3FN),
+    (DType::F8E4M3Fnuz, Buffer_Type::F8E4M3FNUZ, DataType::F8E4M3FNUZ),
+    (DType::F8E5M2, Buffer_Type::F8E5M2, DataType::F8E5M2),
+    (DType::F8E5M2Fnuz, Buffer_Type::F8E5M2FNUZ, DataType::F8E5M2FNUZ),
+    (DType::F8E8M0Fnu, Buffer_Type::F8E8M0FNU, DataType::F8E8M0FNU),
+    (DType::I4, Buffer_Type::S4, DataType::S4),
+    (DType::U4, Buffer_Type::U4, DataType::U4),
 ];
 
 /// XLA's number for a tuple. It appears only in HLO, so [`DataType`] has no name for it.
 pub(crate) const TUPLE: i32 = 13;
 
+/// Whether XLA keeps two elements of `dtype` in each byte, the first in the low four bits. Arrays
+/// have one in each byte, and the plugin converts when it copies a whole buffer to or from the host.
+pub(crate) fn is_packed(dtype: DType) -> bool {
+    matches!(dtype, DType::I4 | DType::U4)
+}
+
+/// PJRT's number for `dtype`.
+pub(crate) fn element_type(dtype: DType) -> Result<Buffer_Type> {
+    let found = ELEMENT_TYPES.iter().find(|it| it.0 == dtype);
+    found.map(|it| it.1).ok_or_else(|| error!(Unsupported, "PJRT has no {dtype}"))
+}
+
 /// The element type and the dimensions with which PJRT makes a buffer of this type.
 pub(crate) fn to_pjrt(value_type: &ValueType) -> Result<(Buffer_Type, SmallVec<[i64; 4]>)> {
-    let dtype = value_type.dtype();
-    let found = ELEMENT_TYPES.iter().find(|it| it.0 == dtype);
-    let found = found.ok_or_else(|| error!(Unsupported, "PJRT has no {dtype}"))?;
-    Ok((found.1, value_type.shape().iter().map(|&dim| dim as i64).collect()))
+    Ok((
+        element_type(value_type.dtype())?,
+        value_type.shape().iter().map(|&dim| dim as i64).collect(),
+    ))
 }
 
 /// The type of a value that XLA describes by its `PrimitiveType` and its dimensions.

@@ -26,8 +26,8 @@ use crate::{dlpack, dtype, foreign, future, view};
 /// A dense, row-major array in one memory space.
 ///
 /// An array may be dropped at any time: work that has already been issued still sees its values.
-/// `numpy.asarray` copies the values out. `reshape`, and indexing along the leading axis, give
-/// views that share the array's buffer.
+/// `numpy.asarray` copies the values out. `reshape`, `view`, and indexing along the leading axis,
+/// give views that share the array's buffer.
 #[pyclass(frozen, weakref, module = "ebbtide")]
 pub(crate) struct Array {
     pub(crate) inner: ebbtide::Array,
@@ -96,7 +96,7 @@ impl Array {
     }
 
     /// Wraps the view of this array that `make` returns.
-    fn view<'py>(
+    fn wrap_view<'py>(
         &self,
         py: Python<'py>,
         make: impl FnOnce() -> ebbtide::Result<ebbtide::Array>,
@@ -203,7 +203,8 @@ impl Array {
         PyTuple::new(py, self.inner.shape())
     }
 
-    /// The NumPy dtype of the elements. The dtype of bfloat16 comes from the package `ml_dtypes`.
+    /// The NumPy dtype of the elements. Those of bfloat16, the 8-bit floats and the 4-bit integers
+    /// come from the package `ml_dtypes`.
     #[getter]
     fn dtype<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         dtype::to_numpy(py, self.inner.dtype()).cloned()
@@ -230,6 +231,14 @@ impl Array {
     /// False if the array shares memory that was given for reading only.
     fn is_writable(&self) -> bool {
         self.inner.is_writable()
+    }
+
+    /// Whether this object is the only handle to its buffer: there is no other view, no export, and
+    /// no graph or executable that holds it. Queued work does not count, and nor do further Python
+    /// references to this same object. It is false for an array that is deleted, or that shares
+    /// another library's memory.
+    fn is_unique(&self) -> bool {
+        self.inner.is_unique()
     }
 
     /// The device that the array is on.
@@ -287,6 +296,12 @@ impl Array {
         self.prefetch(py)
     }
 
+    /// Copies the values into `out`, a writable NumPy array of the same shape and dtype, and returns
+    /// `out`. The call waits for the last write. After an exception, `out` has arbitrary values.
+    fn read_into<'py>(&self, out: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        self.overwrite(&out).map(|()| out)
+    }
+
     /// A copy of the array on another device, or in another memory space, of the same client. By
     /// default the copy goes where the array is.
     #[pyo3(signature = (*, device=None, memory=None, stream=None))]
@@ -309,7 +324,14 @@ impl Array {
     #[pyo3(signature = (*shape))]
     fn reshape<'py>(&self, shape: &Bound<'py, PyTuple>) -> PyResult<Bound<'py, Self>> {
         let dims = view::new_shape(shape, self.size())?;
-        self.view(shape.py(), || self.inner.reshape(dims))
+        self.wrap_view(shape.py(), || self.inner.reshape(dims))
+    }
+
+    /// A view of the same bytes as elements of `dtype`. As in NumPy, the last axis grows or shrinks
+    /// by the ratio of the elements' sizes.
+    fn view<'py>(&self, dtype: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Self>> {
+        let wanted = dtype::extract(dtype)?;
+        self.wrap_view(dtype.py(), || self.inner.view(wanted))
     }
 
     /// A NumPy array that shares this array's memory, which the host must be able to see. The call
@@ -375,7 +397,7 @@ impl Array {
 
     fn __getitem__<'py>(&self, index: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Self>> {
         let (rows, row) = view::select(self.inner.shape(), index)?;
-        self.view(index.py(), || match row {
+        self.wrap_view(index.py(), || match row {
             Some(row) => self.inner.slice(rows)?.reshape(row),
             None => self.inner.slice(rows),
         })
@@ -406,11 +428,11 @@ impl Array {
         dl_device: Option<(i32, i32)>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let versioned = max_version.is_some_and(|(major, _)| major >= 1);
+        let max_version = max_version.map_or([0, 0], <[u32; 2]>::from);
         dlpack::export::export(
             py,
             self,
-            dlpack::export::Request { stream, versioned, device: dl_device, copy },
+            dlpack::export::Request { stream, max_version, device: dl_device, copy },
         )
     }
 

@@ -40,9 +40,9 @@ pub(crate) fn extract(value: &Bound<'_, PyAny>) -> PyResult<DType> {
     let name = name.cast::<PyString>()?.to_str()?;
     let dtype =
         named(name).ok_or_else(|| PyTypeError::new_err(format!("there is no dtype {name}")))?;
-    // Fill the entry, so that the next call can take the fast path. That of bfloat16 needs
+    // Fill the entry, so that the next call can take the fast path. A dtype that NumPy lacks needs
     // `ml_dtypes`, which may not be installed.
-    if dtype != DType::Bf16 {
+    if kind(dtype) != 'V' {
         to_numpy(value.py(), dtype)?;
     }
     Ok(dtype)
@@ -55,13 +55,16 @@ pub(crate) fn to_numpy(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyAn
     })
 }
 
-/// NumPy's letter for the kind of `dtype`, such as 'f'. NumPy has no letter for bfloat16, and calls
-/// it 'V', for raw bytes.
+/// NumPy's letter for the kind of `dtype`, such as 'f'. The dtypes that come from `ml_dtypes` have
+/// 'V', for raw bytes.
 pub(crate) fn kind(dtype: DType) -> char {
     match dtype {
         DType::Bool => 'b',
-        DType::Bf16 => 'V',
-        _ => dtype.name().chars().next().unwrap_or('V'),
+        DType::I8 | DType::I16 | DType::I32 | DType::I64 => 'i',
+        DType::U8 | DType::U16 | DType::U32 | DType::U64 => 'u',
+        DType::F16 | DType::F32 | DType::F64 => 'f',
+        DType::C64 | DType::C128 => 'c',
+        _ => 'V',
     }
 }
 

@@ -44,6 +44,19 @@ fn refusal(reason: impl std::fmt::Display) -> PyErr {
     PyBufferError::new_err(format!("the memory cannot be shared: {reason}"))
 }
 
+/// A new array of this dtype and shape, with a copy of `bytes`, which is a NumPy array of uint8.
+fn put_bytes<'py>(
+    bytes: &Bound<'py, PyAny>,
+    dtype: DType,
+    shape: Vec<usize>,
+    to: Placement<'py>,
+) -> PyResult<Bound<'py, Array>> {
+    let mut host = HostArray::new(bytes, None, true)?;
+    host.dtype = dtype;
+    host.shape = shape.into();
+    Array::from_host(&host, to, HostUse::Copy)
+}
+
 impl<'py> ForeignArray<'py> {
     /// The array's size in bytes if it is dense and row-major, and otherwise `None`.
     fn dense_len(&self) -> PyResult<Option<usize>> {
@@ -122,10 +135,24 @@ impl<'py> ForeignArray<'py> {
             py,
             "ebbtide._host".gather(address, dtype.size(), &shape, strides, owner)
         )?;
-        let mut host = HostArray::new(&bytes, None, true)?;
-        host.dtype = dtype;
-        host.shape = shape.into();
-        Array::from_host(&host, to, HostUse::Copy)
+        put_bytes(&bytes, dtype, shape, to)
+    }
+
+    /// Makes one of our arrays from 4-bit integers in host memory that are packed two to a byte.
+    /// That takes a copy, since our arrays have one in each byte.
+    pub(crate) fn import_packed(
+        self,
+        to: Placement<'py>,
+        copy: Option<bool>,
+    ) -> PyResult<Bound<'py, Array>> {
+        let count = self.dense_len()?.ok_or_else(|| refusal("it is packed, and has strides"))?;
+        let Self { address, dtype, shape, owner, .. } = self;
+        if copy == Some(false) {
+            return Err(refusal(format!("it has two elements of {dtype} in each byte")));
+        }
+        let py = owner.py();
+        let bytes = call_python!(py, "ebbtide._host".unpack_nibbles(address, count, owner))?;
+        put_bytes(&bytes, dtype, shape, to)
     }
 
     /// Makes one of our arrays from an array in memory that CUDA knows. `via` is a stream whose

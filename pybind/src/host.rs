@@ -147,6 +147,10 @@ impl<'py> HostArray<'py> {
             .or_raise(self.owner.py())
     }
 
+    pub(crate) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
     pub(crate) fn address(&self) -> usize {
         self.address.expose_provenance()
     }

@@ -1,5 +1,5 @@
-//! Copying an array's values into a new NumPy array, for `numpy.asarray`, and starting that copy
-//! early, for `copy_to_host_async`.
+//! Copying an array's values into a NumPy array: a new one for `numpy.asarray`, or the caller's for
+//! `read_into`. `copy_to_host_async` starts the copy into a new one early.
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use pyo3::types::PyTuple;
 
 use crate::array::Array;
 use crate::dtype;
-use crate::error::OrRaise;
+use crate::error::{OrRaise, invalid};
 use crate::host::HostArray;
 use crate::interpreter::{blocking, call_python, is_exiting, is_main_thread};
 
@@ -107,26 +107,56 @@ impl Array {
             blocking(py, || future.wait())?;
             return call_python!(py, "ebbtide._host".with_valid_bools(values));
         }
-        let _use = self.begin_use();
         let (values, host) = numpy_array_for(py, &self.inner)?;
+        self.read_to(&values, &host).map(|()| values)
+    }
+
+    /// The body of `Array.read_into`.
+    pub(crate) fn overwrite(&self, out: &Bound<'_, PyAny>) -> PyResult<()> {
+        let py = out.py();
+        let shape = PyTuple::new(py, self.inner.shape())?;
+        let dtype = dtype::to_numpy(py, self.inner.dtype())?;
+        let is_dense =
+            call_python!(py, "ebbtide._host".check_destination(out, shape, dtype))?.is_truthy()?;
+        // An array with no version shares its memory with other code, so `out` may overlap it.
+        let may_overlap =
+            self.inner.version().or_raise(py)?.is_none() && self.inner.memory().is_host_visible();
+        if !is_dense || may_overlap {
+            return call_python!(py, "numpy".copyto(out, self.read(py)?)).map(drop);
+        }
+        let host = HostArray::new(out, None, false)?;
+        // Another thread may have changed the NumPy array since it was checked.
+        if !host.is_writable() {
+            return Err(invalid(py, "out is read-only"));
+        }
+        // A read that was queued behind a slow write would still fill `out` after Ctrl-C had ended
+        // this call. So the read starts only once the write has ended.
+        blocking(py, || self.inner.block_until_ready())?;
+        self.read_to(out, &host)
+    }
+
+    /// Copies the array's values into the NumPy array `values`, whose memory is `host`. That memory
+    /// must be writable, and must not be the array's own.
+    fn read_to(&self, values: &Bound<'_, PyAny>, host: &HostArray<'_>) -> PyResult<()> {
+        let py = values.py();
+        let _use = self.begin_use();
         if self.would_keep_signals_waiting(py)? {
             let (memory, _) = host.lend();
             blocking(py, || self.inner.read_raw(memory)?.wait())?;
-            return call_python!(py, "ebbtide._host".with_valid_bools(values));
-        }
-        let bytes = match host.bytes().len() {
-            0 => &mut [],
-            // SAFETY: the NumPy array was made above with `len` writable bytes, `values` keeps it
-            // alive, and no other code has seen it yet.
-            len => unsafe {
-                slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(host.address()), len)
-            },
-        };
-        blocking(py, || self.inner.read_bytes_into(bytes))?;
-        if host.dtype == ebbtide::DType::Bool {
-            call_python!(py, "ebbtide._host".with_valid_bools(values))
         } else {
-            Ok(values)
+            let bytes = match host.bytes().len() {
+                0 => &mut [],
+                // SAFETY: `host` keeps `len` writable bytes alive. A program that uses them from
+                // another thread meanwhile has a race of its own, as it would in NumPy.
+                len => unsafe {
+                    slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(host.address()), len)
+                },
+            };
+            blocking(py, || self.inner.read_bytes_into(bytes))?;
         }
+        if host.dtype == ebbtide::DType::Bool {
+            call_python!(py, "ebbtide._host".with_valid_bools(values))?;
+        }
+        Ok(())
     }
 }

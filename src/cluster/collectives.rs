@@ -54,7 +54,9 @@ impl Collective {
         match self {
             Self::AllReduce(op) => {
                 let is_complex = matches!(dtype, DType::C64 | DType::C128);
-                let defined = dtype != DType::Bool && (op == ReduceOp::Sum || !is_complex);
+                // The other dtypes of one byte are bool, the 8-bit floats and the 4-bit integers.
+                let has_arithmetic = dtype.size() > 1 || matches!(dtype, DType::I8 | DType::U8);
+                let defined = has_arithmetic && (op == ReduceOp::Sum || !is_complex);
                 ensure!(defined, InvalidArgument, "all_reduce cannot take the {op} of {dtype}");
             }
             Self::Broadcast(root) => ensure!(

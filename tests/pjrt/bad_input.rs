@@ -81,7 +81,7 @@ fn values_that_no_array_can_hold_and_infeeds_are_refused() -> Result<()> {
         %0:2 = "stablehlo.infeed"(%t) : (!stablehlo.token) -> (tensor<f32>, !stablehlo.token)
         return %0#0 : tensor<f32> }"#;
     assert_refused([
-        (identity("tensor<4xf8E5M2>", ""), Unsupported, "parameter 0: it is of an element type"),
+        (identity("tensor<4xi2>", ""), Unsupported, "parameter 0: it is of an element type"),
         (identity("tensor<?xf32, #stablehlo.bounds<4>>", ""), Unsupported, "dynamic"),
         (StableHlo::new(INFEED), Unsupported, "no infeed"),
         (identity("tensor<2x3xf32>", "mhlo.layout_mode = \"{0,1}\""), Unsupported, "row-major"),

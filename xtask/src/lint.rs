@@ -9,7 +9,7 @@ use crate::suites::MODELLED;
 use crate::{api, bench, gpt2, mpi, python, vulkan};
 
 /// The facade's features that need nothing of the machine to build.
-pub(crate) const FEATURES: [&str; 4] = ["cpu", "cuda", "pjrt", "vulkan"];
+pub(crate) const FEATURES: [&str; 5] = ["cpu", "cuda", "half", "pjrt", "vulkan"];
 
 fn clippy(mut command: Command) -> Result<()> {
     run(command.args(["--", "-D", "warnings"]))

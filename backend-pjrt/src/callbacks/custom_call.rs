@@ -83,7 +83,7 @@ pub(crate) unsafe extern "C" fn handler(frame: *mut xla_ffi::CallFrame) -> Handl
             // XLA ended the process. So it goes on with zeros, and the execution fails at its end
             // with the error that the runner has noted.
             for result in buffers((*frame).rets.rets, (*frame).rets.size) {
-                if let Ok(len @ 1..) = type_of(result).map(|it| it.size_in_bytes()) {
+                if let Ok(len @ 1..) = type_of(result).map(|it| stored_len(&it)) {
                     result.data.write_bytes(0, len);
                 }
             }
@@ -114,13 +114,19 @@ unsafe fn type_of(buffer: &xla_ffi::Buffer) -> Result<ValueType> {
     types::from_xla(buffer.dtype.0 as i32, unsafe { list(buffer.dims, buffer.rank as usize) })
 }
 
+/// The number of bytes in which XLA keeps a value of this type.
+fn stored_len(value_type: &ValueType) -> usize {
+    let bytes = value_type.size_in_bytes();
+    if types::is_packed(value_type.dtype()) { bytes.div_ceil(2) } else { bytes }
+}
+
 /// Copies the call's operands, runs its callback, and copies what that returns into the results.
 ///
 /// # Safety
 /// `frame` must be that of a running call on the CPU.
 unsafe fn serve(frame: *const xla_ffi::CallFrame, runner: &CallbackRunner) -> Result<()> {
     // SAFETY: the caller promises a running call on the CPU. So each buffer is host memory with the
-    // size of its type, and the runner has checked that each returned array has its result's type.
+    // stored length of its type, and the runner has checked that each returned array has its result's type.
     unsafe {
         let typed = |buffers: &[&xla_ffi::Buffer]| -> Result<Vec<(ValueType, *mut u8)>> {
             buffers.iter().map(|it| Ok((type_of(it)?, it.data))).collect()
@@ -132,10 +138,16 @@ unsafe fn serve(frame: *const xla_ffi::CallFrame, runner: &CallbackRunner) -> Re
         let mut operands = Vec::new();
         for (value_type, data) in typed(buffers((*frame).args.args, (*frame).args.size))? {
             let at = operands.len();
-            let theirs = list(data.cast_const(), value_type.size_in_bytes());
+            let theirs = list(data.cast_const(), stored_len(&value_type));
+            let is_packed = types::is_packed(value_type.dtype());
             let fill = |ours: &mut [u8]| {
                 layouts.for_each_piece(index, at, &value_type, |to, from, len| {
-                    ours[to..][..len].copy_from_slice(&theirs[from..][..len]);
+                    if !is_packed {
+                        return ours[to..][..len].copy_from_slice(&theirs[from..][..len]);
+                    }
+                    for (element, place) in ours[to..][..len].iter_mut().zip(from..) {
+                        *element = (theirs[place / 2] >> (place % 2 * 4)) & 0xf;
+                    }
                 });
                 Ok(())
             };
@@ -150,9 +162,20 @@ unsafe fn serve(frame: *const xla_ffi::CallFrame, runner: &CallbackRunner) -> Re
 
         let returned = runner.invoke(index, device_position(frame, runner), operands, expected)?;
         for (array, (at, (value_type, data))) in returned.iter().zip(results) {
+            if value_type.size() == 0 {
+                continue;
+            }
+            let is_packed = types::is_packed(value_type.dtype());
+            if is_packed {
+                data.write_bytes(0, stored_len(&value_type));
+            }
             layouts.for_each_piece(index, at, &value_type, |from, to, len| {
-                if len > 0 {
-                    data.add(to).copy_from_nonoverlapping(array.as_bytes()[from..].as_ptr(), len);
+                let ours = &array.as_bytes()[from..][..len];
+                if !is_packed {
+                    return data.add(to).copy_from_nonoverlapping(ours.as_ptr(), len);
+                }
+                for (element, place) in ours.iter().zip(to..) {
+                    *data.add(place / 2) |= (element & 0xf) << (place % 2 * 4);
                 }
             });
         }

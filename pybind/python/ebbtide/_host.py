@@ -12,15 +12,26 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ebbtide._errors import InvalidArgumentError, UnavailableError
 
-# The dtypes that an array can hold.
-_NAMES = {
-    *("bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+# The dtypes that an array can hold and that NumPy gets from the package `ml_dtypes`.
+_INT4_NAMES = {"int4", "uint4"}
+_ML_NAMES = {
+    "bfloat16",
+    *(f"float8_{it}" for it in ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz")),
+    *(f"float8_{it}" for it in ("e5m2", "e5m2fnuz", "e5m3fnu", "e8m0fnu")),
+    *_INT4_NAMES,
 }
-_NATIVE = {np.dtype(name): name for name in _NAMES - {"bfloat16"}}
+# All the dtypes that an array can hold.
+_NAMES = {
+    *("bool", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *_ML_NAMES,
+}
+_NATIVE = {np.dtype(name): name for name in _NAMES - _ML_NAMES}
 # The order of the kinds of number, by `dtype.kind`: bools, integers, floats and complex numbers.
-# The kind of bfloat16 is "V".
+# The kind of most floats of `ml_dtypes` is "V".
 _KIND_ORDER = {"b": 0, "i": 1, "u": 1, "f": 2, "V": 2, "c": 3}
+# The newest version of DLPack that the native module reads.
+_DLPACK_VERSION = (1, 1)
 # DLPack's device type and id for the host, and its number for CUDA's legacy default stream.
 _CPU = (1, 0)
 _LEGACY_STREAM = 1
@@ -28,14 +39,16 @@ _LEGACY_STREAM = 1
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     """NumPy's dtype for `name`, which is one of `_NAMES`."""
-    if name != "bfloat16":
+    if name not in _ML_NAMES:
         return np.dtype(name)
     try:
         import ml_dtypes
     except ImportError as cause:
-        raise UnavailableError("NumPy needs ml_dtypes for bfloat16; pip install it") from cause
-    bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-    return bfloat16
+        raise UnavailableError(f"NumPy needs ml_dtypes for {name}; pip install it") from cause
+    if not hasattr(ml_dtypes, name):
+        raise UnavailableError(f"ml_dtypes {ml_dtypes.__version__} has no {name}; upgrade it")
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def dtype_name(dtype: DTypeLike) -> str:
@@ -103,6 +116,11 @@ def describe(
     return name, array.shape, address, array.nbytes, not read_only, owner
 
 
+def _kind(dtype: np.dtype[Any]) -> str:
+    """`dtype.kind`, except that the 4-bit integers count as integers."""
+    return "i" if dtype.kind == "V" and dtype.name in _INT4_NAMES else dtype.kind
+
+
 def cast(value: ArrayLike, dtype: np.dtype[Any]) -> NDArray[Any]:
     """`value` as an array of `dtype`.
 
@@ -111,12 +129,36 @@ def cast(value: ArrayLike, dtype: np.dtype[Any]) -> NDArray[Any]:
     """
     array = _as_array(value, None)
     dtype_name(array.dtype)
-    if _KIND_ORDER[array.dtype.kind] > _KIND_ORDER[dtype.kind] and array.size:
+    if _KIND_ORDER[_kind(array.dtype)] > _KIND_ORDER[_kind(dtype)] and array.size:
         raise InvalidArgumentError(f"cannot copy {array.dtype} to {dtype}")
-    converted = array.astype(dtype, copy=False)
-    if dtype.kind in "iu" and converted is not array and not np.array_equal(converted, array):
+    if array.dtype != dtype and array.dtype not in _NATIVE and dtype not in _NATIVE:
+        # Not every pair of the dtypes of `ml_dtypes` has a cast, but all their values are float32s.
+        array = array.astype(np.float32)
+    if _kind(dtype) != dtype.kind:
+        # A cast to a 4-bit integer warns of a value that does not fit, which is refused below.
+        with np.errstate(invalid="ignore"):
+            converted = array.astype(dtype, copy=False)
+    else:
+        converted = array.astype(dtype, copy=False)
+    if _kind(dtype) in "iu" and converted is not array and not np.array_equal(converted, array):
         raise InvalidArgumentError(f"some of the values do not fit {dtype}")
     return converted
+
+
+def check_destination(out: object, shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
+    """Checks that an array of this shape and dtype can be read into `out`.
+
+    Returns whether its bytes can go there directly, because `out` is dense, aligned and unmasked.
+    """
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"out must be a NumPy array, not a {type(out).__name__}")
+    if (out.shape, out.dtype) != (shape, dtype):
+        raise InvalidArgumentError(
+            f"cannot read {dtype}{list(shape)} into {out.dtype}{list(out.shape)}"
+        )
+    if not out.flags.writeable:
+        raise InvalidArgumentError("out is read-only")
+    return out.flags.c_contiguous and out.flags.aligned and not hasattr(out, "mask")
 
 
 def with_valid_bools(values: NDArray[Any]) -> NDArray[Any]:
@@ -159,6 +201,15 @@ def gather(
     return np.ascontiguousarray(_Described(interface, keeper)).reshape(-1).view(np.uint8)
 
 
+def unpack_nibbles(address: int, count: int, keeper: object) -> NDArray[np.uint8]:
+    """A byte for each of the `count` 4-bit elements at `address`. A byte's low half comes first."""
+    packed = gather(address, 1, [(count + 1) // 2], None, keeper)
+    unpacked = np.empty(count, np.uint8)
+    unpacked[0::2] = packed & 0xF
+    unpacked[1::2] = packed[: count // 2] >> 4
+    return unpacked
+
+
 def dlpack_device(source: Any) -> tuple[int, int]:  # noqa: ANN401
     """DLPack's device type and id for the memory of `source`."""
     if not hasattr(source, "__dlpack__"):
@@ -174,12 +225,12 @@ def dlpack_capsule(source: Any, stream: int | None, to_host: bool, copy: bool | 
     memory.
     """
     if to_host:
-        return source.__dlpack__(max_version=(1, 0), dl_device=_CPU, copy=copy)
+        return source.__dlpack__(max_version=_DLPACK_VERSION, dl_device=_CPU, copy=copy)
     # CUDA's handle 0 means the legacy default stream. DLPack forbids 0, and calls that stream 1.
     streams = {} if stream is None else {"stream": stream or _LEGACY_STREAM}
     try:
         return source.__dlpack__(
-            max_version=(1, 0), copy=False if copy is False else None, **streams
+            max_version=_DLPACK_VERSION, copy=False if copy is False else None, **streams
         )
     except TypeError:
         return source.__dlpack__(**streams)
@@ -210,7 +261,13 @@ def read_cuda_interface(
     if stream is None and interface.get("version", 0) < 3:
         # Before version 3 the interface names no stream, even while a write is pending.
         stream = _LEGACY_STREAM
-    dtype = np.dtype(interface["typestr"])
+    # The interface cannot name a dtype of `ml_dtypes`, but the `dtype` of its array may. NumPy
+    # describes those as raw bytes, or for float8_e5m2 as "f1", which it cannot read back.
+    described = str(getattr(source, "dtype", ""))
+    named = max((it for it in _ML_NAMES if it in described), key=len, default="")
+    raw_types = ["V2"] if named == "bfloat16" else ["V1", "f1"]
+    is_named = bool(named) and str(interface["typestr"])[-2:] in raw_types
+    dtype = np.dtype(raw_types[0] if is_named else interface["typestr"])
     faults = {
         "has a mask": interface.get("mask") is not None,
         "is not in this machine's byte order": not dtype.isnative,
@@ -222,8 +279,6 @@ def read_cuda_interface(
     for fault, found in faults.items():
         if found:
             raise BufferError(f"the __cuda_array_interface__ {fault}")
-    # The interface cannot name bfloat16, but the `dtype` of its array may.
-    is_bfloat16 = dtype == "V2" and "bfloat16" in str(getattr(source, "dtype", ""))
     address, read_only = interface["data"]
-    name = "bfloat16" if is_bfloat16 else dtype_name(dtype)
+    name = named if is_named else dtype_name(dtype)
     return address or 0, name, shape, strides, not read_only, stream

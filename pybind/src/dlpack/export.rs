@@ -7,8 +7,8 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 
 use super::{
-    CPU, CUDA, CUDA_HOST, IS_COPIED, Legacy, Managed, READ_ONLY, Tensor, Versioned, capsule,
-    code_of, device_of,
+    CPU, CUDA, CUDA_HOST, IS_COPIED, IS_PADDED, Legacy, Managed, READ_ONLY, Tensor, Versioned,
+    capsule, device_of, type_of,
 };
 use crate::array::Array;
 use crate::current;
@@ -20,8 +20,8 @@ use crate::stack::blocking_with_stack;
 /// The keywords of `__dlpack__`.
 pub(crate) struct Request {
     pub(crate) stream: Option<i128>,
-    /// Whether the consumer's `max_version` allows the form of DLPack 1.0.
-    pub(crate) versioned: bool,
+    /// The newest major and minor version that the consumer knows, or zeros if it has named none.
+    pub(crate) max_version: [u32; 2],
     pub(crate) device: Option<(i32, i32)>,
     pub(crate) copy: Option<bool>,
 }
@@ -96,9 +96,23 @@ pub(crate) fn export<'py>(
     let source = &array.inner;
     let own = device_of(source.memory());
     let refuse = |reason: String| Err(PyBufferError::new_err(reason));
+    let dtype = source.dtype();
+    let Some((code, bits)) = type_of(dtype) else {
+        return refuse(format!("DLPack has no {dtype}; view the array as uint8"));
+    };
+    let is_padded = bits < 8;
+    let version = request.max_version.min([1, 1]);
+    // An older consumer would not know the flag, and would take the elements to be packed.
+    if is_padded && version < [1, 1] {
+        return refuse(format!(
+            "{dtype} has a byte for each element, which DLPack can say only from version 1.1 on; \
+             view the array as uint8"
+        ));
+    }
+    let versioned = version >= [1, 0];
     let device = request.device.unwrap_or(own);
     // DLPack can say that memory is read-only only from version 1.0 on.
-    let is_unsafe_to_share = !source.is_writable() && !request.versioned;
+    let is_unsafe_to_share = !source.is_writable() && !versioned;
     let wants_copy = request.copy.unwrap_or(is_unsafe_to_share);
     // The memory space that a copy goes to, or `None` if the array's own memory is shared.
     let copied_to = match device {
@@ -137,7 +151,6 @@ pub(crate) fn export<'py>(
     })?;
 
     let dims = source.shape();
-    let dtype = source.dtype();
     let strides = (1..=dims.len()).map(|axis| dims[axis..].iter().map(|&dim| dim.max(1)).product());
     let _extents: Vec<_> = dims.iter().copied().chain(strides).map(|it: usize| it as i64).collect();
     let tensor = Tensor {
@@ -148,8 +161,8 @@ pub(crate) fn export<'py>(
         }),
         device: [device.0, device.1],
         ndim: dims.len() as i32,
-        code: code_of(dtype),
-        bits: 8 * dtype.size() as u8,
+        code,
+        bits,
         lanes: 1,
         shape: _extents.as_ptr(),
         strides: _extents[dims.len()..].as_ptr(),
@@ -158,7 +171,7 @@ pub(crate) fn export<'py>(
     let context = ptr::null_mut();
     // A copy does not use the aliased object's memory, so its capsule need not keep the guard.
     let _use = use_guard.filter(|_| !copied);
-    if !request.versioned {
+    if !versioned {
         return into_capsule(
             py,
             ExportedTensor {
@@ -176,6 +189,7 @@ pub(crate) fn export<'py>(
     } else {
         READ_ONLY
     };
-    let managed = Versioned { version: [1, 0], context, deleter: Some(delete), flags, tensor };
+    let flags = if is_padded { flags | IS_PADDED } else { flags };
+    let managed = Versioned { version, context, deleter: Some(delete), flags, tensor };
     into_capsule(py, ExportedTensor { managed, _extents, _export, _use })
 }

@@ -11,8 +11,8 @@ use pyo3::sync::critical_section::with_critical_section;
 use pyo3::types::PyCapsule;
 
 use super::{
-    CPU, CUDA, CUDA_HOST, CUDA_MANAGED, IS_COPIED, Legacy, Managed, READ_ONLY, Tensor, Versioned,
-    capsule, code_of,
+    CPU, CUDA, CUDA_HOST, CUDA_MANAGED, IS_COPIED, IS_PADDED, Legacy, Managed, READ_ONLY, Tensor,
+    Versioned, capsule, type_of,
 };
 use crate::array::Array;
 use crate::client::Client;
@@ -46,19 +46,27 @@ fn take<'py, M: Managed>(
     }
 }
 
-/// Takes the tensor out of the capsule `given`, and checks it. Returns its description, and its
-/// DLPack device type and id.
+/// A tensor that has been taken out of its capsule, and checked.
+struct Imported<'py> {
+    foreign: ForeignArray<'py>,
+    /// The DLPack device type and id.
+    device: [i32; 2],
+    /// Whether the tensor has two elements in each byte.
+    is_packed: bool,
+}
+
+/// Takes the tensor out of the capsule `given`, and checks it.
 fn unpack<'py>(
     given: &Bound<'py, PyAny>,
     copy: Option<bool>,
     legacy_is_writable: bool,
-) -> PyResult<(ForeignArray<'py>, [i32; 2])> {
+) -> PyResult<Imported<'py>> {
     let refuse = |reason: String| {
         PyBufferError::new_err(format!("this DLPack tensor cannot be used: {reason}"))
     };
     // SAFETY: `owner` keeps the tensor alive, and outlives the reference to it. The version is the
     // first field in every version, and the other fields are read only if it is 1.
-    let (tensor, writable, owner): (&Tensor, _, _) = unsafe {
+    let (tensor, flags, owner): (&Tensor, _, _) = unsafe {
         if let Some((managed, owner)) = take::<Versioned>(given)? {
             let [major, _] = (*managed).version;
             if major != 1 {
@@ -66,9 +74,9 @@ fn unpack<'py>(
             } else if (*managed).flags & IS_COPIED != 0 && copy == Some(false) {
                 return Err(refuse("it is a copy, and copy=False was given".to_owned()));
             }
-            (&(*managed).tensor, (*managed).flags & READ_ONLY == 0, owner)
+            (&(*managed).tensor, (*managed).flags, owner)
         } else if let Some((managed, owner)) = take::<Legacy>(given)? {
-            (&(*managed).tensor, legacy_is_writable, owner)
+            (&(*managed).tensor, if legacy_is_writable { 0 } else { READ_ONLY }, owner)
         } else {
             return Err(PyTypeError::new_err(format!(
                 "{given:?} is no DLPack capsule, or has been used already"
@@ -76,10 +84,8 @@ fn unpack<'py>(
         }
     };
     let &Tensor { data, device, ndim, code, bits, lanes, shape, strides, byte_offset } = tensor;
-    let dtype = DType::ALL
-        .iter()
-        .copied()
-        .find(|&it| (code_of(it), 8 * it.size(), 1) == (code, bits.into(), lanes));
+    let dtype =
+        DType::ALL.iter().copied().find(|&it| type_of(it) == Some((code, bits)) && lanes == 1);
     let dtype = dtype.ok_or_else(|| {
         refuse(format!("no dtype has type code {code}, {bits} bits and {lanes} lanes"))
     })?;
@@ -99,7 +105,9 @@ fn unpack<'py>(
     let strides = (!strides.is_null())
         .then(|| read(strides).map(|it| i128::from(it) * dtype.size() as i128).collect());
     let address = data.expose_provenance().wrapping_add(byte_offset as usize);
-    Ok((ForeignArray { address, dtype, shape, strides, writable, owner }, device))
+    let writable = flags & READ_ONLY == 0;
+    let foreign = ForeignArray { address, dtype, shape, strides, writable, owner };
+    Ok(Imported { foreign, device, is_packed: bits < 8 && flags & IS_PADDED == 0 })
 }
 
 /// The body of `Client.from_dlpack`. `source` is a capsule, or an object with `__dlpack__`.
@@ -139,11 +147,17 @@ pub(crate) fn import<'py>(
         let to_host = !on_cuda && ![CPU, CUDA_HOST].contains(&device_type);
         (call_python!(py, "ebbtide._host".dlpack_capsule(source, handle, to_host, copy))?, via)
     };
-    match unpack(&given, copy, legacy_is_writable)? {
-        (foreign, [CPU | CUDA_HOST, _]) => {
-            foreign.import_from_host(placement.resolve(client, None)?, copy)
+    let Imported { foreign, device, is_packed } = unpack(&given, copy, legacy_is_writable)?;
+    match device {
+        [CPU | CUDA_HOST, _] if is_packed => {
+            foreign.import_packed(placement.resolve(client, None)?, copy)
         }
-        (foreign, [CUDA | CUDA_MANAGED, id]) => {
+        [CPU | CUDA_HOST, _] => foreign.import_from_host(placement.resolve(client, None)?, copy),
+        [CUDA | CUDA_MANAGED, _] if is_packed => Err(PyBufferError::new_err(format!(
+            "packed {} can be taken only from host memory; pass its bytes as uint8",
+            foreign.dtype
+        ))),
+        [CUDA | CUDA_MANAGED, id] => {
             let via = via.map_or_else(|| receiving(id), Ok)?;
             foreign.import_from_device(
                 &via,
@@ -151,7 +165,7 @@ pub(crate) fn import<'py>(
                 copy,
             )
         }
-        (_, [other, _]) => {
+        [other, _] => {
             Err(PyBufferError::new_err(format!("DLPack's device type {other} is not supported")))
         }
     }

@@ -4,8 +4,8 @@
 //! of the memory, and a deleter that releases it. A consumer takes the tensor over by renaming the
 //! capsule, and calls the deleter when it has finished.
 //!
-//! This file has the C layouts and constants of `dlpack.h`, version 1, and the capsules. `export`
-//! is the producer's side, and `import` the consumer's.
+//! This file has the C layouts and constants of `dlpack.h`, version 1.1, and the capsules.
+//! `export` is the producer's side, and `import` the consumer's.
 
 pub(crate) mod export;
 pub(crate) mod import;
@@ -25,6 +25,8 @@ const CUDA_MANAGED: i32 = 13;
 // The bits of `Versioned::flags`.
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
+/// Each element of under 8 bits has a byte to itself. Without this flag, such elements are packed.
+const IS_PADDED: u64 = 4;
 
 /// `DLTensor`: where the elements are, and how they are laid out.
 #[repr(C)]
@@ -33,7 +35,7 @@ struct Tensor {
     /// The device's type, and then its id.
     device: [i32; 2],
     ndim: i32,
-    /// The kind of the elements. See [`code_of`].
+    /// The kind of the elements. See [`type_of`].
     code: u8,
     bits: u8,
     lanes: u16,
@@ -128,16 +130,28 @@ unsafe fn capsule<M: Managed>(
     }
 }
 
-/// The `DLDataTypeCode` of a dtype. The last case, 4, is bfloat16.
-fn code_of(dtype: DType) -> u8 {
-    match crate::dtype::kind(dtype) {
-        'i' => 0,
-        'u' => 1,
-        'f' => 2,
-        'c' => 5,
-        'b' => 6,
-        _ => 4,
-    }
+/// The `DLDataTypeCode` of a dtype and its number of bits, or `None` if DLPack has no such type.
+fn type_of(dtype: DType) -> Option<(u8, u8)> {
+    let code = match dtype {
+        DType::I4 => return Some((0, 4)),
+        DType::U4 => return Some((1, 4)),
+        DType::I8 | DType::I16 | DType::I32 | DType::I64 => 0,
+        DType::U8 | DType::U16 | DType::U32 | DType::U64 => 1,
+        DType::F16 | DType::F32 | DType::F64 => 2,
+        DType::Bf16 => 4,
+        DType::C64 | DType::C128 => 5,
+        DType::Bool => 6,
+        DType::F8E3M4 => 7,
+        DType::F8E4M3 => 8,
+        DType::F8E4M3B11Fnuz => 9,
+        DType::F8E4M3Fn => 10,
+        DType::F8E4M3Fnuz => 11,
+        DType::F8E5M2 => 12,
+        DType::F8E5M2Fnuz => 13,
+        DType::F8E8M0Fnu => 14,
+        _ => return None,
+    };
+    Some((code, 8 * dtype.size() as u8))
 }
 
 /// DLPack's device type and id for an array in `memory`.

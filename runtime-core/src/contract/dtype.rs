@@ -6,6 +6,10 @@ use std::fmt;
 macro_rules! dtypes {
     ($($variant:ident $name:literal $size:literal,)*) => {
         /// The type of an array's elements.
+        ///
+        /// `bfloat16`, the 8-bit floats and the 4-bit integers are those that the package
+        /// `ml_dtypes` adds to NumPy. As there, a 4-bit integer takes a whole byte: its value is in
+        /// the low four bits, and the high four are ignored.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {
@@ -30,6 +34,7 @@ macro_rules! dtypes {
     };
 }
 
+// A dtype's position here is its number in stored files, so new ones go at the end.
 dtypes! {
     Bool "bool" 1,
     I8 "int8" 1,
@@ -46,6 +51,17 @@ dtypes! {
     F64 "float64" 8,
     C64 "complex64" 8,
     C128 "complex128" 16,
+    F8E3M4 "float8_e3m4" 1,
+    F8E4M3 "float8_e4m3" 1,
+    F8E4M3B11Fnuz "float8_e4m3b11fnuz" 1,
+    F8E4M3Fn "float8_e4m3fn" 1,
+    F8E4M3Fnuz "float8_e4m3fnuz" 1,
+    F8E5M2 "float8_e5m2" 1,
+    F8E5M2Fnuz "float8_e5m2fnuz" 1,
+    F8E5M3Fnu "float8_e5m3fnu" 1,
+    F8E8M0Fnu "float8_e8m0fnu" 1,
+    I4 "int4" 1,
+    U4 "uint4" 1,
 }
 
 impl DType {
@@ -62,7 +78,11 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that arrays can hold. Implement it to use another crate's `f16` or complex type.
+/// A Rust type that arrays can hold.
+///
+/// The cargo feature `half` implements it for `half::f16` and `half::bf16`. You can implement it
+/// for a type of your own crate. Rust allows no implementation for a third crate's type, so wrap
+/// such a type in a `#[repr(transparent)]` struct, or move its values as bytes.
 ///
 /// # Safety
 /// The type must have the size of [`DTYPE`](Self::DTYPE), no padding, and no greater alignment than
@@ -86,8 +106,8 @@ unsafe impl Element for bool {
 
 macro_rules! plain {
     ($($type:ty => $dtype:ident),*) => {$(
-        // SAFETY: a primitive number has its dtype's size and alignment, and no padding or invalid
-        // values.
+        // SAFETY: the type is a primitive number, or a transparent wrapper of one. So it has its
+        // dtype's size and alignment, and no padding or invalid values.
         unsafe impl Element for $type {
             const DTYPE: DType = DType::$dtype;
         }
@@ -98,6 +118,8 @@ macro_rules! plain {
 
 plain!(i8 => I8, i16 => I16, i32 => I32, i64 => I64, u8 => U8, u16 => U16, u32 => U32, u64 => U64);
 plain!(f32 => F32, f64 => F64);
+#[cfg(feature = "half")]
+plain!(half::f16 => F16, half::bf16 => Bf16);
 
 /// One element of any dtype: a kernel's scalar argument, or the value of a fill.
 #[derive(Clone, Copy, Debug)]
