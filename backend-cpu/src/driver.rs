@@ -8,6 +8,8 @@ use std::sync::Arc;
 use std::{fmt, ptr};
 
 use ebbtide_runtime_core::compiler::Compiler;
+use ebbtide_runtime_core::contract::library::LibraryMode;
+use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::{
     Arg, Command, Driver, Exporter, Importer, Progress, Queue, Region,
 };
@@ -137,6 +139,18 @@ unsafe impl Driver for CpuDriver {
         Ok(())
     }
 
+    fn kernel_name<'a>(&self, kernel: &'a HostKernel) -> &'a str {
+        &kernel.signature.name
+    }
+
+    fn has_clock(&self, _device: usize) -> bool {
+        true
+    }
+
+    fn library_mode(&self) -> Option<LibraryMode> {
+        Some(LibraryMode::OnHost)
+    }
+
     fn queue(&self, _device: usize, progress: Arc<dyn Progress>) -> Result<CpuQueue> {
         QueueThread::start(self.kernel_threads.clone(), progress).map(CpuQueue)
     }
@@ -197,7 +211,20 @@ impl Queue<CpuDriver> for CpuQueue {
         let waits = waits.iter().map(|(queue, tick)| queue.0.done().point(*tick));
         // SAFETY: the caller keeps the command's regions valid, and free of conflicting accesses,
         // until the tick is reported.
-        unsafe { self.0.push(tick, waits, command) }
+        unsafe { self.0.push(tick, waits, command, None) }
+    }
+
+    unsafe fn submit_timed(
+        &self,
+        tick: Tick,
+        waits: &[(&Self, Tick)],
+        command: Command<'_, CpuDriver>,
+        timestamps: &Arc<Timestamps>,
+    ) -> Result<()> {
+        let waits = waits.iter().map(|(queue, tick)| queue.0.done().point(*tick));
+        // SAFETY: the caller keeps the command's regions valid, and free of conflicting accesses,
+        // until the tick is reported.
+        unsafe { self.0.push(tick, waits, command, Some(timestamps)) }
     }
 
     fn stop(&self) {

@@ -11,6 +11,7 @@
 use std::sync::Arc;
 use std::{mem, ptr};
 
+use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::{Arg, Command, Driver, Progress, SharedKernel};
 use ebbtide_runtime_core::kernel::{Access, Grid};
 use ebbtide_runtime_core::replay::SharedSequence;
@@ -30,6 +31,8 @@ const INITIAL_CAPACITY: usize = if cfg!(ebbtide_loom) { 1 } else { 1024 };
 enum Entry<D: Driver> {
     /// Waits until another queue has reached a point.
     Wait(Point),
+    /// Has the next entry, which is a command, timed.
+    Time(Arc<Timestamps>),
     /// Its two arguments are the destination and the value.
     Fill(Tick),
     /// Its two arguments are the source and the destination.
@@ -108,7 +111,7 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> QueueThread<D> {
             arrived: Condvar::default(),
             done: Timeline::new(&Workers::new()),
         });
-        let runner = Runner { shared: shared.clone(), kernel_threads, progress };
+        let runner = Runner { shared: shared.clone(), kernel_threads, progress, timed: None };
         let thread = sync::spawn("ebbtide-stream", move || runner.run())
             .map_err(|cause| error!(Unavailable, "could not start a stream's thread: {cause}"))?;
         Ok(Self { shared, thread: Mutex::new(Rank::Leaf, Some(thread)) })
@@ -121,16 +124,18 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> QueueThread<D> {
     }
 
     /// Queues `command` to run after the earlier commands, and after each of `waits` is reached.
+    /// With `timestamps`, the command is timed.
     ///
     /// # Safety
     /// The command's regions must stay valid, and free of conflicting accesses, until `tick` is
     /// reported.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn push(
         &self,
         tick: Tick,
         waits: impl Iterator<Item = Point>,
         command: Command<'_, D>,
+        timestamps: Option<&Arc<Timestamps>>,
     ) -> Result<()> {
         let mut inbox = self.shared.inbox.lock();
         let Batch { entries, args } = &mut inbox.batch;
@@ -156,6 +161,9 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> QueueThread<D> {
             Command::Barrier => Entry::Barrier(tick),
             unknown => return Err(unknown.unsupported()),
         });
+        if let Some(timestamps) = timestamps {
+            entries.insert(entries.len() - 1, Entry::Time(timestamps.clone()));
+        }
         if was_empty {
             self.shared.has_work.store(true, Ordering::Relaxed);
         }
@@ -186,10 +194,12 @@ struct Runner<D: Driver> {
     shared: Arc<Shared<D>>,
     kernel_threads: Arc<KernelThreads>,
     progress: Arc<dyn Progress>,
+    /// Where the times of the next command go, if it is timed.
+    timed: Option<Arc<Timestamps>>,
 }
 
 impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> Runner<D> {
-    fn run(self) {
+    fn run(mut self) {
         let mut batch = Batch::new();
         while self.refill(&mut batch) {
             let mut args = &batch.args[..];
@@ -223,9 +233,13 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> Runner<D> {
 
     /// Runs one entry, whose arguments it takes from the front of `args`, and reports the outcome.
     /// Only a failed wait is returned as an error; a command's failure goes to `progress`.
-    fn execute(&self, entry: Entry<D>, args: &mut &[Arg<HostSlab>]) -> Result<()> {
+    fn execute(&mut self, entry: Entry<D>, args: &mut &[Arg<HostSlab>]) -> Result<()> {
         let (tick, count) = match entry {
             Entry::Wait(point) => return point.wait(None),
+            Entry::Time(timestamps) => {
+                self.timed = Some(timestamps);
+                return Ok(());
+            }
             Entry::Fill(tick) | Entry::Copy(tick) => (tick, 2),
             Entry::Launch { tick, arg_count, .. } | Entry::Replay { tick, arg_count, .. } => {
                 (tick, arg_count)
@@ -251,12 +265,35 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> Runner<D> {
         // SAFETY: the caller of `push` keeps the regions valid and free of conflicting accesses
         // until the tick is reported, which happens below. The command's waits came before it in
         // the batch, so they are over.
-        if let Err(error) = unsafe { self.perform(command) } {
+        let performed = unsafe {
+            match self.timed {
+                None => self.perform(command),
+                Some(_) => self.perform_timed(command),
+            }
+        };
+        if let Err(error) = performed {
             self.progress.fail(tick, error);
         }
         self.progress.complete(tick);
         self.shared.done.complete(tick);
         Ok(())
+    }
+
+    /// Like [`perform`](Self::perform), and reports the times of the command's parts to `timed`.
+    ///
+    /// # Safety
+    /// The caller owes what the caller of `perform` does.
+    #[cold]
+    unsafe fn perform_timed(&mut self, command: Command<'_, D>) -> Result<()> {
+        let mut readings = vec![Timestamps::host_clock()];
+        let performed = command.try_for_each_part(|part| {
+            // SAFETY: a part's regions lie within the command's, which the caller answers for.
+            let performed = unsafe { self.perform(part) };
+            readings.push(Timestamps::host_clock());
+            performed
+        });
+        self.timed.take().expect("the command is timed").report(readings);
+        performed
     }
 
     /// Does the work of a command, now.

@@ -6,6 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::compiler::Compiler;
+use ebbtide_runtime_core::contract::library::LibraryMode;
 use ebbtide_runtime_core::driver::{Arg, Driver, Exporter, Importer, Pager, Progress, Region};
 use ebbtide_runtime_core::kernel::{Grid, Signature, Source};
 use ebbtide_runtime_core::{
@@ -119,6 +120,18 @@ unsafe impl Driver for CudaDriver {
     ) -> Result<()> {
         let device = self.device(device)?;
         kernel.geometry(&device.adapter, kernel.function(device)?, grid).map(drop)
+    }
+
+    fn kernel_name<'a>(&self, kernel: &'a CudaKernel) -> &'a str {
+        kernel.name()
+    }
+
+    fn has_clock(&self, _device: usize) -> bool {
+        true
+    }
+
+    fn library_mode(&self) -> Option<LibraryMode> {
+        Some(LibraryMode::OnStream)
     }
 
     fn queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<CudaQueue> {

@@ -46,6 +46,10 @@ pub(crate) struct Geometry {
 }
 
 impl CudaKernel {
+    pub(crate) fn name(&self) -> &str {
+        &self.binary.signature.name
+    }
+
     /// Wraps `binary` without loading it. Fails if it comes from an NVRTC that is newer than the
     /// driver.
     pub(crate) fn new(binary: Binary, Machine { api, gpus }: &Machine) -> Result<Self> {

@@ -8,6 +8,8 @@ use std::sync::{Arc, OnceLock};
 
 use ash::vk::{self, Handle as _};
 use ebbtide_runtime_core::compiler::Compiler;
+use ebbtide_runtime_core::contract::library::LibraryMode;
+use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::{Arg, Command, Driver, Exporter, Progress, Queue, Region};
 use ebbtide_runtime_core::kernel::{Code, Grid, Signature, Source};
 use ebbtide_runtime_core::{MemoryId, PlatformInfo, Result, Tick, ensure};
@@ -151,6 +153,18 @@ unsafe impl Driver for VulkanDriver {
         kernel.check_launch(&self.adapters[device], grid, args)
     }
 
+    fn kernel_name<'a>(&self, kernel: &'a VulkanKernel) -> &'a str {
+        &kernel.shader.entry
+    }
+
+    fn has_clock(&self, device: usize) -> bool {
+        self.adapters[device].limits.timestamp_compute_and_graphics == vk::TRUE
+    }
+
+    fn library_mode(&self) -> Option<LibraryMode> {
+        Some(LibraryMode::OnStream)
+    }
+
     fn queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<VulkanQueue> {
         VulkanQueue::start(self.device(device)?, device, false, progress)
     }
@@ -185,6 +199,28 @@ impl Queue<VulkanDriver> for VulkanQueue {
     ) -> Result<()> {
         // SAFETY: `enqueue` asks of its caller exactly what `Queue::submit` does.
         unsafe { self.enqueue(tick, waits, command) }
+    }
+
+    unsafe fn submit_timed(
+        &self,
+        tick: Tick,
+        waits: &[(&Self, Tick)],
+        command: Command<'_, VulkanDriver>,
+        timestamps: &Arc<Timestamps>,
+    ) -> Result<()> {
+        // SAFETY: our caller owes the same promises.
+        unsafe { self.enqueue_timed(tick, waits, command, timestamps) }
+    }
+
+    unsafe fn submit_library_call(
+        &self,
+        tick: Tick,
+        args: &[Arg<VulkanSlab>],
+        timestamps: Option<&Arc<Timestamps>>,
+        enqueue: &mut dyn FnMut(u64) -> bool,
+    ) -> Result<()> {
+        // SAFETY: our caller owes the same promises.
+        unsafe { self.enqueue_library_call(tick, args, timestamps, enqueue) }
     }
 
     fn flush(&self, tick: Tick) {

@@ -15,6 +15,6 @@ mod pprof;
 pub use ebbtide_runtime_core::observer::Purpose;
 pub use ebbtide_runtime_core::{MemoryId, MemoryKind};
 pub use heap::HeapSnapshot;
-pub use report::{BlockUse, Command, Report, Slab, SlabSnapshot, SpaceReport, Track};
+pub use report::{BlockUse, Command, DeviceWork, Report, Slab, SlabSnapshot, SpaceReport, Track};
 pub use series::{Series, Usage};
 pub use site::{Frame, Site, Stack};

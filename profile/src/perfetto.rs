@@ -9,9 +9,13 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fmt::{self, Display, Formatter, Write};
+use std::ops::Range;
 use std::time::Duration;
 
-use crate::{Command, Report, Track, Usage};
+use crate::{Command, DeviceWork, Report, Track, Usage};
+
+/// The argument that marks a slice whose times come from the device.
+const DEVICE_CLOCK: &str = r#","clock":"device""#;
 
 /// Displays as a JSON string.
 struct Quoted<'a>(&'a str);
@@ -37,6 +41,18 @@ fn micros(time: Duration) -> f64 {
 /// The process id of a device. It is never 0, which viewers treat as the operating system's kernel.
 fn process(device: usize) -> usize {
     device + 1
+}
+
+/// The microseconds that each piece of `work` covers. A device's times are placed on the host's
+/// clock only roughly, so work that would begin before `earliest`, or before the previous piece has
+/// ended, is moved later. It keeps its length.
+fn place(work: &[DeviceWork], mut earliest: f64) -> Vec<Range<f64>> {
+    let place = |work: &DeviceWork| {
+        let start = micros(work.start).max(earliest);
+        earliest = start + micros(work.duration);
+        start..earliest
+    };
+    work.iter().map(place).collect()
 }
 
 /// Writes the elements of the trace's array of events.
@@ -73,12 +89,14 @@ impl Events<'_, '_> {
         let mut threads = HashMap::new();
         let mut streams = 0;
         for (number, command) in report.commands.iter().enumerate() {
-            let Command { device, track, ref name, bytes, issued, ended } = *command;
+            let Command { device, track, ref name, bytes, issued, ended, ref device_work } =
+                *command;
             let issued = micros(issued);
             let end = micros(ended.unwrap_or(report.duration));
             let bytes = bytes.map(|bytes| format!(r#","bytes":{bytes}"#)).unwrap_or_default();
             let cut_off = if ended.is_none() { r#","cut_off":true"# } else { "" };
-            let args = format_args!(r#""args":{{"issued_us":{issued}{bytes}{cut_off}}}"#);
+            let clock = if device_work.is_empty() { "" } else { DEVICE_CLOCK };
+            let args = format_args!(r#""args":{{"issued_us":{issued}{bytes}{cut_off}{clock}}}"#);
             if track == Track::Reads {
                 let id = format_args!(r#""cat":"read","id2":{{"local":"{number}"}}"#);
                 self.add('b', name, device, format_args!(r#""ts":{issued},{id},{args}"#))?;
@@ -94,8 +112,10 @@ impl Events<'_, '_> {
                 self.name("thread_name", device, next_tid, &format!("stream {streams}"))?;
             }
             // A command starts once it has been issued and the one before it has ended.
-            let ts = issued.max(*free_from);
-            *free_from = end.max(ts);
+            let earliest = issued.max(*free_from);
+            let parts = place(device_work, earliest);
+            let ts = parts.first().map_or(earliest, |first| first.start);
+            *free_from = parts.last().map_or(end.max(ts), |last| last.end);
             let dur = *free_from - ts;
             self.add(
                 'X',
@@ -103,6 +123,15 @@ impl Events<'_, '_> {
                 device,
                 format_args!(r#""tid":{tid},"ts":{ts},"dur":{dur},{args}"#),
             )?;
+            // The slices of an execution's kernels nest within its own. A plain launch needs none.
+            if !matches!(&device_work[..], [only] if only.name == *name) {
+                for (work, Range { start, end }) in device_work.iter().zip(parts) {
+                    let dur = end - start;
+                    let args = format_args!(r#""args":{{"issued_us":{issued}{DEVICE_CLOCK}}}"#);
+                    let rest = format_args!(r#""tid":{tid},"ts":{start},"dur":{dur},{args}"#);
+                    self.add('X', &work.name, device, rest)?;
+                }
+            }
         }
         Ok(())
     }

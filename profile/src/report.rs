@@ -137,8 +137,8 @@ pub enum BlockUse {
 
 /// One piece of work on the timeline, such as a kernel's launch, a copy or a read by the host.
 ///
-/// Both of its times are observed on the host, so the span between them includes any wait for
-/// earlier work.
+/// `issued` and `ended` are observed on the host, so the span between them includes any wait for
+/// earlier work. `device_work` says when the command really ran.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Command {
@@ -154,12 +154,35 @@ pub struct Command {
     pub issued: Duration,
     /// When the host saw the command end, or `None` if the recording ended first.
     pub ended: Option<Duration>,
+    /// The kernels, fills and copies that the command ran, in order, as its device timed them. It is
+    /// empty if the device timed none.
+    pub device_work: Vec<DeviceWork>,
 }
 
 impl Command {
     /// A command that has not ended, and has no count of bytes.
     pub fn new(device: usize, track: Track, name: &str, issued: Duration) -> Self {
-        Self { device, track, name: name.to_owned(), bytes: None, issued, ended: None }
+        let name = name.to_owned();
+        Self { device, track, name, bytes: None, issued, ended: None, device_work: Vec::new() }
+    }
+}
+
+/// One kernel, fill or copy of a [`Command`], as its device timed it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceWork {
+    /// The kernel's name, or the kind of work, such as `copy`.
+    pub name: String,
+    /// When the work began, after any wait.
+    pub start: Duration,
+    /// How long the work took.
+    pub duration: Duration,
+}
+
+impl DeviceWork {
+    /// Work that ran for `duration` from `start` on.
+    pub fn new(name: &str, start: Duration, duration: Duration) -> Self {
+        Self { name: name.to_owned(), start, duration }
     }
 }
 

@@ -6,10 +6,11 @@
 
 #[cfg(feature = "cpu")]
 use ebbtide_backend_cpu::HostKernel;
+use ebbtide_runtime_core::contract::library::{LibraryCall, LibraryFunction};
 use ebbtide_runtime_core::ensure;
-use ebbtide_runtime_core::kernel::{self, Code};
+use ebbtide_runtime_core::kernel::{self, Code, Signature};
 
-use crate::{Access, Param, Result};
+use crate::{Access, BoxError, Param, Result, with_execution_stream_id};
 
 /// A kernel's code, for [`Client::kernel`](crate::Client::kernel).
 ///
@@ -133,6 +134,40 @@ impl Source {
     pub unsafe fn cubin(image: &[u8]) -> Self {
         // SAFETY: the caller vouches for the binary, and for the arguments of every launch of it.
         unsafe { Self::from_code(Code::Cubin(image.to_owned())) }
+    }
+
+    /// A kernel that calls `function` once for each launch, so that it can use a native library
+    /// such as cuBLAS or OpenBLAS. A launch takes a size and the arguments that `params` describe,
+    /// on a stream or in a graph. It orders its arrays and keeps them alive like any other.
+    ///
+    /// | Backend | The function | Its [`stream`](LibraryCall::stream) |
+    /// |---|---|---|
+    /// | CPU | Does the work, once its inputs are ready | 0 |
+    /// | CUDA | Queues the work, with the device's context current | A `CUstream` |
+    /// | Vulkan | Records the work | A secondary `VkCommandBuffer` |
+    ///
+    /// It runs on one of the runtime's threads, and on several at once if several streams launch
+    /// it. Its error or panic fails the launch, and all that reads what the launch would have
+    /// written. It is dropped on such a thread too, once its kernel has been dropped and all its
+    /// work has ended.
+    ///
+    /// # Safety
+    /// For every launch that the program makes, on whichever backend the source is loaded:
+    /// - The work stays within the arrays, and does no more to each than its parameter says.
+    /// - The work has ended when the function returns, or is ordered before the end of what the
+    ///   function has put on the stream. That holds even if the function fails.
+    /// - The function leaves the stream and the current context as it found them, apart from that
+    ///   work. On Vulkan it records only valid commands of the compute and transfer stages.
+    pub unsafe fn library_call(
+        name: &str,
+        params: &[Param],
+        function: impl Fn(&mut LibraryCall) -> Result<(), BoxError> + Send + Sync + 'static,
+    ) -> Self {
+        // Threads are reused, so reset the id, which an earlier callback may have set.
+        let body = move |call: &mut LibraryCall| with_execution_stream_id(0, || function(call));
+        let function = LibraryFunction::new(Signature::new(name, params.to_vec()), body);
+        // SAFETY: loading runs none of the function, and the caller vouches for every launch.
+        unsafe { Self::from_code(function) }
     }
 
     /// Describes the parameters of PTX or a cubin. Their count and sizes are checked where the

@@ -14,10 +14,13 @@
 //! | `hooks` | The `Profiler`, and the calls through which the rest of the facade informs it |
 //! | `heap` | Take a snapshot of the live buffers, by walking the registries |
 //! | `observer` | Hear from the backend, and add call sites to out-of-memory errors |
+//! | `timestamp` | Time a span of a stream on its device |
 //! | `recording` | The public `Recording` and `Report` |
 //! | `recorder`, `live_buffers` | The state of a recording in progress, and its sampling thread |
+//! | `device_time` | Give a recording's commands the times that their devices measured |
 
 mod charge;
+mod device_time;
 mod heap;
 mod hooks;
 mod live_buffers;
@@ -25,6 +28,7 @@ mod native;
 mod observer;
 mod recorder;
 mod recording;
+mod timestamp;
 mod traceback;
 
 pub(crate) use charge::BufferCharge;

@@ -15,6 +15,7 @@ use ebbtide_runtime_core::sync::{self, Condvar, Mutex, Rank};
 use ebbtide_runtime_core::{Until, after};
 
 use super::BufferCharge;
+use super::device_time::LoggedCommand;
 use super::live_buffers::{LiveBuffers, SpaceBytes};
 use crate::array::View;
 use crate::{BlockState, Client, Future, Memory, SlabMap};
@@ -28,7 +29,7 @@ const PERIOD: Duration = Duration::from_millis(1);
 const SAMPLES_AFTER_ACTIVITY: u32 = if cfg!(ebbtide_loom) { 1 } else { 40 };
 
 pub(super) struct Recorder {
-    began: Instant,
+    pub(super) began: Instant,
     /// `None` once the recording has ended.
     log: Mutex<Option<Log>>,
     /// Wakes the sampler when samples become due, and when the recording ends.
@@ -40,7 +41,7 @@ pub(super) struct Recorder {
 pub(super) struct Log {
     pub(super) buffers: LiveBuffers,
     pub(super) spaces: BTreeMap<SpaceKey, SpaceLog>,
-    pub(super) commands: VecDeque<Command>,
+    pub(super) commands: VecDeque<LoggedCommand>,
     /// How many commands have been removed from the front of `commands` to make room.
     pub(super) forgotten_commands: u64,
     /// How many more samples the sampler takes before it sleeps.
@@ -111,6 +112,10 @@ impl Recorder {
 
     /// Adds a command to the log, and sets the time of its end once `future` is ready.
     pub(super) fn follow(self: Arc<Self>, command: Command, future: &Future) {
+        // SAFETY: the points' timelines are only waited on and compared, and never advanced.
+        let points: Vec<_> = unsafe { future.points() }.collect();
+        // Only the timeline of one of the engine's streams has an owner.
+        let point = points.iter().rfind(|it| it.timeline().owner().is_some()).cloned();
         // The number counts from the recording's first command, so it stays valid when earlier
         // commands are forgotten.
         let number = self.update(|log| {
@@ -118,16 +123,14 @@ impl Recorder {
                 log.commands.pop_front();
                 log.forgotten_commands += 1;
             }
-            log.commands.push_back(command);
+            log.commands.push_back(LoggedCommand { command, point });
             log.forgotten_commands + log.commands.len() as u64 - 1
         });
-        // SAFETY: `after` only waits on the points' timelines, and never advances them.
-        let points: Vec<_> = unsafe { future.points() }.collect();
         after(&points, Until::Settled, move || {
             let ended = self.now();
             self.update(|log| {
                 let index = number?.checked_sub(log.forgotten_commands)?;
-                log.commands[index as usize].ended.replace(ended)
+                log.commands[index as usize].command.ended.replace(ended)
             });
         });
     }

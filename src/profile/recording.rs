@@ -9,6 +9,7 @@ use ebbtide_profile::{SpaceReport, Usage};
 use ebbtide_runtime_core::process::Uninherited;
 use ebbtide_runtime_core::{error, sync};
 
+use super::device_time::attribute;
 use super::heap::snapshot_of;
 use super::recorder::{Recorder, snapshot_slabs};
 use crate::{Client, Memory, Result};
@@ -32,6 +33,7 @@ impl Client {
         // From here on, a failure drops this, which detaches the recorder again.
         let recording =
             Recording { client: self.clone(), recorder: Uninherited::new(recorder.clone()) };
+        self.live()?.backend.start_timing();
         profiler.charges.live().iter().for_each(|charge| recorder.add_charge(charge));
         profiler.arrays.live().iter().for_each(|view| recorder.add_view(view));
         recorder.sample(self);
@@ -50,6 +52,7 @@ impl Recording {
         // A sample has the most that buffers held since the previous one. So it takes a second
         // sample for the series to end with what they hold now.
         (0..2).for_each(|_| recorder.sample(client));
+        let device_work = client.live()?.backend.finish_timing();
         let log = recorder.end().unwrap_or_default();
 
         let mut report = ebbtide_profile::Report::new(client.raw_platform(), recorder.now());
@@ -68,7 +71,8 @@ impl Recording {
         report.peak_at = log.buffers.peak.at;
         report.at_peak = snapshot_of(log.buffers.at_peak());
         report.at_end = snapshot_of(log.buffers.now());
-        report.commands = log.commands.into();
+        report.commands =
+            attribute(log.commands, device_work, recorder.began, log.forgotten_commands > 0);
         report.forgotten_commands = log.forgotten_commands;
         Ok(Report(report))
     }
@@ -80,6 +84,8 @@ impl Drop for Recording {
         if let Ok(live) = self.client.live()
             && let Ok(recorder) = self.recorder.get()
         {
+            // Once the recorder is detached, the timing may be another recording's.
+            live.backend.finish_timing();
             live.profiler.detach();
             recorder.end();
         }
@@ -118,13 +124,14 @@ impl Report {
         self.0.spaces.iter().find(|it| it.id == memory.id()).map_or(&[], |it| &it.usage)
     }
 
-    /// An HTML page that shows memory over time, the slabs, and the call sites that hold the most.
-    /// It has no script, and loads nothing.
+    /// An HTML page that shows memory over time, the slabs, the call sites that hold the most, and
+    /// the time that each kernel took on its device. It has no script, and loads nothing.
     pub fn html(&self) -> String {
         self.0.html()
     }
 
     /// The last 100,000 commands, stream by stream, in the JSON trace format that Perfetto opens.
+    /// Kernels, also those of graphs, have the times that their devices measured.
     pub fn timeline(&self) -> String {
         self.0.timeline()
     }

@@ -5,13 +5,19 @@
 mod cpu {
     use ebbtide_testkit::conformance::Cpu;
 
-    ebbtide_testkit::conformance!(Cpu, [two_devices, aliasing, exports]);
+    ebbtide_testkit::conformance!(
+        Cpu,
+        [two_devices, aliasing, exports, library_calls, clock, timed_library_calls]
+    );
 }
 
 mod unified_sim {
     use ebbtide_testkit::conformance::Simulated;
 
-    ebbtide_testkit::conformance!(Simulated<false>, [two_devices, aliasing, exports, device_loss]);
+    ebbtide_testkit::conformance!(
+        Simulated<false>,
+        [two_devices, aliasing, exports, device_loss, library_calls, clock, timed_library_calls]
+    );
 }
 
 mod discrete_sim {
@@ -19,6 +25,6 @@ mod discrete_sim {
 
     ebbtide_testkit::conformance!(
         Simulated<true>,
-        [two_devices, no_aliasing, exports, device_loss]
+        [two_devices, no_aliasing, exports, device_loss, library_calls, clock, timed_library_calls]
     );
 }

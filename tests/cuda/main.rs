@@ -14,7 +14,10 @@ mod target;
 mod conformance {
     use crate::target::Cuda;
 
-    ebbtide_testkit::conformance!(Cuda, [no_aliasing, exports]);
+    ebbtide_testkit::conformance!(
+        Cuda,
+        [no_aliasing, exports, library_calls, clock, timed_library_calls]
+    );
 }
 
 mod two_gpus {

@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use cudarc::driver::sys;
 use ebbtide::{Client, ClientBuilder, Grid, MemoryKind, Result, Source, Stream};
-use ebbtide_testkit::conformance::{Losable, Target};
+use ebbtide_runtime_core::contract::library::{LibraryArg, LibraryCall};
+use ebbtide_testkit::conformance::{CallsLibraries, Losable, Target};
 use ebbtide_testkit::{TIMEOUT, eventually, release_soon};
 
 pub(crate) const ONE_THREAD: Grid = Grid::Blocks { grid: [1; 3], block: [1; 3], shared_bytes: 0 };
@@ -110,6 +111,30 @@ macro_rules! cu {
     };
 }
 pub(crate) use cu;
+
+impl CallsLibraries for Cuda {
+    const QUEUES_WORK: bool = true;
+
+    /// The function makes no context current, so it works only if the backend has.
+    fn native_copy(_: &Client) -> Result<impl Fn(&LibraryCall) + Send + Sync + 'static> {
+        Ok(|call: &LibraryCall| {
+            let [
+                LibraryArg::Memory { address: src, bytes },
+                LibraryArg::Memory { address: dst, .. },
+                ..,
+            ] = call.args[..]
+            else {
+                panic!("{call:?} has no addresses")
+            };
+            cu!(cuMemcpyAsync(
+                dst as u64,
+                src as u64,
+                bytes as usize,
+                call.stream as sys::CUstream
+            ));
+        })
+    }
+}
 
 /// Makes the primary context of `device` current, as other CUDA code would, until the result is
 /// dropped.

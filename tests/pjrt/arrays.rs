@@ -122,6 +122,10 @@ fn what_a_plugin_cannot_do_is_unsupported() -> Result<()> {
     let device = client.device(0)?;
     let kernel = Source::closure("idle", |_: Range<usize>| ());
     assert_fails(client.kernel(kernel), Unsupported, "no kernels");
+    // SAFETY: the function does nothing.
+    let library_call = unsafe { Source::library_call("idle", &[], |_| Ok(())) };
+    assert_fails(client.kernel(library_call), Unsupported, "no kernels");
+    assert_fails(client.stream()?.timestamp(), Unsupported, "cannot read its device's clock");
     assert_fails(device.memory_stats(), Unsupported, "no statistics");
     assert_fails(client.collect_garbage(), Unsupported, "manages its own memory");
     assert_fails(client.stream()?.native_handle(), Unsupported, "no native streams");

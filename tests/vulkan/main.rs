@@ -14,11 +14,17 @@ mod target;
 mod direct {
     use crate::target::Vulkan;
 
-    ebbtide_testkit::conformance!(Vulkan<false>, [no_aliasing, exports, device_loss]);
+    ebbtide_testkit::conformance!(
+        Vulkan<false>,
+        [no_aliasing, exports, device_loss, library_calls, clock, timed_library_calls]
+    );
 }
 
 mod staged {
     use crate::target::Vulkan;
 
-    ebbtide_testkit::conformance!(Vulkan<true>, [no_aliasing, exports, device_loss]);
+    ebbtide_testkit::conformance!(
+        Vulkan<true>,
+        [no_aliasing, exports, device_loss, library_calls, clock, timed_library_calls]
+    );
 }

@@ -3,9 +3,11 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
+use ash::vk::{self, Handle as _};
 use ebbtide::{Client, ClientBuilder, Grid, MemoryKind, Result, Source, Stream};
 use ebbtide_backend_vulkan::{Probe, VulkanDriver, VulkanOptions};
-use ebbtide_testkit::conformance::{Losable, Target};
+use ebbtide_runtime_core::contract::library::{LibraryArg, LibraryCall};
+use ebbtide_testkit::conformance::{CallsLibraries, Losable, Target};
 use ebbtide_testkit::{TIMEOUT, release_soon};
 
 /// A kernel that keeps the device busy until the host raises the flag. Lavapipe cuts much longer
@@ -88,6 +90,36 @@ impl<const STAGED: bool> Target for Vulkan<STAGED> {
 impl<const STAGED: bool> Losable for Vulkan<STAGED> {
     fn lose(&self) {
         self.probe.lose_devices();
+    }
+}
+
+impl<const STAGED: bool> CallsLibraries for Vulkan<STAGED> {
+    const QUEUES_WORK: bool = true;
+
+    fn native_copy(client: &Client) -> Result<impl Fn(&LibraryCall) + Send + Sync + 'static> {
+        let instance = vk::Instance::from_raw(client.device(0)?.native_handle("VkInstance")?);
+        let device = vk::Device::from_raw(client.device(0)?.native_handle("VkDevice")?);
+        // SAFETY: the client has loaded Vulkan already, and keeps both handles valid.
+        let (loader, device) = unsafe {
+            let loader = ash::Entry::load().unwrap();
+            let instance = ash::Instance::load(loader.static_fn(), instance);
+            (loader, ash::Device::load(instance.fp_v1_0(), device))
+        };
+        Ok(move |call: &LibraryCall| {
+            let _loaded = &loader;
+            let range = |index: usize| match call.args[index] {
+                LibraryArg::Buffer { handle, offset, bytes } => {
+                    (vk::Buffer::from_raw(handle), offset, bytes)
+                }
+                other => panic!("{other:?} is no range of a buffer"),
+            };
+            let (src, src_offset, size) = range(0);
+            let (dst, dst_offset, _) = range(1);
+            let commands = vk::CommandBuffer::from_raw(call.stream);
+            let copy = [vk::BufferCopy { src_offset, dst_offset, size }];
+            // SAFETY: the command buffer is open, and the two ranges have the same size.
+            unsafe { device.cmd_copy_buffer(commands, src, dst, &copy) }
+        })
     }
 }
 

@@ -11,7 +11,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
-    self, CUfunction, CUgraph, CUgraphExec, CUgraphNode, CUmodule, CUresult,
+    self, CUevent, CUfunction, CUgraph, CUgraphExec, CUgraphNode, CUmodule, CUresult,
 };
 use ebbtide_runtime_core::process::{Generation, NativeCall};
 use ebbtide_runtime_core::{Error, ErrorKind, Result, ensure, error};
@@ -42,7 +42,7 @@ required! {
     cuGraphExecMemcpyNodeSetParams cuGraphExecMemsetNodeSetParams
 }
 
-/// Declares required functions that cudarc leaves out when it is built beside a toolkit of CUDA 11.
+/// Declares required functions that cudarc leaves out when it is built beside some toolkits.
 macro_rules! declared {
     ($(fn $name:ident($($arg:ident: $type:ty),*);)*) => {
         const DECLARED: &[&str] = &[$(stringify!($name)),*];
@@ -64,6 +64,7 @@ macro_rules! declared {
 }
 
 declared! {
+    fn cuEventElapsedTime(millis: *mut f32, start: CUevent, end: CUevent);
     fn cuGraphAddKernelNode_v2(
         out: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
         launch: &KernelNode

@@ -6,9 +6,11 @@
 //! and runs the queue's thread, which polls the events and reports to the engine. Under it,
 //! [`NativeStream`] makes the calls of CUDA.
 
+mod clock;
 mod commands;
 #[cfg_attr(not(ebbtide_loom), allow(unreachable_pub))]
 pub mod events;
+mod special;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,14 +18,19 @@ use std::{fmt, ptr};
 
 use cudarc::driver::sys::{CUevent_flags, CUevent_st, CUresult, CUstream_flags, CUstream_st};
 use ebbtide_runtime_core::batching::{Batcher, Hardware};
-use ebbtide_runtime_core::driver::{Command, Progress, Queue, SharedKernel};
+use ebbtide_runtime_core::contract::timing::Timestamps;
+use ebbtide_runtime_core::driver::{Arg, Command, Progress, Queue, SharedKernel};
 use ebbtide_runtime_core::replay::SharedSequence;
+use ebbtide_runtime_core::sync::Rank;
+use ebbtide_runtime_core::sync::parking::Mutex;
 use ebbtide_runtime_core::{ErrorKind, Result, Tick, sync};
 
+use self::clock::{Clock, Readings};
 use self::events::StreamEvents;
 use crate::api::{self, Raw, call, check};
 use crate::device::Device;
 use crate::graph::{Graph, PreparedReplay};
+use crate::memory::CudaSlab;
 use crate::platform::CudaDriver;
 
 /// The pause between polls of an event that someone waits for. The thread polls, where it could
@@ -40,6 +47,8 @@ struct NativeStream {
     /// Whether the stream belongs to other code, which also queues work there and destroys it.
     adopted: bool,
     events: StreamEvents<Raw<CUevent_st>>,
+    /// Only the queue's thread locks this.
+    clock: Mutex<Clock>,
 }
 
 /// What has to stay alive until a batch has ended. The order of the fields matters: a graph is
@@ -49,6 +58,20 @@ struct Batch {
     graphs: Vec<Arc<Graph>>,
     sequences: Vec<SharedSequence<CudaDriver>>,
     kernels: Vec<SharedKernel<CudaDriver>>,
+    /// The events of the commands that are timed, in order.
+    readings: Vec<Readings>,
+}
+
+impl Batch {
+    /// Keeps the kernel or the sequence that `command` runs.
+    #[inline]
+    fn keep_code_of(&mut self, command: Command<'_, CudaDriver>) {
+        match command {
+            Command::Launch { kernel, .. } => keep(&mut self.kernels, kernel),
+            Command::Replay { sequence, .. } => keep(&mut self.sequences, sequence),
+            _ => {}
+        }
+    }
 }
 
 /// Adds `used` to `kept`, unless it is the last entry already, as it is for repeated launches.
@@ -79,6 +102,7 @@ impl CudaQueue {
             stream,
             adopted,
             events: StreamEvents::default(),
+            clock: Mutex::new(Rank::Driver, Clock::default()),
         };
         Batcher::start(native, progress).map(Self)
     }
@@ -211,11 +235,7 @@ impl Queue<CudaDriver> for CudaQueue {
             if let Some(replay) = replay {
                 replay.into_graphs().for_each(|graph| keep(&mut batch.graphs, &graph));
             }
-            match command {
-                Command::Launch { kernel, .. } => keep(&mut batch.kernels, kernel),
-                Command::Replay { sequence, .. } => keep(&mut batch.sequences, sequence),
-                _ => {}
-            }
+            batch.keep_code_of(command);
             Ok(())
         })?;
         if *adopted {
@@ -224,6 +244,28 @@ impl Queue<CudaDriver> for CudaQueue {
             self.0.flush(tick);
         }
         Ok(())
+    }
+
+    unsafe fn submit_timed(
+        &self,
+        tick: Tick,
+        waits: &[(&Self, Tick)],
+        command: Command<'_, CudaDriver>,
+        timestamps: &Arc<Timestamps>,
+    ) -> Result<()> {
+        // SAFETY: our caller owes the same promises.
+        unsafe { self.enqueue_timed(tick, waits, command, timestamps) }
+    }
+
+    unsafe fn submit_library_call(
+        &self,
+        tick: Tick,
+        _args: &[Arg<CudaSlab>],
+        timestamps: Option<&Arc<Timestamps>>,
+        enqueue: &mut dyn FnMut(u64) -> bool,
+    ) -> Result<()> {
+        // SAFETY: our caller owes the same promises.
+        unsafe { self.enqueue_library_call(tick, timestamps, enqueue) }
     }
 
     fn flush(&self, tick: Tick) {
@@ -304,6 +346,10 @@ impl Hardware for NativeStream {
         // Commands with no event after them may be running too, so wait for the whole context.
         // After a sticky error this fails, but then nothing is running.
         let _ = self.device.synchronize();
+    }
+
+    fn collect(&self, batch: &mut Self::Batch) {
+        batch.readings.drain(..).for_each(|readings| self.clock.lock().report(readings));
     }
 
     fn clear(&self, batch: &mut Self::Batch) {

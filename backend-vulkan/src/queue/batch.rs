@@ -9,6 +9,7 @@ use ash::vk;
 use ebbtide_runtime_core::Result;
 use ebbtide_runtime_core::process::NativeCall;
 
+use super::clock::Readings;
 use super::descriptors::BatchSets;
 use super::scratch::Constants;
 use crate::device::Device;
@@ -33,6 +34,8 @@ pub(super) struct Batch {
     pub(super) writes_mapped: bool,
     pub(super) constants: Constants,
     pub(super) own_sets: BatchSets,
+    /// The queries of the commands that are timed, in order.
+    pub(super) readings: Vec<Readings>,
     /// The kernels, descriptor pools, scratch slabs and recorded runs that the commands use.
     kept: Vec<Arc<dyn Send + Sync>>,
     pool: vk::CommandPool,
@@ -55,6 +58,7 @@ impl Batch {
             waits: Vec::new(),
             bound: Bound::default(),
             writes_mapped: false,
+            readings: Vec::new(),
             kept: Vec::new(),
             constants: Constants::default(),
             own_sets: BatchSets::default(),
@@ -92,6 +96,7 @@ impl Batch {
         self.constants.rewind();
         self.own_sets.rewind();
         self.waits.clear();
+        self.readings.clear();
         self.kept.clear();
         Ok(())
     }

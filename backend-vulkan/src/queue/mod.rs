@@ -12,12 +12,14 @@
 //! |---|---|
 //! | this one | [`VulkanQueue`], which takes each command and passes it to `replay` or `prepare` |
 //! | `submit` | Submits batches and waits for them, with one timeline semaphore |
+//! | `special` | Records commands that are timed, and library calls |
 //! | `replay` | Replays a graph's sequence of steps, from reusable command buffers where it can |
 //! | `runs` | Decides which steps of a sequence are recorded together |
 //! | `prepare` | Makes a prepared command out of one of the engine's |
 //! | `record` | Writes a prepared command into a batch, after a barrier if it needs one |
 //! | `command` | Defines the prepared commands |
 //! | `batch` | A command buffer, and what it keeps alive |
+//! | `clock` | Reads the device's clock, through timestamp queries |
 //! | `descriptors` | Allocates and caches descriptor sets |
 //! | `hazards` | Decides whether a command needs a barrier |
 //! | `scratch` | The queue's own memory, for constants and for copies of arguments |
@@ -27,6 +29,7 @@
 //! The parameter is always [`VulkanDriver`](crate::VulkanDriver).
 
 mod batch;
+mod clock;
 mod command;
 mod descriptors;
 mod hazards;
@@ -35,18 +38,22 @@ mod record;
 mod replay;
 mod runs;
 mod scratch;
+mod special;
 mod submit;
 
 use std::fmt;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::batching::Batcher;
-use ebbtide_runtime_core::driver::{Command, Driver, Progress};
+use ebbtide_runtime_core::contract::timing::Timestamps;
+use ebbtide_runtime_core::driver::{Arg, Command, Driver, Progress};
 use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::{Result, Tick};
 
+use self::clock::Readings;
 use self::record::Recorder;
 pub use self::replay::VulkanRecording;
+use self::special::record_library_call;
 use self::submit::Submitter;
 use crate::device::Device;
 use crate::kernel::VulkanKernel;
@@ -85,6 +92,61 @@ impl VulkanQueue {
     where
         D: Driver<Slab = VulkanSlab, Kernel = VulkanKernel, Recording = VulkanRecording>,
     {
+        self.with_recorder(tick, waits, |recorder| match command {
+            Command::Replay { sequence, bindings } => recorder.replay(sequence, bindings),
+            _ => recorder.prepare_and_record(command),
+        })
+    }
+
+    /// Like [`enqueue`](Self::enqueue), and times each part of the command.
+    ///
+    /// # Safety
+    /// The caller owes what the caller of `Queue::submit_timed` does.
+    pub(crate) unsafe fn enqueue_timed<D>(
+        &self,
+        tick: Tick,
+        waits: &[(&Self, Tick)],
+        command: Command<'_, D>,
+        timestamps: &Arc<Timestamps>,
+    ) -> Result<()>
+    where
+        D: Driver<Slab = VulkanSlab, Kernel = VulkanKernel>,
+    {
+        self.with_recorder(tick, waits, |recorder| recorder.record_timed(command, timestamps))
+    }
+
+    /// Calls `record` with a command buffer, and adds what it records to the open batch.
+    ///
+    /// # Safety
+    /// The caller owes what the caller of `Queue::submit_library_call` does.
+    pub(crate) unsafe fn enqueue_library_call(
+        &self,
+        tick: Tick,
+        args: &[Arg<VulkanSlab>],
+        timestamps: Option<&Arc<Timestamps>>,
+        record: &mut dyn FnMut(u64) -> bool,
+    ) -> Result<()> {
+        let submitter @ Submitter { device, .. } = self.0.hardware();
+        device.check_alive()?;
+        let work = [record_library_call(device, submitter.queue().family, args, record)?];
+        self.with_recorder(tick, &[], |recorder| {
+            // A call that cannot be timed still runs.
+            match timestamps.and_then(|it| Readings::new(device, 1, it).ok()) {
+                Some(readings) => recorder.record_between(&work, readings),
+                None => recorder.record(&work[0]),
+            }
+            Ok(())
+        })
+    }
+
+    /// Has `record` add the command at `tick` to the open batch, to run after `waits`.
+    #[inline]
+    fn with_recorder(
+        &self,
+        tick: Tick,
+        waits: &[(&Self, Tick)],
+        record: impl FnOnce(&mut Recorder<'_>) -> Result<()>,
+    ) -> Result<()> {
         let submitter @ Submitter { device, device_id, .. } = self.0.hardware();
         device.check_alive()?;
         let _call = NativeCall::begin()?;
@@ -92,17 +154,8 @@ impl VulkanQueue {
             batch
                 .waits
                 .extend(waits.iter().map(|(queue, tick)| (queue.0.hardware().semaphore, *tick)));
-            let mut recorder = Recorder {
-                device,
-                device_id: *device_id,
-                queue: submitter.queue(),
-                batch,
-                history,
-            };
-            match command {
-                Command::Replay { sequence, bindings } => recorder.replay(sequence, bindings),
-                _ => recorder.prepare_and_record(command),
-            }
+            let queue = submitter.queue();
+            record(&mut Recorder { device, device_id: *device_id, queue, batch, history })
         })
     }
 

@@ -9,10 +9,12 @@ use std::sync::Arc;
 use ash::vk::{self, AccessFlags, PipelineStageFlags};
 use ebbtide_runtime_core::batching::Hardware;
 use ebbtide_runtime_core::process::NativeCall;
+use ebbtide_runtime_core::sync::{Mutex, Rank};
 use ebbtide_runtime_core::{Result, Tick};
 use smallvec::SmallVec;
 
 use super::batch::Batch;
+use super::clock::Clock;
 use super::record::{BarrierScope, History};
 use crate::device::{Device, HardwareQueue};
 use crate::error::failed;
@@ -29,6 +31,8 @@ pub(super) struct Submitter {
     /// The index of the hardware queue among the device's.
     pub(super) queue_index: usize,
     pub(super) semaphore: vk::Semaphore,
+    /// Only the queue's thread locks this.
+    clock: Mutex<Clock>,
 }
 
 impl Submitter {
@@ -41,7 +45,8 @@ impl Submitter {
         let semaphore = unsafe { device.raw.create_semaphore(&info, None) }
             .map_err(failed("vkCreateSemaphore"))?;
         let queue_index = device.assign_queue(only_copies);
-        Ok(Self { device: device.clone(), device_id, queue_index, semaphore })
+        let clock = Mutex::new(Rank::Driver, Clock::new(device, device.queues[queue_index].family));
+        Ok(Self { device: device.clone(), device_id, queue_index, semaphore, clock })
     }
 
     #[inline]
@@ -150,6 +155,10 @@ impl Hardware for Submitter {
         // If it is really lost, Vulkan ends the wait in finite time, and the work counts as ended.
         let once = || NativeCall::begin().map(|_call| self.wait_for(tick, LOSS_PERIOD));
         while let Ok(Err(vk::Result::TIMEOUT)) = once() {}
+    }
+
+    fn collect(&self, batch: &mut Batch) {
+        batch.readings.iter().for_each(|readings| self.clock.lock().report(readings));
     }
 
     fn clear(&self, batch: &mut Batch) {

@@ -6,6 +6,7 @@ use std::{fmt, slice};
 
 use ebbtide_runtime_core::client::{self, Client};
 use ebbtide_runtime_core::compiler::Compiler;
+use ebbtide_runtime_core::contract::timing::TimedWork;
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::executable::{Executable, Graphs, Schedule};
 use ebbtide_runtime_core::kernel::Source;
@@ -16,6 +17,7 @@ use ebbtide_runtime_core::{
 
 use super::executable::LoadedGraph;
 use super::kernel::Kernel;
+use super::library::Library;
 use super::stream::Stream;
 use crate::options::Options;
 use crate::runtime::{Handle, Runtime};
@@ -66,6 +68,9 @@ unsafe impl<D: Driver> Client for Engine<D> {
 
     unsafe fn load_kernel(&self, source: Source) -> Result<Arc<dyn client::Kernel>> {
         self.0.stream_table.check_open()?;
+        if Library::is_code(&source.code) {
+            return Ok(Arc::new(Library::load(&self.0, source.code)?));
+        }
         let driver = self.0.driver.clone();
         // SAFETY: the caller guarantees that the code in `source` is safe to load.
         let load = move || unsafe { driver.load(source) };
@@ -99,6 +104,15 @@ unsafe impl<D: Driver> Client for Engine<D> {
 
     fn set_memory_observer(&self, observer: Arc<dyn MemoryObserver>) {
         self.0.workers.set_memory_observer(observer);
+    }
+
+    fn start_timing(&self) {
+        let streams = &self.0.stream_table;
+        streams.timing().start(streams.issued().into_iter().collect());
+    }
+
+    fn finish_timing(&self) -> Vec<TimedWork> {
+        self.0.stream_table.timing().finish()
     }
 
     fn memory_stats(&self, memory: MemoryId) -> Result<MemoryStats> {

@@ -5,6 +5,7 @@ mod buffer;
 mod client;
 mod executable;
 mod kernel;
+mod library;
 mod reclamation;
 mod stream;
 

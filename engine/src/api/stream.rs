@@ -1,10 +1,12 @@
 //! The client level's `Stream` trait. Each method chooses how its operation is to be done, and
 //! issues the commands for it.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Instant;
 
 use ebbtide_runtime_core::client::{self, Arg, Callback, HostData, Producer, Span};
+use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::{Driver, Queue};
 use ebbtide_runtime_core::kernel::{Access, Grid};
 use ebbtide_runtime_core::observer::Purpose;
@@ -14,6 +16,7 @@ use ebbtide_runtime_core::{
 };
 
 use super::kernel::Kernel;
+use super::library::Library;
 use crate::buffer::{Backing, Buffer};
 use crate::runtime::Handle;
 use crate::sequencer::{Op, Sequencer, Work};
@@ -57,6 +60,19 @@ impl<D: Driver> Stream<D> {
             self.sequencer.issue(Work::Device(Op::Barrier), &[], &[])?;
         }
         Ok(())
+    }
+
+    /// Launches a kernel that the driver has not loaded, and that must therefore be a library call.
+    #[inline(never)]
+    fn launch_library(
+        &self,
+        kernel: &dyn client::Kernel,
+        grid: Grid,
+        args: &[Arg<'_>],
+    ) -> Result<Future> {
+        Library::of(kernel)
+            .ok_or_else(|| error!(InvalidArgument, "the kernel belongs to another backend"))?
+            .launch(&self.runtime, &self.sequencer, grid, args)
     }
 
     /// Copies `data` into a new buffer. The stream's later work follows the transfer.
@@ -179,7 +195,9 @@ impl<D: Driver> client::Stream for Stream<D> {
         grid: Grid,
         args: &[Arg<'_>],
     ) -> Result<Future> {
-        let kernel = Kernel::<D>::of(kernel)?;
+        let Some(kernel) = (kernel as &dyn Any).downcast_ref::<Kernel<D>>() else {
+            return self.launch_library(kernel, grid, args);
+        };
         self.runtime.retry_after_trim(|| {
             self.runtime.driver.prepare(self.sequencer.device, &kernel.loaded)?;
             self.sequencer.issue(Work::Device(Op::Launch(&kernel.loaded, grid)), args, &[])
@@ -221,6 +239,17 @@ impl<D: Driver> client::Stream for Stream<D> {
         // Refuse a future that was inherited through a fork.
         after.iter().try_for_each(|point| point.timeline().workers().generation().check())?;
         self.sequencer.issue(Work::Device(Op::Barrier), &[], &after)
+    }
+
+    fn timestamp(&self, timestamps: &Arc<Timestamps>) -> Result<Future> {
+        let device = self.sequencer.device;
+        ensure!(
+            self.runtime.driver.has_clock(device),
+            Unsupported,
+            "{}:{device} has no clock that its streams can read",
+            self.runtime.info.name
+        );
+        self.sequencer.issue(Work::Device(Op::Timestamp(timestamps)), &[], &[])
     }
 
     fn native_handle(&self) -> Result<u64> {

@@ -8,11 +8,12 @@
 //!
 //! Callbacks and jobs are always held, since they never go to the driver: a worker runs them when
 //! they reach the front. So are commands whose inputs have failed, which are retired without
-//! running.
+//! running. A library call is held too, though its worker may give it to the driver.
 
 use std::mem;
 use std::sync::Arc;
 
+use ebbtide_runtime_core::contract::library::LibraryMode;
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::{
     Error, ErrorKind, Failure, Notify, Point, Promise, Result, Tick, Until, notify_all, scope,
@@ -94,7 +95,7 @@ impl<D: Driver> Sequencer<D> {
                     return AfterUnlock::Lose(error);
                 }
                 HeldStep::Fail(error) => return AfterUnlock::Fail(tick, error),
-                HeldStep::Submit(..) | HeldStep::Run(..) if state.failures.has_failed(tick) => {}
+                skipped if skipped.reads_inputs() && state.failures.has_failed(tick) => {}
                 other => *step = other,
             }
             if let Some(obstacle) = self.obstacle(tick, waits, step) {
@@ -103,28 +104,38 @@ impl<D: Driver> Sequencer<D> {
             match mem::replace(step, HeldStep::Busy) {
                 // Only now are the gates known to have completed, and so to have passed on any
                 // failure of theirs.
-                HeldStep::Submit(..) | HeldStep::Run(..) if state.failures.has_failed(tick) => {
+                skipped if skipped.reads_inputs() && state.failures.has_failed(tick) => {
                     *step = HeldStep::Retire;
                     continue;
                 }
                 HeldStep::Submit(op, args) => {
-                    if let Err(error) = self.submit(tick, waits, op.map(|it| it, |it| it), &args) {
+                    let op = op.map(|it| it, |it| it, |it| it);
+                    if let Err(error) = self.submit(tick, waits, op, &args) {
                         *step = HeldStep::Fail(error);
                         continue;
                     }
                 }
                 HeldStep::Call(callback) => {
-                    self.run_on_worker(tick, move |point| {
+                    self.run_on_worker(tick, HeldStep::Retire, move |point| {
                         point.run_callback(callback.into_inner())
                     });
                     return AfterUnlock::Nothing;
                 }
                 HeldStep::Run(job, args) => {
-                    self.run_on_worker(tick, move |point| {
+                    self.run_on_worker(tick, HeldStep::Retire, move |point| {
                         scope::as_task(Some(point), || job.into_inner()(&args))
                     });
                     return AfterUnlock::Nothing;
                 }
+                HeldStep::CallLibrary(mode, job, args) => {
+                    let on_stream = mode == LibraryMode::OnStream;
+                    let next = if on_stream { HeldStep::Submitted } else { HeldStep::Retire };
+                    self.run_on_worker(tick, next, move |point| {
+                        scope::as_task(Some(point), || job.into_inner()(point, &args))
+                    });
+                    return AfterUnlock::Nothing;
+                }
+                HeldStep::Submitted => self.set_submitted(tick),
                 HeldStep::Retire => {
                     *wake |= self.timeline.advance(tick);
                     // This is `tick`, unless the device has been lost meanwhile, which freezes the
@@ -149,7 +160,7 @@ impl<D: Driver> Sequencer<D> {
         waits: &mut Vec<Wait<D>>,
         step: &mut HeldStep<D>,
     ) -> Option<AfterUnlock<D>> {
-        let on_device = matches!(step, HeldStep::Submit(..));
+        let on_device = step.is_for_device();
         let urgent = !matches!(step, HeldStep::Retire);
         for (index, Wait { point, peer }) in waits.iter().enumerate() {
             if let Some(loss) = point.timeline().loss(point.tick()) {
@@ -200,24 +211,27 @@ impl<D: Driver> Sequencer<D> {
         }
     }
 
-    /// Has a worker run `step`, which is the callback or job of the first held command.
+    /// Has a worker run `step`, which is the callback or job of the first held command. If that
+    /// succeeds, the command goes on to the step `next`.
     fn run_on_worker(
         self: &Arc<Self>,
         tick: Tick,
+        next: HeldStep<D>,
         step: impl FnOnce(&Point) -> Result<()> + Send + 'static,
     ) {
         let this = self.clone();
-        self.context
-            .workers
-            .spawn(move || this.finish_on_worker(tick, step(&this.timeline.point(tick))));
+        self.context.workers.spawn(move || {
+            let result = step(&this.timeline.point(tick));
+            this.finish_on_worker(tick, result.map_or_else(HeldStep::Fail, |()| next));
+        });
     }
 
-    /// Records the result of a callback or job, and resumes the commands behind it.
-    fn finish_on_worker(self: &Arc<Self>, tick: Tick, result: Result<()>) {
+    /// Records the step that follows a callback or job, and resumes the commands behind it.
+    fn finish_on_worker(self: &Arc<Self>, tick: Tick, next: HeldStep<D>) {
         let mut state = self.state.lock();
         // If the device was lost meanwhile, the held commands have been discarded.
         if let Some(held) = state.held.front_mut().filter(|held| held.tick == tick) {
-            held.step = result.map_or_else(HeldStep::Fail, |()| HeldStep::Retire);
+            held.step = next;
         }
         drop(state);
         self.resume_held();

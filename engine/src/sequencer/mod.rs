@@ -8,7 +8,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `command` | The kinds of command |
-//! | `run_ahead`, `failures`, `dependants` | Bookkeeping that `state` and `table` contain |
+//! | `run_ahead`, `failures`, `dependants`, `timing` | Bookkeeping that `state` and `table` contain |
 //! | `state`, `table` | The data of one stream, and the table of all of a client's streams |
 //! | `spread` | Passing a failure on to the commands that depend on it |
 //! | `submit` | Handing a command to the driver |
@@ -27,9 +27,11 @@ mod spread;
 mod state;
 mod submit;
 mod table;
+mod timing;
 
-pub(crate) use self::command::{HeldStep, Job, Op, OpRef, Work};
+pub(crate) use self::command::{HeldStep, Job, LibraryJob, Op, OpRef, Work};
 pub(crate) use self::state::{
     HeldCommand, Phase, QueueKind, Sequencer, SequencerState, Wait, Waits,
 };
 pub(crate) use self::table::StreamTable;
+pub(crate) use self::timing::shortened;

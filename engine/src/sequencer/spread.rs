@@ -84,7 +84,7 @@ fn fail_dependant<D: Driver>(
 impl<D: Driver> Sequencer<D> {
     /// Fails this stream's unfinished command at `tick`, and all that depends on its data. The
     /// caller holds no lock.
-    pub(super) fn fail(&self, tick: Tick, error: Error) {
+    pub(crate) fn fail(&self, tick: Tick, error: Error) {
         if let Some(stream_table) = self.context.stream_table.upgrade() {
             stream_table.fail(self, tick, error);
         }

@@ -20,6 +20,7 @@ use super::command::HeldStep;
 use super::failures::Failures;
 use super::run_ahead::{RunAhead, RunAheadLimits};
 use super::table::StreamTable;
+use super::timing::TimingLog;
 
 /// The engine's side of one stream. The user's handle to it is `api::stream::Stream`.
 pub(crate) struct Sequencer<D: Driver> {
@@ -134,6 +135,7 @@ pub(crate) struct StreamContext<D: Driver> {
     pub(crate) run_ahead_limits: RunAheadLimits,
     /// Whether buffers may be spilled, and so need their uses recorded.
     pub(crate) spill: bool,
+    pub(crate) timing: TimingLog,
     /// A [`Phase`], as a number.
     pub(super) phase: AtomicU64,
 }

@@ -1,12 +1,17 @@
 //! Handing a command to the driver. Every command that a device runs passes through
 //! [`Sequencer::submit`], either directly from the thread that issues it or later from `held.rs`.
+//! The one exception is a library call, which `api/library.rs` submits.
 
+use std::sync::Arc;
+
+use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::{self, Command, Driver, Queue};
-use ebbtide_runtime_core::{Result, Tick};
+use ebbtide_runtime_core::{ErrorKind, Result, Tick};
 use smallvec::SmallVec;
 
 use super::command::{HeldStep, Op, OpRef, Work};
-use super::state::{HeldCommand, Sequencer, Wait, Waits};
+use super::state::{HeldCommand, QueueKind, Sequencer, Wait, Waits};
+use super::timing::shortened;
 
 impl<D: Driver> Sequencer<D> {
     /// Starts a command that has just been given `tick`. If it is `direct` it is submitted now.
@@ -42,6 +47,7 @@ impl<D: Driver> Sequencer<D> {
         args: &[driver::Arg<D::Slab>],
     ) -> Result<()> {
         use driver::Arg::{Array, Scalar};
+        let mut timestamps = None;
         let command = match (op, args) {
             (Op::Launch(kernel, grid), _) => Command::Launch { kernel, grid, args },
             (Op::Replay(sequence), bindings) => Command::Replay { sequence, bindings },
@@ -50,6 +56,10 @@ impl<D: Driver> Sequencer<D> {
             }
             (Op::Copy, &[Array(src, _), Array(dst, _)]) if dst.len > 0 => {
                 Command::Copy { src, dst }
+            }
+            (Op::Timestamp(it), _) => {
+                timestamps = Some(it);
+                Command::Barrier
             }
             // A fill or copy of no bytes has nothing to do, but still takes its tick.
             (Op::Fill | Op::Copy | Op::Barrier, _) => Command::Barrier,
@@ -67,8 +77,63 @@ impl<D: Driver> Sequencer<D> {
         // the ticks. Each wait was submitted to its queue and has just been flushed. The hazards of
         // the arguments' buffers name this tick or a later one of its series, so the regions stay
         // valid, and every conflicting use is ordered before or after it.
-        unsafe { queue.submit(tick, &queues, command) }?;
+        // A timestamp is issued only on a device that has a clock.
+        unsafe {
+            match timestamps {
+                Some(timestamps) => queue.submit_timed(tick, &queues, command, timestamps),
+                None if self.is_timed() => self.submit_recorded(queue, tick, &queues, command),
+                None => queue.submit(tick, &queues, command),
+            }
+        }?;
         self.set_submitted(tick);
         Ok(())
+    }
+
+    /// Whether this stream's commands are to be timed, because the client is being recorded.
+    #[inline]
+    pub(crate) fn is_timed(&self) -> bool {
+        self.context.timing.is_on()
+            && self.queue_kind != QueueKind::Transfers
+            && self.context.driver.has_clock(self.device)
+    }
+
+    /// Submits a command, and logs its times for the recording.
+    ///
+    /// # Safety
+    /// The caller owes what the caller of `Queue::submit_timed` does.
+    #[cold]
+    #[inline(never)]
+    unsafe fn submit_recorded(
+        &self,
+        queue: &D::Queue,
+        tick: Tick,
+        waits: &[(&D::Queue, Tick)],
+        command: Command<'_, D>,
+    ) -> Result<()> {
+        let mut names = Vec::new();
+        command.try_for_each_part(|part| {
+            names.push(shortened(match &part {
+                Command::Launch { kernel, .. } => self.context.driver.kernel_name(kernel),
+                Command::Fill { .. } => "fill",
+                _ => "copy",
+            }));
+            Ok(())
+        })?;
+        if !names.is_empty() {
+            let timestamps = Arc::<Timestamps>::default();
+            // SAFETY: our caller owes the same promises.
+            match unsafe { queue.submit_timed(tick, waits, command, &timestamps) } {
+                Ok(()) => {
+                    self.context.timing.add(self.timeline.point(tick), names, timestamps);
+                    return Ok(());
+                }
+                Err(error) if error.kind() == ErrorKind::DeviceLost => return Err(error),
+                // The driver may lack only the means to time the command, and a recording must not
+                // make work fail.
+                Err(_) => {}
+            }
+        }
+        // SAFETY: our caller owes the same promises, and nothing has been queued as this tick.
+        unsafe { queue.submit(tick, waits, command) }
     }
 }

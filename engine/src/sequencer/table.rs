@@ -12,6 +12,7 @@ use ebbtide_runtime_core::{Error, Point, Result, Workers, ensure};
 use super::dependants::Dependants;
 use super::run_ahead::RunAheadLimits;
 use super::state::{Phase, QueueKind, Sequencer, StreamContext};
+use super::timing::TimingLog;
 use crate::options::Options;
 
 /// The most streams that one device may have for its users, counting those that have been dropped
@@ -58,6 +59,7 @@ impl<D: Driver> StreamTable<D> {
                     bytes: options.run_ahead_bytes,
                 },
                 spill: options.spill,
+                timing: TimingLog::new(),
                 phase: AtomicU64::new(Phase::Open as u64),
             };
             Self { context: Arc::new(context), streams }
@@ -130,6 +132,11 @@ impl<D: Driver> StreamTable<D> {
     /// command that the old phase let in.
     pub(crate) fn issued(&self) -> Vec<Point> {
         self.streams.lock().all.iter().map(|stream| stream.latest()).collect()
+    }
+
+    /// The log of the commands that are timed for a recording.
+    pub(crate) fn timing(&self) -> &TimingLog {
+        &self.context.timing
     }
 
     pub(crate) fn check_open(&self) -> Result<()> {

@@ -1,12 +1,14 @@
 //! Writes a report as one HTML page, which has no script and loads nothing.
 //!
 //! The page has a section for each memory space, with a chart of its use over time (`chart`) and
-//! maps of its slabs (`slabs`). Then come tables of the call sites at the peak and at the end.
+//! maps of its slabs (`slabs`). Then come tables of the call sites at the peak and at the end, and
+//! of the time that each kernel took (`kernels`).
 //!
 //! Names come from the recorded program and may contain anything, so each must be written through
 //! [`Text`], which escapes it.
 
 mod chart;
+mod kernels;
 mod slabs;
 
 use std::collections::BTreeSet;
@@ -15,6 +17,7 @@ use std::fmt::{self, Display, Formatter, Write};
 use ebbtide_runtime_core::Bytes;
 
 use self::chart::Chart;
+use self::kernels::Kernels;
 use self::slabs::Slabs;
 use crate::heap::{StackTotal, Total, counted, describe, largest_first};
 use crate::{Frame, HeapSnapshot, Purpose, Report, Slab, SlabSnapshot, SpaceReport, Usage};
@@ -82,6 +85,7 @@ impl Display for Page<'_> {
         report.spaces.iter().try_for_each(|it| write_space(f, report, it))?;
         write_sites(f, "at the peak", &report.at_peak)?;
         write_sites(f, "at the end", &report.at_end)?;
+        Kernels(&report.commands).fmt(f)?;
         f.write_str("</main></html>\n")
     }
 }

@@ -62,6 +62,7 @@ use crate::contract::executable::Graphs;
 use crate::contract::kernel::{Access, Grid, Signature, Source};
 use crate::contract::module::Modules;
 use crate::contract::observer::MemoryObserver;
+use crate::contract::timing::{TimedWork, Timestamps};
 use crate::contract::{
     BoxError, Error, HostArray, MemoryId, MemoryKind, MemoryStats, PlatformInfo, RawMemory, Result,
     Scalar, ValueType,
@@ -157,6 +158,16 @@ pub unsafe trait Client: Send + Sync + 'static {
     /// [`Workers::set_memory_observer`](crate::Workers::set_memory_observer), so that out-of-memory
     /// errors in futures say who holds the memory.
     fn set_memory_observer(&self, _observer: Arc<dyn MemoryObserver>) {}
+
+    /// Has the devices time the kernels, fills and copies that are issued from now on, if they can.
+    /// The facade calls it when a recording starts.
+    fn start_timing(&self) {}
+
+    /// Stops the timing, if it is on. Returns the latest of the timed work that has ended, in the
+    /// order in which each stream ran it.
+    fn finish_timing(&self) -> Vec<TimedWork> {
+        Vec::new()
+    }
 
     /// The current statistics of a memory space.
     fn memory_stats(&self, memory: MemoryId) -> Result<MemoryStats>;
@@ -268,6 +279,12 @@ pub trait Stream: Any + Send + Sync {
 
     /// Makes later work wait until `future` is ready.
     fn wait_for(&self, future: &Future) -> Result<Future>;
+
+    /// Has the device read its clock once the stream's earlier work has ended. `timestamps` has that
+    /// one reading when the future is ready.
+    fn timestamp(&self, _timestamps: &Arc<Timestamps>) -> Result<Future> {
+        Err(error!(Unsupported, "this backend cannot read its device's clock"))
+    }
 
     /// Returns the handle of the native stream behind this one, after all the work issued so far
     /// has been submitted to it.

@@ -10,16 +10,19 @@
 //! Both levels describe their devices with a [`PlatformInfo`], take the kernels that [`kernel`]
 //! describes, may offer a [`compiler`], and report every failure as an [`Error`]. [`replay`] adds
 //! recorded sequences of commands to the driver level. [`executable`], [`module`] and [`observer`]
-//! add whole programs, StableHLO and memory profiles to the client level.
+//! add whole programs, StableHLO and memory profiles to the client level. [`library`] and
+//! [`timing`] add calls of native libraries and the devices' clocks to both.
 
 pub mod client;
 pub mod compiler;
 pub mod driver;
 pub mod executable;
 pub mod kernel;
+pub mod library;
 pub mod module;
 pub mod observer;
 pub mod replay;
+pub mod timing;
 
 mod callback;
 mod dtype;

@@ -28,8 +28,8 @@ const SPARES: usize = 8;
 
 /// The part of a batching queue that talks to the device.
 ///
-/// `all_finished`, `open` and `submit` are called under the queue's lock. `wait`, `drain` and
-/// `clear` are called on the queue's thread, under no lock.
+/// `all_finished`, `open` and `submit` are called under the queue's lock. `wait`, `drain`,
+/// `collect` and `clear` are called on the queue's thread, under no lock.
 pub trait Hardware: Send + Sync + 'static {
     /// Commands that are submitted together.
     type Batch: Send;
@@ -51,6 +51,9 @@ pub trait Hardware: Send + Sync + 'static {
     /// Called after the device is lost. It blocks until the device can no longer touch memory.
     /// `last` is the last tick of the newest batch in flight, if any is.
     fn drain(&self, last: Option<Tick>);
+    /// Takes from a finished batch what must be known before its ticks are reported, such as
+    /// [timestamps](crate::contract::timing::Timestamps). Batches come in their order.
+    fn collect(&self, _batch: &mut Self::Batch) {}
     /// Empties a finished batch, and releases whatever its commands kept alive.
     fn clear(&self, batch: &mut Self::Batch);
 }
@@ -242,6 +245,7 @@ impl<H: Hardware> Shared<H> {
                 self.close(&mut state);
             }
             drop(state);
+            finished.iter_mut().for_each(|batch| self.hardware.collect(batch));
             progress.complete(reached);
             finished.iter_mut().for_each(|batch| self.hardware.clear(batch));
 

@@ -10,6 +10,7 @@ use ebbtide_runtime_core::{Error, ErrorKind, Result, Tick, Timeline, Workers, en
 /// Finishes every batch at once, and refuses one that has the tick `fatal`.
 struct Fake {
     submitted: Mutex<Vec<Tick>>,
+    collected: Mutex<Vec<Tick>>,
     fatal: Tick,
 }
 
@@ -34,6 +35,12 @@ impl Hardware for Fake {
     }
 
     fn drain(&self, _last: Option<Tick>) {}
+
+    fn collect(&self, batch: &mut Vec<Tick>) {
+        // The yield lets a waiter run here, if it has been woken too early.
+        loom::thread::yield_now();
+        self.collected.lock().unwrap().extend(&*batch);
+    }
 
     fn clear(&self, batch: &mut Vec<Tick>) {
         batch.clear();
@@ -61,7 +68,7 @@ impl Progress for Reports {
 }
 
 fn start(fatal: Tick) -> (Arc<Batcher<Fake>>, Arc<Timeline>) {
-    let fake = Fake { submitted: Mutex::default(), fatal };
+    let fake = Fake { submitted: Mutex::default(), collected: Mutex::default(), fatal };
     let timeline = Timeline::new(&Workers::new());
     (Arc::new(Batcher::start(fake, Arc::new(Reports(timeline.clone()))).unwrap()), timeline)
 }
@@ -109,5 +116,16 @@ fn a_failed_submit_on_any_thread_is_reported_as_a_loss() {
         assert_eq!(timeline.point(2).wait(None).unwrap_err().kind(), ErrorKind::DeviceLost);
         queue.stop();
         assert_eq!(*queue.hardware().submitted.lock().unwrap(), [1]);
+    });
+}
+
+#[test]
+fn a_batch_is_collected_before_its_ticks_complete() {
+    model(3, || {
+        let (queue, timeline) = start(0);
+        (1..=2).for_each(|tick| record(&queue, tick).unwrap());
+        timeline.point(2).wait(None).unwrap();
+        assert_eq!(*queue.hardware().collected.lock().unwrap(), [1, 2]);
+        queue.stop();
     });
 }

@@ -1,10 +1,13 @@
 //! Streams and events.
 //!
 //! A stream is a list of operations, and a thread that runs them in order. An event remembers a
-//! position in a stream, and has completed once the stream has passed that position.
+//! position in a stream, and has completed once the stream has passed that position. An event
+//! that keeps its time is also an operation, which reads the host's clock.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use crate::context::context_of;
 use crate::guard::MemoryUse;
@@ -36,7 +39,12 @@ pub(crate) struct Event {
     pub(crate) device: usize,
     /// Where the event was last recorded, if it ever was.
     recorded: Option<Position>,
+    /// When the stream reached the latest recording. It is `None` if the event keeps no time.
+    time: Option<Arc<OnceLock<Instant>>>,
 }
+
+/// `CU_EVENT_DISABLE_TIMING`.
+const DISABLE_TIMING: u32 = 2;
 
 /// One operation of a stream: a fill, a copy, a launch, a host function or a wait.
 pub(crate) struct Op {
@@ -236,7 +244,8 @@ exports! {
         let device = state.current();
         healthy(device)?;
         *out = state.new_handle();
-        state.events.insert(*out, Event { device, recorded: None });
+        let time = (flags & DISABLE_TIMING == 0).then(Arc::default);
+        state.events.insert(*out, Event { device, recorded: None, time });
         state.count("events");
         Ok(())
     }
@@ -249,6 +258,15 @@ exports! {
     }
 
     fn cuEventRecord(state, event: usize, stream: usize) {
+        if let Some(time) = &mut state.event(event).time {
+            *time = Arc::default();
+            let time = time.clone();
+            let read_clock = move || {
+                time.get_or_init(Instant::now);
+                Ok(())
+            };
+            state.enqueue(stream, Op::new(Vec::new(), read_clock))?;
+        }
         let latest = state.latest(stream);
         let device = state.event(event).device;
         state.require_current(device, "an event");
@@ -258,8 +276,27 @@ exports! {
         Ok(())
     }
 
+    fn cuEventElapsedTime(state, millis: *mut f32, start: usize, end: usize) {
+        state.require_no_capture();
+        let mut time_of = |event: usize| {
+            let device = state.event(event).device;
+            state.require_current(device, "an event");
+            healthy(device)?;
+            let Event { recorded: Some(_), time: Some(time), .. } = state.event(event) else {
+                violation(format_args!("{event:#x} keeps no time, or was never recorded"))
+            };
+            // The code is `CUDA_ERROR_NOT_READY`.
+            time.get().copied().ok_or(600u32)
+        };
+        let start = time_of(start)?;
+        let end = time_of(end)?;
+        require!(start <= end, "the time between two events is negative");
+        *millis = (end - start).as_secs_f32() * 1e3;
+        Ok(())
+    }
+
     fn cuEventQuery(state, event: usize) {
-        let Event { device, recorded } = *state.event(event);
+        let Event { device, recorded, .. } = *state.event(event);
         state.require_no_capture();
         healthy(device)?;
         if recorded.is_none_or(|it| state.has_reached(it)) { Ok(()) } else { Err(600) }

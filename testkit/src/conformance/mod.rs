@@ -18,6 +18,8 @@
 //! | `graph_callbacks` | host callbacks inside graphs |
 //! | `collectives` | exchanges between processes |
 //! | `lifecycle` | closing a client, and exiting the process |
+//! | `library_calls` | kernels that call native libraries |
+//! | `timing` | time on the device |
 //! | `optional` | abilities that only some backends have |
 #![allow(missing_docs, reason = "a scenario's name says what it checks")]
 
@@ -32,6 +34,8 @@ pub mod executables;
 #[doc(hidden)]
 pub mod graph_callbacks;
 #[doc(hidden)]
+pub mod library_calls;
+#[doc(hidden)]
 pub mod lifecycle;
 #[doc(hidden)]
 pub mod memory;
@@ -45,6 +49,8 @@ pub mod order;
 pub mod ranges;
 mod suite;
 mod targets;
+#[doc(hidden)]
+pub mod timing;
 
 use std::panic::resume_unwind;
 use std::sync::{Mutex, mpsc};
@@ -54,6 +60,7 @@ use std::thread;
 pub use ebbtide::CollectorKind;
 use ebbtide::{Array, Client, ClientBuilder, Kernel, Result, Source, Stream};
 
+pub use self::library_calls::CallsLibraries;
 pub use self::targets::Cpu;
 #[doc(hidden)]
 pub use self::targets::Simulated;

@@ -179,6 +179,20 @@ macro_rules! conformance {
             an_array_whose_address_is_known_never_moves
             an_array_moves_again_once_its_export_is_released);
     };
+    (@group library_calls $kind:ident $target:ty) => {
+        $crate::conformance!(@tests $kind $target, library_calls:
+            a_library_call_keeps_its_place_though_everything_is_dropped
+            a_library_call_that_fails_marks_its_outputs_alone
+            a_library_call_may_block_and_use_the_runtime);
+    };
+    (@group clock $kind:ident $target:ty) => {
+        $crate::conformance!(@tests $kind $target, timing:
+            timestamps_measure_the_device_and_not_the_host
+            a_recording_has_each_kernel_without_its_wait);
+    };
+    (@group timed_library_calls $kind:ident $target:ty) => {
+        $crate::conformance!(@tests $kind $target, timing: a_recording_times_library_calls);
+    };
     (@group device_loss $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional:
             a_lost_device_fails_each_future_once_and_keeps_its_memory);

@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use ebbtide::{Client, ClientBuilder, Result, Source, Stream};
+use ebbtide_runtime_core::contract::library::{LibraryArg, LibraryCall};
 
-use super::{Losable, Target};
+use super::{CallsLibraries, Losable, Target};
 use crate::{Gate, Sim, SimOptions};
 
 fn add() -> Source {
@@ -19,6 +20,15 @@ fn increase() -> Source {
     Source::closure("increase", |_: Range<usize>, x: &mut [u32], k: u32| {
         x.iter_mut().for_each(|x| *x = x.wrapping_add(k));
     })
+}
+
+/// Copies a library call's first argument to its second, where the host can address both.
+fn copy_on_host(call: &LibraryCall) {
+    let LibraryArg::Memory { bytes, .. } = call.args[0] else { panic!("it has no address") };
+    let src = call.pointer::<u8>(0).unwrap();
+    let dst = call.pointer::<u8>(1).unwrap();
+    // SAFETY: the launch has sole use of `dst`, which is as long as `src`.
+    unsafe { src.copy_to(dst, bytes as usize) }
 }
 
 /// The CPU backend, with two devices.
@@ -45,6 +55,14 @@ impl Target for Cpu {
             stream.client().kernel(Source::closure("long", move |_: Range<usize>| pass()))?;
         stream.launch(&long, 1, ())?;
         Ok(Box::new(gate))
+    }
+}
+
+impl CallsLibraries for Cpu {
+    const QUEUES_WORK: bool = false;
+
+    fn native_copy(_: &Client) -> Result<impl Fn(&LibraryCall) + Send + Sync + 'static> {
+        Ok(copy_on_host)
     }
 }
 
@@ -95,5 +113,13 @@ impl<const DISCRETE: bool> Target for Simulated<DISCRETE> {
 impl<const DISCRETE: bool> Losable for Simulated<DISCRETE> {
     fn lose(&self) {
         self.sim.lose_device(0);
+    }
+}
+
+impl<const DISCRETE: bool> CallsLibraries for Simulated<DISCRETE> {
+    const QUEUES_WORK: bool = false;
+
+    fn native_copy(_: &Client) -> Result<impl Fn(&LibraryCall) + Send + Sync + 'static> {
+        Ok(copy_on_host)
     }
 }

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use ebbtide_backend_cpu::{HostKernel, HostSlab};
 use ebbtide_runtime_core::compiler::Compiler;
+use ebbtide_runtime_core::contract::library::LibraryMode;
+use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::{
     Arg, Command, Driver, Exporter, Importer, Pager, Progress, Queue, Region,
 };
@@ -137,6 +139,18 @@ unsafe impl Driver for SimDriver {
         self.sim.0.host.check_target(device, target)
     }
 
+    fn kernel_name<'a>(&self, kernel: &'a Self::Kernel) -> &'a str {
+        &kernel.0
+    }
+
+    fn has_clock(&self, _device: usize) -> bool {
+        true
+    }
+
+    fn library_mode(&self) -> Option<LibraryMode> {
+        Some(LibraryMode::OnHost)
+    }
+
     fn queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<SimQueue> {
         let sim = self.sim.clone();
         let mut world = self.sim.0.world.lock();
@@ -225,12 +239,14 @@ fn run_clock_until_stopped(sim: &Sim, queue: usize) {
     }
 }
 
-impl Queue<SimDriver> for SimQueue {
-    unsafe fn submit(
+impl SimQueue {
+    /// Gives a command to the simulator. With `timestamps`, the command is timed.
+    fn enqueue(
         &self,
         tick: Tick,
         waits: &[(&Self, Tick)],
         command: Command<'_, SimDriver>,
+        timestamps: Option<&Arc<Timestamps>>,
     ) -> Result<()> {
         let waits: Vec<_> = waits.iter().map(|(queue, tick)| (queue.index, *tick)).collect();
         self.sim.change(|world| {
@@ -242,11 +258,35 @@ impl Queue<SimDriver> for SimQueue {
                 return Err(error!(DeviceLost, "an injected loss at submission"));
             }
             world.submit(self.index, tick, &waits, command, &self.sim.0.options);
+            if let Some(timestamps) = timestamps {
+                world.time_latest(self.index, timestamps);
+            }
             if self.transfers && world.take_fault(Fault::TransferExecute) {
                 world.fail_latest(self.index);
             }
             Ok(())
         })
+    }
+}
+
+impl Queue<SimDriver> for SimQueue {
+    unsafe fn submit(
+        &self,
+        tick: Tick,
+        waits: &[(&Self, Tick)],
+        command: Command<'_, SimDriver>,
+    ) -> Result<()> {
+        self.enqueue(tick, waits, command, None)
+    }
+
+    unsafe fn submit_timed(
+        &self,
+        tick: Tick,
+        waits: &[(&Self, Tick)],
+        command: Command<'_, SimDriver>,
+        timestamps: &Arc<Timestamps>,
+    ) -> Result<()> {
+        self.enqueue(tick, waits, command, Some(timestamps))
     }
 
     fn flush(&self, tick: Tick) {

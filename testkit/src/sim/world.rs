@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use ebbtide_backend_cpu::HostSlab;
+use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::{Command, Progress, Region};
 use ebbtide_runtime_core::kernel::Access;
 use ebbtide_runtime_core::{MemoryId, Reach, Result, Tick, ensure};
@@ -68,6 +69,8 @@ pub(super) struct Pending {
     actions: Vec<Action>,
     /// Whether an injected fault makes the command fail when it runs.
     faulty: bool,
+    /// Where the times of the command's actions go, if it is timed.
+    timestamps: Option<Arc<Timestamps>>,
 }
 
 struct QueueState {
@@ -116,6 +119,7 @@ pub(super) struct Started {
     pub(super) progress: Arc<dyn Progress>,
     actions: Vec<Action>,
     faulty: bool,
+    timestamps: Option<Arc<Timestamps>>,
 }
 
 /// The real memory behind a region.
@@ -135,9 +139,19 @@ fn conflict(first: &RegionAccess, second: &RegionAccess) -> bool {
 impl Started {
     pub(super) fn execute(self) -> Result<()> {
         ensure!(!self.faulty, Driver, "an injected fault at execution");
-        // SAFETY: the slabs were live when the command started, and a submitter that keeps the
-        // driver contract keeps them so, and free of conflicting accesses.
-        self.actions.iter().try_for_each(|action| unsafe { action.perform() })
+        let read_clock = || self.timestamps.as_ref().map(|_| Timestamps::host_clock());
+        let mut readings = Vec::from_iter(read_clock());
+        let performed = self.actions.iter().try_for_each(|action| {
+            // SAFETY: the slabs were live when the command started, and a submitter that keeps the
+            // driver contract keeps them so, and free of conflicting accesses.
+            let performed = unsafe { action.perform() };
+            readings.extend(read_clock());
+            performed
+        });
+        if let Some(timestamps) = &self.timestamps {
+            timestamps.report(readings);
+        }
+        performed
     }
 }
 
@@ -322,6 +336,7 @@ impl World {
             accesses,
             actions,
             faulty: false,
+            timestamps: None,
         });
         self.queues[queue].submitted = tick;
         self.submissions += 1;
@@ -331,6 +346,12 @@ impl World {
     /// Makes the command that a queue was just given fail when it runs.
     pub(super) fn fail_latest(&mut self, queue: usize) {
         self.queues[queue].pending.back_mut().expect("it was just submitted").faulty = true;
+    }
+
+    /// Has the command that a queue was just given timed, by the host's clock.
+    pub(super) fn time_latest(&mut self, queue: usize, timestamps: &Arc<Timestamps>) {
+        let latest = self.queues[queue].pending.back_mut().expect("it was just submitted");
+        latest.timestamps = Some(timestamps.clone());
     }
 
     /// Whether the queue's first pending command may start now.
@@ -364,13 +385,20 @@ impl World {
         let injected = self.take_fault(Fault::Execute);
         let queue = &mut self.queues[index];
         queue.running = true;
-        let Pending { tick, accesses, actions, faulty, .. } = queue.pending.front()?;
+        let Pending { tick, accesses, actions, faulty, timestamps, .. } = queue.pending.front()?;
         // A command that uses a freed slab does nothing, so that it cannot corrupt the test's
         // memory. `remove_slab` or `submit` has already recorded the violation.
         let freed = accesses.iter().any(|(region, _)| !self.slabs.contains_key(&region.slab.id));
         let actions = if freed { Vec::new() } else { actions.clone() };
         let progress = queue.progress.clone()?;
-        Some(Started { queue: index, tick: *tick, progress, actions, faulty: injected || *faulty })
+        Some(Started {
+            queue: index,
+            tick: *tick,
+            progress,
+            actions,
+            faulty: injected || *faulty,
+            timestamps: timestamps.clone(),
+        })
     }
 
     /// Marks the queue's running command as complete, and returns it.

@@ -129,6 +129,17 @@ pub(super) const MUTANTS: &[Mutant] = &[
         symptom: "assertion",
     },
     Mutant {
+        name: "a tick completes before its timestamps are read",
+        file: "runtime-core/src/support/batching.rs",
+        edits: &[(
+            "finished.iter_mut().for_each(|batch| self.hardware.collect(batch));",
+            "progress.complete(reached); finished.iter_mut().for_each(|it| self.hardware.collect(it));",
+        )],
+        package: "runtime-core",
+        model: "batching::a_batch_is_collected_before_its_ticks_complete",
+        symptom: "assertion",
+    },
+    Mutant {
         name: "a failed submit is not reported",
         file: "runtime-core/src/support/batching.rs",
         edits: &[("progress.lose(error);", "")],

@@ -84,6 +84,8 @@ pub use self::command::{Arg, Command, Region, SharedKernel};
 pub use self::memory::{Exporter, Importer, Pager};
 use crate::contract::compiler::Compiler;
 use crate::contract::kernel::{Grid, Signature, Source};
+use crate::contract::library::LibraryMode;
+use crate::contract::timing::Timestamps;
 use crate::contract::{Error, MemoryId, PlatformInfo, Result};
 use crate::error;
 use crate::time::Tick;
@@ -173,6 +175,22 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
         args: &[Arg<S>],
     ) -> Result<()>;
 
+    /// The name under which recordings show the launches of `kernel` in a graph.
+    fn kernel_name<'a>(&self, _kernel: &'a Self::Kernel) -> &'a str {
+        "kernel"
+    }
+
+    /// Whether the queues of `device`, other than its [transfer queue](Self::transfer_queue), have
+    /// [`Queue::submit_timed`].
+    fn has_clock(&self, _device: usize) -> bool {
+        false
+    }
+
+    /// How [library calls](crate::contract::library) work on this driver's memory, if they can.
+    fn library_mode(&self) -> Option<LibraryMode> {
+        None
+    }
+
     /// Makes a queue on `device` that reports to `progress`.
     fn queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<Self::Queue>;
 
@@ -256,6 +274,45 @@ pub trait Queue<D: Driver>: Send + Sync + 'static {
         waits: &[(&Self, Tick)],
         command: Command<'_, D>,
     ) -> Result<()>;
+
+    /// Like [`submit`](Self::submit), but also reads the device's clock: once the earlier commands
+    /// and the waits are over, and again after each of the command's
+    /// [parts](Command::try_for_each_part). The queue gives those readings to `timestamps` before it
+    /// reports the tick. It may leave out those of parts that it skips.
+    ///
+    /// # Safety
+    /// The caller owes what the caller of `submit` does, and [`Driver::has_clock`] holds.
+    unsafe fn submit_timed(
+        &self,
+        _tick: Tick,
+        _waits: &[(&Self, Tick)],
+        _command: Command<'_, D>,
+        _timestamps: &Arc<Timestamps>,
+    ) -> Result<()> {
+        Err(error!(Unsupported, "this backend cannot read its device's clock"))
+    }
+
+    /// Calls `enqueue` with a native stream, and queues the work that it puts there as `tick`. That
+    /// work uses `args`, and must run after the queue's earlier commands. With `timestamps`, it is
+    /// timed as one part. A driver needs this for [`LibraryMode::OnStream`].
+    ///
+    /// `enqueue` runs user code, so call it under no lock; the engine holds none. It returns false
+    /// if it has failed, which the engine then knows already. The tick must still be reported, once
+    /// none of that work can touch memory. An error, other than the loss of the device, means that
+    /// no work was queued.
+    ///
+    /// # Safety
+    /// The caller owes what the caller of [`submit`](Self::submit) does, and this call counts as one
+    /// of those. It gives `timestamps` only if [`Driver::has_clock`] holds.
+    unsafe fn submit_library_call(
+        &self,
+        _tick: Tick,
+        _args: &[Arg<D::Slab>],
+        _timestamps: Option<&Arc<Timestamps>>,
+        _enqueue: &mut dyn FnMut(u64) -> bool,
+    ) -> Result<()> {
+        Err(no_native_streams())
+    }
 
     /// Starts the commands up to `tick` that are still in a batch. Any thread may call it at any
     /// time, even after [`stop`](Self::stop). It must not wait for the device or call [`Progress`].
