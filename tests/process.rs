@@ -77,6 +77,31 @@ fn launches_make_no_heap_allocation_in_steady_state() {
 }
 
 #[test]
+fn launches_on_views_make_no_heap_allocation_in_steady_state() {
+    alone(&[], || {
+        let client = cpu()?;
+        let add = |_: Range<usize>, from: &[u32], to: &mut [u32]| to[0] += from[0];
+        let add = client.kernel(Source::closure("add", add))?;
+        let stream = client.stream()?;
+        let cache = client.put([1u32; 100], [100, 1])?;
+        let pages = (0..100).map(|index| cache.row(index)).collect::<Result<Vec<_>>>()?;
+        // The fill makes the buffer's record whole, and the first launch splits it again.
+        let step = |_| {
+            stream.fill(&cache, 1u32)?;
+            pages.windows(2).try_for_each(|it| stream.launch(&add, 1, (&it[0], &it[1])).map(drop))
+        };
+        let counts = (0..10).map(|_| {
+            let before = ALLOCATIONS.load(SeqCst);
+            (0..50).try_for_each(step).map(|()| ALLOCATIONS.load(SeqCst) - before)
+        });
+        let counts = counts.collect::<Result<Vec<_>>>()?;
+        assert!(counts.contains(&0) && counts[1..].iter().sum::<usize>() < 40, "{counts:?}");
+        assert_eq!(pages[99].to_vec::<u32>()?, [100]);
+        Ok(())
+    });
+}
+
+#[test]
 fn an_idle_client_never_wakes_and_a_dropped_one_leaves_no_thread() {
     alone(&[], || {
         let client = Client::builder()

@@ -8,6 +8,7 @@
 
 mod cluster;
 mod moves;
+mod ranges;
 mod recording;
 
 use std::ops::Range;

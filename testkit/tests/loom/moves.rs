@@ -25,7 +25,7 @@ fn stepping<R>(sim: &Sim, body: impl FnOnce() -> R) -> R {
 
 impl Rig {
     /// A rig whose arrays leave most of a shared slab free, so that defragmenting moves them.
-    fn with_spare_room() -> Self {
+    pub(super) fn with_spare_room() -> Self {
         rig(true, |it| it.memory_limit(4096))
     }
 
@@ -35,7 +35,7 @@ impl Rig {
     }
 
     /// Runs `theirs` on another thread and `ours` on this one, and then stops exploring.
-    fn race<A: Send + 'static, B>(
+    pub(super) fn race<A: Send + 'static, B>(
         &self,
         theirs: impl FnOnce() -> A + Send + 'static,
         ours: impl FnOnce() -> B,
