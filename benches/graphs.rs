@@ -1,14 +1,15 @@
 //! Benchmarks of graphs, on the CPU backend: the cost of queueing an execution beside that of
-//! launching its kernels one by one, and how the time to compile grows with the graph. `cargo xtask
+//! launching its kernels one by one, the same for a counted loop, and how the time to compile grows with the graph. `cargo xtask
 //! bench` prints the ratios.
 #![allow(missing_docs, reason = "criterion's macros")]
 
 use std::collections::VecDeque;
+use std::fs;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use criterion::{Bencher, Criterion, criterion_group, criterion_main};
-use ebbtide::{Array, Client, Graph, Kernel, LoadOptions, Result, Source, Stream};
+use ebbtide::{Array, Client, Graph, Kernel, LoadOptions, Result, Scalar, Source, Stream};
 
 const LEN: usize = 64;
 const KERNELS: usize = 100;
@@ -18,6 +19,8 @@ const BURST: u64 = 8;
 /// How many inputs are used in rotation, and how many outputs are kept alive, so that consecutive
 /// calls see different addresses.
 const RING: usize = 64;
+/// How many iterations of a loop count as one for criterion.
+const ITERATIONS: u64 = 1000;
 
 fn start() -> Result<(Client, Kernel)> {
     let client = Client::builder().platform("cpu").build()?;
@@ -85,6 +88,64 @@ fn replay(criterion: &mut Criterion) -> Result<()> {
     Ok(())
 }
 
+/// The processor time that the process has used, less that of the threads which play the device. It
+/// is `None` where the system does not say.
+fn host_time() -> Option<Duration> {
+    let mut nanoseconds = 0;
+    for thread in fs::read_dir("/proc/self/task").ok()?.flatten() {
+        let read = |file| fs::read_to_string(thread.path().join(file)).unwrap_or_default();
+        if !["ebbtide-stream", "ebbtide-kernel"].iter().any(|it| read("comm").starts_with(it)) {
+            nanoseconds += read("schedstat").split(' ').next()?.parse().unwrap_or(0);
+        }
+    }
+    (nanoseconds > 0).then(|| Duration::from_nanos(nanoseconds))
+}
+
+/// Times `run`, which does the given number of iterations and waits for them. It counts the time of
+/// the caller and of the thread that drives a loop, or failing that the time on the clock.
+fn on_host(bencher: &mut Bencher<'_>, run: impl Fn(u64) -> Result<()>) {
+    bencher.iter_custom(|count| {
+        let start = Instant::now();
+        let before = host_time();
+        run(count * ITERATIONS).unwrap();
+        let used = host_time().zip(before).and_then(|(after, before)| after.checked_sub(before));
+        used.filter(|it| !it.is_zero()).unwrap_or_else(|| start.elapsed())
+    });
+}
+
+/// Compares the host's time for a counted loop of three kernels with that for as many launches.
+fn counted_loop(criterion: &mut Criterion) -> Result<()> {
+    let (client, add) = start()?;
+    let stream = client.stream()?;
+    let arrays = [(); 3].map(|()| stream.zeros::<f32>([LEN]).unwrap());
+    let mut graph = Graph::new("loop");
+    let count = graph.integer(0..=i64::MAX)?;
+    let values = arrays.each_ref().map(|array| graph.hold_mut(array));
+    graph.repeat(count, |graph, _| {
+        for at in 0..3 {
+            graph.launch(&add, LEN, (&values[at], &values[at], &values[(at + 1) % 3]));
+        }
+        Ok(())
+    })?;
+    let executable = client.compile_and_load(&graph, LoadOptions::new())?;
+
+    let mut group = criterion.benchmark_group("graph_loop");
+    group.sample_size(20).bench_function("ebbtide", |bencher| {
+        on_host(bencher, |count| {
+            stream.execute_with(&executable, &[], &[Scalar::new(count)])?.future.wait()
+        });
+    });
+    group.bench_function("baseline", |bencher| {
+        on_host(bencher, |count| {
+            for at in (0..count).flat_map(|_| 0..3) {
+                stream.launch(&add, LEN, (&arrays[at], &arrays[at], &arrays[(at + 1) % 3]))?;
+            }
+            stream.synchronize()
+        });
+    });
+    Ok(())
+}
+
 /// The shape of a graph. Each node reads the latest value and one other. Given the node's index and
 /// the number of nodes, this returns the index of that other value.
 type Pattern = fn(usize, usize, &mut fastrand::Rng) -> usize;
@@ -129,7 +190,9 @@ fn compile(criterion: &mut Criterion) -> Result<()> {
 }
 
 fn graphs(criterion: &mut Criterion) {
-    replay(criterion).and_then(|()| compile(criterion)).unwrap();
+    for benchmark in [replay, counted_loop, compile] {
+        benchmark(criterion).unwrap();
+    }
 }
 
 criterion_group!(benches, graphs);

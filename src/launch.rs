@@ -13,10 +13,10 @@ use smallvec::SmallVec;
 
 use crate::profile::span;
 use crate::stream::overlap;
-use crate::{Array, Element, Error, Future, Grid, Kernel, Param, Result, Stream, Value};
+use crate::{Array, Element, Error, Future, Grid, Kernel, Param, Result, Stream, Symbol, Value};
 
 /// One argument of a launch. It converts from a scalar, from an `&Array` for a launch on a stream,
-/// and from a `&Value` for a launch in a graph.
+/// and from a `&Value` or a `&Symbol` for a launch in a graph.
 #[derive(Debug)]
 pub struct Arg<'a, V = Array>(pub(crate) ArgKind<'a, V>);
 
@@ -25,6 +25,8 @@ pub struct Arg<'a, V = Array>(pub(crate) ArgKind<'a, V>);
 pub(crate) enum ArgKind<'a, V> {
     Array(&'a V),
     Scalar(Scalar),
+    /// Only an argument of a graph's launch can be this.
+    Symbol(&'a Symbol),
 }
 
 // Deriving these would require `V: Copy`, though only a reference to a `V` is copied.
@@ -56,6 +58,12 @@ impl<T: Element, V> From<T> for Arg<'_, V> {
     #[inline]
     fn from(value: T) -> Self {
         Self::scalar(Scalar::new(value))
+    }
+}
+
+impl<'a> From<&'a Symbol> for Arg<'a, Value> {
+    fn from(symbol: &'a Symbol) -> Self {
+        Self(ArgKind::Symbol(symbol))
     }
 }
 
@@ -188,6 +196,7 @@ impl Stream {
                     if access.writes() { self.destination(array) } else { self.local(array) };
                 Ok(client::Arg::Array(span?, access))
             }
+            ArgKind::Symbol(_) => unreachable!("a symbol converts only to a graph's argument"),
         }
     }
 }

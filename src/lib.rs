@@ -34,7 +34,7 @@ pub use device::{Device, Memory};
 pub use ebbtide_backend_cpu::{CFunction, KernelFn};
 pub use ebbtide_gc::{CollectorKind, Settings as GcSettings, Threshold, parse_size};
 pub use ebbtide_program::{CompileCache, Plan, PlannedBuffer, PlannedValue, SavedCallback};
-pub use ebbtide_runtime_core::executable::MemoryNeeds;
+pub use ebbtide_runtime_core::executable::{HeldArray, MemoryNeeds, ScalarParameter};
 pub use ebbtide_runtime_core::kernel::{Access, Grid, Param};
 pub use ebbtide_runtime_core::{
     BoxError, Bytes, Call, DType, Element, Error, ErrorKind, Future, HostArray, HostCallback,
@@ -47,7 +47,7 @@ pub use ebbtide_runtime_core::{
 };
 pub use executable::{Executable, Execution, LoadOptions, LoadedExecutable, Program, Topology};
 pub use execution::{execution_stream_id, set_execution_stream_id, with_execution_stream_id};
-pub use graph::{Graph, GraphKernel, Value};
+pub use graph::{Graph, GraphGrid, GraphKernel, Symbol, Value};
 pub use kernel::{Kernel, Source};
 pub use launch::{Arg, Args};
 pub use numbers::{Bf16, Complex, F16};

@@ -134,6 +134,10 @@ unsafe impl Driver for CudaDriver {
         Some(LibraryMode::OnStream)
     }
 
+    fn replays_varying_steps(&self) -> bool {
+        true
+    }
+
     fn queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<CudaQueue> {
         CudaQueue::start(self.device(device)?, None, progress)
     }

@@ -165,6 +165,10 @@ unsafe impl Driver for VulkanDriver {
         Some(LibraryMode::OnStream)
     }
 
+    fn replays_varying_steps(&self) -> bool {
+        true
+    }
+
     fn queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<VulkanQueue> {
         VulkanQueue::start(self.device(device)?, device, false, progress)
     }

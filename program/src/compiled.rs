@@ -2,7 +2,8 @@
 //!
 //! The file is a container: a header, the platform and target, the saved callbacks, the payload of
 //! a graph or a module, and a checksum. `docs/executables.md` specifies it. Every later release has
-//! to read what this one writes, so any change to the bytes needs a new [`VERSION`].
+//! to read what this one writes, so any change to the bytes needs a new [`VERSION`]. A
+//! program is written in the oldest version that can store it, so that older releases read it too.
 
 use ebbtide_runtime_core::ensure;
 use ebbtide_runtime_core::executable::Description;
@@ -13,7 +14,8 @@ use crate::cache::hex;
 use crate::{CompiledModule, HostCallback, PlannedGraph, Result, SavedCallback};
 
 const MAGIC: [u8; 8] = *b"EBBTIDEX";
-const VERSION: u64 = 1;
+/// The latest format version. Each version can store all that the one before it can.
+const VERSION: u64 = 2;
 /// The header is the magic number, the version and the file's size, at eight bytes each.
 const HEADER_BYTES: usize = 24;
 const CHECKSUM_BYTES: usize = 32;
@@ -122,7 +124,8 @@ impl CompiledProgram {
     /// This runs no code from the file, so it is safe for any bytes. The checksum is no signature,
     /// though: run the program only if you trust whoever made the file.
     pub fn deserialize(bytes: &[u8]) -> Result<Self> {
-        Self::read(check_container(bytes)?)
+        let (version, contents) = check_container(bytes)?;
+        Self::read(version, contents)
             .map_err(|error| error.within("the serialized executable cannot be used"))
     }
 
@@ -133,11 +136,19 @@ impl CompiledProgram {
         Ok(file)
     }
 
+    /// The oldest format version that can store the program.
+    fn format_version(&self) -> u64 {
+        match &self.payload {
+            Payload::Graph(graph) => graph.format_version(),
+            Payload::Module(_) => 1,
+        }
+    }
+
     /// The whole file but for its checksum.
     fn contents(&self, purpose: Purpose, saved: &[SavedCallback]) -> Result<Vec<u8>> {
         let mut out = Writer::default();
         // The zero stands for the file's size, which is filled in below.
-        out.raw(&MAGIC).put(&VERSION).put(&0u64);
+        out.raw(&MAGIC).put(&self.format_version()).put(&0u64);
         out.put(&self.platform).put(&self.target).list(saved);
         match &self.payload {
             Payload::Graph(graph) => out.tag(GRAPH).bytes(&graph.payload(purpose)?),
@@ -153,7 +164,7 @@ impl CompiledProgram {
     }
 
     /// Reads what lies between a file's header and its checksum.
-    fn read(bytes: &[u8]) -> Result<Self> {
+    fn read(version: u64, bytes: &[u8]) -> Result<Self> {
         let mut input = Reader(bytes);
         let platform: String = input.get()?;
         let target: String = input.get()?;
@@ -168,13 +179,17 @@ impl CompiledProgram {
             GRAPH => Payload::Graph(PlannedGraph::read(payload)?),
             _ => Payload::Module(CompiledModule::read(payload)?),
         };
-        Ok(Self { platform, target, payload, saved_callbacks })
+        let program = Self { platform, target, payload, saved_callbacks };
+        if program.format_version() > version {
+            return Err(malformed(format!("it has parts that format version {version} lacks")));
+        }
+        Ok(program)
     }
 }
 
-/// Checks a file's magic number, version, size and checksum. Returns what lies between its header
-/// and its checksum.
-fn check_container(file: &[u8]) -> Result<&[u8]> {
+/// Checks a file's magic number, version, size and checksum. Returns its version, and what lies
+/// between its header and its checksum.
+fn check_container(file: &[u8]) -> Result<(u64, &[u8])> {
     let size = file.len();
     // A file that ends within the magic number passes here, to be reported below as cut short.
     ensure!(
@@ -189,7 +204,7 @@ fn check_container(file: &[u8]) -> Result<&[u8]> {
     );
     let (version, stated): (u64, u64) = Reader(&file[MAGIC.len()..]).get()?;
     ensure!(
-        version == VERSION,
+        (1..=VERSION).contains(&version),
         Unsupported,
         "the serialized executable has format version {version}, and this release reads up to \
          {VERSION}; upgrade Ebbtide, or compile it again"
@@ -206,5 +221,5 @@ fn check_container(file: &[u8]) -> Result<&[u8]> {
         InvalidArgument,
         "the serialized executable has been altered: its checksum is wrong"
     );
-    Ok(&covered[HEADER_BYTES..])
+    Ok((version, &covered[HEADER_BYTES..]))
 }

@@ -15,10 +15,11 @@ pub use cache::CompileCache;
 pub use callback::SavedCallback;
 pub use compiled::{CompiledProgram, Payload};
 pub use ebbtide_gc::Settings as GcSettings;
+pub use ebbtide_runtime_core::executable::Operator;
 pub use ebbtide_runtime_core::kernel::{Access, Grid, Param, Signature};
 pub use ebbtide_runtime_core::{
     DType, Error, ErrorKind, HostArray, HostCallback, Result, Scalar, ValueType,
 };
-pub use graph::{Arg, Graph, Plan, PlannedBuffer, PlannedGraph, PlannedValue, Value};
+pub use graph::{Arg, Graph, Plan, PlannedBuffer, PlannedGraph, PlannedValue, Symbol, Value};
 pub use kernel::{CompiledKernel, compile_kernel};
 pub use module::CompiledModule;

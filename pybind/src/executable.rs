@@ -3,6 +3,7 @@
 
 use std::path::PathBuf;
 
+use ebbtide::ScalarParameter;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
@@ -10,10 +11,11 @@ use pyo3::{PyTraverseError, PyVisit};
 use crate::error::{OrRaise, invalid};
 use crate::graph::Graph;
 use crate::interpreter::{blocking, call_python};
+use crate::lent::UseGuard;
 use crate::stablehlo::{self, CompileOptions};
 use crate::stack::{self, blocking_with_stack};
 use crate::value_type::ValueType;
-use crate::{options, sizes};
+use crate::{dtype, options, sizes};
 
 /// A compiled program that is on no device yet.
 #[pyclass(frozen, subclass, weakref, module = "ebbtide")]
@@ -23,6 +25,8 @@ pub(crate) struct Executable {
     pub(crate) kernels: Py<PyTuple>,
     /// The callbacks that came with the program, if it was a lowered function of JAX.
     pub(crate) callbacks: Option<Py<PyTuple>>,
+    /// The guards of the arrays that it holds, as in `Graph::held`.
+    pub(crate) held: Vec<UseGuard>,
 }
 
 /// What a program is compiled for: the devices of a client, or a kind of device that need not be
@@ -49,7 +53,7 @@ impl CompileFor<'_> {
 impl Executable {
     /// Wraps an executable that refers to no Python object.
     pub(crate) fn plain(py: Python<'_>, inner: ebbtide::Executable) -> Self {
-        Self { inner, kernels: PyTuple::empty(py).unbind(), callbacks: None }
+        Self { inner, kernels: PyTuple::empty(py).unbind(), callbacks: None, held: Vec::new() }
     }
 
     /// Compiles `program`, which is a `Graph` or any of the forms of StableHLO.
@@ -73,7 +77,8 @@ impl Executable {
         }
         let graph = graph.try_borrow()?;
         let kernels = PyTuple::new(py, graph.kernels.bind(py))?.unbind();
-        Ok(Self { inner: compile_for.compile(py, &graph.inner)?, kernels, callbacks: None })
+        let inner = compile_for.compile(py, &graph.inner)?;
+        Ok(Self { inner, kernels, callbacks: None, held: graph.held.clone() })
     }
 }
 
@@ -124,6 +129,27 @@ impl Executable {
     #[getter]
     fn parameter_shapes<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         ValueType::tuple(py, self.inner.parameter_shapes())
+    }
+
+    /// What each call gives as `scalars`: a `range` for each integer, and a dtype for any other.
+    #[getter]
+    fn scalar_parameters<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let describe = |scalar: &ScalarParameter| match scalar {
+            ScalarParameter::Integer(range) => {
+                call_python!(py, "builtins".range(*range.start(), i128::from(*range.end()) + 1))
+            }
+            ScalarParameter::Typed(dtype) => dtype::to_numpy(py, *dtype).cloned(),
+            _ => Ok(py.None().into_bound(py)),
+        };
+        let scalars = self.inner.scalar_parameters().iter().map(describe);
+        PyTuple::new(py, scalars.collect::<PyResult<Vec<_>>>()?)
+    }
+
+    /// For each array that a graph holds, its type and whether it may be written.
+    #[getter]
+    fn held_arrays<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let held = self.inner.held_arrays().iter();
+        PyTuple::new(py, held.map(|it| (ValueType(it.value_type.clone()), it.writable)))
     }
 
     /// The types of the outputs.

@@ -7,16 +7,19 @@ use pyo3::prelude::*;
 use pyo3::types::{PySet, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
+use crate::array::Array;
 use crate::error::OrRaise;
 use crate::host::HostArray;
 use crate::kernel::Kernel;
+use crate::lent::UseGuard;
 use crate::sizes::BoundedList;
 use crate::source::Source;
+use crate::symbol::{self, LaunchSize, Symbol};
 use crate::value_type::ValueType;
 use crate::{Any, dtype, launch, options, scalar, view};
 
-/// An array or a token inside one `Graph`. `reshape`, and indexing along the leading axis, give
-/// views that share its memory.
+/// An array or a token inside one `Graph`. `reshape`, `view`, `slice_at`, and indexing along the
+/// leading axis give views that share its memory.
 #[pyclass(frozen, module = "ebbtide")]
 pub(crate) struct Value(pub(crate) ebbtide::Value);
 
@@ -46,11 +49,28 @@ impl Value {
         self.0.reshape(view::new_shape(shape, self.size())?).map(Self).or_raise(shape.py())
     }
 
+    /// A view of the same bytes as elements of `dtype`. The last axis grows or shrinks by the ratio
+    /// of the elements' sizes.
+    fn view(&self, dtype: Any<'_, '_>) -> PyResult<Self> {
+        self.0.view(dtype::extract(dtype)?).map(Self).or_raise(dtype.py())
+    }
+
+    /// A view of `rows` positions of the leading axis from `start` on, where either may be a
+    /// `Symbol`. It must lie within that axis even if both have their greatest values.
+    fn slice_at(&self, start: Any<'_, '_>, rows: Any<'_, '_>) -> PyResult<Self> {
+        let part = self.0.slice_at(symbol::extract(start)?, symbol::extract(rows)?);
+        part.map(Self).or_raise(start.py())
+    }
+
     fn __len__(&self) -> PyResult<usize> {
         view::len(self.0.shape())
     }
 
     fn __getitem__(&self, index: Any<'_, '_>) -> PyResult<Self> {
+        if let Ok(symbol) = index.cast::<Symbol>() {
+            let row = self.0.slice_at(&symbol.get().0, 1);
+            return row.and_then(|it| it.reshape(&it.shape()[1..])).map(Self).or_raise(index.py());
+        }
         let (rows, row) = view::select(self.0.shape(), index)?;
         let part =
             self.0.slice(rows).and_then(|it| row.map_or(Ok(it.clone()), |row| it.reshape(row)));
@@ -74,6 +94,20 @@ pub(crate) struct Graph {
     /// `Kernel` reachable, the collector could finalize a function that the graph will still call.
     /// See Note [Sole owner] in `lent`.
     pub(crate) kernels: Py<PySet>,
+    /// The guards of the held arrays that alias Python objects, which are in use for as long as
+    /// they are held.
+    pub(crate) held: Vec<UseGuard>,
+}
+
+/// Calls `add_nodes`, which runs Python code that adds to `graph`, and then ends the loop or branch
+/// that those nodes are in.
+fn fill_and_end(
+    graph: &Bound<'_, Graph>,
+    add_nodes: impl FnOnce() -> PyResult<()>,
+) -> PyResult<()> {
+    let added = add_nodes();
+    graph.try_borrow_mut()?.inner.end();
+    added
 }
 
 /// The facade's values inside the Python ones.
@@ -86,7 +120,8 @@ impl Graph {
     #[new]
     #[pyo3(signature = (name="graph"))]
     fn new(py: Python<'_>, name: &str) -> PyResult<Self> {
-        Ok(Self { inner: ebbtide::Graph::new(name), kernels: PySet::empty(py)?.unbind() })
+        let kernels = PySet::empty(py)?.unbind();
+        Ok(Self { inner: ebbtide::Graph::new(name), kernels, held: Vec::new() })
     }
 
     /// Adds an input, after those added so far. It can only be read, unless it is donated. Each
@@ -104,6 +139,60 @@ impl Graph {
             self.inner.donate(&value).or_raise(shape.py())?;
         }
         Ok(Value(value))
+    }
+
+    /// Adds a value that is `array` itself, and not a copy. Each execution uses the array as if it
+    /// were an argument. Nodes may write it only if `writable`.
+    #[pyo3(signature = (array, *, writable=false))]
+    fn hold(&mut self, array: &Array, writable: bool) -> Value {
+        self.held.extend(array.begin_use().map(Some));
+        let array = &array.inner;
+        Value(if writable { self.inner.hold_mut(array) } else { self.inner.hold(array) })
+    }
+
+    /// Adds a scalar that each call gives: an integer from `least` to `most`, both included. It can
+    /// be a kernel's argument, a launch's size, a view's start or length, or a loop's count.
+    fn integer(&mut self, py: Python<'_>, least: i64, most: i64) -> PyResult<Symbol> {
+        self.inner.integer(least..=most).map(Symbol).or_raise(py)
+    }
+
+    /// Adds a scalar that each call gives: any value of `dtype`. It can only be passed to kernels.
+    fn scalar(&mut self, dtype: Any<'_, '_>) -> PyResult<Symbol> {
+        Ok(Symbol(self.inner.scalar_of(dtype::extract(dtype)?)))
+    }
+
+    /// Adds a loop that runs `count` times. `body(index)` is called once, now, to add its nodes.
+    fn repeat(slf: &Bound<'_, Self>, count: Any<'_, '_>, body: Any<'_, '_>) -> PyResult<()> {
+        let count = symbol::extract(count)?;
+        let index = slf.try_borrow_mut()?.inner.begin_repeat(&count);
+        fill_and_end(slf, || body.call1((Symbol(index),)).map(drop))
+    }
+
+    /// Adds a loop that runs for as long as `flag`, a single bool or integer, is not zero. `body()`
+    /// is called once, now, to add its nodes.
+    fn repeat_while(slf: &Bound<'_, Self>, flag: &Value, body: Any<'_, '_>) -> PyResult<()> {
+        slf.try_borrow_mut()?.inner.begin_while(&flag.0);
+        fill_and_end(slf, || body.call0().map(drop))
+    }
+
+    /// Adds a branch. Each of `cases` is called now, to add its nodes. An execution runs the case
+    /// whose position is in `selector`, a single bool or integer, or the last if there is none.
+    fn branch(
+        slf: &Bound<'_, Self>,
+        selector: &Value,
+        cases: BoundedList<Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let begun = slf.try_borrow_mut()?.inner.begin_branch(&selector.0, cases.len());
+        begun.or_raise(slf.py())?;
+        fill_and_end(slf, || {
+            for (number, case) in cases.iter().enumerate() {
+                if number > 0 {
+                    slf.try_borrow_mut()?.inner.next_case();
+                }
+                case.call0()?;
+            }
+            Ok(())
+        })
     }
 
     /// Adds a copy of `value`, which is anything that NumPy accepts. It can only be read.
@@ -131,7 +220,8 @@ impl Graph {
         })
     }
 
-    /// Adds a node that does what `Kernel.launch` does, with values in place of arrays.
+    /// Adds a node that does what `Kernel.launch` does, with values in place of arrays. A `Symbol` can
+    /// stand for a scalar, for `size`, or for a count of `grid`.
     ///
     /// A `Source` is compiled with the graph. The types of its parameters are not known until then,
     /// so its scalars must be NumPy's, which carry a dtype.
@@ -140,7 +230,7 @@ impl Graph {
         &mut self,
         kernel: Any<'_, '_>,
         args: &Bound<'_, PyTuple>,
-        size: Option<i64>,
+        size: Option<Any<'_, '_>>,
         grid: Option<Any<'_, '_>>,
         block: Option<Any<'_, '_>>,
         shared_bytes: u32,
@@ -157,10 +247,14 @@ impl Graph {
                 )));
             }
         };
-        let grid = launch::grid(py, size, grid, block, shared_bytes)?;
+        let size = symbol::launch_size(py, size, grid, block, shared_bytes)?;
         let args = Vec::from_iter(args);
         let mut converted = Vec::new();
         for (index, arg) in args.iter().enumerate() {
+            if let Ok(symbol) = arg.cast::<Symbol>() {
+                converted.push(Arg::from(&symbol.get().0));
+                continue;
+            }
             converted.push(match (arg.cast::<Value>(), loaded) {
                 (Ok(value), _) => Arg::from(&value.get().0),
                 (_, Some(loaded)) => Arg::scalar(launch::scalar(loaded, index, arg, "Value")?),
@@ -170,7 +264,10 @@ impl Graph {
         if loaded.is_some() {
             self.kernels.bind(py).add(kernel)?;
         }
-        self.inner.launch(origin, grid, &converted[..]);
+        match size {
+            LaunchSize::Fixed(grid) => self.inner.launch(origin, grid, &converted[..]),
+            LaunchSize::Varying(grid) => self.inner.launch_sized(origin, grid, &converted[..]),
+        }
         Ok(())
     }
 

@@ -16,7 +16,7 @@
 //! | `array`, `readback` | `Array`, and copying its values out to NumPy |
 //! | `future` | `Future`, and waiting from threads and from asyncio |
 //! | `kernel`, `source` | `Kernel`, and `Source`, the code that one is made from |
-//! | `graph`, `value_type` | `Graph`, `Value` and `ValueType` |
+//! | `graph`, `symbol`, `value_type` | `Graph`, `Value`, `Symbol` and `ValueType` |
 //! | `executable`, `stablehlo` | Compiling: `Executable`, `Topology` and `CompileOptions` |
 //! | `loaded`, `callback` | Running: `LoadedExecutable` and `HostCallback` |
 //! | `recording`, `stack`, `live` | Profiles: `Recording`, tracebacks and lists of live objects |
@@ -86,6 +86,7 @@ mod source;
 mod stablehlo;
 mod stack;
 mod stream;
+mod symbol;
 mod thread_exit_guard;
 mod value_type;
 mod view;
@@ -119,6 +120,7 @@ mod _native {
         stablehlo::CompileOptions,
         stack::record_stack,
         stream::Stream,
+        symbol::Symbol,
         value_type::ValueType,
     };
 

@@ -23,6 +23,7 @@ use crate::placement::PlacementArgs;
 use crate::sizes::{self, BoundedList};
 use crate::stack::{self, blocking_with_stack};
 use crate::stream::Stream;
+use crate::symbol::call_scalars;
 
 /// An executable that is ready to run, from any number of threads and streams at once.
 #[pyclass(frozen, extends = Executable, module = "ebbtide")]
@@ -38,6 +39,7 @@ pub(crate) struct LoadArgs<'py> {
     pub(crate) devices: Option<BoundedList<Bound<'py, Device>>>,
     pub(crate) host_callbacks: BoundedList<Bound<'py, PyAny>>,
     pub(crate) deserializer: Option<Bound<'py, PyAny>>,
+    pub(crate) arrays: Option<BoundedList<Bound<'py, Array>>>,
 }
 
 impl<'py> LoadArgs<'py> {
@@ -101,6 +103,11 @@ impl<'py> LoadArgs<'py> {
         if let Some(devices) = &self.devices {
             options = options.devices(devices.iter().map(|it| it.get().inner.clone()));
         }
+        let mut held = executable.held.clone();
+        if let Some(arrays) = &self.arrays {
+            held.extend(arrays.iter().filter_map(|it| it.get().begin_use()).map(Some));
+            options = options.arrays(arrays.iter().map(|it| it.get().inner.clone()));
+        }
         let mut owner = None;
         if !handles.is_empty() {
             let (callbacks, bindings) = callback::bind(&handles, ours.failed_calls.bind(py))?;
@@ -117,8 +124,8 @@ impl<'py> LoadArgs<'py> {
         let lent =
             owner.map(|it| LentObject::new(py, &it, move || watched.is_idle())).transpose()?;
         let callbacks = executable.callbacks.as_ref().map(|it| it.clone_ref(py));
-        let base =
-            Executable { inner: compiled.clone(), kernels: kernels.clone().unbind(), callbacks };
+        let kernels = kernels.clone().unbind();
+        let base = Executable { inner: compiled.clone(), kernels, callbacks, held };
         let loaded = LoadedExecutable { inner, client: client.clone().unbind(), lent };
         let loaded = Bound::new(py, PyClassInitializer::from(base).add_subclass(loaded))?;
         ours.executables.add(&loaded)?;
@@ -183,10 +190,13 @@ impl LoadedExecutable {
         &self,
         args: &Bound<'py, PyTuple>,
         stream: Option<&Bound<'py, Stream>>,
+        scalars: &[Bound<'py, PyAny>],
     ) -> PyResult<ebbtide::Execution> {
         let _use = LentObject::begin_use(&self.lent);
         let shard = self.shard(args, stream, None)?;
-        blocking_with_stack(args.py(), || shard.stream.execute(&self.inner, &shard.args))
+        let scalars = call_scalars(&self.inner, scalars)?;
+        let execute = || shard.stream.execute_with(&self.inner, &shard.args, &scalars);
+        blocking_with_stack(args.py(), execute)
     }
 
     /// Wraps the outputs of an execution as a tuple of `Array`s.
@@ -233,36 +243,39 @@ fn tuple<'py>(values: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyTuple>> {
 impl LoadedExecutable {
     /// Queues an execution after the last writes of `args`, and returns a tuple of its outputs at
     /// once. Donated arguments then read as deleted. The stream is by default the current one of
-    /// the arrays' device.
-    #[pyo3(signature = (*args, stream=None))]
+    /// the arrays' device. `scalars` are those that the graph has declared, in order.
+    #[pyo3(signature = (*args, stream=None, scalars=BoundedList::EMPTY))]
     fn __call__<'py>(
         &self,
         args: &Bound<'py, PyTuple>,
         stream: Option<&Bound<'py, Stream>>,
+        scalars: BoundedList<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyTuple>> {
-        self.outputs(args.py(), self.run(args, stream)?.outputs)
+        self.outputs(args.py(), self.run(args, stream, &scalars)?.outputs)
     }
 
     /// Like a call, with a sequence of arguments. Returns the outputs and the future of the
     /// execution.
-    #[pyo3(signature = (args, *, stream=None))]
+    #[pyo3(signature = (args, *, stream=None, scalars=BoundedList::EMPTY))]
     fn execute<'py>(
         &self,
         args: &Bound<'py, PyAny>,
         stream: Option<&Bound<'py, Stream>>,
+        scalars: BoundedList<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        self.execution(args.py(), self.run(&tuple(args)?, stream)?)
+        self.execution(args.py(), self.run(&tuple(args)?, stream, &scalars)?)
     }
 
     /// Like `execute`, on each of the executable's devices. `args` has a sequence of arguments for
     /// each device, and `streams`, if given, a stream for each, in the order of `local_devices`.
-    /// All are checked before any execution starts.
-    #[pyo3(signature = (args, *, streams=None))]
+    /// All get the same `scalars`, and are checked before any execution starts.
+    #[pyo3(signature = (args, *, streams=None, scalars=BoundedList::EMPTY))]
     fn execute_sharded<'py>(
         &self,
         py: Python<'py>,
         args: BoundedList<Bound<'py, PyAny>>,
         streams: Option<BoundedList<Bound<'py, Stream>>>,
+        scalars: BoundedList<Bound<'py, PyAny>>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let _use = LentObject::begin_use(&self.lent);
         let devices = self.inner.local_devices();
@@ -290,7 +303,9 @@ impl LoadedExecutable {
             )?);
         }
         let calls: Vec<_> = shards.iter().map(|it| (&it.stream, &it.args[..])).collect();
-        let executions = blocking_with_stack(py, || self.inner.execute_sharded(&calls))?;
+        let scalars = call_scalars(&self.inner, &scalars)?;
+        let executions =
+            blocking_with_stack(py, || self.inner.execute_sharded_with(&calls, &scalars))?;
         executions.into_iter().map(|it| self.execution(py, it)).collect()
     }
 

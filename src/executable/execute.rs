@@ -2,21 +2,21 @@
 //!
 //! Backends trust what they are given, so this is the one place where an execution's arguments are
 //! checked. A *shard* is one device's share of an execution: a stream, and the arguments for it.
-//! [`LoadedExecutable::execute_sharded`] does the work, and the other methods call it with one
+//! [`LoadedExecutable::execute_sharded_with`] does the work, and the other methods call it with one
 //! shard. It is a hot path, so its lists are on the stack while they are short.
 
 use std::ptr;
 
 use ebbtide_program::Payload;
 use ebbtide_runtime_core::client::Span;
-use ebbtide_runtime_core::executable::{Outputs, Shard};
+use ebbtide_runtime_core::executable::{Outputs, Shard, integer_of};
 use ebbtide_runtime_core::{ensure, error};
 use smallvec::SmallVec;
 
 use super::LoadedExecutable;
 use crate::array::Layout;
 use crate::profile::span;
-use crate::{Array, Future, Result, Stream, Traceback};
+use crate::{Array, Future, Result, Scalar, ScalarParameter, Stream, Traceback};
 
 /// Follows the error for a wrong number of arguments to a module, and gives the usual reasons.
 const JAX_ARGUMENTS: &str = ". A module from JAX takes the leaves of its arguments, less the \
@@ -34,12 +34,48 @@ pub struct Execution {
     pub future: Future,
 }
 
+fn check_scalar(wanted: &ScalarParameter, scalar: Scalar) -> Result<()> {
+    let given = scalar.dtype();
+    match wanted {
+        ScalarParameter::Integer(range) => {
+            let value = integer_of(scalar)
+                .ok_or_else(|| error!(InvalidArgument, "expected an integer, got a {given}"))?;
+            ensure!(
+                i64::try_from(value).is_ok_and(|value| range.contains(&value)),
+                InvalidArgument,
+                "it is {value}, and must be from {} to {}",
+                range.start(),
+                range.end()
+            );
+        }
+        ScalarParameter::Typed(dtype) => {
+            ensure!(*dtype == given, InvalidArgument, "expected a {dtype}, got a {given}");
+        }
+        _ => return Err(error!(Unsupported, "this release does not know that kind of scalar")),
+    }
+    Ok(())
+}
+
 impl Stream {
     /// Runs `executable`, which must be loaded on this stream's device, after the last writes of
     /// `args`. Donated arguments read as deleted once this has returned without an error.
     #[track_caller]
     pub fn execute(&self, executable: &LoadedExecutable, args: &[&Array]) -> Result<Execution> {
-        Ok(executable.execute_sharded(&[(self, args)])?.pop().expect("there is one shard"))
+        self.execute_with(executable, args, &[])
+    }
+
+    /// Like [`execute`](Self::execute), for a graph that takes
+    /// [scalars](crate::Executable::scalar_parameters).
+    #[inline]
+    #[track_caller]
+    pub fn execute_with(
+        &self,
+        executable: &LoadedExecutable,
+        args: &[&Array],
+        scalars: &[Scalar],
+    ) -> Result<Execution> {
+        let mut executions = executable.execute_sharded_with(&[(self, args)], scalars)?;
+        Ok(executions.pop().expect("there is one shard"))
     }
 }
 
@@ -50,11 +86,32 @@ impl LoadedExecutable {
         self.0.devices[0].current_stream()?.execute(self, args)
     }
 
+    /// Like [`execute`](Self::execute), for a graph that takes
+    /// [scalars](crate::Executable::scalar_parameters).
+    #[track_caller]
+    pub fn execute_with(&self, args: &[&Array], scalars: &[Scalar]) -> Result<Execution> {
+        self.0.devices[0].current_stream()?.execute_with(self, args, scalars)
+    }
+
     /// Runs the executable on several of its devices, each with a stream and arguments of its own.
     /// All the shards are checked before any starts.
     #[track_caller]
     pub fn execute_sharded(&self, shards: &[(&Stream, &[&Array])]) -> Result<Vec<Execution>> {
-        // The arguments of the first shard, then those of the second, and so on.
+        self.execute_sharded_with(shards, &[])
+    }
+
+    /// Like [`execute_sharded`](Self::execute_sharded), for a graph that takes
+    /// [scalars](crate::Executable::scalar_parameters). All the shards get the same ones.
+    #[track_caller]
+    pub fn execute_sharded_with(
+        &self,
+        shards: &[(&Stream, &[&Array])],
+        scalars: &[Scalar],
+    ) -> Result<Vec<Execution>> {
+        if !(scalars.is_empty() && self.scalar_parameters().is_empty()) {
+            self.check_scalars(scalars)?;
+        }
+        // The arguments and held arrays of the first shard, then those of the second, and so on.
         let mut spans = SmallVec::<[Span<'_>; 16]>::new();
         // For each shard, the position of its device among the executable's.
         let mut indices = SmallVec::<[usize; 8]>::new();
@@ -68,11 +125,14 @@ impl LoadedExecutable {
             );
             indices.push(index);
         }
-        self.check_donations(&spans)?;
-        let count = self.parameter_shapes().len();
+        let count = self.parameter_shapes().len() + self.held_arrays().len();
+        self.check_donations(&spans, count)?;
         let mut checked = SmallVec::<[_; 2]>::new();
         for (position, (&(stream, _), index)) in shards.iter().zip(indices).enumerate() {
-            checked.push(Shard::new(index, stream.backend()?, &spans[position * count..][..count]));
+            let mut shard =
+                Shard::new(index, stream.backend()?, &spans[position * count..][..count]);
+            shard.scalars = scalars;
+            checked.push(shard);
         }
 
         let _span = span!("execute", executable = self.name());
@@ -82,7 +142,8 @@ impl LoadedExecutable {
         // SAFETY: `check_shard` has shown that each stream is on one of the executable's devices,
         // and that its arguments are on that device, have the parameters' types, and are writable
         // if donated. The shards' indices differ, and `check_donations` has shown that a donated
-        // buffer appears only once.
+        // buffer appears only once. The held arrays were checked at load, and `check_scalars` has
+        // passed the scalars.
         let made = site.charge(|| unsafe { backend.execute(&checked) });
         // A recording has to hear of each donated array that is now deleted. That is looked at even
         // after an error, so it comes before the error is returned.
@@ -107,10 +168,22 @@ impl LoadedExecutable {
         Ok(executions)
     }
 
-    /// Checks one shard, and adds its arguments to `spans`. Returns the position of the stream's
-    /// device among the executable's.
+    fn check_scalars(&self, scalars: &[Scalar]) -> Result<()> {
+        let name = self.name();
+        let wanted = self.scalar_parameters().len();
+        let given = scalars.len();
+        ensure!(wanted == given, InvalidArgument, "`{name}` takes {wanted} scalars, not {given}");
+        for (index, (wanted, &scalar)) in self.scalar_parameters().iter().zip(scalars).enumerate() {
+            check_scalar(wanted, scalar)
+                .map_err(|error| error.within(format_args!("scalar {index} of `{name}`")))?;
+        }
+        Ok(())
+    }
+
+    /// Checks one shard, and adds its arguments and held arrays to `spans`. Returns the position of
+    /// the stream's device among the executable's.
     fn check_shard<'a>(
-        &self,
+        &'a self,
         stream: &Stream,
         args: &[&'a Array],
         spans: &mut SmallVec<[Span<'a>; 16]>,
@@ -148,15 +221,22 @@ impl LoadedExecutable {
                 check().map_err(|it| it.within(format_args!("argument {position} of `{name}`")))?,
             );
         }
+        if !self.0.held.is_empty() {
+            let start = spans.len() - given;
+            for array in self.held_on(index) {
+                spans.push(array.span()?);
+            }
+            let (args, held) = spans[start..].split_at(given);
+            self.check_against_held(args, held)?;
+        }
         Ok(index)
     }
 
     /// Checks that the buffer of a donated argument is in no other argument, of any shard. `spans`
-    /// has the arguments of each shard in turn.
-    fn check_donations(&self, spans: &[Span<'_>]) -> Result<()> {
+    /// has `count` arrays of each shard in turn.
+    fn check_donations(&self, spans: &[Span<'_>], count: usize) -> Result<()> {
         let name = self.name();
         let donated = self.donated();
-        let count = self.parameter_shapes().len();
         if donated.is_empty() {
             return Ok(());
         }

@@ -9,10 +9,12 @@ use ebbtide_runtime_core::process::Uninherited;
 use ebbtide_runtime_core::{ensure, error};
 
 use super::Executable;
+use super::held::check_held;
 use crate::profile::span;
 use crate::registry::Slot;
 use crate::{
-    Client, Device, HostCallback, Result, Traceback, graph, stablehlo, with_execution_stream_id,
+    Array, Client, Device, HostCallback, Result, Traceback, graph, stablehlo,
+    with_execution_stream_id,
 };
 
 /// Where an executable is loaded, and what it calls.
@@ -21,11 +23,12 @@ use crate::{
 pub struct LoadOptions {
     devices: Option<Vec<Device>>,
     callbacks: Vec<HostCallback>,
+    arrays: Option<Vec<Array>>,
 }
 
 impl LoadOptions {
-    /// Options with no callback. A graph is loaded on the first local device, and a StableHLO
-    /// module on the devices that it was compiled for.
+    /// Options with no callback. A graph is loaded on the device of the arrays that it holds, or
+    /// else on the first local one, and a StableHLO module on the devices that it was compiled for.
     pub fn new() -> Self {
         Self::default()
     }
@@ -33,6 +36,14 @@ impl LoadOptions {
     /// The devices to run on. A graph has a replica on each, numbered in this order.
     pub fn devices(mut self, devices: impl IntoIterator<Item = Device>) -> Self {
         self.devices = Some(devices.into_iter().collect());
+        self
+    }
+
+    /// The arrays for a graph to [hold](crate::Graph::hold), in place of those that it was built
+    /// with: all those of the first device in order, then those of the second, and so on. A graph
+    /// that has been deserialized, or is loaded on several devices, needs them.
+    pub fn arrays(mut self, arrays: impl IntoIterator<Item = Array>) -> Self {
+        self.arrays = Some(arrays.into_iter().collect());
         self
     }
 
@@ -54,6 +65,8 @@ pub(crate) struct Loaded {
     pub(super) backend: Uninherited<Arc<dyn executable::Executable>>,
     /// The devices that it runs on. There is at least one.
     pub(super) devices: Vec<Device>,
+    /// The arrays that it holds on the first device, then those on the second, and so on.
+    pub(super) held: Vec<Array>,
     /// The callbacks as the user gave them, with their serializers.
     callbacks: Vec<HostCallback>,
     /// Where the user loaded it.
@@ -82,11 +95,13 @@ impl Client {
         let _span = span!("compile", kind = "load");
         let traceback = Traceback::capture(self);
         let live = self.live()?;
-        let LoadOptions { devices, callbacks } = options;
+        let LoadOptions { devices, callbacks, arrays } = options;
+        let held = arrays.unwrap_or_else(|| executable.inner.local.held.clone());
         let load = || -> Result<_> {
             self.check_platform(executable)?;
-            let devices = devices.map_or_else(|| self.default_devices(executable), Ok)?;
+            let devices = devices.map_or_else(|| self.default_devices(executable, &held), Ok)?;
             let ids = self.local_ids(&devices)?;
+            check_held(executable, &devices, &held)?;
             let callbacks: Vec<_> = callbacks.iter().map(with_own_stream_id).collect();
             // Profiles attribute the memory that loading takes, such as the constants', to the
             // caller.
@@ -101,6 +116,7 @@ impl Client {
             executable,
             backend,
             devices,
+            held,
             callbacks,
             traceback,
             slot,
@@ -120,7 +136,10 @@ impl Client {
     }
 
     /// The devices to load `executable` on if the options name none.
-    fn default_devices(&self, executable: &Executable) -> Result<Vec<Device>> {
+    fn default_devices(&self, executable: &Executable, held: &[Array]) -> Result<Vec<Device>> {
+        if let Some(array) = held.first().filter(|array| array.client() == self) {
+            return Ok(vec![array.device().clone()]);
+        }
         let ids = match executable.program().payload() {
             Payload::Module(module) => module.devices(),
             _ => &[0],

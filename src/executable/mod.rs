@@ -3,12 +3,13 @@
 //! A [`Program`], which is a graph or a StableHLO module, is compiled for a client or for a
 //! [`Topology`]. The result is an [`Executable`], which is on no device and can be serialized.
 //! Loading that on a client's devices gives a [`LoadedExecutable`] (`loaded`), which can be run
-//! (`execute`).
+//! (`execute`). `held` checks the existing arrays that a graph is loaded with.
 //!
 //! An `Executable` is a shared handle to a [`CompiledProgram`] of `ebbtide_program`, and that crate
 //! has the stored format. The modules `graph` and `stablehlo` compile and load their own kinds.
 
 mod execute;
+mod held;
 mod loaded;
 mod topology;
 
@@ -26,7 +27,10 @@ pub(crate) use self::sealed::CompileFor;
 pub(crate) use self::topology::Toolchain;
 pub use self::topology::Topology;
 use crate::profile::span;
-use crate::{Client, Kernel, MemoryNeeds, Plan, Result, SavedCallback, Traceback, ValueType};
+use crate::{
+    Array, Client, HeldArray, Kernel, MemoryNeeds, Plan, Result, SavedCallback, ScalarParameter,
+    Traceback, ValueType,
+};
 
 /// What an executable is compiled from: a [`Graph`](crate::Graph), or a
 /// [`StableHlo`](crate::StableHlo) module.
@@ -102,6 +106,8 @@ pub(crate) struct LocalParts {
     /// The kernels of a graph that was compiled for a client, in the order of the graph's own list.
     /// Loading the graph on that client uses them again. For a closure there is no other way.
     pub(crate) kernels: Vec<Kernel>,
+    /// The arrays that a graph was built with, which it holds unless it is loaded with others.
+    pub(crate) held: Vec<Array>,
     /// How many callbacks a module finds by their positions, if its source showed that.
     pub(crate) callback_count: Option<usize>,
 }
@@ -151,6 +157,16 @@ impl Executable {
     /// The indices of the inputs that an execution takes over, in rising order.
     pub fn donated(&self) -> &[usize] {
         &self.description().donated
+    }
+
+    /// The scalars that each call gives, in order.
+    pub fn scalar_parameters(&self) -> &[ScalarParameter] {
+        &self.description().scalars
+    }
+
+    /// The existing arrays that a graph holds on each device, in order.
+    pub fn held_arrays(&self) -> &[HeldArray] {
+        &self.description().held
     }
 
     /// The types of the outputs.

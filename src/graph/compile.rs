@@ -10,7 +10,7 @@ use crate::{Client, Executable, GcSettings, Kernel, Result, Source, Topology};
 
 impl sealed::Program for Graph {
     fn compile(&self, compile_for: CompileFor<'_>) -> Result<Executable> {
-        let mut local = LocalParts::default();
+        let mut local = LocalParts { held: self.held.clone(), ..LocalParts::default() };
         let planned = self.inner.precheck().and_then(|()| match compile_for {
             CompileFor::Client(client) => self.plan_for_client(client, &mut local.kernels),
             CompileFor::Topology(topology) => self.plan_for_topology(topology),

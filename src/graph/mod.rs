@@ -3,9 +3,12 @@
 //! The graph itself is an [`ebbtide_program::Graph`], and that crate does all the checking and
 //! planning. What this module adds is what that crate cannot know: kernels that are loaded on a
 //! client or are still source (`compile`), and loading the result on a client's devices (`load`).
+//! `symbol` and `control` have scalars, loops and branches.
 
 mod compile;
+mod control;
 mod load;
+mod symbol;
 mod value;
 
 use std::collections::HashMap;
@@ -14,29 +17,34 @@ use std::fmt;
 use ebbtide_program as program;
 
 pub(crate) use self::load::load;
+pub use self::symbol::{GraphGrid, Symbol};
 use self::value::KernelOrigin;
 pub use self::value::{GraphKernel, Value};
 use crate::launch::ArgKind;
-use crate::{Args, Element, Grid, HostArray, Result, Scalar, ValueType};
+use crate::{Args, Array, Element, Grid, HostArray, Result, Scalar, ValueType};
 
-/// A program of kernel launches, copies and host callbacks, which run in the order they are added.
+/// A program of kernel launches, copies and host callbacks, which run in the order they are added,
+/// and of loops and branches over those.
 ///
 /// Adding a node never fails: [`Client::compile`](crate::Client::compile) reports the first
 /// mistake, with the node's number, counted from 0. A graph has at most 2²⁰ nodes and as many
-/// values, and 65,536 parameters and as many results.
+/// values, and 65,536 each of parameters, held arrays, scalars and results. Its loops and branches
+/// nest at most 32 deep.
 pub struct Graph {
     inner: program::Graph,
     /// Each kernel that is launched, once. The nodes refer to kernels by their positions here.
     kernels: Vec<KernelOrigin>,
     /// The position in `kernels` of each kernel, by its [id](KernelOrigin::id).
     kernel_positions: HashMap<usize, usize>,
+    /// The arrays that the graph holds, in order.
+    held: Vec<Array>,
 }
 
 impl Graph {
     /// An empty graph.
     pub fn new(name: &str) -> Self {
         let inner = program::Graph::new(name);
-        Self { inner, kernels: Vec::new(), kernel_positions: HashMap::new() }
+        Self { inner, kernels: Vec::new(), kernel_positions: HashMap::new(), held: Vec::new() }
     }
 
     /// Declares the next input. Nodes can only read it, unless it is [donated](Self::donate).
@@ -54,6 +62,26 @@ impl Graph {
     /// values.
     pub fn donate(&mut self, parameter: &Value) -> Result<()> {
         self.inner.donate(&parameter.0)
+    }
+
+    /// Declares a value that is `array` itself, and not a copy. Nodes can only read it.
+    ///
+    /// Each execution uses the array as if it were an argument, and so sees the writes that were
+    /// issued before it. The graph and its executables keep the array alive. A serialized executable
+    /// has only its type: see [`LoadOptions::arrays`](crate::LoadOptions::arrays).
+    pub fn hold(&mut self, array: &Array) -> Value {
+        self.hold_as(array, false)
+    }
+
+    /// Like [`hold`](Self::hold), but nodes may also write the array. It must overlap no other held
+    /// array, and no argument. If an execution fails, so does reading the array.
+    pub fn hold_mut(&mut self, array: &Array) -> Value {
+        self.hold_as(array, true)
+    }
+
+    fn hold_as(&mut self, array: &Array, writable: bool) -> Value {
+        self.held.push(array.clone());
+        Value(self.inner.hold(array.layout().value_type.clone(), writable))
     }
 
     /// Declares a copy of `data`, which is part of the executable. Nodes can only read it.
@@ -91,13 +119,44 @@ impl Graph {
 
     /// Adds a launch, with arguments like those of [`Stream::launch`](crate::Stream::launch).
     /// Afterwards each array that the kernel may write counts as written.
+    ///
+    /// A `&Symbol` can stand for a scalar. An integer then takes its parameter's dtype, which must
+    /// be able to hold all its values.
     pub fn launch<'a>(
         &mut self,
         kernel: impl Into<GraphKernel>,
         size: impl Into<Grid>,
         args: impl Args<'a, Value>,
     ) {
-        let GraphKernel(origin) = kernel.into();
+        self.add_launch(kernel.into(), size.into(), &[], args);
+    }
+
+    /// Like [`launch`](Self::launch), with a size that is worked out in each execution. If it is
+    /// zero, nothing runs.
+    pub fn launch_sized<'a>(
+        &mut self,
+        kernel: impl Into<GraphKernel>,
+        size: impl Into<GraphGrid>,
+        args: impl Args<'a, Value>,
+    ) {
+        let (grid, counts) = match size.into() {
+            GraphGrid::Items(items) => (Grid::Items(0), vec![items]),
+            GraphGrid::Groups(groups) => (Grid::Groups([0; 3]), groups.into()),
+            GraphGrid::Blocks { grid, block, shared_bytes } => {
+                (Grid::Blocks { grid: [0; 3], block, shared_bytes }, grid.into())
+            }
+        };
+        let counts: Vec<_> = counts.iter().map(|count| &count.0).collect();
+        self.add_launch(kernel.into(), grid, &counts, args);
+    }
+
+    fn add_launch<'a>(
+        &mut self,
+        GraphKernel(origin): GraphKernel,
+        grid: Grid,
+        counts: &[&program::Symbol],
+        args: impl Args<'a, Value>,
+    ) {
         let args = args.into_args();
         let position = *self.kernel_positions.entry(origin.id()).or_insert_with(|| {
             self.kernels.push(origin);
@@ -106,8 +165,9 @@ impl Graph {
         let args = args.as_ref().iter().map(|arg| match arg.0 {
             ArgKind::Array(value) => program::Arg::Array(&value.0),
             ArgKind::Scalar(value) => program::Arg::Scalar(value),
+            ArgKind::Symbol(symbol) => program::Arg::Symbol(&symbol.0),
         });
-        self.inner.launch(position, size, args);
+        self.inner.launch_sized(position, grid, counts, args);
     }
 
     /// Adds a copy between two values that have the same dtype and shape, and do not overlap.

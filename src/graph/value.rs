@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::Arc;
 
-use crate::{DType, Kernel, Result, Source, ValueType};
+use crate::{DType, Kernel, Result, Source, Symbol, ValueType};
 
-/// An array or a token of one [`Graph`](crate::Graph). Its reshapes and slices share its memory.
+/// An array or a token of one [`Graph`](crate::Graph). Its views share its memory.
 // This is a wrapper and not a re-export, because Rust's coherence rules let `Arg` convert both from
 // every `Element` and from `&Value` only if `Value` is a type of this crate.
 #[derive(Clone)]
@@ -18,7 +18,7 @@ impl Value {
         self.0.value_type()
     }
 
-    /// The value's dimensions, outermost first.
+    /// The value's dimensions, outermost first. If its length varies, this has the greatest.
     pub fn shape(&self) -> &[usize] {
         self.value_type().shape()
     }
@@ -41,6 +41,24 @@ impl Value {
     /// A view of a range of the leading axis.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         self.0.slice(range).map(Self)
+    }
+
+    /// A view of `rows` positions of the leading axis from `start` on, where either may be a
+    /// [`Symbol`]. It must lie within that axis even if both have their greatest values.
+    ///
+    /// Launches, copies and fills take such a view. If `rows` varies, no further view can be made
+    /// of it, and it cannot be a result.
+    pub fn slice_at(&self, start: impl Into<Symbol>, rows: impl Into<Symbol>) -> Result<Self> {
+        self.0.slice_at(&start.into().0, &rows.into().0).map(Self)
+    }
+
+    /// A view of the same bytes as elements of `dtype`. The last axis grows or shrinks by the ratio
+    /// of the elements' sizes.
+    ///
+    /// The value must start at a multiple of the new size. So must the array that an execution is
+    /// given for it, if it is a part of a parameter or a held array.
+    pub fn view(&self, dtype: DType) -> Result<Self> {
+        self.0.view(dtype).map(Self)
     }
 }
 

@@ -3,6 +3,7 @@
 
 mod cache;
 mod compiler;
+mod control;
 #[path = "../fixtures/mod.rs"]
 mod fixtures;
 mod mistakes;

@@ -168,8 +168,8 @@ fn a_file_that_is_cut_altered_newer_or_something_else_is_refused() -> Result<()>
     }
     assert_fails(read(&[&file[..], b"\n"].concat()), InvalidArgument, "has been altered");
     let mut newer = file.clone();
-    newer[8] = 2;
-    assert_fails(read(&newer), Unsupported, "format version 2, and this release reads up to 1");
+    newer[8] = 3;
+    assert_fails(read(&newer), Unsupported, "format version 3, and this release reads up to 2");
     for other in [&b""[..], b"\x7fELF", &[0; 4096], &file[1..]] {
         assert_fails(read(other), InvalidArgument, "not a serialized executable");
     }

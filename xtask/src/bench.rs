@@ -37,6 +37,7 @@ const COMPARISONS: &[Comparison] = &[
     ("read", PLAIN, "256 MiB read into a slice", Some(1.1)),
     ("saxpy", PLAIN, "saxpy over 256 MiB", Some(1.1)),
     ("graph_enqueue", PLAIN, "enqueue a graph of 100 kernels, against launches", Some(0.2)),
+    ("graph_loop", PLAIN, "host time of a loop of 3 kernels, against launches", Some(0.2)),
     ("graph_compile", PLAIN, "compile and load 10,000 nodes, against 1,000", Some(15.0)),
     ("graph_compile_narrow", PLAIN, "the same with short lifetimes", Some(15.0)),
     ("pjrt_execute", PLAIN, "PJRT: tiny execute and wait, against the C API", Some(1.2)),

@@ -3,7 +3,7 @@
 //! The engine replays a sequence again and again, each time with other *bindings*, the arrays that
 //! its steps work on. One launch of a graph costs the host much less than a call for each step. So
 //! the first replay builds a graph, with its nodes in a chain, and a later one updates only the
-//! nodes whose bindings have moved.
+//! nodes whose bindings have moved, and those that depend on the replay's scalars.
 //!
 //! `nodes` turns steps into nodes, and `instances` shares a sequence's graphs out among queues.
 
@@ -17,7 +17,7 @@ use std::{fmt, ptr};
 use cudarc::driver::sys::CUstream;
 use ebbtide_runtime_core::driver::Arg;
 use ebbtide_runtime_core::replay::Sequence;
-use ebbtide_runtime_core::{ErrorKind, Result};
+use ebbtide_runtime_core::{ErrorKind, Result, ensure, error};
 use smallvec::SmallVec;
 
 use self::instances::Instances;
@@ -39,6 +39,8 @@ struct Instance {
     nodes: Vec<SmallVec<[Node; 1]>>,
     /// One entry for each of [`Sequence::uses`], in the same order.
     bound: Vec<BoundArray>,
+    /// The indices of the steps that depend on a replay's scalars.
+    varying: Vec<usize>,
     /// [`Device::unmappings`] at the time when the nodes were last set. Once pages have been
     /// released, even the same place in a growable slab may have another allocation behind it.
     unmappings: u64,
@@ -157,11 +159,13 @@ impl Instance {
         // SAFETY: the template is live, and the call only writes one handle.
         graph.executable =
             Raw::make(|out| unsafe { call!(cuGraphInstantiateWithFlags(out, template.0, 0)) })?;
-        Ok(Self { graph: Arc::new(graph), nodes, bound, unmappings })
+        let varying = (0..nodes.len()).filter(|&index| sequence.steps()[index].varies()).collect();
+        Ok(Self { graph: Arc::new(graph), nodes, bound, varying, unmappings })
     }
 
-    /// Updates the nodes of every step whose bindings have moved. After an error the instance is
-    /// half updated, and must not be launched again.
+    /// Updates the nodes of every step that varies, or whose bindings have moved. It fails if a
+    /// varying step has become empty or has ceased to be, since nodes cannot be added or removed.
+    /// After an error the instance is half updated, and must not be launched again.
     ///
     /// # Safety
     /// The instance must have been made for `sequence`, the context must be current, and no other
@@ -171,7 +175,7 @@ impl Instance {
         sequence: &Sequence<CudaDriver>,
         bindings: &[Arg<CudaSlab>],
     ) -> Result<()> {
-        let mut stale = SmallVec::<[usize; 32]>::new();
+        let mut stale = SmallVec::<[usize; 32]>::from_slice(&self.varying);
         let unmappings = self.graph.device.unmappings();
         let remapped = std::mem::replace(&mut self.unmappings, unmappings) != unmappings;
         for (bound, &(at, _)) in self.bound.iter_mut().zip(sequence.uses()) {
@@ -186,12 +190,15 @@ impl Instance {
         stale.into_iter().try_for_each(|index| {
             let mut nodes = self.nodes[index].iter();
             let update = |work: nodes::Work<'_>| {
+                let node = nodes.next().ok_or_else(|| error!(Unsupported, "a step has no node"))?;
                 // SAFETY: the caller promises a current context and sole use of the graph. A step
                 // always gives the same kinds of node in the same order, so this node suits `work`.
-                unsafe { self.graph.update(*nodes.next().expect("it was added"), work) }
+                unsafe { self.graph.update(*node, work) }
             };
             let step = &sequence.steps()[index];
-            step.bind(bindings, |command| nodes::for_each(&self.graph.device, command, update))
+            step.bind(bindings, |command| nodes::for_each(&self.graph.device, command, update))?;
+            ensure!(nodes.next().is_none(), Unsupported, "a step has become empty");
+            Ok(())
         })
     }
 }

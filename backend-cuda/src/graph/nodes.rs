@@ -25,7 +25,8 @@ pub(super) enum Work<'a> {
 }
 
 /// Calls `take` with the work of each node that `step` needs, in order. The number and the kinds of
-/// those nodes do not depend on the step's bindings.
+/// those nodes do not depend on the step's bindings, except that a varying step needs none in a
+/// replay in which it has nothing to do.
 pub(super) fn for_each(
     device: &Arc<Device>,
     step: Command<'_, CudaDriver>,
@@ -53,6 +54,7 @@ pub(super) fn for_each(
         Command::Launch { kernel, grid, args } => {
             kernel.with_launch(device, grid, args, |launch| take(Work::Launch(launch)))
         }
+        Command::Barrier => Ok(()),
         other => Err(other.unsupported()),
     }
 }

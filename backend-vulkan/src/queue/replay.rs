@@ -109,8 +109,11 @@ impl Recorder<'_> {
         };
         // A launch with a copied argument cannot be part of a run. The copy lies in this queue's
         // scratch memory, which other queues must not use, and which if large must not be kept
-        // after the launch.
+        // after the launch. Nor can a step that depends on the replay's scalars.
         let is_recordable = |step: &Step| {
+            if step.varies() {
+                return false;
+            }
             let is_copied = |(at, how): (Region<usize>, _)| {
                 is_bound_as_copy(&device.adapter.limits, at.bind(bindings), how)
             };

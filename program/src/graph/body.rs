@@ -6,17 +6,32 @@
 use std::sync::Arc;
 use std::{fmt, slice};
 
-use crate::{CompiledKernel, Grid, HostArray, Scalar, ValueType};
+use ebbtide_runtime_core::executable::{Bounds, Formula};
+
+use crate::{CompiledKernel, DType, Grid, HostArray, Scalar, ValueType};
 
 #[derive(Clone, Default)]
 pub(super) struct Body {
     pub(super) name: String,
     /// The declared values. The parameters among them are the graph's inputs, in order.
     pub(super) storages: Vec<Storage>,
-    /// The work, in the order in which it runs.
+    /// The work, in order. A loop or a branch is the nodes from its first to its [`Node::End`].
     pub(super) nodes: Vec<Node>,
     /// The graph's outputs, in order.
     pub(super) results: Vec<View>,
+    /// What the formulas refer to. Those that are no loop's index are the call's scalars, in order.
+    pub(super) variables: Vec<Variable>,
+}
+
+/// A scalar whose value is known only during an execution.
+#[derive(Clone, Copy)]
+pub(super) enum Variable {
+    /// An integer that each call gives.
+    Integer(Bounds),
+    /// A scalar that each call gives, and that is only passed on to kernels.
+    Typed(DType),
+    /// The index of a [`Node::Repeat`].
+    Index,
 }
 
 impl Body {
@@ -37,12 +52,15 @@ pub(super) enum Storage {
     Parameter { value_type: ValueType, donated: bool },
     Constant(Arc<HostArray>),
     Temporary(ValueType),
+    Held { value_type: ValueType, writable: bool },
 }
 
 impl Storage {
     pub(super) fn value_type(&self) -> &ValueType {
         match self {
-            Self::Parameter { value_type, .. } | Self::Temporary(value_type) => value_type,
+            Self::Parameter { value_type, .. }
+            | Self::Temporary(value_type)
+            | Self::Held { value_type, .. } => value_type,
             Self::Constant(array) => array.value_type(),
         }
     }
@@ -52,25 +70,57 @@ impl Storage {
     }
 }
 
-/// A contiguous part of a storage, or all of it, seen with some shape.
+/// A contiguous part of a storage, or all of it, seen with some dtype and shape.
 #[derive(Clone)]
 pub(super) struct View {
     /// An index into [`Body::storages`]. Messages write it as in `%3`.
     pub(super) storage: usize,
     /// The number of the storage's bytes that come before the view.
     pub(super) offset: u64,
+    /// If the number of rows varies, this has the most that there can be.
     pub(super) value_type: ValueType,
+    /// How the view differs between executions or iterations, if it does.
+    pub(super) motion: Option<Box<Motion>>,
+}
+
+/// The part of a [`View`] that is worked out during an execution.
+#[derive(Clone, Default)]
+pub(super) struct Motion {
+    /// What is added to the view's offset.
+    pub(super) shifts: Vec<Shift>,
+    /// The length of the leading axis, if that varies.
+    pub(super) rows: Option<Formula>,
+}
+
+/// A number of rows that a view is moved by.
+#[derive(Clone, PartialEq)]
+pub(super) struct Shift {
+    pub(super) rows: Formula,
+    pub(super) row_bytes: u64,
 }
 
 impl View {
-    pub(super) fn bytes(&self) -> u64 {
-        self.value_type.size_in_bytes() as u64
+    /// A view of all of the storage with the index `storage`.
+    pub(super) fn whole(storage: usize, value_type: ValueType) -> Self {
+        Self { storage, offset: 0, value_type, motion: None }
     }
 
-    /// Whether the views have a byte in common.
-    pub(super) fn overlaps(&self, other: &Self) -> bool {
-        let end = |view: &Self| view.offset + view.bytes();
-        self.storage == other.storage && self.offset.max(other.offset) < end(self).min(end(other))
+    pub(super) fn shifts(&self) -> &[Shift] {
+        self.motion.as_ref().map_or(&[], |motion| &motion.shifts)
+    }
+
+    pub(super) fn varying_rows(&self) -> Option<&Formula> {
+        self.motion.as_ref()?.rows.as_ref()
+    }
+
+    /// The number of elements at each position of the leading axis.
+    pub(super) fn row_size(&self) -> u64 {
+        self.value_type.shape().iter().skip(1).product::<usize>() as u64
+    }
+
+    /// The most bytes that the view has.
+    pub(super) fn bytes(&self) -> u64 {
+        self.value_type.size_in_bytes() as u64
     }
 }
 
@@ -79,7 +129,8 @@ impl fmt::Display for View {
         match self.offset {
             0 => write!(f, "%{} {}", self.storage, self.value_type),
             offset => write!(f, "%{}+{offset} {}", self.storage, self.value_type),
-        }
+        }?;
+        if self.motion.is_some() { f.write_str(" (varying)") } else { Ok(()) }
     }
 }
 
@@ -88,19 +139,28 @@ impl fmt::Display for View {
 pub(super) enum Operand {
     Array(View),
     Scalar(Scalar),
+    Symbol(Formula),
 }
 
 /// One piece of work. Each variant is described by the method of [`Graph`](super::Graph) that has
-/// its name.
+/// its name, or that name after `begin_`.
+///
+/// A launch has no `counts` if its size is fixed. Otherwise they take the place of the counts in
+/// `grid`. A loop's `outer_values` is the number of storages that were declared before it.
 #[derive(Clone)]
 pub(super) enum Node {
-    Launch { kernel: usize, grid: Grid, args: Vec<Operand> },
+    Launch { kernel: usize, grid: Grid, counts: Vec<Formula>, args: Vec<Operand> },
     Copy { src: View, dst: View },
     Fill { dst: View, value: Scalar },
     Send { channel: u16, src: View },
     Recv { channel: u16, dst: View },
     Call { callback: usize, operands: Vec<View>, results: Vec<View> },
     Output { id: u64, operands: Vec<Option<View>> },
+    Repeat { count: Formula, index: usize, outer_values: usize },
+    While { flag: View, outer_values: usize },
+    Branch { selector: View },
+    NextCase,
+    End,
 }
 
 impl Node {
@@ -120,6 +180,11 @@ impl Node {
             Self::Recv { channel, .. } => format!("node {index} (recv on channel {channel})"),
             Self::Call { callback, .. } => format!("node {index} (call of callback {callback})"),
             Self::Output { id, .. } => format!("node {index} (output to callback {id})"),
+            Self::Repeat { .. } => format!("node {index} (repeat)"),
+            Self::While { .. } => format!("node {index} (repeat while)"),
+            Self::Branch { .. } => format!("node {index} (branch)"),
+            Self::NextCase => format!("node {index} (next case)"),
+            Self::End => format!("node {index} (end)"),
         }
     }
 
@@ -136,13 +201,16 @@ impl Node {
             Self::Copy { src, dst } => plain = [slice::from_ref(src), slice::from_ref(dst)],
             Self::Fill { dst: view, .. }
             | Self::Send { src: view, .. }
+            | Self::While { flag: view, .. }
+            | Self::Branch { selector: view }
             | Self::Recv { dst: view, .. } => plain[0] = slice::from_ref(view),
             Self::Call { operands, results, .. } => plain = [operands, results],
             Self::Output { operands, .. } => optional = operands,
+            Self::Repeat { .. } | Self::NextCase | Self::End => {}
         }
         let args = args.iter().filter_map(|arg| match arg {
             Operand::Array(view) => Some(view),
-            Operand::Scalar(_) => None,
+            Operand::Scalar(_) | Operand::Symbol(_) => None,
         });
         args.chain(plain.into_iter().flatten()).chain(optional.iter().flatten())
     }

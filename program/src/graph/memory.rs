@@ -4,11 +4,15 @@
 //! block of scratch memory, and the buffer of constants that all executions share. Values are
 //! placed in three rounds:
 //!
-//! 1. Each parameter lies in its input, and the constants that are used lie one after another.
+//! 1. Each parameter lies in its input, each held array where it is, and the constants that are
+//!    used lie one after another.
 //! 2. Each result gets a whole buffer. That is a donated input if possible, and else a fresh one.
 //! 3. The other temporaries are packed by [`Placement`], so that two share memory only if they are
 //!    never live together. They go into the scratch memory, or borrow an output before its result
 //!    is first used, or a donated input after its parameter is last used.
+//!
+//! A lifetime is a range of nodes. The cases of a branch are planned as if they ran one after
+//! another, and a value that outlives an iteration is live throughout its loop.
 
 use std::collections::BTreeSet;
 
@@ -74,9 +78,9 @@ pub(super) fn separate_results(body: &mut Body) {
         let storage = &body.storages[result.storage];
         let can_be_given_away =
             matches!(storage, Storage::Temporary(_) | Storage::Parameter { donated: true, .. });
-        let is_whole = result.bytes() == storage.bytes();
+        let is_whole = result.bytes() == storage.bytes() && result.motion.is_none();
         if !(can_be_given_away && is_whole && taken.insert(result.storage)) {
-            let dst = View { storage: body.storages.len(), offset: 0, ..result.clone() };
+            let dst = View::whole(body.storages.len(), result.value_type.clone());
             body.storages.push(Storage::Temporary(dst.value_type.clone()));
             body.nodes.push(Node::Copy { src: std::mem::replace(result, dst.clone()), dst });
         }
@@ -90,6 +94,56 @@ struct Uses {
     last: usize,
 }
 
+/// The nodes of a loop, and the number of storages that were declared before it.
+#[derive(Clone, Copy)]
+struct Loop {
+    nodes: Uses,
+    outer_values: usize,
+}
+
+/// The loops of a checked body, in the order of their first nodes.
+fn find_loops(body: &Body) -> Vec<Loop> {
+    let mut loops = Vec::new();
+    // For each loop or branch that has not ended yet, its position in `loops` if it is a loop.
+    let mut open = Vec::new();
+    for (index, node) in body.nodes.iter().enumerate() {
+        match *node {
+            Node::Repeat { outer_values, .. } | Node::While { outer_values, .. } => {
+                open.push(Some(loops.len()));
+                loops.push(Loop { nodes: Uses { first: index, last: index }, outer_values });
+            }
+            Node::Branch { .. } => open.push(None),
+            Node::End => {
+                if let Some(position) = open.pop().flatten() {
+                    loops[position].nodes.last = index;
+                }
+            }
+            _ => {}
+        }
+    }
+    loops
+}
+
+/// Widens the uses of each storage to the whole of every loop that uses it, unless the storage
+/// belongs to one iteration: it is a temporary that is declared and used only within the loop.
+fn widen_over_loops(body: &Body, uses: &mut [Option<Uses>]) {
+    let results: BTreeSet<_> = body.results.iter().map(|result| result.storage).collect();
+    for Loop { nodes, outer_values } in find_loops(body) {
+        for view in body.nodes[nodes.first..nodes.last].iter().flat_map(Node::views) {
+            let Some(Uses { first, last }) = &mut uses[view.storage] else { continue };
+            let is_local = matches!(body.storages[view.storage], Storage::Temporary(_))
+                && view.storage >= outer_values
+                && nodes.first < *first
+                && *last < nodes.last
+                && !results.contains(&view.storage);
+            if !is_local {
+                *first = nodes.first.min(*first);
+                *last = nodes.last.max(*last);
+            }
+        }
+    }
+}
+
 fn find_uses(body: &Body) -> Vec<Option<Uses>> {
     let mut uses = vec![None; body.storages.len()];
     for (index, node) in body.nodes.iter().enumerate() {
@@ -97,6 +151,7 @@ fn find_uses(body: &Body) -> Vec<Option<Uses>> {
             uses[view.storage].get_or_insert(Uses { first: index, last: index }).last = index;
         }
     }
+    widen_over_loops(body, &mut uses);
     uses
 }
 
@@ -123,6 +178,7 @@ impl Planner<'_> {
     fn place_parameters_and_constants(&mut self) -> Result<()> {
         let MemoryLayout { locations, needs, .. } = &mut self.layout;
         let mut inputs = 0;
+        let mut held = 0;
         for (index, storage) in self.body.storages.iter().enumerate() {
             let bytes = storage.bytes();
             let mut lifetime = Lifetime { bytes, first: 0, last: self.last_node };
@@ -136,6 +192,12 @@ impl Planner<'_> {
                     add_bytes(&mut needs.argument_bytes, bytes)?;
                     let buffer = PlannedBuffer::Input(inputs);
                     inputs += 1;
+                    Some(Location { buffer, offset: 0, lifetime })
+                }
+                Storage::Held { .. } => {
+                    add_bytes(&mut needs.argument_bytes, bytes)?;
+                    let buffer = PlannedBuffer::Held(held);
+                    held += 1;
                     Some(Location { buffer, offset: 0, lifetime })
                 }
                 Storage::Constant(_) if self.uses[index].is_some() => {

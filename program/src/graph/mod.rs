@@ -1,17 +1,24 @@
-//! Graphs: launches, copies, fills and host callbacks over declared values.
+//! Graphs: launches, copies, fills, host callbacks, loops and branches over declared values.
 //!
 //! This file has the builder, [`Graph`], which only records what it is told in a [`Body`].
 //! [`Graph::plan`] then checks the body (`check`), gives each value its memory (`memory`), and
 //! returns a [`PlannedGraph`] (`planned`). That can be shown (`plan`), stored (`stored`), or turned
-//! into steps for a backend (`schedule`).
+//! into steps for a backend (`schedule`, `steps`).
+//!
+//! `symbol` has the scalars that are known only during an execution, and `ranges` finds which
+//! values they can take. `control` has the builder's methods for them, and for loops and branches.
 
 mod body;
 mod check;
+mod control;
 mod memory;
 mod plan;
 mod planned;
+mod ranges;
 mod schedule;
+mod steps;
 mod stored;
+mod symbol;
 mod value;
 
 use std::fmt;
@@ -23,6 +30,7 @@ use ebbtide_runtime_core::{ensure, error};
 use self::body::{Body, Node, Operand, Storage, View};
 pub use self::plan::{Plan, PlannedBuffer, PlannedValue};
 pub use self::planned::PlannedGraph;
+pub use self::symbol::Symbol;
 pub use self::value::{Arg, Value};
 use crate::{CompiledKernel, Error, GcSettings, Grid, HostArray, Result, Scalar, ValueType};
 
@@ -30,22 +38,22 @@ use crate::{CompiledKernel, Error, GcSettings, Grid, HostArray, Result, Scalar, 
 /// its values in place.
 ///
 /// Adding a node never fails: [`plan`](Self::plan) reports the first mistake, with the node's
-/// number, counted from 0. A graph has at most 2²⁰ nodes and as many values, and 65,536 parameters
-/// and as many results.
+/// number, counted from 0. A graph has at most 2²⁰ nodes and as many values, and 65,536 each of
+/// parameters, held arrays, scalars and results. Its loops and branches nest at most 32 deep.
 pub struct Graph {
     /// Each of the graph's values has a clone of this, whose address tells whose the value is.
     identity: Arc<()>,
     body: Body,
-    /// The first use of another graph's value. The body cannot show that mistake, since there the
-    /// foreign value's number would pass for one of this graph's.
-    foreign_value: Option<Error>,
+    /// The first mistake that the body cannot show, such as the use of another graph's value, whose
+    /// number would pass for one of this graph's.
+    mistake: Option<Error>,
 }
 
 impl Graph {
     /// An empty graph.
     pub fn new(name: &str) -> Self {
         let body = Body { name: name.to_owned(), ..Body::default() };
-        Self { identity: Arc::new(()), body, foreign_value: None }
+        Self { identity: Arc::new(()), body, mistake: None }
     }
 
     /// The graph's name.
@@ -70,6 +78,12 @@ impl Graph {
         Ok(())
     }
 
+    /// Declares the next of the existing arrays that the graph is loaded with, and uses in place.
+    /// Nodes can write it only if it is `writable`.
+    pub fn hold(&mut self, value_type: ValueType, writable: bool) -> Value {
+        self.declare(Storage::Held { value_type, writable })
+    }
+
     /// Declares data that is part of the program. Nodes can only read it.
     pub fn constant(&mut self, array: HostArray) -> Value {
         self.declare(Storage::Constant(Arc::new(array)))
@@ -77,6 +91,8 @@ impl Graph {
 
     /// Declares a value that nodes write and then read. It needs memory only from its first use to
     /// its last. A temporary that is a token can be read without having been written.
+    ///
+    /// One that is declared in a loop, and used only there, loses its contents between iterations.
     pub fn temporary(&mut self, value_type: ValueType) -> Value {
         self.declare(Storage::Temporary(value_type))
     }
@@ -89,11 +105,25 @@ impl Graph {
         size: impl Into<Grid>,
         args: impl IntoIterator<Item = Arg<'a>>,
     ) {
+        self.launch_sized(kernel, size.into(), &[], args);
+    }
+
+    /// Like [`launch`](Self::launch), with `counts` in place of the counts in `grid`: one of items,
+    /// or three of groups or blocks. If there are no `counts`, the grid stays as it is.
+    pub fn launch_sized<'a>(
+        &mut self,
+        kernel: usize,
+        grid: Grid,
+        counts: &[&Symbol],
+        args: impl IntoIterator<Item = Arg<'a>>,
+    ) {
+        let counts = counts.iter().map(|count| self.formula_of(count)).collect();
         let args = args.into_iter().map(|arg| match arg {
             Arg::Array(value) => Operand::Array(self.operand(value)),
             Arg::Scalar(value) => Operand::Scalar(value),
+            Arg::Symbol(symbol) => Operand::Symbol(self.formula_of(symbol)),
         });
-        let node = Node::Launch { kernel, grid: size.into(), args: args.collect() };
+        let node = Node::Launch { kernel, grid, counts, args: args.collect() };
         self.body.nodes.push(node);
     }
 
@@ -149,12 +179,13 @@ impl Graph {
         self.body.results.push(view);
     }
 
-    /// Checks that the graph uses no value of another graph, and is within the limits on its size.
+    /// Checks that the graph uses no value of another graph and no faulty symbol, and is within
+    /// the limits on its size.
     ///
     /// [`plan`](Self::plan) does this too. It is quick and needs no kernel, so it can be done
     /// before time is spent on compiling those.
     pub fn precheck(&self) -> Result<()> {
-        match &self.foreign_value {
+        match &self.mistake {
             Some(error) => Err(error.clone()),
             None => check::check_size(&self.body),
         }
@@ -182,7 +213,7 @@ impl Graph {
 
     fn declare(&mut self, storage: Storage) -> Value {
         let value_type = storage.value_type().clone();
-        let view = View { storage: self.body.storages.len(), offset: 0, value_type };
+        let view = View::whole(self.body.storages.len(), value_type);
         self.body.storages.push(storage);
         Value { graph: self.identity.clone(), view }
     }
@@ -194,8 +225,8 @@ impl Graph {
     /// The view to record for `value`. If the value is of another graph, this notes the mistake as
     /// one of the node or the result (`user`) with the number `index`.
     fn view_of(&mut self, value: &Value, user: &str, index: usize) -> View {
-        if !self.owns(value) && self.foreign_value.is_none() {
-            self.foreign_value =
+        if !self.owns(value) && self.mistake.is_none() {
+            self.mistake =
                 Some(error!(InvalidArgument, "{user} {index} has a value of another graph"));
         }
         value.view.clone()

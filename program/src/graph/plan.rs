@@ -48,6 +48,8 @@ pub enum PlannedBuffer {
     Scratch,
     /// The executable's constants, which all executions share.
     Constants,
+    /// The held array with this index.
+    Held(usize),
 }
 
 impl Plan {
@@ -125,6 +127,7 @@ impl fmt::Display for Plan {
                 PlannedBuffer::Output(index) => write!(f, "output {index}"),
                 PlannedBuffer::Scratch => f.write_str("scratch"),
                 PlannedBuffer::Constants => f.write_str("constants"),
+                PlannedBuffer::Held(index) => write!(f, "held array {index}"),
             }?;
             if *offset > 0 {
                 write!(f, " + {offset}")?;

@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use ebbtide_runtime_core::client::Kernel;
 use ebbtide_runtime_core::ensure;
-use ebbtide_runtime_core::executable::{Description, Schedule};
+use ebbtide_runtime_core::executable::{Description, HeldArray, ScalarParameter, Schedule};
 use ebbtide_runtime_core::wire::{Reader, Writer};
 
-use super::body::{Body, Storage};
+use super::body::{Body, Storage, Variable};
 use super::check::{check, check_size};
 use super::memory::{MemoryLayout, separate_results};
 use super::schedule;
@@ -89,6 +89,11 @@ impl PlannedGraph {
         self.body.first_launch_of(kernel, &self.kernels)
     }
 
+    /// The oldest format version that can store the graph.
+    pub(crate) fn format_version(&self) -> u64 {
+        self.body.format_version()
+    }
+
     /// The graph's part of a file, or of what a fingerprint hashes.
     pub(crate) fn payload(&self, purpose: Purpose) -> Result<Vec<u8>> {
         let mut out = Writer::default();
@@ -137,8 +142,16 @@ fn describe(body: &Body, kernels: &[CompiledKernel], layout: &MemoryLayout) -> D
                 description.donated.push(description.parameters.len());
             }
             description.parameters.push(value_type.clone());
+        } else if let Storage::Held { value_type, writable } = storage {
+            description.held.push(HeldArray::new(value_type.clone(), *writable));
         }
     }
+    let scalar = |variable: &Variable| match *variable {
+        Variable::Integer(bounds) => Some(ScalarParameter::Integer(bounds.least..=bounds.most)),
+        Variable::Typed(dtype) => Some(ScalarParameter::Typed(dtype)),
+        Variable::Index => None,
+    };
+    description.scalars = body.variables.iter().filter_map(scalar).collect();
     description.outputs = body.results.iter().map(|result| result.value_type.clone()).collect();
     description.memory = layout.needs;
     let binaries = kernels.iter().filter_map(CompiledKernel::binary);

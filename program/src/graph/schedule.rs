@@ -3,23 +3,23 @@
 //! A schedule has no values. It has *stages*, which work on regions of numbered buffers, its
 //! *bindings*. A launch, a copy or a fill becomes one stage for the device. A callback becomes
 //! several stages for the host, which pass arrays through numbered *slots*: each operand is
-//! downloaded into a slot, the function is called, and each result is uploaded from a slot.
+//! downloaded into a slot, the function is called, and each result is uploaded from a slot. A loop
+//! or a branch becomes one stage with others inside it.
 //!
 //! Callbacks are given only now, so this is where they are checked against the nodes that use them.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::mem;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::client::Kernel;
-use ebbtide_runtime_core::driver::{Arg, Region};
-use ebbtide_runtime_core::executable::{HostStep, Input, Output, Schedule, Stage};
-use ebbtide_runtime_core::replay::Step;
+use ebbtide_runtime_core::executable::{HostStep, Input, Schedule, Selector, Stage, Stages};
 use ebbtide_runtime_core::{Bytes, CallbackRole, ensure, error};
 
-use super::body::{Node, Operand, Storage, View};
+use super::body::{Node, Storage, View};
 use super::check::MAX_ARITY;
-use crate::launch::check_array;
-use crate::{HostCallback, PlannedBuffer, PlannedGraph, Result, ValueType};
+use super::steps::Bindings;
+use crate::{DType, HostCallback, PlannedGraph, Result, ValueType};
 
 /// Makes the schedule of `graph`. `kernels` has the loaded form of each of the graph's kernels.
 pub(super) fn build(
@@ -33,17 +33,24 @@ pub(super) fn build(
         Storage::Parameter { donated: false, .. } => Some(Input::Read),
         _ => None,
     };
-    let inputs: Vec<_> = body.storages.iter().filter_map(input).collect();
+    let held = |storage: &Storage| match storage {
+        Storage::Held { writable: true, .. } => Some(Input::Updated),
+        Storage::Held { writable: false, .. } => Some(Input::Read),
+        _ => None,
+    };
+    let parameters = body.storages.iter().filter_map(input);
+    let inputs = parameters.chain(body.storages.iter().filter_map(held)).collect();
     let mut scheduler = Scheduler {
-        graph,
         kernels,
-        bindings: Bindings::new(inputs.len(), &layout.outputs),
+        bindings: Bindings::new(graph)?,
         callbacks,
         output_callbacks: HashMap::new(),
         send_recvs: Vec::new(),
         channels: HashMap::new(),
         slots: 0,
         node_stages: Vec::new(),
+        block: Block::default(),
+        open: Vec::new(),
     };
     for (index, callback) in callbacks.iter().enumerate() {
         let registered = scheduler.register(callback);
@@ -51,10 +58,12 @@ pub(super) fn build(
     }
 
     let label = |index: usize| body.nodes[index].label(index, &graph.kernels);
-    let mut stages = Vec::new();
     for (index, node) in body.nodes.iter().enumerate() {
         scheduler.node(index, node).map_err(|error| error.within(label(index)))?;
-        stages.extend(scheduler.node_stages.drain(..).map(|stage| (label(index), stage)));
+        // The stage of a loop or a branch is made at its end, but is named after its first node.
+        let named = if matches!(node, Node::End) { scheduler.end() } else { index };
+        let stages = scheduler.node_stages.drain(..).map(|stage| (label(named), stage));
+        scheduler.block.stages.extend(stages);
     }
     if let Some(node) = scheduler.send_recvs.iter().filter_map(SendRecv::unanswered_send).min() {
         let node = label(node);
@@ -65,12 +74,34 @@ pub(super) fn build(
     }
     Ok(Schedule {
         inputs,
+        widened: find_widened(graph, &scheduler.bindings),
         outputs: layout.outputs.clone(),
         scratch_bytes: layout.needs.temp_bytes,
         constants: pack_constants(graph)?,
-        stages,
+        stages: scheduler.block.stages,
         slots: scheduler.slots,
     })
+}
+
+/// The inputs that need more alignment than their own dtypes promise, each with the widest dtype
+/// that its memory is used as.
+fn find_widened(graph: &PlannedGraph, bindings: &Bindings<'_>) -> Vec<(usize, DType)> {
+    let PlannedGraph { body, .. } = graph;
+    let mut widest = BTreeMap::new();
+    for view in body.nodes.iter().flat_map(Node::views).chain(&body.results) {
+        let storage = &body.storages[view.storage];
+        let own = storage.value_type().dtype();
+        let dtype = view.value_type.dtype();
+        if matches!(storage, Storage::Parameter { .. } | Storage::Held { .. })
+            && (dtype.size() > own.size() || dtype.alignment() > own.alignment())
+        {
+            let known = widest.entry(bindings.region(view).slab).or_insert(dtype);
+            if dtype.size() > known.size() {
+                *known = dtype;
+            }
+        }
+    }
+    widest.into_iter().collect()
 }
 
 /// The contents of the constants' buffer: each constant that is used, at its planned offset.
@@ -89,37 +120,6 @@ fn pack_constants(graph: &PlannedGraph) -> Result<Vec<u8>> {
         }
     }
     Ok(all)
-}
-
-/// The numbers of an execution's buffers, in the order that [`Schedule`] lays down: the inputs, the
-/// fresh outputs, the scratch memory, the constants.
-struct Bindings {
-    /// The binding of each output. The entry of an output that is not fresh is never used.
-    outputs: Vec<usize>,
-    scratch: usize,
-}
-
-impl Bindings {
-    fn new(inputs: usize, outputs: &[Output]) -> Self {
-        let mut next = inputs;
-        let mut numbers = Vec::with_capacity(outputs.len());
-        for output in outputs {
-            numbers.push(next);
-            if matches!(output, Output::Fresh(_)) {
-                next += 1;
-            }
-        }
-        Self { outputs: numbers, scratch: next }
-    }
-
-    fn of(&self, buffer: PlannedBuffer) -> usize {
-        match buffer {
-            PlannedBuffer::Input(index) => index,
-            PlannedBuffer::Output(index) => self.outputs[index],
-            PlannedBuffer::Scratch => self.scratch,
-            PlannedBuffer::Constants => self.scratch + 1,
-        }
-    }
 }
 
 /// A callback that `output` nodes find by its id.
@@ -160,6 +160,8 @@ struct SendRecv<'a> {
     latest_send: Option<usize>,
     /// Whether the call has been scheduled.
     called: bool,
+    /// The [id](Block::id) of the block that its nodes are in, once it has one.
+    block: Option<usize>,
 }
 
 impl SendRecv<'_> {
@@ -185,10 +187,27 @@ struct Channel<'a> {
     slot: usize,
 }
 
+/// Nodes that run together: the graph's own, a loop's body, or a case of a branch.
+#[derive(Default)]
+struct Block {
+    /// The number of the block's first node.
+    id: usize,
+    stages: Stages,
+}
+
+/// A loop or a branch that has not ended yet.
+struct Open {
+    /// The number of its first node.
+    node: usize,
+    /// Its stage, which lacks the block that is being scheduled.
+    stage: Stage,
+    /// The block that it lies in.
+    outer: Block,
+}
+
 struct Scheduler<'a> {
-    graph: &'a PlannedGraph,
     kernels: &'a [Arc<dyn Kernel>],
-    bindings: Bindings,
+    bindings: Bindings<'a>,
     /// All the callbacks. A `call` node finds its own by position.
     callbacks: &'a [HostCallback],
     output_callbacks: HashMap<u64, OutputCallback>,
@@ -198,6 +217,10 @@ struct Scheduler<'a> {
     slots: usize,
     /// The stages of the node that is being scheduled.
     node_stages: Vec<Stage>,
+    /// The block that the node lies in.
+    block: Block,
+    /// The loops and branches around that block, outermost first.
+    open: Vec<Open>,
 }
 
 impl<'a> Scheduler<'a> {
@@ -222,6 +245,7 @@ impl<'a> Scheduler<'a> {
                     sent: 0,
                     latest_send: None,
                     called: false,
+                    block: None,
                 });
             }
             _ => {}
@@ -250,27 +274,19 @@ impl<'a> Scheduler<'a> {
         self.slots - 1
     }
 
-    /// Where `view` lies among the bindings.
-    fn region(&self, view: &View) -> Region<usize> {
-        let location = self.graph.layout.locations[view.storage];
-        let location = location.expect("a value that a node names has memory");
-        let slab = self.bindings.of(location.buffer);
-        Region { slab, offset: location.offset + view.offset, len: view.bytes() }
-    }
-
     /// Schedules a copy of `src` into `slot`, and returns the slot. A token has no data, so for one
     /// this does nothing and returns `None`.
     fn download(&mut self, src: &View, slot: usize) -> Option<usize> {
         if src.value_type.is_token() {
             return None;
         }
-        let step = HostStep::Download(self.region(src), src.value_type.clone(), slot);
+        let step = HostStep::Download(self.bindings.region(src), src.value_type.clone(), slot);
         self.node_stages.push(Stage::Host(step));
         Some(slot)
     }
 
     fn upload(&mut self, slot: usize, dst: &View) {
-        self.node_stages.push(Stage::Host(HostStep::Upload(slot, self.region(dst))));
+        self.node_stages.push(Stage::Host(HostStep::Upload(slot, self.bindings.region(dst))));
     }
 
     /// Schedules a call of `callback` with copies of `operands`, and the overwriting of `results`
@@ -300,8 +316,8 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Finds the channel with this number, and checks that it goes in `direction` and carries the
-    /// type of `view`.
-    fn channel(&self, number: u16, direction: Direction, view: &View) -> Result<Channel<'a>> {
+    /// type of `view`. All the nodes of its callback must lie in one block.
+    fn channel(&mut self, number: u16, direction: Direction, view: &View) -> Result<Channel<'a>> {
         let found = self.channels.get(&number).filter(|channel| channel.direction == direction);
         let channel = *found.ok_or_else(|| {
             let end = if direction == Direction::Send { "an operand" } else { "a result" };
@@ -312,6 +328,12 @@ impl<'a> Scheduler<'a> {
             *declared == view.value_type,
             InvalidArgument,
             "it has {view}, and its callback {declared}"
+        );
+        // Otherwise a slot could be emptied more often than it is filled.
+        ensure!(
+            *self.send_recvs[channel.callback].block.get_or_insert(self.block.id) == self.block.id,
+            InvalidArgument,
+            "the other channels of its callback are not in the same loop or case"
         );
         Ok(channel)
     }
@@ -336,32 +358,56 @@ impl<'a> Scheduler<'a> {
         }));
     }
 
+    fn selector(&self, view: &View) -> Selector {
+        Selector { region: self.bindings.region(view), dtype: view.value_type.dtype() }
+    }
+
+    /// Starts the loop or branch whose first node has the number `node`.
+    fn begin(&mut self, node: usize, stage: Stage) {
+        let outer = mem::replace(&mut self.block, Block { id: node + 1, stages: Vec::new() });
+        self.open.push(Open { node, stage, outer });
+    }
+
+    /// Ends the innermost loop or branch, and adds its stage to `node_stages`. Returns the number
+    /// of its first node.
+    fn end(&mut self) -> usize {
+        let Open { node, mut stage, outer } = self.open.pop().expect("the nesting is checked");
+        let inner = mem::replace(&mut self.block, outer).stages;
+        match &mut stage {
+            Stage::Repeat { body, .. } | Stage::While(_, body) => *body = inner,
+            Stage::Branch(_, cases) => cases.push(inner),
+            Stage::Device(_) | Stage::Host(_) => unreachable!("neither has an end"),
+        }
+        if matches!(stage, Stage::Repeat { .. }) {
+            self.bindings.leave_loop();
+        }
+        self.node_stages.push(stage);
+        node
+    }
+
     /// Adds the stages of `node`, which has the number `index`, to `node_stages`.
     fn node(&mut self, index: usize, node: &Node) -> Result<()> {
         match node {
-            // A backend is given no step that has nothing to do.
-            Node::Launch { grid, .. } if grid.is_empty() => {}
-            Node::Copy { dst, .. } | Node::Fill { dst, .. } if dst.bytes() == 0 => {}
-            &Node::Launch { kernel, grid, ref args } => {
-                let params = &self.graph.kernels[kernel].signature.params;
-                let args = params.iter().zip(args).map(|(param, arg)| match arg {
-                    Operand::Scalar(value) => Ok(Arg::Scalar(*value)),
-                    // The argument has passed this check before. It is repeated for the access.
-                    Operand::Array(view) => check_array(param, &view.value_type, grid)
-                        .map(|access| Arg::Array(self.region(view), access)),
-                });
-                let args = args.collect::<Result<_>>()?;
-                let kernel = self.kernels[kernel].clone();
-                self.node_stages.push(Stage::Device(Step::Launch { kernel, grid, args }));
+            Node::Launch { .. } | Node::Copy { .. } | Node::Fill { .. } => {
+                self.node_stages.extend(self.bindings.step(node, self.kernels)?.map(Stage::Device));
             }
-            Node::Copy { src, dst } => {
-                let step = Step::Copy { src: self.region(src), dst: self.region(dst) };
-                self.node_stages.push(Stage::Device(step));
+            Node::Repeat { count, index: variable, .. } => {
+                let stage = self.bindings.enter_loop(*variable, count)?;
+                self.begin(index, stage);
             }
-            Node::Fill { dst, value } => {
-                let step = Step::Fill { dst: self.region(dst), value: *value };
-                self.node_stages.push(Stage::Device(step));
+            Node::While { flag, .. } => {
+                self.begin(index, Stage::While(self.selector(flag), Vec::new()));
             }
+            Node::Branch { selector } => {
+                self.begin(index, Stage::Branch(self.selector(selector), Vec::new()));
+            }
+            Node::NextCase => {
+                let next = Block { id: index + 1, stages: Vec::new() };
+                if let Some(Open { stage: Stage::Branch(_, cases), .. }) = self.open.last_mut() {
+                    cases.push(mem::replace(&mut self.block, next).stages);
+                }
+            }
+            Node::End => {}
             Node::Send { channel, src } => {
                 let Channel { callback, slot, .. } =
                     self.channel(*channel, Direction::Send, src)?;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use pyo3::prelude::*;
 
 use super::Client;
+use crate::array::Array;
 use crate::device::Device;
 use crate::error::OrRaise;
 use crate::executable::{CompileCache, CompileFor, Executable};
@@ -66,8 +67,12 @@ impl Client {
     /// For each callback that was saved with the executable, `deserializer(bytes)` makes the
     /// callable again. Those callbacks take their old positions, so `host_callbacks` has only the
     /// others.
+    ///
+    /// `arrays` are for a graph to hold in place of those that it was built with: all those of the
+    /// first device, then those of the second, and so on. A deserialized graph needs them.
     #[pyo3(signature = (
         executable, devices=None, *, host_callbacks=BoundedList::EMPTY, deserializer=None,
+        arrays=None,
     ))]
     fn load<'py>(
         slf: &Bound<'py, Self>,
@@ -75,13 +80,15 @@ impl Client {
         devices: Option<BoundedList<Bound<'py, Device>>>,
         host_callbacks: BoundedList<Bound<'py, PyAny>>,
         deserializer: Option<Bound<'py, PyAny>>,
+        arrays: Option<BoundedList<Bound<'py, Array>>>,
     ) -> PyResult<Bound<'py, LoadedExecutable>> {
-        LoadArgs { devices, host_callbacks, deserializer }.load(slf, executable.get())
+        LoadArgs { devices, host_callbacks, deserializer, arrays }.load(slf, executable.get())
     }
 
     /// `compile`, and then `load`.
     #[pyo3(signature = (
         program, devices=None, *, compile_options=None, host_callbacks=BoundedList::EMPTY,
+        arrays=None,
     ))]
     fn compile_and_load<'py>(
         slf: &Bound<'py, Self>,
@@ -89,8 +96,9 @@ impl Client {
         devices: Option<BoundedList<Bound<'py, Device>>>,
         compile_options: Option<&CompileOptions>,
         host_callbacks: BoundedList<Bound<'py, PyAny>>,
+        arrays: Option<BoundedList<Bound<'py, Array>>>,
     ) -> PyResult<Bound<'py, LoadedExecutable>> {
-        LoadArgs { devices, host_callbacks, deserializer: None }
+        LoadArgs { devices, host_callbacks, deserializer: None, arrays }
             .load(slf, &slf.get().compile(program, compile_options)?)
     }
 
@@ -108,7 +116,7 @@ impl Client {
     /// only if `devices` is not given.
     #[pyo3(signature = (
         serialized, devices=None, *, compile_options=None, host_callbacks=BoundedList::EMPTY,
-        deserializer=None,
+        deserializer=None, arrays=None,
     ))]
     fn deserialize_executable<'py>(
         slf: &Bound<'py, Self>,
@@ -117,11 +125,12 @@ impl Client {
         compile_options: Option<&CompileOptions>,
         host_callbacks: BoundedList<Bound<'py, PyAny>>,
         deserializer: Option<Bound<'py, PyAny>>,
+        arrays: Option<BoundedList<Bound<'py, Array>>>,
     ) -> PyResult<Bound<'py, LoadedExecutable>> {
         let assigned = compile_options.map(|it| it.devices(slf)).transpose()?.flatten();
         let devices = devices.or(assigned.map(BoundedList));
         let executable = Executable::deserialize(slf.py(), serialized)?;
-        LoadArgs { devices, host_callbacks, deserializer }.load(slf, &executable)
+        LoadArgs { devices, host_callbacks, deserializer, arrays }.load(slf, &executable)
     }
 
     /// The loaded executables that have not been dropped.

@@ -4,11 +4,14 @@
 //! through [`Modules`](crate::module::Modules).
 
 use std::any::Any;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-pub use super::schedule::{HostStep, Input, Output, Schedule, Stage};
+pub use super::schedule::formula::{Bounds, Formula, Operator, Term, integer_of, scalar_of};
+pub use super::schedule::varying::{Change, Field, Operands, Varying};
+pub use super::schedule::{HostStep, Input, Output, Schedule, Selector, Stage, Stages};
 use crate::contract::client::{Buffer, Span, Stream};
-use crate::contract::{MemoryKind, Result, ValueType};
+use crate::contract::{DType, MemoryKind, Result, Scalar, ValueType};
 use crate::time::Future;
 
 /// What an executable takes, makes and needs, on each of its devices.
@@ -27,13 +30,44 @@ pub struct Description {
     pub memory: MemoryNeeds,
     /// The bytes of its compiled code.
     pub code_size: u64,
+    /// The scalars that each call gives it.
+    pub scalars: Vec<ScalarParameter>,
+    /// The existing arrays that it is loaded with.
+    pub held: Vec<HeldArray>,
+}
+
+/// What an executable accepts as one of its scalars.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ScalarParameter {
+    /// A value within this range, of any integer dtype.
+    Integer(RangeInclusive<i64>),
+    /// Any value of exactly this dtype.
+    Typed(DType),
+}
+
+/// An existing array that a graph uses in place.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HeldArray {
+    /// The array's dtype and shape.
+    pub value_type: ValueType,
+    /// Whether executions may write it.
+    pub writable: bool,
+}
+
+impl HeldArray {
+    /// Describes a held array.
+    pub fn new(value_type: ValueType, writable: bool) -> Self {
+        Self { value_type, writable }
+    }
 }
 
 /// The memory that one execution needs on one device, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MemoryNeeds {
-    /// The size of the inputs.
+    /// The size of the inputs, and of the arrays that a graph holds.
     pub argument_bytes: u64,
     /// The size of the outputs.
     pub output_bytes: u64,
@@ -62,15 +96,17 @@ pub struct Shard<'a> {
     pub index: usize,
     /// The stream to run on.
     pub stream: &'a dyn Stream,
-    /// The inputs.
+    /// The inputs, and then the arrays that the executable holds.
     pub args: &'a [Span<'a>],
+    /// The scalars.
+    pub scalars: &'a [Scalar],
 }
 
 impl<'a> Shard<'a> {
-    /// A shard with these fields.
+    /// A shard with these fields, and no scalars.
     #[inline]
     pub fn new(index: usize, stream: &'a dyn Stream, args: &'a [Span<'a>]) -> Self {
-        Self { index, stream, args }
+        Self { index, stream, args, scalars: &[] }
     }
 }
 
@@ -101,6 +137,9 @@ pub trait Executable: Any + Send + Sync {
     /// - Each shard's index is that of its stream's device, and no two shards have the same one.
     /// - The inputs are on their stream's device, and have the types of the parameters.
     /// - A donated input is writable, and its buffer appears nowhere else in the call.
+    /// - The held arrays are on the stream's device too, and are as the [`Description`] says. One
+    ///   that may be written is writable, and overlaps no other array of the shard.
+    /// - The scalars are as the description says, each within its range.
     unsafe fn execute(&self, shards: &[Shard<'_>]) -> Result<Vec<Outputs>>;
 
     /// Whether it is known that no execution still keeps the executable's callbacks and kernels
@@ -118,7 +157,8 @@ pub trait Graphs: Send + Sync {
     /// # Safety
     /// - The kernels are this client's, and every region lies within its binding.
     /// - Each step meets the safety conditions of the [`Stream`] method of the same name. Only
-    ///   fresh outputs, the scratch memory and donated inputs count as writable.
+    ///   fresh outputs, the scratch memory, and donated or updated inputs count as writable.
+    /// - Both hold for all values of the scalars that [`Executable::execute`] may be given.
     unsafe fn load_schedule(
         &self,
         schedule: Schedule,

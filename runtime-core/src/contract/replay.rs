@@ -7,6 +7,10 @@
 //!
 //! A step cannot name its memory, since that differs between replays. So where a command has a
 //! slab, a step has the index of a *binding*: one of the regions that come with each replay.
+//!
+//! A graph may also take scalars, which come as further bindings. A step that depends on them
+//! [varies](Step::varies), and a driver that records must bind it anew for each replay. It
+//! says that it does with [`Driver::replays_varying_steps`].
 
 use std::sync::Arc;
 
@@ -15,6 +19,7 @@ use smallvec::SmallVec;
 use crate::contract::Scalar;
 use crate::contract::driver::{Arg, Command, Driver, Region, SharedKernel};
 use crate::contract::kernel::{Access, Grid};
+use crate::contract::schedule::varying::{Operands, Varying};
 use crate::time::Offloaded;
 
 /// A [`Command`] whose regions lie in bindings. It meets the same conditions as the command of the
@@ -45,17 +50,28 @@ pub enum Step<K> {
         /// The arguments, which match the kernel's signature.
         args: Vec<Arg<usize>>,
     },
+    /// A step that depends on the scalars among the bindings. [`bind`](Self::bind) makes a
+    /// [`Command::Barrier`] of it in a replay in which it has nothing to do.
+    Varying(Box<Varying<K>>),
 }
 
 impl<K> Step<K> {
-    /// The regions that the step touches, and how it uses each.
+    /// Whether the step's command may differ between two replays on the same memory.
+    #[inline]
+    pub fn varies(&self) -> bool {
+        matches!(self, Self::Varying(_))
+    }
+
+    /// The regions that the step may touch, and how it uses each.
     pub fn accesses(&self) -> impl Iterator<Item = (Region<usize>, Access)> {
-        let (fixed, args): (_, &[_]) = match self {
+        let step = if let Self::Varying(varying) = self { &varying.step } else { self };
+        let (fixed, args): (_, &[_]) = match step {
             Self::Fill { dst, .. } => ([None, Some((*dst, Access::Overwrite))], &[]),
             Self::Copy { src, dst } => {
                 ([Some((*src, Access::Read)), Some((*dst, Access::Overwrite))], &[])
             }
             Self::Launch { args, .. } => ([None, None], args),
+            Self::Varying(_) => unreachable!("a varying step holds a fixed one"),
         };
         fixed.into_iter().flatten().chain(args.iter().filter_map(Arg::array))
     }
@@ -93,8 +109,37 @@ impl<K: Send> Step<Arc<Offloaded<K>>> {
                 let args: SmallVec<[_; 16]> = args.iter().map(bind).collect();
                 take(Command::Launch { kernel, grid: *grid, args: &args })
             }
+            Self::Varying(varying) => bind_varying(varying, bindings, take),
         }
     }
+}
+
+/// The part of [`Step::bind`] for a varying step. It is kept out of line, so that other steps do
+/// not pay for it.
+#[inline(never)]
+fn bind_varying<D: Driver, R>(
+    varying: &Varying<SharedKernel<D>>,
+    bindings: &[Arg<D::Slab>],
+    take: impl FnOnce(Command<'_, D>) -> R,
+) -> R {
+    let Operands { grid, args } = varying.resolve(bindings);
+    let bind = |arg: &Arg<usize>| match *arg {
+        Arg::Array(region, access) => Arg::Array(region.bind(bindings), access),
+        Arg::Scalar(value) => Arg::Scalar(value),
+    };
+    let args: SmallVec<[_; 16]> = args.iter().map(bind).collect();
+    take(match (&varying.step, &args[..]) {
+        (Step::Launch { kernel, .. }, args) if !grid.is_empty() => {
+            Command::Launch { kernel, grid, args }
+        }
+        (Step::Copy { .. }, &[Arg::Array(src, _), Arg::Array(dst, _)]) if dst.len > 0 => {
+            Command::Copy { src, dst }
+        }
+        (Step::Fill { .. }, &[Arg::Array(dst, _), Arg::Scalar(value)]) if dst.len > 0 => {
+            Command::Fill { dst, value }
+        }
+        _ => Command::Barrier,
+    })
 }
 
 /// A shared handle to a sequence. A queue clones it to keep the sequence alive while a replay is in

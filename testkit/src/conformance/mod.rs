@@ -16,6 +16,7 @@
 //! | `callbacks` | host callbacks and destructors |
 //! | `executables` | running graphs, and donating their inputs |
 //! | `graph_callbacks` | host callbacks inside graphs |
+//! | `graph_control` | held arrays, scalars, loops and branches in graphs |
 //! | `collectives` | exchanges between processes |
 //! | `lifecycle` | closing a client, and exiting the process |
 //! | `library_calls` | kernels that call native libraries |
@@ -33,6 +34,8 @@ pub mod collectives;
 pub mod executables;
 #[doc(hidden)]
 pub mod graph_callbacks;
+#[doc(hidden)]
+pub mod graph_control;
 #[doc(hidden)]
 pub mod library_calls;
 #[doc(hidden)]

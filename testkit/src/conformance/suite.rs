@@ -120,6 +120,14 @@ macro_rules! conformance {
                 a_callback_that_fails_or_returns_the_wrong_thing_fails_its_execution_alone
                 a_blocked_callback_outlives_its_executable_and_delays_only_its_dependants
                 a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output);
+            $crate::conformance!(@tests $kind $target, graph_control:
+                a_graph_views_bytes_as_wider_elements_if_they_are_aligned
+                held_arrays_are_used_in_place_and_in_order
+                one_graph_serves_every_start_and_length_within_its_bounds
+                counted_loops_nest_and_their_indices_are_scalars
+                loops_and_branches_follow_the_data_and_block_nobody
+                a_failure_ends_a_loop_and_marks_what_it_would_have_written
+                an_endless_loop_delays_no_other_stream_and_is_abandoned_at_close);
             $crate::conformance!(@tests $kind $target, lifecycle:
                 the_process_exits_with_global_arrays_and_queued_work);
             $($crate::conformance!(@group $group $kind $target);)*

@@ -5,19 +5,20 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use ebbtide_runtime_core::client::{self, Arg};
+use ebbtide_runtime_core::client::{self, Arg, Span};
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::executable::{Executable, Input, Output, Outputs, Shard};
 use ebbtide_runtime_core::kernel::Access;
 use ebbtide_runtime_core::observer::Purpose;
-use ebbtide_runtime_core::{Error, MemoryId, Promise, Reach, Result, ensure, error};
+use ebbtide_runtime_core::{DType, Error, MemoryId, Promise, Reach, Result, ensure, error};
 use smallvec::SmallVec;
 
+use super::drive;
 use super::host::Execution;
 use super::load::{LoadedGraph, Part, Replica};
 use crate::accounts::Charged;
 use crate::api::stream::Stream;
-use crate::buffer::Buffer;
+use crate::buffer::{Backing, Buffer};
 use crate::sequencer::{Op, Work};
 
 /// One shard with its memory allocated, before anything is issued.
@@ -37,16 +38,19 @@ struct Prepared<'a, D: Driver> {
 
 impl<D: Driver> Prepared<'_, D> {
     /// The arguments of the execution's commands, in the order in which the schedule numbers them:
-    /// the inputs, the fresh outputs, the scratch memory and the constants.
+    /// the inputs, the fresh outputs, the scratch memory, the constants and the scalars.
     fn bindings(&self, inputs: &[Input]) -> SmallVec<[Arg<'_>; 16]> {
         let mut bindings = SmallVec::new();
         bindings.extend(self.shard.args.iter().zip(inputs).map(|(&span, input)| match input {
             Input::Read => Arg::Array(span, Access::Read),
-            Input::Donated => Arg::Array(span, Access::ReadWrite),
+            Input::Donated | Input::Updated => Arg::Array(span, Access::ReadWrite),
         }));
         let new = self.fresh.iter().chain([&*self.scratch]);
         bindings.extend(new.map(|buffer| Arg::Array(buffer.whole(), Access::Overwrite)));
         bindings.push(Arg::Array(self.replica.constants.whole(), Access::Read));
+        for &scalar in self.shard.scalars {
+            bindings.push(Arg::Scalar(scalar));
+        }
         bindings
     }
 }
@@ -76,6 +80,10 @@ impl<D: Driver> LoadedGraph<D> {
                 donors.push(buffer);
             }
         }
+        for &(index, dtype) in &self.widened {
+            self.check_alignment(&shard.args[index], dtype)
+                .map_err(|error| error.within(format_args!("argument {index}")))?;
+        }
         let replica = &self.replicas[shard.index];
         let memory = replica.constants.memory;
         let scratch =
@@ -91,6 +99,26 @@ impl<D: Driver> LoadedGraph<D> {
         Ok(Prepared { shard, stream, replica, donors, fresh, scratch, _charged_outputs })
     }
 
+    /// Checks that an input can be seen as elements of `dtype`.
+    fn check_alignment(&self, span: &Span<'_>, dtype: DType) -> Result<()> {
+        let state = Buffer::<D>::of(span)?.lock();
+        // The pool's blocks are aligned for every dtype, and other code's memory may not be.
+        let imported = matches!(state.backing, Backing::Imported(_)).then_some(state.region.slab);
+        let address = imported.map(|slab| match self.runtime.driver.exporter() {
+            Some(exporter) => exporter.address(slab),
+            None => Err(error!(Unsupported, "its alignment cannot be found; pass a copy")),
+        });
+        let address = address.transpose()?.unwrap_or(0) as u64;
+        let size = dtype.size() as u64;
+        ensure!(
+            span.offset.is_multiple_of(size) && address.is_multiple_of(size),
+            InvalidArgument,
+            "the graph views it as {dtype}, and it does not start at a multiple of {size} bytes; \
+             pass a copy"
+        );
+        Ok(())
+    }
+
     /// Issues a shard's commands, and returns its outputs. If `bounded`, it first waits for room in
     /// the stream's run-ahead.
     fn issue(&self, prepared: Prepared<'_, D>, bounded: bool) -> Result<Outputs> {
@@ -98,20 +126,22 @@ impl<D: Driver> LoadedGraph<D> {
         let bindings = prepared.bindings(&self.inputs);
         let (future, recipients) = self.runtime.retry_after_trim(|| {
             let mut execution = None;
+            let start = || Execution::new(shard.index, self.slots, spaces::<D>(&bindings));
             let works = self.parts.iter().map(|part| match part {
                 Part::Replay(index) => Work::Device(Op::Replay(&replica.sequences[*index])),
-                Part::Host(run) => {
-                    let start = || Execution::new(shard.index, self.slots, spaces::<D>(&bindings));
-                    execution.get_or_insert_with(start).job(&self.runtime, run)
+                Part::Host(run) => execution.get_or_insert_with(start).job(&self.runtime, run),
+                Part::Driven(actions) => {
+                    let device = stream.sequencer.device;
+                    let execution = execution.get_or_insert_with(start);
+                    drive::job(&self.runtime, device, execution, &replica.sequences, actions)
                 }
             });
             // An empty graph still needs one command. And work on the host waits only for the
             // stream's earlier ticks, so on a shared stream a barrier must stand for other code's
             // work.
-            let needs_barrier = self
-                .parts
-                .first()
-                .is_none_or(|first| matches!(first, Part::Host(_)) && stream.sequencer.is_shared());
+            let needs_barrier = self.parts.first().is_none_or(|first| {
+                !matches!(first, Part::Replay(_)) && stream.sequencer.is_shared()
+            });
             let barrier = needs_barrier.then_some(Work::Device(Op::Barrier));
             stream.sequencer.issue_series(
                 barrier.into_iter().chain(works),
@@ -157,13 +187,13 @@ impl<D: Driver> LoadedGraph<D> {
     }
 }
 
-/// The memory space of each binding.
+/// The memory space of each binding that is an array. Those come before the scalars.
 fn spaces<D: Driver>(bindings: &[Arg<'_>]) -> Vec<MemoryId> {
     let space = |binding: &Arg<'_>| match binding {
         Arg::Array(span, _) => Buffer::<D>::of(span).ok().map(|buffer| buffer.memory),
         Arg::Scalar(_) => None,
     };
-    bindings.iter().map(|it| space(it).expect("a binding is a buffer of this engine")).collect()
+    bindings.iter().map_while(space).collect()
 }
 
 impl<D: Driver> Executable for LoadedGraph<D> {
@@ -190,11 +220,13 @@ impl<D: Driver> Executable for LoadedGraph<D> {
     }
 
     fn is_idle(&self) -> bool {
-        let mut sequences = self.replicas.iter().flat_map(|replica| &replica.sequences);
-        sequences.all(|sequence| Arc::strong_count(sequence) == 1)
-            && self
-                .parts
-                .iter()
-                .all(|it| !matches!(it, Part::Host(run) if Arc::strong_count(run) > 1))
+        let mut sequences = self.replicas.iter().flat_map(|replica| &*replica.sequences);
+        let is_idle = |part: &Part| match part {
+            Part::Replay(_) => true,
+            Part::Host(run) => Arc::strong_count(run) == 1,
+            Part::Driven(actions) => Arc::strong_count(actions) == 1,
+        };
+        // The parts come first, since a job that is running may still issue any sequence.
+        self.parts.iter().all(is_idle) && sequences.all(|it| Arc::strong_count(it) == 1)
     }
 }

@@ -19,8 +19,8 @@ pub(super) type HostRun = Arc<Offloaded<Vec<(String, HostStep)>>>;
 pub(super) struct Execution {
     /// The index of the device among those that the graph was loaded for.
     replica: usize,
-    /// The memory space of each binding.
-    spaces: Vec<MemoryId>,
+    /// The memory space of each binding that is an array.
+    pub(super) spaces: Vec<MemoryId>,
     /// The host arrays that one step leaves for a later one. A job takes them out while it runs, so
     /// that no callback runs under the lock.
     slots: Mutex<Vec<Option<HostArray>>>,
@@ -39,16 +39,29 @@ impl Execution {
     ) -> Work<'a, D> {
         let this = self.clone();
         let run = run.clone();
-        on_host::job(runtime, move |runtime, bindings| {
-            let mut slots = mem::take(&mut *this.slots.lock());
-            for (name, step) in run.iter() {
-                // SAFETY: this is a job whose arguments are `bindings`, so no other work conflicts
-                // with them, and the schedule's steps keep within the bindings and their accesses.
-                unsafe { this.perform(runtime, name, step, bindings, &mut slots) }?;
-            }
-            *this.slots.lock() = slots;
-            Ok(())
-        })
+        // SAFETY: this is a job whose arguments are `bindings`, and it issues no other work.
+        on_host::job(runtime, move |runtime, bindings| unsafe { this.run(runtime, &run, bindings) })
+    }
+
+    /// Does the steps of `run`.
+    ///
+    /// # Safety
+    /// The caller must be a job of this execution whose arguments are `bindings`, with no work of
+    /// its own in flight.
+    pub(super) unsafe fn run<D: Driver>(
+        &self,
+        runtime: &Handle<D>,
+        run: &HostRun,
+        bindings: &[Arg<D::Slab>],
+    ) -> Result<()> {
+        let mut slots = mem::take(&mut *self.slots.lock());
+        for (name, step) in run.iter() {
+            // SAFETY: no other work conflicts with a job's arguments, and the schedule's steps keep
+            // within the bindings and their accesses.
+            unsafe { self.perform(runtime, name, step, bindings, &mut slots) }?;
+        }
+        *self.slots.lock() = slots;
+        Ok(())
     }
 
     /// Does one step.

@@ -3,8 +3,9 @@
 //!
 //! `load` cuts a schedule into parts, each of which is a run of steps for the device or for the
 //! host. `execute` allocates the bindings, and issues one command for each part. `host` runs the
-//! parts for the host.
+//! parts for the host, and `drive` the part that has the graph's loops and branches.
 
+mod drive;
 mod execute;
 mod host;
 mod load;

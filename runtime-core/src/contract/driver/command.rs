@@ -86,7 +86,7 @@ pub enum Command<'a, D: Driver> {
         sequence: &'a SharedSequence<D>,
         /// The memory that the steps refer to by index. Each binding is an array, perhaps empty, in
         /// a space of [full reach](crate::Reach::Full). A binding that is written overlaps no
-        /// other.
+        /// other. After the arrays come the graph's scalars, if it has any.
         bindings: &'a [Arg<D::Slab>],
     },
     /// Touches no memory. Its tick completes after the earlier commands and after its waits.

@@ -191,6 +191,13 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
         None
     }
 
+    /// Whether each replay binds the steps that [vary](crate::replay::Step::varies) anew. If not,
+    /// graphs that have such steps are refused. By default it is true only of a driver that keeps
+    /// no [`Recording`](Self::Recording), and so binds every step anew.
+    fn replays_varying_steps(&self) -> bool {
+        size_of::<Self::Recording>() == 0
+    }
+
     /// Makes a queue on `device` that reports to `progress`.
     fn queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<Self::Queue>;
 

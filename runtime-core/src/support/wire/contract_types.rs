@@ -111,7 +111,8 @@ impl Wire for Grid {
 
 impl Wire for ModuleHeader {
     fn write(&self, out: &mut Writer) {
-        let Description { name, parameters, donated, outputs, memory, code_size } =
+        // A module has no scalars and holds no arrays.
+        let Description { name, parameters, donated, outputs, memory, code_size, .. } =
             &self.description;
         out.put(&self.target).put(name).put(parameters).put(donated).put(outputs);
         out.put(&memory.argument_bytes).put(&memory.output_bytes);
@@ -134,6 +135,7 @@ impl Wire for ModuleHeader {
                 constant_bytes: 0,
             },
             code_size: input.get()?,
+            ..Description::default()
         };
         let partitions = input.get()?;
         let devices: Vec<usize> = input.get()?;

@@ -1,12 +1,16 @@
 //! The form in which a graph of kernels crosses the client level: `ebbtide-program` makes a
 //! [`Schedule`], and `ebbtide-engine` runs it.
 
+pub(super) mod formula;
+pub(super) mod varying;
+
 use std::sync::Arc;
 
+use self::formula::Formula;
 use crate::contract::client::Kernel;
 use crate::contract::driver::Region;
 use crate::contract::replay::Step;
-use crate::contract::{HostCallback, ValueType};
+use crate::contract::{DType, HostCallback, ValueType};
 
 /// A graph with its memory planned and its work put in order.
 ///
@@ -18,10 +22,14 @@ use crate::contract::{HostCallback, ValueType};
 ///
 /// A schedule names no buffers, since each execution has its own. Its regions lie in *bindings*,
 /// which are numbered in this order: the inputs, the fresh outputs, the scratch memory, the
-/// constants.
+/// constants. The call's scalars follow those, and then the index of each counted loop that is
+/// running, outermost first.
 pub struct Schedule {
-    /// What happens to each input.
+    /// What happens to each input. The arrays that the graph holds are inputs too, and come last.
     pub inputs: Vec<Input>,
+    /// The inputs that are viewed as a wider dtype than their own, each with that dtype. An
+    /// execution is refused if such an input is not aligned for it.
+    pub widened: Vec<(usize, DType)>,
     /// Where each output comes from.
     pub outputs: Vec<Output>,
     /// The size of the scratch memory, the one block that holds all the temporaries of an
@@ -29,8 +37,8 @@ pub struct Schedule {
     pub scratch_bytes: u64,
     /// The contents of the constants' binding, which is only read.
     pub constants: Vec<u8>,
-    /// The work, in order. Each stage comes with the name by which errors refer to it.
-    pub stages: Vec<(String, Stage)>,
+    /// The work.
+    pub stages: Stages,
     /// How many slots the [`HostStep`]s use.
     pub slots: usize,
 }
@@ -43,6 +51,8 @@ pub enum Input {
     /// The execution takes the input over: it may write the memory, and the caller's buffer is
     /// deleted.
     Donated,
+    /// The execution may write the input, which stays the caller's.
+    Updated,
 }
 
 /// Where an output's memory comes from. It is part of a [`Schedule`], and may change with it.
@@ -54,12 +64,40 @@ pub enum Output {
     Donated(usize),
 }
 
+/// Stages in the order in which they run, each with the name by which errors refer to it.
+pub type Stages = Vec<(String, Stage)>;
+
 /// One step of a [`Schedule`]. It may change with that type.
 pub enum Stage {
     /// Work for the device.
     Device(Step<Arc<dyn Kernel>>),
     /// Work for the host, which later steps wait for.
     Host(HostStep),
+    /// A loop whose count is known when it starts.
+    Repeat {
+        /// The number of iterations.
+        count: Formula,
+        /// The greatest value that `count` can have.
+        most: u64,
+        /// The binding of the loop's index.
+        index: usize,
+        /// One iteration.
+        body: Stages,
+    },
+    /// A loop that runs its body for as long as the selector is not zero.
+    While(Selector, Stages),
+    /// Runs the case whose position is the selector's value, or the last if there is no such case.
+    Branch(Selector, Vec<Stages>),
+}
+
+/// One bool or integer in a binding, which decides what runs next. It is part of a [`Schedule`],
+/// and may change with it.
+#[derive(Clone, Copy)]
+pub struct Selector {
+    /// Where the element lies.
+    pub region: Region<usize>,
+    /// Its type.
+    pub dtype: DType,
 }
 
 /// Work for the host. It is part of a [`Schedule`], and may change with it.
