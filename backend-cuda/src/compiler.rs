@@ -6,9 +6,10 @@
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use ebbtide_runtime_core::compiler::Compiler;
+use ebbtide_runtime_core::compiler::{Cache, Compiler, Entry, compile_alone};
 use ebbtide_runtime_core::kernel::{Code, Param, Signature, Source};
-use ebbtide_runtime_core::{Result, ensure, error};
+use ebbtide_runtime_core::support::parallel;
+use ebbtide_runtime_core::{Result, check_interrupt, ensure, error};
 
 use crate::binary::{Binary, Image};
 use crate::entry::only_entry;
@@ -155,5 +156,18 @@ impl Compiler for CudaCompiler {
 
     unsafe fn compile(&self, source: &Source) -> Result<(Vec<u8>, Signature)> {
         self.build(source).and_then(|binary| Ok((binary.to_bytes()?, binary.signature)))
+    }
+
+    unsafe fn compile_batch(
+        &self,
+        sources: &[&Source],
+        cache: Option<&dyn Cache>,
+    ) -> Result<Vec<Result<Entry>>> {
+        // SAFETY: the caller trusts the flags of every source.
+        let compile = |source: &&Source| unsafe { compile_alone(self, source, cache) };
+        if Nvrtc::may_run_in_parallel() {
+            return parallel::map(sources, compile);
+        }
+        sources.iter().map(|source| check_interrupt().map(|_| compile(source))).collect()
     }
 }

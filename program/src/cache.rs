@@ -7,6 +7,11 @@
 //!
 //! A file's modification time records when the entry was last used, and decides which entries are
 //! evicted first.
+//!
+//! Evicting has to list the whole folder, which takes far longer than a write. So only a few writes
+//! evict, and those leave an eighth of the cache free for the writes in between. A write's key
+//! decides whether it is one of them. Keys are as good as random, so this needs no count that the
+//! processes would have to share.
 
 use std::env;
 use std::fs::{self, File};
@@ -22,8 +27,15 @@ use sha2::{Digest, Sha256};
 use crate::Result;
 
 const DEFAULT_BYTES: u64 = 1 << 30;
-/// Every write lists the whole folder to evict from it, so the number of entries has a limit too.
-const MAX_ENTRIES: usize = 8192;
+/// Evicting lists the whole folder, so the number of entries has a limit too.
+const MAX_ENTRIES: u64 = 8192;
+/// Evicting leaves one part in this many free, of both limits.
+const HEADROOM: u64 = 8;
+/// How often the cache evicts, on average, while the writes add up to its headroom. The chance that
+/// it never does so in that time, and passes a limit until it next does, is e to the minus this.
+const EVICTIONS_PER_HEADROOM: u64 = 16;
+/// A cache of at most this size has so few entries that every write evicts. It needs no headroom.
+const SMALL_CACHE: u64 = 256 << 10;
 const CHECKSUM_BYTES: usize = 32;
 const SUFFIX: &str = ".entry";
 /// The start of the name that an entry has while it is being written.
@@ -36,8 +48,8 @@ pub(crate) fn hex(bytes: &[u8]) -> String {
 }
 
 /// Names an entry by everything that decides its contents.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Key([u8; 32]);
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Key(pub(crate) [u8; 32]);
 
 impl Key {
     /// Hashes `parts` and this release's version. Each part follows its length, so that different
@@ -80,8 +92,8 @@ fn users_folder() -> Option<PathBuf> {
 }
 
 impl CompileCache {
-    /// A cache in `folder`, of at most `max_bytes` and 8,192 entries. When it is full, the entries
-    /// that were used longest ago are removed.
+    /// A cache in `folder`, of at most `max_bytes` and 8,192 entries. When it is nearly full, the
+    /// entries that were used longest ago are removed.
     ///
     /// A leading `~` stands for the home folder.
     pub fn new(folder: impl AsRef<Path>, max_bytes: u64) -> Self {
@@ -144,7 +156,8 @@ impl CompileCache {
     }
 
     fn try_put(&self, key: Key, contents: &[u8]) -> io::Result<()> {
-        let fits = (contents.len() + CHECKSUM_BYTES) as u64 <= self.max_bytes;
+        let bytes = (contents.len() + CHECKSUM_BYTES) as u64;
+        let fits = bytes <= self.max_bytes;
         let Some(folder) = self.folder().filter(|_| fits) else { return Ok(()) };
         let mut builder = fs::DirBuilder::new();
         #[cfg(unix)]
@@ -158,11 +171,20 @@ impl CompileCache {
         // look older than one that `get` has just stamped, and so get it evicted first.
         file.as_file().set_modified(SystemTime::now())?;
         file.persist(path)?;
-        self.evict(folder)
+        if self.should_evict(key, bytes) { self.evict(folder) } else { Ok(()) }
     }
 
-    /// Removes abandoned files, and the oldest entries until the rest are within the limits. Files
-    /// whose names the cache would not have chosen are left alone.
+    /// Whether to evict after writing an entry of this size. The chance is in proportion to the
+    /// share of the headroom that the entry takes.
+    fn should_evict(&self, key: Key, bytes: u64) -> bool {
+        let entries_that_fit = (self.max_bytes / bytes).min(MAX_ENTRIES);
+        let one_in = (entries_that_fit / HEADROOM / EVICTIONS_PER_HEADROOM).max(1);
+        let lot = u64::from_le_bytes(key.0.as_chunks().0[0]);
+        self.max_bytes <= SMALL_CACHE || lot.is_multiple_of(one_in)
+    }
+
+    /// Removes abandoned files, and the oldest entries until the rest leave the headroom free.
+    /// Files whose names the cache would not have chosen are left alone.
     fn evict(&self, folder: &Path) -> io::Result<()> {
         let mut entries = Vec::new();
         for file in fs::read_dir(folder)?.flatten() {
@@ -181,13 +203,40 @@ impl CompileCache {
             }
         }
         entries.sort_unstable();
+        let spare_bytes = if self.max_bytes > SMALL_CACHE { self.max_bytes / HEADROOM } else { 0 };
         let mut total = 0u64;
-        for (index, (_, bytes, path)) in entries.iter().rev().enumerate() {
+        for (index, (_, bytes, path)) in (0..).zip(entries.iter().rev()) {
             total = total.saturating_add(*bytes);
-            if total > self.max_bytes || index >= MAX_ENTRIES {
+            // The newest entry may reach into the headroom, or a large one would evict itself.
+            let most_bytes = self.max_bytes - if index == 0 { 0 } else { spare_bytes };
+            if total > most_bytes || index >= MAX_ENTRIES - MAX_ENTRIES / HEADROOM {
                 let _ = fs::remove_file(path);
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn few_writes_list_the_folder_and_the_cache_still_keeps_its_limit() {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = CompileCache::new(folder.path(), 1 << 20);
+        // Every listing removes an abandoned file, which shows how many there are.
+        let abandoned = folder.path().join(UNFINISHED);
+        let mut listings = 0;
+        for number in 0..1500u32 {
+            File::create(&abandoned).unwrap().set_modified(SystemTime::UNIX_EPOCH).unwrap();
+            let key = Key::new(&[&number.to_le_bytes()]);
+            cache.put(key, &[0; 1024 - CHECKSUM_BYTES]);
+            listings += usize::from(!abandoned.exists());
+            assert!(cache.get(key).is_some());
+        }
+        assert!((100..300).contains(&listings), "{listings}");
+        let entries = fs::read_dir(folder.path()).unwrap().count();
+        assert!((896..=1024).contains(&entries), "{entries}");
     }
 }

@@ -1,11 +1,12 @@
-//! Compiled kernels: compiling one through the cache, and what a graph keeps of one.
+//! Compiled kernels: compiling them through the cache, and what a graph keeps of one.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use ebbtide_runtime_core::compiler::Compiler;
+use ebbtide_runtime_core::compiler::{Cache, Compiler, Entry};
 use ebbtide_runtime_core::kernel::{Code, Source};
-use ebbtide_runtime_core::wire::{self, Reader, Writer};
+use ebbtide_runtime_core::wire::{Reader, Writer};
 
 use crate::cache::Key;
 use crate::{CompileCache, Result, Signature};
@@ -18,6 +19,8 @@ pub struct CompiledKernel {
     pub signature: Signature,
     /// Whether an argument that the kernel writes may overlap another. It is false at first.
     pub may_overlap: bool,
+    /// Which entry of its binary the kernel is. It is 0 unless the binary is a library of several.
+    pub entry: usize,
     pub(crate) code: KernelCode,
 }
 
@@ -31,7 +34,7 @@ pub(crate) enum KernelCode {
 impl CompiledKernel {
     /// A kernel whose `binary` a backend's [`Compiler`] has made, as [`compile_kernel`] returns it.
     pub fn new(binary: impl Into<Arc<[u8]>>, signature: Signature) -> Self {
-        Self { signature, may_overlap: false, code: KernelCode::Binary(binary.into()) }
+        Self { signature, may_overlap: false, entry: 0, code: KernelCode::Binary(binary.into()) }
     }
 
     /// A kernel that exists only in this process, such as a Rust closure. A graph that has one can
@@ -40,7 +43,7 @@ impl CompiledKernel {
     /// `id` stands for the code in a [fingerprint](crate::CompiledProgram::fingerprint), so it
     /// should differ from that of every other such kernel that is alive.
     pub fn in_process(id: usize, signature: Signature) -> Self {
-        Self { signature, may_overlap: false, code: KernelCode::InProcess(id) }
+        Self { signature, may_overlap: false, entry: 0, code: KernelCode::InProcess(id) }
     }
 
     /// The kernel's binary, or `None` if the kernel exists only [in this
@@ -69,31 +72,59 @@ pub unsafe fn compile_kernel(
     source: &Source,
     cache: &CompileCache,
 ) -> Result<(Arc<[u8]>, Signature)> {
-    let find_key = || match cache.folder() {
-        // SAFETY: the caller vouches for the source's flags.
-        Some(_) => unsafe { cache_key(compiler, source) },
-        None => Ok(None),
-    };
-    let key = find_key()?;
-    if let Some(hit) = key.and_then(|key| read_entry(&cache.get(key)?).ok()) {
-        return Ok(hit);
-    }
     // SAFETY: the caller vouches for the source's flags.
-    let (binary, signature) = unsafe { compiler.compile(source) }?;
-    // An included header, or the compiler itself, may have changed during the compile. The binary
-    // might then not be what the key stands for, so it is stored only if the key is still the same.
-    if let Some(key) = key.filter(|_| find_key().ok() == Some(key)) {
-        cache.put(key, &Writer::default().bytes(&binary).put(&signature).finish()?);
-    }
-    Ok((wire::share(&binary)?, signature))
+    let entry = unsafe { compile_batch(compiler, &[source], cache) }?.remove(0)?;
+    Ok((entry.binary, entry.signature))
 }
 
-/// The key of the cache's entry for `source`. It is `None` if the binary must not be cached,
-/// because not everything that it depends on is known.
+/// Compiles many sources through `cache`, and returns the kernel or the error of each. It fails as
+/// a whole only if it is interrupted.
+///
+/// Equal sources are compiled once and the others in parallel. Several kernels may share a binary.
 ///
 /// # Safety
-/// The caller vouches for the source's flags, since finding the dependencies may run the compiler.
-unsafe fn cache_key(compiler: &dyn Compiler, source: &Source) -> Result<Option<Key>> {
+/// The caller vouches for the sources' flags, which can make a compiler run any code.
+pub unsafe fn compile_kernels(
+    compiler: &dyn Compiler,
+    sources: &[&Source],
+    cache: &CompileCache,
+) -> Result<Vec<Result<CompiledKernel>>> {
+    let mut distinct = Vec::new();
+    let mut known = HashMap::new();
+    let mut positions = Vec::new();
+    for &source in sources {
+        let next = distinct.len();
+        let position = identify(source).map_or(next, |key| *known.entry(key).or_insert(next));
+        if position == next {
+            distinct.push(source);
+        }
+        positions.push(position);
+    }
+    // SAFETY: the caller vouches for the sources' flags.
+    let entries = unsafe { compile_batch(compiler, &distinct, cache) }?;
+    let kernel = |position: usize| {
+        let Entry { binary, index, signature, .. } = entries[position].clone()?;
+        Ok(CompiledKernel { entry: index, ..CompiledKernel::new(binary, signature) })
+    };
+    Ok(positions.into_iter().map(kernel).collect())
+}
+
+/// Calls [`Compiler::compile_batch`] with `cache`, unless that is off.
+///
+/// # Safety
+/// The caller vouches for the sources' flags.
+unsafe fn compile_batch(
+    compiler: &dyn Compiler,
+    sources: &[&Source],
+    cache: &CompileCache,
+) -> Result<Vec<Result<Entry>>> {
+    let binaries = BinaryCache { cache, target: compiler.target() };
+    // SAFETY: the caller vouches for the sources' flags.
+    unsafe { compiler.compile_batch(sources, cache.folder().map(|_| &binaries as &dyn Cache)) }
+}
+
+/// Hashes a source's code and options. Returns `None` for a form of code that is not compiled.
+fn identify(source: &Source) -> Option<Key> {
     let code = match &source.code {
         Code::C(text)
         | Code::Wgsl(text)
@@ -101,21 +132,42 @@ unsafe fn cache_key(compiler: &dyn Compiler, source: &Source) -> Result<Option<K
         | Code::Cuda(text)
         | Code::Ptx(text) => text.as_bytes(),
         Code::SpirV(bytes) | Code::Cubin(bytes) => bytes,
-        _ => return Ok(None),
+        _ => return None,
     };
     let mut options = Writer::default();
     options.put(&source.code.to_string()).put(&source.entry).put(&source.flags).put(&source.params);
-    // SAFETY: the caller vouches for the source's flags.
-    let dependencies = unsafe { compiler.dependencies(source) }?;
-    let options = options.finish()?;
-    Ok(dependencies.map(|dependencies| {
-        Key::new(&[b"kernel", compiler.target().as_bytes(), &dependencies, &options, code])
-    }))
+    Some(Key::new(&[&options.finish().ok()?, code]))
 }
 
-fn read_entry(entry: &[u8]) -> Result<(Arc<[u8]>, Signature)> {
-    let mut input = Reader(entry);
-    let binary = wire::share(input.bytes()?)?;
-    let signature = input.get()?;
-    Ok((binary, signature))
+/// The part of a compile cache that holds the binaries for one target.
+struct BinaryCache<'a> {
+    cache: &'a CompileCache,
+    target: &'a str,
+}
+
+impl BinaryCache<'_> {
+    fn key(&self, sources: &[&Source], dependencies: &[u8]) -> Option<Key> {
+        let sources = sources.iter().map(|source| Some(identify(source)?.0));
+        let sources = sources.collect::<Option<Vec<_>>>()?;
+        Some(Key::new(&[b"library", self.target.as_bytes(), dependencies, sources.as_flattened()]))
+    }
+}
+
+impl Cache for BinaryCache<'_> {
+    fn get(&self, sources: &[&Source], dependencies: &[u8]) -> Option<Vec<Entry>> {
+        let contents = self.cache.get(self.key(sources, dependencies)?)?;
+        let mut input = Reader(&contents);
+        let binary = input.bytes().ok()?;
+        let entries = Entry::all_of(binary, input.get().ok()?).ok()?;
+        (entries.len() == sources.len()).then_some(entries)
+    }
+
+    fn put(&self, sources: &[&Source], dependencies: &[u8], entries: &[Entry]) {
+        let Some(first) = entries.first() else { return };
+        let signatures: Vec<_> = entries.iter().map(|entry| entry.signature.clone()).collect();
+        let contents = Writer::default().bytes(&first.binary).put(&signatures).finish();
+        if let Some((key, contents)) = self.key(sources, dependencies).zip(contents.ok()) {
+            self.cache.put(key, &contents);
+        }
+    }
 }

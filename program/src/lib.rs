@@ -9,6 +9,7 @@ mod callback;
 mod compiled;
 mod graph;
 mod kernel;
+mod kernel_table;
 mod module;
 
 pub use cache::CompileCache;
@@ -21,5 +22,5 @@ pub use ebbtide_runtime_core::{
     DType, Error, ErrorKind, HostArray, HostCallback, Result, Scalar, ValueType,
 };
 pub use graph::{Arg, Graph, Plan, PlannedBuffer, PlannedGraph, PlannedValue, Symbol, Value};
-pub use kernel::{CompiledKernel, compile_kernel};
+pub use kernel::{CompiledKernel, compile_kernel, compile_kernels};
 pub use module::CompiledModule;

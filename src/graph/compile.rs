@@ -1,12 +1,12 @@
 //! Compiling a graph: its kernels are compiled here, and `ebbtide_program` checks and plans it.
 
-use ebbtide_program::{CompiledKernel, CompiledProgram, Payload, PlannedGraph};
+use ebbtide_program::{CompiledProgram, Payload, PlannedGraph};
 use ebbtide_runtime_core::{ensure, error};
 
-use super::Graph;
 use super::value::KernelOrigin;
+use super::{Graph, GraphKernel};
 use crate::executable::{CompileFor, LocalParts, sealed};
-use crate::{Client, Executable, GcSettings, Kernel, Result, Source, Topology};
+use crate::{Client, Error, Executable, GcSettings, Kernel, Result, Source, Topology, kernel};
 
 impl sealed::Program for Graph {
     fn compile(&self, compile_for: CompileFor<'_>) -> Result<Executable> {
@@ -30,44 +30,67 @@ impl Graph {
         // A backend that runs no graphs says so now, before any kernel is compiled for it.
         client.graphs()?;
         let settings = client.gc_settings()?;
-        *loaded = self.map_kernels(|kernel| kernel.load_on(client))?;
+        let reuse = |kernel: &Kernel| {
+            let is_ours = kernel.0.client == *client;
+            ensure!(is_ours, InvalidArgument, "its kernel is of another client");
+            Ok(kernel.clone())
+        };
+        *loaded = self.map_kernels(reuse, |sources| kernel::load_sources(client, sources))?;
         self.inner.plan(loaded.iter().map(Kernel::to_compiled).collect(), &settings)
     }
 
     fn plan_for_topology(&self, topology: &Topology) -> Result<PlannedGraph> {
         let settings = GcSettings::from_env()?;
-        self.inner.plan(self.map_kernels(|kernel| kernel.compile_for(topology))?, &settings)
-    }
-
-    /// Applies `convert` to each kernel. An error names the first node that launches the kernel.
-    fn map_kernels<T>(&self, convert: impl Fn(&KernelOrigin) -> Result<T>) -> Result<Vec<T>> {
-        let convert = |(index, kernel)| {
-            convert(kernel).map_err(|error| error.within(self.inner.first_launch_of(index)))
-        };
-        self.kernels.iter().enumerate().map(convert).collect()
-    }
-}
-
-impl KernelOrigin {
-    fn load_on(&self, client: &Client) -> Result<Kernel> {
-        match self {
-            Self::Loaded(kernel) => {
-                let is_ours = kernel.0.client == *client;
-                ensure!(is_ours, InvalidArgument, "its kernel is of another client");
-                Ok(kernel.clone())
-            }
-            Self::Source(source) => client.kernel(copy_of(source)?),
-        }
-    }
-
-    fn compile_for(&self, topology: &Topology) -> Result<CompiledKernel> {
-        match self {
-            Self::Loaded(_) => Err(error!(
+        let refuse = |_: &Kernel| {
+            Err(error!(
                 InvalidArgument,
                 "its kernel is loaded on a client; to compile for a topology, give the graph its \
                  source"
-            )),
-            Self::Source(source) => copy_of(source)?.compile_for(topology),
+            ))
+        };
+        let kernels = self.map_kernels(refuse, |sources| kernel::compile_for(topology, sources))?;
+        self.inner.plan(kernels, &settings)
+    }
+
+    /// Converts each kernel that is loaded with `convert`, and all that are sources with one call
+    /// of `compile`. An error names the first node that launches its kernel.
+    fn map_kernels<T>(
+        &self,
+        convert: impl Fn(&Kernel) -> Result<T>,
+        compile: impl FnOnce(Vec<Source>) -> Result<Vec<Result<T>>>,
+    ) -> Result<Vec<T>> {
+        let blame = |index| move |error: Error| error.within(self.inner.first_launch_of(index));
+        let mut kernels = Vec::new();
+        let mut sources = Vec::new();
+        let mut positions = Vec::new();
+        for (index, origin) in self.kernels.iter().enumerate() {
+            match origin {
+                KernelOrigin::Loaded(kernel) => {
+                    kernels.push((index, convert(kernel).map_err(blame(index))?));
+                }
+                KernelOrigin::Source(source) => {
+                    sources.push(copy_of(source).map_err(blame(index))?);
+                    positions.push(index);
+                }
+            }
+        }
+        if !sources.is_empty() {
+            for (index, kernel) in positions.into_iter().zip(compile(sources)?) {
+                kernels.push((index, kernel.map_err(blame(index))?));
+            }
+        }
+        kernels.sort_by_key(|(index, _)| *index);
+        Ok(kernels.into_iter().map(|(_, kernel)| kernel).collect())
+    }
+}
+
+impl GraphKernel {
+    /// A copy of the kernel's source. Python keeps its sources in this form.
+    #[doc(hidden)]
+    pub fn to_source(&self) -> Result<Source> {
+        match &self.0 {
+            KernelOrigin::Source(source) => copy_of(source),
+            KernelOrigin::Loaded(_) => Err(error!(InvalidArgument, "the kernel is already loaded")),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ebbtide_program::{CompiledKernel, PlannedGraph};
 use ebbtide_runtime_core::executable;
 
-use crate::{Client, HostCallback, Kernel, Result};
+use crate::{Client, HostCallback, Kernel, Result, kernel};
 
 /// Makes `graph` ready to run on `devices`, which are local devices of `client` and all differ.
 ///
@@ -26,19 +26,20 @@ pub(crate) unsafe fn load(
     let backend = &client.live()?.backend;
     let already_loaded = |index: usize| kernels.get(index).filter(|it| it.0.client == *client);
 
+    let missing = graph.kernels().iter().enumerate();
+    let missing = missing.filter(|(index, _)| already_loaded(*index).is_none());
+    let missing: Vec<_> = missing.map(|(_, kernel)| kernel).collect();
     // The target matters only if some kernel has to be loaded from its binary.
-    let loads_binary = |(index, kernel): (usize, &CompiledKernel)| {
-        already_loaded(index).is_none() && kernel.binary().is_some()
-    };
-    if graph.kernels().iter().enumerate().any(loads_binary) {
+    if missing.iter().any(|kernel| kernel.binary().is_some()) {
         devices.iter().try_for_each(|&device| backend.check_target(device, target))?;
     }
+    // SAFETY: the caller vouches for the graph's kernels, and the target has been checked.
+    let mut newly_loaded = unsafe { kernel::load_compiled(client, &missing) }?.into_iter();
 
-    let load_kernel = |index, compiled: &CompiledKernel| {
+    let load_kernel = |index, _: &CompiledKernel| {
         let kernel = match already_loaded(index) {
             Some(kernel) => kernel.clone(),
-            // SAFETY: the caller vouches for the graph's kernels, and the target has been checked.
-            None => unsafe { Kernel::load_compiled(client, compiled) }?,
+            None => newly_loaded.next().expect("the kernels are asked for in order")?,
         };
         kernel.0.backend.get().cloned()
     };

@@ -1,6 +1,7 @@
 //! What graphs do alike on every backend: their checks, plans, stored form and cache.
 #![cfg(not(ebbtide_loom))]
 
+mod batches;
 mod cache;
 mod compiler;
 mod control;

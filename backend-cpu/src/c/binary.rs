@@ -1,12 +1,14 @@
-//! The stored form of a compiled C kernel, and the loading of one.
+//! The stored form of a library of C kernels, and the loading of one.
 //!
 //! A binary consists of a magic string, the format's version, the system and the target that it was
-//! compiled for, the kernel's signature, and a shared library. The compile cache and serialized
-//! executables hold these, so later releases have to go on reading them.
+//! compiled for, the signatures, and a shared library. Version 1 has one signature, and version 2
+//! has a list with one for each entry. The compile cache and serialized executables hold these, so
+//! later releases have to go on reading them.
 
 use std::env::consts::{ARCH, OS};
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use ebbtide_runtime_core::kernel::{MAX_PARAMS, Param, Signature};
 use ebbtide_runtime_core::process::keeping_float_mode;
@@ -15,39 +17,49 @@ use ebbtide_runtime_core::{Error, Result, ensure, error};
 use libloading::Library;
 
 use super::compilation::temporary_folder;
-use super::target;
+use super::{glue, target};
 use crate::kernel::{CFunction, HostKernel};
 
 const MAGIC: &[u8] = b"ebbtide cpu kernel";
-const VERSION: u64 = 1;
+/// The version of a binary with one entry, which every release reads.
+const SINGLE: u64 = 1;
+/// The version of a binary with several entries.
+const VERSION: u64 = 2;
 
 fn system() -> String {
     format!("{ARCH}-{OS}")
 }
 
-pub(super) fn write(target: &str, signature: &Signature, library: &[u8]) -> Result<Vec<u8>> {
+pub(super) fn write(target: &str, signatures: &[Signature], library: &[u8]) -> Result<Vec<u8>> {
     let mut out = Writer::default();
-    out.bytes(MAGIC).tag(VERSION).put(&system()).bytes(target.as_bytes());
-    out.put(signature).bytes(library).finish()
+    let version = if signatures.len() == 1 { SINGLE } else { VERSION };
+    out.bytes(MAGIC).tag(version).put(&system()).bytes(target.as_bytes());
+    match signatures {
+        [only] => out.put(only),
+        all => out.list(all),
+    };
+    out.bytes(library).finish()
 }
 
-/// Returns the signature and the library of a binary, or refuses it if this machine cannot run it.
-fn read(binary: &[u8]) -> Result<(Signature, &[u8])> {
+/// Returns the signatures and the library of a binary, or refuses it if this machine cannot run it.
+fn read(binary: &[u8]) -> Result<(Vec<Signature>, &[u8])> {
     let mut input = Reader(binary);
     let is_ours = input.bytes().is_ok_and(|magic| magic == MAGIC);
     ensure!(is_ours, InvalidArgument, "this is not a kernel that the cpu backend compiled");
     let version: u64 = input.get()?;
     ensure!(
-        version == VERSION,
+        (SINGLE..=VERSION).contains(&version),
         Unsupported,
-        "the kernel has format {version}, and this release reads {VERSION}; compile it again"
+        "the kernel has format {version}, and this release reads up to {VERSION}; compile it again"
     );
     let (made_for, target): (String, String) = input.get()?;
-    let signature: Signature = input.get()?;
+    let signatures: Vec<Signature> =
+        if version == SINGLE { vec![input.get()?] } else { input.get()? };
     let library = input.bytes()?;
     input.finish()?;
     let is_c = |it: &Param| matches!(it, Param::Scalar(_) | Param::Array { split: false, .. });
-    if signature.params.len() > MAX_PARAMS || !signature.params.iter().all(is_c) {
+    let is_valid = |it: &Signature| it.params.len() <= MAX_PARAMS && it.params.iter().all(is_c);
+    if !signatures.iter().all(is_valid) {
         return Err(malformed("no C kernel has such parameters"));
     }
     let here = system();
@@ -57,7 +69,7 @@ fn read(binary: &[u8]) -> Result<(Signature, &[u8])> {
         "the kernel was compiled for {made_for:?}, and this is {here}; compile it again"
     );
     target::check(&target)?;
-    Ok((signature, library))
+    Ok((signatures, library))
 }
 
 /// Returns the error for a library in `folder` that the system refused to load. Where the `cause`
@@ -74,13 +86,26 @@ fn explain(cause: &str, folder: &Path) -> Error {
     )
 }
 
-/// Loads a binary as a kernel. The system loads libraries only from files, so this writes a
-/// temporary one.
+/// Loads the first entry of a binary.
+///
+/// # Safety
+/// As for [`load_entries`].
+pub(crate) unsafe fn load(binary: &[u8]) -> Result<HostKernel> {
+    // SAFETY: the caller vouches for the binary's code.
+    Ok(unsafe { load_entries(binary, &[0]) }?.remove(0))
+}
+
+/// Loads a binary once, and returns a kernel for each of the indices in `entries`. The system loads
+/// libraries only from files, so this writes a temporary one.
 ///
 /// # Safety
 /// Loading the library runs its constructors, so the caller must vouch for the binary's code.
-pub(crate) unsafe fn load(binary: &[u8]) -> Result<HostKernel> {
-    let (signature, library) = read(binary)?;
+pub(super) unsafe fn load_entries(binary: &[u8], entries: &[usize]) -> Result<Vec<HostKernel>> {
+    let (signatures, library) = read(binary)?;
+    let count = signatures.len();
+    if let Some(entry) = entries.iter().find(|&&entry| entry >= count) {
+        return Err(malformed(format_args!("a library of {count} kernels has no entry {entry}")));
+    }
     let folder = temporary_folder()?;
     let path = folder.path().join("kernel.so");
     fs::write(&path, library)
@@ -91,10 +116,15 @@ pub(crate) unsafe fn load(binary: &[u8]) -> Result<HostKernel> {
     };
     // SAFETY: the caller vouches for the library's code, which includes its constructors.
     let library = keeping_float_mode(|| unsafe { Library::new(&path) }).map_err(unloadable)?;
-    // SAFETY: `entry.h` defines this symbol with the type `CFunction`. The kernel keeps the library
-    // loaded for as long as it can call the function.
-    let entry = *unsafe { library.get::<CFunction>("ebbtide_entry") }.map_err(unloadable)?;
-    Ok(HostKernel::c_function_in(library, signature, entry))
+    let library = Arc::new(library);
+    let kernel = |&entry: &usize| {
+        let symbol = glue::symbol(entry);
+        // SAFETY: `entry.h` defines this symbol with the type `CFunction`. The kernel keeps the
+        // library loaded for as long as it can call the function.
+        let function = *unsafe { library.get::<CFunction>(symbol.as_str()) }.map_err(unloadable)?;
+        Ok(HostKernel::c_function_in(library.clone(), signatures[entry].clone(), function))
+    };
+    entries.iter().map(kernel).collect()
 }
 
 #[cfg(test)]
@@ -113,7 +143,7 @@ mod tests {
 
     #[test]
     fn a_cut_longer_newer_or_foreign_binary_is_refused() {
-        let signature = |param| Signature::new("f", vec![param]);
+        let signature = |param| vec![Signature::new("f", vec![param])];
         let here = Target::native().name;
         let good = signature(Param::Scalar(DType::F32));
         let binary = write(&here, &good, b"not a library").unwrap();
@@ -121,16 +151,17 @@ mod tests {
         assert!((0..binary.len()).all(|len| read(&binary[..len]).is_err()));
         let altered = |at: usize| {
             let mut binary = binary.clone();
-            binary[at] += 1;
+            binary[at] += 2;
             binary
         };
         let cases = [
             ([&binary[..], &[0]].concat(), "follow its end"),
             (altered(8), "not a kernel"),
-            (altered(8 + MAGIC.len()), "format 2"),
+            (altered(8 + MAGIC.len()), "format 3"),
             (altered(24 + MAGIC.len()), "was compiled for"),
             (write(&format!("{here}0"), &good, b"").unwrap(), "has no target"),
             (write(&here, &signature(Param::Opaque(3)), b"").unwrap(), "such parameters"),
+            (write(&here, &[], b"").unwrap(), "has no entry 0"),
             (binary.clone(), "could not be loaded"),
         ];
         for (binary, text) in cases {

@@ -1,5 +1,4 @@
-//! Runs the system's C compiler on one kernel: to preprocess it, to build it, or to find what the
-//! result depends on for the compile cache.
+//! Runs the system's C compiler on one source, to preprocess it or to build a library from it.
 //!
 //! The compiler is the program in `$CC`, or else `cc`. It is started directly, with no shell, and
 //! its input and output are files in a temporary folder.
@@ -12,7 +11,6 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use ebbtide_runtime_core::{Error, Result, check_interrupt, error, sync};
-use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 
 use super::target::Target;
@@ -21,13 +19,22 @@ use super::target::Target;
 const MAX_LOG: usize = 16 << 10;
 
 /// The most bytes of the preprocessor's output that are read.
-const MAX_TEXT: u64 = 64 << 20;
+pub(super) const MAX_TEXT: u64 = 64 << 20;
 
 /// The options that every kernel is compiled with. The user's flags come later, and so override
 /// them.
-const OPTIONS: [&str; 3] = ["-O3", "-fPIC", "-fvisibility=hidden"];
+pub(super) const OPTIONS: [&str; 3] = ["-O3", "-fPIC", "-fvisibility=hidden"];
 
-/// One kernel's source, in a temporary folder of its own, and the settings to compile it with.
+/// The result of [`Compilation::preprocess`].
+pub(super) struct Preprocessed {
+    /// The source with its headers and the definitions of all macros, cut off at [`MAX_TEXT`]
+    /// bytes.
+    pub(super) text: Vec<u8>,
+    /// What the compiler said of its version.
+    pub(super) version: String,
+}
+
+/// One source, in a temporary folder of its own, and the settings to compile it with.
 pub(super) struct Compilation<'a> {
     /// The compiler's program and its first arguments, separated by spaces.
     compiler: String,
@@ -56,44 +63,22 @@ impl<'a> Compilation<'a> {
         fs::write(compilation.path("kernel.c"), text).map_err(no_files).map(|()| compilation)
     }
 
-    /// Writes `entry.c`, which includes the kernel and then has the glue. Call this before
-    /// [`link`](Self::link) or [`dependencies`](Self::dependencies).
-    pub(super) fn add_glue(&self, glue: &str) -> Result<()> {
-        // The kernel has a file of its own so that a comment which it leaves open cannot swallow
-        // the glue.
-        fs::write(self.path("entry.c"), format!("#include \"kernel.c\"\n{glue}")).map_err(no_files)
-    }
-
-    /// Returns the preprocessor's output for `file`, cut off at [`MAX_TEXT`] bytes.
-    fn preprocess(&self, file: &str, options: &[&str]) -> Result<Vec<u8>> {
+    /// Runs the preprocessor on the source.
+    pub(super) fn preprocess(&self) -> Result<Preprocessed> {
+        // `-dD` keeps the macros, and `-v` saves a run of the compiler to ask for its version.
         self.run("stdout", |command| {
-            command.args(OPTIONS).args(self.target.flag).arg("-E").args(options);
-            command.arg(self.path(file)).args(self.flags)
+            command.args(OPTIONS).args(self.target.flag).args(["-E", "-dD", "-v"]);
+            command.arg(self.path("kernel.c")).args(self.flags)
         })?;
         let mut text = Vec::new();
         File::open(self.path("stdout"))
             .and_then(|file| file.take(MAX_TEXT).read_to_end(&mut text))
             .map_err(no_files)?;
-        Ok(text)
-    }
-
-    /// Returns the kernel's own lines after preprocessing, without those that came from its
-    /// headers.
-    pub(super) fn expanded_code(&self) -> Result<String> {
-        let text = self.preprocess("kernel.c", &[])?;
-        let mut depth = 0;
-        let is_own = |line: &&str| {
-            // The preprocessor writes `# 1 "file" 1` on entering a header, and the same with a
-            // final 2 on returning from one.
-            let marker = line.strip_prefix("# ").and_then(|it| it.rsplit_once('"'));
-            match marker.and_then(|(_, flags)| flags.split_whitespace().next()) {
-                Some("1") => depth += 1,
-                Some("2") => depth -= 1,
-                _ => {}
-            }
-            depth == 0
-        };
-        Ok(String::from_utf8_lossy(&text).split_inclusive('\n').filter(is_own).collect())
+        let log = fs::read(self.path("log")).map_err(no_files)?;
+        // A line that names the source has the temporary folder in it, and so never repeats.
+        let is_version = |line: &&str| line.contains("ersion") && !line.contains("kernel.c");
+        let version = String::from_utf8_lossy(&log).lines().filter(is_version).collect();
+        Ok(Preprocessed { text, version })
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -139,8 +124,13 @@ impl<'a> Compilation<'a> {
         Ok(())
     }
 
-    /// Compiles and links the kernel, and returns the bytes of the shared library.
-    pub(super) fn link(&self) -> Result<Vec<u8>> {
+    /// Compiles and links the source followed by `glue`, and returns the bytes of the shared
+    /// library.
+    pub(super) fn link(&self, glue: &str) -> Result<Vec<u8>> {
+        // The source has a file of its own so that a comment which it leaves open cannot swallow
+        // the glue.
+        let text = format!("#include \"kernel.c\"\n{glue}");
+        fs::write(self.path("entry.c"), text).map_err(no_files)?;
         let output = self.path("kernel.so");
         // With this flag, a call to a missing function is an error now. Without it, the process
         // would abort at the first launch.
@@ -152,25 +142,23 @@ impl<'a> Compilation<'a> {
         fs::read(output).map_err(|cause| error!(Compile, "the C compiler made no library: {cause}"))
     }
 
-    /// Returns a hash of the compiler and the preprocessed source, for the compile cache. Returns
-    /// `None` if [`link`](Self::link) may depend on files that the hash does not cover.
-    pub(super) fn dependencies(&self) -> Result<Option<Vec<u8>>> {
-        if !are_self_contained(self.user_flags()) {
-            return Ok(None);
-        }
-        let processor = self.asks_for_native().then(|| Target::native().name);
+    /// Describes the compiler's command and the files that it names.
+    pub(super) fn identify_compiler(&self) -> String {
         let programs: Vec<_> = self.compiler.split_whitespace().map(identify).collect();
-        let release = env!("CARGO_PKG_VERSION");
-        let mut hash = Sha256::new();
-        hash.update(format!("{:?}", (release, OPTIONS, &self.compiler, programs, processor)));
-        self.run("stdout", |command| command.arg("--version"))?;
-        hash.update(Sha256::digest(fs::read(self.path("stdout")).map_err(no_files)?));
-        let text = self.preprocess("entry.c", &["-P"])?;
-        // Inline assembly can read files that the preprocessor never sees.
-        let plain = String::from_utf8_lossy(&text);
-        let reads_files = [".incbin", ".include"].iter().any(|it| plain.contains(it));
-        let is_whole = (1..MAX_TEXT).contains(&(text.len() as u64));
-        Ok((is_whole && !reads_files).then(|| hash.chain_update(&text).finalize().to_vec()))
+        format!("{:?} {programs:?}", self.compiler)
+    }
+
+    /// Whether a build reads nothing that the preprocessor does not show, as far as the flags tell.
+    pub(super) fn is_self_contained(&self) -> bool {
+        are_self_contained(self.user_flags())
+    }
+
+    /// Whether the user has added folders to search for headers, in which a new file could take the
+    /// place of one of the system's.
+    pub(super) fn has_header_folders(&self) -> bool {
+        let is_set = |name| env::var_os(name).is_some_and(|value| !value.is_empty());
+        self.user_flags().any(|flag| flag.starts_with("-I") || flag.starts_with("-i"))
+            || ["CPATH", "C_INCLUDE_PATH"].into_iter().any(is_set)
     }
 }
 

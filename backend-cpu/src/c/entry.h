@@ -1,4 +1,4 @@
-/* The macros that the generated glue uses (see glue.rs). They are appended to every C kernel.
+/* The macros that the generated glue uses (see glue.rs). Every library is built with them.
  *
  * They have the C compiler describe the type of each of the kernel's parameters as one number, its
  * code:
@@ -47,10 +47,16 @@
 #define EBBTIDE_ARG(T, i)                                                                         \
     (*(T *)(EBBTIDE_IS_POINTER(T) ? (void *)&ebbtide_args[i] : ebbtide_args[i]))
 
-/* Defines the two symbols that the library exports: the table of codes, and the entry. */
-#define EBBTIDE_ENTRY(call, ...)                                                                  \
-    __attribute__((visibility("default"))) const int ebbtide_params[] = {__VA_ARGS__};            \
-    __attribute__((visibility("default"))) void ebbtide_entry(                                    \
+/* Defines the table of codes, which the library exports so that it is not optimised away. */
+#define EBBTIDE_TABLE(...)                                                                        \
+    __attribute__((visibility("default"))) const int ebbtide_params[] = {__VA_ARGS__};
+
+/* The function f, called in a way that keeps the compiler from compiling a second, inlined copy. */
+#define EBBTIDE_INDIRECT(f) (*(__typeof__(f) *volatile){f})
+
+/* Defines an entry, which the library exports. */
+#define EBBTIDE_ENTRY(symbol, call)                                                               \
+    __attribute__((visibility("default"))) void symbol(                                           \
         __SIZE_TYPE__ ebbtide_begin, __SIZE_TYPE__ ebbtide_end, void *const *ebbtide_args) {      \
         _Static_assert(__builtin_types_compatible_p(__typeof__ call, void),                       \
                        "a kernel must return void");                                              \

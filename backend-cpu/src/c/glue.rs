@@ -1,9 +1,9 @@
 //! The *glue*: C code that is generated for a kernel, and compiled together with it.
 //!
-//! It defines two symbols, with the macros of `entry.h`. `ebbtide_entry` is a
+//! It defines the library's symbols, with the macros of `entry.h`. For each kernel there is a
 //! [`CFunction`](crate::CFunction) that unpacks the arguments and calls the user's function.
-//! `ebbtide_params` is a table with a code for the type of each parameter, which this module reads
-//! back from the compiled library.
+//! `ebbtide_params` is a table with a code for the type of each parameter of each kernel, which
+//! this module reads back from the compiled library.
 
 use std::fmt::Write as _;
 
@@ -26,27 +26,83 @@ fn find_table(library: &[u8], count: usize) -> Result<Vec<i32>> {
     Ok(codes.as_chunks().0.iter().map(|code| i32::from_ne_bytes(*code)).collect())
 }
 
-/// Returns the glue for a kernel's entry function.
-pub(super) fn generate(Function { name, params }: &Function) -> String {
-    let mut text = format!("#line 1 \"<ebbtide>\"\n{}\n", include_str!("entry.h"));
-    let mut codes = MARKER.map(|word| format!("{word}, ")).concat();
-    let mut args = String::new();
-    for (index, param) in params.iter().enumerate() {
-        let alias = format!("ebbtide_t{index}");
-        let _ = writeln!(text, "typedef {};", param.declare(&alias));
-        let _ = write!(codes, "EBBTIDE_CODE({alias}), ");
-        // The first two parameters are `begin` and `end`, which are not among the arguments.
-        if let Some(index) = index.checked_sub(2) {
-            let _ = write!(args, ", EBBTIDE_ARG({alias}, {index})");
-        }
-    }
-    text + &format!("EBBTIDE_ENTRY(({name}(ebbtide_begin, ebbtide_end{args})), {codes})\n")
+/// The symbol of a library's entry with this index.
+pub(super) fn symbol(index: usize) -> String {
+    if index == 0 { "ebbtide_entry".to_owned() } else { format!("ebbtide_entry{index}") }
 }
 
-/// Reads the signature of the function `name`, which has `count` parameters, from the table in a
-/// compiled `library`. `entry.h` describes the codes.
-pub(super) fn read_signature(library: &[u8], name: &str, count: usize) -> Result<Signature> {
-    let codes = find_table(library, count)?;
+/// The glue of one library, while it is being written.
+pub(super) struct Glue {
+    text: String,
+    /// The table's contents so far, each followed by a comma.
+    codes: String,
+    entries: usize,
+}
+
+impl Glue {
+    pub(super) fn new() -> Self {
+        Self {
+            text: format!("#line 1 \"<ebbtide>\"\n{}\n", include_str!("entry.h")),
+            codes: MARKER.map(|word| format!("{word}, ")).concat(),
+            entries: 0,
+        }
+    }
+
+    /// Adds the renamed `code` of a merged source, and an entry for its `function`.
+    pub(super) fn add_merged(&mut self, code: &str, function: &Function) {
+        let _ = writeln!(self.text, "#line 1 \"kernel.c\"\n{code}\n");
+        self.add_entry(&format!("EBBTIDE_INDIRECT({})", function.name), function);
+    }
+
+    /// Adds an entry that calls `function` through the C expression `callee`.
+    fn add_entry(&mut self, callee: &str, function: &Function) {
+        let entry = self.entries;
+        self.entries += 1;
+        let mut args = String::new();
+        for (index, param) in function.params.iter().enumerate() {
+            let alias = format!("ebbtide_t{entry}_{index}");
+            let _ = writeln!(self.text, "typedef {};", param.declare(&alias));
+            let _ = write!(self.codes, "EBBTIDE_CODE({alias}), ");
+            // The first two parameters are `begin` and `end`, which are not among the arguments.
+            if let Some(index) = index.checked_sub(2) {
+                let _ = write!(args, ", EBBTIDE_ARG({alias}, {index})");
+            }
+        }
+        let call = format!("{callee}(ebbtide_begin, ebbtide_end{args})");
+        let _ = writeln!(self.text, "EBBTIDE_ENTRY({}, ({call}))", symbol(entry));
+    }
+
+    pub(super) fn finish(self) -> String {
+        format!("{}EBBTIDE_TABLE({})\n", self.text, self.codes)
+    }
+}
+
+/// Returns the glue for a source that is compiled alone.
+pub(super) fn alone(function: &Function) -> String {
+    let mut glue = Glue::new();
+    // The call is direct, since a function that is only `inline` has no address.
+    glue.add_entry(&function.name, function);
+    glue.finish()
+}
+
+/// Reads the signatures of a compiled `library` from its table. `functions` has the name of each
+/// entry's function, and the number of its parameters.
+pub(super) fn read_signatures(
+    library: &[u8],
+    functions: &[(&str, usize)],
+) -> Result<Vec<Signature>> {
+    let table = find_table(library, functions.iter().map(|(_, count)| count).sum())?;
+    let mut rest = &table[..];
+    let mut signatures = Vec::new();
+    for &(name, count) in functions {
+        signatures.push(signature(name, &rest[..count])?);
+        rest = &rest[count..];
+    }
+    Ok(signatures)
+}
+
+/// Returns the signature of the function `name`. `entry.h` describes the codes of its parameters.
+fn signature(name: &str, codes: &[i32]) -> Result<Signature> {
     let dtype = |code: i32| {
         let size = code as usize & 0xff;
         let family: &[_] = match code >> 8 & 0xf {

@@ -91,7 +91,7 @@ pub(super) fn has_conditionals(code: &str) -> bool {
 
 /// Returns the length of the literal that `text` starts with. A literal that is never closed ends
 /// with its line.
-fn literal_len(text: &str, quote: char) -> usize {
+pub(super) fn literal_len(text: &str, quote: char) -> usize {
     let mut chars = text.char_indices().skip(1);
     while let Some((at, it)) = chars.next() {
         match it {
@@ -147,6 +147,11 @@ fn definitions<'t, 'a>(tokens: &'t [&'a str]) -> Vec<Definition<'t, 'a>> {
         at = end + 1;
     }
     found
+}
+
+/// Returns the names of the functions that `code` defines.
+pub(super) fn function_names(code: &str) -> Vec<&str> {
+    definitions(&tokens(code)).iter().map(|definition| definition.name).collect()
 }
 
 /// Finds the function called `entry`, or with no name given, the only one that is not `static`.

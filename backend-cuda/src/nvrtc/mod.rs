@@ -160,6 +160,15 @@ impl Nvrtc {
         Ok(Compiled { image, symbol: output.names.swap_remove(0), signature, takes_items })
     }
 
+    /// Whether compilations may overlap. With the signal guard off they should not, since one could
+    /// take another's temporary signal handlers for the program's, and put those back for good.
+    pub(crate) fn may_run_in_parallel() -> bool {
+        cfg_select! {
+            all(target_os = "linux", not(ebbtide_loom)) => signal_guard::is_switched_on().unwrap_or(true),
+            _ => true,
+        }
+    }
+
     pub(crate) fn major_version(&self) -> u32 {
         self.library.version.0
     }

@@ -19,6 +19,7 @@ use super::memory::{MemoryLayout, separate_results};
 use super::schedule;
 use crate::compiled::Purpose;
 use crate::kernel::KernelCode;
+use crate::kernel_table::KernelTable;
 use crate::{CompiledKernel, GcSettings, HostCallback, Plan, Result};
 
 /// A graph that has passed its checks, with its kernels and a place in memory for each value.
@@ -91,13 +92,15 @@ impl PlannedGraph {
 
     /// The oldest format version that can store the graph.
     pub(crate) fn format_version(&self) -> u64 {
-        self.body.format_version()
+        self.body.format_version().max(KernelTable::new(&self.kernels).format_version())
     }
 
     /// The graph's part of a file, or of what a fingerprint hashes.
     pub(crate) fn payload(&self, purpose: Purpose) -> Result<Vec<u8>> {
         let mut out = Writer::default();
-        out.put(&self.fraction.to_bits()).put(&self.kernels).put(&self.body);
+        out.put(&self.fraction.to_bits());
+        KernelTable::new(&self.kernels).write(&mut out);
+        out.put(&self.body);
         for (index, kernel) in self.kernels.iter().enumerate() {
             let KernelCode::InProcess(id) = kernel.code else { continue };
             ensure!(
@@ -120,7 +123,7 @@ impl PlannedGraph {
     pub(crate) fn read(payload: &[u8]) -> Result<Self> {
         let mut input = Reader(payload);
         let fraction = f64::from_bits(input.get()?);
-        let kernels = input.get()?;
+        let kernels = KernelTable::read(&mut input)?;
         let body = input.get()?;
         input.finish()?;
         Self::new(body, kernels, fraction)
@@ -154,7 +157,6 @@ fn describe(body: &Body, kernels: &[CompiledKernel], layout: &MemoryLayout) -> D
     description.scalars = body.variables.iter().filter_map(scalar).collect();
     description.outputs = body.results.iter().map(|result| result.value_type.clone()).collect();
     description.memory = layout.needs;
-    let binaries = kernels.iter().filter_map(CompiledKernel::binary);
-    description.code_size = binaries.map(|binary| binary.len() as u64).sum();
+    description.code_size = KernelTable::new(kernels).code_size();
     description
 }

@@ -8,9 +8,11 @@
 //! | Stay safe across `fork` and `exit`, and load native libraries | [`process`] |
 //! | Remember the failures that `synchronize` must report | [`Unobserved`] |
 //! | Carry the exception of a callback in another language | [`ForeignException`] |
+//! | Compile on all the cores | [`parallel`] |
 //! | Store a compiled kernel or module | [`wire`] |
 
 pub mod batching;
+pub mod parallel;
 pub mod process;
 pub mod wire;
 
