@@ -284,6 +284,7 @@ impl Array {
             "cannot view {layout} as {dtype}: it aliases memory that is not aligned to {alignment} \
              bytes; view a copy"
         );
+        self.0.buffer.get()?.check_view(dtype)?;
         self.derive(value_type, 0)
     }
 

@@ -50,7 +50,10 @@ pub use execution::{execution_stream_id, set_execution_stream_id, with_execution
 pub use graph::{Graph, GraphGrid, GraphKernel, Symbol, Value};
 pub use kernel::{Kernel, Source};
 pub use launch::{Arg, Args};
-pub use numbers::{Bf16, Complex, F16};
+pub use numbers::{
+    Bf16, Complex, F8E3M4, F8E4M3, F8E4M3B11Fnuz, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz,
+    F8E5M3Fnu, F8E8M0Fnu, F16, I4, U4,
+};
 pub use profile::{Frame, Recording, Report, Stack, Traceback, Usage, with_stack};
 pub use put::HostData;
 pub use readback::Readback;
@@ -61,6 +64,7 @@ pub use stream::Stream;
 /// Runs the manual's examples as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/dtypes.md")]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/kernels.md")]
 #[doc = include_str!("../docs/executables.md")]

@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use ebbtide_runtime_core::client::{self, Export, Span};
 use ebbtide_runtime_core::{
-    Future, MemoryKind, Outcome, RawMemory, Result, Until, ValueType, after, error,
+    DType, Future, MemoryKind, Outcome, RawMemory, Result, Until, ValueType, after, ensure, error,
 };
 
 use crate::order::{HostRead, LastWrite, Tracked};
 use crate::session::Session;
 use crate::storage::Storage;
+use crate::types;
 
 /// The fields after `tracked` are copies of facts about the storage that never change, so that they
 /// can be read without a lock, and after the buffer has been deleted.
@@ -103,6 +104,18 @@ impl client::Buffer for Buffer {
         };
         after(write_end.as_slice(), Until::Settled, move || workers.spawn(copy));
         Ok(future)
+    }
+
+    fn check_view(&self, dtype: DType) -> Result<()> {
+        // Every other buffer keeps any bytes, and an execution copies a view of another dtype.
+        let own = self.value_type.dtype();
+        ensure!(
+            dtype == own || (own != DType::Bool && !types::is_packed(own)),
+            Unsupported,
+            "a PJRT plugin does not keep {own} as plain bytes, so it cannot be viewed as {dtype}; \
+             make the array as uint8, and view that as {own}"
+        );
+        Ok(())
     }
 
     fn delete(&self) {

@@ -3,7 +3,7 @@
 
 use std::cmp::Ordering;
 
-use ebbtide::{Bf16, Complex, DType, F16, Scalar};
+use ebbtide::{Complex, DType, I4, Scalar, U4};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt};
@@ -27,7 +27,7 @@ fn complex(value: &Bound<'_, PyAny>) -> PyResult<Complex<f64>> {
     }
 }
 
-/// Narrows `wide` to an `f32`, as a first step towards a 16-bit float.
+/// Narrows `wide` to an `f32`, as a first step towards a float of 16 or 8 bits.
 ///
 /// Rounding to nearest twice can differ from rounding once. So an inexact result is the neighbour
 /// whose last bit is odd, which can never look like a tie to the second rounding.
@@ -46,8 +46,16 @@ fn convert(value: &Bound<'_, PyAny>, dtype: DType) -> Option<Scalar> {
     // A finite number that would become infinite is out of range.
     let narrow = |wide: f64| Some(wide as f32).filter(|it| it.is_finite() == wide.is_finite());
     let single = || narrow(value.extract().ok()?);
-    let odd = || value.extract().ok().map(round_to_odd);
-    let kept = |half: f32| Some(half.is_finite() == single()?.is_finite());
+    // A float of 16 or 8 bits may also lack infinity, a sign or zero, and would give NaN for them.
+    macro_rules! short_float {
+        ($type:ident) => {{
+            let wide: f64 = value.extract().ok()?;
+            let short = ebbtide::$type::from_f32(round_to_odd(wide));
+            let back = short.to_f32();
+            let fits = back.is_finite() == wide.is_finite() && back.is_nan() == wide.is_nan();
+            fits.then(|| Scalar::new(short))?
+        }};
+    }
     Some(match dtype {
         DType::Bool => Scalar::new(value.extract::<bool>().ok()?),
         DType::I8 => Scalar::new(value.extract::<i8>().ok()?),
@@ -58,12 +66,19 @@ fn convert(value: &Bound<'_, PyAny>, dtype: DType) -> Option<Scalar> {
         DType::U16 => Scalar::new(value.extract::<u16>().ok()?),
         DType::U32 => Scalar::new(value.extract::<u32>().ok()?),
         DType::U64 => Scalar::new(value.extract::<u64>().ok()?),
-        DType::F16 => {
-            Scalar::new(odd().map(F16::from_f32).filter(|it| kept(it.to_f32()) == Some(true))?)
-        }
-        DType::Bf16 => {
-            Scalar::new(odd().map(Bf16::from_f32).filter(|it| kept(it.to_f32()) == Some(true))?)
-        }
+        DType::I4 => Scalar::new(I4::new(value.extract().ok()?)?),
+        DType::U4 => Scalar::new(U4::new(value.extract().ok()?)?),
+        DType::F8E3M4 => short_float!(F8E3M4),
+        DType::F8E4M3 => short_float!(F8E4M3),
+        DType::F8E4M3B11Fnuz => short_float!(F8E4M3B11Fnuz),
+        DType::F8E4M3Fn => short_float!(F8E4M3Fn),
+        DType::F8E4M3Fnuz => short_float!(F8E4M3Fnuz),
+        DType::F8E5M2 => short_float!(F8E5M2),
+        DType::F8E5M2Fnuz => short_float!(F8E5M2Fnuz),
+        DType::F8E5M3Fnu => short_float!(F8E5M3Fnu),
+        DType::F8E8M0Fnu => short_float!(F8E8M0Fnu),
+        DType::F16 => short_float!(F16),
+        DType::Bf16 => short_float!(Bf16),
         DType::F32 => Scalar::new(single()?),
         DType::F64 => Scalar::new(value.extract::<f64>().ok()?),
         DType::C64 => {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ebbtide
-from support import ramp, same, saxpy, stalled
+from support import eventually, ramp, same, saxpy, stalled
 
 
 def test_a_view_is_the_same_bytes_as_numpys(client):
@@ -34,6 +34,19 @@ def test_an_array_is_unique_until_its_buffer_is_shared(cpu):
         stream.fill(x, 1)
         assert x.is_unique()
     assert not cpu.put(ramp(4), copy=False).is_unique()
+
+
+def test_an_array_is_not_unique_while_a_graph_or_its_executable_holds_it(cpu):
+    x = cpu.put(ramp(4))
+    graph = ebbtide.Graph()
+    graph.result(graph.hold(x))
+    assert not x.is_unique()
+    step = cpu.compile_and_load(graph)
+    del graph
+    assert not x.is_unique()
+    same(step()[0], ramp(4))
+    del step
+    eventually(x.is_unique)
 
 
 def test_read_into_fills_an_array_of_any_layout(client):

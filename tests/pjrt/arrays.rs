@@ -134,3 +134,36 @@ fn what_a_plugin_cannot_do_is_unsupported() -> Result<()> {
     assert_fails(run(&double, &[&other.zeros::<u32>([4])?]), InvalidArgument, "another client");
     Ok(())
 }
+
+#[test]
+fn a_module_takes_and_is_donated_a_view_as_another_dtype() -> Result<()> {
+    for client in both_clients()? {
+        let bytes = client.put([1u32, 2, 3, 4].map(u32::to_ne_bytes).concat(), [16])?;
+        let words = bytes.view(DType::U32)?;
+        for donation in ["", "tf.aliasing_output = 0 : i32"] {
+            let double = load(&client, &double("4xui32", donation))?;
+            assert_eq!(values(&run(&double, &[&words])?)?, [2, 4, 6, 8]);
+        }
+        assert!(bytes.is_deleted());
+    }
+    Ok(())
+}
+
+#[test]
+fn packed_integers_are_computed_on_but_neither_shared_nor_viewed() -> Result<()> {
+    for client in both_clients()? {
+        let stream = client.current_stream()?;
+        let double = load(&client, &double("5xui4", ""))?;
+        let bytes = client.put([1u8, 2, 3, 0xf4, 7], [5])?;
+        let doubled = run(&double, &[&bytes.view(DType::U4)?])?;
+        assert_eq!(doubled.to_bytes()?, [2, 4, 6, 8, 14]);
+        assert_eq!(doubled.slice(1..4)?.to_bytes()?, [4, 6, 8]);
+        assert_fails(doubled.export(), Unsupported, "two to a byte");
+        let memory = RawMemory::read_only(vec![1u8; 5]);
+        assert_fails(stream.alias_raw(memory, DType::U4, [5]), Unsupported, "two to a byte");
+        assert_fails(doubled.view(DType::U8), Unsupported, "does not keep uint4 as plain bytes");
+        assert_fails(client.put([true], [1])?.view(DType::U8), Unsupported, "does not keep bool");
+        assert_fails(stream.empty_of(DType::F8E5M3Fnu, [1]), Unsupported, "no float8_e5m3fnu");
+    }
+    Ok(())
+}

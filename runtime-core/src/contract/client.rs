@@ -64,8 +64,8 @@ use crate::contract::module::Modules;
 use crate::contract::observer::MemoryObserver;
 use crate::contract::timing::{TimedWork, Timestamps};
 use crate::contract::{
-    BoxError, Error, HostArray, MemoryId, MemoryKind, MemoryStats, PlatformInfo, RawMemory, Result,
-    Scalar, ValueType,
+    BoxError, DType, Error, HostArray, MemoryId, MemoryKind, MemoryStats, PlatformInfo, RawMemory,
+    Result, Scalar, ValueType,
 };
 use crate::error;
 use crate::time::Future;
@@ -319,6 +319,12 @@ pub trait Buffer: Any + Send + Sync {
     /// # Safety
     /// `dst` is writable, and as many bytes as it has, from `offset` on, lie within the buffer.
     unsafe fn read_async(&self, offset: u64, dst: RawMemory) -> Result<Future>;
+
+    /// Checks that the buffer's bytes may be used as elements of `dtype`, whatever type it was made
+    /// with. A runtime refuses if it does not keep every byte of this buffer as it was written.
+    fn check_view(&self, _dtype: DType) -> Result<()> {
+        Ok(())
+    }
 
     /// Gives the memory up, without blocking. Work already issued still sees it.
     fn delete(&self);

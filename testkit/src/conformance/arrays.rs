@@ -4,7 +4,7 @@
 use std::fmt::Debug;
 
 use ebbtide::ErrorKind::{InvalidArgument, LimitExceeded, OutOfMemory};
-use ebbtide::{Bf16, Complex, Element, F16, Result, Stream};
+use ebbtide::{Bf16, Complex, Element, F8E4M3Fn, F8E5M2, F16, I4, Result, Stream, U4};
 
 use super::{Case, Rig, Target, ramp, values};
 use crate::assert_fails;
@@ -34,6 +34,12 @@ pub fn every_dtype_survives_put_fill_copy_and_read<T: Target>(case: &Case<T>) ->
     round_trip(a, [false, false, true])?;
     round_trip(a, [0.0, 1.5, -2.25].map(F16::from_f32))?;
     round_trip(a, [0.0, 1.5, -2.25].map(Bf16::from_f32))?;
+    round_trip(a, [0.0, 1.5, -2.25].map(half::f16::from_f32))?;
+    round_trip(a, [0.0, 1.5, -2.25].map(half::bf16::from_f32))?;
+    round_trip(a, [0.0, 1.5, -2.25].map(F8E4M3Fn::from_f32))?;
+    round_trip(a, [0.0, 1.5, -2.5].map(F8E5M2::from_f32))?;
+    round_trip(a, [0, 7, -8].map(|it| I4::new(it).unwrap()))?;
+    round_trip(a, [0, 15, 3].map(|it| U4::new(it).unwrap()))?;
     round_trip(a, [0.0f32, 1.5, -2.25].map(|re| Complex { re, im: 3.0 * re }))?;
     round_trip(a, [0.0f64, 1.5, -2.25].map(|re| Complex { re, im: 3.0 * re }))
 }

@@ -9,6 +9,7 @@
 //! | File | Its scenarios are about |
 //! |---|---|
 //! | `arrays` | values, shapes, views and bad arguments |
+//! | `views` | views as another dtype, and unique handles |
 //! | `order` | the order of work on different streams |
 //! | `ranges` | the order and the failures of work on views of one array |
 //! | `memory` | when memory is reused, and running out of it |
@@ -54,6 +55,8 @@ mod suite;
 mod targets;
 #[doc(hidden)]
 pub mod timing;
+#[doc(hidden)]
+pub mod views;
 
 use std::panic::resume_unwind;
 use std::sync::{Mutex, mpsc};

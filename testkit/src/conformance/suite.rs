@@ -102,6 +102,8 @@ macro_rules! conformance {
                 scalars_empty_arrays_and_empty_launches_work
                 bad_arguments_are_named_and_change_nothing
                 a_deleted_array_is_refused_but_issued_work_still_sees_it);
+            $crate::conformance!(@tests $kind $target, views:
+                a_kernel_takes_bytes_that_are_viewed_as_its_dtype);
             $crate::conformance!(@tests $kind $target, callbacks:
                 callbacks_run_in_stream_order
                 callbacks_and_destructors_may_use_the_runtime
@@ -147,6 +149,9 @@ macro_rules! conformance {
             copies_and_fills_work_at_any_byte_offset_and_length
             fills_and_copies_keep_their_order_in_every_memory_space
             a_size_that_overflows_is_refused);
+        $crate::conformance!(@tests $kind $target, views:
+            a_view_as_another_dtype_reads_and_writes_the_same_bytes
+            an_array_is_unique_without_clones_or_views_even_in_flight);
         $crate::conformance!(@tests $kind $target, callbacks:
             blocked_callbacks_delay_only_their_dependants
             a_failed_callback_is_reported_once_and_the_stream_goes_on
@@ -170,6 +175,8 @@ macro_rules! conformance {
     (@group aliasing $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional:
             an_alias_is_the_owners_memory_until_its_uses_end);
+        $crate::conformance!(@tests $kind $target, views:
+            a_view_of_an_alias_must_be_aligned_and_stays_read_only);
     };
     (@group no_aliasing $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional: an_alias_is_refused_and_not_copied);
@@ -179,6 +186,8 @@ macro_rules! conformance {
             an_export_waits_for_the_write_and_pins_past_a_delete);
         $crate::conformance!(@tests $kind $target, optional:
             a_writable_export_follows_earlier_reads);
+        $crate::conformance!(@tests $kind $target, views:
+            an_array_is_not_unique_while_it_is_exported);
         $crate::conformance!(@tests $kind $target, ranges:
             an_export_of_a_page_follows_only_the_work_on_that_page);
         $crate::conformance!(@tests $kind $target, executables:

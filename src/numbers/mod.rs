@@ -1,13 +1,33 @@
-//! The element types that Rust lacks: two 16-bit floats, and complex numbers.
+//! The element types that Rust lacks: floats of 16 and 8 bits, 4-bit integers, and complex
+//! numbers.
 //!
-//! They only carry values to and from arrays, and have no arithmetic. The floats wrap those of the
-//! `half` crate, so that no third-party type appears in Ebbtide's public signatures.
+//! They only carry values to and from arrays, and have no arithmetic. The 16-bit floats wrap those
+//! of the `half` crate, so that no third-party type appears in Ebbtide's public signatures.
 
 use std::fmt;
 
-use crate::{DType, Element, Plain};
+/// Makes one of this module's types the element type of a [`DType`](crate::DType).
+macro_rules! plain {
+    ($type:ty, $dtype:ident) => {
+        // SAFETY: the type has the layout of its dtype, with no padding. It is one `u8`, one `u16`,
+        // or two floats of the same type.
+        unsafe impl $crate::Element for $type {
+            const DTYPE: $crate::DType = $crate::DType::$dtype;
+        }
+        // SAFETY: every pattern of bits is a valid value of the type.
+        unsafe impl $crate::Plain for $type {}
+    };
+}
 
-/// Defines a 16-bit float, whose name is also that of its [`DType`].
+mod float8;
+mod int4;
+
+pub use self::float8::{
+    F8E3M4, F8E4M3, F8E4M3B11Fnuz, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz, F8E5M3Fnu, F8E8M0Fnu,
+};
+pub use self::int4::{I4, U4};
+
+/// Defines a 16-bit float, whose name is also that of its [`DType`](crate::DType).
 macro_rules! half_float {
     ($(#[$doc:meta])* $name:ident, $half:ty) => {
         $(#[$doc])*
@@ -44,19 +64,6 @@ macro_rules! half_float {
         }
 
         plain!($name, $name);
-    };
-}
-
-/// Makes one of this file's types the element type of a [`DType`].
-macro_rules! plain {
-    ($type:ty, $dtype:ident) => {
-        // SAFETY: the type has the layout of its dtype, with no padding. It is one `u16`, or two
-        // floats of the same type.
-        unsafe impl Element for $type {
-            const DTYPE: DType = DType::$dtype;
-        }
-        // SAFETY: every pattern of bits is a valid value of the type.
-        unsafe impl Plain for $type {}
     };
 }
 
