@@ -34,6 +34,7 @@ pub use device::{Device, Memory};
 pub use ebbtide_backend_cpu::{CFunction, KernelFn};
 pub use ebbtide_gc::{CollectorKind, Settings as GcSettings, Threshold, parse_size};
 pub use ebbtide_program::{CompileCache, Plan, PlannedBuffer, PlannedValue, SavedCallback};
+pub use ebbtide_runtime_core::contract::library::{LibraryArg, LibraryCall};
 pub use ebbtide_runtime_core::executable::{HeldArray, MemoryNeeds, ScalarParameter};
 pub use ebbtide_runtime_core::kernel::{Access, Grid, Param};
 pub use ebbtide_runtime_core::{
@@ -54,7 +55,7 @@ pub use numbers::{
     Bf16, Complex, F8E3M4, F8E4M3, F8E4M3B11Fnuz, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz,
     F8E5M3Fnu, F8E8M0Fnu, F16, I4, U4,
 };
-pub use profile::{Frame, Recording, Report, Stack, Traceback, Usage, with_stack};
+pub use profile::{Frame, Recording, Report, Stack, Timestamp, Traceback, Usage, with_stack};
 pub use put::HostData;
 pub use readback::Readback;
 pub use relocation::{BlockMap, BlockState, SlabMap};
@@ -67,6 +68,7 @@ pub use stream::Stream;
 #[doc = include_str!("../docs/dtypes.md")]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/kernels.md")]
+#[doc = include_str!("../docs/libraries.md")]
 #[doc = include_str!("../docs/executables.md")]
 #[doc = include_str!("../docs/pjrt.md")]
 #[doc = include_str!("../docs/profiling.md")]

@@ -3,6 +3,8 @@
 //! `source` turns the code or function into the facade's `Source`, and `launch` converts the grid
 //! and the scalars.
 
+use std::sync::Arc;
+
 use ebbtide::Arg;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyTuple};
@@ -27,7 +29,7 @@ pub(crate) struct Kernel {
     pub(crate) inner: ebbtide::Kernel,
     client: Py<Client>,
     /// For a kernel that is a function pointer, the ctypes or Numba object that the pointer came
-    /// from.
+    /// from. For a library call, the object that holds its function.
     pub(crate) lent: Option<Py<LentObject>>,
 }
 
@@ -52,6 +54,17 @@ impl Kernel {
             Some(owner) => options.of_function(py, owner)?,
             None => options.of_code(code, language.unwrap_or(own_language))?,
         };
+        Self::of_source(client, source, owner)
+    }
+
+    /// Loads `source`. If the source keeps a Python object alive, `owner` is that reference.
+    pub(crate) fn of_source(
+        client: &Bound<'_, Client>,
+        source: ebbtide::Source,
+        owner: Option<Arc<DeferredRef>>,
+    ) -> PyResult<Self> {
+        let py = client.py();
+        let ours = &client.get().inner;
         let inner = blocking(py, || ours.kernel(source))?;
         let watched = inner.clone();
         let lent = owner

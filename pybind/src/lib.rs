@@ -74,6 +74,7 @@ mod interpreter;
 mod kernel;
 mod launch;
 mod lent;
+mod library;
 mod live;
 mod loaded;
 mod options;
@@ -88,6 +89,7 @@ mod stack;
 mod stream;
 mod symbol;
 mod thread_exit_guard;
+mod timestamp;
 mod value_type;
 mod view;
 
@@ -121,6 +123,7 @@ mod _native {
         stack::record_stack,
         stream::Stream,
         symbol::Symbol,
+        timestamp::Timestamp,
         value_type::ValueType,
     };
 

@@ -145,7 +145,7 @@ fn access_named(py: Python<'_>, name: &str) -> PyResult<Access> {
 }
 
 impl Options<'_> {
-    fn params(&self, py: Python<'_>) -> PyResult<Option<Vec<Param>>> {
+    pub(crate) fn params(&self, py: Python<'_>) -> PyResult<Option<Vec<Param>>> {
         self.params.as_ref().map(|all| all.iter().map(|it| parse(py, it)).collect()).transpose()
     }
 
@@ -175,7 +175,11 @@ impl Options<'_> {
     }
 
     /// Applies the options that every kind of source takes.
-    fn apply(self, py: Python<'_>, mut source: ebbtide::Source) -> PyResult<ebbtide::Source> {
+    pub(crate) fn apply(
+        self,
+        py: Python<'_>,
+        mut source: ebbtide::Source,
+    ) -> PyResult<ebbtide::Source> {
         if let Some(entry) = self.entry {
             source = source.entry(entry);
         }

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.checkout
         "README.md",
         "pybind/README.md",
         "docs/python.md",
+        pytest.param("docs/libraries.md", marks=pytest.mark.peers),
         pytest.param("docs/python-executables.md", marks=pytest.mark.peers),
     ],
 )

@@ -44,7 +44,10 @@ pub(super) fn attribute(
         }
         if let Some((_, &index)) = ends.range(point.tick()..).next() {
             let start = start.saturating_duration_since(began);
-            commands[index].device_work.push(DeviceWork::new(&name, start, duration));
+            // Work that had ended when the command was issued is that of a stream's earlier user.
+            if start + duration >= commands[index].issued {
+                commands[index].device_work.push(DeviceWork::new(&name, start, duration));
+            }
         }
     }
     commands

@@ -37,4 +37,5 @@ pub(crate) use heap::BufferInfo;
 pub(crate) use hooks::{Profiler, span};
 pub(crate) use observer::BackendObserver;
 pub use recording::{Recording, Report};
+pub use timestamp::Timestamp;
 pub use traceback::{Traceback, with_stack};

@@ -5,8 +5,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use cudarc::driver::sys;
-use ebbtide::{Client, ClientBuilder, Grid, MemoryKind, Result, Source, Stream};
-use ebbtide_runtime_core::contract::library::{LibraryArg, LibraryCall};
+use ebbtide::{
+    Client, ClientBuilder, Grid, LibraryArg, LibraryCall, MemoryKind, Result, Source, Stream,
+};
 use ebbtide_testkit::conformance::{CallsLibraries, Losable, Target};
 use ebbtide_testkit::{TIMEOUT, eventually, release_soon};
 

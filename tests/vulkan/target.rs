@@ -4,9 +4,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ash::vk::{self, Handle as _};
-use ebbtide::{Client, ClientBuilder, Grid, MemoryKind, Result, Source, Stream};
+use ebbtide::{
+    Client, ClientBuilder, Grid, LibraryArg, LibraryCall, MemoryKind, Result, Source, Stream,
+};
 use ebbtide_backend_vulkan::{Probe, VulkanDriver, VulkanOptions};
-use ebbtide_runtime_core::contract::library::{LibraryArg, LibraryCall};
 use ebbtide_testkit::conformance::{CallsLibraries, Losable, Target};
 use ebbtide_testkit::{TIMEOUT, release_soon};
 

@@ -18,7 +18,7 @@ use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::{self, Driver, Queue};
 use ebbtide_runtime_core::kernel::{Code, Grid, Signature};
 use ebbtide_runtime_core::{
-    Future, Offloaded, Point, Promise, Reach, Result, Until, after, ensure, error,
+    Future, Offloaded, Point, Promise, Reach, Result, Until, after, ensure, error, scope,
 };
 
 use crate::buffer::Buffer;
@@ -31,6 +31,21 @@ use crate::sequencer::{LibraryJob, Op, Sequencer, Work, shortened};
 pub(crate) struct Library {
     function: Arc<Offloaded<LibraryFunction>>,
     mode: LibraryMode,
+}
+
+/// The size and the arguments of one call. In a graph the size may be 0, and nothing is called.
+pub(crate) struct Launch<S> {
+    pub(crate) size: u64,
+    pub(crate) args: Vec<driver::Arg<S>>,
+}
+
+/// Whether the function of a call may wait for the runtime.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Waiting {
+    Allowed,
+    /// A job is waiting for the call. If the function closed a cycle of waits, the one to fail might
+    /// be the job's, which would then end while the call still used its memory.
+    Refused,
 }
 
 impl client::Kernel for Library {
@@ -98,7 +113,8 @@ impl Library {
         }
         runtime.retry_after_trim(|| {
             let barrier = self.needs_barrier(stream).then_some(Work::Device(Op::Barrier));
-            let call = self.work(runtime, size, <[_]>::to_vec);
+            let select = move |args: &[_]| Launch { size, args: args.to_vec() };
+            let call = self.work(runtime, Waiting::Allowed, select);
             let issued = stream.issue_series(barrier.into_iter().chain([call]), args, &[], true);
             issued.map(|(future, _)| future)
         })
@@ -116,8 +132,8 @@ impl Library {
     pub(crate) fn work<'a, D: Driver>(
         &self,
         runtime: &Handle<D>,
-        size: u64,
-        select: impl FnOnce(&[driver::Arg<D::Slab>]) -> Vec<driver::Arg<D::Slab>> + Send + 'static,
+        waiting: Waiting,
+        select: impl FnOnce(&[driver::Arg<D::Slab>]) -> Launch<D::Slab> + Send + 'static,
     ) -> Work<'a, D> {
         // If the device is lost, the call's tick fails at once but the function keeps running. So
         // the shutdown waits for this promise too, which completes when the job is gone.
@@ -127,7 +143,7 @@ impl Library {
         let own = runtime.clone();
         let job: LibraryJob<D> = Box::new(move |point, args| {
             let _running = running;
-            library.run(&own, point, size, &select(args))
+            library.run(&own, point, waiting, select(args))
         });
         Work::Library(self.mode, Offloaded::new(job, &runtime.workers))
     }
@@ -138,9 +154,10 @@ impl Library {
         self,
         runtime: &Handle<D>,
         point: &Point,
-        size: u64,
-        args: &[driver::Arg<D::Slab>],
+        waiting: Waiting,
+        launch: Launch<D::Slab>,
     ) -> Result<()> {
+        let Launch { size, args } = launch;
         let stream = Sequencer::<D>::of(point).expect("the stream is running this job");
         let name = &self.function.signature().name;
         let described = args.iter().map(|arg| describe(&*runtime.driver, arg));
@@ -150,9 +167,14 @@ impl Library {
             // SAFETY: the facade has checked the arguments against the signature. Their hazards
             // name this tick or a later one of its series, which completes only after the work.
             let body = || unsafe { self.function.run(&mut call) };
-            runtime.workers.run_callback(&format!("the library call `{name}`"), body)
+            let run = || runtime.workers.run_callback(&format!("the library call `{name}`"), body);
+            match waiting {
+                _ if size == 0 => Ok(()),
+                Waiting::Allowed => run(),
+                Waiting::Refused => scope::as_device(run),
+            }
         };
-        let timestamps = stream.is_timed().then(Arc::<Timestamps>::default);
+        let timestamps = (size > 0 && stream.is_timed()).then(Arc::<Timestamps>::default);
         if let Some(timestamps) = &timestamps {
             stream.context.timing.add(point.clone(), vec![shortened(name)], timestamps.clone());
         }
@@ -174,7 +196,7 @@ impl Library {
         // job has ended, so no other submission overlaps this one. The first command of the series
         // has taken the waits, and the hazards keep the regions valid and free of conflicts.
         let submitted = unsafe {
-            queue.submit_library_call(point.tick(), args, timestamps.as_ref(), &mut enqueue)
+            queue.submit_library_call(point.tick(), &args, timestamps.as_ref(), &mut enqueue)
         };
         // The queued work may use whatever the function owns or has asked to keep.
         let kept = Offloaded::new((call, self), &runtime.workers);

@@ -121,12 +121,12 @@ impl<D: Driver> Sequencer<D> {
         })?;
         if !names.is_empty() {
             let timestamps = Arc::<Timestamps>::default();
+            // The command is logged first, because once it has been submitted it may end, and its
+            // recording with it, at any moment.
+            self.context.timing.add(self.timeline.point(tick), names, timestamps.clone());
             // SAFETY: our caller owes the same promises.
             match unsafe { queue.submit_timed(tick, waits, command, &timestamps) } {
-                Ok(()) => {
-                    self.context.timing.add(self.timeline.point(tick), names, timestamps);
-                    return Ok(());
-                }
+                Ok(()) => return Ok(()),
                 Err(error) if error.kind() == ErrorKind::DeviceLost => return Err(error),
                 // The driver may lack only the means to time the command, and a recording must not
                 // make work fail.

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use ebbtide_runtime_core::contract::timing::{TimedWork, Timestamps};
 use ebbtide_runtime_core::sync::{AtomicBool, Mutex, Ordering, Rank};
-use ebbtide_runtime_core::{Frontier, Point};
+use ebbtide_runtime_core::{Frontier, Point, Timeline};
 
 /// The log keeps only the latest commands, which have at most this many parts together. It always
 /// keeps the very latest.
@@ -33,9 +33,14 @@ struct Entries {
     commands: VecDeque<TimedCommand>,
     /// How many parts `commands` have together.
     parts: usize,
+    /// The streams that jobs have borrowed, each with the point of its job.
+    borrowed: Vec<(Arc<Timeline>, Point)>,
 }
 
 struct TimedCommand {
+    /// The timeline of the stream whose clock is read.
+    clock: Arc<Timeline>,
+    /// The point that the work is shown at: the command's own, or that of the job which issued it.
     point: Point,
     /// The name of each part. There is one more reading than there are parts.
     names: Vec<String>,
@@ -77,7 +82,7 @@ impl TimingLog {
 
     /// Begins to log the commands that come after the points of `earlier`.
     pub(crate) fn start(&self, earlier: Frontier) {
-        let fresh = Entries { earlier, commands: VecDeque::new(), parts: 0 };
+        let fresh = Entries { earlier, commands: VecDeque::new(), parts: 0, borrowed: Vec::new() };
         let _previous = self.replace(Some(fresh));
     }
 
@@ -87,17 +92,34 @@ impl TimingLog {
         std::mem::replace(&mut entries, new)
     }
 
+    /// Counts the later commands of the stream with the timeline `borrowed` as work of the job at
+    /// `job`, or if that is `None`, as their own again.
+    pub(crate) fn attribute(&self, borrowed: &Arc<Timeline>, job: Option<Point>) {
+        if self.is_on()
+            && let Some(entries) = self.entries.lock().as_mut()
+        {
+            entries.borrowed.retain(|(timeline, _)| !Arc::ptr_eq(timeline, borrowed));
+            entries.borrowed.extend(job.map(|job| (borrowed.clone(), job)));
+        }
+    }
+
     /// Logs the command at `point`, whose queue will fill `timestamps`.
     pub(crate) fn add(&self, point: Point, names: Vec<String>, timestamps: Arc<Timestamps>) {
         let mut guard = self.entries.lock();
-        let Some(entries) = guard.as_mut().filter(|it| !it.earlier.covers(&point)) else { return };
+        let Some(entries) = guard.as_mut() else { return };
+        let clock = point.timeline().clone();
+        let job = entries.borrowed.iter().find(|(timeline, _)| point.is_on(timeline));
+        let point = job.map_or(point, |(_, job)| job.clone());
+        if entries.earlier.covers(&point) {
+            return;
+        }
         entries.parts += names.len();
         while entries.parts > MAX_PARTS
             && let Some(oldest) = entries.commands.pop_front()
         {
             entries.parts -= oldest.names.len();
         }
-        entries.commands.push_back(TimedCommand { point, names, timestamps });
+        entries.commands.push_back(TimedCommand { clock, point, names, timestamps });
     }
 
     /// Ends the log, and returns the work that has ended so far, in order on each stream.
@@ -110,15 +132,15 @@ impl TimingLog {
             let Some(host) = command.timestamps.reported_at() else { continue };
             let Some(&reading) = command.timestamps.readings().last() else { continue };
             let own = Anchor { reading, host };
-            let closest = anchors.entry(Arc::as_ptr(command.point.timeline())).or_insert(own);
+            let closest = anchors.entry(Arc::as_ptr(&command.clock)).or_insert(own);
             if host < closest.place(reading) {
                 *closest = own;
             }
             ended.push(command);
         }
         let mut work = Vec::new();
-        for TimedCommand { point, names, timestamps } in ended {
-            let anchor = anchors[&Arc::as_ptr(point.timeline())];
+        for TimedCommand { clock, point, names, timestamps } in ended {
+            let anchor = anchors[&Arc::as_ptr(&clock)];
             for (name, ends) in names.into_iter().zip(timestamps.readings().windows(2)) {
                 let duration = ends[1].saturating_sub(ends[0]);
                 work.push(TimedWork::new(point.clone(), name, anchor.place(ends[0]), duration));

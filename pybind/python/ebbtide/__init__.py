@@ -26,6 +26,7 @@ from ebbtide._errors import (
     UnsupportedError,
     WaitTimeoutError,
 )
+from ebbtide._libraries import LibraryArray, LibraryCall
 from ebbtide._native import (
     Array,
     Client,
@@ -43,6 +44,7 @@ from ebbtide._native import (
     Source,
     Stream,
     Symbol,
+    Timestamp,
     Topology,
     Value,
     ValueType,
@@ -77,6 +79,8 @@ __all__ = [
     "HostCallback",
     "InvalidArgumentError",
     "Kernel",
+    "LibraryArray",
+    "LibraryCall",
     "LoadedExecutable",
     "Memory",
     "OutOfMemoryError",
@@ -85,6 +89,7 @@ __all__ = [
     "Source",
     "Stream",
     "Symbol",
+    "Timestamp",
     "Topology",
     "Traceback",
     "UnavailableError",

@@ -6,12 +6,14 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 
 use ebbtide::ErrorKind::{CallbackFailed, InvalidArgument, Unsupported, WouldDeadlock};
-use ebbtide::{Access, BoxError, Client, DType, Grid, Kernel, Param, Result, Source};
-use ebbtide_runtime_core::contract::library::{LibraryArg, LibraryCall};
+use ebbtide::{
+    Access, BoxError, Client, DType, Graph, Grid, Kernel, LibraryArg, LibraryCall, LoadOptions,
+    Param, Result, Scalar, Source,
+};
 
 use super::memory::{BRIEFLY, stats};
 use super::{Case, Rig, Stall, Target, ramp, values};
-use crate::{Gate, TIMEOUT, assert_fails, on_drop};
+use crate::{Gate, TIMEOUT, assert_fails, eventually, on_drop};
 
 const LEN: usize = 256;
 
@@ -162,5 +164,86 @@ pub fn a_library_call_may_block_and_use_the_runtime<T: CallsLibraries>(
     assert!(!done.is_ready());
     drop(gate);
     assert_eq!(values(&y)?, ramp(0, LEN));
+    Ok(())
+}
+
+pub fn a_graph_makes_its_library_calls_at_every_execution<T: CallsLibraries>(
+    case: &Case<T>,
+) -> Result<()> {
+    let Rig { client, a, b, increase, .. } = &case.rig()?;
+    let calls = Arc::new(AtomicUsize::new(0));
+    let counted = calls.clone();
+    let copy = copy_and::<T>(client, move |call| {
+        assert_eq!(call.size, u64::from(call.scalar::<u32>(2)?));
+        match counted.fetch_add(1, Ordering::SeqCst) {
+            31 => Err("the library said no".into()),
+            _ => Ok(()),
+        }
+    })?;
+    // Library calls come first, in a row after some kernels, and last.
+    let mut graph = Graph::new("layers");
+    let mut value = graph.parameter::<u32>([LEN])?;
+    for (size, kernels) in [(1u32, 3), (2, 0), (3, 3), (4, 0)] {
+        let next = graph.temporary::<u32>([LEN])?;
+        graph.launch(&copy, size as usize, (&value, &next, size));
+        (0..kernels).for_each(|_| graph.launch(increase, LEN, (&next, 1u32)));
+        value = next;
+    }
+    graph.result(&value);
+    let executable = client.compile(&graph)?;
+    assert_fails(executable.serialize(), Unsupported, "native_copy");
+    let loaded = client.load(&executable, LoadOptions::new())?;
+    drop((graph, executable, copy));
+
+    let mut x = a.put(ramp(0, LEN), [LEN])?;
+    let stall = case.stall(a, Stall::Device)?;
+    for round in 0..7 {
+        x = [a, b][round % 2].execute(&loaded, &[&x])?.outputs.remove(0);
+    }
+    drop(stall);
+    assert_eq!(values(&x)?, ramp(42, LEN));
+    assert_fails(values(&a.execute(&loaded, &[&x])?.outputs[0]), CallbackFailed, "said no");
+    let last = a.execute(&loaded, &[&x])?.outputs.remove(0);
+    drop(loaded);
+    assert_eq!(values(&last)?, ramp(48, LEN));
+    eventually("the function is dropped", || Arc::strong_count(&calls) == 1);
+    assert_eq!(calls.load(Ordering::SeqCst), 36);
+    Ok(())
+}
+
+pub fn a_library_call_in_a_loop_gets_each_iterations_arguments<T: CallsLibraries>(
+    case: &Case<T>,
+) -> Result<()> {
+    let Rig { client, a, increase, .. } = &case.rig()?;
+    let sizes = Arc::new(Mutex::new(Vec::new()));
+    let seen = sizes.clone();
+    let own = a.clone();
+    let copy = copy_and::<T>(client, move |call| {
+        seen.lock().unwrap().push(call.size);
+        Ok(if call.scalar::<u32>(2)? == 0 { Ok(()) } else { own.mark()?.wait() }?)
+    })?;
+    // Each iteration but the first, whose size is 0, copies the counter to a row of the table.
+    let table = a.zeros::<u32>([100, 64])?;
+    let mut graph = Graph::new("rows");
+    let count = graph.integer(0..=100)?;
+    let waits = graph.scalar::<u32>();
+    let rows = graph.hold_mut(&table);
+    let counter = graph.temporary::<u32>([64])?;
+    graph.fill(&counter, 0u32);
+    graph.repeat(&count, |graph, index| {
+        graph.launch(increase, 64, (&counter, 1u32));
+        graph.launch_sized(&copy, index, (&counter, &rows.slice_at(index, 1)?, &waits));
+        Ok(())
+    })?;
+    let loaded = client.compile_and_load(&graph, LoadOptions::new())?;
+    let run =
+        |count: u32, waits: u32| a.execute_with(&loaded, &[], &[count, waits].map(Scalar::new));
+
+    run(100, 0)?;
+    let row = |index: u32| [if index == 0 { 0 } else { index + 1 }; 64];
+    assert_eq!(values(&table)?, Vec::from_iter((0..100).flat_map(row)));
+    assert_eq!(*sizes.lock().unwrap(), Vec::from_iter(1..100));
+    assert_fails(run(3, 1)?.future.wait(), CallbackFailed, "may not wait");
+    assert_eq!(sizes.lock().unwrap().len(), 100, "nothing is called after a failure");
     Ok(())
 }

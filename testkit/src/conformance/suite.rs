@@ -200,12 +200,15 @@ macro_rules! conformance {
         $crate::conformance!(@tests $kind $target, library_calls:
             a_library_call_keeps_its_place_though_everything_is_dropped
             a_library_call_that_fails_marks_its_outputs_alone
-            a_library_call_may_block_and_use_the_runtime);
+            a_library_call_may_block_and_use_the_runtime
+            a_graph_makes_its_library_calls_at_every_execution
+            a_library_call_in_a_loop_gets_each_iterations_arguments);
     };
     (@group clock $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, timing:
             timestamps_measure_the_device_and_not_the_host
-            a_recording_has_each_kernel_without_its_wait);
+            a_recording_has_each_kernel_without_its_wait
+            a_recording_has_the_kernels_of_a_loop);
     };
     (@group timed_library_calls $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, timing: a_recording_times_library_calls);

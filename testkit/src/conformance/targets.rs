@@ -4,8 +4,7 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ebbtide::{Client, ClientBuilder, Result, Source, Stream};
-use ebbtide_runtime_core::contract::library::{LibraryArg, LibraryCall};
+use ebbtide::{Client, ClientBuilder, LibraryArg, LibraryCall, Result, Source, Stream};
 
 use super::{CallsLibraries, Losable, Target};
 use crate::{Gate, Sim, SimOptions};

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use ebbtide::ErrorKind::InvalidArgument;
-use ebbtide::{Graph, LoadOptions, Report, Result};
+use ebbtide::{Graph, LoadOptions, Report, Result, Scalar};
 
 use super::library_calls::{CallsLibraries, copy_and};
 use super::{Case, Rig, Stall, Target, ramp, values};
@@ -126,5 +126,26 @@ pub fn a_recording_times_library_calls<T: CallsLibraries>(case: &Case<T>) -> Res
     let slices = device_slices(&recording.finish()?);
     assert_eq!(names(&slices), ["native_copy"]);
     assert!(slices[0].length < DELAY.as_secs_f64() * 1e6, "{slices:?}");
+    Ok(())
+}
+
+pub fn a_recording_has_the_kernels_of_a_loop<T: Target>(case: &Case<T>) -> Result<()> {
+    let Rig { client, a, increase, .. } = &case.rig()?;
+    let mut graph = Graph::new("loop");
+    let count = graph.integer(0..=1000)?;
+    let sum = graph.temporary::<u32>([LEN])?;
+    graph.fill(&sum, 0u32);
+    // The first iteration has nothing to do.
+    graph.repeat(&count, |graph, index| {
+        let size = index.min(1);
+        graph.launch_sized(increase, &size, (&sum.slice_at(0, &size)?, 1u32));
+        Ok(())
+    })?;
+    graph.result(&sum);
+    let loaded = client.compile_and_load(&graph, LoadOptions::new())?;
+    let recording = client.record()?;
+    assert_eq!(values(&a.execute_with(&loaded, &[], &[Scalar::new(4u32)])?.outputs[0])?[0], 3);
+    let slices = device_slices(&recording.finish()?);
+    assert_eq!(names(&slices), [&["loop", "fill"][..], &[increase.name(); 3]].concat());
     Ok(())
 }

@@ -4,6 +4,7 @@
 mod binaries;
 mod executables;
 mod fork;
+mod libraries;
 mod pages;
 mod replay;
 mod signal_guard;

@@ -18,6 +18,8 @@ use ebbtide_runtime_core::replay::SharedSequence;
 use ebbtide_runtime_core::{Future, Offloaded, Result, Scalar, client, ensure};
 
 use super::host::{Execution, HostRun};
+use super::library::LibraryStep;
+use crate::api::library::Waiting;
 use crate::buffer::Buffer;
 use crate::runtime::Handle;
 use crate::sequencer::{Op, QueueKind, Sequencer, Work};
@@ -31,6 +33,7 @@ pub(super) enum Action {
     /// Replays the sequence with this number.
     Replay(usize),
     Host(HostRun),
+    Library(Arc<LibraryStep>),
     Repeat {
         count: Formula,
         body: Vec<Action>,
@@ -52,14 +55,16 @@ pub(super) struct Unrolled {
 /// The actions of one job.
 pub(super) type DrivenRun = Arc<Offloaded<Vec<Action>>>;
 
-/// The work of the command that does `actions` on `device`. See Note [Driven parts].
+/// The work of the command that does `actions` on `stream`. See Note [Driven parts].
 pub(super) fn job<'a, D: Driver>(
     runtime: &Handle<D>,
-    device: usize,
+    stream: &Sequencer<D>,
     execution: &Arc<Execution>,
     sequences: &Arc<[SharedSequence<D>]>,
     actions: &DrivenRun,
 ) -> Work<'a, D> {
+    let device = stream.device;
+    let timeline = stream.timeline.clone();
     let execution = execution.clone();
     let sequences = sequences.clone();
     let actions = actions.clone();
@@ -83,8 +88,13 @@ pub(super) fn job<'a, D: Driver>(
             stream: runtime.stream_table.acquire(device, QueueKind::General)?,
             in_flight: VecDeque::with_capacity(WINDOW),
         };
+        // A job runs when all before it has completed, so its tick is the next.
+        let own = timeline.point(timeline.completed() + 1);
+        let timing = runtime.stream_table.timing();
+        timing.attribute(&walker.stream.timeline, Some(own));
         let issued = walker.run(&actions);
         let ended = walker.wait_until_left(0);
+        timing.attribute(&walker.stream.timeline, None);
         runtime.stream_table.release(walker.stream);
         issued.and(ended)
     })
@@ -110,6 +120,7 @@ impl<D: Driver> Walker<'_, D> {
         for action in actions {
             match action {
                 Action::Replay(sequence) => self.replay(*sequence)?,
+                Action::Library(call) => self.call_library(call)?,
                 Action::Host(steps) => {
                     self.wait_until_left(0)?;
                     // SAFETY: these are the job's arguments, and the job has no work in flight.
@@ -158,10 +169,21 @@ impl<D: Driver> Walker<'_, D> {
         Ok(())
     }
 
+    /// Waits until there is room for one more command in flight.
+    fn make_room(&mut self) -> Result<()> {
+        if self.in_flight.len() == WINDOW { self.wait_until_left(WINDOW / 2) } else { Ok(()) }
+    }
+
+    fn call_library(&mut self, call: &Arc<LibraryStep>) -> Result<()> {
+        self.make_room()?;
+        let barrier = call.library.needs_barrier(&self.stream).then_some(Work::Device(Op::Barrier));
+        let works = barrier.into_iter().chain([call.work(self.runtime, Waiting::Refused)]);
+        self.in_flight.push_back(self.stream.issue_series(works, &self.args, &[], false)?.0);
+        Ok(())
+    }
+
     fn replay(&mut self, sequence: usize) -> Result<()> {
-        if self.in_flight.len() == WINDOW {
-            self.wait_until_left(WINDOW / 2)?;
-        }
+        self.make_room()?;
         let work = Work::Device(Op::Replay(&self.sequences[sequence]));
         self.in_flight.push_back(self.stream.issue(work, &self.args, &[])?);
         Ok(())

@@ -17,6 +17,7 @@ use super::drive;
 use super::host::Execution;
 use super::load::{LoadedGraph, Part, Replica};
 use crate::accounts::Charged;
+use crate::api::library::Waiting;
 use crate::api::stream::Stream;
 use crate::buffer::{Backing, Buffer};
 use crate::sequencer::{Op, Work};
@@ -130,18 +131,27 @@ impl<D: Driver> LoadedGraph<D> {
             let works = self.parts.iter().map(|part| match part {
                 Part::Replay(index) => Work::Device(Op::Replay(&replica.sequences[*index])),
                 Part::Host(run) => execution.get_or_insert_with(start).job(&self.runtime, run),
+                Part::Library(call) => call.work(&self.runtime, Waiting::Allowed),
                 Part::Driven(actions) => {
-                    let device = stream.sequencer.device;
                     let execution = execution.get_or_insert_with(start);
-                    drive::job(&self.runtime, device, execution, &replica.sequences, actions)
+                    drive::job(
+                        &self.runtime,
+                        &stream.sequencer,
+                        execution,
+                        &replica.sequences,
+                        actions,
+                    )
                 }
             });
             // An empty graph still needs one command. And work on the host waits only for the
             // stream's earlier ticks, so on a shared stream a barrier must stand for other code's
             // work.
-            let needs_barrier = self.parts.first().is_none_or(|first| {
-                !matches!(first, Part::Replay(_)) && stream.sequencer.is_shared()
-            });
+            let needs_barrier = match self.parts.first() {
+                None => true,
+                Some(Part::Replay(_)) => false,
+                Some(Part::Library(call)) => call.library.needs_barrier(&stream.sequencer),
+                Some(_) => stream.sequencer.is_shared(),
+            };
             let barrier = needs_barrier.then_some(Work::Device(Op::Barrier));
             stream.sequencer.issue_series(
                 barrier.into_iter().chain(works),
@@ -224,6 +234,7 @@ impl<D: Driver> Executable for LoadedGraph<D> {
         let is_idle = |part: &Part| match part {
             Part::Replay(_) => true,
             Part::Host(run) => Arc::strong_count(run) == 1,
+            Part::Library(call) => Arc::strong_count(call) == 1,
             Part::Driven(actions) => Arc::strong_count(actions) == 1,
         };
         // The parts come first, since a job that is running may still issue any sequence.

@@ -14,6 +14,7 @@ use ebbtide_runtime_core::{DType, MemoryId, Offloaded, Reach, Result, Workers, e
 
 use super::drive::{Action, DrivenRun, Unrolled};
 use super::host::HostRun;
+use super::library::LibraryStep;
 use crate::accounts::Charged;
 use crate::api::kernel::Kernel;
 use crate::buffer::Buffer;
@@ -47,6 +48,8 @@ pub(super) enum Part {
     Replay(usize),
     /// Steps for the host, which all replicas share.
     Host(HostRun),
+    /// A library call, which all replicas share.
+    Library(Arc<LibraryStep>),
     /// The stages from the graph's first loop or branch to its last.
     Driven(DrivenRun),
 }
@@ -161,6 +164,10 @@ impl<D: Driver> Cutter<'_, D> {
         while let Some((name, stage)) = stages.next() {
             match stage {
                 Stage::Device(step) => {
+                    if let Some(call) = LibraryStep::of(&step).map_err(|it| it.within(&name))? {
+                        actions.push(Action::Library(call));
+                        continue;
+                    }
                     let step = (name, with_own_kernel::<D>(step)?);
                     match actions.last() {
                         Some(&Action::Replay(run)) => self.runs[run].push(step),
@@ -223,13 +230,16 @@ impl<D: Driver> Cutter<'_, D> {
 /// Makes a part of each action, except that those from the first loop or branch to the last are one
 /// part together.
 fn into_parts(mut actions: Vec<Action>, workers: &Workers) -> Vec<Part> {
-    let needs_job = |action: &Action| !matches!(action, Action::Replay(_) | Action::Host(_));
+    let needs_job = |action: &Action| {
+        !matches!(action, Action::Replay(_) | Action::Host(_) | Action::Library(_))
+    };
     let after = actions.split_off(actions.iter().rposition(needs_job).map_or(0, |last| last + 1));
     let driven = actions.split_off(actions.iter().position(needs_job).unwrap_or(0));
     let driven = (!driven.is_empty()).then(|| Arc::new(Offloaded::new(driven, workers)));
     let part = |action| match action {
         Action::Replay(sequence) => Part::Replay(sequence),
         Action::Host(run) => Part::Host(run),
+        Action::Library(call) => Part::Library(call),
         _ => unreachable!("the loops and branches have been taken out"),
     };
     let before = actions.into_iter().map(part);

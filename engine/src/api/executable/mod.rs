@@ -8,6 +8,7 @@
 mod drive;
 mod execute;
 mod host;
+mod library;
 mod load;
 
 pub(crate) use self::load::LoadedGraph;
