@@ -66,8 +66,8 @@ pub(crate) struct HostCopy<D: Driver> {
 pub(crate) enum Backing<D: Driver> {
     /// A block of its own space's pool, which goes to that space's collector.
     Pooled(Block<D::Slab>),
-    /// A block of its [spill space](Buffer::spill_space). The host may read the buffer there, but
-    /// it is restored before any command uses it.
+    /// A block of its [spill space](Buffer::spill_space). The host may read the buffer there, and
+    /// an execution in segments may also write it. It is restored before any other command uses it.
     Spilled(Block<D::Slab>),
     /// A block for a part of a transfer. It goes straight back to the pool, so that no collector
     /// can hold up the transfer's next part.

@@ -112,6 +112,21 @@ def test_loops_and_branches_nest(client):
     assert not answers
 
 
+def test_a_graph_runs_on_weights_of_twice_the_limit(platform):
+    client = ebbtide.Client(platform, memory_limit=1 << 20, spill=True)
+    size = 1 << 14
+    graph = Graph()
+    total = graph.temporary(size, "f4")
+    kernel = saxpy(client)
+    graph.fill(total, 0)
+    for layer in range(32):
+        graph.launch(kernel, graph.hold(client.put(ramp(size) + layer)), total, 1, size=size)
+    graph.result(total)
+    same(client.compile_and_load(graph)()[0], 32 * ramp(size) + sum(range(32)))
+    assert client.devices()[0].default_memory().stats()["peak_bytes_reserved"] <= 1 << 20
+    client.close(timeout=TIMEOUT)
+
+
 def test_a_symbol_has_no_value_and_a_failed_body_still_ends_its_loop(cpu):
     graph = Graph()
     with pytest.raises(TypeError, match="has no value until"):

@@ -6,6 +6,7 @@ use ebbtide_runtime_core::sync::MutexGuard;
 use ebbtide_runtime_core::{Reach, Result, Tick, ensure, scope};
 
 use super::uses::{Locked, Use, Uses};
+use crate::buffer::Buffer;
 use crate::sequencer::{Op, OpRef, QueueKind, Sequencer, SequencerState};
 use crate::support::MoveGuard;
 
@@ -25,6 +26,9 @@ impl<D: Driver> Sequencer<D> {
     ///   into `move_guard`, and restores the buffers. The caller must keep that guard until it has
     ///   released the other locks.
     ///
+    /// If `resident` is given, it always takes the move lock, and restores only those buffers. They
+    /// are at least one of `uses`, in the same order.
+    ///
     /// It fails if the client is closed, the device is lost, a buffer is deleted, a wait fails, or
     /// there is no room for a spilled buffer.
     #[inline(always)]
@@ -32,6 +36,7 @@ impl<D: Driver> Sequencer<D> {
         &self,
         bounded: bool,
         uses: &Uses<'a, D>,
+        resident: Option<&[&Buffer<D>]>,
         buffers: &mut Locked<'a, D>,
         move_guard: &mut Option<MoveGuard>,
     ) -> Result<(MutexGuard<'_, SequencerState<D>>, u64)> {
@@ -46,6 +51,9 @@ impl<D: Driver> Sequencer<D> {
                 charge += if buffer.hazards.is_used_on(&self.timeline) { 0 } else { it.buffer.len };
                 must_restore |= buffer.is_spilled() | buffer.move_requested;
                 buffers.push(buffer);
+            }
+            if resident.is_some() {
+                must_restore = move_guard.is_none();
             }
             let next = state.issued + 1;
             let mut blocker = state.run_ahead.blocker(next, charge, limits);
@@ -69,7 +77,8 @@ impl<D: Driver> Sequencer<D> {
                     // No other thread can move the buffers while this one holds the move lock, so
                     // this arm is taken at most once. See Note [The move lock] in `moves/mod.rs`.
                     let needed: Vec<_> = uses.iter().map(|it| it.buffer).collect();
-                    *move_guard = Some(needed[0].runtime.restore_spilled(&needed)?);
+                    let needed = resident.unwrap_or(&needed);
+                    *move_guard = Some(needed[0].runtime.restore_spilled(needed)?);
                 }
                 _ => {
                     // Record the uses for the choice of buffers to spill. The engine's own

@@ -49,7 +49,8 @@ impl<D: Driver> Sequencer<D> {
         let mut move_guard = None;
         let mut buffers = Locked::new();
         let bounded = !matches!(work, Work::Marker);
-        let (mut state, charge) = self.admit(bounded, &uses, &mut buffers, &mut move_guard)?;
+        let (mut state, charge) =
+            self.admit(bounded, &uses, None, &mut buffers, &mut move_guard)?;
         let mut resolved = Resolved::<D>::new();
         resolve(args, &uses, &buffers, &mut resolved);
         if let Work::Device(op) = &work {

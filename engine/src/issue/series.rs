@@ -9,8 +9,8 @@
 use std::sync::Arc;
 
 use ebbtide_runtime_core::client::Arg;
-use ebbtide_runtime_core::driver::Driver;
-use ebbtide_runtime_core::{Future, Result};
+use ebbtide_runtime_core::driver::{self, Driver};
+use ebbtide_runtime_core::{Future, Result, Scalar};
 
 use super::order::record_hazards;
 use super::uses::{Locked, Resolved, Uses, gather_uses, position, resolve};
@@ -36,13 +36,19 @@ impl<D: Driver> Sequencer<D> {
     }
 
     /// Waits until the stream has room for a series with these arguments, and fails if the series
-    /// would be refused now. It issues nothing.
-    pub(crate) fn check_series(&self, args: &[Arg<'_>], donors: &[&Buffer<D>]) -> Result<()> {
+    /// would be refused now. It issues nothing. `resident` is given if the series will be
+    /// [in place](Self::issue_series_in_place).
+    pub(crate) fn check_series(
+        &self,
+        args: &[Arg<'_>],
+        donors: &[&Buffer<D>],
+        resident: Option<&[&Buffer<D>]>,
+    ) -> Result<()> {
         let mut uses = Uses::new();
         let mut move_guard = None;
         let mut buffers = Locked::new();
         gather_uses(args, &mut uses)?;
-        let _state = self.admit(true, &uses, &mut buffers, &mut move_guard)?;
+        let _state = self.admit(true, &uses, resident, &mut buffers, &mut move_guard)?;
         self.prepare(&Op::Barrier, &uses, &[])?;
         let checked = check_donors(donors, &uses, &buffers);
         buffers.clear();
@@ -62,6 +68,37 @@ impl<D: Driver> Sequencer<D> {
         donors: &[&Buffer<D>],
         bounded: bool,
     ) -> Result<(Future, Vec<Buffer<D>>)> {
+        self.issue_any_series(works, args, donors, None, bounded)
+    }
+
+    /// Like [`issue_series`](Self::issue_series), for jobs that can use spilled buffers on the host.
+    /// It restores only those that are `resident`, which are at least one of `args`, sorted by lock
+    /// order. After `args`, each job gets a bool for each array there: whether that is spilled.
+    ///
+    /// Note [Spilled writes]: only such a series writes a spilled buffer, and it is issued under the
+    /// move lock. So a thread that has found, under that lock, that a buffer is not spilled or is
+    /// not being written, can rely on that until it releases the lock.
+    #[cold]
+    pub(crate) fn issue_series_in_place<'a>(
+        self: &Arc<Self>,
+        works: impl IntoIterator<Item = Work<'a, D>>,
+        args: &[Arg<'_>],
+        donors: &[&Buffer<D>],
+        resident: &[&Buffer<D>],
+        bounded: bool,
+    ) -> Result<(Future, Vec<Buffer<D>>)> {
+        self.issue_any_series(works, args, donors, Some(resident), bounded)
+    }
+
+    #[inline(always)]
+    fn issue_any_series<'a>(
+        self: &Arc<Self>,
+        works: impl IntoIterator<Item = Work<'a, D>>,
+        args: &[Arg<'_>],
+        donors: &[&Buffer<D>],
+        resident: Option<&[&Buffer<D>]>,
+        bounded: bool,
+    ) -> Result<(Future, Vec<Buffer<D>>)> {
         let mut works = works.into_iter();
         let first = works.next().expect("there is one");
         let rest: Vec<_> = works.collect();
@@ -69,11 +106,21 @@ impl<D: Driver> Sequencer<D> {
         let mut move_guard = None;
         let mut buffers = Locked::new();
         gather_uses(args, &mut uses)?;
-        let (mut state, charge) = self.admit(bounded, &uses, &mut buffers, &mut move_guard)?;
+        let (mut state, charge) =
+            self.admit(bounded, &uses, resident, &mut buffers, &mut move_guard)?;
         check_donors(donors, &uses, &buffers)?;
         self.prepare(&Op::Barrier, &uses, &[])?;
         let mut resolved = Resolved::<D>::new();
         resolve(args, &uses, &buffers, &mut resolved);
+        if resident.is_some() {
+            for arg in args {
+                let Arg::Array(span, _) = arg else { continue };
+                let buffer = &mut buffers[position(&uses, Buffer::<D>::of(span)?.lock_order())];
+                // The series has queued for the move lock, which is all that a request asks for.
+                buffer.move_requested = false;
+                resolved.push(driver::Arg::Scalar(Scalar::new(buffer.is_spilled())));
+            }
+        }
 
         // The series can no longer be refused.
         let mut foreign = Vec::new();

@@ -76,8 +76,29 @@ impl<D: Driver> Handle<D> {
 
     /// Restores those of `buffers` that are spilled, and returns the move lock. None of `buffers`
     /// can be spilled until that is dropped. They must be sorted by lock order.
+    ///
+    /// A buffer that an execution is writing on the host cannot move, so this waits for that
+    /// execution. See Note [Spilled writes] in `issue/series.rs`.
     #[cold]
     pub(crate) fn restore_spilled(&self, buffers: &[&Buffer<D>]) -> Result<MoveGuard> {
+        loop {
+            for buffer in buffers {
+                let state = buffer.lock();
+                let writes = state.is_spilled().then(|| state.hazards.writes.clone());
+                drop(state);
+                writes.unwrap_or_default().iter().try_for_each(|write| write.wait(None))?;
+            }
+            let move_guard = self.restore_unwritten(buffers)?;
+            // Another execution may have been issued before this thread got the lock.
+            if !buffers.iter().any(|buffer| buffer.lock().is_spilled()) {
+                return Ok(move_guard);
+            }
+        }
+    }
+
+    /// Like [`restore_spilled`](Self::restore_spilled), but a buffer that is being written stays on
+    /// the host.
+    fn restore_unwritten(&self, buffers: &[&Buffer<D>]) -> Result<MoveGuard> {
         let mut memory = buffers[0].memory;
         for buffer in buffers {
             let state = buffer.lock();

@@ -122,7 +122,8 @@ impl<D: Driver> Buffer<D> {
 
     /// Restores a spilled buffer to `new_block`, a block of its own space that nothing uses, and
     /// keeps the old block as its host copy. The caller must hold the move lock. Commands and
-    /// exports of a spilled buffer need that lock too, so only a delete can call the move off.
+    /// exports of a spilled buffer need that lock too, so only a delete, or an unfinished write
+    /// by an execution in segments, can call the move off.
     pub(super) fn return_to(&self, new_block: Block<D::Slab>) -> Result<()> {
         if let Some((mut state, new_block)) =
             PendingMove::start(self, self.memory, new_block)?.finish()?

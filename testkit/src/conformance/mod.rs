@@ -18,6 +18,7 @@
 //! | `executables` | running graphs, and donating their inputs |
 //! | `graph_callbacks` | host callbacks inside graphs |
 //! | `graph_control` | held arrays, scalars, loops and branches in graphs |
+//! | `segments` | executions that need more memory than the limit |
 //! | `collectives` | exchanges between processes |
 //! | `lifecycle` | closing a client, and exiting the process |
 //! | `library_calls` | kernels that call native libraries |
@@ -51,6 +52,8 @@ pub mod optional;
 pub mod order;
 #[doc(hidden)]
 pub mod ranges;
+#[doc(hidden)]
+pub mod segments;
 mod suite;
 mod targets;
 #[doc(hidden)]

@@ -122,6 +122,11 @@ macro_rules! conformance {
                 a_callback_that_fails_or_returns_the_wrong_thing_fails_its_execution_alone
                 a_blocked_callback_outlives_its_executable_and_delays_only_its_dependants
                 a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output);
+            $crate::conformance!(@tests $kind $target, segments:
+                weights_of_twice_the_limit_run_as_held_arrays_or_as_constants
+                written_arrays_and_temporaries_may_each_exceed_the_limit
+                a_node_whose_own_arrays_exceed_the_limit_is_named
+                random_graphs_give_the_same_results_in_segments);
             $crate::conformance!(@tests $kind $target, graph_control:
                 a_graph_views_bytes_as_wider_elements_if_they_are_aligned
                 held_arrays_are_used_in_place_and_in_order
@@ -203,6 +208,8 @@ macro_rules! conformance {
             a_library_call_may_block_and_use_the_runtime
             a_graph_makes_its_library_calls_at_every_execution
             a_library_call_in_a_loop_gets_each_iterations_arguments);
+        $crate::conformance!(@tests $kind $target, segments:
+            a_library_call_in_a_segment_gets_its_arguments_on_the_device);
     };
     (@group clock $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, timing:

@@ -12,21 +12,24 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::driver::{Arg, Driver};
-use ebbtide_runtime_core::executable::{Formula, Selector, integer_of};
-use ebbtide_runtime_core::kernel::Access;
-use ebbtide_runtime_core::replay::SharedSequence;
-use ebbtide_runtime_core::{Future, Offloaded, Result, Scalar, client, ensure};
+use ebbtide_runtime_core::executable::{Formula, Operands, Selector, integer_of};
+use ebbtide_runtime_core::kernel::{Access, Grid};
+use ebbtide_runtime_core::replay::{SharedSequence, Step};
+use ebbtide_runtime_core::{
+    Future, MemoryId, MemoryKind, Offloaded, Result, Scalar, Timeline, client, ensure,
+};
 
 use super::host::{Execution, HostRun};
 use super::library::LibraryStep;
-use crate::api::library::Waiting;
+use super::segments::Window;
+use crate::api::library::{Launch, Waiting};
 use crate::buffer::Buffer;
 use crate::runtime::Handle;
 use crate::sequencer::{Op, QueueKind, Sequencer, Work};
 use crate::transfer::on_host;
 
-/// The most replays that a job keeps in flight.
-const WINDOW: usize = 64;
+/// The most commands that a job keeps in flight.
+const MAX_IN_FLIGHT: usize = 64;
 
 /// Something that a job does. A number of a sequence is an index into each replica's `sequences`.
 pub(super) enum Action {
@@ -39,6 +42,8 @@ pub(super) enum Action {
         body: Vec<Action>,
         unrolled: Option<Unrolled>,
     },
+    /// Does actions that a loaded graph keeps.
+    Nested(DrivenRun),
     /// A loop that depends on data, with the name of its node.
     While(String, Selector, Vec<Action>),
     /// A branch, with the name of its node.
@@ -69,6 +74,90 @@ pub(super) fn job<'a, D: Driver>(
     let sequences = sequences.clone();
     let actions = actions.clone();
     on_host::job(runtime, move |runtime, bindings| {
+        let job = Job {
+            runtime,
+            device,
+            timeline: &timeline,
+            execution: &execution,
+            sequences: &sequences,
+        };
+        job.run(&actions, bindings, None)
+    })
+}
+
+/// What a job for an execution in segments needs to know before it starts.
+pub(super) struct SegmentedStart {
+    /// The index of the device among those that the graph was loaded for.
+    pub(super) replica: usize,
+    pub(super) slots: usize,
+    /// The space that each binding belongs to, for those that are arrays.
+    pub(super) spaces: Vec<MemoryId>,
+    /// The space of the window.
+    pub(super) memory: MemoryId,
+    /// Whether the scratch memory was allocated on the host.
+    pub(super) scratch_on_host: bool,
+    /// Whether the constants were.
+    pub(super) constants_on_host: bool,
+}
+
+/// Like [`job`], for all of an execution in segments. Its command must be issued in place, and its
+/// arguments are the bindings and then the window. See Note [Segments] in `segments.rs`.
+pub(super) fn segmented_job<'a, D: Driver>(
+    runtime: &Handle<D>,
+    stream: &Sequencer<D>,
+    start: SegmentedStart,
+    sequences: &Arc<[SharedSequence<D>]>,
+    actions: Vec<Action>,
+) -> Work<'a, D> {
+    let device = stream.device;
+    let timeline = stream.timeline.clone();
+    let sequences = sequences.clone();
+    on_host::job(runtime, move |runtime, args| {
+        let SegmentedStart { replica, slots, mut spaces, memory, .. } = start;
+        let arrays = spaces.len();
+        let (args, spilled) = args.split_at(args.len() - arrays - 1);
+        let (window, bindings) = args.split_last().expect("there is a window");
+        let (window, _) = window.array().expect("it is an array");
+        let is_true = |flag: &Arg<_>| matches!(flag, Arg::Scalar(it) if it.bytes() == [1]);
+        let mut on_host: Vec<_> = spilled[..arrays].iter().map(is_true).collect();
+        // The last two arrays among the bindings are the scratch memory and the constants.
+        on_host[arrays - 2] |= start.scratch_on_host;
+        on_host[arrays - 1] |= start.constants_on_host;
+        for (space, _) in spaces.iter_mut().zip(&on_host).filter(|(_, on_host)| **on_host) {
+            space.kind = MemoryKind::PinnedHost;
+        }
+        let execution = Execution::new(replica, slots, spaces);
+        let job = Job {
+            runtime,
+            device,
+            timeline: &timeline,
+            execution: &execution,
+            sequences: &sequences,
+        };
+        job.run(&actions, bindings, Some((&Buffer::unordered(runtime, memory, window), &on_host)))
+    })
+}
+
+/// A job that has started.
+struct Job<'a, D: Driver> {
+    runtime: &'a Handle<D>,
+    device: usize,
+    /// The timeline of the stream that the job is a command of.
+    timeline: &'a Arc<Timeline>,
+    execution: &'a Execution,
+    sequences: &'a [SharedSequence<D>],
+}
+
+impl<D: Driver> Job<'_, D> {
+    /// Does `actions` on `bindings`. For an execution in segments, `window` has the window, and for
+    /// each binding that is an array whether it is on the host.
+    fn run(
+        self,
+        actions: &[Action],
+        bindings: &[Arg<D::Slab>],
+        window: Option<(&Buffer<D>, &[bool])>,
+    ) -> Result<()> {
+        let Self { runtime, device, timeline, execution, sequences } = self;
         let regions = bindings.iter().filter_map(Arg::array).zip(&execution.spaces);
         let buffers: Vec<_> = regions
             .map(|((region, _), &space)| Buffer::unordered(runtime, space, region))
@@ -79,25 +168,29 @@ pub(super) fn job<'a, D: Driver>(
             Arg::Array(..) => client::Arg::Array(buffers[index].whole(), Access::ReadWrite),
             Arg::Scalar(value) => client::Arg::Scalar(value),
         };
-        let mut walker = Walker {
-            runtime,
-            execution: &execution,
-            sequences: &sequences,
-            bindings,
-            args: bindings.iter().enumerate().map(arg).collect(),
-            stream: runtime.stream_table.acquire(device, QueueKind::General)?,
-            in_flight: VecDeque::with_capacity(WINDOW),
-        };
+        let table = &runtime.stream_table;
+        let stream = table.acquire(device, QueueKind::General)?;
+        let window = window.map(|(buffer, on_host)| {
+            let stream = table.acquire(device, QueueKind::General)?;
+            Result::<_>::Ok(Window { buffer, bindings: &buffers, on_host, next: 0, stream })
+        });
+        let window = window.transpose().inspect_err(|_| table.release(stream.clone()))?;
+        let args = bindings.iter().enumerate().map(arg).collect();
+        let in_flight = VecDeque::with_capacity(MAX_IN_FLIGHT);
+        let mut walker =
+            Walker { runtime, execution, sequences, bindings, args, stream, window, in_flight };
         // A job runs when all before it has completed, so its tick is the next.
         let own = timeline.point(timeline.completed() + 1);
-        let timing = runtime.stream_table.timing();
-        timing.attribute(&walker.stream.timeline, Some(own));
-        let issued = walker.run(&actions);
+        table.timing().attribute(&walker.stream.timeline, Some(own));
+        let issued = walker.run(actions);
         let ended = walker.wait_until_left(0);
-        timing.attribute(&walker.stream.timeline, None);
-        runtime.stream_table.release(walker.stream);
+        table.timing().attribute(&walker.stream.timeline, None);
+        table.release(walker.stream);
+        if let Some(window) = walker.window {
+            table.release(window.stream);
+        }
         issued.and(ended)
-    })
+    }
 }
 
 /// The state of a job that is going through its actions.
@@ -111,7 +204,9 @@ struct Walker<'a, D: Driver> {
     /// running.
     args: Vec<client::Arg<'a>>,
     stream: Arc<Sequencer<D>>,
-    /// The replays that have not been waited for, oldest first.
+    /// It is present if the execution runs in segments.
+    window: Option<Window<'a, D>>,
+    /// The commands that have not been waited for, oldest first.
     in_flight: VecDeque<Future>,
 }
 
@@ -121,6 +216,7 @@ impl<D: Driver> Walker<'_, D> {
             match action {
                 Action::Replay(sequence) => self.replay(*sequence)?,
                 Action::Library(call) => self.call_library(call)?,
+                Action::Nested(actions) => self.run(actions)?,
                 Action::Host(steps) => {
                     self.wait_until_left(0)?;
                     // SAFETY: these are the job's arguments, and the job has no work in flight.
@@ -171,10 +267,73 @@ impl<D: Driver> Walker<'_, D> {
 
     /// Waits until there is room for one more command in flight.
     fn make_room(&mut self) -> Result<()> {
-        if self.in_flight.len() == WINDOW { self.wait_until_left(WINDOW / 2) } else { Ok(()) }
+        if self.in_flight.len() >= MAX_IN_FLIGHT {
+            self.wait_until_left(MAX_IN_FLIGHT / 2)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The scalars among `args`, each at its own index.
+    fn scalars(&self) -> Vec<Arg<usize>> {
+        let scalar = |arg: &client::Arg<'_>| match *arg {
+            client::Arg::Scalar(value) => Arg::Scalar(value),
+            _ => Arg::Scalar(Scalar::new(false)),
+        };
+        self.args.iter().map(scalar).collect()
+    }
+
+    /// Issues one step of an execution in segments. `issue` issues the step itself, on the stream
+    /// and with the arguments that it is given.
+    fn segment(
+        &mut self,
+        operands: &Operands,
+        issue: impl FnOnce(&Arc<Sequencer<D>>, &[client::Arg<'_>]) -> Result<Future>,
+    ) -> Result<()> {
+        if operands.grid.is_empty() {
+            return Ok(());
+        }
+        self.make_room()?;
+        let Self { stream, window, in_flight, .. } = self;
+        let window = window.as_mut().expect("the execution runs in segments");
+        window.run(stream, &operands.args, |args| issue(stream, args), |it| in_flight.push_back(it))
+    }
+
+    fn call_library_as_segment(&mut self, call: &LibraryStep) -> Result<()> {
+        let runtime = self.runtime;
+        let operands = call.operands.resolve(&self.scalars());
+        let Grid::Items(size) = operands.grid else { unreachable!("it was refused at load") };
+        self.segment(&operands, |stream, args| {
+            let barrier = call.library.needs_barrier(stream).then_some(Work::Device(Op::Barrier));
+            let launch = move |args: &[Arg<D::Slab>]| Launch { size, args: args.to_vec() };
+            let work = call.library.work(runtime, Waiting::Refused, launch);
+            Ok(stream.issue_series(barrier.into_iter().chain([work]), args, &[], false)?.0)
+        })
+    }
+
+    fn replay_in_segments(&mut self, sequence: usize) -> Result<()> {
+        let sequences = self.sequences;
+        let scalars = self.scalars();
+        for step in sequences[sequence].steps() {
+            let (fixed, operands) = match step {
+                Step::Varying(varying) => (&varying.step, varying.resolve(&scalars)),
+                _ => (step, Operands::of(step)),
+            };
+            let op = match fixed {
+                Step::Launch { kernel, .. } => Op::Launch(kernel, operands.grid),
+                Step::Copy { .. } => Op::Copy,
+                Step::Fill { .. } => Op::Fill,
+                _ => unreachable!("it was refused at load"),
+            };
+            self.segment(&operands, |stream, args| stream.issue(Work::Device(op), args, &[]))?;
+        }
+        Ok(())
     }
 
     fn call_library(&mut self, call: &Arc<LibraryStep>) -> Result<()> {
+        if self.window.is_some() {
+            return self.call_library_as_segment(call);
+        }
         self.make_room()?;
         let barrier = call.library.needs_barrier(&self.stream).then_some(Work::Device(Op::Barrier));
         let works = barrier.into_iter().chain([call.work(self.runtime, Waiting::Refused)]);
@@ -183,6 +342,9 @@ impl<D: Driver> Walker<'_, D> {
     }
 
     fn replay(&mut self, sequence: usize) -> Result<()> {
+        if self.window.is_some() {
+            return self.replay_in_segments(sequence);
+        }
         self.make_room()?;
         let work = Work::Device(Op::Replay(&self.sequences[sequence]));
         self.in_flight.push_back(self.stream.issue(work, &self.args, &[])?);

@@ -10,12 +10,15 @@ use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::executable::{Executable, Input, Output, Outputs, Shard};
 use ebbtide_runtime_core::kernel::Access;
 use ebbtide_runtime_core::observer::Purpose;
-use ebbtide_runtime_core::{DType, Error, MemoryId, Promise, Reach, Result, ensure, error};
+use ebbtide_runtime_core::{
+    DType, Error, Future, MemoryId, MemoryKind, Promise, Reach, Result, ensure, error,
+};
 use smallvec::SmallVec;
 
-use super::drive;
+use super::drive::{self, Action};
 use super::host::Execution;
 use super::load::{LoadedGraph, Part, Replica};
+use super::segments::{LargestStep, Shares};
 use crate::accounts::Charged;
 use crate::api::library::Waiting;
 use crate::api::stream::Stream;
@@ -32,9 +35,42 @@ struct Prepared<'a, D: Driver> {
     /// The outputs that get new memory, not a donated input's.
     fresh: SmallVec<[Arc<Buffer<D>>; 4]>,
     scratch: Charged<D>,
+    /// It is present if the execution runs in segments.
+    segmented: Option<Segmented<D>>,
     /// Makes profiles count the fresh outputs meanwhile. They become arrays only after the scratch
     /// memory has been dropped, and a peak must show both.
     _charged_outputs: Vec<Charged<D>>,
+}
+
+/// What an execution in segments has besides. See Note [Segments] in `segments.rs`.
+struct Segmented<D: Driver> {
+    window: Charged<D>,
+    shares: Shares,
+}
+
+impl<D: Driver> Segmented<D> {
+    /// Appends the window to `bindings`, and returns those of their buffers that must be on the
+    /// device, sorted by lock order.
+    fn add_window<'a>(
+        &'a self,
+        bindings: &mut SmallVec<[Arg<'a>; 16]>,
+        scratch: &'a Buffer<D>,
+    ) -> Result<Vec<&'a Buffer<D>>> {
+        let mut resident = vec![&**self.window];
+        resident.extend(self.shares.keeps_scratch.then_some(scratch));
+        for binding in bindings.iter().filter(|_| self.shares.keeps_written) {
+            if let Arg::Array(span, access) = binding
+                && access.writes()
+            {
+                resident.push(Buffer::of(span)?);
+            }
+        }
+        resident.retain(|buffer| buffer.memory == self.window.memory);
+        resident.sort_by_key(|buffer| buffer.lock_order());
+        resident.dedup_by_key(|buffer| buffer.lock_order());
+        bindings.push(Arg::Array(self.window.whole(), Access::Overwrite));
+        Ok(resident)
+    }
 }
 
 impl<D: Driver> Prepared<'_, D> {
@@ -86,9 +122,19 @@ impl<D: Driver> LoadedGraph<D> {
                 .map_err(|error| error.within(format_args!("argument {index}")))?;
         }
         let replica = &self.replicas[shard.index];
-        let memory = replica.constants.memory;
+        let memory = replica.memory;
+        let shares = match &self.largest_step {
+            Some(step) => self.shares(shard, replica, step)?,
+            None => None,
+        };
+        let scratch_memory = match shares {
+            Some(Shares { keeps_scratch: false, .. }) => {
+                MemoryId { kind: MemoryKind::PinnedHost, ..memory }
+            }
+            _ => memory,
+        };
         let scratch =
-            Charged::new(stream.new_buffer(memory, self.scratch_bytes)?, Purpose::Scratch);
+            Charged::new(stream.new_buffer(scratch_memory, self.scratch_bytes)?, Purpose::Scratch);
         let mut fresh = SmallVec::<[_; 4]>::new();
         for output in &self.outputs {
             if let Output::Fresh(bytes) = *output {
@@ -97,7 +143,92 @@ impl<D: Driver> LoadedGraph<D> {
         }
         let beside_scratch = fresh.iter().filter(|_| self.scratch_bytes > 0).cloned();
         let _charged_outputs = beside_scratch.map(|it| Charged::new(it, Purpose::Array)).collect();
-        Ok(Prepared { shard, stream, replica, donors, fresh, scratch, _charged_outputs })
+        let mut segmented = None;
+        if let Some(shares) = shares {
+            let window = stream.new_buffer(memory, shares.window_bytes)?;
+            segmented = Some(Segmented { window: Charged::new(window, Purpose::Scratch), shares });
+        }
+        Ok(Prepared { shard, stream, replica, donors, fresh, scratch, segmented, _charged_outputs })
+    }
+
+    /// How a shard shares out its device's memory, if it has to run in segments.
+    #[cold]
+    fn shares(
+        &self,
+        shard: &Shard<'_>,
+        replica: &Replica<D>,
+        step: &LargestStep,
+    ) -> Result<Option<Shares>> {
+        let space = self.runtime.known_space(replica.memory).info;
+        let block = |bytes: u64| bytes.next_multiple_of(space.alignment);
+        let mut inputs = SmallVec::<[_; 16]>::new();
+        for (span, input) in shard.args.iter().zip(&self.inputs) {
+            inputs.push((Buffer::<D>::of(span)?, *input == Input::Read));
+        }
+        // False sorts first, so the entry that is kept for a buffer is a write if there is one.
+        inputs.sort_unstable_by_key(|(buffer, only_read)| (buffer.lock_order(), *only_read));
+        inputs.dedup_by_key(|(buffer, _)| buffer.lock_order());
+        let mut read = block(replica.constants.len);
+        let mut written = 0u64;
+        for (buffer, only_read) in &inputs {
+            if buffer.memory == replica.memory
+                && !matches!(buffer.lock().backing, Backing::Imported(_))
+            {
+                *(if *only_read { &mut read } else { &mut written }) += block(buffer.len);
+            }
+        }
+        for output in &self.outputs {
+            if let Output::Fresh(bytes) = *output {
+                written = written.saturating_add(block(bytes));
+            }
+        }
+        let scratch = block(self.scratch_bytes);
+        let total = [read, written, scratch].into_iter().fold(0, u64::saturating_add);
+        if total <= space.capacity && replica.constants.memory == replica.memory {
+            return Ok(None);
+        }
+        // The execution will not restore all its buffers, so it gives way here to an allocation that
+        // wants to move one. See Note [Move requests] in `moves/make_room.rs`.
+        for (buffer, _) in inputs {
+            let state = buffer.lock();
+            let earlier = state.move_requested.then(|| state.hazards.unfinished());
+            drop(state);
+            self.runtime.stalls.wait_unless_stalled(&earlier.unwrap_or_default())?;
+        }
+        Shares::new(space.capacity, written, scratch, step).map(Some)
+    }
+
+    /// Issues the one job of a shard that runs in segments.
+    #[cold]
+    fn issue_segmented(
+        &self,
+        prepared: &Prepared<'_, D>,
+        segmented: &Segmented<D>,
+        bounded: bool,
+    ) -> Result<(Future, Vec<Buffer<D>>)> {
+        let Prepared { shard, stream, replica, donors, scratch, .. } = prepared;
+        let mut bindings = prepared.bindings(&self.inputs);
+        let resident = segmented.add_window(&mut bindings, scratch)?;
+        let action = |part: &Part| match part {
+            Part::Replay(sequence) => Action::Replay(*sequence),
+            Part::Host(run) => Action::Host(run.clone()),
+            Part::Library(call) => Action::Library(call.clone()),
+            Part::Driven(actions) => Action::Nested(actions.clone()),
+        };
+        let start = drive::SegmentedStart {
+            replica: shard.index,
+            slots: self.slots,
+            spaces: spaces::<D>(&bindings[..bindings.len() - 1]),
+            memory: replica.memory,
+            scratch_on_host: !segmented.shares.keeps_scratch,
+            constants_on_host: replica.constants.memory != replica.memory,
+        };
+        let actions = self.parts.iter().map(action).collect();
+        let stream = &stream.sequencer;
+        let job = drive::segmented_job(&self.runtime, stream, start, &replica.sequences, actions);
+        let barrier = stream.is_shared().then_some(Work::Device(Op::Barrier));
+        let works = barrier.into_iter().chain([job]);
+        stream.issue_series_in_place(works, &bindings, donors, &resident, bounded)
     }
 
     /// Checks that an input can be seen as elements of `dtype`.
@@ -126,6 +257,9 @@ impl<D: Driver> LoadedGraph<D> {
         let Prepared { shard, stream, replica, donors, .. } = &prepared;
         let bindings = prepared.bindings(&self.inputs);
         let (future, recipients) = self.runtime.retry_after_trim(|| {
+            if let Some(segmented) = &prepared.segmented {
+                return self.issue_segmented(&prepared, segmented, bounded);
+            }
             let mut execution = None;
             let start = || Execution::new(shard.index, self.slots, spaces::<D>(&bindings));
             let works = self.parts.iter().map(|part| match part {
@@ -214,9 +348,13 @@ impl<D: Driver> Executable for LoadedGraph<D> {
         // Do whatever can be refused or interrupted before any shard has taken its donations.
         let all = shards.iter().map(|shard| self.prepare(shard)).collect::<Result<Vec<_>>>()?;
         for it in &all {
-            let bindings = it.bindings(&self.inputs);
-            self.runtime
-                .retry_after_trim(|| it.stream.sequencer.check_series(&bindings, &it.donors))?;
+            let mut bindings = it.bindings(&self.inputs);
+            let resident =
+                it.segmented.as_ref().map(|all| all.add_window(&mut bindings, &it.scratch));
+            let resident = resident.transpose()?;
+            let stream = &it.stream.sequencer;
+            let check = || stream.check_series(&bindings, &it.donors, resident.as_deref());
+            self.runtime.retry_after_trim(check)?;
         }
         let mut made = Vec::new();
         for prepared in all {
@@ -237,7 +375,10 @@ impl<D: Driver> Executable for LoadedGraph<D> {
             Part::Library(call) => Arc::strong_count(call) == 1,
             Part::Driven(actions) => Arc::strong_count(actions) == 1,
         };
-        // The parts come first, since a job that is running may still issue any sequence.
-        self.parts.iter().all(is_idle) && sequences.all(|it| Arc::strong_count(it) == 1)
+        let has_no_job = |replica: &Replica<D>| Arc::strong_count(&replica.sequences) == 1;
+        // The jobs come first, since one that is running may still issue any sequence.
+        self.replicas.iter().all(has_no_job)
+            && self.parts.iter().all(is_idle)
+            && sequences.all(|it| Arc::strong_count(it) == 1)
     }
 }

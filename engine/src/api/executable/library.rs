@@ -18,7 +18,7 @@ use crate::sequencer::Work;
 pub(super) struct LibraryStep {
     pub(super) library: Library,
     /// The size and the arguments. They have no changes if the step does not vary.
-    operands: Varying<()>,
+    pub(super) operands: Varying<()>,
 }
 
 impl LibraryStep {

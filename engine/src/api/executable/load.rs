@@ -10,11 +10,14 @@ use ebbtide_runtime_core::executable::{
 };
 use ebbtide_runtime_core::observer::Purpose;
 use ebbtide_runtime_core::replay::{Sequence, SharedSequence, Step};
-use ebbtide_runtime_core::{DType, MemoryId, Offloaded, Reach, Result, Workers, ensure};
+use ebbtide_runtime_core::{
+    DType, ErrorKind, MemoryId, MemoryKind, Offloaded, Reach, Result, Workers, ensure,
+};
 
 use super::drive::{Action, DrivenRun, Unrolled};
 use super::host::HostRun;
 use super::library::LibraryStep;
+use super::segments::LargestStep;
 use crate::accounts::Charged;
 use crate::api::kernel::Kernel;
 use crate::buffer::Buffer;
@@ -37,6 +40,8 @@ pub(crate) struct LoadedGraph<D: Driver> {
     pub(super) slots: usize,
     /// The parts in the order in which they run. Each becomes one command.
     pub(super) parts: Vec<Part>,
+    /// It is present if buffers may spill, so that an execution may have to run in segments.
+    pub(super) largest_step: Option<LargestStep>,
     /// One for each device, in the order in which the devices were given.
     pub(super) replicas: Vec<Replica<D>>,
     pub(super) runtime: Handle<D>,
@@ -57,6 +62,9 @@ pub(super) enum Part {
 /// What one device has of a loaded graph.
 pub(super) struct Replica<D: Driver> {
     pub(super) sequences: Arc<[SharedSequence<D>]>,
+    /// The space that its executions allocate in.
+    pub(super) memory: MemoryId,
+    /// They are in that space, or in its spill space if they would never fit.
     pub(super) constants: Charged<D>,
 }
 
@@ -127,9 +135,16 @@ impl<D: Driver> Replica<D> {
             Arc::new(Offloaded::new(sequence, &runtime.workers))
         };
         let memory = MemoryId { device, kind: space.kind };
-        let (constants, _) = Buffer::from_bytes(runtime, memory, constants, Purpose::Constants)?;
+        let upload = |memory| Buffer::from_bytes(runtime, memory, constants, Purpose::Constants);
+        let (constants, _) = upload(memory).or_else(|error| {
+            let may_spill = runtime.known_space(memory).spills;
+            match may_spill && error.kind() == ErrorKind::OutOfMemory {
+                true => upload(MemoryId { device, kind: MemoryKind::PinnedHost }),
+                false => Err(error),
+            }
+        })?;
         let constants = Charged::new(constants, Purpose::Constants);
-        Ok(Self { sequences: runs.iter().map(sequence).collect(), constants })
+        Ok(Self { sequences: runs.iter().map(sequence).collect(), memory, constants })
     }
 }
 
@@ -155,6 +170,8 @@ struct Cutter<'a, D: Driver> {
     runs: Vec<Named<Step<SharedKernel<D>>>>,
     /// How many more steps unrolling may add.
     budget: usize,
+    /// The largest of the device's steps so far, if that is wanted.
+    largest_step: Option<LargestStep>,
 }
 
 impl<D: Driver> Cutter<'_, D> {
@@ -164,6 +181,9 @@ impl<D: Driver> Cutter<'_, D> {
         while let Some((name, stage)) = stages.next() {
             match stage {
                 Stage::Device(step) => {
+                    if let Some(largest) = &mut self.largest_step {
+                        largest.consider(&name, &step);
+                    }
                     if let Some(call) = LibraryStep::of(&step).map_err(|it| it.within(&name))? {
                         actions.push(Action::Library(call));
                         continue;
@@ -251,11 +271,24 @@ impl<D: Driver> LoadedGraph<D> {
         let Schedule { inputs, widened, outputs, scratch_bytes, constants, stages, slots } =
             schedule;
         let workers = &runtime.workers;
-        let mut cutter = Cutter::<D> { workers, runs: Vec::new(), budget: UNROLLING_BUDGET };
+        let largest_step = runtime.spaces().any(|space| space.spills).then(LargestStep::default);
+        let mut cutter =
+            Cutter::<D> { workers, runs: Vec::new(), budget: UNROLLING_BUDGET, largest_step };
         let parts = into_parts(cutter.cut(stages)?, workers);
         let replica = |&device: &usize| Replica::new(runtime, device, &cutter.runs, &constants);
         let replicas = devices.iter().map(replica).collect::<Result<_>>()?;
         let runtime = runtime.clone();
-        Ok(Self { inputs, widened, outputs, scratch_bytes, slots, parts, replicas, runtime })
+        let largest_step = cutter.largest_step;
+        Ok(Self {
+            inputs,
+            widened,
+            outputs,
+            scratch_bytes,
+            slots,
+            parts,
+            largest_step,
+            replicas,
+            runtime,
+        })
     }
 }

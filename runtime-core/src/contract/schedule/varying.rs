@@ -46,7 +46,7 @@ pub enum Field {
     Length(usize),
 }
 
-/// The size and the operands of a [`Varying`] step in one replay. It may change with that type.
+/// The size and the operands of a step in one replay. It may change with that type.
 pub struct Operands {
     /// The size of a launch. It is one item for a copy or a fill.
     pub grid: Grid,
@@ -61,7 +61,7 @@ impl<K> Varying<K> {
             Arg::Scalar(value) => value,
             Arg::Array(..) => unreachable!("a variable is bound to a scalar"),
         };
-        let mut operands = self.unchanged();
+        let mut operands = Operands::of(&self.step);
         for Change { field, formula, bounds } in &self.changes {
             match (*field, formula.as_variable()) {
                 (Field::Scalar(operand), Some(binding)) if bounds.is_none() => {
@@ -76,8 +76,8 @@ impl<K> Varying<K> {
     /// The step at its smallest and at its largest, for checking it against a device's limits.
     /// Neither has a count of zero.
     pub fn extremes(&self) -> [Operands; 2] {
-        let mut smallest = self.unchanged();
-        let mut largest = self.unchanged();
+        let mut smallest = Operands::of(&self.step);
+        let mut largest = Operands::of(&self.step);
         for Change { field, bounds, .. } in &self.changes {
             let Some(Bounds { least, most }) = *bounds else { continue };
             let floor = if matches!(field, Field::Count(_)) { 1 } else { i64::MIN };
@@ -86,10 +86,13 @@ impl<K> Varying<K> {
         }
         [smallest, largest]
     }
+}
 
-    fn unchanged(&self) -> Operands {
-        let mut operands = Operands { grid: Grid::Items(1), args: SmallVec::new() };
-        match self.step {
+impl Operands {
+    /// The operands of a launch, a copy or a fill that does not vary.
+    pub fn of<K>(step: &Step<K>) -> Self {
+        let mut operands = Self { grid: Grid::Items(1), args: SmallVec::new() };
+        match *step {
             Step::Fill { dst, value } => {
                 operands.args.extend([Arg::Array(dst, Access::Overwrite), Arg::Scalar(value)]);
             }
@@ -101,13 +104,11 @@ impl<K> Varying<K> {
                 operands.grid = grid;
                 operands.args.extend_from_slice(args);
             }
-            _ => unreachable!("only a launch, a copy or a fill varies"),
+            Step::Varying(_) => unreachable!("a varying step holds a fixed one"),
         }
         operands
     }
-}
 
-impl Operands {
     /// Sets a field to `value`, which the graph's checks have shown to fit.
     fn set(&mut self, field: Field, value: i64) {
         let operand = match field {
