@@ -5,18 +5,27 @@
 //! checks that need real arrays: that each is on the stream's device, and can be written if it will
 //! be.
 //!
-//! This is a hot path. A launch of up to 16 arguments allocates nothing here.
+//! This is a hot path. A launch of up to 16 arguments allocates nothing here. A struct counts as
+//! one argument for each of its [pieces](by_value).
 
-use ebbtide_program::launch::{check_array, check_count, check_overlap, check_scalar};
+use std::{mem, ptr, slice};
+
+use ebbtide_program::launch::{
+    check_array, check_count, check_overlap, check_scalar, check_struct,
+};
+use ebbtide_runtime_core::contract::by_value;
 use ebbtide_runtime_core::{Scalar, client, ensure};
 use smallvec::SmallVec;
 
 use crate::profile::span;
 use crate::stream::overlap;
-use crate::{Array, Element, Error, Future, Grid, Kernel, Param, Result, Stream, Symbol, Value};
+use crate::{
+    Array, DType, Element, Error, Future, Grid, Kernel, Param, Result, Stream, Symbol, Value,
+};
 
 /// One argument of a launch. It converts from a scalar, from an `&Array` for a launch on a stream,
-/// and from a `&Value` or a `&Symbol` for a launch in a graph.
+/// and from a `&Value` or a `&Symbol` for a launch in a graph. [`from_struct`](Self::from_struct)
+/// and [`from_bytes`](Self::from_bytes) make one that passes a struct by value.
 #[derive(Debug)]
 pub struct Arg<'a, V = Array>(pub(crate) ArgKind<'a, V>);
 
@@ -25,6 +34,7 @@ pub struct Arg<'a, V = Array>(pub(crate) ArgKind<'a, V>);
 pub(crate) enum ArgKind<'a, V> {
     Array(&'a V),
     Scalar(Scalar),
+    Struct(&'a [u8]),
     /// Only an argument of a graph's launch can be this.
     Symbol(&'a Symbol),
 }
@@ -46,7 +56,31 @@ impl<V> Clone for ArgKind<'_, V> {
 
 impl<V> Copy for ArgKind<'_, V> {}
 
-impl<V> Arg<'_, V> {
+/// A struct whose bytes can be given to a kernel, by [`Arg::from_struct`]. Declare it with
+/// `#[repr(C)]`, so that its layout is the one that the kernel expects.
+///
+/// # Safety
+/// Every byte of every value must be initialised. So the type may have no padding: where C would
+/// put some, declare a field.
+pub unsafe trait NoPadding: Copy {}
+
+impl<'a, V> Arg<'a, V> {
+    /// A struct that the kernel takes by value. The launch copies it, and checks only its size.
+    #[inline]
+    pub fn from_struct<T: NoPadding>(value: &'a T) -> Self {
+        // SAFETY: the slice covers exactly `value`, for the same lifetime. `NoPadding` promises
+        // that all those bytes are initialised, and a `Copy` type has no cell that could change them.
+        Self::from_bytes(unsafe {
+            slice::from_raw_parts(ptr::from_ref(value).cast(), size_of::<T>())
+        })
+    }
+
+    /// Like [`from_struct`](Self::from_struct), for the struct that lies in memory as `bytes`.
+    #[inline]
+    pub fn from_bytes(bytes: &'a [u8]) -> Self {
+        Self(ArgKind::Struct(bytes))
+    }
+
     /// A scalar of a dtype known only at run time.
     #[inline]
     pub fn scalar(value: Scalar) -> Self {
@@ -157,13 +191,17 @@ impl Stream {
         check_count(&kernel.0.signature, args.len())?;
 
         let mut checked = SmallVec::<[_; 16]>::new();
+        let mut has_struct = false;
         for (index, (param, arg)) in params.iter().zip(args).enumerate() {
             let explain = |cause: Error| cause.within(format_args!("argument {index} of `{name}`"));
-            let arg = self.check_arg(param, arg, grid).map_err(explain)?;
+            let arg = self.check_arg(param, arg, grid, &mut has_struct).map_err(explain)?;
             if !kernel.0.may_overlap {
                 check_overlaps(&arg, &checked).map_err(explain)?;
             }
             checked.push(arg);
+        }
+        if has_struct {
+            insert_pieces(args, &mut checked);
         }
         if grid.is_empty() {
             // Nothing runs, but a deleted array is as much an error as in any other launch.
@@ -184,11 +222,23 @@ impl Stream {
     }
 
     /// Checks one argument against its parameter, and returns it in the form that a backend takes.
+    /// For a struct it returns a placeholder, and sets `has_struct`.
     #[inline]
-    fn check_arg<'a>(&self, param: &Param, arg: &Arg<'a>, grid: Grid) -> Result<client::Arg<'a>> {
+    fn check_arg<'a>(
+        &self,
+        param: &Param,
+        arg: &Arg<'a>,
+        grid: Grid,
+        has_struct: &mut bool,
+    ) -> Result<client::Arg<'a>> {
         match arg.0 {
             ArgKind::Scalar(value) => {
                 check_scalar(param, value).map(|()| client::Arg::Scalar(value))
+            }
+            ArgKind::Struct(bytes) => {
+                check_struct(param, bytes.len())?;
+                *has_struct = true;
+                Ok(client::Arg::Scalar(Scalar::zero(DType::U8)))
             }
             ArgKind::Array(array) => {
                 let access = check_array(param, &array.layout().value_type, grid)?;
@@ -197,6 +247,20 @@ impl Stream {
                 Ok(client::Arg::Array(span?, access))
             }
             ArgKind::Symbol(_) => unreachable!("a symbol converts only to a graph's argument"),
+        }
+    }
+}
+
+/// Replaces the placeholder of each struct among `args` by the struct's pieces. This comes after
+/// the checks, so that their errors count arguments as the caller does.
+#[inline(never)]
+fn insert_pieces(args: &[Arg<'_>], checked: &mut SmallVec<[client::Arg<'_>; 16]>) {
+    for (arg, plain) in args.iter().zip(mem::take(checked)) {
+        match arg.0 {
+            ArgKind::Struct(bytes) => {
+                checked.extend(by_value::split(bytes).map(client::Arg::Scalar));
+            }
+            _ => checked.push(plain),
         }
     }
 }

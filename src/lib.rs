@@ -50,7 +50,7 @@ pub use executable::{Executable, Execution, LoadOptions, LoadedExecutable, Progr
 pub use execution::{execution_stream_id, set_execution_stream_id, with_execution_stream_id};
 pub use graph::{Graph, GraphGrid, GraphKernel, Symbol, Value};
 pub use kernel::{Kernel, Source};
-pub use launch::{Arg, Args};
+pub use launch::{Arg, Args, NoPadding};
 pub use numbers::{
     Bf16, Complex, F8E3M4, F8E4M3, F8E4M3B11Fnuz, F8E4M3Fn, F8E4M3Fnuz, F8E5M2, F8E5M2Fnuz,
     F8E5M3Fnu, F8E8M0Fnu, F16, I4, U4,

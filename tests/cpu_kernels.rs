@@ -179,7 +179,7 @@ fn bad_c_source_is_explained() {
         ("int f(size_t b, size_t e) { return 0; }", "must return void"),
         ("void f(int b, int e) {}", "size_t begin, size_t end"),
         ("void f(void) {}", "size_t begin, size_t end"),
-        ("struct s { int a; }; void f(size_t b, size_t e, struct s v) {}", "parameter 3"),
+        ("struct s {}; void f(size_t b, size_t e, struct s v) {}", "parameter 3"),
         ("void f(size_t b, size_t e) {} void g(size_t b, size_t e) {}", "[f, g]"),
         ("int x;", "not 0"),
     ];

@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ops::Range;
 
+use ebbtide_runtime_core::contract::by_value::{self, JoinedArgs};
 use ebbtide_runtime_core::driver::Arg;
 use ebbtide_runtime_core::kernel::{Around, Code, Param, Signature};
 use ebbtide_runtime_core::{HostSlab, Result, catch_panic, error, scope};
@@ -16,7 +17,8 @@ use crate::speed::SpeedEstimate;
 
 /// A kernel in C's calling convention. It handles the items from `begin` up to `end`, and may be
 /// called on several threads at once with disjoint ranges. `args[i]` is the address of argument
-/// `i`: of an array's first element, or of a scalar's value.
+/// `i`: of an array's first element, or of a scalar's or a struct's value. A struct is aligned to
+/// 16 bytes.
 pub type CFunction = unsafe extern "C" fn(begin: usize, end: usize, args: *const *mut c_void);
 
 /// One call's part of a launch. Only [`HostKernel::run`] makes one, so code that is given a share
@@ -27,6 +29,15 @@ pub struct Share<'a> {
     /// The number of items in the whole launch.
     pub(crate) total: usize,
     pub(crate) args: &'a [Arg<HostSlab>],
+}
+
+/// What a C function finds at `args[i]` when an array is given for a [`Param::Opaque`].
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum OpaqueArrays {
+    /// It finds the array's first element, as for any other array.
+    Elements,
+    /// It finds the array's address. In C source the parameter is a struct, which is read whole.
+    AddressByValue,
 }
 
 type Body = dyn Fn(Share<'_>) + Send + Sync;
@@ -49,7 +60,7 @@ impl HostKernel {
     /// Makes a kernel that calls `function`. Whoever launches the kernel has to vouch that the
     /// function is sound for that launch.
     pub fn c_function(name: &str, function: CFunction, params: Vec<Param>) -> Self {
-        Self::c_function_in((), Signature::new(name, params), function)
+        Self::c_function_in((), Signature::new(name, params), function, OpaqueArrays::Elements)
     }
 
     /// Like [`c_function`](Self::c_function), but the kernel also keeps alive the `library` that
@@ -58,7 +69,16 @@ impl HostKernel {
         library: impl Send + Sync + 'static,
         signature: Signature,
         function: CFunction,
+        opaque_arrays: OpaqueArrays,
     ) -> Self {
+        if signature.params.iter().any(|param| matches!(param, Param::Opaque(_))) {
+            let params = signature.params.clone();
+            return Self::new(signature, move |share| {
+                let _keep = &library;
+                // SAFETY: the caller of `run` vouches that the function is sound for this launch.
+                unsafe { call_with_structs(function, &params, opaque_arrays, &share) }
+            });
+        }
         Self::new(signature, move |share| {
             // Mentioning the library makes the closure own it.
             let _keep = &library;
@@ -104,6 +124,34 @@ impl HostKernel {
             |panic| error!(KernelFailed, "the kernel `{}` panicked: {panic}", self.signature.name),
         )
     }
+}
+
+/// Calls a `function` whose `params` may include structs, which arrive in pieces.
+///
+/// # Safety
+/// The share's arguments must match `params`, and the function must be sound for them.
+unsafe fn call_with_structs(
+    function: CFunction,
+    params: &[Param],
+    opaque_arrays: OpaqueArrays,
+    share: &Share<'_>,
+) {
+    let joined = JoinedArgs::new(params, share.args, |at| at.start().expose_provenance() as u64);
+    let mut addresses = SmallVec::<[*mut c_void; 16]>::new();
+    // This is the index of each parameter's first argument in turn.
+    let mut position = 0;
+    for (param, value) in params.iter().zip(joined.addresses()) {
+        let is_struct = matches!(param, Param::Opaque(_));
+        addresses.push(match &share.args[position] {
+            Arg::Array(region, _) if !is_struct || opaque_arrays == OpaqueArrays::Elements => {
+                region.start().cast()
+            }
+            _ => value,
+        });
+        position += by_value::piece_count(param.size());
+    }
+    // SAFETY: the caller vouches for the function, and `joined` outlives the call.
+    unsafe { function(share.items.start, share.items.end, addresses.as_ptr()) }
 }
 
 impl From<HostKernel> for Code {

@@ -6,12 +6,14 @@
 
 use ebbtide_runtime_core::kernel::{MAX_PARAMS, Signature};
 use ebbtide_runtime_core::wire::{Reader, Wire, Writer, malformed};
-use ebbtide_runtime_core::{DType, Result, ensure};
+use ebbtide_runtime_core::{Result, ensure};
 
 use crate::{image, target};
 
 const MAGIC: u64 = u64::from_le_bytes(*b"ebb-cuda");
 const VERSION: u64 = 1;
+/// The bytes of parameters that every CUDA driver and GPU lets a kernel have.
+const MAX_PARAM_BYTES: usize = 4096;
 
 /// One kernel, compiled for one or more architectures.
 pub(crate) struct Binary {
@@ -69,8 +71,8 @@ impl Binary {
         this.check().map(|()| this)
     }
 
-    /// Refuses a kernel that could never be launched, because it has too many parameters or one
-    /// whose size no scalar has.
+    /// Refuses a kernel that could never be launched, because it has too many parameters, or ones
+    /// that are too large.
     pub(crate) fn check(&self) -> Result<()> {
         let Signature { name, params, .. } = &self.signature;
         let count = params.len();
@@ -79,13 +81,13 @@ impl Binary {
             LimitExceeded,
             "`{name}` has {count} parameters; the limit is {MAX_PARAMS}"
         );
-        for (index, size) in params.iter().map(|param| param.size()).enumerate() {
-            ensure!(
-                DType::ALL.iter().any(|dtype| dtype.size() == size),
-                Unsupported,
-                "argument {index} of `{name}` would need {size} bytes; pass its members one by one"
-            );
-        }
+        let bytes = params.iter().fold(0, |sum: usize, param| sum.saturating_add(param.size()));
+        ensure!(
+            bytes <= MAX_PARAM_BYTES,
+            LimitExceeded,
+            "the parameters of `{name}` have {bytes} bytes; the limit is {MAX_PARAM_BYTES}, so pass \
+             a large struct in an array"
+        );
         Ok(())
     }
 

@@ -5,9 +5,10 @@
 //! limits, and lays the arguments out as CUDA takes them.
 
 use std::ffi::c_void;
-use std::fmt;
 use std::sync::{Arc, OnceLock};
+use std::{fmt, ptr};
 
+use ebbtide_runtime_core::contract::by_value::JoinedArgs;
 use ebbtide_runtime_core::driver::Arg;
 use ebbtide_runtime_core::kernel::{Grid, Signature};
 use ebbtide_runtime_core::{Result, Scalar, ensure, error};
@@ -118,8 +119,11 @@ impl CudaKernel {
         take: impl FnOnce(&KernelNode) -> Result<()>,
     ) -> Result<()> {
         let function = self.function(device)?;
-        let Geometry { grid, block, shared_bytes, items } =
-            self.geometry(&device.adapter, function, grid)?;
+        let geometry = self.geometry(&device.adapter, function, grid)?;
+        if args.len() != self.binary.signature.params.len() {
+            return self.with_structs_joined(function, geometry, args, take);
+        }
+        let Geometry { grid, block, shared_bytes, items } = geometry;
         // Up to 16 arguments and the launch's size fit without a heap allocation.
         let mut values = SmallVec::<[Scalar; 17]>::new();
         values.extend(items.map(Scalar::new));
@@ -131,6 +135,24 @@ impl CudaKernel {
         }
         let mut params: SmallVec<[*mut c_void; 17]> =
             values.iter().map(|value| value.bytes().as_ptr().cast_mut().cast()).collect();
+        let function = function.raw.0;
+        let params = params.as_mut_ptr();
+        take(&KernelNode { function, grid, block, shared_bytes, params, unused: [0; 3] })
+    }
+
+    /// The rest of [`with_launch`](Self::with_launch), where a struct has come in several pieces.
+    #[inline(never)]
+    fn with_structs_joined(
+        &self,
+        function: &Function,
+        Geometry { grid, block, shared_bytes, mut items }: Geometry,
+        args: &[Arg<CudaSlab>],
+        take: impl FnOnce(&KernelNode) -> Result<()>,
+    ) -> Result<()> {
+        let joined = JoinedArgs::new(&self.binary.signature.params, args, address);
+        let items = items.as_mut().map(|items| ptr::from_mut(items).cast());
+        let mut params: SmallVec<[*mut c_void; 17]> =
+            items.into_iter().chain(joined.addresses()).collect();
         let function = function.raw.0;
         let params = params.as_mut_ptr();
         take(&KernelNode { function, grid, block, shared_bytes, params, unused: [0; 3] })

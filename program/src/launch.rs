@@ -6,15 +6,24 @@
 
 use std::fmt;
 
+use ebbtide_runtime_core::contract::by_value;
 use ebbtide_runtime_core::kernel::MAX_PARAMS;
 use ebbtide_runtime_core::{ensure, error};
 
 use crate::{Access, DType, Error, Grid, Param, Result, Scalar, Signature, ValueType};
 
-/// Refuses a kernel that has more parameters than any launch may pass.
+/// Refuses a kernel that has more parameters, or larger ones, than any launch may pass.
 pub fn check_signature(signature: &Signature) -> Result<()> {
     let Signature { name, params, .. } = signature;
     ensure!(params.len() <= MAX_PARAMS, LimitExceeded, "`{name}` has over {MAX_PARAMS} parameters");
+    let bytes = params.iter().fold(0, |sum: usize, param| sum.saturating_add(param.size()));
+    let most = by_value::MAX_BYTES;
+    ensure!(
+        bytes <= most,
+        LimitExceeded,
+        "the parameters of `{name}` have {bytes} bytes; the limit is {most}, so pass a large \
+         struct in an array"
+    );
     Ok(())
 }
 
@@ -34,6 +43,14 @@ pub fn check_scalar(param: &Param, value: Scalar) -> Result<()> {
         Param::Scalar(dtype) if dtype == value.dtype() => Ok(()),
         Param::Opaque(size) if size == value.dtype().size() => Ok(()),
         _ => Err(scalar_mismatch(param, value.dtype())),
+    }
+}
+
+/// Checks that `param` takes a struct of `size` bytes by value.
+pub fn check_struct(param: &Param, size: usize) -> Result<()> {
+    match *param {
+        Param::Opaque(wanted) if wanted == size && size > 0 => Ok(()),
+        _ => Err(mismatch(param, &format_args!("a struct of {size} bytes"))),
     }
 }
 
@@ -90,8 +107,10 @@ fn mismatch(param: &Param, given: &dyn fmt::Display) -> Error {
     let wanted = match param {
         Param::Scalar(dtype) => format!("a scalar of {dtype}"),
         Param::Array { dtype: Some(dtype), .. } => format!("an array of {dtype}"),
-        Param::Opaque(Param::ADDRESS_SIZE) => "an array, or a scalar of 8 bytes".to_owned(),
-        Param::Opaque(size) => format!("a scalar of {size} bytes"),
+        Param::Opaque(Param::ADDRESS_SIZE) => {
+            "an array, or a scalar or struct of 8 bytes".to_owned()
+        }
+        Param::Opaque(size) => format!("a scalar or struct of {size} bytes"),
         _ => "an array".to_owned(),
     };
     error!(InvalidArgument, "expected {wanted}, got {given}")

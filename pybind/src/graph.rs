@@ -249,8 +249,20 @@ impl Graph {
         };
         let size = symbol::launch_size(py, size, grid, block, shared_bytes)?;
         let args = Vec::from_iter(args);
+        let mut structs = Vec::new();
+        for (index, arg) in args.iter().enumerate() {
+            structs.push(match loaded {
+                _ if arg.is_instance_of::<Value>() || arg.is_instance_of::<Symbol>() => None,
+                Some(loaded) => launch::struct_for(loaded, index, arg)?,
+                None => launch::struct_bytes(arg)?,
+            });
+        }
         let mut converted = Vec::new();
         for (index, arg) in args.iter().enumerate() {
+            if let Some(bytes) = &structs[index] {
+                converted.push(Arg::from_bytes(bytes));
+                continue;
+            }
             if let Ok(symbol) = arg.cast::<Symbol>() {
                 converted.push(Arg::from(&symbol.get().0));
                 continue;

@@ -90,8 +90,10 @@ impl Kernel {
         PyTuple::new(py, self.inner.params().iter().map(describe))
     }
 
-    /// Queues a run of the kernel on arrays and scalars, over `size` items or a `grid` of
+    /// Queues a run of the kernel on arrays, scalars and structs, over `size` items or a `grid` of
     /// workgroups, and returns its future.
+    ///
+    /// A struct is given as bytes, a NumPy structured scalar, or a ctypes structure or union.
     ///
     /// On CUDA a grid comes with a `block`, and perhaps with dynamic `shared_bytes`. The stream is
     /// by default the current one of the arrays' device.
@@ -107,9 +109,11 @@ impl Kernel {
     ) -> PyResult<Future> {
         let py = args.py();
         let grid = launch::grid(py, size, grid, block, shared_bytes)?;
-        let mut converted = SmallVec::<[_; 8]>::new();
         // The guards of any lent objects, kept until the launch is issued. See Note [Sole owner].
         let mut uses = Vec::new();
+        // The bytes of each struct, with its index. `converted` has a placeholder there at first.
+        let mut structs = Vec::new();
+        let mut converted = SmallVec::<[_; 8]>::new();
         let mut device = None;
         uses.extend(LentObject::begin_use(&self.lent));
         for (index, value) in args.iter_borrowed().enumerate() {
@@ -124,8 +128,17 @@ impl Kernel {
                     }
                     Arg::from(&array.inner)
                 }
-                Err(_) => Arg::scalar(launch::scalar(&self.inner, index, &value, "Array")?),
+                Err(_) => match launch::struct_for(&self.inner, index, &value)? {
+                    Some(bytes) => {
+                        structs.push((index, bytes));
+                        Arg::from(false)
+                    }
+                    None => Arg::scalar(launch::scalar(&self.inner, index, &value, "Array")?),
+                },
             });
+        }
+        for (index, bytes) in &structs {
+            converted[*index] = Arg::from_bytes(bytes);
         }
         let stream = PlacementArgs { stream, ..PlacementArgs::default() }
             .resolve(self.client.bind(py), device)?

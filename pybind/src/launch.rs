@@ -1,13 +1,19 @@
-//! Converting the grid and the scalar arguments of a launch. `Kernel.launch` and `Graph.launch`
-//! share these.
+//! Converting the grid, the scalars and the structs of a launch. `Kernel.launch` and
+//! `Graph.launch` share these.
 
 use ebbtide::{Grid, Kernel, Param, Scalar};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::PyBytes;
 
 use crate::error::{invalid, none_if_unfit};
+use crate::host::numpy_scalar;
+use crate::interpreter::call_python;
 use crate::source::describe;
 use crate::{dtype, scalar};
+
+/// No kernel takes a larger struct, so a larger value is refused before it is copied.
+const MAX_STRUCT_BYTES: usize = 64 << 10;
 
 /// Reads one to three counts, and fills the missing axes with 1. `name` is the keyword, for the
 /// error.
@@ -43,6 +49,29 @@ pub(crate) fn grid(
     }
 }
 
+/// The bytes of `value`, if it is one of the things that stand for a struct: bytes, a NumPy
+/// structured scalar, or a ctypes structure or union.
+pub(crate) fn struct_bytes(value: &Bound<'_, PyAny>) -> PyResult<Option<Vec<u8>>> {
+    if scalar::is_builtin(value) || numpy_scalar(value).is_some() {
+        return Ok(None);
+    }
+    let bytes = call_python!(value.py(), "ebbtide._host".struct_bytes(value, MAX_STRUCT_BYTES))?;
+    Ok(bytes.cast::<PyBytes>().ok().map(|bytes| bytes.as_bytes().to_vec()))
+}
+
+/// Like [`struct_bytes`], but `None` unless parameter `index` of `kernel` can take a struct.
+#[inline]
+pub(crate) fn struct_for(
+    kernel: &Kernel,
+    index: usize,
+    value: &Bound<'_, PyAny>,
+) -> PyResult<Option<Vec<u8>>> {
+    match kernel.params().get(index) {
+        Some(Param::Opaque(_)) => struct_bytes(value),
+        _ => Ok(None),
+    }
+}
+
 /// Converts argument `index` of `kernel` to a scalar, once the caller has found that it is no
 /// array.
 ///
@@ -62,6 +91,12 @@ pub(crate) fn scalar(
             "{} is {}, so it needs an ebbtide.{array}, not {}",
             what(),
             describe(param),
+            value.get_type()
+        ))),
+        Some(Param::Opaque(size)) if *size > 16 => Err(PyTypeError::new_err(format!(
+            "{} is a struct of {size} bytes, so it needs bytes, a NumPy structured scalar or a \
+             ctypes structure, not {}",
+            what(),
             value.get_type()
         ))),
         Some(_) => scalar::extract(value, None, what),

@@ -165,6 +165,7 @@ impl Graph {
         let args = args.as_ref().iter().map(|arg| match arg.0 {
             ArgKind::Array(value) => program::Arg::Array(&value.0),
             ArgKind::Scalar(value) => program::Arg::Scalar(value),
+            ArgKind::Struct(bytes) => program::Arg::Struct(bytes),
             ArgKind::Symbol(symbol) => program::Arg::Symbol(&symbol.0),
         });
         self.inner.launch_sized(position, grid, counts, args);

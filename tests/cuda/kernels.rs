@@ -205,7 +205,6 @@ fn bad_code_is_explained() -> Result<()> {
                     "the first parameter",
                 ),
                 (anonymous("__global__ void k(float &) {}"), Compile, "(float &)"),
-                (anonymous("__global__ void k(float3) {}"), Unsupported, "12 bytes"),
                 (Source::ptx("nonsense"), Compile, "not PTX"),
                 (Source::ptx(".version 8.0\n.target sm_75\nnonsense;"), Compile, "nonsense"),
                 (ptx()?.entry("daxpy"), Compile, "no kernel \"daxpy\""),

@@ -9,6 +9,7 @@ mod fixtures;
 mod kernels;
 mod sharing;
 mod stand_in;
+mod structs;
 mod target;
 
 mod conformance {

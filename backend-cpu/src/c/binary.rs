@@ -18,7 +18,7 @@ use libloading::Library;
 
 use super::compilation::temporary_folder;
 use super::{glue, target};
-use crate::kernel::{CFunction, HostKernel};
+use crate::kernel::{CFunction, HostKernel, OpaqueArrays};
 
 const MAGIC: &[u8] = b"ebbtide cpu kernel";
 /// The version of a binary with one entry, which every release reads.
@@ -57,7 +57,9 @@ fn read(binary: &[u8]) -> Result<(Vec<Signature>, &[u8])> {
         if version == SINGLE { vec![input.get()?] } else { input.get()? };
     let library = input.bytes()?;
     input.finish()?;
-    let is_c = |it: &Param| matches!(it, Param::Scalar(_) | Param::Array { split: false, .. });
+    let is_c = |it: &Param| {
+        matches!(it, Param::Scalar(_) | Param::Opaque(1..) | Param::Array { split: false, .. })
+    };
     let is_valid = |it: &Signature| it.params.len() <= MAX_PARAMS && it.params.iter().all(is_c);
     if !signatures.iter().all(is_valid) {
         return Err(malformed("no C kernel has such parameters"));
@@ -122,7 +124,13 @@ pub(super) unsafe fn load_entries(binary: &[u8], entries: &[usize]) -> Result<Ve
         // SAFETY: `entry.h` defines this symbol with the type `CFunction`. The kernel keeps the
         // library loaded for as long as it can call the function.
         let function = *unsafe { library.get::<CFunction>(symbol.as_str()) }.map_err(unloadable)?;
-        Ok(HostKernel::c_function_in(library.clone(), signatures[entry].clone(), function))
+        let signature = signatures[entry].clone();
+        Ok(HostKernel::c_function_in(
+            library.clone(),
+            signature,
+            function,
+            OpaqueArrays::AddressByValue,
+        ))
     };
     entries.iter().map(kernel).collect()
 }
@@ -160,7 +168,7 @@ mod tests {
             (altered(8 + MAGIC.len()), "format 3"),
             (altered(24 + MAGIC.len()), "was compiled for"),
             (write(&format!("{here}0"), &good, b"").unwrap(), "has no target"),
-            (write(&here, &signature(Param::Opaque(3)), b"").unwrap(), "such parameters"),
+            (write(&here, &signature(Param::Opaque(0)), b"").unwrap(), "such parameters"),
             (write(&here, &[], b"").unwrap(), "has no entry 0"),
             (binary.clone(), "could not be loaded"),
         ];

@@ -7,12 +7,18 @@
  *   bits 8-11   the element's family: 1 bool, 2 signed, 3 unsigned, 4 float, 5 complex, 0 other
  *   bits 12 on  0 for a value, 1 for a pointer, 2 for a pointer to const
  *
+ * The code of a struct or a union is instead its size, negated.
+ *
  * The array `ebbtide_params` holds a marker and then the codes, so that they can be found in the
  * library's bytes without loading it. */
 
-/* An expression of type T, which is never evaluated. Type class 5 is that of pointers. */
+/* An expression of type T, which is never evaluated. Type class 5 is that of pointers, and 12 and
+ * 13 are those of structs and unions. */
 #define EBBTIDE_VALUE(T) (*(T *)0)
 #define EBBTIDE_IS_POINTER(T) (__builtin_classify_type(EBBTIDE_VALUE(T)) == 5)
+#define EBBTIDE_IS_STRUCT(T)                                                                      \
+    (__builtin_classify_type(EBBTIDE_VALUE(T)) == 12 ||                                           \
+     __builtin_classify_type(EBBTIDE_VALUE(T)) == 13)
 
 #define EBBTIDE_CASE(type, family)                                                                \
     type : (family << 8 | sizeof(type)), type * : (family << 8 | sizeof(type)),                   \
@@ -41,11 +47,14 @@
                : (void *)1,                                                                       \
         const void * : 2, const volatile void * : 2, default : EBBTIDE_IS_POINTER(T))
 
-#define EBBTIDE_CODE(T) (EBBTIDE_ACCESS(T) << 12 | EBBTIDE_ELEMENT(T))
+#define EBBTIDE_CODE(T)                                                                           \
+    (EBBTIDE_IS_STRUCT(T) ? -(int)sizeof(T) : (int)(EBBTIDE_ACCESS(T) << 12 | EBBTIDE_ELEMENT(T)))
 
-/* Argument i, as a T. An array's address is the value itself; a scalar is read through its own. */
+/* Argument i, as a T. An array's address is the value itself; a scalar or a struct is read through
+ * its own. The packed wrapper lets a struct ask for more alignment than that address has. */
 #define EBBTIDE_ARG(T, i)                                                                         \
-    (*(T *)(EBBTIDE_IS_POINTER(T) ? (void *)&ebbtide_args[i] : ebbtide_args[i]))
+    (((struct __attribute__((packed, may_alias)) { T value; } *)                                  \
+          (EBBTIDE_IS_POINTER(T) ? (void *)&ebbtide_args[i] : ebbtide_args[i]))->value)
 
 /* Defines the table of codes, which the library exports so that it is not optimised away. */
 #define EBBTIDE_TABLE(...)                                                                        \

@@ -116,8 +116,13 @@ fn signature(name: &str, codes: &[i32]) -> Result<Signature> {
         family.iter().copied().find(|dtype| dtype.size() == size)
     };
     let param = |(index, &code): (usize, &i32)| match code >> 12 {
+        ..0 => Ok(Param::Opaque(code.unsigned_abs() as usize)),
         0 => dtype(code).map(Param::Scalar).ok_or_else(|| {
-            error!(Compile, "parameter {} of `{name}` is neither a pointer nor a dtype", index + 1)
+            error!(
+                Compile,
+                "parameter {} of `{name}` is not a pointer, a struct or a dtype",
+                index + 1
+            )
         }),
         1 => Ok(Param::array(dtype(code), Access::ReadWrite)),
         _ => Ok(Param::array(dtype(code), Access::Read)),

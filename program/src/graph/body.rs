@@ -140,6 +140,7 @@ pub(super) enum Operand {
     Array(View),
     Scalar(Scalar),
     Symbol(Formula),
+    Struct(Vec<u8>),
 }
 
 /// One piece of work. Each variant is described by the method of [`Graph`](super::Graph) that has
@@ -210,7 +211,7 @@ impl Node {
         }
         let args = args.iter().filter_map(|arg| match arg {
             Operand::Array(view) => Some(view),
-            Operand::Scalar(_) | Operand::Symbol(_) => None,
+            Operand::Scalar(_) | Operand::Symbol(_) | Operand::Struct(_) => None,
         });
         args.chain(plain.into_iter().flatten()).chain(optional.iter().flatten())
     }

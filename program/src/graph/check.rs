@@ -13,7 +13,9 @@ use ebbtide_runtime_core::{ensure, error};
 
 use super::body::{Body, Node, Operand, Storage, Variable, View};
 use super::ranges::{Ranges, is_shared_evenly};
-use crate::launch::{check_array, check_count, check_overlap, check_scalar, check_signature};
+use crate::launch::{
+    check_array, check_count, check_overlap, check_scalar, check_signature, check_struct,
+};
 use crate::{Access, CompiledKernel, DType, Grid, Param, Result};
 
 /// The most nodes that a graph may have, and also the most values.
@@ -275,6 +277,7 @@ impl<'a> Checker<'a> {
                 let view = match arg {
                     Operand::Array(view) => view,
                     Operand::Scalar(value) => return check_scalar(param, *value),
+                    Operand::Struct(bytes) => return check_struct(param, bytes.len()),
                     Operand::Symbol(formula) => {
                         return self.ranges.argument(param, formula).map(drop);
                     }

@@ -121,6 +121,7 @@ impl Graph {
         let args = args.into_iter().map(|arg| match arg {
             Arg::Array(value) => Operand::Array(self.operand(value)),
             Arg::Scalar(value) => Operand::Scalar(value),
+            Arg::Struct(bytes) => Operand::Struct(bytes.to_vec()),
             Arg::Symbol(symbol) => Operand::Symbol(self.formula_of(symbol)),
         });
         let node = Node::Launch { kernel, grid, counts, args: args.collect() };

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use ebbtide_runtime_core::client::Kernel;
+use ebbtide_runtime_core::contract::by_value;
 use ebbtide_runtime_core::driver::{Arg, Region};
 use ebbtide_runtime_core::executable::{
     Change, Field, Formula, Operator, Output, Stage, Term, Varying,
@@ -152,8 +153,14 @@ impl<'a> Bindings<'a> {
                 let mut bound = Vec::with_capacity(args.len());
                 // The arguments have passed these checks before. They are repeated for what they
                 // return.
-                for (number, (param, arg)) in params.iter().zip(args).enumerate() {
-                    bound.push(match arg {
+                for (param, arg) in params.iter().zip(args) {
+                    // A step has an argument for each piece of a struct, and changes count those.
+                    let number = bound.len();
+                    let arg = match arg {
+                        Operand::Struct(bytes) => {
+                            bound.extend(by_value::split(bytes).map(Arg::Scalar));
+                            continue;
+                        }
                         Operand::Scalar(value) => Arg::Scalar(*value),
                         Operand::Array(view) => Arg::Array(
                             self.operand(number, view, &mut changes)?,
@@ -165,7 +172,8 @@ impl<'a> Bindings<'a> {
                             changes.push(Change { field: Field::Scalar(number), formula, bounds });
                             Arg::Scalar(scalar)
                         }
-                    });
+                    };
+                    bound.push(arg);
                 }
                 Step::Launch { kernel: kernels[kernel].clone(), grid, args: bound }
             }

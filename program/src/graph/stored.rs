@@ -26,7 +26,10 @@ impl Body {
         };
         let is_old_node = |node: &Node| match node {
             Node::Launch { counts, args, .. } => {
-                counts.is_empty() && !args.iter().any(|arg| matches!(arg, Operand::Symbol(_)))
+                counts.is_empty()
+                    && !args
+                        .iter()
+                        .any(|arg| matches!(arg, Operand::Symbol(_) | Operand::Struct(_)))
             }
             Node::Copy { .. }
             | Node::Fill { .. }
@@ -162,14 +165,16 @@ impl Wire for Operand {
             Self::Array(view) => out.tag(0).put(view),
             Self::Scalar(value) => out.tag(1).put(value),
             Self::Symbol(formula) => out.tag(2).put(formula),
+            Self::Struct(bytes) => out.tag(3).bytes(bytes),
         };
     }
 
     fn read(input: &mut Reader<'_>) -> Result<Self> {
-        match input.tag("kind of argument", 3)? {
+        match input.tag("kind of argument", 4)? {
             0 => input.get().map(Self::Array),
             1 => input.get().map(Self::Scalar),
-            _ => input.get().map(Self::Symbol),
+            2 => input.get().map(Self::Symbol),
+            _ => input.bytes().map(|bytes| Self::Struct(bytes.to_vec())),
         }
     }
 }

@@ -110,4 +110,6 @@ pub enum Arg<'a> {
     /// A number that is worked out in each execution. An integer takes the parameter's dtype, which
     /// must be able to hold all its values.
     Symbol(&'a Symbol),
+    /// The bytes of a struct that the kernel takes by value, which are the same in every execution.
+    Struct(&'a [u8]),
 }

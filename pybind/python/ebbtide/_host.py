@@ -4,6 +4,7 @@ They are here because they need NumPy, or speak another library's protocol, and 
 Python. A `keeper` is any object that keeps a piece of memory valid while it lives.
 """
 
+import ctypes
 import sys
 from typing import Any
 
@@ -166,6 +167,22 @@ def with_valid_bools(values: NDArray[Any]) -> NDArray[Any]:
     if values.dtype == bool:
         np.not_equal(values.view(np.uint8), 0, out=values)
     return values
+
+
+def struct_bytes(value: object, limit: int) -> bytes | None:
+    """The bytes of a struct for a kernel, or None if `value` is not a kind of struct."""
+    if isinstance(value, (np.void, np.ndarray)) and value.dtype.names and value.shape == ():
+        if value.dtype.hasobject or value.dtype != value.dtype.newbyteorder("="):
+            raise InvalidArgumentError(
+                f"a struct holds numbers in this machine's byte order, and {value.dtype} does not"
+            )
+        value = value.tobytes()
+    if not isinstance(value, (bytes, bytearray, memoryview, ctypes.Structure, ctypes.Union)):
+        return None
+    view = memoryview(value)
+    if view.nbytes > limit:
+        raise InvalidArgumentError(f"a struct of {view.nbytes} bytes; the limit is {limit}")
+    return view.tobytes()
 
 
 class _Described:

@@ -1,5 +1,6 @@
 # The types of the native module. Its docstrings are in `pybind/src`, and stubtest compares the two.
 
+import ctypes
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
@@ -15,6 +16,7 @@ _P = ParamSpec("_P")
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 _Kind: TypeAlias = Literal["device", "pinned_host", "unpinned_host"]
 _Number: TypeAlias = complex | np.generic
+_Struct: TypeAlias = bytes | bytearray | memoryview | np.void | ctypes.Structure | ctypes.Union
 _Language: TypeAlias = Literal["c", "cuda", "ptx", "cubin", "wgsl", "glsl", "spirv"]
 _Access: TypeAlias = Mapping[int, Literal["read", "read_write", "overwrite"]]
 _Path: TypeAlias = str | PathLike[str]
@@ -385,7 +387,7 @@ class Kernel:
     def params(self) -> tuple[str, ...]: ...
     def launch(
         self,
-        *args: Array | _Number,
+        *args: Array | _Number | _Struct,
         size: int | None = None,
         grid: _Shape | None = None,
         block: _Shape | None = None,
@@ -486,7 +488,7 @@ class Graph:
         self,
         kernel: Kernel | Source,
         /,
-        *args: Value | Symbol | _Number,
+        *args: Value | Symbol | _Number | _Struct,
         size: int | Symbol | None = None,
         grid: _Shape | Symbol | Sequence[int | Symbol] | None = None,
         block: _Shape | None = None,

@@ -148,9 +148,9 @@ pub enum Param {
     },
     /// A scalar of exactly this dtype.
     Scalar(DType),
-    /// A parameter of which only the size in bytes is known. It takes any scalar of that size. If
-    /// the size is [`ADDRESS_SIZE`](Self::ADDRESS_SIZE), it also takes any array, which counts as
-    /// written.
+    /// A parameter of which only the size in bytes is known. It takes any scalar or struct of that
+    /// size. If the size is [`ADDRESS_SIZE`](Self::ADDRESS_SIZE), it also takes any array, which
+    /// counts as written. A backend gets a struct [in pieces](crate::contract::by_value).
     Opaque(usize),
 }
 

@@ -13,6 +13,7 @@
 //! add whole programs, StableHLO and memory profiles to the client level. [`library`] and
 //! [`timing`] add calls of native libraries and the devices' clocks to both.
 
+pub mod by_value;
 pub mod client;
 pub mod compiler;
 pub mod driver;

@@ -76,7 +76,8 @@ pub enum Command<'a, D: Driver> {
         kernel: &'a SharedKernel<D>,
         /// The size of the launch, which is not empty.
         grid: Grid,
-        /// The arguments, which match the kernel's signature.
+        /// The arguments, which match the kernel's signature. A struct is several of them, as
+        /// [`by_value`](crate::contract::by_value) explains.
         args: &'a [Arg<D::Slab>],
     },
     /// Runs the steps of a sequence in order, as one command. The queue may stop at a step that
