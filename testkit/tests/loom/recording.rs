@@ -1,8 +1,10 @@
 //! Models in which a memory recording starts while another thread makes or drops an array. The
-//! recording must count every array exactly once. See Note [No missed array].
+//! recording must count every array exactly once. See Note [No missed array]. In the last model, a
+//! recording ends while another thread submits a command.
 
 use ebbtide::{Array, Recording, Stream};
 use ebbtide_runtime_core::sync::{model, spawn};
+use ebbtide_runtime_core::{Promise, Workers};
 use ebbtide_testkit::{Sim, SimOptions};
 
 /// Makes an array of 8 bytes, and starts a recording while another thread passes that array to
@@ -52,5 +54,27 @@ fn an_array_exported_and_deleted_as_a_recording_starts_counts_once() {
         let export = x.export().unwrap();
         x.delete();
         (x, export)
+    });
+}
+
+#[test]
+fn a_command_that_has_ended_is_timed_though_its_submitter_is_slow() {
+    model(2, || {
+        let sim = Sim::new(SimOptions::new().device_count(1).manual(true));
+        let client = sim.builder().build().unwrap();
+        let stream = client.current_stream().unwrap();
+        let x = stream.empty::<u8>([8]).unwrap();
+        let gate = Promise::new(&Workers::new(), &[]);
+        let recording = client.record().unwrap();
+        stream.wait_for(&gate.future()).unwrap();
+        let filled = stream.fill(&x, 1u8).unwrap();
+        // The thread that opens the gate submits the fill.
+        let submitter = spawn("model", move || gate.finish(Ok(()))).unwrap();
+        sim.run();
+        let has_ended = filled.is_ready();
+        let is_timed = recording.finish().unwrap().timeline().contains(r#""clock":"device""#);
+        assert_eq!(is_timed, has_ended, "the recording lacks the device's times");
+        submitter.join().unwrap();
+        sim.run();
     });
 }

@@ -260,4 +260,18 @@ pub(super) const MUTANTS: &[Mutant] = &[
         model: "ranges::defragmenting_against_the_write_of_a_page_loses_no_write",
         symptom: "a write was lost",
     },
+    Mutant {
+        name: "a timed command is logged only after it has been submitted",
+        file: "engine/src/sequencer/submit.rs",
+        edits: &[
+            ("self.context.timing.add(self.timeline.point(tick), names, timestamps.clone());", ""),
+            (
+                "Ok(()) => return Ok(()),",
+                "Ok(()) => return Ok(self.context.timing.add(self.timeline.point(tick), names, timestamps)),",
+            ),
+        ],
+        package: "testkit",
+        model: "recording::a_command_that_has_ended_is_timed_though_its_submitter_is_slow",
+        symptom: "the recording lacks the device's times",
+    },
 ];
