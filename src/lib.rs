@@ -17,6 +17,7 @@ mod put;
 mod readback;
 mod registry;
 mod relocation;
+mod room;
 mod stablehlo;
 mod stream;
 

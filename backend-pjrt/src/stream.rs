@@ -231,6 +231,11 @@ impl client::Stream for Stream {
         Ok(future)
     }
 
+    fn obstacles_to_commands(&self, commands: u64, _bytes: u64) -> Result<Vec<Future>> {
+        self.session.order.check_open()?;
+        self.order.obstacle(commands).map(Vec::from_iter)
+    }
+
     fn wait_for(&self, future: &Future) -> Result<Future> {
         // SAFETY: the points are only waited for, and their timelines are not touched otherwise.
         let points: Vec<_> = unsafe { future.points() }.collect();

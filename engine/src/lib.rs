@@ -27,7 +27,7 @@
 //! | 4 | `shutdown`, `release`, `reclaim` | Giving memory back |
 //! | 5 | `issue`, `host_read` | Ordering a command, or a read, by its buffers' hazards |
 //! | 6 | `moves` | Allocating, defragmenting and spilling |
-//! | 7 | `accounts`, `transfer` | Uploads, downloads, jobs and exports |
+//! | 7 | `accounts`, `transfer`, `room` | Uploads, downloads, jobs, exports, and waiting for room |
 //! | 8 | `startup`, `api` | Building an engine, and the client level's traits |
 //!
 //! Two pairs of files import each other, because their types point at each other:
@@ -90,6 +90,7 @@ mod moves;
 mod options;
 mod reclaim;
 mod release;
+mod room;
 mod runtime;
 mod sequencer;
 mod shutdown;

@@ -57,7 +57,15 @@ pub(crate) fn awaiter<'py>(
     awaited: &Bound<'py, PyAny>,
     future: ebbtide::Future,
 ) -> PyResult<Bound<'py, PyAny>> {
-    call_python!(awaited.py(), "ebbtide._awaiting".awaiter(Poller(future), awaited))
+    call_python!(awaited.py(), "ebbtide._awaiting".awaiter(Poller(Polled::Work(future)), awaited))
+}
+
+/// A wait for room in a stream or for memory, which has no blocking form.
+type Room = Box<dyn std::future::Future<Output = ebbtide::Result<()>> + Send + Sync + Unpin>;
+
+/// A coroutine that ends when `room` does.
+pub(crate) fn coroutine(py: Python<'_>, room: Room) -> PyResult<Bound<'_, PyAny>> {
+    call_python!(py, "ebbtide._awaiting".until_room(Poller(Polled::Room(room))))
 }
 
 /// Calls `function` from any thread, unless the interpreter is exiting. No caller could catch its
@@ -177,7 +185,13 @@ impl Future {
 
 /// One asyncio task's wait for a future. `_awaiting.py` drives it.
 #[pyclass(module = "ebbtide._native")]
-pub(crate) struct Poller(ebbtide::Future);
+pub(crate) struct Poller(Polled);
+
+/// What a task is waiting for.
+enum Polled {
+    Work(ebbtide::Future),
+    Room(Room),
+}
 
 /// The Rust waker of an asyncio task. It calls a Python function that tells the task's event loop.
 struct TaskWaker(DeferredRef);
@@ -195,12 +209,19 @@ impl Poller {
     fn poll(&mut self, wake: Bound<'_, PyAny>) -> PyResult<bool> {
         if is_exiting() {
             // The interpreter is exiting, so no runtime thread could attach to wake the task. The
-            // only way to finish is to block here.
-            return wait(wake.py(), &self.0, None).map(|()| true);
+            // only way to finish is to block, either here or in the call that needs the room.
+            return match &self.0 {
+                Polled::Work(future) => wait(wake.py(), future, None).map(|()| true),
+                Polled::Room(_) => Ok(true),
+            };
         }
         let py = wake.py();
         let waker = Waker::from(Arc::new(TaskWaker(DeferredRef::new(wake))));
-        match py.detach(|| Pin::new(&mut self.0).poll(&mut Context::from_waker(&waker))) {
+        let poll = || match &mut self.0 {
+            Polled::Work(future) => Pin::new(future).poll(&mut Context::from_waker(&waker)),
+            Polled::Room(room) => Pin::new(room).poll(&mut Context::from_waker(&waker)),
+        };
+        match py.detach(poll) {
             Poll::Ready(result) => result.or_raise(py).map(|()| true),
             Poll::Pending => Ok(false),
         }
@@ -208,7 +229,7 @@ impl Poller {
 
     /// Withdraws the wait, so that the runtime lets go of `wake`.
     fn close(&mut self) {
-        self.0 = ebbtide::Future::ready();
+        self.0 = Polled::Work(ebbtide::Future::ready());
     }
 }
 

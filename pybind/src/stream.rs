@@ -3,16 +3,17 @@
 
 use ebbtide::{BoxError, MemoryKind, ReduceOp};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::array::Array;
 use crate::device::Device;
 use crate::error::{NOT_RUN, OrRaise, run_call};
-use crate::future::{Future, duration, future_of};
+use crate::future::{Future, coroutine, duration, future_of};
 use crate::garbage::DeferredRef;
 use crate::host::HostArray;
 use crate::interpreter::{attach, blocking, call_python};
+use crate::placement::memory_kind;
 use crate::stack::blocking_with_stack;
 use crate::{Any, callback, cluster, current, dtype, options, scalar};
 
@@ -166,6 +167,37 @@ impl Stream {
     /// A future that is ready when all the work issued to this stream so far has ended.
     fn mark(&self, py: Python<'_>) -> PyResult<Future> {
         blocking(py, || self.inner.mark()).map(Future::from)
+    }
+
+    /// A coroutine that ends when the stream can take `commands` more commands, by default one,
+    /// without blocking. `bytes` is the size of the arrays that they use and that this stream has
+    /// not used yet. Nothing is reserved, so issue the commands before the next `await`.
+    #[pyo3(signature = (commands=None, bytes=None))]
+    fn until_room<'py>(
+        &self,
+        py: Python<'py>,
+        commands: Option<Any<'_, 'py>>,
+        bytes: Option<Any<'_, 'py>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let commands = commands.map_or(Ok(1), |it| options::count("commands", it))?;
+        let bytes = bytes.map_or(Ok(0), |it| options::size("bytes", it))?;
+        coroutine(py, Box::new(self.inner.until_room(commands as u64, bytes)))
+    }
+
+    /// A coroutine that ends when a `put`, `zeros` or `empty` of `bytes` on this stream would wait
+    /// neither for memory nor for room. `memory` is the name of a kind, by default the device's
+    /// own. It raises `OutOfMemoryError` if that call would. Nothing is reserved, so make the array
+    /// before the next `await`.
+    #[pyo3(signature = (bytes, *, memory=None))]
+    fn until_memory<'py>(
+        &self,
+        bytes: Any<'_, 'py>,
+        memory: Option<&Bound<'py, PyString>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = bytes.py();
+        let kind = memory.map_or(Ok(self.inner.memory().kind()), memory_kind)?;
+        let stream = self.inner.with_memory(kind).or_raise(py)?;
+        coroutine(py, Box::new(stream.until_memory(options::size("bytes", bytes)?)))
     }
 
     /// Waits for this stream's work so far, then raises one failure in it that nobody has seen yet.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ebbtide_runtime_core::{
-    Frontier, Ledger, Point, Result, Tick, Timeline, Unobserved, Workers, scope,
+    Frontier, Future, Ledger, Point, Result, Tick, Timeline, Unobserved, Workers, ensure, scope,
 };
 
 use crate::locks::{Mutex, Rank};
@@ -69,6 +69,18 @@ impl StreamOrder {
     pub(super) fn is_finished(&self) -> bool {
         let all_reported = self.state.lock().unobserved.is_empty();
         all_reported && self.latest().iter().all(Point::is_complete)
+    }
+
+    /// What [`wait_for_room`](Self::wait_for_room) would wait for during the next `commands` pieces
+    /// of work, if anything. The future does not report the failure of the work that it stands for.
+    pub fn obstacle(&self, commands: u64) -> Result<Option<Future>> {
+        ensure!(
+            commands <= RUN_AHEAD,
+            InvalidArgument,
+            "a stream never has room for {commands} commands, since its bound is {RUN_AHEAD}"
+        );
+        let needed = (self.done.latest().tick() + commands).saturating_sub(RUN_AHEAD);
+        Ok((needed > self.done.completed()).then(|| Ledger::new(&self.done).open(needed).into()))
     }
 
     /// Keeps the caller within [`RUN_AHEAD`]. Callbacks and destructors are exempt, because the

@@ -252,6 +252,14 @@ impl<D: Driver> client::Stream for Stream<D> {
         self.sequencer.issue(Work::Device(Op::Timestamp(timestamps)), &[], &[])
     }
 
+    fn obstacles_to_commands(&self, commands: u64, bytes: u64) -> Result<Vec<Future>> {
+        self.sequencer.obstacles_to_commands(commands, bytes)
+    }
+
+    fn obstacles_to_allocation(&self, memory: MemoryKind, bytes: u64) -> Result<Vec<Future>> {
+        self.runtime.obstacles_to_allocation(self.memory(memory), bytes)
+    }
+
     fn native_handle(&self) -> Result<u64> {
         // The barrier makes sure that there is a queue. Once it has been submitted, the native
         // stream has all the work issued so far.

@@ -6,7 +6,7 @@ use ebbtide_runtime_core::MemoryStats;
 /// What is known about a shortage, and what has already been tried without success. Sizes are in
 /// bytes.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Situation {
+pub(crate) struct Situation {
     /// The size of the request.
     pub(super) size: u64,
     /// The most that the pool may take from the driver.
@@ -65,7 +65,7 @@ pub(super) enum Reason {
 
 impl Situation {
     /// The facts that the pool's statistics give. The caller fills in those about the buffers.
-    pub(super) fn new(size: u64, stats: &MemoryStats, spills: bool) -> Self {
+    pub(crate) fn new(size: u64, stats: &MemoryStats, spills: bool) -> Self {
         Self {
             size,
             limit: stats.bytes_limit,
@@ -100,7 +100,7 @@ impl Situation {
 
     /// Whether any move could help. If not, the action is to give up, and the caller need not look
     /// at the buffers.
-    pub(super) fn moves_might_help(&self) -> bool {
+    pub(crate) fn moves_might_help(&self) -> bool {
         self.spills || self.is_fragmented()
     }
 

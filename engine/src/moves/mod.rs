@@ -12,13 +12,13 @@
 //!
 //! Each file uses only those in the rows above it.
 //!
-//! Note [A move is a read]: a buffer moves only when its last write has completed. The copy is
+//! Note [A move is a read]: a buffer moves only when all its writes have completed. The copy is
 //! recorded as a read of the buffer, like a read by the host, and runs on the transfer stream,
 //! which waits for no other stream. Only when the copy has succeeded does the buffer take the new
 //! block, under its lock, and only if it has not been written, exported or deleted meanwhile. The
 //! old block is freed with all the buffer's uses. So a move that fails, is interrupted or loses a
 //! race changes nothing, and one that succeeds changes only the address: never the order of uses,
-//! the version or the failure mark.
+//! the version or the marks.
 //!
 //! Note [The move lock]: one thread of a client moves buffers at a time, and threads get the lock
 //! in the order in which they asked. The holder waits for nothing but its own copies. When other
@@ -33,3 +33,5 @@ mod decide;
 mod make_room;
 mod pending_move;
 mod spill;
+
+pub(crate) use self::decide::Situation;

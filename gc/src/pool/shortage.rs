@@ -26,7 +26,7 @@ pub struct Shortage {
     pub(crate) pending_bytes: u64,
     /// Completes when the next block is freed or handed to a collector. It is `None` unless the
     /// request could fit beside the live blocks.
-    pub(crate) next_free: Option<Point>,
+    pub next_free: Option<Point>,
     /// What to tell the user in place of `error`, if a lost device is the real cause.
     pub(crate) loss: Option<Error>,
 }

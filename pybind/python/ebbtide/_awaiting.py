@@ -22,7 +22,7 @@ Callback = Callable[["Future"], object]
 _watchers: dict[tuple[Future, Callback], Task[None]] = {}
 
 
-def awaiter(poller: Poller, awaited: Array | Future) -> Generator[Any, None, object]:
+def awaiter(poller: Poller, awaited: Array | Future | None) -> Generator[Any, None, object]:
     """The generator that `__await__` returns.
 
     It polls the future, and between polls sleeps until a runtime thread calls `wake`. Its result is
@@ -44,7 +44,26 @@ def awaiter(poller: Poller, awaited: Array | Future) -> Generator[Any, None, obj
             woken.clear()
     finally:
         poller.close()
-    return awaited.result() if hasattr(awaited, "result") else awaited
+    return awaited.result() if awaited is not None and hasattr(awaited, "result") else awaited
+
+
+class _Room:
+    """Makes a poller of `Stream.until_room` or `Stream.until_memory` awaitable."""
+
+    def __init__(self, poller: Poller) -> None:
+        self._poller = poller
+
+    def __await__(self) -> Generator[Any, None, object]:
+        return awaiter(self._poller, None)
+
+
+async def until_room(poller: Poller) -> None:
+    """The coroutine that those two methods return.
+
+    Its last poll finds the room in the same step of the event loop in which its caller goes on, so
+    no other task of the loop can take the room in between.
+    """
+    await _Room(poller)
 
 
 def _is_of_asyncio(callback: Callback) -> bool:

@@ -286,6 +286,20 @@ pub trait Stream: Any + Send + Sync {
         Err(error!(Unsupported, "this backend cannot read its device's clock"))
     }
 
+    /// Says, without blocking, what keeps the stream from taking `commands` more commands at once,
+    /// which together are its first uses of `bytes` of buffers. The list is empty if nothing does.
+    /// Otherwise the caller asks again when any one of the futures is ready, or gives up if that
+    /// one fails. If the stream can never take so many commands, the error is `InvalidArgument`.
+    fn obstacles_to_commands(&self, _commands: u64, _bytes: u64) -> Result<Vec<Future>> {
+        Err(error!(Unsupported, "this backend cannot say when a stream has room"))
+    }
+
+    /// Like [`obstacles_to_commands`](Self::obstacles_to_commands), for making a buffer of `bytes`
+    /// in `memory`. The default suits a runtime whose allocations never wait.
+    fn obstacles_to_allocation(&self, _memory: MemoryKind, _bytes: u64) -> Result<Vec<Future>> {
+        Ok(Vec::new())
+    }
+
     /// Returns the handle of the native stream behind this one, after all the work issued so far
     /// has been submitted to it.
     fn native_handle(&self) -> Result<u64> {
