@@ -26,6 +26,18 @@ fn check<T: Target>(graph: &RandomGraph, fraction: f64) -> Result<()> {
     Ok(())
 }
 
+/// Checks `graph` under a limit that leaves room for little more than one node's arrays.
+fn check_in_segments<T: Target>(graph: &RandomGraph) -> Result<()> {
+    let target = T::default();
+    let client = target.builder().memory_limit(384 << 10).spill(true).build()?;
+    let add = client.kernel(target.add())?;
+    let increase = client.kernel(target.increase())?;
+    graph.check(&client.stream()?, [&add, &increase])?;
+    client.close(TIMEOUT)?;
+    target.verify();
+    Ok(())
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         cases: 120,
@@ -45,5 +57,15 @@ proptest! {
         let graph = RandomGraph::new(seed, &steps, 24_000);
         check::<Cpu>(&graph, fraction)?;
         check::<Simulated<true>>(&graph, fraction)?;
+    }
+
+    #[test]
+    fn random_graphs_give_the_same_results_when_their_arrays_spill(
+        seed in any::<u64>(),
+        steps in proptest::collection::vec(any::<u64>(), 20..60),
+    ) {
+        let graph = RandomGraph::new(seed, &steps, 24_000);
+        check_in_segments::<Cpu>(&graph)?;
+        check_in_segments::<Simulated<true>>(&graph)?;
     }
 }

@@ -101,7 +101,7 @@ pub(super) struct SegmentedStart {
 }
 
 /// Like [`job`], for all of an execution in segments. Its command must be issued in place, and its
-/// arguments are the bindings and then the window. See Note [Segments] in `segments.rs`.
+/// arguments are the bindings and then the window. See Note [In segments] in `segments.rs`.
 pub(super) fn segmented_job<'a, D: Driver>(
     runtime: &Handle<D>,
     stream: &Sequencer<D>,

@@ -11,7 +11,7 @@ use ebbtide_runtime_core::executable::{Executable, Input, Output, Outputs, Shard
 use ebbtide_runtime_core::kernel::Access;
 use ebbtide_runtime_core::observer::Purpose;
 use ebbtide_runtime_core::{
-    DType, Error, Future, MemoryId, MemoryKind, Promise, Reach, Result, ensure, error,
+    DType, Error, ErrorKind, Future, MemoryId, MemoryKind, Promise, Reach, Result, ensure, error,
 };
 use smallvec::SmallVec;
 
@@ -42,7 +42,7 @@ struct Prepared<'a, D: Driver> {
     _charged_outputs: Vec<Charged<D>>,
 }
 
-/// What an execution in segments has besides. See Note [Segments] in `segments.rs`.
+/// What an execution in segments has besides. See Note [In segments] in `segments.rs`.
 struct Segmented<D: Driver> {
     window: Charged<D>,
     shares: Shares,
@@ -93,8 +93,9 @@ impl<D: Driver> Prepared<'_, D> {
 }
 
 impl<D: Driver> LoadedGraph<D> {
-    /// Checks a shard's arguments, and allocates its memory.
-    fn prepare<'a>(&'a self, shard: &'a Shard<'a>) -> Result<Prepared<'a, D>> {
+    /// Checks a shard's arguments, and allocates its memory. It will run in segments if it exceeds
+    /// the limit, or if `is_short` says that it has been found not to fit.
+    fn prepare<'a>(&'a self, shard: &'a Shard<'a>, is_short: bool) -> Result<Prepared<'a, D>> {
         let stream: &Stream<D> = (shard.stream as &dyn Any)
             .downcast_ref()
             .ok_or_else(|| error!(InvalidArgument, "the stream belongs to another backend"))?;
@@ -124,7 +125,7 @@ impl<D: Driver> LoadedGraph<D> {
         let replica = &self.replicas[shard.index];
         let memory = replica.memory;
         let shares = match &self.largest_step {
-            Some(step) => self.shares(shard, replica, step)?,
+            Some(step) => self.shares(shard, replica, step, is_short)?,
             None => None,
         };
         let scratch_memory = match shares {
@@ -151,6 +152,43 @@ impl<D: Driver> LoadedGraph<D> {
         Ok(Prepared { shard, stream, replica, donors, fresh, scratch, segmented, _charged_outputs })
     }
 
+    /// Calls `attempt` with false. An execution that is within the limit may still not fit, because
+    /// of gaps between blocks or of pinned arrays. So if memory runs out and buffers may spill, this
+    /// calls it again with true, which is for [`prepare`](Self::prepare).
+    #[inline]
+    fn or_in_segments<R>(&self, attempt: impl Fn(bool) -> Result<R>) -> Result<R> {
+        let mut is_short = false;
+        loop {
+            match attempt(is_short) {
+                Err(error)
+                    if !is_short
+                        && self.largest_step.is_some()
+                        && error.kind() == ErrorKind::OutOfMemory =>
+                {
+                    is_short = true
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Prepares a shard, and fails if issuing it would be refused now.
+    fn prepare_and_check<'a>(
+        &'a self,
+        shard: &'a Shard<'a>,
+        is_short: bool,
+    ) -> Result<Prepared<'a, D>> {
+        let prepared = self.prepare(shard, is_short)?;
+        let Prepared { stream, donors, scratch, segmented, .. } = &prepared;
+        let mut bindings = prepared.bindings(&self.inputs);
+        let resident = segmented.as_ref().map(|it| it.add_window(&mut bindings, scratch));
+        let resident = resident.transpose()?;
+        let check = || stream.sequencer.check_series(&bindings, donors, resident.as_deref());
+        self.runtime.retry_after_trim(check)?;
+        drop(bindings);
+        Ok(prepared)
+    }
+
     /// How a shard shares out its device's memory, if it has to run in segments.
     #[cold]
     fn shares(
@@ -158,6 +196,7 @@ impl<D: Driver> LoadedGraph<D> {
         shard: &Shard<'_>,
         replica: &Replica<D>,
         step: &LargestStep,
+        is_short: bool,
     ) -> Result<Option<Shares>> {
         let space = self.runtime.known_space(replica.memory).info;
         let block = |bytes: u64| bytes.next_multiple_of(space.alignment);
@@ -184,7 +223,7 @@ impl<D: Driver> LoadedGraph<D> {
         }
         let scratch = block(self.scratch_bytes);
         let total = [read, written, scratch].into_iter().fold(0, u64::saturating_add);
-        if total <= space.capacity && replica.constants.memory == replica.memory {
+        if !is_short && total <= space.capacity && replica.constants.memory == replica.memory {
             return Ok(None);
         }
         // The execution will not restore all its buffers, so it gives way here to an allocation that
@@ -343,19 +382,12 @@ fn spaces<D: Driver>(bindings: &[Arg<'_>]) -> Vec<MemoryId> {
 impl<D: Driver> Executable for LoadedGraph<D> {
     unsafe fn execute(&self, shards: &[Shard<'_>]) -> Result<Vec<Outputs>> {
         if let [shard] = shards {
-            return Ok(vec![self.issue(self.prepare(shard)?, true)?]);
+            let attempt = |is_short| self.issue(self.prepare(shard, is_short)?, true);
+            return Ok(vec![self.or_in_segments(attempt)?]);
         }
         // Do whatever can be refused or interrupted before any shard has taken its donations.
-        let all = shards.iter().map(|shard| self.prepare(shard)).collect::<Result<Vec<_>>>()?;
-        for it in &all {
-            let mut bindings = it.bindings(&self.inputs);
-            let resident =
-                it.segmented.as_ref().map(|all| all.add_window(&mut bindings, &it.scratch));
-            let resident = resident.transpose()?;
-            let stream = &it.stream.sequencer;
-            let check = || stream.check_series(&bindings, &it.donors, resident.as_deref());
-            self.runtime.retry_after_trim(check)?;
-        }
+        let prepare = |shard| self.or_in_segments(|it| self.prepare_and_check(shard, it));
+        let all = shards.iter().map(prepare).collect::<Result<Vec<_>>>()?;
         let mut made = Vec::new();
         for prepared in all {
             let scratch = Arc::clone(&prepared.scratch);

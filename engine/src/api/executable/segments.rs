@@ -1,7 +1,7 @@
 //! Running an execution whose memory does not fit on its device at once.
 //!
-//! Note [Segments]: such an execution leaves its bindings where they are, on the device or spilled
-//! to the host, and takes a *window* of device memory. The whole of it is one job, as in
+//! Note [In segments]: such an execution leaves its bindings where they are, on the device or
+//! spilled to the host, and takes a *window* of device memory. The whole of it is one job, as in
 //! Note [Driven parts], and each step for the device is a *segment*. Those operands of a step that
 //! lie on the host are fetched into the next free part of the window, on a second stream. The step
 //! runs on the copies, and the ones that it has written are copied back.
@@ -134,7 +134,7 @@ fn pieces(args: &[Arg<usize>], is_on_host: impl Fn(usize) -> bool) -> Vec<Piece>
     pieces
 }
 
-/// The window of an execution that is running. See Note [Segments].
+/// The window of an execution that is running. See Note [In segments].
 pub(super) struct Window<'a, D: Driver> {
     pub(super) buffer: &'a Buffer<D>,
     /// The bindings that are arrays.
