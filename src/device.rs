@@ -6,6 +6,7 @@
 
 use std::fmt;
 
+use ebbtide_runtime_core::contract::Limits;
 use ebbtide_runtime_core::{DeviceInfo, MemoryId, error};
 
 use crate::{
@@ -78,6 +79,12 @@ impl Device {
     /// The name of the device's model.
     pub fn device_kind(&self) -> &str {
         &self.info().kind
+    }
+
+    /// What the device allows its kernels and arrays, and the optional features that it has. It is
+    /// an error if the device belongs to another process.
+    pub fn limits(&self) -> Result<&Limits> {
+        self.local().map(|_| &self.info().limits)
     }
 
     /// Its memory space of this kind.

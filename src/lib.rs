@@ -36,6 +36,7 @@ pub use ebbtide_backend_cpu::{CFunction, KernelFn};
 pub use ebbtide_gc::{CollectorKind, Settings as GcSettings, Threshold, parse_size};
 pub use ebbtide_program::{CompileCache, Plan, PlannedBuffer, PlannedValue, SavedCallback};
 pub use ebbtide_runtime_core::contract::library::{LibraryArg, LibraryCall};
+pub use ebbtide_runtime_core::contract::{Feature, Limits};
 pub use ebbtide_runtime_core::executable::{HeldArray, MemoryNeeds, ScalarParameter};
 pub use ebbtide_runtime_core::kernel::{Access, Grid, Param};
 pub use ebbtide_runtime_core::{

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::{fmt, ptr};
 
 use ebbtide_runtime_core::compiler::Compiler;
+use ebbtide_runtime_core::contract::Feature;
 use ebbtide_runtime_core::contract::library::LibraryMode;
 use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::{
@@ -77,7 +78,14 @@ unsafe impl Driver for CpuDriver {
             memory.max_allocation = isize::MAX as u64;
             memory
         };
-        let device = DeviceInfo::new("cpu", MemoryKind::ALL.iter().map(describe).collect());
+        let mut device = DeviceInfo::new("cpu", MemoryKind::ALL.iter().map(describe).collect());
+        device.limits.bind_by_address();
+        // Arithmetic on 16-bit floats is left out, since it depends on the C compiler.
+        device.limits.features = vec![Feature::F64, Feature::I64];
+        device
+            .limits
+            .features
+            .extend(cfg!(target_has_atomic = "64").then_some(Feature::I64Atomics));
         PlatformInfo::new("cpu", std::env::consts::ARCH, vec![device; self.devices])
             .with("threads", self.threads as i64)
     }

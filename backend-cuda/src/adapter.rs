@@ -7,6 +7,7 @@ use std::ffi::{CStr, c_char};
 
 use cudarc::driver::sys::CUdevice;
 use cudarc::driver::sys::CUdevice_attribute::*;
+use ebbtide_runtime_core::contract::Feature;
 use ebbtide_runtime_core::{DeviceInfo, HostSlab, MemoryInfo, MemoryKind, Reach, Result, ensure};
 
 use crate::api::{Api, call};
@@ -26,6 +27,9 @@ pub(crate) struct Adapter {
     pub(crate) max_shared_bytes: u32,
     /// The bytes of a page, or none if this GPU or its driver lacks the calls for virtual memory.
     pub(crate) page_size: Option<u64>,
+    /// The most threads of a block, for a kernel that uses few registers.
+    max_threads: u32,
+    warp_size: u32,
     /// The bytes of device memory.
     memory: u64,
 }
@@ -85,6 +89,8 @@ impl Adapter {
             ],
             max_shared_bytes: get(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             page_size: api.virtual_memory.filter(|_| has_pages).and_then(|it| it.page_size(raw)),
+            max_threads: get(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
+            warp_size: get(CU_DEVICE_ATTRIBUTE_WARP_SIZE)?,
             memory: memory as u64,
         })
     }
@@ -103,6 +109,22 @@ impl Adapter {
         let mut unpinned = MemoryInfo::new(MemoryKind::UnpinnedHost, pinned.capacity);
         unpinned.reach = Reach::None;
         unpinned.alignment = HostSlab::ALIGNMENT as u64;
-        DeviceInfo::new(&self.name, vec![device, pinned, unpinned])
+        let mut info = DeviceInfo::new(&self.name, vec![device, pinned, unpinned]);
+        let limits = &mut info.limits;
+        limits.bind_by_address();
+        limits.max_workgroup_size = Some(self.max_block);
+        limits.max_workgroup_threads = Some(self.max_threads);
+        limits.max_workgroup_count = Some(self.max_grid);
+        limits.max_shared_bytes = Some(self.max_shared_bytes);
+        limits.subgroup_size = Some(self.warp_size);
+        // Arithmetic on halves came with `sm_53`. Every GPU that CUDA 12 supports has the others.
+        limits.features.extend((self.capability >= 53).then_some(Feature::F16));
+        limits.features.extend([
+            Feature::F64,
+            Feature::I64,
+            Feature::I64Atomics,
+            Feature::Subgroups,
+        ]);
+        info
     }
 }

@@ -142,6 +142,8 @@ impl Session {
             info.memories.push(space);
             memories.push(memory);
         }
+        // A plugin runs no kernels of ours, and does not say how it aligns its buffers.
+        info.limits.max_array_bytes = info.memories[0].capacity;
         self.info.devices.push(info);
         self.devices.push(Device { handle: device, id, ordinal, memories });
         Ok(())

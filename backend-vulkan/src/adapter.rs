@@ -7,6 +7,8 @@ use std::ffi::CStr;
 
 use ash::ext;
 use ash::vk::{self, MemoryPropertyFlags as Memory, PhysicalDeviceType as Type, QueueFlags};
+use ebbtide_runtime_core::contract::{Feature, Limits};
+use ebbtide_runtime_core::kernel::MAX_PARAMS;
 use ebbtide_runtime_core::{DeviceInfo, MemoryInfo, MemoryKind, Result};
 use naga::valid::SubgroupOperationSet;
 
@@ -53,6 +55,7 @@ pub(crate) struct Adapter {
     pub(crate) unified: bool,
     kind: Type,
     max_allocation: u64,
+    subgroup_size: u32,
 }
 
 /// A queue family that the driver uses.
@@ -231,6 +234,7 @@ impl Adapter {
             unified: !options.force_staging && [Type::INTEGRATED_GPU, Type::CPU].contains(&kind),
             kind,
             max_allocation: v11_properties.max_memory_allocation_size,
+            subgroup_size: v11_properties.subgroup_size,
         })
     }
 
@@ -262,7 +266,35 @@ impl Adapter {
             }
             Some(memory)
         };
-        DeviceInfo::new(&self.name, MemoryKind::ALL.iter().filter_map(describe).collect())
+        let memories = MemoryKind::ALL.iter().filter_map(describe).collect();
+        let mut info = DeviceInfo::new(&self.name, memories);
+        self.add_kernel_limits(&mut info.limits);
+        info
+    }
+
+    /// Adds the limits that shaders and launches are checked against.
+    fn add_kernel_limits(&self, stated: &mut Limits) {
+        let limits = &self.limits;
+        stated.max_workgroup_size = Some(limits.max_compute_work_group_size);
+        stated.max_workgroup_threads = Some(limits.max_compute_work_group_invocations);
+        stated.max_workgroup_count = Some(limits.max_compute_work_group_count);
+        stated.max_shared_bytes = Some(limits.max_compute_shared_memory_size);
+        let bindings =
+            limits.max_per_stage_descriptor_storage_buffers.min(limits.max_per_stage_resources);
+        stated.max_bindings = Some(bindings.min(MAX_PARAMS as u32));
+        let range = u64::from(limits.max_storage_buffer_range);
+        stated.max_binding_bytes = Some(range.min(stated.max_array_bytes));
+        stated.binding_alignment = Some(limits.min_storage_buffer_offset_alignment);
+        let has_subgroups = !self.subgroup_operations.is_empty();
+        stated.subgroup_size = has_subgroups.then_some(self.subgroup_size);
+        let features = [
+            (Feature::F16, self.features.float16),
+            (Feature::F64, self.features.float64),
+            (Feature::I64, self.features.int64),
+            (Feature::I64Atomics, self.features.int64_atomics),
+            (Feature::Subgroups, has_subgroups),
+        ];
+        stated.features = features.into_iter().filter(|(_, has)| *has).map(|(it, _)| it).collect();
     }
 }
 

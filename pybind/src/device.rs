@@ -5,7 +5,7 @@
 
 use ebbtide::{BlockMap, MemoryKind, MemoryStats, SlabMap};
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict, PyList, PyString, PyTuple};
+use pyo3::types::{IntoPyDict, PyDict, PyFrozenSet, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::array::Array;
@@ -115,6 +115,31 @@ impl Device {
     #[getter]
     fn device_kind(&self) -> &str {
         self.inner.device_kind()
+    }
+
+    /// What the device allows its kernels and arrays, and the optional features that it has. It
+    /// raises for a device of another process.
+    #[getter]
+    fn limits<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let limits = self.inner.limits().or_raise(py)?;
+        let axes = |lengths: Option<[u32; 3]>| lengths.map(<(u32, u32, u32)>::from);
+        let features = PyFrozenSet::new(py, limits.features.iter().map(|it| it.name()))?;
+        call_python!(
+            py,
+            "ebbtide._records".Limits(
+                axes(limits.max_workgroup_size),
+                limits.max_workgroup_threads,
+                axes(limits.max_workgroup_count),
+                limits.max_shared_bytes,
+                limits.subgroup_size,
+                limits.max_bindings,
+                limits.max_binding_bytes,
+                limits.binding_alignment,
+                limits.max_array_bytes,
+                limits.array_alignment,
+                features
+            )
+        )
     }
 
     /// The client that the device belongs to.

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 
 use ebbtide::Arg;
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
@@ -13,13 +14,14 @@ use smallvec::SmallVec;
 
 use crate::array::Array;
 use crate::client::Client;
+use crate::error::OrRaise;
 use crate::future::Future;
 use crate::garbage::DeferredRef;
 use crate::interpreter::blocking;
 use crate::launch;
 use crate::lent::LentObject;
 use crate::placement::PlacementArgs;
-use crate::source::{Options, describe};
+use crate::source::{Options, Source, describe, from_code};
 use crate::stream::Stream;
 
 /// One function in a backend's own language. A launch runs it on arrays, which it changes in place,
@@ -33,7 +35,37 @@ pub(crate) struct Kernel {
     pub(crate) lent: Option<Py<LentObject>>,
 }
 
+/// The language that code is taken to be in, if the caller names none.
+fn own_language(client: &ebbtide::Client) -> &'static str {
+    match client.raw_platform() {
+        "cuda" => "cuda",
+        "vulkan" => "wgsl",
+        _ => "c",
+    }
+}
+
 impl Kernel {
+    /// The body of `Client.kernels`.
+    pub(crate) fn load_all(
+        client: &Bound<'_, Client>,
+        sources: &[Bound<'_, PyAny>],
+    ) -> PyResult<Vec<Self>> {
+        let py = client.py();
+        let ours = &client.get().inner;
+        let convert = |(index, item): (usize, &Bound<'_, PyAny>)| match item.cast::<Source>() {
+            Ok(source) => source.get().0.to_source().or_raise(py),
+            Err(_) if item.is_instance_of::<PyString>() => from_code(item, own_language(ours)),
+            Err(_) => Err(PyTypeError::new_err(format!(
+                "source {index} must be an ebbtide.Source or a str, not {}",
+                item.get_type()
+            ))),
+        };
+        let sources = sources.iter().enumerate().map(convert).collect::<PyResult<Vec<_>>>()?;
+        let kernels = blocking(py, || ours.kernels(sources))?;
+        let wrap = |inner| Self { inner, client: client.clone().unbind(), lent: None };
+        Ok(kernels.into_iter().map(wrap).collect())
+    }
+
     /// The body of `Client.kernel`.
     pub(crate) fn load(
         client: &Bound<'_, Client>,
@@ -45,14 +77,9 @@ impl Kernel {
         let ours = &client.get().inner;
         let is_code = code.is_instance_of::<PyString>() || code.is_instance_of::<PyBytes>();
         let owner = (!is_code && language.is_none()).then(|| DeferredRef::shared(code.clone()));
-        let own_language = match ours.raw_platform() {
-            "cuda" => "cuda",
-            "vulkan" => "wgsl",
-            _ => "c",
-        };
         let source = match &owner {
             Some(owner) => options.of_function(py, owner)?,
-            None => options.of_code(code, language.unwrap_or(own_language))?,
+            None => options.of_code(code, language.unwrap_or(own_language(ours)))?,
         };
         Self::of_source(client, source, owner)
     }

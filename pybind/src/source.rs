@@ -65,7 +65,7 @@ fn parse(py: Python<'_>, text: &str) -> PyResult<Param> {
 }
 
 /// The source for `code`, which is a `str` or `bytes` in `language`.
-fn from_code(code: &Bound<'_, PyAny>, language: &str) -> PyResult<ebbtide::Source> {
+pub(crate) fn from_code(code: &Bound<'_, PyAny>, language: &str) -> PyResult<ebbtide::Source> {
     let wrong = |wanted| {
         PyTypeError::new_err(format!("{language} code is {wanted}, not {}", code.get_type()))
     };
@@ -197,8 +197,8 @@ impl Options<'_> {
     }
 }
 
-/// A kernel's code for `Graph.launch`. It is compiled with the graph, and so needs no device. The
-/// arguments are those of `Client.kernel`.
+/// A kernel's code for `Graph.launch` or `Client.kernels`. It is compiled later, and so needs no
+/// device. The arguments are those of `Client.kernel`.
 #[pyclass(frozen, module = "ebbtide")]
 pub(crate) struct Source(pub(crate) GraphKernel);
 

@@ -7,7 +7,7 @@ mod cpu {
 
     ebbtide_testkit::conformance!(
         Cpu,
-        [two_devices, aliasing, exports, library_calls, clock, timed_library_calls]
+        [two_devices, aliasing, exports, limits, library_calls, clock, timed_library_calls]
     );
 }
 
@@ -16,7 +16,16 @@ mod unified_sim {
 
     ebbtide_testkit::conformance!(
         Simulated<false>,
-        [two_devices, aliasing, exports, device_loss, library_calls, clock, timed_library_calls]
+        [
+            two_devices,
+            aliasing,
+            exports,
+            limits,
+            device_loss,
+            library_calls,
+            clock,
+            timed_library_calls
+        ]
     );
 }
 
@@ -25,6 +34,15 @@ mod discrete_sim {
 
     ebbtide_testkit::conformance!(
         Simulated<true>,
-        [two_devices, no_aliasing, exports, device_loss, library_calls, clock, timed_library_calls]
+        [
+            two_devices,
+            no_aliasing,
+            exports,
+            limits,
+            device_loss,
+            library_calls,
+            clock,
+            timed_library_calls
+        ]
     );
 }

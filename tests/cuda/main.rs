@@ -7,6 +7,7 @@ mod compiler;
 #[path = "../fixtures/mod.rs"]
 mod fixtures;
 mod kernels;
+mod limits;
 mod sharing;
 mod stand_in;
 mod structs;
@@ -17,7 +18,7 @@ mod conformance {
 
     ebbtide_testkit::conformance!(
         Cuda,
-        [no_aliasing, exports, library_calls, clock, timed_library_calls]
+        [no_aliasing, exports, limits, library_calls, clock, timed_library_calls]
     );
 }
 

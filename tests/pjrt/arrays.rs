@@ -167,3 +167,16 @@ fn packed_integers_are_computed_on_but_neither_shared_nor_viewed() -> Result<()>
     }
     Ok(())
 }
+
+#[test]
+fn a_plugins_only_stated_limit_is_the_size_of_an_array() -> Result<()> {
+    let client = client()?;
+    let limits = client.device(0)?.limits()?.clone();
+    let mut expected = ebbtide::Limits::default();
+    expected.max_array_bytes = limits.max_array_bytes;
+    assert_eq!(limits, expected);
+    assert!(limits.max_array_bytes > 1 << 20);
+    let too_large = client.empty::<u8>([limits.max_array_bytes as usize + 1]);
+    assert_fails(too_large, ebbtide::ErrorKind::OutOfMemory, "there are only");
+    Ok(())
+}

@@ -9,6 +9,7 @@ mod commands;
 mod fixtures;
 mod graphs;
 mod kernels;
+mod limits;
 mod target;
 
 mod direct {
@@ -16,7 +17,7 @@ mod direct {
 
     ebbtide_testkit::conformance!(
         Vulkan<false>,
-        [no_aliasing, exports, device_loss, library_calls, clock, timed_library_calls]
+        [no_aliasing, exports, limits, device_loss, library_calls, clock, timed_library_calls]
     );
 }
 
@@ -25,6 +26,6 @@ mod staged {
 
     ebbtide_testkit::conformance!(
         Vulkan<true>,
-        [no_aliasing, exports, device_loss, library_calls, clock, timed_library_calls]
+        [no_aliasing, exports, limits, device_loss, library_calls, clock, timed_library_calls]
     );
 }

@@ -55,7 +55,7 @@ from ebbtide._native import (
     platforms,
     set_execution_stream_id,
 )
-from ebbtide._records import BlockMap, Execution, Frame, SlabMap, Traceback, Usage
+from ebbtide._records import BlockMap, Execution, Frame, Limits, SlabMap, Traceback, Usage
 
 __all__ = [
     "Array",
@@ -81,6 +81,7 @@ __all__ = [
     "Kernel",
     "LibraryArray",
     "LibraryCall",
+    "Limits",
     "LoadedExecutable",
     "Memory",
     "OutOfMemoryError",

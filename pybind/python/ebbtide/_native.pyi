@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 from typing_extensions import disjoint_base
 
-from ebbtide._records import Execution, SlabMap, Traceback, Usage
+from ebbtide._records import Execution, Limits, SlabMap, Traceback, Usage
 
 _P = ParamSpec("_P")
 _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
@@ -185,6 +185,7 @@ class Client:
         access: _Access | None = None,
         allow_overlap: bool = False,
     ) -> Kernel: ...
+    def kernels(self, sources: Sequence[Source | str]) -> list[Kernel]: ...
     def library_call(
         self,
         function: object,
@@ -258,6 +259,8 @@ class Device:
     def platform(self) -> str: ...
     @property
     def device_kind(self) -> str: ...
+    @property
+    def limits(self) -> Limits: ...
     @property
     def client(self) -> Client: ...
     def memory(self, kind: str) -> Memory: ...

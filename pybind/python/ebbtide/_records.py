@@ -107,6 +107,29 @@ class SlabMap:
     blocks: tuple[BlockMap, ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What a device allows. A kernel, launch or array that passes one of these limits is refused.
+
+    A field is None if the device has no such thing, or its backend cannot tell. A workgroup is what
+    CUDA calls a block, and a subgroup what it calls a warp. A binding is an array or view that a
+    kernel is given. `features` has those of "f16", "f64", "i64", "i64_atomics" and "subgroups" that
+    kernels can use.
+    """
+
+    max_workgroup_size: tuple[int, int, int] | None
+    max_workgroup_threads: int | None
+    max_workgroup_count: tuple[int, int, int] | None
+    max_shared_bytes: int | None
+    subgroup_size: int | None
+    max_bindings: int | None
+    max_binding_bytes: int | None
+    binding_alignment: int | None
+    max_array_bytes: int
+    array_alignment: int | None
+    features: frozenset[str]
+
+
 def traceback(frames: list[tuple[str, str, int]]) -> Traceback:
     """Makes a `Traceback` from the file, function and line of each frame."""
     return Traceback(tuple(Frame(*it) for it in frames))

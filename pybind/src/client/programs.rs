@@ -46,6 +46,19 @@ impl Client {
         Kernel::load(slf, source, language, options)
     }
 
+    /// Compiles several kernels at once, and returns them in the same order. Each of `sources` is a
+    /// `Source`, or code in the platform's own language.
+    ///
+    /// This is much faster than a call of `kernel` for each. Equal sources are compiled once, the
+    /// others in parallel, and small C sources as one library. An error is that of the first source
+    /// that fails, and has its index.
+    fn kernels<'py>(
+        slf: &Bound<'py, Self>,
+        sources: BoundedList<Bound<'py, PyAny>>,
+    ) -> PyResult<Vec<Kernel>> {
+        Kernel::load_all(slf, &sources)
+    }
+
     /// Compiles a program for this client's devices.
     ///
     /// A native platform takes a `Graph`, whose memory is planned under the garbage settings in

@@ -29,6 +29,7 @@ mod callback;
 mod dtype;
 mod error;
 mod host_array;
+mod limits;
 mod platform;
 mod raw_memory;
 mod schedule;
@@ -39,6 +40,7 @@ pub use callback::{Call, CallbackRole, HostCallback};
 pub use dtype::{DType, Element, Plain, Scalar};
 pub use error::{BoxError, Bytes, Error, ErrorKind, Result, catch_panic};
 pub use host_array::HostArray;
+pub use limits::{Feature, Limits};
 pub use platform::{
     DeviceInfo, MemoryId, MemoryInfo, MemoryKind, MemoryStats, PlatformInfo, Reach,
 };

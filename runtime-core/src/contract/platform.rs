@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::contract::Limits;
 use crate::contract::module::OptionValue;
 
 /// A backend and its devices. A device's id is its index here.
@@ -39,12 +40,15 @@ pub struct DeviceInfo {
     pub kind: String,
     /// Its memory spaces, at most one of each kind. The first is the default.
     pub memories: Vec<MemoryInfo>,
+    /// What it allows its kernels and arrays. The backend must enforce all that this states.
+    pub limits: Limits,
 }
 
 impl DeviceInfo {
-    /// Describes a device.
+    /// Describes a device. Its limits are at first only those of its default memory space.
     pub fn new(kind: &str, memories: Vec<MemoryInfo>) -> Self {
-        Self { kind: kind.to_owned(), memories }
+        let limits = memories.first().map(Limits::of_memory).unwrap_or_default();
+        Self { kind: kind.to_owned(), memories, limits }
     }
 
     /// The device's memory space of this kind, if it has one.

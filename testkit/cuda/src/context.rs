@@ -131,6 +131,8 @@ exports! {
             4 => 64,
             5 => i32::MAX as u32,
             6 | 7 => 65_535,
+            // The threads of a warp.
+            10 => 32,
             // Unified addressing and memory pools are supported.
             41 | 115 => 1,
             // The major and the minor compute capability.

@@ -23,6 +23,7 @@
 //! | `lifecycle` | closing a client, and exiting the process |
 //! | `library_calls` | kernels that call native libraries |
 //! | `timing` | time on the device |
+//! | `limits` | the limits that a device states |
 //! | `optional` | abilities that only some backends have |
 #![allow(missing_docs, reason = "a scenario's name says what it checks")]
 
@@ -42,6 +43,8 @@ pub mod graph_control;
 pub mod library_calls;
 #[doc(hidden)]
 pub mod lifecycle;
+#[doc(hidden)]
+pub mod limits;
 #[doc(hidden)]
 pub mod memory;
 #[doc(hidden)]
@@ -70,6 +73,7 @@ pub use ebbtide::CollectorKind;
 use ebbtide::{Array, Client, ClientBuilder, Kernel, Result, Source, Stream};
 
 pub use self::library_calls::CallsLibraries;
+pub use self::limits::{Limited, Trial};
 pub use self::targets::Cpu;
 #[doc(hidden)]
 pub use self::targets::Simulated;

@@ -220,6 +220,11 @@ macro_rules! conformance {
     (@group timed_library_calls $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, timing: a_recording_times_library_calls);
     };
+    (@group limits $kind:ident $target:ty) => {
+        $crate::conformance!(@tests $kind $target, limits:
+            the_stated_limits_on_workgroups_are_the_enforced_ones
+            the_stated_limits_on_arrays_are_the_enforced_ones);
+    };
     (@group device_loss $kind:ident $target:ty) => {
         $crate::conformance!(@tests $kind $target, optional:
             a_lost_device_fails_each_future_once_and_keeps_its_memory);

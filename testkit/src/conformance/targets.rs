@@ -1,12 +1,16 @@
 //! The [`Target`]s that need no special hardware: the CPU backend and the simulator. Those of the
 //! other backends are beside their tests, in `tests/` at the root of the repository.
 
+use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use ebbtide::{Client, ClientBuilder, LibraryArg, LibraryCall, Result, Source, Stream};
+use ebbtide::{
+    Access, Client, ClientBuilder, DType, Grid, LibraryArg, LibraryCall, Param, Result, Source,
+    Stream,
+};
 
-use super::{CallsLibraries, Losable, Target};
+use super::{CallsLibraries, Limited, Losable, Target, Trial};
 use crate::{Gate, Sim, SimOptions};
 
 fn add() -> Source {
@@ -28,6 +32,18 @@ fn copy_on_host(call: &LibraryCall) {
     let dst = call.pointer::<u8>(1).unwrap();
     // SAFETY: the launch has sole use of `dst`, which is as long as `src`.
     unsafe { src.copy_to(dst, bytes as usize) }
+}
+
+/// The kernel and the grid for a trial on the host, which has no workgroups.
+fn on_host(trial: Trial) -> (Source, Grid) {
+    unsafe extern "C" fn set_first(_begin: usize, _end: usize, args: *const *mut c_void) {
+        // SAFETY: a trial's first argument is an array of at least one `u32`.
+        unsafe { args.read().cast::<u32>().write(1) }
+    }
+    let mut params = vec![Param::array(DType::U32, Access::Read); trial.arrays];
+    params[0] = Param::array(DType::U32, Access::ReadWrite);
+    // SAFETY: the function writes only its first array, and the grid has one item.
+    (unsafe { Source::c_function("trial", set_first, &params) }, Grid::Items(1))
 }
 
 /// The CPU backend, with two devices.
@@ -120,5 +136,17 @@ impl<const DISCRETE: bool> CallsLibraries for Simulated<DISCRETE> {
 
     fn native_copy(_: &Client) -> Result<impl Fn(&LibraryCall) + Send + Sync + 'static> {
         Ok(copy_on_host)
+    }
+}
+
+impl Limited for Cpu {
+    fn trial(&self, trial: Trial) -> (Source, Grid) {
+        on_host(trial)
+    }
+}
+
+impl<const DISCRETE: bool> Limited for Simulated<DISCRETE> {
+    fn trial(&self, trial: Trial) -> (Source, Grid) {
+        on_host(trial)
     }
 }

@@ -82,7 +82,11 @@ unsafe impl Driver for SimDriver {
             memory.reach = options.reach(kind);
             memory
         };
-        let device = DeviceInfo::new("simulator", MemoryKind::ALL.iter().map(describe).collect());
+        let mut device =
+            DeviceInfo::new("simulator", MemoryKind::ALL.iter().map(describe).collect());
+        // The kernels are the CPU backend's.
+        device.limits.bind_by_address();
+        device.limits.features = self.sim.0.host.info().devices.swap_remove(0).limits.features;
         PlatformInfo::new("sim", "1", vec![device; options.device_count])
     }
 

@@ -1,0 +1,88 @@
+//! The limits and features that a Vulkan device states. The conformance suite checks most of the
+//! limits, with the kernels that are written here.
+
+use ebbtide::ErrorKind::Unsupported;
+use ebbtide::{Feature, Grid, Result, Source};
+use ebbtide_testkit::assert_fails;
+use ebbtide_testkit::conformance::{Limited, Trial};
+
+use crate::target::{Vulkan, on_vulkan};
+
+impl<const STAGED: bool> Limited for Vulkan<STAGED> {
+    fn trial(&self, trial: Trial) -> (Source, Grid) {
+        let mut globals =
+            "@group(0) @binding(0) var<storage, read_write> out: array<u32>;".to_owned();
+        let mut body = String::new();
+        for index in 1..trial.arrays {
+            globals += &format!("@group(0) @binding({index}) var<storage> in{index}: u32;");
+            body += &format!("_ = in{index};");
+        }
+        // The shared memory is declared, which is what counts, but is not used. If it were, naga
+        // would give the array a stride, which the validation layer objects to in workgroup memory.
+        if trial.shared_bytes > 0 {
+            globals += &format!("var<workgroup> tile: array<u32, {}>;", trial.shared_bytes / 4);
+        }
+        let [x, y, z] = trial.size;
+        let code = format!(
+            "{globals} @compute @workgroup_size({x}, {y}, {z}) fn main() {{ {body} out[0] = 1u; }}"
+        );
+        (Source::wgsl(&code), Grid::Groups(trial.count))
+    }
+}
+
+#[test]
+fn a_shader_loads_just_if_the_device_states_its_features() -> Result<()> {
+    on_vulkan(|_, stream| {
+        let limits = stream.device().limits()?;
+        for (feature, prefix, element, statement) in [
+            (Feature::F16, "enable f16;", "f16", "x += 1"),
+            (Feature::F64, "enable wgpu_f64;", "f64", "x += 1"),
+            (Feature::I64, "", "u64", "x += 1"),
+            (Feature::I64Atomics, "", "atomic<u64>", "atomicAdd(&x, 1lu)"),
+            (Feature::Subgroups, "", "u32", "x = subgroupAdd(x)"),
+        ] {
+            let loaded = stream.client().kernel(Source::wgsl(&format!(
+                "{prefix} @group(0) @binding(0) var<storage, read_write> x: {element};
+                 @compute @workgroup_size(1) fn main() {{ {statement}; }}"
+            )));
+            assert_eq!(loaded.is_ok(), limits.has(feature), "{feature}: {loaded:?}");
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn a_shader_sees_the_stated_subgroup_size() -> Result<()> {
+    on_vulkan(|_, stream| {
+        let kernel = stream.client().kernel(Source::wgsl(
+            "@group(0) @binding(0) var<storage, read_write> out: u32;
+             @compute @workgroup_size(64) fn main(@builtin(subgroup_size) size: u32) {
+                 out = size;
+             }",
+        ))?;
+        let out = stream.zeros::<u32>([])?;
+        stream.launch(&kernel, 1, &out)?;
+        assert_eq!(Some(out.to_vec::<u32>()?[0]), stream.device().limits()?.subgroup_size);
+        Ok(())
+    })
+}
+
+/// Views that overlap show whether they are bound in place, since copies of them are refused.
+#[test]
+fn a_view_at_the_stated_alignment_is_bound_in_place() -> Result<()> {
+    on_vulkan(|_, stream| {
+        let code = "@group(0) @binding(0) var<storage, read_write> a: u32;
+                    @group(0) @binding(1) var<storage, read_write> b: u32;
+                    @compute @workgroup_size(1) fn main() { a = b; }";
+        // SAFETY: the shader has one thread, so it cannot race with itself.
+        let kernel = stream.client().kernel(unsafe { Source::wgsl(code).allow_overlap() })?;
+        let step = stream.device().limits()?.binding_alignment.unwrap() as usize / 4;
+        let array = stream.zeros::<u32>([1024])?;
+        stream.launch(&kernel, 1, (&array, &array.slice(step..)?))?;
+        if step > 1 {
+            let launched = stream.launch(&kernel, 1, (&array, &array.slice(step / 2..)?));
+            assert_fails(launched, Unsupported, "not aligned");
+        }
+        Ok(())
+    })
+}
