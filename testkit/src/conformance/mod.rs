@@ -13,6 +13,7 @@
 //! | `order` | the order of work on different streams |
 //! | `ranges` | the order and the failures of work on views of one array |
 //! | `memory` | when memory is reused, and running out of it |
+//! | `room` | waiting for memory, or for room in a stream, without blocking |
 //! | `moves` | defragmenting and spilling |
 //! | `callbacks` | host callbacks and destructors |
 //! | `executables` | running graphs, and donating their inputs |
@@ -55,6 +56,8 @@ pub mod optional;
 pub mod order;
 #[doc(hidden)]
 pub mod ranges;
+#[doc(hidden)]
+pub mod room;
 #[doc(hidden)]
 pub mod segments;
 mod suite;

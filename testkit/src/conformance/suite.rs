@@ -96,6 +96,11 @@ macro_rules! conformance {
                 sizes_in_rotation_soon_need_no_driver_call
                 out_of_memory_comes_after_the_hook_and_leaves_the_client_usable
                 with_collection_off_garbage_waits_for_a_collect);
+            $crate::conformance!(@tests $kind $target, room:
+                a_task_can_wait_for_the_bound_in_bytes
+                a_task_can_wait_for_the_memory_of_dropped_arrays
+                a_task_that_waits_for_memory_notices_a_later_drop
+                a_task_can_wait_while_a_busy_array_is_spilled);
             $crate::conformance!(@tests $kind $target, arrays:
                 views_share_their_buffer
                 arrays_move_between_memory_spaces
@@ -149,6 +154,7 @@ macro_rules! conformance {
             each_execution_stream_id_has_its_own_stream);
         $crate::conformance!(@tests $kind $target, memory:
             changing_the_source_of_an_upload_has_no_effect);
+        $crate::conformance!(@tests $kind $target, room: a_task_can_wait_for_room_in_a_full_stream);
         $crate::conformance!(@tests $kind $target, arrays:
             every_dtype_survives_put_fill_copy_and_read
             copies_and_fills_work_at_any_byte_offset_and_length
