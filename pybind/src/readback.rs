@@ -108,7 +108,7 @@ impl Array {
             return call_python!(py, "ebbtide._host".with_valid_bools(values));
         }
         let (values, host) = numpy_array_for(py, &self.inner)?;
-        self.read_to(&values, &host).map(|()| values)
+        self.read_to(&values, &host, self.would_keep_signals_waiting(py)?).map(|()| values)
     }
 
     /// The body of `Array.read_into`.
@@ -121,7 +121,10 @@ impl Array {
         // An array with no version shares its memory with other code, so `out` may overlap it.
         let may_overlap =
             self.inner.version().or_raise(py)?.is_none() && self.inner.memory().is_host_visible();
-        if !is_dense || may_overlap {
+        // A worker's read would go on filling `out` after Ctrl-C had ended this call, so a worker
+        // only ever reads into a new array. Waiting for the write first usually avoids the worker.
+        blocking(py, || self.inner.block_until_ready())?;
+        if !is_dense || may_overlap || self.would_keep_signals_waiting(py)? {
             return call_python!(py, "numpy".copyto(out, self.read(py)?)).map(drop);
         }
         let host = HostArray::new(out, None, false)?;
@@ -129,18 +132,20 @@ impl Array {
         if !host.is_writable() {
             return Err(invalid(py, "out is read-only"));
         }
-        // A read that was queued behind a slow write would still fill `out` after Ctrl-C had ended
-        // this call. So the read starts only once the write has ended.
-        blocking(py, || self.inner.block_until_ready())?;
-        self.read_to(out, &host)
+        self.read_to(out, &host, false)
     }
 
     /// Copies the array's values into the NumPy array `values`, whose memory is `host`. That memory
-    /// must be writable, and must not be the array's own.
-    fn read_to(&self, values: &Bound<'_, PyAny>, host: &HostArray<'_>) -> PyResult<()> {
+    /// must be writable, and must not be the array's own. With `on_worker` a worker does the read.
+    fn read_to(
+        &self,
+        values: &Bound<'_, PyAny>,
+        host: &HostArray<'_>,
+        on_worker: bool,
+    ) -> PyResult<()> {
         let py = values.py();
         let _use = self.begin_use();
-        if self.would_keep_signals_waiting(py)? {
+        if on_worker {
             let (memory, _) = host.lend();
             blocking(py, || self.inner.read_raw(memory)?.wait())?;
         } else {

@@ -25,9 +25,10 @@ const MAX_BYTES: usize = 32 << 10;
 const HEADERS: &str = "arm_neon complex float immintrin limits math stdalign stdbool stddef stdint \
     stdio stdlib string";
 
-/// The attributes that affect nothing but the declaration that they are on.
-const ATTRIBUTES: &str = "aligned always_inline cold const fallthrough flatten hot may_alias \
-    noinline packed pure unused vector_size";
+/// The attributes that change no result of another source. `const` and `pure` are not among them: on
+/// a declaration of a library's function, even a local one, they would apply to every source's calls.
+const ATTRIBUTES: &str = "aligned always_inline cold fallthrough flatten hot may_alias noinline \
+    packed unused vector_size";
 
 fn is_among(list: &str, word: &str) -> bool {
     list.split(' ').any(|it| it == word)
@@ -286,5 +287,7 @@ mod tests {
         for code in ["__func__;", "TEXT(b);", "__COUNTER__;", "asm(\"\");", "R\"(\")\";", "} /*"] {
             assert_eq!(renamed("", code), None, "{code}");
         }
+        assert!(renamed("", "float sqrtf(float) __attribute__((unused));").is_some());
+        assert_eq!(renamed("", "float sqrtf(float) __attribute__((const));"), None);
     }
 }

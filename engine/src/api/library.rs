@@ -11,6 +11,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::client::{self, Arg};
+use ebbtide_runtime_core::contract::by_value::piece_count;
 use ebbtide_runtime_core::contract::library::{
     LibraryArg, LibraryCall, LibraryFunction, LibraryMode,
 };
@@ -68,7 +69,16 @@ impl Library {
     pub(crate) fn load<D: Driver>(runtime: &Handle<D>, code: Code) -> Result<Self> {
         let Code::Native(_, object) = code else { unreachable!("the caller has checked it") };
         let function = *object.downcast().expect("the caller has checked it");
-        let function = Arc::new(Offloaded::new(function, &runtime.workers));
+        let function = Arc::new(Offloaded::<LibraryFunction>::new(function, &runtime.workers));
+        // A struct travels as several scalars, which the function would take for several arguments.
+        for size in function.signature().params.iter().map(|param| param.size()) {
+            ensure!(
+                piece_count(size) == 1,
+                Unsupported,
+                "a library call takes no struct of {size} bytes; pass its fields as scalars, or let \
+                 the function own it"
+            );
+        }
         let mode = runtime.driver.library_mode().filter(|_| runtime.driver.exporter().is_some());
         let name = &runtime.info.name;
         let mode = mode.ok_or_else(|| error!(Unsupported, "{name} makes no library calls"))?;
@@ -179,29 +189,33 @@ impl Library {
             stream.context.timing.add(point.clone(), vec![shortened(name)], timestamps.clone());
         }
 
-        if self.mode == LibraryMode::OnHost {
+        let result = if self.mode == LibraryMode::OnHost {
             let timed = timestamps.map(|it| (it, Timestamps::host_clock()));
             let result = invoke(0);
             if let Some((timestamps, start)) = timed {
                 timestamps.report(vec![start, Timestamps::host_clock()]);
             }
-            return result;
-        }
-        let queue = stream.queue().expect("issuing a series makes the queue");
-        // A failure has to be spread before its tick can complete, and so before it is submitted.
-        let mut enqueue = |native_stream| {
-            invoke(native_stream).map_err(|error| stream.fail(point.tick(), error)).is_ok()
+            result
+        } else {
+            let queue = stream.queue().expect("issuing a series makes the queue");
+            // A failure has to be spread before its tick can complete, and so before it is
+            // submitted.
+            let mut enqueue = |native_stream| {
+                invoke(native_stream).map_err(|error| stream.fail(point.tick(), error)).is_ok()
+            };
+            // SAFETY: every earlier command has been submitted, and every later one is held until
+            // this job has ended, so no other submission overlaps this one. The first command of the
+            // series has taken the waits, and the hazards keep the regions valid and free of
+            // conflicts.
+            unsafe {
+                queue.submit_library_call(point.tick(), &args, timestamps.as_ref(), &mut enqueue)
+            }
         };
-        // SAFETY: every earlier command has been submitted, and every later one is held until this
-        // job has ended, so no other submission overlaps this one. The first command of the series
-        // has taken the waits, and the hazards keep the regions valid and free of conflicts.
-        let submitted = unsafe {
-            queue.submit_library_call(point.tick(), &args, timestamps.as_ref(), &mut enqueue)
-        };
-        // The queued work may use whatever the function owns or has asked to keep.
+        // The queued work may use whatever the function owns or has asked to keep. Their
+        // destructors are user code, which must not run within this job.
         let kept = Offloaded::new((call, self), &runtime.workers);
         after(std::slice::from_ref(point), Until::Complete, move || drop(kept));
-        submitted
+        result
     }
 }
 

@@ -189,6 +189,24 @@ pub fn a_failure_ends_a_loop_and_marks_what_it_would_have_written<T: Target>(
     client.synchronize()
 }
 
+pub fn a_close_lets_a_queued_branch_finish<T: Target>(case: &Case<T>) -> Result<()> {
+    let Rig { client, a, .. } = &case.rig()?;
+    let mut graph = Graph::new("branch");
+    let selector = graph.constant(&[0u32], [])?;
+    let out = graph.temporary::<u32>([1])?;
+    graph.fill(&out, 0u32);
+    graph.branch(&selector, 2, |graph, _| {
+        graph.fill(&out, 1u32);
+        Ok(())
+    })?;
+    let executable = client.compile_and_load(&graph, LoadOptions::new())?;
+    let stall = case.stall(a, Stall::Callback)?;
+    let done = a.execute(&executable, &[])?.future;
+    assert_fails(client.close(BRIEFLY), Timeout, "");
+    drop(stall);
+    done.wait_timeout(TIMEOUT)
+}
+
 pub fn an_endless_loop_delays_no_other_stream_and_is_abandoned_at_close<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {

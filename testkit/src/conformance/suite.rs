@@ -139,6 +139,7 @@ macro_rules! conformance {
                 counted_loops_nest_and_their_indices_are_scalars
                 loops_and_branches_follow_the_data_and_block_nobody
                 a_failure_ends_a_loop_and_marks_what_it_would_have_written
+                a_close_lets_a_queued_branch_finish
                 an_endless_loop_delays_no_other_stream_and_is_abandoned_at_close);
             $crate::conformance!(@tests $kind $target, lifecycle:
                 the_process_exits_with_global_arrays_and_queued_work);

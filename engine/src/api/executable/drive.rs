@@ -47,7 +47,7 @@ pub(super) enum Action {
     /// A loop that depends on data, with the name of its node.
     While(String, Selector, Vec<Action>),
     /// A branch, with the name of its node.
-    Branch(String, Selector, Vec<Vec<Action>>),
+    Branch(Selector, Vec<Vec<Action>>),
 }
 
 /// A sequence that does several iterations of a counted loop, from the current index on.
@@ -224,12 +224,19 @@ impl<D: Driver> Walker<'_, D> {
                 }
                 Action::Repeat { count, body, unrolled } => self.repeat(count, body, *unrolled)?,
                 Action::While(name, flag, body) => {
-                    while self.select(name, flag)? != 0 {
+                    while self.select(flag)? != 0 {
+                        // Nothing bounds how long such a loop runs, so a close cannot wait for it.
+                        let is_open = self.runtime.closing.lock().is_none();
+                        ensure!(
+                            is_open,
+                            Closed,
+                            "{name} was abandoned, because the client has been closed"
+                        );
                         self.run(body)?;
                     }
                 }
-                Action::Branch(name, selector, cases) => {
-                    let case = usize::try_from(self.select(name, selector)?).unwrap_or(usize::MAX);
+                Action::Branch(selector, cases) => {
+                    let case = usize::try_from(self.select(selector)?).unwrap_or(usize::MAX);
                     self.run(&cases[case.min(cases.len() - 1)])?;
                 }
             }
@@ -361,12 +368,9 @@ impl<D: Driver> Walker<'_, D> {
         self.in_flight.drain(..ending).map(|replay| replay.wait()).fold(Ok(()), Result::and)
     }
 
-    /// Reads the selector of the node `name`, once the work before it has ended. Nothing bounds how
-    /// long a graph that depends on data runs, so this fails if the client is closing.
-    fn select(&mut self, name: &str, selector: &Selector) -> Result<i128> {
+    /// Reads the selector of a loop or a branch, once the work before it has ended.
+    fn select(&mut self, selector: &Selector) -> Result<i128> {
         self.wait_until_left(0)?;
-        let is_open = self.runtime.closing.lock().is_none();
-        ensure!(is_open, Closed, "{name} was abandoned, because the client has been closed");
         let Selector { region, dtype } = *selector;
         let mut bytes = [0; 8];
         let bytes = &mut bytes[..region.len as usize];

@@ -218,7 +218,7 @@ impl<D: Driver> Cutter<'_, D> {
                 }
                 Stage::Branch(selector, cases) => {
                     let cases = cases.into_iter().map(|case| self.cut(case));
-                    actions.push(Action::Branch(name, selector, cases.collect::<Result<_>>()?));
+                    actions.push(Action::Branch(selector, cases.collect::<Result<_>>()?));
                 }
             }
         }
