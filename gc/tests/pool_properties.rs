@@ -91,18 +91,18 @@ proptest! {
                     let id = first.slab_id();
                     let range = if bytes == u64::MAX { 0..bytes } else { first.offset()..first.offset() + bytes };
                     let is_within = |block: &Block<u32>| block.slab_id() == id && range.contains(&block.offset());
-                    let mut tenants: Vec<_> = live.iter_mut().filter(|it| is_within(&it.0)).collect();
-                    let sizes: Vec<_> = tenants.iter().map(|it| it.0.size()).collect();
-                    let Some((mut evacuation, homes)) = pool.evacuate_range(id, range.clone(), &sizes)? else { continue };
-                    for (count, (tenant, home)) in (1..).zip(tenants.iter_mut().zip(homes)) {
-                        prop_assert!(home.size() == tenant.0.size());
-                        prop_assert!(home.slab_id() != id || page.is_some() || !range.contains(&home.offset()));
-                        prop_assert!(in_flight.iter().all(|it| !overlap(it.0, extent(&home))));
+                    let mut moving: Vec<_> = live.iter_mut().filter(|it| is_within(&it.0)).collect();
+                    let sizes: Vec<_> = moving.iter().map(|it| it.0.size()).collect();
+                    let Some((mut evacuation, places)) = pool.evacuate_range(id, range.clone(), &sizes)? else { continue };
+                    for (count, (block, place)) in (1..).zip(moving.iter_mut().zip(places)) {
+                        prop_assert!(place.size() == block.0.size());
+                        prop_assert!(place.slab_id() != id || page.is_some() || !range.contains(&place.offset()));
+                        prop_assert!(in_flight.iter().all(|it| !overlap(it.0, extent(&place))));
                         if count % nth == 0 {
-                            home.free(Frontier::new());
+                            place.free(Frontier::new());
                             continue;
                         }
-                        let (old, uses) = std::mem::replace(*tenant, (home, Frontier::new()));
+                        let (old, uses) = std::mem::replace(*block, (place, Frontier::new()));
                         in_flight.push((extent(&old), uses.clone()));
                         evacuation.leave(old, uses);
                     }

@@ -6,8 +6,8 @@
 //! block, which [`blocking`] does. A thread of the runtime starts detached, and uses [`attach`].
 //!
 //! Note [Interpreter exit]: a thread that attaches while the interpreter is shutting down may abort
-//! the process. So the runtime's threads attach only after entering `DOOR`, which counts the
-//! threads inside. An `atexit` handler, [`before_exit`], closes the door and waits a short time for
+//! the process. So the runtime's threads attach only after entering `GATE`, which counts the
+//! threads inside. An `atexit` handler, [`before_exit`], closes the gate and waits a short time for
 //! those threads to leave. One that is still inside after that is treated by Python like any daemon
 //! thread, and `thread_exit_guard` keeps its end from aborting the process.
 
@@ -28,7 +28,7 @@ use crate::thread_exit_guard::guard_this_thread;
 const EXIT_GRACE: Duration = Duration::from_millis(500);
 
 /// Admits threads to the interpreter until the exit begins. See Note [Interpreter exit].
-static DOOR: ShutdownGate = ShutdownGate::new();
+static GATE: ShutdownGate = ShutdownGate::new();
 /// The id of the process that imported the package, and the id of its main thread.
 static FIRST_MAIN_THREAD: OnceLock<(u32, u64)> = OnceLock::new();
 
@@ -70,13 +70,13 @@ pub(crate) fn note_main_thread(py: Python<'_>) -> PyResult<()> {
 
 /// Whether the interpreter's exit has begun.
 pub(crate) fn is_exiting() -> bool {
-    DOOR.enter().is_none()
+    GATE.enter().is_none()
 }
 
 /// Runs `body`, which may attach, and makes the exit wait briefly for it. Returns `None`, and does
 /// not run `body`, if the exit has begun. See Note [Interpreter exit].
 pub(crate) fn unless_exiting<R>(body: impl FnOnce() -> R) -> Option<R> {
-    let _inside = DOOR.enter()?;
+    let _inside = GATE.enter()?;
     guard_this_thread();
     Some(body())
 }
@@ -148,7 +148,7 @@ pub(crate) fn blocking<R: Send>(
     }
     let (result, signalled) = py.detach(|| {
         let signalled = Cell::new(None);
-        // This attaches without entering `DOOR`. The main thread is the one that shuts the
+        // This attaches without entering `GATE`. The main thread is the one that shuts the
         // interpreter down, so that cannot happen during this call.
         let interrupted = || {
             let raised =
@@ -166,10 +166,10 @@ pub(crate) fn blocking<R: Send>(
 /// time for those that are attached, and releases the objects that are queued.
 #[pyfunction]
 pub(crate) fn before_exit(py: Python<'_>) {
-    DOOR.close();
+    GATE.close();
     py.detach(|| {
         let deadline = Instant::now() + EXIT_GRACE;
-        while !DOOR.is_empty() && Instant::now() < deadline {
+        while !GATE.is_empty() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));
         }
     });
@@ -179,7 +179,7 @@ pub(crate) fn before_exit(py: Python<'_>) {
 /// Runs in a forked child, and forgets the parent's threads, which the child does not have.
 #[pyfunction]
 pub(crate) fn after_fork() {
-    DOOR.forget_occupants();
+    GATE.forget_occupants();
     IS_MAIN.set(Some(true));
     crate::garbage::forget_drainer();
 }

@@ -2,8 +2,10 @@
 
 import dataclasses
 import gc
+import signal
 import sys
 import threading
+import time
 import weakref
 
 import pytest
@@ -94,6 +96,16 @@ def test_a_cycle_that_the_hook_drops_is_collected(small, no_automatic_collection
     cache = [large(small)]
     small.set_out_of_memory_hook(lambda: drop_in_a_cycle(cache.pop()))
     large(small)
+
+
+def test_ctrl_c_in_the_hook_reaches_the_program(small, no_automatic_collection):
+    small.set_out_of_memory_hook(lambda: signal.raise_signal(signal.SIGINT))
+    drop_in_a_cycle(large(small))
+    with pytest.raises(KeyboardInterrupt):
+        large(small)
+        time.sleep(0.01)
+    small.set_out_of_memory_hook(None)
+    same(small.put([1, 2]), [1, 2])
 
 
 def test_an_exception_from_the_hook_is_reported_and_the_allocation_goes_on(

@@ -97,7 +97,9 @@ unsafe fn redirect(slot: *mut c_void) {
     // With no `/proc` to ask, the page is left writable, which cannot make the library fault.
     let original = protection_at(slot.addr()).unwrap_or(PROT_READ | PROT_WRITE);
     // SAFETY: the page only gains a permission for a moment, and the lock keeps our other threads
-    // from taking it away. The slot is an aligned word, and `ignore` has the type of `signal`.
+    // from taking it away. (A second copy of this crate in the process has a lock of its own, so
+    // two copies must not load one NVRTC with a read-only table at the same moment.)
+    // The slot is an aligned word, and `ignore` has the type of `signal`.
     unsafe {
         if libc::mprotect(page, page_size, original | PROT_WRITE) == 0 {
             slot.cast::<*const ()>().write_volatile(ignore as *const ());

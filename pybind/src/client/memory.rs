@@ -1,6 +1,7 @@
 //! A client's methods that give memory back or show who holds it, and its out-of-memory hook.
 
 use ebbtide::Threshold;
+use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyWeakrefReference};
 
@@ -19,22 +20,24 @@ pub(super) fn install_cycle_collector(py: Python<'_>, client: &ebbtide::Client) 
 }
 
 /// Calls the program's out-of-memory hook, if the `Client` behind `weak_client` still exists and
-/// has one.
-fn call_out_of_memory_hook(weak_client: Any<'_, '_>) {
+/// has one. Returns whether Ctrl-C has ended the hook.
+fn call_out_of_memory_hook(weak_client: Any<'_, '_>) -> bool {
     let py = weak_client.py();
     let find = || {
         let client = weak_client.cast::<PyWeakrefReference>()?.upgrade_as::<Client>()?;
         client.map(|it| it.get().out_of_memory_hook.bind(py).get_item(0)).transpose()
     };
-    let hook = match find() {
-        Ok(Some(hook)) if !hook.is_none() => hook,
-        Ok(_) => return,
-        Err(error) => return error.write_unraisable(py, None),
-    };
-    // The allocation may still succeed, and may be on a runtime thread, so it cannot raise this.
-    if let Err(error) = hook.call0() {
-        error.write_unraisable(py, Some(&hook));
+    // The allocation may still succeed, and may be on a runtime thread, so it cannot raise these.
+    match find() {
+        Ok(Some(hook)) if !hook.is_none() => match hook.call0() {
+            Err(error) if error.is_instance_of::<PyKeyboardInterrupt>(py) => return true,
+            Err(error) => error.write_unraisable(py, Some(&hook)),
+            Ok(_) => {}
+        },
+        Ok(_) => {}
+        Err(error) => error.write_unraisable(py, None),
     }
+    false
 }
 
 #[pymethods]
@@ -105,7 +108,8 @@ impl Client {
     /// runs after it, and then the allocation is tried again. `None` removes the function.
     ///
     /// It runs on the allocating thread with no lock held, so it may use the client. An exception
-    /// from it goes to `sys.unraisablehook`, and the allocation carries on.
+    /// from it goes to `sys.unraisablehook`, and the allocation carries on. Ctrl-C in it reaches the
+    /// main thread as usual.
     fn set_out_of_memory_hook(
         slf: &Bound<'_, Self>,
         function: Option<Any<'_, '_>>,
@@ -117,10 +121,16 @@ impl Client {
         let weak_client = DeferredRef::new(PyWeakrefReference::new(slf)?);
         let hook = move || {
             attach(|py| {
-                call_out_of_memory_hook(weak_client.get().bind(py));
+                let interrupted = call_out_of_memory_hook(weak_client.get().bind(py));
                 // The collector runs second, since the arrays that the function dropped may be in
                 // cycles.
                 let _ = garbage::collect_cycles(py);
+                // The signal is raised again, for the main thread to see. That comes last, since a
+                // destructor that the collector runs would swallow it.
+                if interrupted {
+                    // SAFETY: any thread may call this at any time.
+                    unsafe { pyo3::ffi::PyErr_SetInterrupt() };
+                }
             });
         };
         slf.get().inner.set_out_of_memory_hook(hook).or_raise(py)?;
