@@ -18,6 +18,7 @@ pub use super::{Condvar, Mutex, MutexGuard};
 mod real {
     use std::fmt;
     use std::ops::{Deref, DerefMut};
+    use std::panic::{RefUnwindSafe, UnwindSafe};
     use std::sync::atomic::{AtomicBool, Ordering};
     use std::time::Duration;
 
@@ -58,6 +59,11 @@ mod real {
         #[cfg(debug_assertions)]
         rank: Rank,
     }
+
+    // The parent module's mutex has these two traits. Released types that hold this one must keep
+    // them, and `parking_lot`'s mutex alone would take them away.
+    impl<T> UnwindSafe for Mutex<T> {}
+    impl<T> RefUnwindSafe for Mutex<T> {}
 
     /// Access to the value in a [`Mutex`].
     pub struct MutexGuard<'a, T> {
