@@ -1,5 +1,5 @@
 //! Spilling: choosing the buffers that go to pinned host memory, and moving them there and back.
-//! Note [Victims] in `support/usage.rs` explains the choice.
+//! Note [Choosing victims] in `support/usage.rs` explains the choice.
 
 use std::cmp::Reverse;
 

@@ -1,11 +1,12 @@
 //! Predicting when a buffer will next be used, in order to choose which buffers to spill.
 //!
-//! Note [Victims]: the best buffer to spill, the *victim*, is the one whose next use is furthest
-//! off. Programs repeat themselves, so the next use is expected one *period* after the last, where
-//! the period is the longest recent gap between the buffer's uses. The victim is the buffer that is
-//! furthest from its expected use, in either direction. In a cyclic sweep that is the buffer that
-//! was just used, so most of the others stay on the device. A buffer that is overdue, or has been
-//! used only once, gets colder with age, as it would under a least-recently-used policy.
+//! Note [Choosing victims]: the best buffer to spill, the *victim*, is the one whose next use is
+//! furthest off. Programs repeat themselves, so the next use is expected one *period* after the
+//! last, where the period is the longest recent gap between the buffer's uses. The victim is the
+//! buffer that is furthest from its expected use, in either direction. In a cyclic sweep that is
+//! the buffer that was just used, so most of the others stay on the device. A buffer that is
+//! overdue, or has been used only once, gets colder with age, as it would under a
+//! least-recently-used policy.
 
 /// The history of one buffer's uses. Times are those of the runtime's usage clock, which counts a
 /// client's commands and allocations.
@@ -40,7 +41,7 @@ impl Usage {
     }
 
     /// How far `now` is from the expected next use. The coldest buffer is spilled first. See
-    /// Note [Victims].
+    /// Note [Choosing victims].
     pub(crate) fn coldness(&self, now: u64) -> u64 {
         now.abs_diff(self.last + self.period)
     }
