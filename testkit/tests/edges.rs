@@ -29,7 +29,12 @@ fn an_interrupt_hook_that_waits_for_its_own_read_is_told() -> Result<()> {
             x.delete();
             stream.client().collect_garbage()
         },
-        |stream, _| stream.client().close(TIMEOUT),
+        |stream, _| {
+            // A shutdown that has already ended needs no wait, so this keeps it from ending.
+            let gate = Gate::default();
+            stream.call(gate.pass())?;
+            stream.client().close(TIMEOUT)
+        },
     ];
     for handler in handlers {
         let (_sim, _client, stream) = start()?;
