@@ -384,5 +384,10 @@ def test_a_put_reads_the_cuda_array_interface_once(client, has_dlpack):
         def __dlpack__(self, **_):
             raise BufferError
 
-    same(client.put(RefusingProducer() if has_dlpack else Producer()), ramp(4))
+    producer = RefusingProducer() if has_dlpack else Producer()
+    same(client.put(producer), ramp(4))
     assert reads == [1]
+    # The producer keeps `theirs` pinned until the runtime lets go of it.
+    released = weakref.ref(producer)
+    del producer
+    eventually(lambda: released() is None)

@@ -18,10 +18,8 @@ extern "C" fn library_exit_handler() {
     eprintln!("the library is destroyed; new calls fail: {}", NativeCall::begin().is_err());
 }
 
-#[test]
-#[ignore = "the other tests run it in a child process"]
-fn child() {
-    let Ok(millis) = env::var(CALL_MILLIS) else { return };
+/// What the child does in place of a test.
+fn child(millis: String) {
     // SAFETY: the handler only uses atomics, allocates and prints, which an exit handler may do.
     unsafe { libc::atexit(library_exit_handler) };
     let call = match NativeCall::begin_long() {
@@ -47,7 +45,7 @@ fn child() {
 /// Runs [`child`] with this value of the switch, and returns the lines that it printed.
 fn run_child(switch: Option<&str>, call_millis: u32) -> Vec<String> {
     let output = Command::new(env::current_exe().unwrap())
-        .args(["child", "--exact", "--ignored", "--nocapture"])
+        .args(["the_exit_waits_for_a_native_call", "--nocapture"])
         .env(CALL_MILLIS, call_millis.to_string())
         .env_remove(SWITCH)
         .envs(switch.map(|value| (SWITCH, value)))
@@ -59,6 +57,10 @@ fn run_child(switch: Option<&str>, call_millis: u32) -> Vec<String> {
 
 #[test]
 fn the_exit_waits_for_a_native_call_before_its_library_is_destroyed() {
+    // The children of all three tests start here.
+    if let Ok(millis) = env::var(CALL_MILLIS) {
+        return child(millis);
+    }
     for switch in [None, Some("on")] {
         let lines = run_child(switch, 200);
         assert_eq!(lines, ["the call ends", "the library is destroyed; new calls fail: true"]);
