@@ -30,6 +30,7 @@ impl ProcessLock {
 
     /// A free lock. Loom's atomics cannot be made in a constant.
     #[cfg(ebbtide_loom)]
+    #[expect(clippy::new_without_default, reason = "it is public only for the models")]
     pub fn new() -> Self {
         Self { holder: AtomicU64::new(FREE) }
     }
