@@ -22,22 +22,24 @@ pub(crate) fn lint() -> Result<()> {
     run(for_package(cargo("clippy --all-targets")).args(["--", "-D", "warnings"]))
 }
 
-/// The tests of the command line use the CPU, so the other platforms run only the comparison.
+/// The tests of the command line use the CPU, so the other platforms run all but those.
 fn test_on(platform: &str) -> Result<usize> {
-    const COMPARISON: &str = "test --quiet --test gpt2 reference::";
+    const TESTS: &str = "test --quiet --test gpt2";
     let missing = |remedy| format!("{platform} cannot be tested here; to enable it: {remedy}");
     let command = match platform {
-        "vulkan" => {
-            Lavapipe::install()?.with_context(|| missing(vulkan::REMEDY))?.cargo(COMPARISON)
-        }
+        "vulkan" => Lavapipe::install()?.with_context(|| missing(vulkan::REMEDY))?.cargo(TESTS),
         "cuda" => {
-            let mut command = cargo(COMPARISON);
+            let mut command = cargo(TESTS);
             StandIn::install()?.with_context(|| missing(cuda::REMEDY))?.provide(&mut command);
             command
         }
-        _ => cargo("test --quiet --test gpt2"),
+        _ => cargo(TESTS),
     };
-    run_tests(for_package(command).env("GPT2_TEST_PLATFORM", platform))
+    let mut command = for_package(command);
+    if platform != "cpu" {
+        command.args(["--", "--skip", "command::"]);
+    }
+    run_tests(command.env("GPT2_TEST_PLATFORM", platform))
 }
 
 /// Tests on one platform, or on all.

@@ -1,5 +1,7 @@
 //! The command line. See the README beside this package's manifest.
 
+mod serve_file;
+
 use std::io::{Write, stdout};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -8,7 +10,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use clap::Parser;
 use ebbtide::{Bytes, Client, ErrorKind, MemoryStats, parse_size};
-use gpt2::{Checkpoint, Files, Generation};
+use gpt2::{Checkpoint, Files, Generation, Model};
+
+use crate::serve_file::Prompts;
 
 /// Continues a text with GPT-2's likeliest tokens.
 ///
@@ -23,6 +27,18 @@ struct Options {
         allow_hyphen_values = true
     )]
     prompt: String,
+    /// Continue each line of this file, several at once, and print a line of JSON for each
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    prompts: Option<PathBuf>,
+    /// The most prompts of the file that run at once
+    #[arg(long, default_value_t = 8, requires = "prompts", conflicts_with = "prompt")]
+    batch: usize,
+    /// The size of their KV cache, in pages of 16 tokens [default: enough for a whole batch]
+    #[arg(long, requires = "prompts", conflicts_with = "prompt")]
+    pages: Option<usize>,
+    /// Then run the file's prompts one at a time, and compare the tokens and the speed
+    #[arg(long, requires = "prompts", conflicts_with = "prompt")]
+    compare: bool,
     /// The most tokens to add
     #[arg(long, default_value_t = 32)]
     tokens: usize,
@@ -81,8 +97,7 @@ fn print_generation(
     Ok(times)
 }
 
-/// Prints the speed and the memory figures to standard error.
-fn report(prompt_tokens: usize, times: &[Duration], stats: &MemoryStats) {
+fn report_speed(prompt_tokens: usize, times: &[Duration]) {
     if let [first, rest @ ..] = times {
         eprintln!("prompt: {prompt_tokens} tokens, and the first new one, in {first:.2?}");
         if !rest.is_empty() {
@@ -90,6 +105,9 @@ fn report(prompt_tokens: usize, times: &[Duration], stats: &MemoryStats) {
             eprintln!("generation: {} more tokens, {rate:.1} tokens per second", rest.len());
         }
     }
+}
+
+fn report_memory(stats: &MemoryStats) {
     let reserved = stats.peak_bytes_reserved;
     let live = stats.peak_bytes_in_use;
     let ratio = reserved as f64 / live as f64;
@@ -103,16 +121,26 @@ fn run(options: &Options) -> Result<()> {
     let client = options.client()?;
     let files = options.folder.as_deref().map_or_else(Files::from_hub, Files::in_folder)?;
     let checkpoint = Checkpoint::open(&files)?;
-    let prompt = checkpoint.encode(&options.prompt, options.tokens)?;
-
     let stream = client.stream()?;
     let device = stream.device();
-    let model = checkpoint.load(&stream)?;
-    let weights = Bytes(model.size_in_bytes() as u64);
-    eprintln!("{weights} of weights on {device} ({})", device.device_kind());
-    let times =
-        print_generation(&checkpoint, prompt.clone(), model.generate(&prompt, options.tokens)?)?;
-    report(prompt.len(), &times, &device.memory_stats()?);
+    let load = || -> Result<Model> {
+        let model = checkpoint.load(&stream)?;
+        let weights = Bytes(model.size_in_bytes() as u64);
+        eprintln!("{weights} of weights on {device} ({})", device.device_kind());
+        Ok(model)
+    };
+
+    // The prompts are checked first, since loading the weights takes much longer.
+    if let Some(path) = &options.prompts {
+        let prompts = Prompts::read(path, &checkpoint, options.tokens)?;
+        serve_file::run(&checkpoint, &load()?, &prompts, options)?;
+    } else {
+        let prompt = checkpoint.encode(&options.prompt, options.tokens)?;
+        let model = load()?;
+        let generation = model.generate(&prompt, options.tokens)?;
+        report_speed(prompt.len(), &print_generation(&checkpoint, prompt.clone(), generation)?);
+    }
+    report_memory(&device.memory_stats()?);
     Ok(client.close(Duration::from_secs(10))?)
 }
 

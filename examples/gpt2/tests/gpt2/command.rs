@@ -57,6 +57,13 @@ impl Folder {
         command.args(arguments).output().unwrap()
     }
 
+    /// Runs the program on a file of prompts that has this text.
+    fn serve(&self, text: &str, arguments: &[&str]) -> Output {
+        let path = self.0.path().join("prompts.txt");
+        fs::write(&path, text).unwrap();
+        self.run(&[&["--prompts", path.to_str().unwrap()], arguments].concat())
+    }
+
     #[track_caller]
     fn refuses(&self, arguments: &[&str], words: &[&str]) {
         let output = self.run(arguments);
@@ -64,6 +71,10 @@ impl Folder {
         assert_eq!((output.status.code(), &output.stdout[..]), (Some(1), &[][..]), "{error}");
         assert!(words.iter().all(|it| error.contains(it)), "{words:?} are not all in: {error}");
     }
+}
+
+fn json_lines(output: &Output) -> Vec<Value> {
+    output.stdout.lines().map(|line| serde_json::from_str(&line.unwrap()).unwrap()).collect()
 }
 
 fn start(path: &Path, bytes: u64) -> Vec<u8> {
@@ -88,6 +99,37 @@ fn it_prints_the_text_and_figures_even_from_files_that_other_tools_saved() {
     for words in ["tokens per second", "reserved over", "spilling: 0 B moved out"] {
         assert!(figures.contains(words), "{figures}");
     }
+}
+
+#[test]
+fn the_lines_of_a_file_are_served_together_and_compared_with_one_at_a_time() {
+    let [sea, _, ending] = cases();
+    let file = format!("\u{feff}{}\r\n\r\n{}\r\n", sea.prompt, ending.prompt);
+    let output = Folder::new().serve(&file, &["--tokens", "16", "--compare"]);
+    let figures = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{figures}");
+    // The second prompt reaches the end-of-text token, and so is printed first.
+    let wanted = [json!({"line": 3, "text": ending.text}), json!({"line": 1, "text": sea.text})];
+    assert_eq!(json_lines(&output), wanted);
+    for words in ["of 8: 19 new tokens in 16 steps", "of 1: 19 new tokens in 19 steps", "as fast"] {
+        assert!(figures.contains(words), "{figures}");
+    }
+}
+
+#[test]
+fn lines_that_cannot_be_served_are_named_and_the_others_are_served() {
+    let [case, ..] = cases();
+    let file = [" sea".repeat(1024), case.prompt.clone(), " sea".repeat(20)].join("\n");
+    let folder = Folder::new();
+    let output = folder.serve(&file, &["--tokens", "1", "--pages", "1"]);
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{errors}");
+    assert_eq!(json_lines(&output), [json!({"line": 2, "text": case.prompt + " it"})]);
+    for words in ["line 1: the prompt has 1024", "line 3: the prompt's 20", "2 of 3 prompts"] {
+        assert!(errors.contains(words), "{errors}");
+    }
+    folder.refuses(&["--prompts", "absent.txt"], &["cannot load absent.txt"]);
+    assert!(String::from_utf8_lossy(&folder.serve("\n", &[]).stderr).contains("has no prompt"));
 }
 
 #[test]
