@@ -1,5 +1,6 @@
 //! The paged KV cache, and the list of its free pages.
 
+use ebbtide::ErrorKind::{Interrupted, WouldDeadlock};
 use ebbtide::{Array, Result, Stream};
 
 use crate::config::Config;
@@ -12,6 +13,15 @@ pub const PAGE_TOKENS: usize = 16;
 pub fn pages_for(prompt_tokens: usize, count: usize) -> usize {
     // The last token never goes through the model, so it needs no room.
     prompt_tokens.saturating_add(count).saturating_sub(1).div_ceil(PAGE_TOKENS)
+}
+
+/// Waits for the work that writes `arrays`, and returns its failure. An error is one of the wait
+/// itself, which says nothing of the arrays.
+fn failure_of(arrays: &[Array]) -> Result<Option<ebbtide::Error>> {
+    match arrays.iter().try_for_each(Array::block_until_ready) {
+        Err(error) if matches!(error.kind(), Interrupted | WouldDeadlock) => Err(error),
+        outcome => Ok(outcome.err()),
+    }
 }
 
 /// The keys and values of all requests. A page has the same number in every layer.
@@ -55,10 +65,9 @@ impl Cache {
     /// with the cause.
     pub(crate) fn failed_pages(&self) -> Result<Vec<(usize, ebbtide::Error)>> {
         let mut failed = Vec::new();
-        if self.layers.iter().try_for_each(Array::block_until_ready).is_err() {
+        if failure_of(&self.layers)?.is_some() {
             for page in 0..self.pages {
-                let outcome = self.views(page)?.iter().try_for_each(Array::block_until_ready);
-                failed.extend(outcome.err().map(|cause| (page, cause)));
+                failed.extend(failure_of(&self.views(page)?)?.map(|cause| (page, cause)));
             }
         }
         Ok(failed)

@@ -1,7 +1,10 @@
 //! Models in which an array is defragmented, spilled or donated while another thread launches on
 //! it, reads it, exports it or deletes it.
 
-use ebbtide::{Array, ErrorKind, Graph, LoadOptions, LoadedExecutable, MemoryStats, interruptible};
+use ebbtide::{
+    Array, Call, ErrorKind, Graph, HostCallback, LoadOptions, LoadedExecutable, MemoryStats,
+    interruptible,
+};
 use ebbtide_runtime_core::sync::model;
 use ebbtide_testkit::Sim;
 
@@ -162,6 +165,30 @@ fn two_commands_that_need_the_same_room_take_turns() {
         rig.race(move || b.fill(&theirs, 5u32).unwrap(), || rig.a.fill(&arrays[0], 4u32).unwrap());
         assert_eq!(rig.stats().bytes_spilled, 8, "two threads moved one array");
         assert_eq!(arrays.each_ref().map(value), [4, 5, 3]);
+        rig.finish();
+    });
+}
+
+/// See Note [Spilled writes] in the engine's `issue/series.rs`.
+#[test]
+fn restoring_an_array_against_an_execution_that_writes_it_on_the_host() {
+    model(1, || {
+        let rig = Rig::with_room_for_one_array();
+        let [x, y] = stepping(&rig.sim, || [1, 2].map(|it| rig.put(it)));
+        // The two arrays do not fit together, so this copies `y` to `x` where they lie.
+        let mut graph = Graph::new("in segments");
+        let from = graph.hold(&y);
+        let to = graph.hold_mut(&x);
+        graph.call(0, &[&from], &[&to]);
+        let echo =
+            HostCallback::new(|call: Call| Ok(call.operands.into_iter().flatten().collect()));
+        let options = LoadOptions::new().callback(echo);
+        let copy = stepping(&rig.sim, || rig.client.compile_and_load(&graph, options).unwrap());
+        let b = rig.b.clone();
+        let execute = move || b.execute(&copy, &[]).unwrap().future.wait().unwrap();
+        let ((), filled) = rig.race(execute, || rig.a.fill(&x, 7u32));
+        filled.expect("the array was not restored");
+        assert!(matches!(stepping(&rig.sim, || value(&x)), 2 | 7), "both writes were lost");
         rig.finish();
     });
 }

@@ -274,4 +274,12 @@ pub(super) const MUTANTS: &[Mutant] = &[
         model: "recording::a_command_that_has_ended_is_timed_though_its_submitter_is_slow",
         symptom: "the recording lacks the device's times",
     },
+    Mutant {
+        name: "a restore does not look again once it has the move lock",
+        file: "engine/src/moves/allocate.rs",
+        edits: &[("if !buffers.iter().any(|buffer| buffer.lock().is_spilled()) {", "if true {")],
+        package: "testkit",
+        model: "moves::restoring_an_array_against_an_execution_that_writes_it_on_the_host",
+        symptom: "the array was not restored",
+    },
 ];

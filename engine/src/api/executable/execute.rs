@@ -18,7 +18,7 @@ use smallvec::SmallVec;
 use super::drive::{self, Action};
 use super::host::Execution;
 use super::load::{LoadedGraph, Part, Replica};
-use super::segments::{LargestStep, Shares};
+use super::segments::{Demand, LargestStep, Shares};
 use crate::accounts::Charged;
 use crate::api::library::Waiting;
 use crate::api::stream::Stream;
@@ -94,8 +94,8 @@ impl<D: Driver> Prepared<'_, D> {
 
 impl<D: Driver> LoadedGraph<D> {
     /// Checks a shard's arguments, and allocates its memory. It will run in segments if it exceeds
-    /// the limit, or if `is_short` says that it has been found not to fit.
-    fn prepare<'a>(&'a self, shard: &'a Shard<'a>, is_short: bool) -> Result<Prepared<'a, D>> {
+    /// the limit, or if `demand` asks for less than the whole.
+    fn prepare<'a>(&'a self, shard: &'a Shard<'a>, demand: Demand) -> Result<Prepared<'a, D>> {
         let stream: &Stream<D> = (shard.stream as &dyn Any)
             .downcast_ref()
             .ok_or_else(|| error!(InvalidArgument, "the stream belongs to another backend"))?;
@@ -125,7 +125,7 @@ impl<D: Driver> LoadedGraph<D> {
         let replica = &self.replicas[shard.index];
         let memory = replica.memory;
         let shares = match &self.largest_step {
-            Some(step) => self.shares(shard, replica, step, is_short)?,
+            Some(step) => self.shares(shard, replica, step, demand)?,
             None => None,
         };
         let scratch_memory = match shares {
@@ -152,20 +152,18 @@ impl<D: Driver> LoadedGraph<D> {
         Ok(Prepared { shard, stream, replica, donors, fresh, scratch, segmented, _charged_outputs })
     }
 
-    /// Calls `attempt` with false. An execution that is within the limit may still not fit, because
-    /// of gaps between blocks or of pinned arrays. So if memory runs out and buffers may spill, this
-    /// calls it again with true, which is for [`prepare`](Self::prepare).
+    /// An execution that is within the limit may still not fit, because of gaps between blocks or
+    /// of pinned arrays. So while memory runs out and buffers may spill, this calls `attempt` with
+    /// ever smaller demands, which are for [`prepare`](Self::prepare).
     #[inline]
-    fn or_in_segments<R>(&self, attempt: impl Fn(bool) -> Result<R>) -> Result<R> {
-        let mut is_short = false;
+    fn or_in_segments<R>(&self, attempt: impl Fn(Demand) -> Result<R>) -> Result<R> {
+        let mut demand = Demand::Whole;
         loop {
-            match attempt(is_short) {
+            match attempt(demand) {
                 Err(error)
-                    if !is_short
-                        && self.largest_step.is_some()
-                        && error.kind() == ErrorKind::OutOfMemory =>
+                    if self.largest_step.is_some() && error.kind() == ErrorKind::OutOfMemory =>
                 {
-                    is_short = true
+                    demand = demand.smaller().ok_or(error)?
                 }
                 result => return result,
             }
@@ -176,9 +174,9 @@ impl<D: Driver> LoadedGraph<D> {
     fn prepare_and_check<'a>(
         &'a self,
         shard: &'a Shard<'a>,
-        is_short: bool,
+        demand: Demand,
     ) -> Result<Prepared<'a, D>> {
-        let prepared = self.prepare(shard, is_short)?;
+        let prepared = self.prepare(shard, demand)?;
         let Prepared { stream, donors, scratch, segmented, .. } = &prepared;
         let mut bindings = prepared.bindings(&self.inputs);
         let resident = segmented.as_ref().map(|it| it.add_window(&mut bindings, scratch));
@@ -196,7 +194,7 @@ impl<D: Driver> LoadedGraph<D> {
         shard: &Shard<'_>,
         replica: &Replica<D>,
         step: &LargestStep,
-        is_short: bool,
+        demand: Demand,
     ) -> Result<Option<Shares>> {
         let space = self.runtime.known_space(replica.memory).info;
         let block = |bytes: u64| bytes.next_multiple_of(space.alignment);
@@ -223,7 +221,8 @@ impl<D: Driver> LoadedGraph<D> {
         }
         let scratch = block(self.scratch_bytes);
         let total = [read, written, scratch].into_iter().fold(0, u64::saturating_add);
-        if !is_short && total <= space.capacity && replica.constants.memory == replica.memory {
+        let fits = total <= space.capacity && replica.constants.memory == replica.memory;
+        if demand == Demand::Whole && fits {
             return Ok(None);
         }
         // The execution will not restore all its buffers, so it gives way here to an allocation that
@@ -234,7 +233,11 @@ impl<D: Driver> LoadedGraph<D> {
             drop(state);
             self.runtime.stalls.wait_unless_stalled(&earlier.unwrap_or_default())?;
         }
-        Shares::new(space.capacity, written, scratch, step).map(Some)
+        let shares = Shares::new(space.capacity, written, scratch, step)?;
+        Ok(Some(match demand {
+            Demand::Least => Shares::least(step),
+            _ => shares.within_allocation(space.max_allocation, step),
+        }))
     }
 
     /// Issues the one job of a shard that runs in segments.
@@ -382,7 +385,7 @@ fn spaces<D: Driver>(bindings: &[Arg<'_>]) -> Vec<MemoryId> {
 impl<D: Driver> Executable for LoadedGraph<D> {
     unsafe fn execute(&self, shards: &[Shard<'_>]) -> Result<Vec<Outputs>> {
         if let [shard] = shards {
-            let attempt = |is_short| self.issue(self.prepare(shard, is_short)?, true);
+            let attempt = |demand| self.issue(self.prepare(shard, demand)?, true);
             return Ok(vec![self.or_in_segments(attempt)?]);
         }
         // Do whatever can be refused or interrupted before any shard has taken its donations.

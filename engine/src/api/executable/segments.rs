@@ -53,6 +53,27 @@ impl LargestStep {
     }
 }
 
+/// How much of its device's memory an attempt at an execution asks for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Demand {
+    /// Room for all its arrays at once, if that is within the limit.
+    Whole,
+    /// A window, and of the rest what is within the limit.
+    Shared,
+    /// Only a window for one step.
+    Least,
+}
+
+impl Demand {
+    pub(super) fn smaller(self) -> Option<Self> {
+        match self {
+            Self::Whole => Some(Self::Shared),
+            Self::Shared => Some(Self::Least),
+            Self::Least => None,
+        }
+    }
+}
+
 /// How an execution in segments shares out its device's memory.
 #[derive(Debug, PartialEq)]
 pub(super) struct Shares {
@@ -84,6 +105,16 @@ impl Shares {
         // spent on the arrays that are on the device already.
         let window_bytes = step.bytes + spare.min(step.bytes.saturating_mul(2));
         Ok(Self { keeps_written, keeps_scratch, window_bytes })
+    }
+
+    /// The shares for [`Demand::Least`].
+    pub(super) fn least(step: &LargestStep) -> Self {
+        Self { keeps_written: false, keeps_scratch: false, window_bytes: step.bytes }
+    }
+
+    /// Gives up the window's room for fetching ahead, as far as it exceeds `max_allocation`.
+    pub(super) fn within_allocation(self, max_allocation: u64, step: &LargestStep) -> Self {
+        Self { window_bytes: self.window_bytes.min(max_allocation).max(step.bytes), ..self }
     }
 }
 
@@ -222,5 +253,12 @@ mod tests {
         assert_eq!(shares(700, 200, 100).unwrap(), (false, true, 300));
         assert_eq!(shares(1, 1, 800).unwrap(), (false, false, 800));
         assert!(shares(0, 0, 801).unwrap_err().to_string().starts_with("node 7 needs 801"));
+    }
+
+    #[test]
+    fn a_window_keeps_to_the_largest_allocation_if_one_step_does() {
+        let step = LargestStep { name: "node 7".to_owned(), bytes: 100 };
+        let window = |most| Shares::new(800, 0, 0, &step).unwrap().within_allocation(most, &step);
+        assert_eq!([1000, 250, 50].map(|most| window(most).window_bytes), [300, 250, 100]);
     }
 }
