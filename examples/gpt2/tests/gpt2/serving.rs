@@ -153,6 +153,26 @@ fn failed_work_on_one_requests_page_leaves_the_other_seven_whole() -> Result<()>
 }
 
 #[test]
+fn an_interrupted_step_fails_no_request() -> Result<()> {
+    let rig = Rig::new(Client::builder())?;
+    let mut server = rig.model.serve(2, 2)?;
+    let mut transcript = Transcript::default();
+    let request = submit(&mut server, 3, 5)?;
+    transcript.step(&mut server)?;
+    // A write of the request's page, which changes nothing, is kept unfinished behind a callback.
+    let page = &server.pages_of(request.id)?[0];
+    let stream = rig.client.stream()?;
+    let saved = stream.copy_of(page)?;
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    stream.call(move || _ = released.recv())?;
+    stream.copy(&saved, page)?;
+    assert!(ebbtide::interruptible(|| true, || server.step()).is_err());
+    drop(release);
+    transcript.finish(&mut server)?;
+    rig.check_whole(&transcript, [&request])
+}
+
+#[test]
 fn a_server_goes_on_after_all_its_pages_have_failed() -> Result<()> {
     let rig = Rig::new(Client::builder())?;
     let mut server = rig.model.serve(2, 2)?;
