@@ -10,13 +10,14 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 
 /// The packages that users depend on.
-pub(crate) const LIBRARIES: [&str; 13] = [
+pub(crate) const LIBRARIES: [&str; 14] = [
     "ebbtide",
     "ebbtide-refmgr",
     "ebbtide-runtime-core",
     "ebbtide-gc",
     "ebbtide-program",
     "ebbtide-profile",
+    "ebbtide-kernel",
     "ebbtide-engine",
     "ebbtide-pjrt-sys",
     "ebbtide-backend-cpu",

@@ -25,6 +25,7 @@ const EXAMPLES: &[&str] = &[
     "manual_clock",
     "plan_graph",
     "write_profile",
+    "print_kernel",
     "devices",
     "own_driver",
     "digits",
