@@ -2,13 +2,14 @@
 //! mostly with raw calls of the driver. They need a GPU. `cargo xtask bench` prints the ratios.
 #![allow(missing_docs, reason = "criterion's macros")]
 
+use std::ffi::CString;
 use std::hint::black_box;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, SamplingMode, criterion_group, criterion_main};
 use cudarc::driver::sys::CUdevice_attribute::*;
-use cudarc::driver::sys::{self, CUstream};
+use cudarc::driver::sys::{self, CUfunction, CUmodule, CUstream};
 use ebbtide::{Array, Client, Graph, Grid, LoadOptions, MemoryKind, Source, Stream};
 use ebbtide_backend_cuda::Nvrtc;
 
@@ -39,8 +40,8 @@ fn compare(criterion: &mut Criterion, name: &str, functions: &[(&str, &dyn Fn())
     }
 }
 
-/// A run of launches of an empty kernel, and the wait for them.
-fn launches(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
+/// Loads the kernel `entry` with raw calls. The caller unloads the module.
+fn load_raw(entry: &str) -> (CUmodule, CUfunction) {
     let mut module = null_mut();
     let mut function = null_mut();
     let mut version = 0;
@@ -55,10 +56,17 @@ fn launches(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
         value as u32
     });
     let nvrtc = Nvrtc::find(version as u32 / 1000, 10 * major + minor).unwrap();
-    let image = nvrtc.compile(KERNELS, Some("nothing"), &[], 10 * major + minor).unwrap().image;
-    let nothing = load(ours.client(), "nothing");
+    let image = nvrtc.compile(KERNELS, Some(entry), &[], 10 * major + minor).unwrap().image;
+    let name = CString::new(entry).unwrap();
     raw!(cuModuleLoadDataEx(&raw mut module, image.as_ptr().cast(), 0, null_mut(), null_mut()));
-    raw!(cuModuleGetFunction(&raw mut function, module, c"nothing".as_ptr()));
+    raw!(cuModuleGetFunction(&raw mut function, module, name.as_ptr()));
+    (module, function)
+}
+
+/// A run of launches of an empty kernel, and the wait for them.
+fn launches(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
+    let nothing = load(ours.client(), "nothing");
+    let (module, function) = load_raw("nothing");
     let ebbtide = || {
         (0..LAUNCHES).for_each(|_| _ = ours.launch(&nothing, 32, ()).unwrap());
         ours.synchronize().unwrap();
@@ -71,6 +79,64 @@ fn launches(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
     };
     compare(criterion, "cuda_launches", &[("ebbtide", &ebbtide), ("baseline", &baseline)]);
     raw!(cuModuleUnload(module));
+}
+
+/// One launch of a short kernel and the wait for it. At these lengths, a waiter that sleeps between
+/// polls or wakes late adds the most.
+fn waits(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
+    let churn = load(ours.client(), "churn");
+    let (module, function) = load_raw("churn");
+    let out = ours.zeros::<f32>([32]).unwrap();
+    let raw_out = ours.zeros::<f32>([32]).unwrap();
+    ours.synchronize().unwrap();
+    let address = raw_out.unsafe_buffer_pointer().unwrap() as u64;
+    let run_raw = |mut rounds: u32| {
+        let mut address = address;
+        let mut args = [(&raw mut address).cast(), (&raw mut rounds).cast()];
+        raw!(cuLaunchKernel(function, 1, 1, 1, 32, 1, 1, 0, theirs, args.as_mut_ptr(), null_mut()));
+        raw!(cuStreamSynchronize(theirs));
+    };
+    let fastest = |rounds: u32| {
+        let time = |_| {
+            let start = Instant::now();
+            run_raw(rounds);
+            start.elapsed()
+        };
+        (0..20).map(time).min().unwrap()
+    };
+    let grid = Grid::Blocks { grid: [1; 3], block: [32, 1, 1], shared_bytes: 0 };
+    for micros in [50, 150, 500] {
+        // The kernel's own length is what it takes beyond a launch of no rounds.
+        let wanted = fastest(0) + Duration::from_micros(micros);
+        let mut rounds = 64;
+        while fastest(rounds) < wanted {
+            rounds += rounds / 16;
+        }
+        let ebbtide = || ours.launch(&churn, grid, (&out, rounds)).unwrap().wait().unwrap();
+        let baseline = || run_raw(rounds);
+        let name = format!("cuda_wait_{micros}us");
+        compare(criterion, &name, &[("ebbtide", &ebbtide), ("baseline", &baseline)]);
+    }
+    raw!(cuModuleUnload(module));
+}
+
+/// A fill with an 8-byte value and the wait for it. The driver has no such call, so the baseline
+/// sets as many bytes to a 4-byte value.
+fn fills(criterion: &mut Criterion, ours: &Stream, theirs: CUstream) {
+    // Its halves differ, so no narrower fill can stand in for it.
+    const VALUE: u64 = 0x0123_4567_89ab_cdef;
+    for (name, bytes) in [("cuda_fill_small", 4 << 10), ("cuda_fill_large", LARGE)] {
+        let array = ours.zeros::<u64>([bytes / 8]).unwrap();
+        let ebbtide = || ours.fill(&array, VALUE).and_then(|it| it.wait()).unwrap();
+        ebbtide();
+        assert!(array.to_vec::<u64>().unwrap().iter().all(|&it| it == VALUE));
+        let address = array.unsafe_buffer_pointer().unwrap() as u64;
+        let baseline = || {
+            raw!(cuMemsetD32Async(address, VALUE as u32, bytes / 4, theirs));
+            raw!(cuStreamSynchronize(theirs));
+        };
+        compare(criterion, name, &[("ebbtide", &ebbtide), ("baseline", &baseline)]);
+    }
 }
 
 /// The host's time to enqueue a chain of kernels from a new input to a new output, as one
@@ -189,6 +255,8 @@ fn cuda(criterion: &mut Criterion) {
     raw!(cuCtxPushCurrent_v2(context as _));
     raw!(cuStreamCreate(&raw mut theirs, 1));
     launches(criterion, &ours, theirs);
+    waits(criterion, &ours, theirs);
+    fills(criterion, &ours, theirs);
     graphs(criterion, &ours);
     allocations(criterion, &ours, theirs);
     copies(criterion, &ours, theirs);

@@ -1,5 +1,6 @@
 //! Replays allocation traces through the pool and a model of PyTorch's allocator, and prints a table.
 //! The traces are those of the folder that it is given, or else the seeded ones of the tests.
+//! `--write FOLDER` saves one seeded trace of each kind there instead, for a GPU bundle to replay.
 
 #[path = "../tests/traces/generate.rs"]
 mod generate;
@@ -20,7 +21,7 @@ use crate::replay::{
     Figures, MAX_CALLS_A_STEP, MAX_GROWABLE_RATIO, MAX_MEDIAN_PLAIN_RATIO, MAX_PLAIN_RATIO,
     measure, median, replay,
 };
-use crate::trace::Trace;
+use crate::trace::{Event, Trace};
 
 /// The folder's `.txt` and `.txt.xz` files, in the order of their names.
 fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -72,7 +73,38 @@ fn row(name: &str, trace: &Trace) -> Result<f64> {
     Ok(plain.ratio)
 }
 
+fn write_seeded(folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    for (name, trace) in generate::all().filter(|(name, _)| name.ends_with("-1")) {
+        // A freed id is used again, so that the text repeats and compresses well.
+        let mut ids = Vec::new();
+        let mut unused: Vec<_> = (0..trace.events.len()).rev().collect();
+        let mut text = String::new();
+        for event in &trace.events {
+            text += &match *event {
+                Event::Allocate(bytes) => {
+                    let id = unused.pop().expect("there is an id for each event");
+                    ids.push(id);
+                    format!("a {id} {bytes}\n")
+                }
+                Event::Free(block) => {
+                    unused.push(ids[block]);
+                    format!("f {}\n", ids[block])
+                }
+                Event::EndStep => "s\n".to_owned(),
+                Event::EndWarmUp => "w\n".to_owned(),
+            };
+        }
+        ensure!(Trace::parse(text.as_bytes())?.events == trace.events, "{name} reads back wrongly");
+        fs::write(folder.join(name + ".txt"), text)?;
+    }
+    Ok(())
+}
+
 fn main() -> Result<()> {
+    if let Some(folder) = env::args_os().skip_while(|it| it != "--write").nth(1) {
+        return write_seeded(Path::new(&folder));
+    }
     // Cargo adds `--bench`.
     let folder = env::args_os().skip(1).find(|it| it != "--bench").map(PathBuf::from);
     let list = |it: PathBuf| files_in(&it).with_context(|| format!("cannot use {}", it.display()));
