@@ -46,5 +46,5 @@ pub(crate) fn all() -> Result<()> {
     // Advisories need a database from the network, and change by the day. The workflow checks them.
     run(program("cargo-deny").args(["--locked", "check", "bans", "licenses", "sources"]))?;
     run(program("actionlint").arg(".github/workflows/ci.yml"))?;
-    run(program("shellcheck").arg(".ci/run"))
+    run(program("shellcheck").args([".ci/run", "xtask/src/bundle/run.sh"]))
 }

@@ -89,15 +89,13 @@ enum Task {
         platform: Option<String>,
     },
     /// Make target/bundle, which checks and measures a GPU machine with no toolchain
-    Bundle,
-    /// What a bundle's script runs
-    #[command(hide = true)]
-    RunBundle {
-        folder: std::path::PathBuf,
-        /// Accept software devices too, and print no figures for them
-        #[arg(long)]
-        rehearse: bool,
+    Bundle {
+        /// A folder of allocation traces for it to replay, in place of the generated ones
+        traces: Option<std::path::PathBuf>,
     },
+    /// Checks and measures Ebbtide on this machine's GPUs
+    #[command(hide = true, override_usage = "sh run.sh [OPTIONS]")]
+    RunBundle(bundle::run::Options),
 }
 
 fn soak(minutes: u32) -> Result<()> {
@@ -120,7 +118,7 @@ fn main() -> Result<()> {
         Task::Bench { filter, traces, .. } => bench::compare(&filter.unwrap_or_default(), traces),
         Task::Wheel { check } => wheel::build(check),
         Task::Gpt2 { platform } => gpt2::test(platform.as_deref()),
-        Task::Bundle => bundle::make(),
-        Task::RunBundle { folder, rehearse } => bundle::run::run(folder, rehearse),
+        Task::Bundle { traces } => bundle::make(traces),
+        Task::RunBundle(options) => bundle::run::run(&options),
     }
 }

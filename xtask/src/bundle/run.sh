@@ -1,0 +1,17 @@
+#!/bin/sh
+# Checks and measures Ebbtide on this machine's GPUs. `sh run.sh --help` lists the options.
+set -eu
+
+archive=$(dirname "$0")/files.tar.xz
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+# A shell that a signal ends would skip the trap above.
+trap 'exit 130' HUP INT TERM
+
+# Small container images have no xz, but Python can read the format too.
+if command -v xz >/dev/null; then
+  xz --decompress --stdout <"$archive" | tar -xf - -C "$folder"
+else
+  "${PYTHON:-python3}" -W ignore -m tarfile --extract "$archive" "$folder"
+fi
+"$folder/bin/xtask" run-bundle "$folder" "$@"
