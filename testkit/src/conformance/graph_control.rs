@@ -202,6 +202,8 @@ pub fn a_close_lets_a_queued_branch_finish<T: Target>(case: &Case<T>) -> Result<
     let executable = client.compile_and_load(&graph, LoadOptions::new())?;
     let stall = case.stall(a, Stall::Callback)?;
     let done = a.execute(&executable, &[])?.future;
+    // Its constant would otherwise outlive the close, and go back to the driver a little later.
+    drop(executable);
     assert_fails(client.close(BRIEFLY), Timeout, "");
     drop(stall);
     done.wait_timeout(TIMEOUT)
