@@ -25,10 +25,14 @@ const ERRORS: &[ErrorText] = &[
     (100, c"CUDA_ERROR_NO_DEVICE", c"no device"),
     (209, c"CUDA_ERROR_NO_BINARY_FOR_GPU", c"no binary for this device"),
     (218, c"CUDA_ERROR_INVALID_PTX", c"the PTX did not compile"),
+    (221, c"CUDA_ERROR_JIT_COMPILER_NOT_FOUND", c"no compiler for PTX"),
     (500, c"CUDA_ERROR_NOT_FOUND", c"no such symbol"),
     (700, c"CUDA_ERROR_ILLEGAL_ADDRESS", c"an illegal access"),
+    (701, c"CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", c"too many resources"),
     (719, c"CUDA_ERROR_LAUNCH_FAILED", c"a kernel failed"),
     (801, c"CUDA_ERROR_NOT_SUPPORTED", c"not supported"),
+    (905, c"CUDA_ERROR_STREAM_CAPTURE_ISOLATION", c"a wait across a capture's boundary"),
+    (907, c"CUDA_ERROR_CAPTURED_EVENT", c"the event was recorded in a capture"),
 ];
 
 /// The handle of the primary context of `device`.
@@ -81,6 +85,12 @@ exports! {
             libc::atexit(exited);
         }
         if state.setting("devices") == 0 { Err(100) } else { Ok(()) }
+    }
+
+    // NVRTC asks for the driver's private functions in this way, once it has started the driver.
+    fn cuGetExportTable(state, out: *mut usize, id: usize) {
+        *out = 0;
+        Err(801)
     }
 
     fn cuDriverGetVersion(state, out: *mut u32) {
@@ -200,9 +210,7 @@ exports! {
 
     fn cuCtxSynchronize(state) {
         let device = state.current();
-        if state.setting("capturing") != 0 {
-            return Err(900);
-        }
+        state.conflict_with_captures(device)?;
         state.count("synchronizations");
         drop(wait_for_device(state, device));
         healthy(device)

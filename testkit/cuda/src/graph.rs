@@ -8,7 +8,9 @@ use std::collections::HashMap;
 
 use crate::launch::{Kernel, Shape};
 use crate::memory::Fill;
-use crate::state::{INVALID_VALUE, State, Status, exports, healthy, require, violation};
+use crate::state::{
+    INVALID_VALUE, OUT_OF_MEMORY, State, Status, exports, healthy, require, violation,
+};
 use crate::stream::{Op, Position};
 
 /// A `CUgraph` or a `CUgraphExec`.
@@ -81,6 +83,17 @@ struct Side {
 }
 
 impl State {
+    /// Makes an empty graph in the current context, and returns its handle.
+    pub(crate) fn new_graph(&mut self) -> Status<usize> {
+        let device = self.current();
+        healthy(device)?;
+        let handle = self.new_handle();
+        let indices = HashMap::new();
+        let graph = Graph { device, nodes: Vec::new(), indices, template: None, launched: None };
+        self.graphs.insert(handle, graph);
+        Ok(handle)
+    }
+
     /// The graph `handle`, which must be live, of the current context, and `executable` or not as
     /// asked.
     fn graph(&mut self, handle: usize, executable: bool) -> &mut Graph {
@@ -102,7 +115,7 @@ impl State {
         unsafe { self.kernel(it.function, shape, it.params) }.map(Work::Launch)
     }
 
-    fn fill_work(&self, it: &MemsetParams, context: usize) -> Work {
+    fn fill_work(&mut self, it: &MemsetParams, context: usize) -> Work {
         self.require_current(self.device_of(context), "a fill node");
         let size = it.element_size as usize;
         require!(
@@ -112,6 +125,9 @@ impl State {
             it.value
         );
         let pitch = if it.height == 1 { it.width * size } else { it.pitch };
+        if it.height > 1 {
+            self.count("strided_fills");
+        }
         Work::Fill(Fill::rows(it.dst, pitch, it.height, &it.value.to_le_bytes()[..size], it.width))
     }
 
@@ -200,13 +216,7 @@ impl State {
 
 exports! {
     fn cuGraphCreate(state, out: *mut usize, flags: u32) {
-        let device = state.current();
-        healthy(device)?;
-        *out = state.new_handle();
-        let nodes = Vec::new();
-        let graph = Graph { device, nodes, indices: HashMap::new(), template: None, launched: None };
-        state.graphs.insert(*out, graph);
-        Ok(())
+        state.new_graph().map(|graph| *out = graph)
     }
 
     fn cuGraphAddKernelNode_v2(state, out: *mut usize, graph: usize, after: *const usize, count: usize, params: *const KernelParams) {
@@ -252,6 +262,7 @@ exports! {
     }
 
     fn cuGraphLaunch(state, graph: usize, stream: usize) {
+        state.fail_in_turn("failing_graph_launch", OUT_OF_MEMORY)?;
         let Graph { nodes, launched, .. } = state.graph(graph, true);
         let nodes = nodes.clone();
         let mut previous = *launched;

@@ -14,7 +14,7 @@ use crate::ptx::{self, Entry, Launch};
 use crate::state::{
     INVALID_VALUE, STICKY_ERRORS, State, Status, exports, healthy, lock, require, violation,
 };
-use crate::stream::Op;
+use crate::stream::{Op, wait_for_device};
 
 pub(crate) struct Module {
     pub(crate) device: usize,
@@ -164,6 +164,9 @@ exports! {
         state.require_no_capture();
         healthy(device)?;
         state.require_room(device, 1)?;
+        if state.setting("refuse_ptx") != 0 && *image != 0x7f {
+            return Err(221);
+        }
         // Other threads may call the driver while the C compiler runs.
         drop(state);
         let entries = ptx::load(&ptx_of(image, capability)?).map_err(|log| {
@@ -190,6 +193,8 @@ exports! {
         state.require_no_capture();
         let in_flight = state.ops().any(|op| op.module == Some(module));
         require!(!in_flight || healthy(device).is_err(), "a module is unloaded while in flight");
+        state.count("unloads");
+        state = wait_for_device(state, device);
         state.modules.remove(&module);
         healthy(device)
     }
@@ -248,6 +253,7 @@ exports! {
     ) {
         let shape = Shape { grid: [x, y, z], block: [u, v, w], shared_bytes };
         let kernel = state.kernel(function, shape, params)?;
+        state.fail_in_turn("failing_launch", 701)?;
         let op = state.launch_op(&kernel);
         state.count("launches");
         state.enqueue(stream, op)

@@ -168,7 +168,10 @@ impl State {
             unsafe { ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, len) };
             Ok(())
         };
-        Op::new(uses, action)
+        let is_upload = uses[0].pinned;
+        let mut op = Op::new(uses, action);
+        op.is_upload = is_upload;
+        op
     }
 
     fn fill(&mut self, stream: usize, fill: &Fill) -> Status {
@@ -289,6 +292,7 @@ exports! {
     }
 
     fn cuMemsetD2D32Async(state, dst: u64, pitch: usize, value: u32, width: usize, rows: usize, stream: usize) {
+        state.count("strided_fills");
         state.fill(stream, &Fill::rows(dst, pitch, rows, &value.to_ne_bytes(), width))
     }
 }

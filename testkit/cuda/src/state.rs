@@ -17,6 +17,7 @@ pub(crate) type Status<T = ()> = Result<T, u32>;
 pub(crate) type Locked = MutexGuard<'static, State>;
 
 pub(crate) const INVALID_VALUE: u32 = 1;
+pub(crate) const OUT_OF_MEMORY: u32 = 2;
 const NOT_INITIALIZED: u32 = 3;
 const DEINITIALIZED: u32 = 4;
 /// `CU_STREAM_CAPTURE_MODE_RELAXED`.
@@ -50,6 +51,11 @@ static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
         ("refuse_updates", 0),
         ("virtual_memory", 1),
         ("refuse_reservations", 0),
+        ("refuse_ptx", 0),
+        ("hold_uploads", 0),
+        ("failing_launch", 0),
+        ("failing_graph_launch", 0),
+        ("failing_reading", 0),
     ];
     let counts = [
         "capturing",
@@ -62,6 +68,10 @@ static STATE: LazyLock<Mutex<State>> = LazyLock::new(|| {
         "graph_launches",
         "node_updates",
         "mappings",
+        "context_records",
+        "captured",
+        "strided_fills",
+        "unloads",
     ]
     .map(|it| (it, 0));
     let settings = settings.into_iter().chain(counts).collect();
@@ -157,6 +167,14 @@ impl State {
         *self.settings.entry(name).or_default() += 1;
     }
 
+    /// Counts the setting `name` down, and fails with `error` in the call that takes it to 0.
+    pub(crate) fn fail_in_turn(&mut self, name: &str, error: u32) -> Status {
+        let left = self.settings.get_mut(name).expect("it is a setting");
+        let fails = *left == 1;
+        *left = left.saturating_sub(1);
+        if fails { Err(error) } else { Ok(()) }
+    }
+
     /// A handle that has never been used. The gap after it is for the handles of a module's
     /// functions.
     pub(crate) fn new_handle(&mut self) -> usize {
@@ -183,7 +201,7 @@ impl State {
     /// Aborts if this call would spoil another thread's graph capture. While one thread captures in
     /// global mode, CUDA forbids some calls to every thread whose own mode is not relaxed.
     pub(crate) fn require_no_capture(&self) {
-        let allowed = self.setting("capturing") == 0 || CAPTURE_MODE.get() == RELAXED;
+        let allowed = !self.is_capturing() || CAPTURE_MODE.get() == RELAXED;
         require!(allowed, "a call would spoil another thread's graph capture");
     }
 }
@@ -197,6 +215,9 @@ unsafe extern "C" fn ebbtide_stand_in(name: *const c_char, value: u64) -> u64 {
     // SAFETY: the caller promises a C string.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
     let mut state = lock();
+    if name == "hold_uploads" {
+        STREAMS_CHANGED.notify_all();
+    }
     match &*name {
         "contexts" => state.retained.iter().sum::<u32>().into(),
         "graphs" => state.graphs.len() as u64,

@@ -9,11 +9,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
+use crate::capture::{CAPTURE_ISOLATION, CAPTURED_EVENT, Capture};
 use crate::context::context_of;
 use crate::guard::MemoryUse;
 use crate::state::{
-    IN_HOST_FUNCTION, Locked, STICKY_ERRORS, STREAMS_CHANGED, State, Status, exports, healthy,
-    lock, require, violation,
+    IN_HOST_FUNCTION, Locked, OUT_OF_MEMORY, STICKY_ERRORS, STREAMS_CHANGED, State, Status,
+    exports, healthy, lock, require, violation,
 };
 
 /// A point in a stream's work: the end of its first `count` operations.
@@ -33,12 +34,21 @@ pub(crate) struct Stream {
     destroyed: bool,
     /// Whether this is the context's default stream, which no user creates or destroys.
     built_in: bool,
+    pub(crate) capture: Capture,
+}
+
+/// Where an event was last recorded.
+enum Recorded {
+    Never,
+    OnStream(Position),
+    /// After all the work of its context, which ends at these positions.
+    OnContext(Vec<Position>),
+    InCapture,
 }
 
 pub(crate) struct Event {
     pub(crate) device: usize,
-    /// Where the event was last recorded, if it ever was.
-    recorded: Option<Position>,
+    recorded: Recorded,
     /// When the stream reached the latest recording. It is `None` if the event keeps no time.
     time: Option<Arc<OnceLock<Instant>>>,
 }
@@ -53,6 +63,8 @@ pub(crate) struct Op {
     pub(crate) after: Option<Position>,
     /// The module that the operation's kernel is in, which must stay loaded.
     pub(crate) module: Option<usize>,
+    /// Whether this is a copy from pinned memory, which the setting `hold_uploads` keeps waiting.
+    pub(crate) is_upload: bool,
     /// The work. It is none for a wait, and once the work has started.
     action: Option<Box<dyn FnOnce() -> Status + Send>>,
 }
@@ -62,7 +74,7 @@ impl Op {
         uses: Vec<MemoryUse>,
         action: impl FnOnce() -> Status + Send + 'static,
     ) -> Self {
-        Self { uses, after: None, module: None, action: Some(Box::new(action)) }
+        Self { uses, after: None, module: None, is_upload: false, action: Some(Box::new(action)) }
     }
 }
 
@@ -84,7 +96,14 @@ impl State {
         let device = self.current();
         self.streams.insert(
             handle,
-            Stream { device, ops: VecDeque::new(), done: 0, destroyed: false, built_in },
+            Stream {
+                device,
+                ops: VecDeque::new(),
+                done: 0,
+                destroyed: false,
+                built_in,
+                capture: Capture::None,
+            },
         );
         std::thread::spawn(move || run_stream(handle));
         handle
@@ -92,7 +111,7 @@ impl State {
 
     /// The key in `streams` of the live stream `handle`, which may belong to any context. The name
     /// of a default stream means that of the current context, which is made on demand.
-    fn any_stream(&mut self, handle: usize) -> usize {
+    pub(crate) fn any_stream(&mut self, handle: usize) -> usize {
         // 0 and 1 name the legacy default stream, and 2 the per-thread one. One stream stands for
         // all.
         if handle > 2 {
@@ -130,6 +149,18 @@ impl State {
         self.streams.get(&stream).is_none_or(|stream| stream.done >= count)
     }
 
+    /// The positions after all that the streams of `device` have been given so far.
+    fn latest_of_device(&self, device: usize) -> Vec<Position> {
+        let streams = self.streams.iter().filter(|(_, stream)| stream.device == device);
+        streams.map(|(&handle, it)| Position { stream: handle, count: it.queued() }).collect()
+    }
+
+    /// Whether `op`, which is the first of its stream, can start.
+    fn can_start(&self, op: &Op) -> bool {
+        let is_held = op.is_upload && self.setting("hold_uploads") != 0;
+        !is_held && op.after.is_none_or(|after| self.has_reached(after))
+    }
+
     /// The unfinished operations of all streams.
     pub(crate) fn ops(&self) -> impl Iterator<Item = &Op> {
         self.streams.values().flat_map(|stream| &stream.ops)
@@ -143,6 +174,10 @@ impl State {
     pub(crate) fn enqueue(&mut self, stream: usize, mut op: Op) -> Status {
         let handle = self.stream(stream);
         healthy(self.current())?;
+        if *self.capture(stream) != Capture::None {
+            self.count("captured");
+            return Ok(());
+        }
         op.uses.iter_mut().for_each(|used| self.guard(used));
         let ops = &mut self.streams.get_mut(&handle).expect("it is live").ops;
         ops.push_back(op);
@@ -162,9 +197,7 @@ pub(crate) fn wait_for(state: Locked, positions: &[Position]) -> Locked {
 
 /// Waits for all that `device` has been given so far.
 pub(crate) fn wait_for_device(state: Locked, device: usize) -> Locked {
-    let streams = state.streams.iter().filter(|(_, stream)| stream.device == device);
-    let latest: Vec<_> =
-        streams.map(|(&handle, it)| Position { stream: handle, count: it.queued() }).collect();
+    let latest = state.latest_of_device(device);
     wait_for(state, &latest)
 }
 
@@ -175,7 +208,7 @@ fn run_stream(handle: usize) {
         let device = stream.device;
         match stream.ops.front() {
             None if stream.destroyed => _ = state.streams.remove(&handle),
-            Some(op) if op.after.is_none_or(|after| state.has_reached(after)) => {
+            Some(op) if state.can_start(op) => {
                 op.uses.iter().for_each(MemoryUse::check_untouched);
                 let action = state.streams.get_mut(&handle).and_then(|it| it.ops[0].action.take());
                 drop(state);
@@ -226,8 +259,18 @@ exports! {
     }
 
     fn cuStreamWaitEvent(state, stream: usize, event: usize, flags: u32) {
-        let after = state.event(event).recorded;
-        state.enqueue(stream, Op { uses: Vec::new(), after, module: None, action: None })
+        let after = match state.event(event).recorded {
+            Recorded::Never => None,
+            Recorded::OnStream(position) => Some(position),
+            _ => violation("only a wait for an event of a running stream is modelled"),
+        };
+        let capture = state.capture(stream);
+        if after.is_some() && *capture != Capture::None {
+            *capture = Capture::Invalidated;
+            return Err(CAPTURE_ISOLATION);
+        }
+        let wait = Op { uses: Vec::new(), after, module: None, is_upload: false, action: None };
+        state.enqueue(stream, wait)
     }
 
     fn cuLaunchHostFunc(state, stream: usize, function: unsafe extern "C" fn(usize), data: usize) {
@@ -245,7 +288,7 @@ exports! {
         healthy(device)?;
         *out = state.new_handle();
         let time = (flags & DISABLE_TIMING == 0).then(Arc::default);
-        state.events.insert(*out, Event { device, recorded: None, time });
+        state.events.insert(*out, Event { device, recorded: Recorded::Never, time });
         state.count("events");
         Ok(())
     }
@@ -258,6 +301,13 @@ exports! {
     }
 
     fn cuEventRecord(state, event: usize, stream: usize) {
+        if *state.capture(stream) != Capture::None {
+            state.event(event).recorded = Recorded::InCapture;
+            return Ok(());
+        }
+        if state.event(event).time.is_some() {
+            state.fail_in_turn("failing_reading", OUT_OF_MEMORY)?;
+        }
         if let Some(time) = &mut state.event(event).time {
             *time = Arc::default();
             let time = time.clone();
@@ -271,8 +321,19 @@ exports! {
         let device = state.event(event).device;
         state.require_current(device, "an event");
         healthy(device)?;
-        state.event(event).recorded = Some(latest);
+        state.event(event).recorded = Recorded::OnStream(latest);
         state.count("records");
+        Ok(())
+    }
+
+    fn cuCtxRecordEvent(state, context: usize, event: usize) {
+        require!(state.setting("version") >= 12_050, "cuCtxRecordEvent is called on an old driver");
+        let device = state.device_of(context);
+        require!(state.event(event).device == device, "an event is recorded in another context");
+        healthy(device)?;
+        state.conflict_with_captures(device)?;
+        state.event(event).recorded = Recorded::OnContext(state.latest_of_device(device));
+        state.count("context_records");
         Ok(())
     }
 
@@ -282,7 +343,8 @@ exports! {
             let device = state.event(event).device;
             state.require_current(device, "an event");
             healthy(device)?;
-            let Event { recorded: Some(_), time: Some(time), .. } = state.event(event) else {
+            let Event { recorded, time, .. } = state.event(event);
+            let (Recorded::OnStream(_), Some(time)) = (recorded, time) else {
                 violation(format_args!("{event:#x} keeps no time, or was never recorded"))
             };
             // The code is `CUDA_ERROR_NOT_READY`.
@@ -296,9 +358,15 @@ exports! {
     }
 
     fn cuEventQuery(state, event: usize) {
-        let Event { device, recorded, .. } = *state.event(event);
+        let device = state.event(event).device;
         state.require_no_capture();
         healthy(device)?;
-        if recorded.is_none_or(|it| state.has_reached(it)) { Ok(()) } else { Err(600) }
+        let is_complete = match &state.events[&event].recorded {
+            Recorded::Never => true,
+            Recorded::OnStream(position) => state.has_reached(*position),
+            Recorded::OnContext(positions) => positions.iter().all(|&it| state.has_reached(it)),
+            Recorded::InCapture => return Err(CAPTURED_EVENT),
+        };
+        if is_complete { Ok(()) } else { Err(600) }
     }
 }
