@@ -19,7 +19,7 @@ use ebbtide_runtime_core::{ValueType, ensure};
 use crate::profile::{BufferCharge, BufferInfo};
 use crate::registry::Slot;
 use crate::view;
-use crate::{Client, DType, Device, Future, Memory, Result, Traceback};
+use crate::{Client, DType, Device, Future, Memory, Result, Stream, Traceback};
 
 /// A dense, row-major array in one memory space. Clones, reshapes and slices share its buffer.
 ///
@@ -387,7 +387,7 @@ impl Array {
 
     /// Like [`export`](Self::export), for code that will use the memory on the native stream
     /// `consumer`, a `CUstream`. Whatever is queued there afterwards follows the array's pending
-    /// work, so the host does not wait for the device.
+    /// work, so the host does not wait for the device, unless `consumer` is being captured.
     ///
     /// # Safety
     /// `consumer` must be a valid stream of the array's device.
@@ -412,7 +412,7 @@ impl Array {
         let buffer = Arc::downgrade(buffer);
         let _charge =
             BufferCharge::new(&self.client().live()?.profiler, self.0.info.clone(), buffer);
-        Ok(Export { address, native, _charge, _pin: Uninherited::new(export.pin) })
+        Ok(Export { address, native, _charge, backend: Uninherited::new(export) })
     }
 
     /// Like [`export`](Self::export), but returns only the address, which is valid until the buffer
@@ -442,8 +442,8 @@ pub struct Export {
     native: Option<(u64, u64)>,
     /// Keeps the buffer in profiles after its arrays have gone.
     _charge: Arc<BufferCharge>,
-    /// The backend's guard, which keeps the memory in place until it is dropped.
-    _pin: Uninherited<Box<dyn Send + Sync>>,
+    /// The backend's export, which keeps the memory in place until it is dropped.
+    backend: Uninherited<client::Export>,
 }
 
 impl Export {
@@ -456,6 +456,16 @@ impl Export {
     /// On Vulkan, the `VkBuffer` that holds the array, and the offset of its first element.
     pub fn native_buffer(&self) -> Option<(u64, u64)> {
         self.native
+    }
+
+    /// Releases an export whose unfinished work is all on `stream`, which may be
+    /// [adopted](Device::adopt_stream). The memory's reuse then follows only that stream, where
+    /// after a drop it follows the whole device.
+    ///
+    /// The stream must be of the array's device. After an error, the export has been dropped.
+    pub fn release_on(self, stream: &Stream) -> Result<()> {
+        let end = stream.mark()?;
+        self.backend.get()?.end_at.as_ref().map_or(Ok(()), |end_at| end_at(&end))
     }
 }
 

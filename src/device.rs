@@ -138,9 +138,12 @@ impl Device {
     /// has ended. Call [`Stream::native_handle`] before the other code queues anything that must
     /// follow such work.
     ///
+    /// While other code captures the native stream as a CUDA graph, work fails as `Unavailable`.
+    ///
     /// # Safety
-    /// The handle must stay valid, and must not be captured into a CUDA graph, until every clone of
-    /// the result has been dropped and the futures of its work are ready.
+    /// The handle must stay valid until every clone of the result has been dropped and the futures
+    /// of its work are ready. A capture must not begin while work is on its way to the native
+    /// stream: during a call on another thread, or behind a host callback that may end meanwhile.
     pub unsafe fn adopt_stream(&self, handle: u64) -> Result<Stream> {
         let backend = &self.client.live()?.backend;
         let device = self.local()?;

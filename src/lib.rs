@@ -37,7 +37,7 @@ pub use ebbtide_gc::{CollectorKind, Settings as GcSettings, Threshold, parse_siz
 pub use ebbtide_program::{CompileCache, Plan, PlannedBuffer, PlannedValue, SavedCallback};
 pub use ebbtide_runtime_core::contract::library::{LibraryArg, LibraryCall};
 pub use ebbtide_runtime_core::contract::{Feature, Limits};
-pub use ebbtide_runtime_core::executable::{HeldArray, MemoryNeeds, ScalarParameter};
+pub use ebbtide_runtime_core::executable::{HeldArray, MemoryNeeds, ReplayStats, ScalarParameter};
 pub use ebbtide_runtime_core::kernel::{Access, Grid, Param};
 pub use ebbtide_runtime_core::{
     BoxError, Bytes, Call, DType, Element, Error, ErrorKind, Future, HostArray, HostCallback,

@@ -7,19 +7,27 @@
 
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use cudarc::driver::sys::{CUctx_st, CUresult, CUstream_st, CUstreamCaptureMode};
+use cudarc::driver::sys::{
+    CUctx_st, CUevent_flags, CUevent_st, CUresult, CUstream_st, CUstreamCaptureMode,
+};
 use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::sync::{AtomicU64, Ordering};
 use ebbtide_runtime_core::{Error, ErrorKind, Result, ensure, sync};
 
 use crate::adapter::Adapter;
-use crate::api::{self, Raw, call};
+use crate::api::{self, Raw, RecordContext, call};
+use crate::fill::FillKernel;
 
 /// `CU_STREAM_PER_THREAD`.
 const PER_THREAD_STREAM: u64 = 2;
+/// The pause before a call is tried again, after it has met a graph capture of other code.
+const CAPTURE_PAUSE: Duration = Duration::from_millis(10);
+/// The first pause between the polls of a context's event. Each later one is twice as long.
+const SHORTEST_POLL_PAUSE: Duration = Duration::from_micros(20);
+const LONGEST_POLL_PAUSE: Duration = Duration::from_micros(500);
 
 /// A GPU whose primary context is retained. Streams, modules and graphs keep their device alive.
 pub(crate) struct Device {
@@ -27,6 +35,8 @@ pub(crate) struct Device {
     pub(crate) id: usize,
     pub(crate) adapter: Adapter,
     pub(crate) context: Raw<CUctx_st>,
+    /// It is none if the driver could not load it, as where its compiler for PTX is missing.
+    pub(crate) fill_kernel: Option<FillKernel>,
     /// The first error that lost the device.
     loss: OnceLock<Error>,
     /// How many serial numbers [`next_serial`](Self::next_serial) has given out.
@@ -49,7 +59,7 @@ pub(crate) struct Entered {
 
 impl Device {
     /// Retains the GPU's primary context. CUDA creates it if no other code has retained it.
-    pub(crate) fn open(id: usize, adapter: &Adapter) -> Result<Arc<Self>> {
+    pub(crate) fn open(id: usize, adapter: &Adapter) -> Result<Self> {
         let _call = NativeCall::begin()?;
         // SAFETY: the call only writes one handle, and `drop` releases the context.
         let context =
@@ -57,14 +67,23 @@ impl Device {
         // The driver may have registered exit handlers just now, and our calls must end before
         // those run.
         NativeCall::precede_exit_handlers();
-        Ok(Arc::new(Self {
+        Ok(Self {
             id,
             adapter: adapter.clone(),
             context,
+            fill_kernel: None,
             loss: OnceLock::new(),
             slabs_made: AtomicU64::new(0),
             unmappings: AtomicU64::new(0),
-        }))
+        })
+    }
+
+    /// Loads the kernel for wide fills, if the driver can. Loading may wait for the work on the
+    /// GPU, so it cannot be left until a fill is submitted.
+    pub(crate) fn with_fill_kernel(mut self) -> Self {
+        // SAFETY: the context is current during the call.
+        self.fill_kernel = self.enter().and_then(|_entered| unsafe { FillKernel::load() }).ok();
+        self
     }
 
     /// A serial number that no earlier slab of this device has had.
@@ -131,17 +150,50 @@ impl Device {
 
     /// Waits for all work in the context, whoever queued it.
     pub(crate) fn synchronize(&self) -> Result<()> {
-        loop {
-            let entered = self.enter()?;
-            // SAFETY: the context is current.
-            let result = unsafe { api::cuCtxSynchronize() };
-            // These codes say that other code is capturing a graph. A capture ends, so try again.
-            if !(900..=908).contains(&(result as u32)) {
-                return api::check("cuCtxSynchronize", result);
+        // SAFETY: the context is current during the call.
+        self.call_outside_captures("cuCtxSynchronize", || unsafe { api::cuCtxSynchronize() })
+    }
+
+    /// Like [`synchronize`](Self::synchronize), but polls an event. So the thread neither spins in
+    /// the driver, nor is there when the process exits.
+    pub(crate) fn synchronize_by_event(&self, record: RecordContext) -> Result<()> {
+        let event = self.create_event()?;
+        // SAFETY: the context is retained, and the event is live and belongs to it.
+        let record = || unsafe { record(self.context.0, event.0) };
+        let wait = || {
+            self.call_outside_captures("cuCtxRecordEvent", record)?;
+            let mut pause = SHORTEST_POLL_PAUSE;
+            // SAFETY: the context is current during the call, and the event is live.
+            while !self.enter().and_then(|_entered| unsafe { is_complete(event) })? {
+                sync::sleep(pause);
+                pause = LONGEST_POLL_PAUSE.min(2 * pause);
             }
-            drop(entered);
-            sync::sleep(Duration::from_millis(10));
+            Ok(())
+        };
+        let waited = wait();
+        let _entered = self.enter()?;
+        // SAFETY: nothing uses the event any more.
+        let _ = unsafe { call!(cuEventDestroy_v2(event.0)) };
+        waited
+    }
+
+    /// Makes `call` in this context, and again for as long as it meets another's graph capture.
+    fn call_outside_captures(&self, name: &str, call: impl Fn() -> CUresult) -> Result<()> {
+        loop {
+            let result = self.enter().map(|_entered| call())?;
+            if !api::is_about_capture(result) {
+                return api::check(name, result);
+            }
+            sync::sleep(CAPTURE_PAUSE);
         }
+    }
+
+    /// Makes an event that keeps no time. The caller must destroy it.
+    pub(crate) fn create_event(&self) -> Result<Raw<CUevent_st>> {
+        let _entered = self.enter()?;
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the context is current, and the call only writes one handle.
+        Raw::make(|out| unsafe { call!(cuEventCreate(out, flags)) })
     }
 
     /// Lets this device's copies read `peer`'s memory, and says whether they can.
@@ -182,8 +234,26 @@ impl Device {
     }
 }
 
+/// Whether the work before `event` has completed.
+///
+/// # Safety
+/// The event must be live, and the thread must have [entered](Device::enter) its device.
+pub(crate) unsafe fn is_complete(event: Raw<CUevent_st>) -> Result<bool> {
+    // SAFETY: the caller promises a live event.
+    match unsafe { api::cuEventQuery(event.0) } {
+        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+        result => api::check("cuEventQuery", result).map(|()| true),
+    }
+}
+
 impl Drop for Device {
     fn drop(&mut self) {
+        if let Some(kernel) = self.fill_kernel.take()
+            && let Ok(_entered) = self.enter()
+        {
+            // SAFETY: the context is current. A queue keeps its device until its work has ended.
+            unsafe { kernel.unload() };
+        }
         if let Ok(_call) = NativeCall::begin() {
             // SAFETY: `open` retained the context. The streams, modules and graphs that we made in
             // it keep this device alive, so none is left.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ebbtide_runtime_core::compiler::Compiler;
 use ebbtide_runtime_core::contract::library::LibraryMode;
 use ebbtide_runtime_core::driver::{Arg, Driver, Exporter, Importer, Pager, Progress, Region};
+use ebbtide_runtime_core::executable::ReplayStats;
 use ebbtide_runtime_core::kernel::{Grid, Signature, Source};
 use ebbtide_runtime_core::{
     ErrorKind, HostSlab, MemoryId, MemoryKind, PlatformInfo, Result, ensure,
@@ -138,6 +139,10 @@ unsafe impl Driver for CudaDriver {
         true
     }
 
+    fn replay_stats(&self, recording: &CudaRecording) -> ReplayStats {
+        recording.stats()
+    }
+
     fn queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<CudaQueue> {
         CudaQueue::start(self.device(device)?, None, progress)
     }
@@ -222,6 +227,11 @@ impl Exporter<CudaSlab> for CudaDriver {
     }
 
     fn synchronize(&self, device: usize) -> Result<()> {
-        self.device(device)?.synchronize()
+        let device = self.device(device)?;
+        match self.machine.api.record_context {
+            // An error here loses the device, so a want of events must not cause one.
+            Some(record) => device.synchronize_by_event(record).or_else(|_| device.synchronize()),
+            None => device.synchronize(),
+        }
     }
 }

@@ -10,6 +10,7 @@
 //! |---|---|
 //! | `api` | Loads `libcuda`, and turns its results into errors |
 //! | `adapter` | A GPU's name and limits, which need no context |
+//! | `fill` | The kernel for fills with values of 8 and 16 bytes |
 //! | `device` | A GPU's primary context, and making it current for a call |
 //! | `machine` | The list of GPUs, each of which gets its context at its first use |
 //! | `memory`, `pages` | Plain slabs, and slabs that grow by the page |
@@ -34,6 +35,7 @@ mod compiler;
 mod device;
 mod driver;
 mod entry;
+mod fill;
 mod graph;
 mod image;
 mod kernel;

@@ -44,7 +44,7 @@ impl Machine {
             return Ok(device);
         }
         let opened = Device::open(id, adapter)?;
-        Ok(device.get_or_init(|| opened))
+        Ok(device.get_or_init(|| Arc::new(opened.with_fill_kernel())))
     }
 
     /// The devices that have a context. If none has, the first GPU gets one, so the list is never

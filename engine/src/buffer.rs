@@ -107,7 +107,7 @@ impl<D: Driver> BufferState<D> {
 
     /// Whether the buffer is not deleted, and no code outside the runtime can be using its address.
     pub(crate) fn may_move(&self) -> bool {
-        !self.deleted && self.sharing.is_over()
+        !self.deleted && self.pins == 0 && self.sharing.is_over()
     }
 
     /// Completes a move: switches the buffer to `new_block`, which already holds its contents.

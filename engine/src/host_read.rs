@@ -69,11 +69,11 @@ impl<D: Driver> HostRead<D> {
         }
     }
 
-    /// Has the transfer stream copy the bytes to `dst`. Their writes must have completed.
+    /// Has a transfer stream copy the bytes to `dst`. Their writes must have completed.
     pub(crate) fn copy_on_device(mut self, dst: &Buffer<D>) -> Result<DeviceCopy> {
         // `in_progress` stands for this copy in the real buffer's hazards.
         let src = Buffer::unordered(&self.runtime, self.memory, self.region);
-        let transfer = &self.runtime.devices[self.memory.device].transfer;
+        let transfer = self.runtime.transfer_stream(self.memory);
         let future = self.copy.insert(transfer.copy(src.whole(), dst.whole())?).clone();
         let read_end = self.in_progress.as_ref().expect("taken only by the drop").point();
         Ok(DeviceCopy { future, read_end })

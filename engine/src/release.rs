@@ -37,8 +37,10 @@ impl<D: Driver> Buffer<D> {
         }
         // Other code's kernels may still use memory that was shared, if the device can reach it at
         // all. See Note [Released exports] in `support/sharing.rs`.
-        if self.reach != Reach::None {
-            uses.join(sharing.end(|| self.after_foreign_work()).as_slice());
+        if self.reach != Reach::None
+            && let Some(ends) = sharing.end(|| self.after_foreign_work())
+        {
+            uses.join(&ends);
         }
         match backing {
             Backing::Pooled(block) => {

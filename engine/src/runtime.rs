@@ -11,7 +11,8 @@ use ebbtide_gc::{Collector, Pool, Settings};
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::sync::{AtomicBool, AtomicU64, Mutex, Ordering, Padded, Swap};
 use ebbtide_runtime_core::{
-    Future, MemoryId, MemoryInfo, Offloaded, PlatformInfo, Point, Reach, Result, Workers, error,
+    Future, MemoryId, MemoryInfo, MemoryKind, Offloaded, PlatformInfo, Point, Reach, Result,
+    Workers, error,
 };
 
 use crate::buffer::Buffer;
@@ -53,9 +54,11 @@ pub(crate) struct Device<D: Driver> {
     pub(crate) default: Arc<Sequencer<D>>,
     /// The stream on which the side-stream collector waits for the uses of dropped buffers.
     pub(crate) side: Arc<Sequencer<D>>,
-    /// The stream for the engine's own copies: staging and moves. It never waits for another
-    /// stream.
-    pub(crate) transfer: Arc<Sequencer<D>>,
+    /// The *transfer stream* for the engine's own copies from pinned host memory: staging and
+    /// moves. A transfer stream never waits for another stream.
+    pub(crate) upload: Arc<Sequencer<D>>,
+    /// The transfer stream for the engine's other copies. A GPU can copy both ways at once.
+    pub(crate) download: Arc<Sequencer<D>>,
     /// The first is the device's default space.
     pub(crate) spaces: Vec<Space<D>>,
     pub(crate) device_sync: Arc<DeviceSync>,
@@ -128,6 +131,12 @@ impl<D: Driver> Runtime<D> {
     pub(crate) fn space(&self, MemoryId { device, kind }: MemoryId) -> Result<&Space<D>> {
         let space = self.device(device)?.spaces.iter().find(|space| space.info.kind == kind);
         space.ok_or_else(|| error!(Unsupported, "{}:{device} has no {kind} memory", self.info.name))
+    }
+
+    /// The stream for the engine's own copies out of the space `from`.
+    pub(crate) fn transfer_stream(&self, from: MemoryId) -> &Arc<Sequencer<D>> {
+        let device = &self.devices[from.device];
+        if from.kind == MemoryKind::PinnedHost { &device.upload } else { &device.download }
     }
 
     /// The space of an existing buffer, which is known to be valid.

@@ -32,9 +32,15 @@ impl<D: Driver> Runtime<D> {
         let stream_table = StreamTable::new(&driver, &workers, options);
         let mut devices = Vec::new();
         for (id, description) in info.devices.iter().enumerate() {
-            let [default, side, transfer] = stream_table.permanent_streams(id);
-            let mut device =
-                Device { default, side, transfer, spaces: Vec::new(), device_sync: Arc::default() };
+            let [default, side, upload, download] = stream_table.permanent_streams(id);
+            let mut device = Device {
+                default,
+                side,
+                upload,
+                download,
+                spaces: Vec::new(),
+                device_sync: Arc::default(),
+            };
             for (index, mut memory) in description.memories.iter().copied().enumerate() {
                 if let Some(limit) = options.memory_limit.filter(|_| index == 0) {
                     memory.capacity = memory.capacity.min(limit);

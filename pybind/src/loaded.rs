@@ -13,7 +13,7 @@ use crate::callback::{self, HostCallback};
 use crate::client::Client;
 use crate::current;
 use crate::device::Device;
-use crate::error::invalid;
+use crate::error::{OrRaise, invalid};
 use crate::executable::Executable;
 use crate::future::Future;
 use crate::interpreter::{blocking, call_python};
@@ -324,6 +324,18 @@ impl LoadedExecutable {
     /// The devices that the executable is on, in the order of their replicas and partitions.
     fn local_devices<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, Device>>> {
         self.inner.local_devices().iter().map(|it| self.client.get().device(py, it.id())).collect()
+    }
+
+    /// How many runs of its work were launched as CUDA graphs, how many graphs were built, how many
+    /// runs fell back on single steps, and the latest error of a graph.
+    fn replay_stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let stats = self.inner.replay_stats().or_raise(py)?;
+        let dict = PyDict::new(py);
+        dict.set_item("graph_launches", stats.graph_launches)?;
+        dict.set_item("graph_builds", stats.graph_builds)?;
+        dict.set_item("fallbacks", stats.fallbacks)?;
+        dict.set_item("last_error", stats.last_error.map(|error| error.to_string()))?;
+        Ok(dict)
     }
 
     /// The Python stack at which the executable was loaded.

@@ -35,6 +35,20 @@ def test_a_call_returns_a_tuple_of_fresh_outputs(client):
     same(once, [1, 3, 5, 7])
 
 
+def test_replay_stats_count_the_cuda_graphs(client):
+    step = client.compile_and_load(affine(saxpy(client)))
+    x = client.put(ramp(4))
+    for _ in range(3):
+        same(step(x)[0], [1, 3, 5, 7])
+    graphs = int(client.raw_platform == "cuda")
+    assert step.replay_stats() == {
+        "graph_launches": 3 * graphs,
+        "graph_builds": graphs,
+        "fallbacks": 0,
+        "last_error": None,
+    }
+
+
 def test_constants_views_and_copies_compose(client):
     graph = Graph()
     x = graph.parameter((2, 2), "i4")

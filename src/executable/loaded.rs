@@ -13,7 +13,7 @@ use super::held::check_held;
 use crate::profile::span;
 use crate::registry::Slot;
 use crate::{
-    Array, Client, Device, HostCallback, Result, Traceback, graph, stablehlo,
+    Array, Client, Device, HostCallback, ReplayStats, Result, Traceback, graph, stablehlo,
     with_execution_stream_id,
 };
 
@@ -209,6 +209,12 @@ impl LoadedExecutable {
     /// Where the executable was loaded.
     pub fn traceback(&self) -> &Traceback {
         &self.0.traceback
+    }
+
+    /// How the work of its executions has reached the devices so far, which on CUDA tells whether
+    /// they have run as CUDA graphs.
+    pub fn replay_stats(&self) -> Result<ReplayStats> {
+        Ok(self.0.backend.get()?.replay_stats())
     }
 
     /// Whether the runtime no longer keeps the executable's callbacks and kernels for any

@@ -3,7 +3,11 @@
 //!
 //! The tests share the process's devices, so they must run one at a time.
 
+mod capture;
 mod compiler;
+mod executables;
+mod exports;
+mod fills;
 #[path = "../fixtures/mod.rs"]
 mod fixtures;
 mod kernels;

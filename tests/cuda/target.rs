@@ -1,6 +1,6 @@
 //! CUDA as a target of the conformance suite, and the helpers that all the CUDA tests share.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -29,7 +29,7 @@ pub(crate) fn set(name: &CStr, value: u64) -> u64 {
 }
 
 /// Changes a setting of the stand-in until the result is dropped.
-pub(crate) fn setting(name: &'static CStr, value: u64) -> impl Sized {
+pub(crate) fn setting(name: &'static CStr, value: u64) -> impl Send {
     let old = set(name, value);
     ebbtide_testkit::on_drop(move || _ = set(name, old))
 }
@@ -155,4 +155,27 @@ pub(crate) fn foreign_stream() -> sys::CUstream {
     let mut stream = std::ptr::null_mut();
     cu!(cuStreamCreate(&raw mut stream, 1));
     stream
+}
+
+/// Queues `work` on `stream` as a host function, as other CUDA code would. Unlike
+/// [`Target::occupy`], a stall of this kind needs no export and no kernel.
+pub(crate) fn queue_host_function(stream: sys::CUstream, work: impl FnOnce() + Send + 'static) {
+    type Work = Box<dyn FnOnce() + Send>;
+
+    /// # Safety
+    /// `work` must be a leaked `Box<Work>`.
+    unsafe extern "C" fn run(work: *mut c_void) {
+        // SAFETY: the caller promises such a box, and the driver calls this once.
+        let work = unsafe { Box::from_raw(work.cast::<Work>()) };
+        work();
+    }
+
+    let work = Box::into_raw(Box::new(Box::new(work) as Work));
+    cu!(cuLaunchHostFunc(stream, Some(run), work.cast()));
+}
+
+/// Makes the stand-in an architecture that NVRTC knows, until the result is dropped, so that its
+/// kernels are cubins as they are on a real GPU. It runs those only if built with `-lineinfo`.
+pub(crate) fn with_cubins() -> impl Sized {
+    control().map(|_| setting(c"capability", 90))
 }

@@ -11,7 +11,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{
-    self, CUevent, CUfunction, CUgraph, CUgraphExec, CUgraphNode, CUmodule, CUresult,
+    self, CUcontext, CUevent, CUfunction, CUgraph, CUgraphExec, CUgraphNode, CUmodule, CUresult,
 };
 use ebbtide_runtime_core::process::{Generation, NativeCall};
 use ebbtide_runtime_core::{Error, ErrorKind, Result, ensure, error};
@@ -33,7 +33,7 @@ required! {
     cuCtxGetCurrent cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuCtxSynchronize cuCtxEnablePeerAccess
     cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuPointerGetAttribute
     cuMemcpyAsync cuMemsetD8Async cuMemsetD16Async cuMemsetD32Async cuMemsetD2D32Async
-    cuStreamCreate cuStreamDestroy_v2 cuStreamGetCtx cuStreamWaitEvent
+    cuStreamCreate cuStreamDestroy_v2 cuStreamGetCtx cuStreamWaitEvent cuStreamIsCapturing
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery
     cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction
     cuFuncGetAttribute cuFuncSetAttribute cuLaunchKernel
@@ -51,7 +51,8 @@ macro_rules! declared {
             /// The arguments must be as `cuda.h` requires, and [`Api::load`] must have succeeded.
             #[allow(non_snake_case)]
             pub(crate) unsafe fn $name($($arg: $type),*) -> CUresult {
-                static FOUND: OnceLock<unsafe extern "C" fn($($type),*) -> CUresult> = OnceLock::new();
+                type Function = unsafe extern "C" fn($($type),*) -> CUresult;
+                static FOUND: OnceLock<Function> = OnceLock::new();
                 // SAFETY: the caller promises valid arguments and a loaded library, and the symbol
                 // is given the type that `cuda.h` declares.
                 unsafe {
@@ -69,7 +70,9 @@ declared! {
         out: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize,
         launch: &KernelNode
     );
-    fn cuGraphExecKernelNodeSetParams_v2(graph: CUgraphExec, node: CUgraphNode, launch: &KernelNode);
+    fn cuGraphExecKernelNodeSetParams_v2(
+        graph: CUgraphExec, node: CUgraphNode, launch: &KernelNode
+    );
 }
 
 /// A launch in the layout of `CUDA_KERNEL_NODE_PARAMS_v2`. Plain launches use this struct too.
@@ -106,6 +109,9 @@ pub(crate) struct Reflection {
     pub(crate) param: unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> CUresult,
 }
 
+/// `cuCtxRecordEvent`, of CUDA 12.5, which records an event after all of a context's work.
+pub(crate) type RecordContext = unsafe extern "C" fn(CUcontext, CUevent) -> CUresult;
+
 /// A loaded driver: its version, and the functions that not every driver has.
 #[derive(Clone, Copy)]
 pub(crate) struct Api {
@@ -113,6 +119,7 @@ pub(crate) struct Api {
     pub(crate) version: u32,
     pub(crate) reflection: Option<Reflection>,
     pub(crate) virtual_memory: Option<VirtualMemory>,
+    pub(crate) record_context: Option<RecordContext>,
 }
 
 impl Api {
@@ -150,7 +157,12 @@ impl Api {
         // The driver may have registered exit handlers just now, and our calls must end before
         // those run.
         NativeCall::precede_exit_handlers();
-        let mut api = Self { version: version as u32, reflection: None, virtual_memory: None };
+        let mut api = Self {
+            version: version as u32,
+            reflection: None,
+            virtual_memory: None,
+            record_context: None,
+        };
         ensure!(
             api.version >= OLDEST_VERSION,
             Unavailable,
@@ -179,6 +191,9 @@ impl Api {
         };
         api.reflection = (api.version >= 12_040).then(reflection).flatten();
         api.virtual_memory = virtual_memory();
+        if api.version >= 12_050 {
+            api.record_context = find!("cuCtxRecordEvent");
+        }
         Ok(api)
     }
 
@@ -192,6 +207,11 @@ impl Api {
 #[inline]
 pub(crate) fn check(call: &str, result: CUresult) -> Result<()> {
     if result as u32 == CUresult::CUDA_SUCCESS as u32 { Ok(()) } else { Err(failed(call, result)) }
+}
+
+/// Whether `result` says that a call has conflicted with a stream capture by other code.
+pub(crate) fn is_about_capture(result: CUresult) -> bool {
+    (900..=908).contains(&(result as u32))
 }
 
 #[cold]
@@ -220,6 +240,7 @@ fn failed(call: &str, result: CUresult) -> Error {
     let meaning = text(cuGetErrorString).map(|it| format!(" ({it})")).unwrap_or_default();
     let advice = match kind {
         ErrorKind::DeviceLost => "; CUDA cannot recover from this, so the process must restart",
+        _ if is_about_capture(result) => "; other code began a graph capture during this work",
         _ => "",
     };
     Error::new(kind, format!("{call} failed with {name}{meaning}{advice}"))

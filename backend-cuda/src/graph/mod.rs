@@ -16,8 +16,11 @@ use std::{fmt, ptr};
 
 use cudarc::driver::sys::CUstream;
 use ebbtide_runtime_core::driver::Arg;
+use ebbtide_runtime_core::executable::ReplayStats;
 use ebbtide_runtime_core::replay::Sequence;
-use ebbtide_runtime_core::{ErrorKind, Result, ensure, error};
+use ebbtide_runtime_core::sync::Rank;
+use ebbtide_runtime_core::sync::parking::Mutex;
+use ebbtide_runtime_core::{Error, ErrorKind, Result, ensure, error};
 use smallvec::SmallVec;
 
 use self::instances::Instances;
@@ -29,13 +32,40 @@ use crate::memory::CudaSlab;
 use crate::platform::CudaDriver;
 
 /// The graphs of one sequence of a [`CudaDriver`].
-#[derive(Default)]
-pub struct CudaRecording(Instances<Instance>);
+pub struct CudaRecording {
+    instances: Instances<Instance>,
+    stats: Mutex<ReplayStats>,
+}
+
+impl Default for CudaRecording {
+    fn default() -> Self {
+        let stats = Mutex::new(Rank::Leaf, ReplayStats::default());
+        Self { instances: Instances::default(), stats }
+    }
+}
+
+impl CudaRecording {
+    pub(crate) fn stats(&self) -> ReplayStats {
+        self.stats.lock().clone()
+    }
+
+    /// Counts a replay that has run as a graph.
+    pub(crate) fn note_launch(&self) {
+        self.stats.lock().graph_launches += 1;
+    }
+
+    /// Counts a replay that could not run as a graph because of `cause`.
+    pub(crate) fn note_fallback(&self, cause: Error) {
+        let mut stats = self.stats.lock();
+        stats.fallbacks += 1;
+        stats.last_error = Some(cause);
+    }
+}
 
 /// One copy of a sequence's graph, with a record of the memory that its nodes now point to.
 struct Instance {
     graph: Arc<Graph>,
-    /// The nodes of each step. A fill with a wide value has several.
+    /// The nodes of each step. A wide fill has several if the device has no kernel for it.
     nodes: Vec<SmallVec<[Node; 1]>>,
     /// One entry for each of [`Sequence::uses`], in the same order.
     bound: Vec<BoundArray>,
@@ -86,7 +116,7 @@ impl PreparedReplay {
         sequence: &Sequence<CudaDriver>,
         bindings: &[Arg<CudaSlab>],
     ) -> Result<Self> {
-        let CudaRecording(instances) = &sequence.recording;
+        let CudaRecording { instances, stats } = &sequence.recording;
         let mut retired = Vec::new();
         // An instance is idle if no batch in flight holds a reference to its graph.
         let mut kept = instances.take(queue, |it| Arc::get_mut(&mut it.graph).is_some());
@@ -96,10 +126,16 @@ impl PreparedReplay {
             Some(Err(cause)) if cause.kind() == ErrorKind::DeviceLost => return Err(cause),
             // Which updates a driver accepts depends on its version and on the kind of allocation.
             // If it refuses one, give the instance up and build another.
-            Some(Err(_)) => retired.extend(kept.take().map(|it| it.graph)),
+            Some(Err(cause)) => {
+                stats.lock().last_error = Some(cause);
+                retired.extend(kept.take().map(|it| it.graph));
+            }
             _ => {}
         }
-        let instance = kept.map_or_else(|| Instance::new(device, sequence, bindings), Ok)?;
+        let build = || {
+            Instance::new(device, sequence, bindings).inspect(|_| stats.lock().graph_builds += 1)
+        };
+        let instance = kept.map_or_else(build, Ok)?;
         let graph = instance.graph.clone();
         retired.extend(instances.put(queue, instance).map(|it| it.graph));
         Ok(Self { graph, retired })

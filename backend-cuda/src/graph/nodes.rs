@@ -35,6 +35,10 @@ pub(super) fn for_each(
     match step {
         Command::Fill { dst, value } => {
             let unit = fill_unit(&value);
+            if let Some(kernel) = device.fill_kernel.as_ref().filter(|_| unit.len() > 4) {
+                let at = address(&dst);
+                return kernel.with_launch(at, dst.len, unit, |it| take(Work::Launch(it)));
+            }
             let count = dst.len as usize / unit.len();
             // The driver fills with units of at most 4 bytes. For a wider unit, the region is
             // treated as a matrix with one unit in each row, and each 4-byte column gets a node.

@@ -164,7 +164,9 @@ impl Nvrtc {
     /// take another's temporary signal handlers for the program's, and put those back for good.
     pub(crate) fn may_run_in_parallel() -> bool {
         cfg_select! {
-            all(target_os = "linux", not(ebbtide_loom)) => signal_guard::is_switched_on().unwrap_or(true),
+            all(target_os = "linux", not(ebbtide_loom)) => {
+                signal_guard::is_switched_on().unwrap_or(true)
+            }
             _ => true,
         }
     }
@@ -202,6 +204,11 @@ impl Nvrtc {
             })?;
             let form = if binary && *known == capability { "sm" } else { "compute" };
             options.push(format!("--gpu-architecture={form}_{known}"));
+        }
+        // From 12.9 on, NVRTC uses the driver's cache, for which it starts the driver. A child that
+        // was forked afterwards could then not use CUDA, though nothing of ours had loaded it.
+        if self.library.version >= (12, 9) {
+            options.push("--no-cache".to_owned());
         }
         options.extend(find::headers(&self.path).iter().map(|it| format!("-I{}", it.display())));
         Ok(options)

@@ -13,7 +13,7 @@ use crate::device::Device;
 use crate::kernel::CudaKernel;
 use crate::memory::{CudaSlab, address, fill_unit};
 
-/// Queues a fill of `dst` with `value`.
+/// Queues a fill of `dst` with `value`. After an error, a part of it may be queued.
 ///
 /// # Safety
 /// The stream's context must be current. The region must consist of whole, aligned values, and must
@@ -27,6 +27,11 @@ pub(super) unsafe fn fill(
     let at = address(&dst);
     let len = dst.len as usize;
     let unit = fill_unit(&value);
+    if let Some(kernel) = device.fill_kernel.as_ref().filter(|_| unit.len() > 4) {
+        // SAFETY: the caller promises a current context and a valid region, and the kernel writes
+        // only that region.
+        return kernel.with_launch(at, dst.len, unit, |it| unsafe { queue_launch(stream, it) });
+    }
     // SAFETY: the caller promises a current context and a valid region of whole, aligned values,
     // and a value consists of whole units.
     unsafe {
@@ -41,11 +46,7 @@ pub(super) unsafe fn fill(
             _ => unit.as_chunks().0.iter().enumerate().try_for_each(|(column, &word)| {
                 let first = at + 4 * column as u64;
                 let word = u32::from_ne_bytes(word);
-                let set =
-                    call!(cuMemsetD2D32Async(first, unit.len(), word, 1, len / unit.len(), stream));
-                // To the engine, any error but a lost device means that nothing was queued. After
-                // the first column that is untrue, so the device has to be given up.
-                set.map_err(|cause| if column == 0 { cause } else { device.lose(cause) })
+                call!(cuMemsetD2D32Async(first, unit.len(), word, 1, len / unit.len(), stream))
             }),
         }
     }
@@ -80,15 +81,22 @@ pub(super) unsafe fn launch(
     grid: Grid,
     args: &[Arg<CudaSlab>],
 ) -> Result<()> {
-    kernel.with_launch(device, grid, args, |launch| {
-        let KernelNode {
-            function, grid: [x, y, z], block: [u, v, w], shared_bytes, params, ..
-        } = *launch;
-        let extra = ptr::null_mut();
-        // SAFETY: the caller promises a current context, and arguments for which the kernel is
-        // sound. The driver only reads the values behind `params`, and only during the call.
-        unsafe {
-            call!(cuLaunchKernel(function, x, y, z, u, v, w, shared_bytes, stream, params, extra))
-        }
-    })
+    // SAFETY: the caller promises a current context, and arguments for which the kernel is sound.
+    kernel.with_launch(device, grid, args, |launch| unsafe { queue_launch(stream, launch) })
+}
+
+/// Queues a launch that has been laid out.
+///
+/// # Safety
+/// The stream's context must be current, and the kernel must be sound for the launch's arguments.
+#[inline]
+unsafe fn queue_launch(stream: CUstream, launch: &KernelNode) -> Result<()> {
+    let KernelNode { function, grid: [x, y, z], block: [u, v, w], shared_bytes, params, .. } =
+        *launch;
+    let extra = ptr::null_mut();
+    // SAFETY: the caller answers for the context and the arguments. The driver only reads the
+    // values behind `params`, and only during the call.
+    unsafe {
+        call!(cuLaunchKernel(function, x, y, z, u, v, w, shared_bytes, stream, params, extra))
+    }
 }

@@ -10,25 +10,27 @@ mod clock;
 mod commands;
 #[cfg_attr(not(ebbtide_loom), allow(unreachable_pub))]
 pub mod events;
+mod sharing;
 mod special;
 
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, ptr};
 
-use cudarc::driver::sys::{CUevent_flags, CUevent_st, CUresult, CUstream_flags, CUstream_st};
+use cudarc::driver::sys::{CUevent_st, CUstream_flags, CUstream_st};
 use ebbtide_runtime_core::batching::{Batcher, Hardware};
 use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::{Arg, Command, Progress, Queue, SharedKernel};
 use ebbtide_runtime_core::replay::SharedSequence;
-use ebbtide_runtime_core::sync::Rank;
 use ebbtide_runtime_core::sync::parking::Mutex;
-use ebbtide_runtime_core::{ErrorKind, Result, Tick, sync};
+use ebbtide_runtime_core::sync::{AtomicBool, Ordering, Rank};
+use ebbtide_runtime_core::{Error, ErrorKind, Result, Tick, sync};
 
 use self::clock::{Clock, Readings};
 use self::events::StreamEvents;
-use crate::api::{self, Raw, call, check};
-use crate::device::Device;
+use self::sharing::check_not_captured;
+use crate::api::{Raw, call};
+use crate::device::{Device, is_complete};
 use crate::graph::{Graph, PreparedReplay};
 use crate::memory::CudaSlab;
 use crate::platform::CudaDriver;
@@ -46,6 +48,10 @@ struct NativeStream {
     stream: Raw<CUstream_st>,
     /// Whether the stream belongs to other code, which also queues work there and destroys it.
     adopted: bool,
+    /// Whether other code has the stream's handle. See Note [Shared streams] in `sharing.rs`.
+    shared: AtomicBool,
+    /// The code of a command that was refused half way, until the engine's barrier takes it over.
+    queued_part: Mutex<Option<Batch>>,
     events: StreamEvents<Raw<CUevent_st>>,
     /// Only the queue's thread locks this.
     clock: Mutex<Clock>,
@@ -101,6 +107,8 @@ impl CudaQueue {
             device: device.clone(),
             stream,
             adopted,
+            shared: AtomicBool::new(adopted),
+            queued_part: Mutex::new(Rank::Driver, None),
             events: StreamEvents::default(),
             clock: Mutex::new(Rank::Driver, Clock::default()),
         };
@@ -134,32 +142,37 @@ impl NativeStream {
         waits: &[(&CudaQueue, Tick)],
         command: Command<'_, CudaDriver>,
     ) -> Result<Option<PreparedReplay>> {
-        let Self { device, stream, .. } = self;
-        // SAFETY: the caller promises a current context, flushed waits, valid regions and calls
-        // that do not overlap. This value does not move while its queue lives, so its address is a
-        // number that no other live queue has.
-        unsafe {
-            let mut waits = waits.iter().map(|(queue, tick)| (queue.0.hardware(), *tick));
-            let mut wait = || waits.try_for_each(|(native, tick)| native.precede(tick, *stream));
-            if let Command::Replay { sequence, bindings } = command {
-                let queue_number = ptr::from_ref(self).addr();
-                match PreparedReplay::new(device, queue_number, sequence, bindings) {
-                    Ok(replay) => {
-                        return wait()
-                            .and_then(|()| replay.launch(stream.0))
-                            .map(|()| Some(replay));
-                    }
-                    Err(cause) if cause.kind() == ErrorKind::DeviceLost => return Err(cause),
-                    // There may be no memory for a graph. Failing would lose the execution's
-                    // donated inputs, so fall back on queueing the steps one by one.
-                    Err(_) => {}
-                }
-            }
-            wait().and_then(|()| self.enqueue_without_graph(command)).map(|()| None)
+        for (queue, tick) in waits {
+            // SAFETY: the caller promises a current context and flushed waits.
+            unsafe { queue.0.hardware().precede(*tick, self.stream) }?;
         }
+        if let Command::Replay { sequence, bindings } = command {
+            // This value does not move while its queue lives, so no other live queue has its
+            // address.
+            let queue_number = ptr::from_ref(self).addr();
+            // SAFETY: the caller promises a current context, valid regions and calls that do not
+            // overlap.
+            let launched = unsafe {
+                PreparedReplay::new(&self.device, queue_number, sequence, bindings)
+                    .and_then(|replay| replay.launch(self.stream.0).map(|()| replay))
+            };
+            match launched {
+                Ok(replay) => {
+                    sequence.recording.note_launch();
+                    return Ok(Some(replay));
+                }
+                Err(cause) if cause.kind() == ErrorKind::DeviceLost => return Err(cause),
+                // There may be no memory for a graph. Failing would lose the execution's donated
+                // inputs, so fall back on queueing the steps one by one.
+                Err(cause) => sequence.recording.note_fallback(cause),
+            }
+        }
+        // SAFETY: our caller owes the same promises.
+        unsafe { self.enqueue_without_graph(command) }.map(|()| None)
     }
 
-    /// Queues `command` with plain calls of the driver, and so a replay step by step.
+    /// Queues `command` with plain calls of the driver, and so a replay step by step. After an
+    /// error, a part of a replay or of a fill may be queued.
     ///
     /// # Safety
     /// The caller owes what the caller of [`enqueue`](Self::enqueue) does.
@@ -176,12 +189,8 @@ impl NativeStream {
                     commands::launch(device, stream.0, kernel, grid, args)
                 }
                 Command::Replay { sequence, bindings } => {
-                    sequence.steps().iter().enumerate().try_for_each(|(index, step)| {
-                        let queued =
-                            step.bind(bindings, |command| self.enqueue_without_graph(command));
-                        // To the engine, any error but a lost device means that nothing was queued.
-                        // After the first step that is untrue, so the device has to be given up.
-                        queued.map_err(|cause| if index == 0 { cause } else { device.lose(cause) })
+                    sequence.steps().iter().try_for_each(|step| {
+                        step.bind(bindings, |command| self.enqueue_without_graph(command))
                     })
                 }
                 Command::Barrier => Ok(()),
@@ -195,10 +204,22 @@ impl NativeStream {
         self.device.check_alive()?;
         let _entered = self.device.enter()?;
         // SAFETY: the event is live, since events are destroyed only with their queue.
-        self.events.poll(|event| match unsafe { api::cuEventQuery(event.0) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            result => check("cuEventQuery", result).map(|()| true),
-        })
+        self.events.poll(|event| unsafe { is_complete(event) })
+    }
+
+    /// Deals with the driver's refusal of `command`, and returns the error for the engine.
+    #[cold]
+    fn refused(&self, command: Command<'_, CudaDriver>, cause: Error) -> Error {
+        if cause.kind() == ErrorKind::DeviceLost {
+            return self.device.lose(cause);
+        }
+        // These take several calls of the driver, and the earlier ones cannot be taken back.
+        if matches!(command, Command::Replay { .. } | Command::Fill { .. }) {
+            let mut part = Batch::default();
+            part.keep_code_of(command);
+            *self.queued_part.lock() = Some(part);
+        }
+        cause
     }
 }
 
@@ -217,8 +238,9 @@ impl Queue<CudaDriver> for CudaQueue {
             // it.
             return step.bind(bindings, |command| unsafe { self.submit(tick, waits, command) });
         }
-        let native @ NativeStream { device, adopted, .. } = self.0.hardware();
+        let native @ NativeStream { device, .. } = self.0.hardware();
         device.check_alive()?;
+        native.check_not_captured()?;
         let _entered = device.enter_to_queue()?;
         if !waits.is_empty() {
             // End the open batch here. If earlier commands shared an event with this one, they
@@ -229,21 +251,33 @@ impl Queue<CudaDriver> for CudaQueue {
         // SAFETY: our caller owes the same promises for `waits` and `command`, and the context is
         // current.
         let replay = unsafe { native.enqueue(waits, command) }
-            .map_err(|it| if it.kind() == ErrorKind::DeviceLost { device.lose(it) } else { it })?;
+            .map_err(|cause| native.refused(command, cause))?;
+        let part = match command {
+            Command::Barrier => native.queued_part.lock().take(),
+            _ => None,
+        };
         // Add the command to the open batch. This fails only once the device is lost.
         self.0.record(tick, false, |batch, ()| {
             if let Some(replay) = replay {
                 replay.into_graphs().for_each(|graph| keep(&mut batch.graphs, &graph));
             }
+            if let Some(part) = part {
+                batch.sequences.extend(part.sequences);
+            }
             batch.keep_code_of(command);
             Ok(())
         })?;
-        if *adopted {
-            // Record the event now. The stream's owner may destroy the stream as soon as the
-            // command has run, or queue long work there that a later event would have to wait for.
-            self.0.flush(tick);
-        }
+        self.flush_if_shared(tick);
         Ok(())
+    }
+
+    #[inline]
+    fn check_ready(&self) -> Result<()> {
+        self.0.hardware().check_not_captured()
+    }
+
+    fn has_queued_part(&self) -> bool {
+        self.0.hardware().queued_part.lock().is_some()
     }
 
     unsafe fn submit_timed(
@@ -274,15 +308,20 @@ impl Queue<CudaDriver> for CudaQueue {
     }
 
     fn native_handle(&self) -> Result<u64> {
-        Ok(self.0.hardware().stream.number())
+        let native = self.0.hardware();
+        native.shared.store(true, Ordering::SeqCst);
+        // A command that has missed the flag is in the open batch by now.
+        self.0.flush(Tick::MAX);
+        Ok(native.stream.number())
     }
 
     unsafe fn precede(&self, tick: Tick, handle: u64) -> Result<()> {
         let native = self.0.hardware();
         // `handle` may name a default stream, which means that of the current context.
         let _entered = native.device.enter_to_queue()?;
+        let stream = Raw::from_number(handle);
         // SAFETY: the caller promises a live stream and a flushed tick, and the context is current.
-        unsafe { native.precede(tick, Raw::from_number(handle)) }
+        unsafe { check_not_captured(stream).and_then(|()| native.precede(tick, stream)) }
     }
 
     fn stop(&self) {
@@ -300,12 +339,7 @@ impl Hardware for NativeStream {
 
     /// The batch's commands are on the stream already, so this only records an event after them.
     fn submit(&self, _batch: &mut Self::Batch, tick: Tick) -> Result<()> {
-        let create = || {
-            let _entered = self.device.enter()?;
-            let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-            // SAFETY: the context is current, and the call only writes one handle.
-            Raw::make(|out| unsafe { call!(cuEventCreate(out, flags)) })
-        };
+        let create = || self.device.create_event();
         let record = |event: Raw<CUevent_st>| {
             let _entered = self.device.enter_to_queue()?;
             // SAFETY: the event is live. So is the stream, even an adopted one, whose owner must

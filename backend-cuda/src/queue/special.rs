@@ -4,11 +4,23 @@ use std::sync::Arc;
 
 use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::Command;
-use ebbtide_runtime_core::{ErrorKind, Result, Tick};
+use ebbtide_runtime_core::{Result, Tick};
 
 use super::clock::Readings;
 use super::{CudaQueue, NativeStream};
 use crate::platform::CudaDriver;
+
+impl NativeStream {
+    /// Queues the next of a command's `readings`. If the driver refuses, the readings are given up,
+    /// and the command goes on untimed. A sticky error shows again when its event is recorded.
+    ///
+    /// # Safety
+    /// The context must be current, and a command must be being submitted.
+    unsafe fn read_clock(&self, readings: &mut Option<Readings>) {
+        // SAFETY: the stream lives while it has a tick to report, and its context is current.
+        readings.take_if(|it| unsafe { it.take(self.stream.0) }.is_err());
+    }
+}
 
 impl CudaQueue {
     /// Queues `command` part by part, with an event before, between and after the parts. A replay
@@ -25,6 +37,7 @@ impl CudaQueue {
     ) -> Result<()> {
         let native @ NativeStream { device, stream, .. } = self.0.hardware();
         device.check_alive()?;
+        native.check_not_captured()?;
         let mut parts = 0;
         command.try_for_each_part(|_| {
             parts += 1;
@@ -36,27 +49,16 @@ impl CudaQueue {
             // Earlier commands must not share an event with this one, and so with its waits.
             self.0.flush(tick);
         }
-        let mut has_queued_work = false;
-        // SAFETY: the context is current, and our caller owes the same promises for `waits` and
-        // `command`. A part's regions lie within the command's.
-        let queued = unsafe {
-            (native.enqueue(waits, Command::Barrier))
-                .and_then(|_| readings.take(stream.0))
-                .and_then(|()| {
-                    command.try_for_each_part(|part| {
-                        native.enqueue_without_graph(part)?;
-                        has_queued_work = true;
-                        readings.take(stream.0)
-                    })
-                })
+        // SAFETY: the context is current, and our caller owes the same promises for `waits`.
+        unsafe { native.enqueue(waits, Command::Barrier).and_then(|_| readings.take(stream.0)) }
+            .map_err(|cause| native.refused(Command::Barrier, cause))?;
+        let mut readings = Some(readings);
+        let enqueue_part = |part: Command<'_, CudaDriver>| {
+            // SAFETY: the context is current, and a part's regions lie within the command's.
+            unsafe { native.enqueue_without_graph(part).map(|()| native.read_clock(&mut readings)) }
         };
-        // To the engine, any error but a lost device means that nothing was queued. Where that is
-        // untrue, the device has to be given up.
-        queued.map_err(|cause| match has_queued_work || cause.kind() == ErrorKind::DeviceLost {
-            true => device.lose(cause),
-            false => cause,
-        })?;
-        self.add_to_batch(tick, command, Some(readings))
+        command.try_for_each_part(enqueue_part).map_err(|cause| native.refused(command, cause))?;
+        self.add_to_batch(tick, command, readings)
     }
 
     /// Calls `enqueue` with the stream, and ends `tick` after whatever it has queued there.
@@ -69,22 +71,22 @@ impl CudaQueue {
         timestamps: Option<&Arc<Timestamps>>,
         enqueue: &mut dyn FnMut(u64) -> bool,
     ) -> Result<()> {
-        let NativeStream { device, stream, .. } = self.0.hardware();
+        let native @ NativeStream { device, stream, .. } = self.0.hardware();
         device.check_alive()?;
+        native.check_not_captured()?;
         // A call that cannot be timed is still made.
         let mut readings = timestamps.and_then(|it| Readings::new(device, 1, it).ok());
         // The function may make any kind of call, such as one that allocates.
         let _entered = device.enter()?;
-        let mut read_clock = || {
-            // SAFETY: the stream lives while it has a tick to report, and its context is current.
-            let taken = readings.as_mut().map_or(Ok(()), |it| unsafe { it.take(stream.0) });
-            taken.map_err(|cause| device.lose(cause))
-        };
-        read_clock()?;
+        // The function may capture the stream for a while, so earlier commands get their event now.
+        self.0.flush(tick);
+        // SAFETY: the context is current.
+        unsafe { native.read_clock(&mut readings) };
         // What a function queued before it failed cannot be taken back, so the tick follows the
         // stream's work in either case.
         enqueue(stream.number());
-        read_clock()?;
+        // SAFETY: the context is still current.
+        unsafe { native.read_clock(&mut readings) };
         self.add_to_batch(tick, Command::Barrier, readings)
     }
 
@@ -102,10 +104,7 @@ impl CudaQueue {
             batch.readings.extend(readings.take());
             Ok(())
         })?;
-        if self.0.hardware().adopted {
-            // The stream's owner may destroy the stream as soon as the command has run.
-            self.0.flush(tick);
-        }
+        self.flush_if_shared(tick);
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Admitting a command: all the waiting, and all the checks that can refuse it, before it has a
 //! tick.
 
-use ebbtide_runtime_core::driver::{self, Driver};
+use ebbtide_runtime_core::driver::{self, Driver, Queue};
 use ebbtide_runtime_core::sync::MutexGuard;
 use ebbtide_runtime_core::{Reach, Result, Tick, ensure, scope};
 
@@ -97,7 +97,7 @@ impl<D: Driver> Sequencer<D> {
     }
 
     /// The last steps that can refuse an operation of the device: checking a launch against what
-    /// the device can do, and making the stream's queue.
+    /// the device can do, making the stream's queue, and asking whether that can take work.
     #[inline]
     pub(super) fn prepare(
         &self,
@@ -116,6 +116,6 @@ impl<D: Driver> Sequencer<D> {
             }
             self.context.driver.check_launch(self.device, kernel, *grid, args)?;
         }
-        self.ensure_queue()
+        self.ensure_queue()?.check_ready()
     }
 }

@@ -128,7 +128,9 @@ impl<D: Driver> Sequencer<D> {
             // If the donor was ever exported, the series must also follow its consumers' work. See
             // Note [Released exports] in `support/sharing.rs`.
             let sharing = std::mem::take(&mut buffers[position(&uses, donor.lock_order())].sharing);
-            foreign.extend(sharing.end(|| donor.after_foreign_work()));
+            if let Some(ends) = sharing.end(|| donor.after_foreign_work()) {
+                foreign.extend_from_slice(&ends);
+            }
         }
         let mut waits = Waits::new();
         let (mut outcome, direct) =

@@ -40,17 +40,17 @@ impl<D: Driver> Candidate<D> {
         let slab = block.slab_id();
         let offset = block.offset();
         let size = block.size();
-        if matches!(state.sharing, Sharing::Exported) && state.pins == 0 {
-            state.sharing = Sharing::Ending(buffer.after_foreign_work());
+        if matches!(state.sharing, Sharing::Unbounded) && state.pins == 0 {
+            state.sharing = Sharing::until(buffer.after_foreign_work());
         }
-        let pinned = state.deleted || matches!(state.sharing, Sharing::Exported | Sharing::ForLife);
+        let pinned = state.deleted || state.pins > 0 || matches!(state.sharing, Sharing::ForLife);
         let mut being_written = !state.hazards.writes.is_complete();
         let mut uses = state.hazards.unfinished();
-        if let Sharing::Ending(end) = &state.sharing
-            && !end.is_complete()
+        if let Sharing::Ending(ends) = &state.sharing
+            && !ends.is_complete()
         {
             being_written = true;
-            uses.raise(end.timeline(), end.tick());
+            uses.join(ends);
         }
         let usage = state.usage;
         drop(state);

@@ -13,7 +13,7 @@
 //! Each file uses only those in the rows above it.
 //!
 //! Note [A move is a read]: a buffer moves only when all its writes have completed. The copy is
-//! recorded as a read of the buffer, like a read by the host, and runs on the transfer stream,
+//! recorded as a read of the buffer, like a read by the host, and runs on a transfer stream,
 //! which waits for no other stream. Only when the copy has succeeded does the buffer take the new
 //! block, under its lock, and only if it has not been written, exported or deleted meanwhile. The
 //! old block is freed with all the buffer's uses. So a move that fails, is interrupted or loses a

@@ -99,6 +99,8 @@ pub(crate) enum HeldStep<D: Driver> {
     Busy,
     /// Record and spread this failure of the command, and then retire it.
     Fail(Error),
+    /// Give the driver a barrier as the tick, because it has queued a part of the failed command.
+    FollowPart,
     /// Complete the tick on the host, once its waits and the earlier ticks have completed.
     Retire,
 }
@@ -127,7 +129,10 @@ impl<D: Driver> HeldStep<D> {
     pub(super) fn is_for_device(&self) -> bool {
         matches!(
             self,
-            Self::Submit(..) | Self::CallLibrary(LibraryMode::OnStream, ..) | Self::Submitted
+            Self::Submit(..)
+                | Self::CallLibrary(LibraryMode::OnStream, ..)
+                | Self::Submitted
+                | Self::FollowPart
         )
     }
 }

@@ -14,12 +14,12 @@ use std::mem;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::contract::library::LibraryMode;
-use ebbtide_runtime_core::driver::Driver;
+use ebbtide_runtime_core::driver::{Driver, Queue};
 use ebbtide_runtime_core::{
     Error, ErrorKind, Failure, Notify, Point, Promise, Result, Tick, Until, notify_all, scope,
 };
 
-use super::command::HeldStep;
+use super::command::{HeldStep, Op};
 use super::state::{HeldCommand, Resuming, Sequencer, SequencerState, Wait};
 use super::table::StreamTable;
 
@@ -94,7 +94,13 @@ impl<D: Driver> Sequencer<D> {
                     *step = HeldStep::Busy;
                     return AfterUnlock::Lose(error);
                 }
-                HeldStep::Fail(error) => return AfterUnlock::Fail(tick, error),
+                HeldStep::Fail(error) => {
+                    // The part still uses the command's memory, so the host cannot retire the tick.
+                    if self.queue().is_some_and(Queue::has_queued_part) {
+                        *step = HeldStep::FollowPart;
+                    }
+                    return AfterUnlock::Fail(tick, error);
+                }
                 skipped if skipped.reads_inputs() && state.failures.has_failed(tick) => {}
                 other => *step = other,
             }
@@ -113,6 +119,11 @@ impl<D: Driver> Sequencer<D> {
                     if let Err(error) = self.submit(tick, waits, op, &args) {
                         *step = HeldStep::Fail(error);
                         continue;
+                    }
+                }
+                HeldStep::FollowPart => {
+                    if let Err(error) = self.submit(tick, waits, Op::Barrier, &[]) {
+                        return AfterUnlock::Lose(error);
                     }
                 }
                 HeldStep::Call(callback) => {

@@ -45,7 +45,7 @@ pub(crate) struct Sequencer<D: Driver> {
 pub(crate) enum QueueKind {
     /// An ordinary queue.
     General,
-    /// The queue of the device's transfer stream, which the engine uses for staging and moves.
+    /// The queue of one of the device's transfer streams, which carry staging and moves.
     Transfers,
     /// A queue over other code's native stream, which has this handle.
     Adopted(u64),
@@ -262,25 +262,23 @@ impl<D: Driver> Sequencer<D> {
         self.submitted.store(tick, Ordering::Release);
     }
 
-    /// Makes the driver's queue if there is none yet. The caller holds the stream's lock.
+    /// The driver's queue, which is made if there is none yet. The caller holds the stream's lock.
     #[inline]
-    pub(crate) fn ensure_queue(&self) -> Result<()> {
-        if self.queue.get().is_none() {
-            let driver = &self.context.driver;
-            let device = self.device;
-            let progress = self.reporter.clone();
-            let queue = match self.queue_kind {
-                QueueKind::General => driver.queue(device, progress),
-                QueueKind::Transfers => driver.transfer_queue(device, progress),
-                // SAFETY: the caller of `adopt_stream` guarantees that the native stream stays
-                // valid until the work issued on it has ended.
-                QueueKind::Adopted(handle) => unsafe {
-                    driver.adopted_queue(device, handle, progress)
-                },
-            }?;
-            self.queue.get_or_init(|| queue);
+    pub(crate) fn ensure_queue(&self) -> Result<&D::Queue> {
+        if let Some(queue) = self.queue.get() {
+            return Ok(queue);
         }
-        Ok(())
+        let driver = &self.context.driver;
+        let device = self.device;
+        let progress = self.reporter.clone();
+        let queue = match self.queue_kind {
+            QueueKind::General => driver.queue(device, progress),
+            QueueKind::Transfers => driver.transfer_queue(device, progress),
+            // SAFETY: the caller of `adopt_stream` guarantees that the native stream stays valid
+            // until the work issued on it has ended.
+            QueueKind::Adopted(handle) => unsafe { driver.adopted_queue(device, handle, progress) },
+        }?;
+        Ok(self.queue.get_or_init(|| queue))
     }
 
     /// Counts the ticks up to `tick` as issued, and charges `charge` bytes to the run-ahead.

@@ -128,6 +128,8 @@ impl<D: Driver> Sequencer<D> {
             match unsafe { queue.submit_timed(tick, waits, command, &timestamps) } {
                 Ok(()) => return Ok(()),
                 Err(error) if error.kind() == ErrorKind::DeviceLost => return Err(error),
+                // A second try would run that part twice.
+                Err(error) if queue.has_queued_part() => return Err(error),
                 // The driver may lack only the means to time the command, and a recording must not
                 // make work fail.
                 Err(_) => {}

@@ -18,8 +18,8 @@ use crate::options::Options;
 /// The most streams that one device may have for its users, counting those that have been dropped
 /// and await reuse.
 const MAX_STREAMS: usize = 4096;
-/// How many streams every device has besides: the default, side and transfer streams.
-const PERMANENT: usize = 3;
+/// How many streams every device has besides: the default, side, upload and download streams.
+const PERMANENT: usize = 4;
 
 /// Owns all the streams of one client.
 pub(crate) struct StreamTable<D: Driver> {
@@ -77,9 +77,9 @@ impl<D: Driver> StreamTable<D> {
         stream
     }
 
-    /// Makes a device's default, side and transfer streams.
+    /// Makes a device's default, side, upload and download streams.
     pub(crate) fn permanent_streams(&self, device: usize) -> [Arc<Sequencer<D>>; PERMANENT] {
-        [QueueKind::General, QueueKind::General, QueueKind::Transfers]
+        [QueueKind::General, QueueKind::General, QueueKind::Transfers, QueueKind::Transfers]
             .map(|queue_kind| self.add(&mut self.streams.lock(), device, queue_kind))
     }
 

@@ -4,24 +4,50 @@
 //! `support/sharing.rs` says what happens after the last one is released.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use ebbtide_runtime_core::client::Export;
 use ebbtide_runtime_core::driver::{Driver, Queue};
-use ebbtide_runtime_core::{Point, Result, error};
+use ebbtide_runtime_core::{ErrorKind, Future, Point, Result, ensure, error};
 
 use crate::buffer::Buffer;
 use crate::hazards::failure_of;
 use crate::sequencer::Sequencer;
+use crate::support::points_of;
 
 /// Keeps a buffer's memory in place until the export that owns this is dropped.
-struct Pin<D: Driver>(Arc<Buffer<D>>);
+struct Pin<D: Driver> {
+    buffer: Arc<Buffer<D>>,
+    /// Where the consumer's work ends, if it has said so.
+    end: OnceLock<Vec<Point>>,
+}
+
+impl<D: Driver> Pin<D> {
+    /// Notes that the consumer's work ends before `future`.
+    fn end_at(&self, future: &Future) -> Result<()> {
+        let Buffer { runtime, memory, .. } = &*self.buffer;
+        let own = &runtime.devices[memory.device].default;
+        let end = points_of(future);
+        // A later synchronisation of this device may take the place of these points, so it has to
+        // cover them.
+        ensure!(
+            end.iter().all(|point| own.classify_wait(point.clone()).peer.is_some()),
+            InvalidArgument,
+            "an export of {}:{} can be released only on a stream of that device and client",
+            runtime.info.name,
+            memory.device
+        );
+        self.end.get_or_init(|| end);
+        Ok(())
+    }
+}
 
 impl<D: Driver> Drop for Pin<D> {
     fn drop(&mut self) {
-        let mut state = self.0.lock();
+        let mut state = self.buffer.lock();
         state.pins -= 1;
-        self.0.discard_if_unused(state);
+        state.sharing.release(self.end.get().map(Vec::as_slice));
+        self.buffer.discard_if_unused(state);
     }
 }
 
@@ -30,7 +56,7 @@ impl<D: Driver> Drop for Pin<D> {
 /// If the host can see the buffer, the other code may touch it at once, so this blocks until the
 /// uses have completed. It also blocks for a use that is on no stream. Otherwise it blocks only
 /// until the uses are submitted, and makes the native stream `consumer`, if there is one, wait for
-/// them.
+/// them. Where the consumer cannot wait, as while it is being captured, this waits in its place.
 ///
 /// # Safety
 /// `consumer`, if given, must be a valid native stream.
@@ -52,7 +78,10 @@ pub(crate) unsafe fn follow<D: Driver>(
         {
             // SAFETY: the caller guarantees that `consumer` is valid, and `wait_until_submitted`
             // has seen the tick submitted and has flushed it.
-            unsafe { queue.precede(point.tick(), consumer) }?;
+            match unsafe { queue.precede(point.tick(), consumer) } {
+                Err(error) if error.kind() == ErrorKind::Unavailable => point.wait(None)?,
+                result => result?,
+            }
         }
     }
     Ok(())
@@ -89,7 +118,7 @@ pub(crate) unsafe fn export<D: Driver>(
     let producers = state.hazards.producers(&bytes);
     drop(state);
     drop(move_guard);
-    let pin = Box::new(Pin(buffer.clone()));
+    let pin = Arc::new(Pin { buffer: buffer.clone(), end: OnceLock::new() });
 
     // SAFETY: the caller guarantees that `consumer` is valid.
     unsafe { follow(&buffer, &writes, consumer) }?;
@@ -97,7 +126,9 @@ pub(crate) unsafe fn export<D: Driver>(
         return Err(failure.observe());
     }
     let native = exporter.native_buffer(region.slab).map(|buffer| (buffer, region.offset));
-    let mut export = Export::new(exporter.address(region.slab)? + region.offset as usize, pin);
+    let address = exporter.address(region.slab)? + region.offset as usize;
+    let mut export = Export::new(address, Box::new(pin.clone()));
+    export.end_at = Some(Box::new(move |future| pin.end_at(future)));
     export.native = native;
     Ok(export)
 }

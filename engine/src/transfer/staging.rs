@@ -18,7 +18,7 @@ const DEPTH: usize = 3;
 /// The most bytes in one chunk.
 const CHUNK: u64 = 4 << 20;
 
-/// One staged transfer. Its copies run on the device's transfer stream. That stream waits for no
+/// One staged transfer. Its copies run on one of the device's transfer streams. Those wait for no
 /// other, so a stalled stream of the user's never holds up a transfer.
 pub(crate) struct Staging<'a, D: Driver> {
     runtime: &'a Handle<D>,
@@ -46,7 +46,8 @@ impl<'a, D: Driver> Staging<'a, D> {
     }
 
     fn copy(&mut self, src: Span<'_>, dst: Span<'_>) -> Result<Future> {
-        let copied = self.runtime.devices[self.pinned.device].transfer.copy(src, dst)?;
+        let from = Buffer::<D>::of(&src)?.memory;
+        let copied = self.runtime.transfer_stream(from).copy(src, dst)?;
         Ok(self.last.insert(copied).clone())
     }
 

@@ -436,12 +436,18 @@ pub struct Export {
     pub native: Option<(u64, u64)>,
     /// Keeps the memory valid, even past a deletion, until it is dropped.
     pub pin: Box<dyn Send + Sync>,
+    /// It is none if the backend gains nothing from knowing where the other code's work ends.
+    pub end_at: Option<EndExportAt>,
 }
+
+/// Tells the backend that the other code's work on an [`Export`] ends before a future, which is of
+/// a stream of the buffer's device. The export's pin is dropped afterwards.
+pub type EndExportAt = Box<dyn Fn(&Future) -> Result<()> + Send + Sync>;
 
 impl Export {
     /// An export that has no native buffer object.
     pub fn new(address: usize, pin: Box<dyn Send + Sync>) -> Self {
-        Self { address, native: None, pin }
+        Self { address, native: None, pin, end_at: None }
     }
 }
 

@@ -11,7 +11,7 @@ pub use super::schedule::formula::{Bounds, Formula, Operator, Term, integer_of, 
 pub use super::schedule::varying::{Change, Field, Operands, Varying};
 pub use super::schedule::{HostStep, Input, Output, Schedule, Selector, Stage, Stages};
 use crate::contract::client::{Buffer, Span, Stream};
-use crate::contract::{DType, MemoryKind, Result, Scalar, ValueType};
+use crate::contract::{DType, Error, MemoryKind, Result, Scalar, ValueType};
 use crate::time::Future;
 
 /// What an executable takes, makes and needs, on each of its devices.
@@ -127,6 +127,32 @@ impl Outputs {
     }
 }
 
+/// How an executable's runs of device work have reached the device. Only CUDA has graphs of its
+/// own, so on the other backends every count is zero.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ReplayStats {
+    /// How many runs have been launched as one native graph.
+    pub graph_launches: u64,
+    /// How many native graphs have been built.
+    pub graph_builds: u64,
+    /// How many runs have been queued step by step, because the driver refused their graph.
+    pub fallbacks: u64,
+    /// Why a graph was refused or had to be built again, if that has happened.
+    pub last_error: Option<Error>,
+}
+
+impl std::iter::Sum for ReplayStats {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |total, next| Self {
+            graph_launches: total.graph_launches + next.graph_launches,
+            graph_builds: total.graph_builds + next.graph_builds,
+            fallbacks: total.fallbacks + next.fallbacks,
+            last_error: next.last_error.or(total.last_error),
+        })
+    }
+}
+
 /// A loaded executable. Its callbacks live until it has been dropped and its work has ended.
 pub trait Executable: Any + Send + Sync {
     /// Starts an execution on each shard's stream. Donated inputs are deleted. A donation is
@@ -146,6 +172,11 @@ pub trait Executable: Any + Send + Sync {
     /// alive. It serves the same purpose as [`Buffer::is_idle`], and false is always a safe answer.
     fn is_idle(&self) -> bool {
         false
+    }
+
+    /// How the work that the devices have been given so far has reached them.
+    fn replay_stats(&self) -> ReplayStats {
+        ReplayStats::default()
     }
 }
 

@@ -7,38 +7,21 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use ebbtide::ErrorKind::InvalidArgument;
-use ebbtide::{CompileCache, Graph, GraphKernel, LoadOptions, Result, Source, Topology};
+use ebbtide::ErrorKind::{InvalidArgument, OutOfMemory};
+use ebbtide::{CompileCache, LoadOptions, Result, Topology};
 use ebbtide_testkit::conformance::Target;
 use ebbtide_testkit::{alone, assert_fails};
 
 use super::replay::calls;
-use crate::target::{Cuda, on_cuda, setting, source};
+use crate::executables::chain;
+use crate::target::{Cuda, on_cuda, set, setting, source};
 
 const FOLDER: &str = "CUDA_TEST_FOLDER";
-
-/// A graph whose result is its input times `launches + 1`.
-fn chain(add: Source, launches: usize) -> Result<Graph> {
-    let mut graph = Graph::new("chain");
-    let add = GraphKernel::from(add);
-    let input = graph.parameter::<u32>([4])?;
-    let step = graph.temporary::<u32>([4])?;
-    graph.copy(&input, &step);
-    let mut sum = step.clone();
-    for _ in 0..launches {
-        let next = graph.temporary::<u32>([4])?;
-        graph.fill(&next, 0u32);
-        graph.launch(&add, 4, (&sum, &step, &next));
-        sum = next;
-    }
-    graph.result(&sum);
-    Ok(graph)
-}
 
 #[test]
 fn an_execution_on_new_arrays_is_one_graph_launch_and_few_updates() -> Result<()> {
     on_cuda(|client, stream| {
-        let loaded = client.compile_and_load(&chain(Cuda.add(), 100)?, LoadOptions::new())?;
+        let loaded = client.compile_and_load(&chain(Cuda.add(), 100, 4)?, LoadOptions::new())?;
         let inputs = (0..50u32).map(|it| stream.put([it; 4], [4])).collect::<Result<Vec<_>>>()?;
         calls();
         let run = |input| stream.execute(&loaded, &[input]);
@@ -56,7 +39,7 @@ fn an_execution_on_new_arrays_is_one_graph_launch_and_few_updates() -> Result<()
 #[test]
 fn with_no_memory_for_a_graph_the_steps_run_one_by_one() -> Result<()> {
     on_cuda(|client, stream| {
-        let loaded = client.compile_and_load(&chain(Cuda.add(), 3)?, LoadOptions::new())?;
+        let loaded = client.compile_and_load(&chain(Cuda.add(), 3, 4)?, LoadOptions::new())?;
         let input = stream.put([5u32; 4], [4])?;
         stream.synchronize()?;
         let full = setting(c"memory", 0);
@@ -64,6 +47,9 @@ fn with_no_memory_for_a_graph_the_steps_run_one_by_one() -> Result<()> {
         let execution = stream.execute(&loaded, &[&input])?;
         execution.future.wait()?;
         assert_eq!(calls(), [0, 0, 0, 3]);
+        let stats = loaded.replay_stats()?;
+        assert_eq!((stats.graph_launches, stats.graph_builds, stats.fallbacks), (0, 0, 1));
+        assert_eq!(stats.last_error.map(|it| it.kind()), Some(OutOfMemory));
         drop(full);
         assert_eq!(execution.outputs[0].to_vec::<u32>()?, [20; 4]);
         Ok(())
@@ -71,10 +57,29 @@ fn with_no_memory_for_a_graph_the_steps_run_one_by_one() -> Result<()> {
 }
 
 #[test]
-fn the_file_of_version_1_runs() -> Result<()> {
-    let _hopper = setting(c"capability", 90);
-    let file = include_bytes!("../../fixtures/v1-cuda-sm_90.ebbtide");
-    on_cuda(|client, _| crate::fixtures::run_version_1(client, file))
+fn a_graph_that_cannot_be_updated_or_launched_shows_in_the_statistics() -> Result<()> {
+    on_cuda(|client, stream| {
+        let loaded = client.compile_and_load(&chain(Cuda.add(), 3, 4)?, LoadOptions::new())?;
+        let inputs = [stream.put([1u32; 4], [4])?, stream.put([1u32; 4], [4])?];
+        // Returns the launches, builds and fallbacks so far, and the latest error.
+        let execute = |input| -> Result<_> {
+            assert_eq!(stream.execute(&loaded, &[input])?.outputs[0].to_vec::<u32>()?, [4; 4]);
+            let stats = loaded.replay_stats()?;
+            let error = stats.last_error.map(|it| it.to_string()).unwrap_or_default();
+            Ok(([stats.graph_launches, stats.graph_builds, stats.fallbacks], error))
+        };
+        assert_eq!(execute(&inputs[0])?, ([1, 1, 0], String::new()));
+
+        let refused = setting(c"refuse_updates", 1);
+        let (counts, error) = execute(&inputs[1])?;
+        assert!(counts == [2, 2, 0] && error.contains("NodeSetParams"), "{counts:?} {error}");
+        drop(refused);
+
+        set(c"failing_graph_launch", 1);
+        let (counts, error) = execute(&inputs[1])?;
+        assert!(counts == [2, 2, 1] && error.contains("cuGraphLaunch"), "{counts:?} {error}");
+        Ok(())
+    })
 }
 
 /// The cache's files, each with its inode number, which changes when the file is written again.
@@ -86,7 +91,7 @@ fn entries(cache: &Path) -> BTreeSet<(PathBuf, u64)> {
 fn compile_for_sm_90(folder: &Path) -> Result<Vec<u8>> {
     let cache = CompileCache::new(folder.join("cache"), 1 << 30);
     // SAFETY: the flag only adds line information to the cubin.
-    let graph = chain(unsafe { Cuda.add().flag("-lineinfo") }, 2)?;
+    let graph = chain(unsafe { Cuda.add().flag("-lineinfo") }, 2, 4)?;
     Topology::new("cuda", "sm_90")?.with_compile_cache(cache).compile(&graph)?.serialize()
 }
 

@@ -1,9 +1,10 @@
 //! Tests that a child can use CUDA if its parent had not loaded CUDA before the fork.
 #![cfg(target_os = "linux")]
 
+use std::os::unix::fs::symlink;
 use std::sync::{Arc, Barrier};
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 use ebbtide::Result;
 use ebbtide_testkit::alone;
@@ -36,25 +37,44 @@ fn use_many_streams() -> Result<()> {
     Ok(())
 }
 
+/// Runs `body` in a forked child, and returns whether it succeeded.
+fn succeeds_in_child(body: impl FnOnce() -> Result<()>) -> bool {
+    let mut status = -1;
+    // SAFETY: the child uses only the runtime, which allows that, and never returns.
+    unsafe {
+        match libc::fork() {
+            0 => {
+                // The alarm ends a child that hangs.
+                libc::alarm(15);
+                libc::_exit(body().is_err().into())
+            }
+            child => libc::waitpid(child, &raw mut status, 0),
+        }
+    };
+    status == 0
+}
+
+#[test]
+fn a_child_can_start_cuda_although_its_parent_has_compiled_ahead_of_time() {
+    // NVRTC looks for the driver by the name that has its version.
+    let folder = tempfile::tempdir().unwrap();
+    let path = env::var("LD_LIBRARY_PATH").unwrap();
+    let stand_in = env::split_paths(&path).map(|it| it.join("libcuda.so")).find(|it| it.exists());
+    symlink(stand_in.unwrap(), folder.path().join("libcuda.so.1")).unwrap();
+    alone(&[("LD_LIBRARY_PATH", &format!("{}:{path}", folder.path().display()))], || {
+        crate::kernels::compiled(&[])?;
+        assert!(succeeds_in_child(use_many_streams));
+        Ok(())
+    });
+}
+
 /// See Note [parking_lot and fork] in `ebbtide-runtime-core`.
 #[test]
 fn a_child_can_start_cuda_although_threads_of_its_parent_were_parked() {
     alone(&[], || {
         park_threads(64);
         for _ in 0..3 {
-            let mut status = -1;
-            // SAFETY: the child uses only the runtime, which allows that, and never returns.
-            unsafe {
-                match libc::fork() {
-                    0 => {
-                        // The alarm ends a child that hangs.
-                        libc::alarm(15);
-                        libc::_exit(use_many_streams().is_err().into())
-                    }
-                    child => libc::waitpid(child, &raw mut status, 0),
-                }
-            };
-            assert_eq!(status, 0);
+            assert!(succeeds_in_child(use_many_streams));
         }
         Ok(())
     });

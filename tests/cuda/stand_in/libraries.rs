@@ -1,6 +1,5 @@
 //! Tests of what library calls ask of the driver. The conformance suite covers their results.
 
-use std::ffi::c_void;
 use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
@@ -9,7 +8,7 @@ use ebbtide::{Access, Graph, LibraryCall, LoadOptions, Param, Result, Source};
 use ebbtide_testkit::conformance::{CallsLibraries, Target, ramp};
 use ebbtide_testkit::{Gate, assert_fails};
 
-use crate::target::{Cuda, cu, on_cuda, set};
+use crate::target::{Cuda, on_cuda, queue_host_function, set};
 
 #[test]
 fn kernels_around_a_library_call_replay_as_graphs_and_nothing_synchronises() -> Result<()> {
@@ -46,22 +45,11 @@ fn kernels_around_a_library_call_replay_as_graphs_and_nothing_synchronises() -> 
 
 #[test]
 fn a_library_call_that_fails_ends_only_after_the_work_that_it_has_queued() -> Result<()> {
-    type Work = Box<dyn FnOnce() + Send>;
-
-    /// # Safety
-    /// `work` must be a leaked `Box<Work>`.
-    unsafe extern "C" fn run(work: *mut c_void) {
-        // SAFETY: the caller promises such a box, and the driver calls this once.
-        let work = unsafe { Box::from_raw(work.cast::<Work>()) };
-        work();
-    }
-
     on_cuda(|client, stream| {
         let gate = Gate::default();
         let pass = gate.pass();
         let function = move |call: &mut LibraryCall| {
-            let work = Box::into_raw(Box::new(Box::new(pass.clone()) as Work));
-            cu!(cuLaunchHostFunc(call.stream as CUstream, Some(run), work.cast()));
+            queue_host_function(call.stream as CUstream, pass.clone());
             Err("it gave up half way".into())
         };
         let params = [Param::array(None, Access::Overwrite)];

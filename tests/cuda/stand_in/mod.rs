@@ -3,9 +3,12 @@
 
 mod binaries;
 mod executables;
+mod exports;
+mod fills;
 mod fork;
 mod libraries;
 mod pages;
+mod refusals;
 mod replay;
 mod signal_guard;
 mod strictness;
@@ -16,7 +19,7 @@ use std::time::Duration;
 use ebbtide::ErrorKind::{Compile, InvalidArgument, OutOfMemory, Unavailable, Unsupported};
 use ebbtide::{Client, Result, Source};
 use ebbtide_testkit::conformance::{Target, ramp};
-use ebbtide_testkit::{alone, assert_fails, eventually};
+use ebbtide_testkit::{alone, assert_fails, eventually, release_soon};
 
 use crate::kernels::{PLAIN, SAXPY, check_saxpy, compiled, ptx};
 use crate::sharing::{current_context, exercise};
@@ -85,17 +88,40 @@ fn another_threads_graph_capture_is_left_alone() -> Result<()> {
 }
 
 #[test]
-fn exported_arrays_wait_out_a_capture_and_share_synchronisations() -> Result<()> {
+fn a_kernel_whose_unloading_waits_for_the_device_delays_no_completion() -> Result<()> {
     on_cuda(|client, stream| {
-        let capture = setting(c"capturing", 1);
-        set(c"synchronizations", 0);
-        (0..100).try_for_each(|_| stream.empty::<u8>([256])?.export().map(drop))?;
-        std::thread::sleep(Duration::from_millis(30));
-        assert_eq!(client.device(0)?.memory_stats()?.bytes_pending, 100 * 256);
-        drop(capture);
-        client.collect_garbage()?;
-        assert!((1..=2).contains(&set(c"synchronizations", 0)));
-        exercise(client, 0)
+        let increase = client.kernel(Cuda.increase())?;
+        let x = stream.zeros::<u32>([1])?;
+        let busy = client.stream()?;
+        let long_stall = Cuda.occupy(&busy)?;
+        let long_work = busy.mark()?;
+        let short_stall = Cuda.occupy(stream)?;
+        stream.launch(&increase, 1, (&x, 1u32))?;
+        set(c"unloads", 0);
+        // The stream's queue now has the last references to this kernel and to the short stall's.
+        drop(increase);
+        drop(short_stall);
+        eventually("an unloading begins", || set(c"unloads", 0) > 0);
+        stream.fill(&x, 2u32)?.wait()?;
+        assert!(!long_work.is_ready());
+        drop(long_stall);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_download_ends_while_an_upload_is_under_way() -> Result<()> {
+    on_cuda(|client, stream| {
+        let old = stream.put(ramp(0, 8), [8])?;
+        old.block_until_ready()?;
+        let held = setting(c"hold_uploads", 1);
+        let held = release_soon(move || drop(held));
+        let new = client.stream()?.put(ramp(1, 8), [8])?;
+        assert_eq!(old.to_vec::<u32>()?, ramp(0, 8));
+        assert!(!new.is_ready()?);
+        drop(held);
+        assert_eq!(new.to_vec::<u32>()?, ramp(1, 8));
+        Ok(())
     })
 }
 
@@ -119,15 +145,19 @@ fn launches_share_pooled_events_and_finish_with_no_further_call() -> Result<()> 
     on_cuda(|client, stream| {
         let increase = client.kernel(Cuda.increase())?;
         let x = stream.zeros::<u32>([1])?;
-        let _ = [c"launches", c"records", c"events"].map(|count| set(count, 0));
+        let counts =
+            || [c"launches", c"records", c"events", c"context_records"].map(|it| set(it, 0));
+        counts();
         for _ in 0..20 {
             let stall = Cuda.occupy(stream)?;
             (0..499).try_for_each(|_| stream.launch(&increase, 1, (&x, 1u32)).map(drop))?;
             drop(stall);
             eventually("the launches finish", || x.is_ready().unwrap());
         }
-        let [launches, records, events] =
-            [c"launches", c"records", c"events"].map(|count| set(count, 0));
+        client.collect_garbage()?;
+        let [launches, records, events, context_records] = counts();
+        // Each stall releases an export, which takes an event that is none of the stream's.
+        let events = events - context_records;
         assert!(
             launches == 10_000 && records <= 120 && events <= 6,
             "{launches} {records} {events}"

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ebbtide_runtime_core::client::{self, Arg, Span};
 use ebbtide_runtime_core::driver::Driver;
-use ebbtide_runtime_core::executable::{Executable, Input, Output, Outputs, Shard};
+use ebbtide_runtime_core::executable::{Executable, Input, Output, Outputs, ReplayStats, Shard};
 use ebbtide_runtime_core::kernel::Access;
 use ebbtide_runtime_core::observer::Purpose;
 use ebbtide_runtime_core::{
@@ -400,6 +400,11 @@ impl<D: Driver> Executable for LoadedGraph<D> {
             });
         }
         Ok(made)
+    }
+
+    fn replay_stats(&self) -> ReplayStats {
+        let sequences = self.replicas.iter().flat_map(|replica| &*replica.sequences);
+        sequences.map(|it| self.runtime.driver.replay_stats(&it.recording)).sum()
     }
 
     fn is_idle(&self) -> bool {

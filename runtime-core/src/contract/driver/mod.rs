@@ -83,6 +83,7 @@ use std::sync::Arc;
 pub use self::command::{Arg, Command, Region, SharedKernel};
 pub use self::memory::{Exporter, Importer, Pager};
 use crate::contract::compiler::Compiler;
+use crate::contract::executable::ReplayStats;
 use crate::contract::kernel::{Grid, Signature, Source};
 use crate::contract::library::LibraryMode;
 use crate::contract::timing::Timestamps;
@@ -198,11 +199,16 @@ pub unsafe trait Driver: Sized + Send + Sync + 'static {
         size_of::<Self::Recording>() == 0
     }
 
+    /// How the replays of the sequence that has `recording` have run so far.
+    fn replay_stats(&self, _recording: &Self::Recording) -> ReplayStats {
+        ReplayStats::default()
+    }
+
     /// Makes a queue on `device` that reports to `progress`.
     fn queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<Self::Queue>;
 
     /// Makes a queue that will only be given copies. Override it if the device has separate
-    /// hardware for copying.
+    /// hardware for copying. The engine makes one for each direction.
     fn transfer_queue(&self, device: usize, progress: Arc<dyn Progress>) -> Result<Self::Queue> {
         self.queue(device, progress)
     }
@@ -268,7 +274,7 @@ pub trait Queue<D: Driver>: Send + Sync + 'static {
     ///
     /// The queue may keep the command in a batch, but must then start that batch without any
     /// further call. This method must not wait for the device or call [`Progress`]. If it returns
-    /// an error, nothing has been queued.
+    /// an error, nothing has been queued, unless [`has_queued_part`](Self::has_queued_part) holds.
     ///
     /// # Safety
     /// - Calls on one queue do not overlap, and their ticks rise, perhaps with gaps.
@@ -281,6 +287,20 @@ pub trait Queue<D: Driver>: Send + Sync + 'static {
         waits: &[(&Self, Tick)],
         command: Command<'_, D>,
     ) -> Result<()>;
+
+    /// Refuses commands while the queue cannot take them, as while other code captures its native
+    /// stream. It is called before a command takes a tick, so the user gets the error at once.
+    #[inline]
+    fn check_ready(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether the latest submission failed after it may have queued a part of its command. The
+    /// engine then fails the command, and submits a [`Command::Barrier`] with the same tick, so
+    /// that the tick completes only after that part. If the barrier fails too, the device is lost.
+    fn has_queued_part(&self) -> bool {
+        false
+    }
 
     /// Like [`submit`](Self::submit), but also reads the device's clock: once the earlier commands
     /// and the waits are over, and again after each of the command's
@@ -330,7 +350,8 @@ pub trait Queue<D: Driver>: Send + Sync + 'static {
         Err(no_native_streams())
     }
 
-    /// Makes the later work of the native stream `handle` wait for `tick`.
+    /// Makes the later work of the native stream `handle` wait for `tick`. Fail with `Unavailable`
+    /// if that stream cannot wait now; the engine then waits on the host.
     ///
     /// # Safety
     /// `handle` is a valid native stream, and `tick` has been submitted and flushed.
