@@ -4,6 +4,7 @@ mod api;
 mod bench;
 mod bundle;
 mod cuda;
+mod cuda_names;
 mod gpt2;
 mod instructions;
 mod lint;

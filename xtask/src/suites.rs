@@ -61,6 +61,7 @@ const GROUPS: [&[(&str, Suite)]; 2] = [
     ],
     &[
         ("CUDA, on the stand-in", cuda),
+        ("CUDA's names, in NVIDIA's driver", cuda_names),
         // Each Python needs a build of its own. The one that is used again afterwards comes last.
         ("Python, free-threaded", free_threaded),
         ("Python, on each of those backends", python),
@@ -113,6 +114,10 @@ fn cuda() -> Result<Verdict> {
     let digits = run_tests(stand_in.provide(&mut digits).env("DIGITS_TEST_PLATFORM", "cuda"))?;
     let suite = run_tests(stand_in.provide(&mut cargo(&tests("--test cuda -- --test-threads=1"))))?;
     Ok(Verdict::Passed(1 + digits + suite))
+}
+
+fn cuda_names() -> Result<Verdict> {
+    Ok(crate::cuda_names::check()?.map_or(Verdict::Skipped(crate::vulkan::REMEDY), Verdict::Passed))
 }
 
 fn pjrt() -> Result<Verdict> {
@@ -182,6 +187,7 @@ pub(crate) fn models(filter: Option<&str>) -> Result<usize> {
 fn download() {
     let _ = (Lavapipe::install(), XlaCpu::install(), Venv::main(), Venv::free_threaded());
     let _ = StandIn::install_nvrtc();
+    let _ = crate::cuda_names::install_drivers();
 }
 
 pub(crate) fn test(filter: &str, no_skips: bool) -> Result<()> {
