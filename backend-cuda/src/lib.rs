@@ -61,4 +61,4 @@ pub use queue::CudaQueue;
 
 // The models in `tests/loom.rs` reach these modules from outside the crate.
 #[cfg(ebbtide_loom)]
-pub use {graph::instances, nvrtc::process_lock, queue::events};
+pub use {graph::instances, queue::events};

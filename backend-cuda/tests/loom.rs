@@ -1,13 +1,11 @@
-//! Loom models of this backend's shared state: a stream's events, a sequence's graphs, and the lock
-//! of NVRTC's patch. Numbers stand for the events and the graphs. `cargo xtask loom` runs the
-//! models.
+//! Loom models of this backend's shared state: a stream's events and a sequence's graphs. Numbers
+//! stand for the events and the graphs. `cargo xtask loom` runs the models.
 #![cfg(ebbtide_loom)]
 
 use std::sync::Arc;
 
 use ebbtide_backend_cuda::events::StreamEvents;
 use ebbtide_backend_cuda::instances::Instances;
-use ebbtide_backend_cuda::process_lock::ProcessLock;
 use ebbtide_runtime_core::sync::{model, spawn};
 use loom::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -75,25 +73,5 @@ fn a_queue_never_gets_an_instance_that_another_is_running_and_none_is_lost() {
         });
         let gained: i64 = queues.into_iter().map(|queue| queue.join().unwrap()).sum();
         assert_eq!(gained, 0);
-    });
-}
-
-#[test]
-fn the_process_lock_excludes_threads_and_ignores_a_holder_in_the_parent() {
-    const PARENT: u32 = 1;
-    const CHILD: u32 = 2;
-    model(2, || {
-        let lock = Arc::new(ProcessLock::new());
-        let holders = Arc::new(AtomicU64::new(0));
-        // A fork copies the lock while a thread of the parent holds it, and leaves that thread out.
-        std::mem::forget(lock.lock(PARENT));
-        let patch = move || {
-            let _guard = lock.lock(CHILD);
-            assert_eq!(holders.fetch_add(1, SeqCst), 0);
-            holders.fetch_sub(1, SeqCst);
-        };
-        let other = spawn("patcher", patch.clone()).unwrap();
-        patch();
-        other.join().unwrap();
     });
 }

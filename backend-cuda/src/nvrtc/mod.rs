@@ -3,14 +3,11 @@
 //! - `find` lists the places where the library may be, and `library` loads and runs it.
 //! - `signature` adds `prelude.cuh` to the source, and learns the kernel's parameters.
 //! - `dependencies` tells the compile cache what a result depends on.
-//! - `signal_guard` keeps NVRTC from changing the program's signal handlers, under `process_lock`.
+//! - `signal_guard` keeps NVRTC from changing the program's signal handlers.
 
 mod dependencies;
 mod find;
 mod library;
-#[cfg(any(target_os = "linux", ebbtide_loom))]
-#[cfg_attr(not(ebbtide_loom), allow(unreachable_pub))]
-pub mod process_lock;
 #[cfg(all(target_os = "linux", not(ebbtide_loom)))]
 mod signal_guard;
 mod signature;

@@ -14,13 +14,12 @@ use std::fs::{self, File};
 use std::mem;
 use std::os::unix::ffi::OsStrExt;
 
-use ebbtide_runtime_core::{Result, process};
+use ebbtide_runtime_core::Result;
+use ebbtide_runtime_core::process::{self, ProcessLock};
 use elf::ElfStream;
 use elf::abi::SHT_RELA;
 use elf::endian::NativeEndian;
 use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
-
-use super::process_lock::ProcessLock;
 
 /// The environment variable that switches the guard off.
 const SWITCH: &str = "EBBTIDE_NVRTC_SIGNAL_GUARD";
@@ -90,7 +89,7 @@ fn signal_slots(path: &OsStr) -> Option<Vec<u64>> {
 /// # Safety
 /// `slot` must be a slot of `signal` in a library that stays loaded.
 unsafe fn redirect(slot: *mut c_void) {
-    let _patching = PATCHING.lock(std::process::id());
+    let _patching = PATCHING.lock();
     // SAFETY: `sysconf` has no preconditions.
     let page_size = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let page = slot.map_addr(|it| it / page_size * page_size);

@@ -2,6 +2,7 @@
 #![cfg(ebbtide_loom)]
 
 mod batching;
+mod process_lock;
 
 use std::future::Future as _;
 use std::pin::Pin;

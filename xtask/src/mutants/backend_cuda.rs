@@ -27,12 +27,4 @@ pub(super) const MUTANTS: &[Mutant] = &[
         model: "a_queue_never_gets_an_instance_that_another_is_running_and_none_is_lost",
         symptom: "assertion",
     },
-    Mutant {
-        name: "a thread takes the lock of NVRTC's patch from a thread of its own process",
-        file: "backend-cuda/src/nvrtc/process_lock.rs",
-        edits: &[("(holder != process)", "(holder != u64::MAX)")],
-        package: "backend-cuda",
-        model: "the_process_lock_excludes_threads_and_ignores_a_holder_in_the_parent",
-        symptom: "assertion",
-    },
 ];

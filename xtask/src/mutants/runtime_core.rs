@@ -140,6 +140,22 @@ pub(super) const MUTANTS: &[Mutant] = &[
         symptom: "assertion",
     },
     Mutant {
+        name: "a thread takes the process lock from a thread of its own process",
+        file: "runtime-core/src/support/process/lock.rs",
+        edits: &[("(holder != process)", "(holder != u64::MAX)")],
+        package: "runtime-core",
+        model: "process_lock::the_lock_excludes_threads_and_takes_over_from_a_holder_in_the_parent",
+        symptom: "assertion",
+    },
+    Mutant {
+        name: "a process lock that another thread holds counts as inherited",
+        file: "runtime-core/src/support/process/lock.rs",
+        edits: &[(" && holder != u64::from(std::process::id())", "")],
+        package: "runtime-core",
+        model: "process_lock::a_holder_in_the_parent_is_refused_and_one_in_this_process_is_awaited",
+        symptom: "no other process held it",
+    },
+    Mutant {
         name: "a failed submit is not reported",
         file: "runtime-core/src/support/batching.rs",
         edits: &[("progress.lose(error);", "")],

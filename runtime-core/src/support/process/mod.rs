@@ -4,7 +4,7 @@
 //!
 //! | Event | The danger | The tool |
 //! |---|---|---|
-//! | `fork` | The child inherits handles whose threads are gone, and whose locks may be held for ever | [`Generation`], [`Uninherited`] |
+//! | `fork` | The child inherits handles whose threads are gone, and whose locks may be held for ever | [`Generation`], [`Uninherited`], [`ProcessLock`] |
 //! | `exit` | A native library's exit handlers destroy it while a runtime thread is still inside it | [`NativeCall`], [`is_exiting`] |
 //! | Loading a library | The library changes the floating-point mode | [`keeping_float_mode`] |
 //! | Loading a file, such as a cached kernel | Another user has planted it | [`owns`] |
@@ -20,6 +20,7 @@
 mod exit_hook;
 mod float_mode;
 mod fork;
+mod lock;
 mod ownership;
 mod queueing;
 mod switches;
@@ -28,6 +29,7 @@ pub(crate) use exit_hook::read_exit_wait_switch;
 pub use exit_hook::{NativeCall, is_exiting};
 pub use float_mode::keeping_float_mode;
 pub use fork::{Generation, Uninherited};
+pub use lock::{ProcessLock, ProcessLockGuard};
 pub use ownership::owns;
 pub use queueing::Queueing;
 pub use switches::{is_switched_on, parse_flag};
