@@ -1,23 +1,20 @@
-//! Physical devices: which ones are usable, and which of their features, queue families and memory
-//! types the driver chooses.
+//! Physical devices: which ones are usable, and what the driver uses of each.
 //!
 //! An [`Adapter`] is only a description, and is cheap to make. The `device` module opens one.
 
 use std::ffi::CStr;
 
-use ash::ext;
-use ash::vk::{self, MemoryPropertyFlags as Memory, PhysicalDeviceType as Type, QueueFlags};
+use ash::vk::{self, PhysicalDeviceType as Type};
+use ash::{ext, khr};
 use ebbtide_runtime_core::contract::{Feature, Limits};
 use ebbtide_runtime_core::kernel::MAX_PARAMS;
-use ebbtide_runtime_core::{DeviceInfo, MemoryInfo, MemoryKind, Result};
+use ebbtide_runtime_core::{DeviceInfo, MemoryInfo, MemoryKind, Result, error};
 use naga::valid::SubgroupOperationSet;
 
+use crate::choices::{Family, choose_extensions, choose_families, describe_spaces, is_unified};
 use crate::error::failed;
 use crate::instance::{Instance, no_device};
 use crate::options::VulkanOptions;
-
-/// The most hardware queues that the driver takes from one queue family.
-const MAX_QUEUES: u32 = 8;
 
 /// The optional features that the driver turns on where a device has them.
 #[derive(Clone, Copy)]
@@ -50,74 +47,33 @@ pub(crate) struct Adapter {
     pub(crate) memory: vk::PhysicalDeviceMemoryProperties,
     /// The queue families that the driver uses. Those that can compute come first.
     pub(crate) families: Vec<Family>,
-    /// Whether the host maps device memory and accesses it directly, as on an integrated GPU.
-    /// Otherwise the engine stages transfers through pinned memory.
-    pub(crate) unified: bool,
+    /// The device extensions that the driver turns on.
+    pub(crate) extensions: Vec<&'static CStr>,
+    /// The device's memory spaces, as the engine is told of them.
+    spaces: Vec<MemoryInfo>,
     kind: Type,
-    max_allocation: u64,
     subgroup_size: u32,
 }
 
-/// A queue family that the driver uses.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Family {
-    pub(crate) index: u32,
-    /// How many of the family's hardware queues the driver takes.
-    pub(crate) queues: u32,
-    /// Whether its queues can run kernels. If not, they can only copy and fill.
-    pub(crate) computes: bool,
-}
-
-/// Chooses every family that can compute, followed by the first one that is just for transfers.
-fn choose_families(families: &[vk::QueueFamilyProperties]) -> Vec<Family> {
-    let describe = |(index, family): (u32, &vk::QueueFamilyProperties)| {
-        let computes = family.queue_flags.contains(QueueFlags::COMPUTE);
-        let copies = family.queue_flags & !QueueFlags::SPARSE_BINDING == QueueFlags::TRANSFER;
-        let queues = family.queue_count.min(if computes { MAX_QUEUES } else { 1 });
-        (queues > 0 && (computes || copies)).then_some(Family { index, queues, computes })
-    };
-    let (mut chosen, copying): (Vec<_>, Vec<_>) =
-        (0..).zip(families).filter_map(describe).partition(|family| family.computes);
-    chosen.extend(copying.first());
-    chosen
-}
-
-/// Returns the index of the memory type that best suits the memory space `kind`.
+/// Returns the most bytes that both a `VkDeviceMemory` and a `VkBuffer` of the device may have.
 ///
-/// `allowed` has a bit set for each type that may be chosen. If `visible` is true, the type must be
-/// one that the host can map.
-pub(crate) fn choose_memory_type(
-    types: &[vk::MemoryType],
-    allowed: u32,
-    kind: MemoryKind,
-    visible: bool,
-) -> Option<u32> {
-    let ordinary =
-        Memory::DEVICE_LOCAL | Memory::HOST_VISIBLE | Memory::HOST_COHERENT | Memory::HOST_CACHED;
-    let usable = |&(index, it): &(u32, &vk::MemoryType)| {
-        allowed >> index & 1 == 1
-            && ordinary.contains(it.property_flags)
-            && (!visible || it.property_flags.contains(Memory::HOST_VISIBLE))
-    };
-    // Arrays compare element by element, so the worst drawback is listed first.
-    let drawbacks = |&(_, it): &(u32, &vk::MemoryType)| {
-        let has = |flag| it.property_flags.contains(flag);
-        [
-            has(Memory::DEVICE_LOCAL) != (kind == MemoryKind::Device),
-            // A discrete card may let the host map only a small part of its memory. That part is
-            // best left alone unless mapping is needed.
-            has(Memory::HOST_VISIBLE) != visible,
-            visible && !has(Memory::HOST_CACHED),
-            visible && !has(Memory::HOST_COHERENT),
-        ]
-    };
-    (0..).zip(types).filter(usable).min_by_key(drawbacks).map(|(index, _)| index)
-}
-
-/// Whether the host can map memory of this type, but has to flush what it writes there.
-fn needs_flushing(memory: &vk::MemoryType) -> bool {
-    let flags = memory.property_flags;
-    flags.contains(Memory::HOST_VISIBLE) && !flags.contains(Memory::HOST_COHERENT)
+/// # Safety
+/// `device` must be one of `instance`'s, with Vulkan 1.2. `limits_buffers` must be false unless it
+/// has the extension `VK_KHR_maintenance4`.
+unsafe fn largest_slab(
+    instance: &ash::Instance,
+    device: vk::PhysicalDevice,
+    limits_buffers: bool,
+) -> u64 {
+    let mut memory = vk::PhysicalDeviceMaintenance3Properties::default();
+    let mut buffers = vk::PhysicalDeviceMaintenance4Properties::default().max_buffer_size(u64::MAX);
+    let mut query = vk::PhysicalDeviceProperties2::default().push_next(&mut memory);
+    if limits_buffers {
+        query = query.push_next(&mut buffers);
+    }
+    // SAFETY: the caller promises that the device knows the structures of the query.
+    unsafe { instance.get_physical_device_properties2(device, &mut query) };
+    memory.max_memory_allocation_size.min(buffers.max_buffer_size)
 }
 
 impl Adapter {
@@ -218,6 +174,9 @@ impl Adapter {
         let operations = v11_properties.subgroup_supported_operations.as_raw() as u8;
         let in_compute =
             v11_properties.subgroup_supported_stages.contains(vk::ShaderStageFlags::COMPUTE);
+        let unified = !options.force_staging && is_unified(kind, memory.memory_types_as_slice());
+        // SAFETY: `raw` is this instance's, and older devices were refused above.
+        let largest_slab = unsafe { largest_slab(instance, raw, has(khr::maintenance4::NAME)) };
         Ok(Self {
             raw,
             name,
@@ -231,43 +190,22 @@ impl Adapter {
             }),
             memory,
             families,
-            unified: !options.force_staging && [Type::INTEGRATED_GPU, Type::CPU].contains(&kind),
+            extensions: choose_extensions(has),
+            spaces: describe_spaces(&memory, &properties.limits, largest_slab, unified),
             kind,
-            max_allocation: v11_properties.max_memory_allocation_size,
             subgroup_size: v11_properties.subgroup_size,
         })
     }
 
-    /// Whether slabs of the memory space `kind` are mapped, so that the host can access them.
-    pub(crate) fn is_visible(&self, kind: MemoryKind) -> bool {
-        self.unified || kind != MemoryKind::Device
+    /// Returns the description of the memory space `kind`.
+    pub(crate) fn space(&self, kind: MemoryKind) -> Result<&MemoryInfo> {
+        let space = self.spaces.iter().find(|space| space.kind == kind);
+        space.ok_or_else(|| error!(Unsupported, "{} has no {kind} memory", self.name))
     }
 
     /// Describes the device and its memory spaces to the engine.
     pub(crate) fn describe(&self) -> DeviceInfo {
-        let types = self.memory.memory_types_as_slice();
-        let limits = &self.limits;
-        let describe = |&kind| {
-            let index = choose_memory_type(types, u32::MAX, kind, self.is_visible(kind))?;
-            let heap = self.memory.memory_heaps[types[index as usize].heap_index as usize];
-            let mut memory = MemoryInfo::new(kind, heap.size);
-            memory.max_allocation = self.max_allocation.min(heap.size);
-            memory.host_visible = self.is_visible(kind);
-            // With this alignment, a whole array can be bound to a kernel without being copied, and
-            // can be flushed without touching the array next to it.
-            memory.alignment = limits
-                .min_storage_buffer_offset_alignment
-                .max(limits.non_coherent_atom_size)
-                .max(64);
-            // The host flushes and invalidates whole atoms, which may hold bytes of another view.
-            // Which type a slab gets is known only when it is made, so any type counts.
-            if memory.host_visible && types.iter().any(needs_flushing) {
-                memory.granule = limits.non_coherent_atom_size;
-            }
-            Some(memory)
-        };
-        let memories = MemoryKind::ALL.iter().filter_map(describe).collect();
-        let mut info = DeviceInfo::new(&self.name, memories);
+        let mut info = DeviceInfo::new(&self.name, self.spaces.clone());
         self.add_kernel_limits(&mut info.limits);
         info
     }
@@ -295,49 +233,5 @@ impl Adapter {
             (Feature::Subgroups, has_subgroups),
         ];
         stated.features = features.into_iter().filter(|(_, has)| *has).map(|(it, _)| it).collect();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_discrete_card_keeps_arrays_in_its_own_memory_and_stages_through_cached_host_memory() {
-        let mappable = Memory::HOST_VISIBLE | Memory::HOST_COHERENT;
-        let flags = [
-            Memory::empty(),
-            Memory::DEVICE_LOCAL | Memory::PROTECTED,
-            Memory::DEVICE_LOCAL | mappable,
-            Memory::DEVICE_LOCAL,
-            mappable,
-            mappable | Memory::HOST_CACHED,
-        ];
-        let types = flags.map(|property_flags| vk::MemoryType { property_flags, heap_index: 0 });
-        let choose = |allowed, kind, visible| choose_memory_type(&types, allowed, kind, visible);
-        assert_eq!(choose(!0, MemoryKind::Device, false), Some(3));
-        assert_eq!(choose(!0, MemoryKind::Device, true), Some(2));
-        assert_eq!(choose(!0, MemoryKind::PinnedHost, true), Some(5));
-        assert_eq!(choose(0b11111, MemoryKind::PinnedHost, true), Some(4));
-        assert_eq!(choose(0b01011, MemoryKind::PinnedHost, true), None);
-    }
-
-    #[test]
-    fn every_compute_family_is_used_and_one_that_only_copies() {
-        let compute = QueueFlags::COMPUTE | QueueFlags::TRANSFER;
-        let copy = QueueFlags::TRANSFER;
-        let offered = [
-            (compute | QueueFlags::GRAPHICS, 16),
-            (copy | QueueFlags::VIDEO_DECODE_KHR, 1),
-            (copy | QueueFlags::SPARSE_BINDING, 2),
-            (compute, 4),
-            (copy, 1),
-        ];
-        let offered = offered.map(|(flags, count)| {
-            vk::QueueFamilyProperties::default().queue_flags(flags).queue_count(count)
-        });
-        let chosen =
-            choose_families(&offered).into_iter().map(|it| (it.index, it.queues, it.computes));
-        assert_eq!(chosen.collect::<Vec<_>>(), [(0, 8, true), (3, 4, true), (2, 1, false)]);
     }
 }

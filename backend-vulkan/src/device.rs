@@ -5,17 +5,18 @@
 
 use std::sync::{Arc, OnceLock};
 
-use ash::{ext, vk};
+use ash::vk;
 use ebbtide_runtime_core::process::NativeCall;
 use ebbtide_runtime_core::sync::{AtomicU64, Mutex, Ordering, Rank};
 use ebbtide_runtime_core::{Error, Result};
 
 use crate::adapter::Adapter;
+use crate::creation::CreationLock;
 use crate::error::failed;
 use crate::instance::Instance;
-use crate::probe::Probe;
+use crate::probe::{Probe, SignalLock};
 
-/// A `VkDevice`, which is destroyed when this is dropped.
+/// A `VkDevice`, which is destroyed when this is dropped. That takes the [`CreationLock`].
 pub(crate) struct Device {
     pub(crate) raw: ash::Device,
     pub(crate) adapter: Adapter,
@@ -24,6 +25,7 @@ pub(crate) struct Device {
     /// The number of live `VkDeviceMemory` objects, which the device limits.
     pub(crate) allocations: AtomicU64,
     pub(crate) probe: Arc<Probe>,
+    pub(crate) signal_lock: SignalLock,
     pub(crate) instance: Arc<Instance>,
     /// How many streams have been given a compute queue.
     streams_made: AtomicU64,
@@ -48,6 +50,7 @@ pub(crate) struct HardwareQueue {
 impl Device {
     /// Opens `adapter`, with all the features and queues that were chosen for it.
     pub(crate) fn open(
+        _lock: &CreationLock,
         instance: &Arc<Instance>,
         adapter: &Adapter,
         probe: &Arc<Probe>,
@@ -60,7 +63,7 @@ impl Device {
             info.queue_priorities(&priorities[..family.queues as usize])
         });
         let queues: Vec<_> = queues.collect();
-        let extensions = has.budget.then_some(ext::memory_budget::NAME.as_ptr());
+        let extensions = adapter.extensions.iter().map(|name| name.as_ptr()).collect::<Vec<_>>();
         let core = vk::PhysicalDeviceFeatures::default()
             .shader_float64(has.float64)
             .shader_int64(has.int64);
@@ -102,6 +105,7 @@ impl Device {
             adapter: adapter.clone(),
             allocations: AtomicU64::new(0),
             probe: probe.clone(),
+            signal_lock: SignalLock::default(),
             instance: instance.clone(),
             streams_made: AtomicU64::new(0),
             uses: AtomicU64::new(0),
@@ -120,6 +124,32 @@ impl Device {
             return computing;
         }
         self.streams_made.fetch_add(1, Ordering::SeqCst) as usize % computing
+    }
+
+    /// Creates a timeline semaphore at zero. The caller must hold a [`NativeCall`].
+    pub(crate) fn timeline_semaphore(&self) -> Result<vk::Semaphore> {
+        let mut timeline =
+            vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
+        let info = vk::SemaphoreCreateInfo::default().push_next(&mut timeline);
+        // SAFETY: every device is opened with timeline semaphores turned on.
+        unsafe { self.raw.create_semaphore(&info, None) }.map_err(failed("vkCreateSemaphore"))
+    }
+
+    /// Submits `batches` to one of the device's hardware queues.
+    ///
+    /// # Safety
+    /// The caller owes what `vkQueueSubmit` asks for, apart from locking the queue.
+    #[inline]
+    pub(crate) unsafe fn submit(
+        &self,
+        queue: &HardwareQueue,
+        batches: &[vk::SubmitInfo<'_>],
+        fence: vk::Fence,
+    ) -> Result<(), vk::Result> {
+        let queue = queue.raw.lock();
+        // SAFETY: the queue is locked, and the caller promises the rest.
+        self.signal_lock
+            .between_signals(|| unsafe { self.raw.queue_submit(*queue, batches, fence) })
     }
 
     /// Marks the device as lost, and returns the first error that did so.
@@ -166,11 +196,10 @@ impl Device {
         self.check_alive()?;
         let _call = NativeCall::begin()?;
         // An empty submit signals its fence once all earlier work on its queue has finished.
-        // SAFETY: the queue is locked for the submit, and the fence is destroyed only after the
-        // wait for it has ended.
+        // SAFETY: the fence is new, and is destroyed only after the wait for it has ended.
         let drain = |queue: &HardwareQueue| unsafe {
             let fence = self.raw.create_fence(&Default::default(), None)?;
-            let submitted = self.raw.queue_submit(*queue.raw.lock(), &[], fence);
+            let submitted = self.submit(queue, &[], fence);
             let waited =
                 submitted.and_then(|()| self.raw.wait_for_fences(&[fence], true, u64::MAX));
             self.raw.destroy_fence(fence, None);
@@ -182,7 +211,7 @@ impl Device {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        let Ok(_call) = NativeCall::begin() else { return };
+        let Ok(_lock) = CreationLock::take() else { return };
         // SAFETY: every queue, batch and pipeline holds an `Arc` of the device, so all are gone.
         // The engine frees its slabs before it drops the driver, which holds one too.
         unsafe { self.raw.destroy_device(None) }

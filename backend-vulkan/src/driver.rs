@@ -15,6 +15,7 @@ use ebbtide_runtime_core::kernel::{Code, Grid, Signature, Source};
 use ebbtide_runtime_core::{MemoryId, PlatformInfo, Result, Tick, ensure};
 
 use crate::adapter::Adapter;
+use crate::creation::CreationLock;
 use crate::device::Device;
 use crate::instance::Instance;
 use crate::kernel::VulkanKernel;
@@ -38,8 +39,14 @@ pub struct VulkanDriver {
 impl VulkanDriver {
     /// Loads Vulkan. Fails with `Unavailable` if there is no loader or no usable device.
     pub fn new(options: VulkanOptions) -> Result<Self> {
-        let instance = Instance::new(options.validation.clone())?;
-        let adapters = Adapter::all(&instance, &options)?;
+        let list_devices = |instance: &Instance| Adapter::all(instance, &options);
+        // A validated driver starts the shared instance too. That keeps the Vulkan drivers loaded
+        // while instances with the layer come and go.
+        let shared = Instance::shared(list_devices)?;
+        let (instance, adapters) = match &options.validation {
+            Some(listener) => Instance::validated(listener, list_devices)?,
+            None => shared,
+        };
         let devices = adapters.iter().map(|_| OnceLock::new()).collect();
         let driver = Self { adapters, devices, probe: options.probe, instance };
         // If the first device cannot be opened, the caller should learn so now, while it can still
@@ -51,10 +58,17 @@ impl VulkanDriver {
     /// Returns the device with this id, and opens it if this is its first use.
     #[inline]
     fn device(&self, id: usize) -> Result<&Arc<Device>> {
+        self.devices[id].get().map_or_else(|| self.open(id), Ok)
+    }
+
+    /// Opens the device with this id, unless another thread gets there first.
+    #[cold]
+    fn open(&self, id: usize) -> Result<&Arc<Device>> {
+        let lock = CreationLock::take()?;
         if let Some(device) = self.devices[id].get() {
             return Ok(device);
         }
-        let device = Device::open(&self.instance, &self.adapters[id], &self.probe)?;
+        let device = Device::open(&lock, &self.instance, &self.adapters[id], &self.probe)?;
         Ok(self.devices[id].get_or_init(|| device))
     }
 

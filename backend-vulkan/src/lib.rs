@@ -7,9 +7,11 @@
 // - `memory`: allocates, frees, reads and writes slabs.
 // - `device`: an opened device, its hardware queues, and its loss.
 // - `adapter`: which physical devices are usable, and what the driver uses of each.
+// - `choices`: which queue families and memory types suit a device, as pure functions.
 // - `options`: `VulkanOptions`.
 // - `instance`: the loader, the instance and the validation layer.
-// - `probe`: counters and planted failures, for tests.
+// - `creation`: the lock under which instances and devices are created and destroyed.
+// - `probe`: counters, stalls and planted failures, for tests.
 // - `error`: turns Vulkan's result codes into errors.
 //
 // Once a device is open, the calls that allocate, record, submit, wait or destroy are made under a
@@ -21,6 +23,8 @@
 #![cfg_attr(not(test), deny(clippy::disallowed_types, clippy::disallowed_methods))]
 
 mod adapter;
+mod choices;
+mod creation;
 mod device;
 mod driver;
 mod error;

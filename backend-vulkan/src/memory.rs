@@ -16,7 +16,7 @@ use ebbtide_runtime_core::sync::Ordering;
 use ebbtide_runtime_core::{Bytes, MemoryKind, Result, ensure, error};
 use smallvec::SmallVec;
 
-use crate::adapter::choose_memory_type;
+use crate::choices::choose_memory_type;
 use crate::device::Device;
 use crate::error::failed;
 
@@ -73,7 +73,15 @@ impl Device {
     /// allocations.
     fn build(&self, slab: &mut VulkanSlab, kind: MemoryKind, bytes: u64, count: u64) -> Result<()> {
         let adapter = &self.adapter;
-        let visible = adapter.is_visible(kind);
+        let space = adapter.space(kind)?;
+        let visible = space.host_visible;
+        ensure!(
+            bytes <= space.max_allocation,
+            LimitExceeded,
+            "{bytes} bytes is more than the {} that {} allows in one allocation",
+            space.max_allocation,
+            adapter.name
+        );
         let most = adapter.limits.max_memory_allocation_count;
         ensure!(count < most.into(), OutOfMemory, "the device allows only {most} allocations");
 
@@ -93,9 +101,8 @@ impl Device {
         if families.len() > 1 {
             info = info.sharing_mode(vk::SharingMode::CONCURRENT).queue_family_indices(&families);
         }
-        // SAFETY: the engine keeps its slabs within the space's `max_allocation`, and a scratch
-        // slab is sized for one launch's arguments. The device was opened with these families and,
-        // if they are asked for, with buffer addresses.
+        // SAFETY: the size was checked above. The device was opened with these families and, if
+        // they are asked for, with buffer addresses.
         let needs = unsafe {
             slab.buffer = self.raw.create_buffer(&info, None).map_err(failed("vkCreateBuffer"))?;
             self.raw.get_buffer_memory_requirements(slab.buffer)

@@ -3,8 +3,50 @@
 //! A test shares a [`Probe`] with the driver through its options. The public methods are the test's
 //! side, and the others are the driver's.
 
+use std::collections::HashMap;
+use std::fmt::Debug;
+
 use ash::vk;
-use ebbtide_runtime_core::sync::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use ebbtide_runtime_core::sync::{AtomicBool, AtomicU64, Mutex, Ordering::SeqCst, Rank};
+
+/// The marker of a probe's first stall. No test fills an array with a value near it by chance.
+const FIRST_MARKER: u64 = 0x57A1_1ED0_0000_0000;
+
+/// The stalls that have begun and not ended, by their markers. Each has a value for every batch
+/// that waits for it. Dropping that value lets the batch start.
+#[derive(Debug)]
+struct Stalls(Mutex<HashMap<u64, Vec<Box<dyn Debug + Send>>>>);
+
+impl Default for Stalls {
+    fn default() -> Self {
+        Self(Mutex::new(Rank::Leaf, HashMap::new()))
+    }
+}
+
+/// Keeps the signal that ends a stall apart from a device's submits and waits.
+///
+/// Vulkan does not ask for that, but the validation layer needs it. The layer works out what a
+/// signal from the host releases before the call, and stores that after the call. It forgets any
+/// submit or wait that comes in between, and then reports hazards that do not exist.
+// Waits must not exclude each other, and the `sync` shim has no lock with shared access.
+#[allow(clippy::disallowed_types)]
+#[derive(Default)]
+pub(crate) struct SignalLock(std::sync::RwLock<()>);
+
+impl SignalLock {
+    /// Runs `call`, which must not block for long, while no signal is being made.
+    #[inline]
+    pub(crate) fn between_signals<T>(&self, call: impl FnOnce() -> T) -> T {
+        let _shared = self.0.read();
+        call()
+    }
+
+    /// Runs `signal` while no other method of this lock is running its function.
+    pub(crate) fn signal<T>(&self, signal: impl FnOnce() -> T) -> T {
+        let _exclusive = self.0.write();
+        signal()
+    }
+}
 
 /// Counters and switches for tests.
 #[derive(Debug, Default)]
@@ -17,6 +59,8 @@ pub struct Probe {
     incoherent: AtomicBool,
     no_recordings: AtomicBool,
     no_barriers: AtomicBool,
+    stalls_begun: AtomicU64,
+    stalls: Stalls,
 }
 
 impl Probe {
@@ -62,6 +106,35 @@ impl Probe {
     /// can do harm.
     pub unsafe fn omit_barriers(&self) {
         self.no_barriers.store(true, SeqCst);
+    }
+
+    /// Begins a stall, and returns its marker. A fill with that value then waits on the device for
+    /// [`end_stall`](Self::end_stall), and so does all later work on its hardware queue.
+    pub fn begin_stall(&self) -> u64 {
+        let marker = FIRST_MARKER + self.stalls_begun.fetch_add(1, SeqCst);
+        self.stalls.0.lock().insert(marker, Vec::new());
+        marker
+    }
+
+    /// Ends the stall that has this marker, whether or not its fill has reached the driver.
+    pub fn end_stall(&self, marker: u64) {
+        let waiting = self.stalls.0.lock().remove(&marker);
+        drop(waiting);
+    }
+
+    /// Returns the value of a fill as a number, if `begin_stall` has returned it as a marker.
+    #[inline]
+    pub(crate) fn as_marker(&self, value: &[u8]) -> Option<u64> {
+        let value = u64::from_ne_bytes(value.try_into().ok()?);
+        let number = value.checked_sub(FIRST_MARKER)?;
+        (number < self.stalls_begun.load(SeqCst)).then_some(value)
+    }
+
+    /// Drops `release` when the stall that has this marker ends, or now if it has ended.
+    pub(crate) fn keep_during_stall(&self, marker: u64, release: Box<dyn Debug + Send>) {
+        if let Some(waiting) = self.stalls.0.lock().get_mut(&marker) {
+            waiting.push(release);
+        }
     }
 
     pub(crate) fn count_submit(&self) {

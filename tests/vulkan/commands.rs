@@ -1,9 +1,11 @@
 //! Tests of what reaches the device: submits, barriers, fills and raw handles.
 
+use std::time::Duration;
+
 use ash::vk::{self, Handle};
 use ebbtide::{Client, Complex, ErrorKind, Result};
 use ebbtide_testkit::conformance::Target;
-use ebbtide_testkit::{assert_fails, eventually};
+use ebbtide_testkit::{Gate, TIMEOUT, assert_fails, eventually};
 
 use crate::target::on_vulkan;
 
@@ -53,6 +55,28 @@ fn launches_are_batched_with_barriers_only_between_dependent_ones_and_flush_by_t
         assert!(probe.barriers() == 100 && probe.submits() <= 8, "{probe:?}");
         assert_eq!(row(899)?.to_vec::<u32>()?, [102; 64]);
         Ok(())
+    })
+}
+
+#[test]
+fn a_stall_keeps_submitted_work_from_running_until_it_ends() -> Result<()> {
+    on_vulkan(|target, stream| {
+        let x = stream.put([0u32], [1])?;
+        x.block_until_ready()?;
+        let submits = target.probe.submits();
+        let stall = target.occupy(stream)?;
+        let filled = stream.fill(&x, 7u32)?;
+        assert_fails(filled.wait_timeout(Duration::from_millis(200)), ErrorKind::Timeout, "");
+        assert!(target.probe.submits() > submits, "the work is still on the host");
+        drop(stall);
+        assert_eq!(x.to_vec::<u32>()?, [7]);
+
+        // This stall ends while its fill is still held behind a callback.
+        let gate = Gate::default();
+        stream.call(gate.pass())?;
+        drop(target.occupy(stream)?);
+        drop(gate);
+        stream.synchronize_timeout(TIMEOUT)
     })
 }
 

@@ -1,8 +1,8 @@
 //! The limits and features that a Vulkan device states. The conformance suite checks most of the
 //! limits, with the kernels that are written here.
 
-use ebbtide::ErrorKind::Unsupported;
-use ebbtide::{Feature, Grid, Result, Source};
+use ebbtide::ErrorKind::{LimitExceeded, Unsupported};
+use ebbtide::{Arg, Array, Feature, Grid, Result, Source};
 use ebbtide_testkit::assert_fails;
 use ebbtide_testkit::conformance::{Limited, Trial};
 
@@ -47,6 +47,36 @@ fn a_shader_loads_just_if_the_device_states_its_features() -> Result<()> {
             )));
             assert_eq!(loaded.is_ok(), limits.has(feature), "{feature}: {loaded:?}");
         }
+        Ok(())
+    })
+}
+
+/// One slice is given as every argument, so the test needs little memory.
+#[test]
+fn copies_of_arguments_past_the_largest_allocation_are_refused_on_lavapipe() -> Result<()> {
+    on_vulkan(|_, stream| {
+        let limits = stream.device().limits()?;
+        let binding = limits.max_binding_bytes.unwrap();
+        let inputs = (limits.max_array_bytes / binding + 1) as usize;
+        let mut code = "@group(0) @binding(0) var<storage, read_write> out: u32;".to_owned();
+        let mut body = String::new();
+        for index in 1..=inputs {
+            code += &format!("@group(0) @binding({index}) var<storage> in{index}: array<u32>;");
+            body += &format!("out += in{index}[0];");
+        }
+        code += &format!("@compute @workgroup_size(1) fn main() {{ {body} }}");
+        let sum = stream.client().kernel(Source::wgsl(&code))?;
+        let large = stream.empty::<u32>([binding as usize / 4 + 1])?;
+        let launch = |input: &Array| {
+            let out = stream.zeros::<u32>([])?;
+            let mut args = vec![Arg::from(&out)];
+            args.resize(1 + inputs, Arg::from(input));
+            stream.launch(&sum, 1, &args[..])?.wait()?;
+            out.to_vec::<u32>()
+        };
+        assert_fails(launch(&large.slice(1..)?), LimitExceeded, "scratch memory");
+        stream.fill(&large.slice(..2)?, 3u32)?;
+        assert_eq!(launch(&large.slice(1..2)?)?, [3 * inputs as u32]);
         Ok(())
     })
 }

@@ -8,6 +8,7 @@ mod commands;
 #[path = "../fixtures/mod.rs"]
 mod fixtures;
 mod graphs;
+mod instances;
 mod kernels;
 mod limits;
 mod target;

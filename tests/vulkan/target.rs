@@ -1,23 +1,12 @@
 //! Vulkan as a target of the conformance suite. Any message from the validation layer fails a test.
 
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use ash::vk::{self, Handle as _};
-use ebbtide::{
-    Client, ClientBuilder, Grid, LibraryArg, LibraryCall, MemoryKind, Result, Source, Stream,
-};
+use ebbtide::{Client, ClientBuilder, LibraryArg, LibraryCall, MemoryKind, Result, Source, Stream};
 use ebbtide_backend_vulkan::{Probe, VulkanDriver, VulkanOptions};
 use ebbtide_testkit::conformance::{CallsLibraries, Losable, Target};
 use ebbtide_testkit::{TIMEOUT, release_soon};
-
-/// A kernel that keeps the device busy until the host raises the flag. Lavapipe cuts much longer
-/// loops short, so it is launched with enough workgroups to last for minutes.
-const LONG: &str = "
-    @group(0) @binding(0) var<storage, read_write> flag: atomic<u32>;
-    @compute @workgroup_size(1) fn main() {
-        for (var i = 0u; i < 60000u && atomicLoad(&flag) == 0u; i++) {}
-    }";
 
 /// With `STAGED`, the driver acts as it would on a discrete card whose mapped memory is not
 /// coherent: transfers are staged, and mapped memory is flushed.
@@ -66,15 +55,13 @@ impl<const STAGED: bool> Target for Vulkan<STAGED> {
     }
 
     fn occupy(&self, stream: &Stream) -> Result<Box<dyn Send>> {
-        let flag = stream.with_memory(MemoryKind::PinnedHost)?.put([0u32], [1])?;
-        let export = flag.export()?;
-        let long = stream.client().kernel(Source::wgsl(LONG))?;
-        stream.launch(&long, Grid::Groups([60_000, 2, 1]), &flag)?;
-        Ok(release_soon(move || {
-            let flag = std::ptr::with_exposed_provenance_mut(export.address());
-            // SAFETY: the export keeps the word mapped, and the kernel only loads it atomically.
-            unsafe { AtomicU32::from_ptr(flag) }.store(1, Ordering::SeqCst);
-        }))
+        let marker = self.probe.begin_stall();
+        let probe = self.probe.clone();
+        let stall = release_soon(move || probe.end_stall(marker));
+        // The scenarios count the bytes of device memory, so the word lies elsewhere.
+        let word = stream.with_memory(MemoryKind::PinnedHost)?.empty::<u64>([1])?;
+        stream.fill(&word, marker)?;
+        Ok(stall)
     }
 
     fn verify(&self) {

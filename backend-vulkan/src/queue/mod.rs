@@ -18,6 +18,7 @@
 //! | `prepare` | Makes a prepared command out of one of the engine's |
 //! | `record` | Writes a prepared command into a batch, after a barrier if it needs one |
 //! | `command` | Defines the prepared commands |
+//! | `stall` | For tests: makes a batch wait for the host |
 //! | `batch` | A command buffer, and what it keeps alive |
 //! | `clock` | Reads the device's clock, through timestamp queries |
 //! | `descriptors` | Allocates and caches descriptor sets |
@@ -39,6 +40,7 @@ mod replay;
 mod runs;
 mod scratch;
 mod special;
+mod stall;
 mod submit;
 
 use std::fmt;

@@ -15,6 +15,7 @@ use super::command::{ArgumentCopy, Prepared, PreparedLaunch};
 use super::hazards::RegionAccess;
 use super::record::Recorder;
 use super::scratch::ALIGNMENT;
+use super::stall::wait_for_stall;
 use crate::kernel::{VulkanKernel, needs_copy};
 use crate::memory::{SlabRegion, VulkanSlab};
 use crate::shader::{Binding, Block};
@@ -95,6 +96,9 @@ impl Recorder<'_> {
     /// does not fit that is copied from a constant.
     fn prepare_fill(&mut self, dst: SlabRegion, value: Scalar) -> Result<Prepared> {
         let value = value.bytes();
+        if let Some(marker) = self.device.probe.as_marker(value) {
+            wait_for_stall(self.device, self.batch, marker)?;
+        }
         let byte = |index: usize| value[index % value.len()];
         let repeated = |len: u64| (0..len as usize).map(byte).collect::<SmallVec<[u8; 16]>>();
         if !value.iter().enumerate().all(|(index, &it)| it == byte(index % 4)) {

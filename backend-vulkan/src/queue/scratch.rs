@@ -10,16 +10,25 @@
 use std::sync::{Arc, Weak};
 
 use ebbtide_runtime_core::driver::Region;
-use ebbtide_runtime_core::{MemoryKind, Result};
+use ebbtide_runtime_core::{MemoryKind, Result, ensure};
 
+use crate::choices::MAX_ALIGNMENT;
 use crate::device::Device;
 use crate::memory::SlabRegion;
 
-/// The size of an ordinary scratch slab. A larger one is a multiple of this.
+/// The size of an ordinary scratch slab. A larger one is a multiple of this, or the largest slab
+/// that the device allows.
 const CHUNK: u64 = 256 << 10;
-/// The alignment of everything in a scratch slab. Vulkan lets no device ask for more, whether for a
-/// binding or for a flush.
-pub(super) const ALIGNMENT: u64 = 256;
+/// The alignment of everything in a scratch slab, which suits every device.
+pub(super) const ALIGNMENT: u64 = MAX_ALIGNMENT;
+
+/// Returns the size of a slab for `needed` bytes that replaces one of `previous` bytes. It is at
+/// most `largest`, which must not be less than `needed`.
+fn grown_size(needed: u64, previous: u64, largest: u64) -> u64 {
+    // Batches in flight may still hold the smaller slabs. Growing by at least half each time keeps
+    // their total within a small multiple of the new one.
+    needed.max(previous + previous / 2).next_multiple_of(CHUNK).min(largest)
+}
 
 /// A slab that is freed when this is dropped. Each batch that uses it holds an `Arc` of it.
 pub(super) struct Scratch {
@@ -28,9 +37,8 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    /// Allocates at least `len` bytes in the memory space `kind`.
+    /// Allocates `len` bytes in the memory space `kind`.
     fn new(device: &Arc<Device>, kind: MemoryKind, len: u64) -> Result<Self> {
-        let len = len.next_multiple_of(CHUNK);
         let whole = Region { slab: device.allocate(kind, len)?, offset: 0, len };
         Ok(Self { whole, device: device.clone() })
     }
@@ -67,7 +75,8 @@ impl Constants {
         let slab = match &self.slab {
             Some(slab) if self.used + len <= slab.whole.len => slab,
             _ => {
-                let slab = Scratch::new(device, MemoryKind::PinnedHost, len)?;
+                let slab =
+                    Scratch::new(device, MemoryKind::PinnedHost, len.next_multiple_of(CHUNK))?;
                 self.used = 0;
                 self.slab.insert(Arc::new(slab))
             }
@@ -105,11 +114,33 @@ impl ArgumentScratch {
         if let Some(current) = current.filter(|_| size >= len) {
             return Ok(current);
         }
-        // Batches in flight may still hold the smaller slabs. Growing by at least half each time
-        // keeps their total within a small multiple of the new one.
-        let scratch = Arc::new(Scratch::new(device, MemoryKind::Device, len.max(size + size / 2))?);
+        let largest = device.adapter.space(MemoryKind::Device)?.max_allocation;
+        ensure!(
+            len <= largest,
+            LimitExceeded,
+            "the launch's unaligned arguments must be copied to {len} bytes of scratch memory, and \
+             {} allocates at most {largest} at once; start the slices at multiples of {} bytes",
+            device.adapter.name,
+            device.adapter.limits.min_storage_buffer_offset_alignment
+        );
+        let size = grown_size(len, size, largest);
+        let scratch = Arc::new(Scratch::new(device, MemoryKind::Device, size)?);
         self.current = Arc::downgrade(&scratch);
         self.kept = Some(scratch.clone()).filter(|it| it.whole.len == CHUNK);
         Ok(scratch)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scratch_grows_by_half_in_whole_chunks_but_never_past_the_largest_slab() {
+        let largest = (4 << 30) - ALIGNMENT;
+        assert_eq!(grown_size(1, 0, largest), CHUNK);
+        assert_eq!(grown_size(4 * CHUNK + 1, 4 * CHUNK, largest), 6 * CHUNK);
+        assert_eq!(grown_size((3 << 30) + 1, 3 << 30, largest), largest);
+        assert_eq!(grown_size(largest - 1, 0, largest), largest);
     }
 }

@@ -38,12 +38,7 @@ pub(super) struct Submitter {
 impl Submitter {
     /// Creates the semaphore and chooses a hardware queue. The caller must hold a [`NativeCall`].
     pub(super) fn new(device: &Arc<Device>, device_id: usize, only_copies: bool) -> Result<Self> {
-        let mut timeline =
-            vk::SemaphoreTypeCreateInfo::default().semaphore_type(vk::SemaphoreType::TIMELINE);
-        let info = vk::SemaphoreCreateInfo::default().push_next(&mut timeline);
-        // SAFETY: every device is opened with timeline semaphores turned on.
-        let semaphore = unsafe { device.raw.create_semaphore(&info, None) }
-            .map_err(failed("vkCreateSemaphore"))?;
+        let semaphore = device.timeline_semaphore()?;
         let queue_index = device.assign_queue(only_copies);
         let clock = Mutex::new(Rank::Driver, Clock::new(device, device.queues[queue_index].family));
         Ok(Self { device: device.clone(), device_id, queue_index, semaphore, clock })
@@ -60,7 +55,15 @@ impl Submitter {
         let values = [tick];
         let info = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&values);
         // SAFETY: the semaphore lives until `self` is dropped, and any thread may wait on it.
-        unsafe { self.device.raw.wait_semaphores(&info, nanos) }
+        let wait = || unsafe { self.device.raw.wait_semaphores(&info, nanos) };
+        self.device.signal_lock.between_signals(wait)
+    }
+
+    /// Returns the semaphore's value.
+    fn reached(&self) -> Result<Tick, vk::Result> {
+        // SAFETY: the semaphore lives until `self` is dropped, and any thread may read it.
+        let read = || unsafe { self.device.raw.get_semaphore_counter_value(self.semaphore) };
+        self.device.signal_lock.between_signals(read)
     }
 }
 
@@ -101,8 +104,8 @@ impl Hardware for Submitter {
             .signal_semaphores(&own)
             .push_next(&mut timeline);
         // SAFETY: the batch is still recording, and the batcher keeps it until `tick` is reached.
-        // The hardware queue is locked for the submit, and the work that signals each awaited value
-        // has already been submitted.
+        // The work that signals each awaited value has already been submitted, unless a test's
+        // stall is to signal it from the host.
         let submitted = unsafe {
             if batch.writes_mapped {
                 // A semaphore alone does not make writes visible to the host.
@@ -121,7 +124,7 @@ impl Hardware for Submitter {
                 );
             }
             raw.end_command_buffer(batch.commands)
-                .and_then(|()| raw.queue_submit(*queue.raw.lock(), &[info], vk::Fence::null()))
+                .and_then(|()| self.device.submit(queue, &[info], vk::Fence::null()))
         };
         self.device.probe.count_submit();
         self.device.note_use();
@@ -134,9 +137,7 @@ impl Hardware for Submitter {
             // A wait may succeed on a lost device, so read the counter too. On a lost device,
             // reading it fails or gives `u64::MAX`.
             let waited = self.wait_for(tick, LOSS_PERIOD).and_then(|()| {
-                // SAFETY: the semaphore lives until `self` is dropped, and any thread may read it.
-                let reached =
-                    unsafe { self.device.raw.get_semaphore_counter_value(self.semaphore) }?;
+                let reached = self.reached()?;
                 Some(reached).filter(|&it| it != u64::MAX).ok_or(vk::Result::ERROR_DEVICE_LOST)
             });
             self.device.note_use();
