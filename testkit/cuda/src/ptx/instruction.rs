@@ -194,6 +194,15 @@ impl Instruction<'_> {
                     if ty.starts_with('s') { 's' } else { 'u' }
                 )
             }
+            ("popc", [a]) => format!("__builtin_popcountll({a})"),
+            ("clz", [a]) => format!("{a} ? __builtin_clzll({a}) - {} : {width}", 64 - width),
+            ("bfi", [field, base, start, len]) => {
+                let mask = format!("((((u128)1 << {len}) - 1) << {start})");
+                format!("({base} & ~{mask}) | ((u128){field} << {start} & {mask})")
+            }
+            ("shf", [low, high, by]) if self.has("wrap") && self.has("l") => {
+                format!("((u64){high} << 32 | {low}) << ({by} & 31) >> 32")
+            }
             ("selp", [a, b, _]) => format!("{} ? {a} : {b}", read("pred", inputs[2])),
             ("setp", [a, b]) => return Some(write("pred", result, &self.compare(a, b)?)),
             ("copysign", [a, b]) => format!("copysign({b}, {a})"),
