@@ -1,5 +1,8 @@
 //! Tests of the CPU backend's kernels: Rust closures, C functions and C source.
 
+#[path = "printed/mod.rs"]
+mod printed_c_source;
+
 use std::collections::HashSet;
 use std::ffi::c_void;
 use std::ops::Range;
@@ -23,6 +26,10 @@ fn cpu() -> (Client, Stream) {
     let client = Client::builder().platform("cpu").threads(3).build().unwrap();
     let stream = client.stream().unwrap();
     (client, stream)
+}
+
+fn run_printed(test: impl FnOnce(&printed_c_source::Backend)) {
+    test(&printed_c_source::Backend { client: cpu().0, target: ebbtide_kernel::Target::C });
 }
 
 /// Compiles and loads C source, with `size_t` declared for it.

@@ -12,10 +12,20 @@ mod fills;
 mod fixtures;
 mod kernels;
 mod limits;
+#[path = "../printed/mod.rs"]
+mod printed;
 mod sharing;
 mod stand_in;
 mod structs;
 mod target;
+
+fn run_printed(test: impl FnOnce(&printed::Backend)) {
+    let run = target::on_cuda(|client, _| {
+        test(&printed::Backend { client: client.clone(), target: ebbtide_kernel::Target::Cuda });
+        Ok(())
+    });
+    run.unwrap();
+}
 
 mod conformance {
     use crate::target::Cuda;

@@ -111,6 +111,29 @@ fn one_kernel_takes_two_runs_of_the_compiler_and_a_cache_hit_takes_one() {
 }
 
 #[test]
+fn kernels_that_were_printed_from_the_ir_are_merged() {
+    use ebbtide_kernel::{Builder, DType, Launch, Target};
+
+    Wrapper::with(|client, wrapper| {
+        let print = |number: i32| {
+            let b = Builder::new(Target::C, Launch::Items(1));
+            let out = b.output(DType::I32, 1);
+            let angle = out.load(0).count_ones().convert(DType::F64);
+            out.store(0, (angle.cos().sqrt() * number).floor().convert(DType::I32));
+            let printed = b.finish()?.source("same name")?;
+            // SAFETY: each launch has an array of one element, and the flags are the printer's.
+            Ok(unsafe {
+                printed.flags.iter().fold(Source::from_code(printed.code), |sum, it| sum.flag(it))
+            })
+        };
+        let kernels = client.kernels((0..7).map(print).collect::<Result<Vec<_>>>()?)?;
+        assert_eq!(results(client, &kernels)?, [0, 1, 2, 3, 4, 5, 6]);
+        assert_eq!(wrapper.take_runs(), (1, 1));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_graph_takes_one_build_for_each_core_until_a_source_flag_or_compiler_changes() {
     Wrapper::with(|client, wrapper| {
         let libraries = thread::available_parallelism().unwrap().get().min(2);

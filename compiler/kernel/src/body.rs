@@ -7,11 +7,11 @@ use std::collections::HashMap;
 
 use ebbtide_runtime_core::{Error, Result, error};
 
-use crate::fold;
 use crate::ir::{Binary, Expr, Id, Instruction, Memory, Space, Type, Unary};
 use crate::range::Range;
+use crate::{fold, prune};
 
-const MAX_INSTRUCTIONS: usize = 1 << 20;
+const MAX_INSTRUCTIONS: usize = 1 << 17;
 
 /// The deepest nesting of branches and loops. C promises 127 levels.
 const MAX_DEPTH: usize = 100;
@@ -241,6 +241,13 @@ impl Body {
     /// Knows a minimum and a maximum by their comparison, so that a clamped index needs no guard.
     fn range_of_select(&self, condition: Id, a: Id, b: Id) -> Range {
         let [first, second] = [a, b].map(|it| self.range(it));
+        if self.definition(condition).1 == Expr::Binary(Binary::Less, a, b)
+            && first.is_natural() != second.is_natural()
+            && !self.definition(a).0.is_float()
+        {
+            // This is an unsigned minimum, of which one operand may have its highest bit set.
+            return Range::new(0, if first.is_natural() { first.high } else { second.high });
+        }
         match self.ordered_pair(condition) {
             Some((low, high, _)) if (low, high) == (a, b) => {
                 Range::new(first.low.min(second.low), first.high.min(second.high))
@@ -318,7 +325,7 @@ impl Body {
         }
     }
 
-    /// Closes all blocks, drops the values that nothing uses, and numbers the others afresh.
+    /// Closes all blocks, and drops what nothing uses.
     pub(crate) fn finish(mut self) -> Result<(Vec<Instruction>, Vec<Memory>)> {
         for _ in 1..self.open.len() {
             self.push(Instruction::End);
@@ -326,27 +333,8 @@ impl Body {
         if let Some(error) = self.error {
             return Err(error);
         }
-        let mut is_used = vec![false; self.instructions.len()];
-        for (id, instruction) in self.instructions.iter_mut().enumerate().rev() {
-            is_used[id] |= !matches!(instruction, Instruction::Let(..));
-            if is_used[id] {
-                instruction.for_each_operand(|operand| is_used[*operand] = true);
-            }
-        }
-        // A constant is placed at its first use, so that when it was made does not matter.
-        let mut kept = Vec::new();
-        let mut new_ids = vec![None; is_used.len()];
-        for id in (0..is_used.len()).filter(|&id| is_used[id] && self.bits(id).is_none()) {
-            let mut instruction = self.instructions[id];
-            instruction.for_each_operand(|operand| {
-                *operand = *new_ids[*operand].get_or_insert_with(|| {
-                    kept.push(self.instructions[*operand]);
-                    kept.len() - 1
-                });
-            });
-            new_ids[id] = Some(kept.len());
-            kept.push(instruction);
-        }
-        Ok((kept, self.memories))
+        let mut instructions = prune::values(self.instructions);
+        let memories = prune::memories(&mut instructions, self.memories);
+        Ok((instructions, memories))
     }
 }

@@ -123,26 +123,31 @@ impl<'b> Value<'b> {
         self.float_unary(name, |wide, float| function(wide, other.widened(), float))
     }
 
+    /// Whether the sign bit is set.
+    pub(crate) fn is_sign_negative(self, float: Float) -> Self {
+        (self.to_bits() & float.sign_bit()).ne(0)
+    }
+
     /// The value of a constant `F32` or `F64`.
     pub(crate) fn known_float(self) -> Option<f64> {
         self.known_bits().map(|bits| Type::of(self.dtype).float(bits))
     }
 
-    pub(crate) fn float_min(self, other: Self, _: Float) -> Self {
+    pub(crate) fn float_min(self, other: Self, float: Float) -> Self {
         // Equal numbers differ at most in the sign of a zero, which a constant may settle.
         if other.known_float().is_some_and(|it| !it.is_nan() && it.to_bits() != 0) {
             return self.ge(other).select(other, self);
         }
-        let tie = self.map_bits(|it| it | other.to_bits());
-        (self.lt(other) | self.is_nan()).select(self, self.eq(other).select(tie, other))
+        let wins_tie = self.eq(other) & self.is_sign_negative(float);
+        (self.lt(other) | wins_tie | self.is_nan()).select(self, other)
     }
 
-    pub(crate) fn float_max(self, other: Self, _: Float) -> Self {
+    pub(crate) fn float_max(self, other: Self, float: Float) -> Self {
         if other.known_float().is_some_and(|it| !it.is_nan() && (-it).to_bits() != 0) {
             return self.le(other).select(other, self);
         }
-        let tie = self.map_bits(|it| it & other.to_bits());
-        (self.gt(other) | self.is_nan()).select(self, self.eq(other).select(tie, other))
+        let wins_tie = self.eq(other) & other.is_sign_negative(float);
+        (self.gt(other) | wins_tie | self.is_nan()).select(self, other)
     }
 
     /// Picks the one of two things that is meant for this `F32` or `F64`.

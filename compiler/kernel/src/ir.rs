@@ -219,6 +219,7 @@ pub(crate) struct Memory {
     pub(crate) space: Space,
     /// An integer of whole bytes, `F32` or `F64`. Only an argument's may have under 32 bits.
     pub(crate) element: DType,
+    /// An empty memory is never accessed, so in a finished kernel only an argument can be empty.
     pub(crate) len: u64,
 }
 

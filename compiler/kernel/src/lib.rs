@@ -6,6 +6,7 @@
 mod body;
 mod fold;
 mod ir;
+mod prune;
 mod range;
 
 // The builder. It writes StableHLO's operations, for every dtype, in terms of the IR's few.

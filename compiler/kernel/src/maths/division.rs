@@ -26,15 +26,16 @@ impl Value<'_> {
             }
             let shift = 2 * (float.mantissa_bits as i32 + 1);
             let is_small = x.lt(least_exact_product(float));
-            let scaled = is_small.select(x * power_of_two(2 * shift), x);
+            let (is_subnormal, raised) = x.raise_subnormal(2 * shift, float);
+            let scaled = (is_small & !is_subnormal).select(x * power_of_two(2 * shift), raised);
             let rough = scaled.unary(Unary::Sqrt, x.dtype);
             let residual = Pair::product(rough, rough, float).subtracted_from(scaled);
             let root = rough + residual.rough_div(rough + rough);
             // The square of the greatest root may overflow.
             let root = root.is_finite().select(root, rough);
             let root = is_small.select(root * power_of_two(-shift), root);
-            let special = x.lt(0).select(x.like(f64::NAN), x);
-            (x.gt(0) & x.is_finite()).select(root, special)
+            let special = (x.is_zero() | x.eq(f64::INFINITY)).select(x, f64::NAN);
+            x.is_positive_and_finite(float).select(root, special)
         })
     }
 
@@ -46,8 +47,7 @@ impl Value<'_> {
     /// The cube root of a float.
     pub fn cbrt(self) -> Self {
         self.float_unary("cbrt", |x, float| {
-            let is_small = x.abs().is_below_normal(float);
-            let scaled = is_small.select(x.abs() * power_of_two(54), x.abs());
+            let (is_small, scaled) = x.abs().raise_subnormal(54, float);
             // A third of this is the root's exponent with its bias, and the rest stays in `reduced`.
             let tripled = scaled.biased_exponent(float) + 2 * float.bias;
             let one = x.power_of_two(tripled % 3 + float.bias, float);
@@ -64,7 +64,7 @@ impl Value<'_> {
 
             root = root * x.power_of_two(tripled / 3, float);
             root = is_small.select(root * power_of_two(-18), root);
-            (x.ne(0) & x.is_finite()).select(root.copysign(x), x)
+            x.abs().is_positive_and_finite(float).select(root.copysign(x), x)
         })
     }
 

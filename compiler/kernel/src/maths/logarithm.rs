@@ -29,8 +29,7 @@ impl<'b> Value<'b> {
 
     /// Returns `k` and `f` of a positive finite number.
     fn split_for_log(self, float: Float) -> (Self, Self) {
-        let is_small = self.is_below_normal(float);
-        let normal = is_small.select(self * power_of_two(54), self);
+        let (is_small, normal) = self.raise_subnormal(54, float);
         let least = self.like(FRAC_1_SQRT_2).to_bits();
         // The sum carries into the exponent if the mantissa is at least √2.
         let bits = normal.to_bits() + (self.like(1).to_bits() - least);
@@ -51,9 +50,9 @@ impl<'b> Value<'b> {
         let rest = s.mul_add(square * square.polynomial(constants.log) - f, low);
         let result = k.mul_add(constants.ln_2[0], f + rest);
 
-        let special = self.lt(0).select(self.like(f64::NAN), self);
-        let special = self.eq(0).select(self.like(f64::NEG_INFINITY), special);
-        (self.gt(0) & self.is_finite()).select(result, special)
+        let special = self.eq(f64::INFINITY).select(self, f64::NAN);
+        let special = self.is_zero().select(self.like(f64::NEG_INFINITY), special);
+        self.is_positive_and_finite(float).select(result, special)
     }
 
     /// The logarithm of a positive finite number, with about a dozen more bits than a float has.
@@ -83,12 +82,14 @@ impl<'b> Value<'b> {
         let log = base.long_log(float);
         let power = Pair::product(log.high, y, float).plus_small(log.low * y).exp(float);
 
-        let extreme = (base.eq(0) ^ y.lt(0)).select(self.like(0), f64::INFINITY);
-        let magnitude = (base.gt(0) & base.is_finite()).select(power, extreme);
+        let extreme =
+            (base.is_zero() ^ y.is_sign_negative(float)).select(self.like(0), f64::INFINITY);
+        let is_ordinary = base.is_positive_and_finite(float);
+        let magnitude = is_ordinary.select(power, extreme);
         let is_integer = y.trunc().eq(y);
         let is_odd = is_integer & (y * 0.5).trunc().ne(y * 0.5);
         let result = is_odd.select(magnitude.copysign(self), magnitude);
-        let is_complex = self.lt(0) & self.is_finite() & !is_integer;
+        let is_complex = self.is_sign_negative(float) & is_ordinary & !is_integer;
         let result = (is_complex | self.is_nan() | y.is_nan()).select(self.like(f64::NAN), result);
         (self.eq(1) | y.eq(0)).select(self.like(1), result)
     }

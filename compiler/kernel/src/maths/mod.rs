@@ -63,13 +63,22 @@ impl Value<'_> {
         (biased.convert(self.to_bits().dtype) << float.mantissa_bits).bitcast(self.dtype)
     }
 
-    /// Whether the sign bit is set.
-    fn is_sign_negative(self, float: Float) -> Self {
-        (self.to_bits() & float.sign_bit()).ne(0)
+    // The three methods below go by a float's bits. A driver that flushes subnormal numbers may take
+    // one for zero in one operation and not in the next, and no branch of a formula suits that.
+
+    fn is_zero(self) -> Self {
+        self.abs().to_bits().eq(0)
     }
 
-    /// Whether this number, which is not negative, is subnormal or zero.
-    fn is_below_normal(self, float: Float) -> Self {
-        self.lt(power_of_two(1 - float.bias))
+    fn is_positive_and_finite(self, float: Float) -> Self {
+        (self.to_bits() - 1).lt(float.max_finite())
+    }
+
+    /// Whether this positive number is subnormal, and if so its product with 2 to the power
+    /// `shift`. Otherwise the second result is the number itself.
+    fn raise_subnormal(self, shift: i32, float: Float) -> (Self, Self) {
+        let is_subnormal = self.to_bits().le(float.mantissa_mask());
+        let fraction = self.map_bits(|it| it | self.like(1).to_bits()) - 1;
+        (is_subnormal, is_subnormal.select(fraction * power_of_two(shift + 1 - float.bias), self))
     }
 }

@@ -16,6 +16,9 @@ pub(crate) struct Dialect {
     pub(crate) flags: &'static [&'static str],
     /// It defines `b1` and the functions that have no standard name.
     prelude: &'static str,
+    /// Whether a choice calls a function of the prelude. GCC turns `?:` into branches, and if there
+    /// are many it no longer vectorises the loop.
+    selects_by_mask: bool,
     before_name: &'static str,
     first_params: &'static [&'static str],
     /// Opens a block in which `group` is the workgroup's index.
@@ -46,7 +49,17 @@ static inline f64 as_f64(u64 x) { union { u64 a; f64 b; } it = {x}; return it.b;
 static inline u64 as_u64(f64 x) { union { f64 a; u64 b; } it = {x}; return it.b; }
 static inline u32 count_ones(u32 x) { return __builtin_popcount(x); }
 static inline u32 leading_zeros(u32 x) { return __builtin_clz(x | 1) + (x == 0); }
+static inline b1 select_b1(b1 c, b1 a, b1 b) { return (c & a) | (!c & b); }
+static inline u32 select_u32(b1 c, u32 a, u32 b) { u32 m = -(u32)c; return (a & m) | (b & ~m); }
+static inline u64 select_u64(b1 c, u64 a, u64 b) { u64 m = -(u64)c; return (a & m) | (b & ~m); }
+static inline f32 select_f32(b1 c, f32 a, f32 b) {
+  return as_f32(select_u32(c, as_u32(a), as_u32(b)));
+}
+static inline f64 select_f64(b1 c, f64 a, f64 b) {
+  return as_f64(select_u64(c, as_u64(a), as_u64(b)));
+}
 ",
+    selects_by_mask: true,
     before_name: "void",
     first_params: &["__SIZE_TYPE__ begin", "__SIZE_TYPE__ end"],
     for_each_group: "if (end > GROUPS) end = GROUPS;\n\
@@ -69,6 +82,7 @@ typedef bool b1;
 #define count_ones __popc
 #define leading_zeros __clz
 ",
+    selects_by_mask: false,
     before_name: "extern \"C\" __global__ void __launch_bounds__(THREADS)",
     first_params: &[],
     for_each_group: "u64 group = blockIdx.x;\nif (group < GROUPS) {",
@@ -116,8 +130,6 @@ impl Dialect {
         let mut locals = String::new();
         for (index, Memory { space, element, len }) in kernel.memories.iter().enumerate() {
             let ty = element_name(*element);
-            // An empty array is never accessed, but C has none.
-            let len = len.max(&1);
             let [before, after] = self.shared;
             match space {
                 Space::Input => params.push(format!("const {ty} *__restrict__ m{index}")),
@@ -125,7 +137,6 @@ impl Dialect {
                 Space::Shared => _ = writeln!(locals, "  {before}{ty} m{index}[{len}]{after};"),
                 Space::Local => _ = writeln!(locals, "  {ty} m{index}[{len}] = {{0}};"),
                 Space::Variable => _ = writeln!(locals, "  {ty} m{index} = 0;"),
-                Space::Table(bits) if bits.is_empty() => {}
                 Space::Table(bits) => {
                     let items: Vec<_> = bits.iter().map(|it| format!("{it:#x}u")).collect();
                     let items = items.join(", ");
@@ -215,13 +226,30 @@ impl Printer<'_> {
             Expr::Unary(op, a) => self.unary(op, ty, a),
             Expr::Binary(op, a, b) => self.binary(op, a, b),
             Expr::MulAdd(a, b, c) => self.maths("fma", ty, &[a, b, c]),
-            Expr::Select(condition, a, b) => {
-                format!("{} ? {} : {}", self.value(condition), self.value(a), self.value(b))
-            }
+            Expr::Select(condition, a, b) => self.select(ty, condition, a, b),
             Expr::Load(place) => match place.guard {
                 Some(guard) => format!("{} ? {} : 0", self.value(guard), self.element(place)),
                 None => self.element(place),
             },
+        }
+    }
+
+    fn select(&self, ty: Type, condition: Id, a: Id, b: Id) -> String {
+        // A compiler knows an integer's minimum and maximum by their usual form.
+        if let Expr::Binary(op @ (Binary::Less | Binary::SignedLess), x, y) =
+            self.kernel.definition(condition).1
+            && !ty.is_float()
+            && [(x, y), (y, x)].contains(&(a, b))
+        {
+            let [a, b] =
+                [a, b].map(|it| if op == Binary::Less { self.value(it) } else { self.signed(it) });
+            return format!("{} ? {a} : {b}", self.binary(op, x, y));
+        }
+        let [condition, a, b] = [condition, a, b].map(|it| self.value(it));
+        if self.dialect.selects_by_mask {
+            format!("select_{}({condition}, {a}, {b})", type_name(ty))
+        } else {
+            format!("{condition} ? {a} : {b}")
         }
     }
 

@@ -143,13 +143,13 @@ impl Printer<'_> {
         let mut pointee = self.element_type(memory.element);
         if memory.space != Space::Variable {
             // The type must be a new one, since an equal type of a buffer has a stride.
-            let len = self.constant(Type::I32, memory.len.max(1));
+            let len = self.constant(Type::I32, memory.len);
             let array = self.module.id();
             pointee = self.module.type_array_id(Some(array), pointee, len);
         }
         let initial = match &memory.space {
             Space::Shared => None,
-            Space::Table(bits) if !bits.is_empty() => {
+            Space::Table(bits) => {
                 let ty = Type::of(memory.element);
                 let items: Vec<_> = bits.iter().map(|&it| self.constant(ty, it)).collect();
                 Some(self.module.constant_composite(pointee, items))
