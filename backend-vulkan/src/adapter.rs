@@ -6,28 +6,19 @@ use std::ffi::CStr;
 
 use ash::vk::{self, PhysicalDeviceType as Type};
 use ash::{ext, khr};
-use ebbtide_runtime_core::contract::{Feature, Limits};
+use ebbtide_runtime_core::contract::Limits;
 use ebbtide_runtime_core::kernel::MAX_PARAMS;
 use ebbtide_runtime_core::{DeviceInfo, MemoryInfo, MemoryKind, Result, error};
-use naga::valid::SubgroupOperationSet;
 
 use crate::choices::{Family, choose_extensions, choose_families, describe_spaces, is_unified};
 use crate::error::failed;
 use crate::instance::{Instance, no_device};
 use crate::options::VulkanOptions;
+use crate::shader_features::ShaderFeatures;
 
 /// The optional features that the driver turns on where a device has them.
 #[derive(Clone, Copy)]
 pub(crate) struct Features {
-    pub(crate) float64: bool,
-    pub(crate) int64: bool,
-    pub(crate) int64_atomics: bool,
-    /// Arithmetic on halves, and 16-bit values in buffers.
-    pub(crate) float16: bool,
-    /// 16-bit values in push constants.
-    pub(crate) push_constants16: bool,
-    /// Subgroup operations on types of other widths than 32 bits.
-    pub(crate) subgroup_types: bool,
     /// Buffers have addresses, which an export of device memory needs.
     pub(crate) addresses: bool,
     /// The device reports how much of each heap this process may still allocate.
@@ -42,8 +33,7 @@ pub(crate) struct Adapter {
     pub(crate) api_version: u32,
     pub(crate) limits: vk::PhysicalDeviceLimits,
     pub(crate) features: Features,
-    /// The subgroup operations that a compute shader may use.
-    pub(crate) subgroup_operations: SubgroupOperationSet,
+    pub(crate) shader_features: ShaderFeatures,
     pub(crate) memory: vk::PhysicalDeviceMemoryProperties,
     /// The queue families that the driver uses. Those that can compute come first.
     pub(crate) families: Vec<Family>,
@@ -52,7 +42,6 @@ pub(crate) struct Adapter {
     /// The device's memory spaces, as the engine is told of them.
     spaces: Vec<MemoryInfo>,
     kind: Type,
-    subgroup_size: u32,
 }
 
 /// Returns the most bytes that both a `VkDeviceMemory` and a `VkBuffer` of the device may have.
@@ -136,44 +125,19 @@ impl Adapter {
 
         let has =
             |name: &CStr| extensions.iter().any(|it| it.extension_name_as_c_str() == Ok(name));
-        let mut v11 = vk::PhysicalDeviceVulkan11Features::default();
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default();
-        let mut features =
-            vk::PhysicalDeviceFeatures2::default().push_next(&mut v11).push_next(&mut v12);
-        let mut v11_properties = vk::PhysicalDeviceVulkan11Properties::default();
-        let mut query = vk::PhysicalDeviceProperties2::default().push_next(&mut v11_properties);
-        // SAFETY: these structures need Vulkan 1.2, and older devices were refused above.
-        unsafe {
-            instance.get_physical_device_features2(raw, &mut features);
-            instance.get_physical_device_properties2(raw, &mut query);
-        }
-        let core = features.features;
-        let all = |flags: &[vk::Bool32]| !flags.contains(&vk::FALSE);
-        if !all(&[v12.timeline_semaphore]) {
+        let mut features = vk::PhysicalDeviceFeatures2::default().push_next(&mut v12);
+        // SAFETY: the structure needs Vulkan 1.2, and older devices were refused above.
+        unsafe { instance.get_physical_device_features2(raw, &mut features) };
+        if v12.timeline_semaphore == vk::FALSE {
             return Err(format!("{name} has no timeline semaphores"));
         }
+        // SAFETY: `raw` is this instance's, and older devices were refused above.
+        let shader_features = unsafe { ShaderFeatures::query(instance, raw, has, options) };
         let features = Features {
-            float64: all(&[core.shader_float64]),
-            int64: all(&[core.shader_int64]),
-            int64_atomics: all(&[
-                core.shader_int64,
-                v12.shader_buffer_int64_atomics,
-                v12.shader_shared_int64_atomics,
-            ]),
-            float16: all(&[
-                v12.shader_float16,
-                v11.storage_buffer16_bit_access,
-                v11.uniform_and_storage_buffer16_bit_access,
-            ]),
-            push_constants16: all(&[v11.storage_push_constant16]),
-            subgroup_types: all(&[v12.shader_subgroup_extended_types]),
-            addresses: all(&[v12.buffer_device_address]),
+            addresses: shader_features.has("bufferDeviceAddress"),
             budget: has(ext::memory_budget::NAME),
         };
-        // naga numbers the kinds of subgroup operation with the same bits as Vulkan does.
-        let operations = v11_properties.subgroup_supported_operations.as_raw() as u8;
-        let in_compute =
-            v11_properties.subgroup_supported_stages.contains(vk::ShaderStageFlags::COMPUTE);
         let unified = !options.force_staging && is_unified(kind, memory.memory_types_as_slice());
         // SAFETY: `raw` is this instance's, and older devices were refused above.
         let largest_slab = unsafe { largest_slab(instance, raw, has(khr::maintenance4::NAME)) };
@@ -183,17 +147,12 @@ impl Adapter {
             api_version: properties.api_version,
             limits: properties.limits,
             features,
-            subgroup_operations: SubgroupOperationSet::from_bits_truncate(if in_compute {
-                operations
-            } else {
-                0
-            }),
+            shader_features,
             memory,
             families,
             extensions: choose_extensions(has),
             spaces: describe_spaces(&memory, &properties.limits, largest_slab, unified),
             kind,
-            subgroup_size: v11_properties.subgroup_size,
         })
     }
 
@@ -223,15 +182,8 @@ impl Adapter {
         let range = u64::from(limits.max_storage_buffer_range);
         stated.max_binding_bytes = Some(range.min(stated.max_array_bytes));
         stated.binding_alignment = Some(limits.min_storage_buffer_offset_alignment);
-        let has_subgroups = !self.subgroup_operations.is_empty();
-        stated.subgroup_size = has_subgroups.then_some(self.subgroup_size);
-        let features = [
-            (Feature::F16, self.features.float16),
-            (Feature::F64, self.features.float64),
-            (Feature::I64, self.features.int64),
-            (Feature::I64Atomics, self.features.int64_atomics),
-            (Feature::Subgroups, has_subgroups),
-        ];
-        stated.features = features.into_iter().filter(|(_, has)| *has).map(|(it, _)| it).collect();
+        let offered = &self.shader_features;
+        stated.subgroup_size = offered.has("subgroups").then_some(offered.subgroup_size);
+        stated.features = offered.stated();
     }
 }

@@ -55,7 +55,6 @@ impl Device {
         adapter: &Adapter,
         probe: &Arc<Probe>,
     ) -> Result<Arc<Self>> {
-        let has = adapter.features;
         let most = adapter.families.iter().map(|family| family.queues).max().unwrap_or(0);
         let priorities = vec![1.0; most as usize];
         let queues = adapter.families.iter().map(|family| {
@@ -63,27 +62,10 @@ impl Device {
             info.queue_priorities(&priorities[..family.queues as usize])
         });
         let queues: Vec<_> = queues.collect();
-        let extensions = adapter.extensions.iter().map(|name| name.as_ptr()).collect::<Vec<_>>();
-        let core = vk::PhysicalDeviceFeatures::default()
-            .shader_float64(has.float64)
-            .shader_int64(has.int64);
-        let mut v11 = vk::PhysicalDeviceVulkan11Features::default()
-            .storage_buffer16_bit_access(has.float16)
-            .uniform_and_storage_buffer16_bit_access(has.float16)
-            .storage_push_constant16(has.push_constants16);
-        let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
-            .timeline_semaphore(true)
-            .shader_float16(has.float16)
-            .shader_buffer_int64_atomics(has.int64_atomics)
-            .shader_shared_int64_atomics(has.int64_atomics)
-            .shader_subgroup_extended_types(has.subgroup_types)
-            .buffer_device_address(has.addresses);
-        let info = vk::DeviceCreateInfo::default()
-            .queue_create_infos(&queues)
-            .enabled_extension_names(extensions.as_slice())
-            .enabled_features(&core)
-            .push_next(&mut v11)
-            .push_next(&mut v12);
+        let mut wanted = adapter.shader_features.request();
+        wanted.v12.timeline_semaphore = vk::TRUE;
+        wanted.extensions.extend(adapter.extensions.iter().map(|name| name.as_ptr()));
+        let info = wanted.add_to(vk::DeviceCreateInfo::default().queue_create_infos(&queues));
         // SAFETY: the adapter reported every feature, extension and queue that is asked for.
         let raw = unsafe { instance.raw.create_device(adapter.raw, &info, None) }
             .map_err(failed("vkCreateDevice"))?;

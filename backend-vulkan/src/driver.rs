@@ -23,7 +23,7 @@ use crate::memory::VulkanSlab;
 use crate::options::VulkanOptions;
 use crate::probe::Probe;
 use crate::queue::{VulkanQueue, VulkanRecording};
-use crate::shader::{NagaCompiler, Shader, compiler_for};
+use crate::shader::{Shader, ShaderCompiler, compiler_for};
 
 /// The driver for all of the machine's usable Vulkan devices, discrete ones first.
 ///
@@ -123,9 +123,9 @@ unsafe impl Driver for VulkanDriver {
     unsafe fn load(&self, source: Source) -> Result<(VulkanKernel, Signature)> {
         let shader = match &source.code {
             Code::Binary(binary) => Shader::from_binary(binary)?,
-            // SAFETY: `compile` is unsafe because flags may run code, and this compiler refuses all
-            // flags.
-            _ => Shader::from_binary(&unsafe { NagaCompiler.compile(&source) }?.0)?,
+            // SAFETY: `compile` is unsafe because flags may run code, and our caller vouches for
+            // the source, with its flags.
+            _ => Shader::from_binary(&unsafe { ShaderCompiler.compile(&source) }?.0)?,
         };
         let kernel = VulkanKernel::new(shader, &self.adapters)?;
         // Making a pipeline is slow, so do it now, and not during a launch, for each device that is
@@ -134,7 +134,7 @@ unsafe impl Driver for VulkanDriver {
             if let Some(device) = device.get()
                 && kernel.runs_on(id)
             {
-                kernel.pipeline(id, device)?;
+                kernel.pipeline(id, device, false)?;
             }
         }
         let signature = kernel.shader.signature();
@@ -142,7 +142,7 @@ unsafe impl Driver for VulkanDriver {
     }
 
     fn compiler(&self) -> Option<Arc<dyn Compiler>> {
-        Some(Arc::new(NagaCompiler))
+        Some(Arc::new(ShaderCompiler))
     }
 
     /// There is only one target, and every device runs it. The optional features that a particular
@@ -153,7 +153,7 @@ unsafe impl Driver for VulkanDriver {
 
     #[inline]
     fn prepare(&self, device: usize, kernel: &VulkanKernel) -> Result<()> {
-        kernel.pipeline(device, self.device(device)?).map(drop)
+        kernel.pipeline(device, self.device(device)?, false).map(drop)
     }
 
     #[inline]
@@ -164,7 +164,11 @@ unsafe impl Driver for VulkanDriver {
         grid: Grid,
         args: &[Arg<S>],
     ) -> Result<()> {
-        kernel.check_launch(&self.adapters[device], grid, args)
+        // The second pipeline is made now, so that recording the launch is not slow.
+        if kernel.check_launch(&self.adapters[device], grid, args)?.is_corrected {
+            kernel.pipeline(device, self.device(device)?, true)?;
+        }
+        Ok(())
     }
 
     fn kernel_name<'a>(&self, kernel: &'a VulkanKernel) -> &'a str {
@@ -268,7 +272,7 @@ impl Exporter<VulkanSlab> for VulkanDriver {
             device.adapter.name
         );
         let info = vk::BufferDeviceAddressInfo::default().buffer(slab.buffer);
-        // SAFETY: the feature is on, as just checked, and so every unmapped slab is created with
+        // SAFETY: the feature is on, as just checked, and so every slab is created with
         // the usage that gives it an address.
         Ok(unsafe { device.raw.get_buffer_device_address(&info) } as usize)
     }

@@ -125,7 +125,7 @@ impl Instance {
     fn create(lock: &CreationLock, listener: Option<Listener>) -> Result<Self> {
         let entry = loader(lock)?;
         let application =
-            vk::ApplicationInfo::default().engine_name(c"Ebbtide").api_version(vk::API_VERSION_1_2);
+            vk::ApplicationInfo::default().engine_name(c"Ebbtide").api_version(vk::API_VERSION_1_3);
         let layers = [c"VK_LAYER_KHRONOS_validation".as_ptr()];
         let checks = [vk::ValidationFeatureEnableEXT::SYNCHRONIZATION_VALIDATION];
         let mut checks = vk::ValidationFeaturesEXT::default().enabled_validation_features(&checks);

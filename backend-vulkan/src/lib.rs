@@ -3,10 +3,12 @@
 // - `driver`: `VulkanDriver`, and the traits through which the engine calls this crate. Start here.
 // - `queue/`: turns a stream's commands into command buffers, and submits them.
 // - `kernel`: a loaded kernel, its pipelines, and the checks of a launch.
+// - `pipeline`: a shader's pipeline on one device.
 // - `shader/`: compiles WGSL, GLSL or SPIR-V to a shader and its layout, with no device.
 // - `memory`: allocates, frees, reads and writes slabs.
 // - `device`: an opened device, its hardware queues, and its loss.
 // - `adapter`: which physical devices are usable, and what the driver uses of each.
+// - `shader_features`: the optional features that a device offers to shaders.
 // - `choices`: which queue families and memory types suit a device, as pure functions.
 // - `options`: `VulkanOptions`.
 // - `instance`: the loader, the instance and the validation layer.
@@ -32,9 +34,11 @@ mod instance;
 mod kernel;
 mod memory;
 mod options;
+mod pipeline;
 mod probe;
 mod queue;
 mod shader;
+mod shader_features;
 
 pub use driver::VulkanDriver;
 pub use kernel::VulkanKernel;

@@ -90,7 +90,7 @@ impl Device {
             | Usage::TRANSFER_SRC
             | Usage::TRANSFER_DST;
         let mut flags = vk::MemoryAllocateFlagsInfo::default();
-        if adapter.features.addresses && !visible {
+        if adapter.features.addresses {
             usage |= Usage::SHADER_DEVICE_ADDRESS;
             flags.flags = vk::MemoryAllocateFlags::DEVICE_ADDRESS;
         }

@@ -14,6 +14,12 @@ pub struct VulkanOptions {
     /// For tests: treats unified memory like a discrete card's, so that transfers are staged.
     #[doc(hidden)]
     pub force_staging: bool,
+    /// For tests: the features for shaders that devices are taken to lack, by Vulkan's names.
+    #[doc(hidden)]
+    pub hidden_features: Vec<String>,
+    /// For tests: rounds the length of each binding up to four bytes, as Mesa's RADV does.
+    #[doc(hidden)]
+    pub round_bindings: bool,
     /// A function that receives the warnings and errors of Khronos's validation layer. Setting it
     /// turns that layer on, with its synchronization checks.
     ///
@@ -27,6 +33,13 @@ pub struct VulkanOptions {
 
 impl Default for VulkanOptions {
     fn default() -> Self {
-        Self { software: true, force_staging: false, validation: None, probe: Arc::default() }
+        Self {
+            software: true,
+            force_staging: false,
+            hidden_features: Vec::new(),
+            round_bindings: false,
+            validation: None,
+            probe: Arc::default(),
+        }
     }
 }

@@ -129,6 +129,7 @@ fn identify(source: &Source) -> Option<Key> {
         Code::C(text)
         | Code::Wgsl(text)
         | Code::Glsl(text)
+        | Code::UncheckedGlsl(text)
         | Code::Cuda(text)
         | Code::Ptx(text) => text.as_bytes(),
         Code::SpirV(bytes) | Code::Cubin(bytes) => bytes,
@@ -136,6 +137,9 @@ fn identify(source: &Source) -> Option<Key> {
     };
     let mut options = Writer::default();
     options.put(&source.code.to_string()).put(&source.entry).put(&source.flags).put(&source.params);
+    for (key, value) in &source.constants {
+        options.put(key).put(value);
+    }
     Some(Key::new(&[&options.finish().ok()?, code]))
 }
 

@@ -27,7 +27,7 @@
 //! |---|---|
 //! | `placement`, `current` | `device=`, `memory=`, `stream=` and `with stream:`, to a stream |
 //! | `host`, `dtype`, `view` | Values in host memory, dtypes, shapes and indices |
-//! | `launch`, `scalar` | A launch's grid, and numbers |
+//! | `launch`, `scalar`, `constants` | A launch's grid, numbers, and a shader's constants |
 //! | `options`, `sizes` | Settings, and sequences and bytes of any length |
 //! | `dlpack`, `foreign` | Other libraries' arrays, in both directions |
 //! | `cluster` | An mpi4py communicator |
@@ -59,6 +59,7 @@ mod array;
 mod callback;
 mod client;
 mod cluster;
+mod constants;
 mod current;
 mod device;
 mod dlpack;

@@ -46,8 +46,14 @@ impl Client {
         allow_overlap: bool,
     ) -> PyResult<Kernel> {
         let py = slf.py();
-        let options =
-            Options { entry: None, flags: None, params: Some(params), access, allow_overlap };
+        let options = Options {
+            entry: None,
+            constants: None,
+            flags: None,
+            params: Some(params),
+            access,
+            allow_overlap,
+        };
         let params = options.params(py)?.unwrap_or_default();
         let failed_calls = &slf.get().failed_calls;
         let library = call_python!(

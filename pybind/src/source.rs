@@ -15,6 +15,7 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
 
+use crate::constants::Constants;
 use crate::dtype;
 use crate::error::{OrRaise, invalid};
 use crate::garbage::DeferredRef;
@@ -24,6 +25,7 @@ use crate::sizes::BoundedList;
 /// The keywords that `Client.kernel` and `Source` share.
 pub(crate) struct Options<'a> {
     pub(crate) entry: Option<&'a str>,
+    pub(crate) constants: Option<Constants>,
     pub(crate) flags: Option<BoundedList<String>>,
     pub(crate) params: Option<BoundedList<String>>,
     pub(crate) access: Option<BTreeMap<usize, String>>,
@@ -88,9 +90,10 @@ pub(crate) fn from_code(code: &Bound<'_, PyAny>, language: &str) -> PyResult<ebb
             "cubin" => ebbtide::Source::cubin(bytes()?),
             "wgsl" => ebbtide::Source::wgsl(text()?),
             "glsl" => ebbtide::Source::glsl(text()?),
+            "unchecked_glsl" => ebbtide::Source::unchecked_glsl(text()?),
             "spirv" => ebbtide::Source::spirv(bytes()?),
             _ => {
-                let known = "c, cuda, ptx, cubin, wgsl, glsl and spirv";
+                let known = "c, cuda, ptx, cubin, wgsl, glsl, unchecked_glsl and spirv";
                 return Err(invalid(
                     code.py(),
                     format!("there is no language {language:?}; there are {known}"),
@@ -183,6 +186,9 @@ impl Options<'_> {
         if let Some(entry) = self.entry {
             source = source.entry(entry);
         }
+        if let Some(constants) = self.constants {
+            source = constants.set_in(source);
+        }
         // SAFETY: the program answers for its compiler flags, and for what it says of the kernel's
         // accesses and overlaps. See Note [Trusted kernels].
         unsafe {
@@ -206,18 +212,21 @@ pub(crate) struct Source(pub(crate) GraphKernel);
 impl Source {
     #[new]
     #[pyo3(signature = (
-        source, language, *, entry=None, flags=None, params=None, access=None, allow_overlap=false,
+        source, language, *, entry=None, constants=None, flags=None, params=None, access=None,
+        allow_overlap=false,
     ))]
+    #[allow(clippy::too_many_arguments, reason = "they are Python's keyword arguments")]
     fn new(
         source: &Bound<'_, PyAny>,
         language: &str,
         entry: Option<&str>,
+        constants: Option<Constants>,
         flags: Option<BoundedList<String>>,
         params: Option<BoundedList<String>>,
         access: Option<BTreeMap<usize, String>>,
         allow_overlap: bool,
     ) -> PyResult<Self> {
-        let options = Options { entry, flags, params, access, allow_overlap };
+        let options = Options { entry, constants, flags, params, access, allow_overlap };
         Ok(Self(options.of_code(source, language)?.into()))
     }
 }

@@ -4,13 +4,15 @@
 //! that cannot leave its arguments; anything else takes an `unsafe` call. The rest of the crate
 //! relies on that, and loads and launches any `Source` without asking again.
 
+use std::fmt;
+
 #[cfg(feature = "cpu")]
 use ebbtide_backend_cpu::HostKernel;
 use ebbtide_runtime_core::contract::library::{LibraryCall, LibraryFunction};
 use ebbtide_runtime_core::ensure;
 use ebbtide_runtime_core::kernel::{self, Code, Signature};
 
-use crate::{Access, BoxError, Param, Result, with_execution_stream_id};
+use crate::{Access, BoxError, Element, Param, Result, Scalar, with_execution_stream_id};
 
 /// A kernel's code, for [`Client::kernel`](crate::Client::kernel).
 ///
@@ -53,7 +55,7 @@ impl Source {
     ///
     /// The arguments follow the order of the bindings: an array for each storage buffer, and a
     /// scalar for each component of a uniform. The scalars for immediate data (push constants) come
-    /// last.
+    /// last. A uniform with arrays or matrices and over 128 components takes one array.
     pub fn wgsl(code: &str) -> Self {
         // SAFETY: the backend validates the shader, compiles it with bounds checks, and binds
         // exactly the range of each argument.
@@ -61,19 +63,33 @@ impl Source {
     }
 
     /// A GLSL compute shader for Vulkan, with the same checks and arguments as
-    /// [`wgsl`](Self::wgsl).
+    /// [`wgsl`](Self::wgsl). It may use only the part of the language that naga knows; for the
+    /// rest there is [`unchecked_glsl`](Self::unchecked_glsl).
     pub fn glsl(code: &str) -> Self {
         // SAFETY: the backend validates the shader, compiles it with bounds checks, and binds
         // exactly the range of each argument.
         unsafe { Self::from_code(Code::Glsl(code.to_owned())) }
     }
 
-    /// A SPIR-V module for Vulkan, with the arguments that [`wgsl`](Self::wgsl) describes. It
-    /// reaches the driver unchanged, so its bindings must be in set 0.
+    /// A GLSL compute shader for Vulkan, up to 16 MiB, built by the machine's `glslc` or
+    /// `glslangValidator`, or by the program in `$EBBTIDE_GLSLC`. It is then loaded as
+    /// [`spirv`](Self::spirv) is. A [`flag`](Self::flag) can define a macro or add a folder of
+    /// includes.
     ///
     /// # Safety
-    /// The module is valid for the device. In every launch it stays within its arguments, and
-    /// writes only those that it declares writable.
+    /// As for `spirv`: nothing checks the bounds of its accesses.
+    pub unsafe fn unchecked_glsl(code: &str) -> Self {
+        // SAFETY: the caller vouches for the code in every launch of it.
+        unsafe { Self::from_code(Code::UncheckedGlsl(code.to_owned())) }
+    }
+
+    /// A SPIR-V module for Vulkan, up to 16 MiB, with the arguments that [`wgsl`](Self::wgsl)
+    /// describes. A pointer in a uniform or in the push constants takes an array.
+    ///
+    /// # Safety
+    /// The module is valid for the device, with the [constants](Self::constant) that it is given.
+    /// In every launch it stays within its arguments, and writes only those that it declares
+    /// writable.
     pub unsafe fn spirv(module: &[u8]) -> Self {
         // SAFETY: the caller vouches that the module is valid, and for every launch of it.
         unsafe { Self::from_code(Code::SpirV(module.to_owned())) }
@@ -187,6 +203,23 @@ impl Source {
         self
     }
 
+    /// Sets a shader's constant: an `override` of WGSL, or a specialization constant of GLSL or
+    /// SPIR-V. `key` is its name or its id. The value is part of the compiled kernel.
+    ///
+    /// The value is converted to the constant's type. Loading fails if the shader has no such
+    /// constant, if the value is out of its range, or if a float is given for an integer.
+    ///
+    /// ```
+    /// let code = "override width: u32;
+    ///             @id(7) override scale = 1.0;
+    ///             @compute @workgroup_size(width) fn main() { _ = scale; }";
+    /// let source = ebbtide::Source::wgsl(code).constant("width", 64).constant(7, 0.5);
+    /// ```
+    pub fn constant(mut self, key: impl fmt::Display, value: impl Element) -> Self {
+        self.source.constants.insert(key.to_string(), Scalar::new(value));
+        self
+    }
+
     /// On the CPU, makes every call of the kernel go through `wrapper`. The wrapper runs on the
     /// thread that would have made the call, and is given a function that makes it. A panic in the
     /// wrapper fails the launch.
@@ -233,9 +266,17 @@ impl Source {
         Some(Self { source: self.source.try_clone()?, access: self.access.clone(), ..*self })
     }
 
-    /// Refuses [`params`](Self::params) for a form of code that describes its own parameters.
+    /// Refuses [`params`](Self::params) for a form of code that describes its own parameters, and
+    /// constants for one that has none.
     pub(super) fn check(&self) -> Result<()> {
-        let kernel::Source { code, params, .. } = &self.source;
+        let kernel::Source { code, params, constants, .. } = &self.source;
+        let is_shader =
+            matches!(code, Code::Wgsl(_) | Code::Glsl(_) | Code::UncheckedGlsl(_) | Code::SpirV(_));
+        ensure!(
+            constants.is_empty() || is_shader,
+            InvalidArgument,
+            "{code} has no constants to set; give them only for WGSL, GLSL or SPIR-V"
+        );
         ensure!(
             params.is_none() || matches!(code, Code::Ptx(_) | Code::Cubin(_)),
             InvalidArgument,

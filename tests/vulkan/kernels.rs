@@ -291,7 +291,6 @@ fn a_bad_shader_is_explained() -> Result<()> {
                 Unsupported,
                 "neither a buffer",
             ),
-            (with("@group(0) @binding(0) var<uniform> g: mat2x2f;"), Unsupported, "storage buffer"),
             (binary(b"not SPIR-V"), Compile, "SPIR-V"),
             (binary(&spirv()[..200]), Compile, ""),
             (

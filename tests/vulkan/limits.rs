@@ -17,10 +17,9 @@ impl<const STAGED: bool> Limited for Vulkan<STAGED> {
             globals += &format!("@group(0) @binding({index}) var<storage> in{index}: u32;");
             body += &format!("_ = in{index};");
         }
-        // The shared memory is declared, which is what counts, but is not used. If it were, naga
-        // would give the array a stride, which the validation layer objects to in workgroup memory.
         if trial.shared_bytes > 0 {
             globals += &format!("var<workgroup> tile: array<u32, {}>;", trial.shared_bytes / 4);
+            body += "tile[0] = 1u;";
         }
         let [x, y, z] = trial.size;
         let code = format!(

@@ -5,11 +5,14 @@
 //! integrated GPU, and with transfers staged, as on a discrete one.
 
 mod commands;
+mod corrected;
+mod devices;
 #[path = "../fixtures/mod.rs"]
 mod fixtures;
 mod graphs;
 mod instances;
 mod kernels;
+mod language;
 mod limits;
 mod target;
 

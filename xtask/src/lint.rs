@@ -20,7 +20,7 @@ pub(crate) fn all() -> Result<()> {
     ensure!(has_micromamba(), "this needs two programs of conda-forge: {}", vulkan::REMEDY);
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("fmt --manifest-path benches/peers/Cargo.toml --check"))?;
-    let by_name = "--test vulkan --test cuda --test pjrt --test mpi \
+    let by_name = "--test vulkan --test shaders --test cuda --test pjrt --test mpi \
         --bench cuda --bench pjrt --bench instructions";
     for targets in ["--all-targets", by_name] {
         clippy(cargo(&format!("clippy {} {targets}", mpi::workspace())))?;

@@ -56,6 +56,7 @@ const GROUPS: [&[(&str, Suite)]; 2] = [
         ("C kernels", c_kernels),
         ("examples", examples),
         ("Vulkan, under the validation layer", vulkan),
+        ("Vulkan, with SPIR-V and unchecked GLSL", shaders),
         ("PJRT, on XLA's CPU plugin", pjrt),
         ("loom models", || models(None).map(Verdict::Passed)),
     ],
@@ -103,6 +104,16 @@ fn vulkan() -> Result<Verdict> {
     let digits = run_tests(digits.env("DIGITS_TEST_PLATFORM", "vulkan"))?;
     let suite = run_tests(&mut lavapipe.cargo(&tests("--test vulkan")))?;
     Ok(Verdict::Passed(1 + digits + suite))
+}
+
+fn shaders() -> Result<Verdict> {
+    let Some(lavapipe) = Lavapipe::install()? else {
+        return Ok(Verdict::Skipped(crate::vulkan::REMEDY));
+    };
+    if !crate::vulkan::has_shader_compilers() {
+        return Ok(Verdict::Skipped(crate::vulkan::COMPILERS_REMEDY));
+    }
+    run_tests(&mut lavapipe.cargo(&tests("--test shaders"))).map(Verdict::Passed)
 }
 
 fn cuda() -> Result<Verdict> {

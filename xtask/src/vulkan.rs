@@ -16,6 +16,14 @@ const PACKAGES: [&str; 3] =
 pub(crate) const REMEDY: &str =
     "put micromamba on PATH (conda install -c conda-forge micromamba), on Linux";
 
+pub(crate) const COMPILERS_REMEDY: &str = "install glslc, glslang-tools and spirv-tools";
+
+/// Whether the machine has the programs that the tests of SPIR-V and unchecked GLSL run.
+pub(crate) fn has_shader_compilers() -> bool {
+    let is_present = |program| Command::new(program).arg("--version").output().is_ok();
+    ["glslc", "glslangValidator", "spirv-as"].into_iter().all(is_present)
+}
+
 pub(crate) struct Lavapipe {
     prefix: PathBuf,
     manifest: PathBuf,

@@ -45,7 +45,7 @@ pub(super) struct PreparedLaunch {
     pub(super) push_constants: SmallVec<[u8; 128]>,
     /// The number of workgroups along each axis.
     pub(super) groups: [u32; 3],
-    /// The region that each binding is bound to. For a copied argument, that is the copy.
+    /// The region of each array argument. For a copied argument, that is the copy.
     pub(super) accesses: SmallVec<[RegionAccess; 6]>,
     pub(super) copies: Vec<ArgumentCopy>,
 }

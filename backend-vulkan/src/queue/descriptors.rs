@@ -18,9 +18,8 @@ use smallvec::SmallVec;
 
 use crate::device::Device;
 use crate::error::failed;
-use crate::kernel::Pipeline;
 use crate::memory::SlabRegion;
-use crate::shader::Binding;
+use crate::pipeline::Pipeline;
 
 const SETS_PER_POOL: u32 = 256;
 const DESCRIPTORS_PER_POOL: u32 = 2048;
@@ -56,7 +55,7 @@ pub(super) struct DescriptorCache {
 }
 
 impl DescriptorCache {
-    /// Returns a set that binds each of `bindings` to the corresponding one of `regions`. The
+    /// Returns a set that binds each slot of `pipeline` to the corresponding one of `regions`. The
     /// regions must be live, aligned, not empty and within the device's limits.
     ///
     /// If the cache has no such set, a new one is taken from `batch_sets`, provided that it is
@@ -67,7 +66,6 @@ impl DescriptorCache {
         &mut self,
         device: &Arc<Device>,
         pipeline: &Pipeline,
-        bindings: &[(u32, Binding)],
         regions: impl Iterator<Item = SlabRegion> + Clone,
         batch_sets: Option<&mut BatchSets>,
     ) -> Result<(vk::DescriptorSet, Option<&Arc<DescriptorPool>>)> {
@@ -79,7 +77,7 @@ impl DescriptorCache {
             return Ok((set, Some(&self.pools.all[pool])));
         }
 
-        let count = bindings.len() as u32;
+        let count = pipeline.slots.len() as u32;
         let from_batch = batch_sets.map_or(Ok(None), |it| it.take(device, pipeline, count))?;
         let (set, pool) = if let Some(set) = from_batch {
             (set, None)
@@ -91,13 +89,15 @@ impl DescriptorCache {
             self.sets.insert(key[..].into(), (set, self.pools.all.len() - 1));
             (set, self.pools.all.last())
         };
+        let unit = if device.adapter.shader_features.round_bindings { 4 } else { 1 };
         let describe = |at: SlabRegion| {
-            [vk::DescriptorBufferInfo { buffer: at.slab.buffer, offset: at.offset, range: at.len }]
+            let range = at.len.next_multiple_of(unit);
+            [vk::DescriptorBufferInfo { buffer: at.slab.buffer, offset: at.offset, range }]
         };
         let buffers: SmallVec<[_; 16]> = regions.map(describe).collect();
-        let writes = bindings.iter().zip(&buffers).map(|((number, binding), buffer)| {
-            let write = vk::WriteDescriptorSet::default().dst_set(set).dst_binding(*number);
-            write.descriptor_type(binding.descriptor_type()).buffer_info(buffer)
+        let writes = pipeline.slots.iter().zip(&buffers).map(|(slot, buffer)| {
+            let write = vk::WriteDescriptorSet::default().dst_set(set).dst_binding(slot.binding);
+            write.dst_array_element(slot.element).descriptor_type(slot.kind).buffer_info(buffer)
         });
         // SAFETY: no unfinished work uses the set, which is new or was freed when its batch
         // finished. It has the pipeline's layout, and so these bindings.

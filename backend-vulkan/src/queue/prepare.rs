@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ash::vk;
 use ebbtide_runtime_core::driver::{Arg, Command, Driver};
-use ebbtide_runtime_core::kernel::{Access, Grid};
+use ebbtide_runtime_core::kernel::Grid;
 use ebbtide_runtime_core::{Offloaded, Result, Scalar};
 use smallvec::{SmallVec, smallvec};
 
@@ -16,7 +16,8 @@ use super::hazards::RegionAccess;
 use super::record::Recorder;
 use super::scratch::ALIGNMENT;
 use super::stall::wait_for_stall;
-use crate::kernel::{VulkanKernel, needs_copy};
+use crate::device::Device;
+use crate::kernel::{VulkanKernel, array_of};
 use crate::memory::{SlabRegion, VulkanSlab};
 use crate::shader::{Binding, Block};
 
@@ -31,31 +32,19 @@ pub(super) enum Recurrence {
     Unlikely,
 }
 
-/// What one binding of a launch is bound to, while the launch is being prepared.
-struct BoundRegion {
-    region: SlabRegion,
-    writes: bool,
-    /// Whether the argument is bound as a copy. `region` is the argument itself until the copy has
-    /// been given a place.
-    is_copied: bool,
-}
-
-/// Whether the argument `at` is bound to scratch memory, and not where it lies. That includes an
-/// empty argument, since Vulkan has no empty bindings.
-#[inline]
-pub(super) fn is_bound_as_copy(
-    limits: &vk::PhysicalDeviceLimits,
-    at: SlabRegion,
-    how: Access,
-) -> bool {
-    at.len == 0 || needs_copy(limits, at, how)
-}
-
-/// Lays out the scalar arguments that belong to a uniform block or to the push constants.
-fn pack(block: &Block, args: &[Arg<VulkanSlab>]) -> SmallVec<[u8; 128]> {
+/// Lays out the arguments that belong to a uniform block or to the push constants.
+fn pack(device: &Device, block: &Block, args: &[Arg<VulkanSlab>]) -> SmallVec<[u8; 128]> {
     let mut bytes = smallvec![0; block.size as usize];
     for &(argument, offset) in &block.fields {
-        let Arg::Scalar(value) = &args[argument] else { unreachable!("checked at launch") };
+        let value = match args[argument] {
+            Arg::Scalar(value) => value,
+            Arg::Array(at, _) => {
+                let info = vk::BufferDeviceAddressInfo::default().buffer(at.slab.buffer);
+                // SAFETY: a shader with pointers loads only on a device that has buffer addresses,
+                // and there every slab is created with the usage that gives it one.
+                Scalar::new(unsafe { device.raw.get_buffer_device_address(&info) } + at.offset)
+            }
+        };
         bytes[offset as usize..][..value.bytes().len()].copy_from_slice(value.bytes());
     }
     bytes
@@ -118,7 +107,8 @@ impl Recorder<'_> {
         Ok(Prepared::Fill { words, word: u32::from_ne_bytes(std::array::from_fn(byte)), edges })
     }
 
-    /// Prepares a launch that [`VulkanKernel::check_launch`] has accepted.
+    /// Prepares a launch. It is checked again here, because a graph's launches are checked only for
+    /// some of the lengths that its calls may give to their arrays.
     #[inline]
     fn prepare_launch(
         &mut self,
@@ -129,75 +119,87 @@ impl Recorder<'_> {
     ) -> Result<PreparedLaunch> {
         let device = self.device;
         let layout = &kernel.shader.layout;
-        let pipeline = kernel.pipeline(self.device_id, device)?;
-        let groups = kernel.groups(grid)?.map(|it| it as u32);
+        let dispatch = kernel.check_launch(&device.adapter, grid, args)?;
+        let pipeline = kernel.pipeline(self.device_id, device, dispatch.is_corrected)?;
+        let mut copies = Vec::new();
+        let with_copies = self.place_copies(kernel, args, &mut copies)?;
+        let placed = with_copies.as_deref().unwrap_or(args);
 
-        let mut bound = SmallVec::<[BoundRegion; 16]>::new();
+        let mut regions = SmallVec::<[SlabRegion; 16]>::new();
         for (_, binding) in &layout.bindings {
-            bound.push(match binding {
-                Binding::Uniform(block) => {
-                    let region = self.batch.constant(&pack(block, args))?;
-                    BoundRegion { region, writes: false, is_copied: false }
-                }
-                Binding::Storage { argument, .. } => {
-                    let Arg::Array(region, access) = args[*argument] else {
-                        unreachable!("checked at launch")
-                    };
-                    let is_copied = is_bound_as_copy(&device.adapter.limits, region, access);
-                    BoundRegion { region, writes: access.writes(), is_copied }
+            regions.push(match *binding {
+                Binding::Storage { argument, .. } => array_of(placed, argument).0,
+                Binding::Uniform(ref block) => self.batch.constant(&pack(device, block, placed))?,
+                Binding::UniformArray { argument, size } => {
+                    array_of(placed, argument).0.part(0, size.into())
                 }
             });
         }
-
-        // Give each argument that must be copied a place in scratch memory, and bind that instead.
-        let mut copies = Vec::new();
-        let room = |at: &SlabRegion| at.len.max(1).next_multiple_of(ALIGNMENT);
-        let needed: u64 = bound.iter().filter(|it| it.is_copied).map(|it| room(&it.region)).sum();
-        let scratch = (needed > 0)
-            .then(|| self.history.argument_scratch.room_for(device, needed))
-            .transpose()?;
-        if let Some(scratch) = &scratch {
-            let mut offset = 0;
-            for binding in bound.iter_mut().filter(|it| it.is_copied) {
-                let original = binding.region;
-                // An empty argument is bound to one byte. That is too small for any element, so the
-                // kernel still sees an empty array.
-                let copy = scratch.whole.part(offset, original.len.max(1));
-                offset += room(&original);
-                if original.len > 0 {
-                    copies.push(ArgumentCopy { original, copy, written: binding.writes });
-                }
-                binding.region = copy;
-            }
+        if dispatch.is_corrected {
+            regions.push(self.batch.constant(&kernel.corrections(&dispatch, args))?);
         }
 
         let mut set = vk::DescriptorSet::null();
-        if !bound.is_empty() {
-            let regions = bound.iter().map(|it| it.region);
+        if !regions.is_empty() {
             let batch_sets =
                 (recurrence == Recurrence::Unlikely).then_some(&mut self.batch.own_sets);
             let (found, pool) = self.history.descriptors.set(
                 device,
                 pipeline,
-                &layout.bindings,
-                regions,
+                regions.iter().copied(),
                 batch_sets,
             )?;
             pool.into_iter().for_each(|pool| self.batch.keep(pool));
             set = found;
         }
         self.batch.keep(kernel);
-        scratch.iter().for_each(|scratch| self.batch.keep(scratch));
-        let push_constants = layout.push_constants.as_ref().map(|block| pack(block, args));
-        let access = |it: &BoundRegion| RegionAccess { region: it.region, writes: it.writes };
+        let push_constants = layout.push_constants.as_ref().map(|it| pack(device, it, placed));
+        let arrays = placed.iter().filter_map(Arg::array);
+        let accesses = arrays.map(|(region, how)| RegionAccess { region, writes: how.writes() });
         Ok(PreparedLaunch {
             pipeline: pipeline.raw,
             layout: pipeline.layout,
             set,
             push_constants: push_constants.unwrap_or_default(),
-            groups,
-            accesses: bound.iter().map(access).collect(),
+            groups: dispatch.groups,
+            accesses: accesses.collect(),
             copies,
         })
+    }
+
+    /// Gives a place in scratch memory to each argument that needs one, and adds to `copies` those
+    /// that are not empty. Returns the arguments with their new places, or `None` if none has one.
+    #[inline]
+    fn place_copies(
+        &mut self,
+        kernel: &VulkanKernel,
+        args: &[Arg<VulkanSlab>],
+        copies: &mut Vec<ArgumentCopy>,
+    ) -> Result<Option<SmallVec<[Arg<VulkanSlab>; 16]>>> {
+        let device = self.device;
+        let moved = kernel.arrays.iter().filter_map(|&(argument, passing)| {
+            let (at, how) = array_of(args, argument);
+            passing.uses_scratch(&device.adapter.limits, at, how).then_some((argument, at, how))
+        });
+        let room = |at: SlabRegion| at.len.max(1).next_multiple_of(ALIGNMENT);
+        let needed: u64 = moved.clone().map(|(_, at, _)| room(at)).sum();
+        if needed == 0 {
+            return Ok(None);
+        }
+        let scratch = self.history.argument_scratch.room_for(device, needed)?;
+        self.batch.keep(&scratch);
+        let mut placed = SmallVec::from_slice(args);
+        let mut offset = 0;
+        for (argument, original, how) in moved {
+            // An empty argument is bound to one byte. If that could pass for an element, the launch
+            // has corrections.
+            let copy = scratch.whole.part(offset, original.len.max(1));
+            offset += room(original);
+            if original.len > 0 {
+                copies.push(ArgumentCopy { original, copy, written: how.writes() });
+            }
+            placed[argument] = Arg::Array(copy, how);
+        }
+        Ok(Some(placed))
     }
 }

@@ -51,7 +51,7 @@ impl BarrierScope {
         match queue.computes {
             true => Self {
                 stages: Stage::COMPUTE_SHADER | Stage::TRANSFER,
-                reads: Access::SHADER_READ | Access::TRANSFER_READ,
+                reads: Access::SHADER_READ | Access::UNIFORM_READ | Access::TRANSFER_READ,
                 writes: Access::SHADER_WRITE | Access::TRANSFER_WRITE,
             },
             false => Self {
@@ -162,7 +162,7 @@ impl Recorder<'_> {
             if before.pipeline != pipeline {
                 raw.cmd_bind_pipeline(commands, compute, pipeline);
             }
-            if before.set != set && !launch.accesses.is_empty() {
+            if before.set != set && set != vk::DescriptorSet::null() {
                 raw.cmd_bind_descriptor_sets(commands, compute, layout, 0, &[set], &[]);
             }
             if !launch.push_constants.is_empty() {

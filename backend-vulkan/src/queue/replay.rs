@@ -19,11 +19,11 @@ use smallvec::SmallVec;
 use super::batch::Batch;
 use super::command::{Prepared, RecordedRun};
 use super::hazards::RegionAccess;
-use super::prepare::{Recurrence, is_bound_as_copy};
+use super::prepare::Recurrence;
 use super::record::Recorder;
 use super::runs::Runs;
 use crate::error::failed;
-use crate::kernel::VulkanKernel;
+use crate::kernel::{VulkanKernel, array_of};
 use crate::memory::VulkanSlab;
 
 type Step = replay::Step<Arc<Offloaded<VulkanKernel>>>;
@@ -111,13 +111,11 @@ impl Recorder<'_> {
         // scratch memory, which other queues must not use, and which if large must not be kept
         // after the launch. Nor can a step that depends on the replay's scalars.
         let is_recordable = |step: &Step| {
-            if step.varies() {
-                return false;
-            }
-            let is_copied = |(at, how): (Region<usize>, _)| {
-                is_bound_as_copy(&device.adapter.limits, at.bind(bindings), how)
-            };
-            !matches!(step, Step::Launch { .. }) || !step.accesses().any(is_copied)
+            let Step::Launch { kernel, args, .. } = step else { return !step.varies() };
+            !kernel.arrays.iter().any(|&(argument, passing)| {
+                let (at, how) = array_of(args, argument);
+                passing.uses_scratch(&device.adapter.limits, at.bind(bindings), how)
+            })
         };
         let touched = (steps.iter())
             .map(|step| is_recordable(step).then(|| step.accesses().map(|(at, _)| at.slab)));

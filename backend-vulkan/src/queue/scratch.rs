@@ -3,7 +3,7 @@
 //! There are two kinds: [`Constants`] that the host writes for a command, and [`ArgumentScratch`].
 //!
 //! Note [Argument copies]: a user may pass a slice at any offset to a kernel, but Vulkan binds a
-//! buffer only at aligned offsets. Such an argument, and any other for which `kernel::needs_copy`
+//! buffer only at aligned offsets. Such an argument, and any other for which `Passing::needs_copy`
 //! is true, is copied to scratch memory before the dispatch. The kernel is bound to the copy, and
 //! if it may write the copy, that is copied back afterwards.
 

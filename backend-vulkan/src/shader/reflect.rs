@@ -1,60 +1,22 @@
-//! Derives a kernel's parameters from a shader's bindings, and checks them against a device's
-//! limits.
-//!
-//! A storage buffer becomes one array parameter. A uniform block, or the block of push constants,
-//! becomes one scalar parameter for each of its components. The [`Layout`] tells a launch where
-//! each argument goes.
+//! Derives a kernel's [`Layout`] from the WGSL or GLSL that naga has parsed.
 
-use ebbtide_runtime_core::kernel::{Access, MAX_PARAMS, Param};
+use ebbtide_runtime_core::kernel::{Access, Param};
 use ebbtide_runtime_core::{DType, Result, ensure, error};
+use naga::proc::Alignment;
 use naga::valid::FunctionInfo;
 use naga::{
     AddressSpace, ArraySize, Handle, Module, ResourceBinding, ScalarKind, StorageAccess, Type,
     TypeInner,
 };
 
-use crate::adapter::Adapter;
+use super::layout::{Binding, Block, Layout, check_count, takes_array};
 
-/// Scalar arguments that are packed together in memory: a uniform block, or the push constants.
-#[derive(Debug)]
-pub(crate) struct Block {
-    /// The size in bytes, a multiple of four.
-    pub(crate) size: u32,
-    /// The index of each argument, and its offset in the block.
-    pub(crate) fields: Vec<(usize, u32)>,
-}
-
-/// What a launch binds to one slot of the kernel's descriptor set.
-#[derive(Debug)]
-pub(crate) enum Binding {
-    /// A storage buffer, which is bound to an array argument.
-    Storage {
-        /// The index of the argument.
-        argument: usize,
-        /// The fewest bytes that the argument may have. The shader accesses that many unchecked.
-        min_size: u32,
-    },
-    Uniform(Block),
-}
-
-/// A kernel's parameters, where their arguments go, and the shape of its workgroups.
-#[derive(Debug, Default)]
-pub(crate) struct Layout {
-    pub(crate) params: Vec<Param>,
-    /// Each binding, with its number in descriptor set 0, the only set.
-    pub(crate) bindings: Vec<(u32, Binding)>,
-    pub(crate) push_constants: Option<Block>,
-    /// The number of invocations along each axis of a workgroup.
-    pub(crate) workgroup: [u32; 3],
-    /// The bytes of workgroup memory that the shader declares.
-    pub(super) shared_bytes: u64,
-}
-
-fn dtype(scalar: naga::Scalar) -> Option<DType> {
+pub(super) fn dtype(scalar: naga::Scalar) -> Option<DType> {
     let family: &[_] = match scalar.kind {
         ScalarKind::Sint => &[DType::I16, DType::I32, DType::I64],
         ScalarKind::Uint => &[DType::U16, DType::U32, DType::U64],
         ScalarKind::Float => &[DType::F16, DType::F32, DType::F64],
+        ScalarKind::Bool => &[DType::Bool],
         _ => &[],
     };
     family.iter().copied().find(|dtype| dtype.size() == usize::from(scalar.width))
@@ -91,6 +53,37 @@ fn atomic_types(module: &Module) -> Vec<bool> {
     found
 }
 
+/// The contents of a type whose size is fixed.
+#[derive(Clone, Copy, Default)]
+struct Contents {
+    /// How many numbers it holds.
+    components: u64,
+    /// Whether it is or holds an array or a matrix.
+    has_arrays: bool,
+}
+
+/// The contents of each of the module's types, by index.
+fn contents(module: &Module) -> Vec<Contents> {
+    let mut found = Vec::<Contents>::new();
+    for (_, ty) in module.types.iter() {
+        let (components, has_arrays) = match ty.inner {
+            TypeInner::Vector { size, .. } => (size as u64, false),
+            TypeInner::Matrix { columns, rows, .. } => (columns as u64 * rows as u64, true),
+            TypeInner::Array { base, size: ArraySize::Constant(length), .. } => {
+                (found[base.index()].components.saturating_mul(length.get().into()), true)
+            }
+            TypeInner::Struct { ref members, .. } => {
+                let parts = members.iter().map(|member| found[member.ty.index()]);
+                let components = parts.clone().map(|it| it.components).fold(0, u64::saturating_add);
+                (components, parts.clone().any(|it| it.has_arrays))
+            }
+            _ => (1, false),
+        };
+        found.push(Contents { components, has_arrays });
+    }
+    found
+}
+
 /// Returns how many bytes a buffer of type `ty` must have, because bounds checks do not protect
 /// them.
 ///
@@ -114,19 +107,14 @@ fn fixed_size(module: &Module, ty: Handle<Type>, clamp: bool) -> u32 {
 impl Layout {
     /// Reads the layout of the entry point `entry`. It takes all the module's bindings if it is the
     /// only entry point, and otherwise just those that it uses.
-    ///
-    /// Pass `renumber` for a module that naga will write out. Its bindings are then moved to set 0,
-    /// and numbered from zero.
+    /// The module's bindings are moved to set 0, and numbered from zero.
     ///
     /// The second result says whether bounds checks must clamp an index, where they would otherwise
     /// skip the access. That is so for a shader with atomics, for which naga can only clamp.
-    pub(super) fn reflect(
-        module: &mut Module,
-        entry: &FunctionInfo,
-        renumber: bool,
-    ) -> Result<(Self, bool)> {
+    pub(super) fn reflect(module: &mut Module, entry: &FunctionInfo) -> Result<(Self, bool)> {
         let only_entry = module.entry_points.len() == 1;
         let elements = element_types(module);
+        let contents = contents(module);
         let globals = module
             .global_variables
             .iter()
@@ -137,20 +125,27 @@ impl Layout {
         globals.sort_by_key(|(_, global)| (global.binding.is_none(), global.binding));
 
         let atomic = atomic_types(module);
-        let clamps = renumber && globals.iter().any(|(_, global)| atomic[global.ty.index()]);
+        let clamps = globals.iter().any(|(_, global)| atomic[global.ty.index()]);
         let mut layout = Self::default();
         for (handle, global) in globals {
             let name = global.name.as_deref().unwrap_or("(unnamed)");
             let is_many = matches!(module.types[global.ty].inner, TypeInner::BindingArray { .. });
+            let dtype = elements[global.ty.index()];
+            let Contents { components, has_arrays } = contents[global.ty.index()];
             let binding = match global.space {
                 AddressSpace::Private | AddressSpace::WorkGroup => continue,
                 AddressSpace::Storage { access } if !is_many => {
                     let writes = access.intersects(StorageAccess::STORE | StorageAccess::ATOMIC);
                     let access = if writes { Access::ReadWrite } else { Access::Read };
-                    layout.params.push(Param::array(elements[global.ty.index()], access));
                     Binding::Storage {
-                        argument: layout.params.len() - 1,
+                        argument: layout.add_param(Param::array(dtype, access))?,
                         min_size: fixed_size(module, global.ty, clamps),
+                    }
+                }
+                AddressSpace::Uniform if takes_array(components, has_arrays) => {
+                    Binding::UniformArray {
+                        argument: layout.add_param(Param::array(dtype, Access::Read))?,
+                        size: fixed_size(module, global.ty, clamps),
                     }
                 }
                 AddressSpace::Uniform => Binding::Uniform(layout.block(module, global.ty, name)?),
@@ -160,20 +155,16 @@ impl Layout {
                         Compile,
                         "`{name}` is a second block of push constants"
                     );
+                    check_count(components)?;
                     layout.push_constants = Some(layout.block(module, global.ty, name)?);
                     continue;
                 }
                 _ => return Err(error!(Unsupported, "`{name}` is neither a buffer nor a uniform")),
             };
-            let mut place = global.binding.unwrap_or(ResourceBinding { group: 0, binding: 0 });
-            if renumber {
-                place = ResourceBinding { group: 0, binding: layout.bindings.len() as u32 };
-                module.global_variables[handle].binding = Some(place);
-            }
-            let is_free =
-                place.group == 0 && layout.bindings.iter().all(|it| it.0 != place.binding);
-            ensure!(is_free, Unsupported, "`{name}` needs a binding of its own in set 0");
-            layout.bindings.push((place.binding, binding));
+            let number = layout.bindings.len() as u32;
+            let place = ResourceBinding { group: 0, binding: number };
+            module.global_variables[handle].binding = Some(place);
+            layout.bindings.push((number, binding));
         }
         Ok((layout, clamps))
     }
@@ -187,29 +178,33 @@ impl Layout {
         };
         let mut left = vec![(ty, 0)];
         while let Some((ty, offset)) = left.pop() {
-            let (scalar, count) = match &module.types[ty].inner {
-                TypeInner::Struct { members, .. } => {
-                    left.extend(
-                        members.iter().rev().map(|member| (member.ty, offset + member.offset)),
-                    );
+            // A scalar or a vector counts as a matrix of one column.
+            let (scalar, columns, rows, column_stride) = match module.types[ty].inner {
+                TypeInner::Struct { ref members, .. } => {
+                    left.extend(members.iter().rev().map(|it| (it.ty, offset + it.offset)));
                     continue;
                 }
-                TypeInner::Scalar(scalar) => (dtype(*scalar), 1),
-                TypeInner::Vector { size, scalar } => (dtype(*scalar), *size as u32),
-                _ => (None, 0),
+                TypeInner::Array { base, size: ArraySize::Constant(length), stride } => {
+                    left.extend((0..length.get()).rev().map(|it| (base, offset + it * stride)));
+                    continue;
+                }
+                TypeInner::Scalar(scalar) => (dtype(scalar), 1, 1, 0),
+                TypeInner::Vector { size, scalar } => (dtype(scalar), 1, size as u32, 0),
+                TypeInner::Matrix { columns, rows, scalar } => {
+                    let stride = Alignment::from(rows) * u32::from(scalar.width);
+                    (dtype(scalar), columns as u32, rows as u32, stride)
+                }
+                _ => (None, 0, 0, 0),
             };
             let dtype = scalar.ok_or_else(|| {
-                error!(Unsupported, "the uniform `{name}` has more than scalars and vectors; make it a storage buffer")
+                error!(Unsupported, "the uniform `{name}` holds more than numbers")
             })?;
-            for component in 0..count {
-                block.fields.push((self.params.len(), offset + component * dtype.size() as u32));
-                self.params.push(Param::Scalar(dtype));
+            for column in 0..columns {
+                for row in 0..rows {
+                    let offset = offset + column * column_stride + row * dtype.size() as u32;
+                    block.fields.push((self.add_param(Param::Scalar(dtype))?, offset));
+                }
             }
-            ensure!(
-                self.params.len() <= MAX_PARAMS,
-                LimitExceeded,
-                "a shader has over {MAX_PARAMS} parameters"
-            );
         }
         Ok(block)
     }
@@ -225,62 +220,5 @@ impl Layout {
             u64::from(module.types[ty].inner.size(module.to_ctx())).next_multiple_of(16)
         };
         self.shared_bytes = shared.map(|(_, global)| size(global.ty)).sum();
-    }
-
-    /// Refuses a device whose limits the shader passes.
-    pub(super) fn check_limits(&self, adapter: &Adapter) -> Result<()> {
-        let limits = &adapter.limits;
-        let [x, y, z] = self.workgroup.map(u64::from);
-        let uniforms = self.bindings.iter().filter_map(|(_, binding)| match binding {
-            Binding::Uniform(block) => Some(u64::from(block.size)),
-            Binding::Storage { .. } => None,
-        });
-        let all = self.bindings.len() as u64;
-        let uniform_count = uniforms.clone().count() as u64;
-        let pushed = self.push_constants.as_ref();
-        let needs = [
-            ("workgroup size in x", x, limits.max_compute_work_group_size[0]),
-            ("workgroup size in y", y, limits.max_compute_work_group_size[1]),
-            ("workgroup size in z", z, limits.max_compute_work_group_size[2]),
-            (
-                "workgroup size",
-                (x * y).saturating_mul(z),
-                limits.max_compute_work_group_invocations,
-            ),
-            ("bytes of workgroup memory", self.shared_bytes, limits.max_compute_shared_memory_size),
-            (
-                "storage buffers",
-                all - uniform_count,
-                limits.max_per_stage_descriptor_storage_buffers,
-            ),
-            ("uniform blocks", uniform_count, limits.max_per_stage_descriptor_uniform_buffers),
-            ("bindings", all, limits.max_per_stage_resources),
-            (
-                "bytes in a uniform block",
-                uniforms.max().unwrap_or(0),
-                limits.max_uniform_buffer_range,
-            ),
-            (
-                "bytes of push constants",
-                pushed.map_or(0, |it| it.size.into()),
-                limits.max_push_constants_size,
-            ),
-        ];
-        let name = &adapter.name;
-        for (what, needed, most) in needs {
-            ensure!(
-                needed <= most.into(),
-                LimitExceeded,
-                "{what}: the shader has {needed}, and {name} allows {most}"
-            );
-        }
-        let is_half = |&(index, _): &(usize, u32)| self.params[index] == Param::Scalar(DType::F16);
-        let halves = pushed.is_some_and(|block| block.fields.iter().any(is_half));
-        ensure!(
-            !halves || adapter.features.push_constants16,
-            Unsupported,
-            "{name} has no f16 push constants"
-        );
-        Ok(())
     }
 }

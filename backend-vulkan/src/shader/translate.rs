@@ -1,120 +1,204 @@
-//! The steps from source code to a [`Shader`]: parse, validate, read the layout, write SPIR-V.
+//! The steps from WGSL or GLSL to a [`Shader`]: parse, validate, read the layout, write SPIR-V.
 //!
-//! WGSL and GLSL are rewritten by naga with bounds checks, which is what makes them safe to launch.
-//! SPIR-V is parsed only to learn its layout and features, and reaches the Vulkan driver unchanged.
+//! naga writes the SPIR-V with bounds checks, which is what makes these languages safe to launch.
 
 use ebbtide_runtime_core::kernel::Code;
-use ebbtide_runtime_core::{Error, Result, ensure, error};
+use ebbtide_runtime_core::{Error, ErrorKind, Result, catch_panic, error};
+use naga::back::pipeline_constants::{PipelineConstantError, process_overrides};
+use naga::back::spv::{self, Capability, ZeroInitializeWorkgroupMemoryMode as Zeroing};
 use naga::proc::{BoundsCheckPolicies, BoundsCheckPolicy};
-use naga::{Module, ShaderStage, back, front};
+use naga::valid::{
+    Capabilities, ModuleInfo, ShaderStages, SubgroupOperationSet, ValidationFlags, Validator,
+};
+use naga::{AddressSpace, Module, ShaderStage, back, front};
 
-use super::compiled::Shader;
-use super::features::FeatureSet;
-use super::module_limits;
-use super::reflect::Layout;
+use super::compiled::{Shader, pick_entry};
+use super::constants::{self, Constants, Declared};
+use super::layout::Layout;
+use super::spirv::repair::repair;
 use super::text_limits::{self, Language};
+use super::{module_limits, reflect};
 
-/// The most bytes of SPIR-V that a kernel may be given as.
-const MAX_SPIRV: usize = 16 << 20;
+/// What a shader may use. Whether a device has it is checked when the shader is loaded.
+const ALLOWED: Capabilities = Capabilities::IMMEDIATES
+    .union(Capabilities::FLOAT64)
+    .union(Capabilities::SHADER_FLOAT16)
+    .union(Capabilities::SHADER_INT64)
+    .union(Capabilities::SHADER_INT64_ATOMIC_MIN_MAX)
+    .union(Capabilities::SHADER_INT64_ATOMIC_ALL_OPS)
+    .union(Capabilities::SUBGROUP)
+    .union(Capabilities::SUBGROUP_BARRIER);
+
+/// The capabilities of SPIR-V that those take. Given any more, naga would use them as shortcuts for
+/// functions such as `dot4I8Packed`, which must work on every device.
+const WRITTEN: [Capability; 15] = [
+    Capability::Shader,
+    Capability::Float16,
+    Capability::Float64,
+    Capability::Int64,
+    Capability::Int64Atomics,
+    Capability::StorageBuffer16BitAccess,
+    Capability::UniformAndStorageBuffer16BitAccess,
+    Capability::GroupNonUniform,
+    Capability::GroupNonUniformVote,
+    Capability::GroupNonUniformArithmetic,
+    Capability::GroupNonUniformBallot,
+    Capability::GroupNonUniformShuffle,
+    Capability::GroupNonUniformShuffleRelative,
+    Capability::GroupNonUniformClustered,
+    Capability::GroupNonUniformQuad,
+];
+
+/// What follows each refusal of GLSL.
+const OTHER_ROUTE: &str = "Checked GLSL is compiled by naga, which knows only part of the \
+    language. If the shader is valid, load it without bounds checks through glslc, with \
+    `Source::unchecked_glsl` or in Python with language=\"unchecked_glsl\".";
 
 /// The error for a kind of code that this backend does not run.
 pub(super) fn unsupported_code(code: &Code) -> Error {
     error!(Unsupported, "the vulkan backend runs WGSL, GLSL and SPIR-V, not {code}")
 }
 
-/// Parses `code`. Returns the module, and its text for error messages, which for SPIR-V is empty.
-fn parse(code: &Code) -> Result<(Module, &str)> {
-    let rejected = |report: String| error!(Compile, "{}", report.trim_end());
-    match code {
-        Code::Wgsl(text) => {
-            let text = text_limits::check(text, Language::Wgsl)?;
-            let module =
-                front::wgsl::parse_str(text).map_err(|it| rejected(it.emit_to_string(text)));
-            Ok((module?, text))
-        }
-        Code::Glsl(text) => {
-            let text = text_limits::check(text, Language::Glsl)?;
-            let module = front::glsl::Frontend::default().parse(&ShaderStage::Compute.into(), text);
-            Ok((module.map_err(|it| rejected(it.emit_to_string(text)))?, text))
-        }
-        Code::SpirV(bytes) => {
-            let size = bytes.len();
-            ensure!(
-                size <= MAX_SPIRV,
-                LimitExceeded,
-                "SPIR-V of {size} bytes; the limit is {MAX_SPIRV}"
-            );
-            let options = front::spv::Options { strict_capabilities: false, ..Default::default() };
-            let module = front::spv::parse_u8_slice(bytes, &options);
-            Ok((module.map_err(|cause| error!(Compile, "the SPIR-V cannot be read: {cause}"))?, ""))
-        }
-        _ => Err(unsupported_code(code)),
-    }
-}
-
-/// Returns the index of the compute entry point called `wanted`, or with no name given, of the
-/// module's only one.
-fn pick_entry(module: &Module, wanted: Option<&str>) -> Result<usize> {
-    let entries = module.entry_points.iter().enumerate();
-    let entries = entries.filter(|(_, entry)| entry.stage == ShaderStage::Compute);
-    let matching: Vec<_> =
-        entries.clone().filter(|(_, it)| wanted.is_none_or(|name| name == it.name)).collect();
-    if let [(index, _)] = matching[..] {
-        return Ok(index);
-    }
-    let count = matching.len();
-    let names: Vec<_> = entries.map(|(_, it)| &it.name).take(20).collect();
-    Err(error!(Compile, "{count} compute entry points match; name one of {names:?}"))
-}
-
 /// Compiles the entry point `entry` of `code`. naga recurses deeply, so the calling thread needs a
 /// large stack.
-pub(super) fn translate(code: &Code, entry: Option<&str>) -> Result<Shader> {
-    let (mut module, text) = parse(code)?;
-    let (needs, info) = FeatureSet::needed_by(&module, text)?;
-    let index = pick_entry(&module, entry)?;
-    let entry = module.entry_points[index].name.clone();
-    let is_binary = matches!(code, Code::SpirV(_));
-    let (mut layout, clamps) =
-        Layout::reflect(&mut module, info.get_entry_point(index), !is_binary)?;
-
-    // Give each `override` constant its default value. The workgroup's size may depend on one.
-    let stage = (ShaderStage::Compute, entry.as_str());
-    let (module, info) = back::pipeline_constants::process_overrides(
-        &module,
-        &info,
-        Some(stage),
-        &Default::default(),
-    )
-    .map_err(|cause| error!(Compile, "every override needs a default: {cause}"))?;
-    layout.measure_workgroup(&module, &entry);
-    let words = match code {
-        Code::SpirV(bytes) => {
-            bytes.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word)).collect()
+pub(super) fn translate(code: &Code, entry: Option<&str>, constants: &Constants) -> Result<Shader> {
+    let (text, language) = match code {
+        Code::Wgsl(text) => (text, Language::Wgsl),
+        Code::Glsl(text) => (text, Language::Glsl),
+        _ => return Err(unsupported_code(code)),
+    };
+    let shader = catch_panic(|| compile(text, language, entry, constants))
+        .unwrap_or_else(|panic| Err(error!(Compile, "naga gave up on the {code}: {panic}")));
+    shader.map_err(|refusal| match refusal.kind() {
+        kind @ (ErrorKind::Compile | ErrorKind::Unsupported) if language == Language::Glsl => {
+            Error::new(kind, format!("{refusal}\n{OTHER_ROUTE}"))
         }
-        _ => {
-            module_limits::check(&module, &info)?;
-            let policy = match clamps {
-                true => BoundsCheckPolicy::Restrict,
-                false => BoundsCheckPolicy::ReadZeroSkipWrite,
-            };
-            let options = back::spv::Options {
-                lang_version: (1, 3),
-                flags: back::spv::WriterFlags::empty(),
-                bounds_check_policies: BoundsCheckPolicies {
-                    index: policy,
-                    buffer: policy,
-                    ..Default::default()
-                },
-                use_storage_input_output_16: false,
-                ..Default::default()
-            };
-            let pipeline =
-                back::spv::PipelineOptions { shader_stage: stage.0, entry_point: entry.clone() };
-            back::spv::write_vec(&module, &info, &options, Some(&pipeline)).map_err(|cause| {
-                error!(Compile, "the shader cannot be made into SPIR-V: {cause}")
-            })?
+        _ => refusal,
+    })
+}
+
+fn rejected(report: String) -> Error {
+    error!(Compile, "{}", report.trim_end())
+}
+
+/// Parses WGSL. naga has the subgroup functions, but refuses the standard directive that enables
+/// them. So where it does, the extension's name is swapped for one that it knows.
+fn parse_wgsl(text: &str) -> Result<Module> {
+    const REFUSED: &str = "subgroups";
+    // It has the same length, so that positions in errors stay right.
+    const ACCEPTED: &str = "f16      ";
+    const MAX_DIRECTIVES: usize = 16;
+    let mut changed = text.to_owned();
+    let mut swaps = 0;
+    loop {
+        let refusal = match front::wgsl::parse_str(&changed) {
+            Ok(module) => return Ok(module),
+            Err(refusal) => refusal,
+        };
+        let place = refusal.labels().next().and_then(|(span, _)| span.to_range());
+        let is_directive = refusal.message().contains("enable-extension") && swaps < MAX_DIRECTIVES;
+        match place.filter(|it| is_directive && changed.get(it.clone()) == Some(REFUSED)) {
+            Some(place) => changed.replace_range(place, ACCEPTED),
+            None => return Err(rejected(refusal.emit_to_string(text))),
+        }
+        swaps += 1;
+    }
+}
+
+/// Parses and validates `text`.
+fn parse(text: &str, language: Language) -> Result<(Module, ModuleInfo)> {
+    let text = text_limits::check(text, language)?;
+    let (module, file) = match language {
+        Language::Wgsl => (parse_wgsl(text)?, "wgsl"),
+        Language::Glsl => {
+            let module = front::glsl::Frontend::default().parse(&ShaderStage::Compute.into(), text);
+            (module.map_err(|it| rejected(it.emit_to_string(text)))?, "glsl")
         }
     };
-    Ok(Shader { words, entry, layout, needs })
+    let info = Validator::new(ValidationFlags::all(), ALLOWED)
+        .subgroup_stages(ShaderStages::COMPUTE | ShaderStages::FRAGMENT)
+        .subgroup_operations(SubgroupOperationSet::all())
+        .validate(&module)
+        .map_err(|it| rejected(it.emit_to_string_with_path(text, file)))?;
+    Ok((module, info))
+}
+
+/// The constants of `module` that the host may set.
+fn declared_constants(module: &Module) -> Vec<Declared> {
+    let overrides = module.overrides.iter().map(|(_, it)| it);
+    let named = overrides.filter(|it| it.name.is_some() || it.id.is_some());
+    let declare = |it: &naga::Override| {
+        let dtype = reflect::dtype(module.types[it.ty].inner.scalar()?)?;
+        Some(Declared { name: it.name.clone(), id: it.id.map(u32::from), dtype })
+    };
+    named.filter_map(declare).collect()
+}
+
+fn explain_constants(cause: PipelineConstantError, declared: &[Declared]) -> Error {
+    match cause {
+        PipelineConstantError::MissingValue(key) => {
+            let constant = declared.iter().find(|it| it.key() == key);
+            let name = constant.map_or(key, Declared::describe);
+            error!(Compile, "the constant {name} needs a default, or a value from the host")
+        }
+        PipelineConstantError::SrcNeedsToBeFinite => {
+            error!(InvalidArgument, "a constant of a checked shader must be finite")
+        }
+        cause => error!(Compile, "the shader is not valid with its constants' values: {cause}"),
+    }
+}
+
+fn compile(
+    text: &str,
+    language: Language,
+    entry: Option<&str>,
+    given: &Constants,
+) -> Result<Shader> {
+    let (mut module, info) = parse(text, language)?;
+    let entries = module.entry_points.iter().enumerate();
+    let entries = entries.filter(|(_, entry)| entry.stage == ShaderStage::Compute);
+    let index = pick_entry(entries.map(|(index, it)| (index, it.name.as_str())), entry)?;
+    let entry = module.entry_points[index].name.clone();
+    let uses = info.get_entry_point(index);
+    let (mut layout, clamps) = Layout::reflect(&mut module, uses)?;
+    let has_shared = (module.global_variables.iter())
+        .any(|(handle, it)| it.space == AddressSpace::WorkGroup && !uses[handle].is_empty());
+
+    // The workgroup's size and memory may depend on the constants.
+    let declared = declared_constants(&module);
+    let values: back::PipelineConstants = (constants::assign(&declared, given)?.into_iter())
+        .map(|(index, value)| (declared[index].key(), value.number))
+        .collect();
+    let stage = ShaderStage::Compute;
+    let (module, info) = process_overrides(&module, &info, Some((stage, &entry)), &values)
+        .map_err(|cause| explain_constants(cause, &declared))?;
+    layout.measure_workgroup(&module, &entry);
+    module_limits::check(&module, &info)?;
+
+    let policy = match clamps {
+        true => BoundsCheckPolicy::Restrict,
+        false => BoundsCheckPolicy::ReadZeroSkipWrite,
+    };
+    let write = |zeroing| {
+        let options = spv::Options {
+            lang_version: (1, 4),
+            flags: spv::WriterFlags::empty(),
+            capabilities: Some(WRITTEN.into_iter().collect()),
+            bounds_check_policies: BoundsCheckPolicies {
+                index: policy,
+                buffer: policy,
+                ..Default::default()
+            },
+            zero_initialize_workgroup_memory: zeroing,
+            use_storage_input_output_16: false,
+            ..Default::default()
+        };
+        let pipeline = spv::PipelineOptions { shader_stage: stage, entry_point: entry.clone() };
+        let words = spv::write_vec(&module, &info, &options, Some(&pipeline))
+            .map_err(|cause| error!(Compile, "the shader cannot be made into SPIR-V: {cause}"))?;
+        repair(&words, layout.pushes_halves())
+    };
+    let words = write(Zeroing::Polyfill)?;
+    let device_zeroed = has_shared.then(|| write(Zeroing::Native)).transpose()?;
+    Ok(Shader { words, device_zeroed, entry, layout })
 }

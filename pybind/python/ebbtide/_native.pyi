@@ -17,7 +17,13 @@ _Shape: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 _Kind: TypeAlias = Literal["device", "pinned_host", "unpinned_host"]
 _Number: TypeAlias = complex | np.generic
 _Struct: TypeAlias = bytes | bytearray | memoryview | np.void | ctypes.Structure | ctypes.Union
-_Language: TypeAlias = Literal["c", "cuda", "ptx", "cubin", "wgsl", "glsl", "spirv"]
+_Language: TypeAlias = Literal[
+    "c", "cuda", "ptx", "cubin", "wgsl", "glsl", "unchecked_glsl", "spirv"
+]
+_Constant: TypeAlias = float | np.generic
+_Constants: TypeAlias = (
+    Mapping[str, _Constant] | Mapping[int, _Constant] | Mapping[str | int, _Constant]
+)
 _Access: TypeAlias = Mapping[int, Literal["read", "read_write", "overwrite"]]
 _Path: TypeAlias = str | PathLike[str]
 _Options: TypeAlias = dict[str, bool | int | float | str | Sequence[int]]
@@ -180,6 +186,7 @@ class Client:
         language: _Language | None = None,
         *,
         entry: str | None = None,
+        constants: _Constants | None = None,
         flags: Sequence[str] | None = None,
         params: Sequence[str] | None = None,
         access: _Access | None = None,
@@ -474,6 +481,7 @@ class Source:
         language: _Language,
         *,
         entry: str | None = None,
+        constants: _Constants | None = None,
         flags: Sequence[str] | None = None,
         params: Sequence[str] | None = None,
         access: _Access | None = None,

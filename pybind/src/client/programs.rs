@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 
 use super::Client;
 use crate::array::Array;
+use crate::constants::Constants;
 use crate::device::Device;
 use crate::error::OrRaise;
 use crate::executable::{CompileCache, CompileFor, Executable};
@@ -20,29 +21,33 @@ use crate::{Any, source};
 impl Client {
     /// Compiles or loads a kernel, for all the client's devices.
     ///
-    /// `source` is in `language`: "c", "cuda", "ptx", "cubin", "wgsl", "glsl" or "spirv". The
-    /// default is the platform's own: C, CUDA C++ or WGSL. On the CPU, `source` may also be a
-    /// ctypes function or a Numba `cfunc`. Except in WGSL and GLSL, a kernel can corrupt memory as
-    /// any native code can.
+    /// `source` is in `language`: "c", "cuda", "ptx", "cubin", "wgsl", "glsl", "unchecked_glsl" or
+    /// "spirv". The default is the platform's own: C, CUDA C++ or WGSL. On the CPU, `source` may
+    /// also be a ctypes function or a Numba `cfunc`. Except in "wgsl" and "glsl", a kernel can
+    /// corrupt memory as any native code can.
+    ///
+    /// `constants` maps the name or the id of a shader's override or specialization constant to a
+    /// number.
     ///
     /// `params` describes, in the form of `Kernel.params`, the parameters of PTX, of a cubin, or of
     /// a function that takes its arguments as an array of addresses. `access` maps an argument's
     /// index to "read", "read_write" or "overwrite".
     #[pyo3(signature = (
-        source, language=None, *, entry=None, flags=None, params=None, access=None,
-        allow_overlap=false,
+        source, language=None, *, entry=None, constants=None, flags=None, params=None,
+        access=None, allow_overlap=false,
     ))]
     fn kernel<'py>(
         slf: &Bound<'py, Self>,
         source: Any<'_, 'py>,
         language: Option<&str>,
         entry: Option<&str>,
+        constants: Option<Constants>,
         flags: Option<BoundedList<String>>,
         params: Option<BoundedList<String>>,
         access: Option<BTreeMap<usize, String>>,
         allow_overlap: bool,
     ) -> PyResult<Kernel> {
-        let options = source::Options { entry, flags, params, access, allow_overlap };
+        let options = source::Options { entry, constants, flags, params, access, allow_overlap };
         Kernel::load(slf, source, language, options)
     }
 

@@ -2,10 +2,11 @@
 //! its [`Signature`] afterwards, and the [`Grid`] of one launch.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::contract::DType;
+use crate::contract::{DType, Scalar};
 
 /// The most parameters that a kernel may have.
 pub const MAX_PARAMS: usize = 256;
@@ -20,6 +21,8 @@ pub struct Source {
     pub entry: Option<String>,
     /// More arguments for the compiler.
     pub flags: Vec<String>,
+    /// Values for a shader's constants. A key is a constant's name, or its id in decimal.
+    pub constants: BTreeMap<String, Scalar>,
     /// The kernel's parameters, for a form of code that may not describe them itself.
     pub params: Option<Vec<Param>>,
     /// A wrapper for each call of a kernel that runs on the host. Other backends ignore it.
@@ -42,19 +45,23 @@ impl fmt::Debug for Around {
 }
 
 impl Source {
-    /// A source for `code`, with no entry, flags, parameters or wrapper.
+    /// A source for `code`, with no entry, flags, constants, parameters or wrapper.
     pub fn new(code: Code) -> Self {
-        Self { code, entry: None, flags: Vec::new(), params: None, around: None }
+        let constants = BTreeMap::new();
+        Self { code, entry: None, flags: Vec::new(), constants, params: None, around: None }
     }
 
     /// A copy of the source, or `None` if it holds [`Code::Native`] or an [`Around`], which cannot
     /// be cloned.
     pub fn try_clone(&self) -> Option<Self> {
-        let Self { code, entry, flags, params, around: None } = self else { return None };
+        let Self { code, entry, flags, constants, params, around: None } = self else {
+            return None;
+        };
         let code = match code {
             Code::C(text) => Code::C(text.clone()),
             Code::Wgsl(text) => Code::Wgsl(text.clone()),
             Code::Glsl(text) => Code::Glsl(text.clone()),
+            Code::UncheckedGlsl(text) => Code::UncheckedGlsl(text.clone()),
             Code::SpirV(bytes) => Code::SpirV(bytes.clone()),
             Code::Cuda(text) => Code::Cuda(text.clone()),
             Code::Ptx(text) => Code::Ptx(text.clone()),
@@ -64,8 +71,9 @@ impl Source {
         };
         let entry = entry.clone();
         let flags = flags.clone();
+        let constants = constants.clone();
         let params = params.clone();
-        Some(Self { code, entry, flags, params, around: None })
+        Some(Self { code, entry, flags, constants, params, around: None })
     }
 }
 
@@ -93,6 +101,8 @@ pub enum Code {
     /// A description for error messages, and an object that one backend knows how to downcast, such
     /// as the CPU backend's Rust closures.
     Native(&'static str, Box<dyn Any + Send + Sync>),
+    /// GLSL source of a compute shader, for the machine's own compiler, which adds no checks.
+    UncheckedGlsl(String),
 }
 
 impl fmt::Display for Code {
@@ -101,6 +111,7 @@ impl fmt::Display for Code {
             Self::C(_) => "C source",
             Self::Wgsl(_) => "WGSL",
             Self::Glsl(_) => "GLSL",
+            Self::UncheckedGlsl(_) => "unchecked GLSL",
             Self::SpirV(_) => "SPIR-V",
             Self::Cuda(_) => "CUDA C++",
             Self::Ptx(_) => "PTX",

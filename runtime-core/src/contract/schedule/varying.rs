@@ -75,13 +75,18 @@ impl<K> Varying<K> {
 
     /// The step at its smallest and at its largest, for checking it against a device's limits.
     /// Neither has a count of zero.
+    ///
+    /// An array that may be empty mostly is so only where the count is zero and nothing runs. So it
+    /// has its greatest length in both, and a driver that needs a least length has to check that
+    /// in each replay.
     pub fn extremes(&self) -> [Operands; 2] {
         let mut smallest = Operands::of(&self.step);
         let mut largest = Operands::of(&self.step);
         for Change { field, bounds, .. } in &self.changes {
             let Some(Bounds { least, most }) = *bounds else { continue };
             let floor = if matches!(field, Field::Count(_)) { 1 } else { i64::MIN };
-            smallest.set(*field, least.max(floor));
+            let may_be_empty = matches!(field, Field::Length(_)) && least == 0;
+            smallest.set(*field, if may_be_empty { most } else { least.max(floor) });
             largest.set(*field, most.max(floor));
         }
         [smallest, largest]
