@@ -10,7 +10,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 
 /// The packages that users depend on.
-pub(crate) const LIBRARIES: [&str; 14] = [
+pub(crate) const LIBRARIES: [&str; 15] = [
     "ebbtide",
     "ebbtide-refmgr",
     "ebbtide-runtime-core",
@@ -20,6 +20,7 @@ pub(crate) const LIBRARIES: [&str; 14] = [
     "ebbtide-kernel",
     "ebbtide-engine",
     "ebbtide-pjrt-sys",
+    "ebbtide-stablehlo",
     "ebbtide-backend-cpu",
     "ebbtide-backend-cuda",
     "ebbtide-backend-pjrt",

@@ -24,6 +24,7 @@ const EXAMPLES: &[&str] = &[
     "raw_queue",
     "manual_clock",
     "plan_graph",
+    "print_module",
     "write_profile",
     "print_kernel",
     "devices",

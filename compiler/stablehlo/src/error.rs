@@ -30,12 +30,41 @@ struct Details {
     kind: ErrorKind,
     message: String,
     location: Location,
+    /// Whether it is for a limit that only this reader has, so that another may take the module.
+    is_beyond_reader: bool,
+}
+
+/// Makes an error of a kind, from a format string.
+macro_rules! error {
+    ($kind:ident, $($message:tt)*) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format!($($message)*))
+    };
+}
+
+/// Returns an error of a kind, unless a condition holds.
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($message:tt)*) => {
+        if !$condition {
+            return Err($crate::error::error!($kind, $($message)*));
+        }
+    };
+}
+
+pub(crate) use {ensure, error};
+
+/// The error for a limit that only this reader has.
+pub(crate) fn beyond_reader(message: String) -> Error {
+    let mut error = Error::new(ErrorKind::LimitExceeded, message);
+    error.0.is_beyond_reader = true;
+    error
 }
 
 impl Error {
     /// An error with no location yet.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), location: Location::default() }))
+        let message = message.into();
+        let location = Location::default();
+        Self(Box::new(Details { kind, message, location, is_beyond_reader: false }))
     }
 
     /// Places the error at `location`, unless it already has a source line. So each enclosing
@@ -60,6 +89,17 @@ impl Error {
     /// Where the operation at fault came from.
     pub fn location(&self) -> &Location {
         &self.0.location
+    }
+
+    /// Whether the module may be fine for a compiler that knows more than this crate.
+    pub(crate) fn is_inconclusive(&self) -> bool {
+        self.0.kind == ErrorKind::Unsupported || self.0.is_beyond_reader
+    }
+
+    /// Puts the name of what is at fault before the message.
+    pub(crate) fn about(mut self, subject: impl fmt::Display) -> Self {
+        self.0.message = format!("{subject}: {}", self.0.message);
+        self
     }
 }
 

@@ -7,7 +7,8 @@ use crate::{Element, ElementKind, TensorType, Type};
 /// A constant tensor. It is cheap to clone.
 ///
 /// Elements are little-endian and in row-major order. Each takes whole bytes: one that is narrower
-/// than a byte is in the low bits, and the other bits are zero. A *splat* stores one element for all.
+/// than a byte is in the low bits, and the other bits are zero. A *splat* stores one element for
+/// all.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Literal {
     ty: TensorType,

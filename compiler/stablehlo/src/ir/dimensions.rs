@@ -70,7 +70,7 @@ pub struct ScatterDimensions {
 /// How a window moves along one axis. The dilated and padded sizes fit an `i64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WindowAxis {
-    /// The window's size before dilation. For a convolution it is the kernel's, and may be zero.
+    /// The window's size before dilation. It is at least 1. For a convolution it is the kernel's.
     pub size: usize,
     /// The step from one window to the next. It is at least 1.
     pub stride: usize,

@@ -10,8 +10,8 @@ use crate::{
 
 /// What an operation computes. Every version of an op in the bytecode becomes the same variant.
 ///
-/// An op has one result, and its operands and result are tensors, unless its variant says otherwise.
-/// What the result's type already tells, such as the shape of a `reshape`, has no field.
+/// An op has one result, and its operands and result are tensors, unless its variant says
+/// otherwise. What the result's type already tells, such as the shape of a `reshape`, has no field.
 ///
 /// The region that combines elements in a reduction, a scatter or the like takes scalars: the
 /// accumulated ones, and then the new ones. Their types may be wider than the inputs' elements,
@@ -71,7 +71,8 @@ pub enum Op {
         slice_sizes: Vec<usize>,
         indices_are_sorted: bool,
     },
-    /// Combines updates into the inputs, and skips what is out of bounds. One result for each input.
+    /// Combines updates into the inputs, and skips what is out of bounds. One result for each
+    /// input.
     Scatter {
         inputs: Vec<Value>,
         indices: Value,
@@ -93,7 +94,7 @@ pub enum Op {
         algorithm: Option<DotAlgorithm>,
     },
     /// A convolution of `lhs` with the kernel `rhs`. The window has an entry for each spatial axis.
-    /// Both operands and the result may differ in element type.
+    /// The operands have one element type, and the result may have another.
     Convolution {
         lhs: Value,
         rhs: Value,
@@ -188,12 +189,15 @@ pub enum Op {
     /// Runs `body` on the arguments, and has its results. It stands for Shardy's named computation,
     /// and for a manual computation that splits nothing.
     Scope { arguments: Vec<Value>, body: Region },
-    /// A call of something outside the module. Its operands and results are of any types, unchecked.
+    /// A call of something outside the module. Its operands and results are of any types,
+    /// unchecked.
     CustomCall(Box<CustomCall>),
 
-    /// The operand itself, of any type. It stands for Shardy's constraints and the casts around them.
+    /// The operand itself, of any type. It stands for Shardy's constraints and the casts around
+    /// them.
     Identity { operand: Value },
-    /// The operands themselves, of any types, as one result each. Nothing should be moved across it.
+    /// The operands themselves, of any types, as one result each. Nothing should be moved across
+    /// it.
     OptimizationBarrier { operands: Vec<Value> },
     /// Makes a tuple.
     Tuple { elements: Vec<Value> },
@@ -226,7 +230,8 @@ pub enum Op {
     ReduceScatter { operand: Value, axis: usize, groups: Groups, body: Region },
     /// The operand of the group's first device. A device that is in no group gets zeros.
     CollectiveBroadcast { operand: Value, groups: Groups },
-    /// Sends from the first device of each pair to the second. A device that gets nothing has zeros.
+    /// Sends from the first device of each pair to the second. A device that gets nothing has
+    /// zeros.
     CollectivePermute { operand: Value, pairs: Vec<[usize; 2]> },
 
     /// An op that the IR cannot express, under its name in the bytecode, with the functions that it

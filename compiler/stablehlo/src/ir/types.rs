@@ -80,6 +80,11 @@ macro_rules! elements {
                 match self { $(Self::$variant => $name,)* }
             }
 
+            /// The type with this name in StableHLO's text.
+            pub fn from_name(name: &str) -> Option<Self> {
+                match name { $($name => Some(Self::$variant),)* _ => None }
+            }
+
             /// Its family.
             pub fn kind(self) -> ElementKind {
                 match self { $(Self::$variant => ElementKind::$kind,)* }
