@@ -90,8 +90,6 @@ impl Runner<'_> {
         command.env("DIGITS_TEST_PLATFORM", check.platform).env("VULKAN_TEST_NO_LAYER", "1");
         command.env("CRITERION_HOME", self.folder.join("logs/criterion"));
         command.env("EBBTIDE_CACHE_DIR", self.folder.join("compile-cache"));
-        // The programs have no symbols, so a backtrace would only bury the message.
-        command.env("RUST_BACKTRACE", "0");
         if let Some(platform) = self.platforms.get(check.platform) {
             platform.setup.apply(&mut command);
         }

@@ -14,4 +14,5 @@ if command -v xz >/dev/null; then
 else
   "${PYTHON:-python3}" -W ignore -m tarfile --extract "$archive" "$folder"
 fi
-"$folder/bin/xtask" run-bundle "$folder" "$@"
+# The programs have no symbols, so a backtrace would only bury a panic's message.
+RUST_BACKTRACE=0 "$folder/bin/xtask" run-bundle "$folder" "$@"
