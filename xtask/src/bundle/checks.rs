@@ -46,8 +46,6 @@ pub(super) enum Work {
 #[derive(Clone, Copy)]
 pub(super) enum Need {
     PythonModule(&'static str),
-    /// A program on the machine's `PATH`.
-    Program(&'static str),
     TwoDevices,
     /// XLA's CUDA plugin, and a real GPU.
     CudaPlugin,
@@ -88,16 +86,18 @@ pub(super) const CHECKS: &[Check] = &[
         .needing(&[Absent("the repository's files")]),
     check("vulkan", "lavapipe", 0, vulkan_tests(&["on_lavapipe", "the_layer"]))
         .needing(&[Absent("lavapipe, or the validation layer")]),
+    check("vulkan", "matrices", 0, tests("test-shaders", &["cooperative_matrices"]))
+        .needing(&[Absent("lavapipe's cooperative matrices of 8 × 8")]),
 
     check("cuda", "digits", 12, tests("test-digits", &["it_reaches"])),
     check("cuda", "own-stream", 5, Example("own-cuda")),
-    check("cuda", "graphs", 10, tests("test-cuda", &["graphs::"])),
-    check("cuda", "binaries", 10, tests("test-cuda", &["binaries::"])),
+    check("cuda", "binaries", 10, tests("test-cuda", &["version_1", "cubin", "ahead_of_time"])),
+    check("cuda", "graphs", 10, tests("test-cuda", &["cuda_graph"])),
     check("cuda", "two-gpus", 10, tests("test-cuda", &["two_gpus::"])).needing(&[TwoDevices]),
     check("cuda", "stablehlo", 20, tests("test-pjrt", &["cuda::on_a_gpu"])).needing(&[CudaPlugin]),
     check("vulkan", "digits", 12, tests("test-digits", &["it_reaches"])),
     check("vulkan", "own-queue", 5, Example("own-vulkan")),
-    check("vulkan", "glslc", 8, vulkan_tests(&["glslc"])).needing(&[Program("glslc")]),
+    check("vulkan", "shaders", 18, Tests { program: "test-shaders", patterns: &[], processes: 4 }),
 
     check("cuda", "benchmarks", 35, Bench("bench-cuda", &["cuda"])),
     check("cuda", "python-benchmarks", 20, Bench("python python/compare.py cuda", &[BUNDLE_ONLY]))
@@ -114,7 +114,7 @@ pub(super) const CHECKS: &[Check] = &[
     check("cuda", "conformance", 50, tests("test-cuda", &[])),
     check("vulkan", "conformance", 60, vulkan_tests(&[])),
     check("cuda", "other-collectors", 50, tests("test-cuda", OTHER_COLLECTORS)),
-    check("vulkan", "other-collectors", 70, vulkan_tests(OTHER_COLLECTORS)),
+    check("vulkan", "other-collectors", 60, vulkan_tests(OTHER_COLLECTORS)),
 ];
 
 impl Check {

@@ -81,6 +81,11 @@ impl Progress {
     }
 }
 
+/// The names in what a test program prints for `--list`.
+pub(super) fn test_names(listing: &str) -> impl Iterator<Item = &str> {
+    listing.lines().filter_map(|line| line.strip_suffix(": test"))
+}
+
 impl Harness<'_> {
     /// The names of all the program's tests.
     pub(super) fn list(&self) -> Result<Vec<String>> {
@@ -89,8 +94,7 @@ impl Harness<'_> {
         let listed = process::run(command, &self.log.with_extension("list"), self.deadline)?;
         let ending = listed.ending;
         ensure!(ending.is_success(), "listing the tests: {ending}: {:.300}", listed.output);
-        let names = listed.output.lines().filter_map(|line| line.strip_suffix(": test"));
-        Ok(names.map(str::to_owned).collect())
+        Ok(test_names(&listed.output).map(str::to_owned).collect())
     }
 
     /// Runs the named tests, divided among so many processes at once.

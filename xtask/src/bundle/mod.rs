@@ -27,6 +27,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
+use self::checks::{CHECKS, Check, Work};
 use crate::bench::peers;
 use crate::python::Venv;
 use crate::shell::{cargo, has_micromamba, micromamba, root, run, target};
@@ -37,8 +38,11 @@ const MAX_BYTES: u64 = 55 << 20;
 /// programs, xz stores most of that only once.
 const COMPRESSOR: &str = "xz --threads=1 --x86 --lzma2=preset=2,dict=128MiB,nice=128,depth=24";
 
-/// The packages of conda-forge that have [`LIBRARIES`].
-const PACKAGES: [&str; 4] = ["libvulkan-loader", "libegl", "xorg-libx11", "xorg-libxext"];
+/// The packages of conda-forge that have [`LIBRARIES`] and [`COMPILERS`].
+const PACKAGES: &str =
+    "libvulkan-loader libegl xorg-libx11 xorg-libxext glslang shaderc spirv-tools";
+/// The programs that the tests of shaders run.
+const COMPILERS: [&str; 3] = ["glslc", "glslangValidator", "spirv-as"];
 /// The Vulkan loader, and what NVIDIA's Vulkan driver needs that a container often lacks.
 const LIBRARIES: [&str; 8] = [
     "libvulkan.so.1",
@@ -87,11 +91,13 @@ fn add_programs(bin: &Path) -> Result<()> {
     let tests = [
         ["test-cuda", "test", "cuda"],
         ["test-vulkan", "test", "vulkan"],
+        ["test-shaders", "test", "shaders"],
         ["test-pjrt", "test", "pjrt"],
         ["test-digits", "example", "digits"],
         ["traces", "bench", "traces"],
     ];
     build(cargo("test --no-run --workspace"), &tests, bin)?;
+    ensure_each_check_has_tests(bin)?;
     let examples = [
         ["devices", "example", "devices"],
         ["own-cuda", "example", "own_stream"],
@@ -104,12 +110,40 @@ fn add_programs(bin: &Path) -> Result<()> {
     build(peers(cargo, "bench --no-run"), &vulkan, bin)
 }
 
-fn add_libraries(lib: &Path) -> Result<()> {
-    let prefix = target().join("bundle-libraries");
-    micromamba(&prefix, &PACKAGES)?;
-    fs::create_dir(lib)?;
+/// Adds [`LIBRARIES`] to `files` as the folder `lib`, and [`COMPILERS`] as `compilers`.
+fn add_vulkan_tools(files: &Path) -> Result<()> {
+    let prefix = target().join("bundle-tools");
+    micromamba(&prefix, &Vec::from_iter(PACKAGES.split(' ')))?;
+    for folder in ["lib", "compilers/bin", "compilers/lib"] {
+        fs::create_dir_all(files.join(folder))?;
+    }
     for name in LIBRARIES {
-        fs::copy(prefix.join("lib").join(name), lib.join(name)).context(name)?;
+        fs::copy(prefix.join("lib").join(name), files.join("lib").join(name)).context(name)?;
+    }
+    for name in COMPILERS {
+        let program = prefix.join("bin").join(name);
+        fs::copy(&program, files.join("compilers/bin").join(name)).context(name)?;
+        // Each looks for its own libraries in `../lib`, so no other program gets to see them.
+        let needed = Command::new("ldd").arg(&program).output()?.stdout;
+        for library in str::from_utf8(&needed)?.lines().flat_map(|it| it.split_whitespace().next())
+        {
+            let own = prefix.join("lib").join(library);
+            if !library.contains('/') && own.exists() {
+                strip(&own, &files.join("compilers/lib").join(library))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Fails if a check selects no test, as it would after tests were renamed.
+fn ensure_each_check_has_tests(bin: &Path) -> Result<()> {
+    for check in CHECKS {
+        let Work::Tests { program, .. } = check.work else { continue };
+        let listing = Command::new(bin.join(program)).arg("--list").output()?.stdout;
+        let mut names = harness::test_names(str::from_utf8(&listing)?);
+        let Check { platform, name, .. } = check;
+        ensure!(names.any(|it| check.owns(it, CHECKS)), "the check {platform} {name} has no test");
     }
     Ok(())
 }
@@ -170,7 +204,7 @@ pub(crate) fn make(traces: Option<PathBuf>) -> Result<()> {
     describe.args(["describe", "--always", "--dirty"]).current_dir(root());
     let commit = describe.output().ok().filter(|it| it.status.success());
     fs::write(files.join("version"), commit.map_or("an unknown commit".into(), |it| it.stdout))?;
-    add_libraries(&files.join("lib"))?;
+    add_vulkan_tools(&files)?;
 
     add_programs(&files.join("bin"))?;
     let trace_writer = files.join("bin/traces");

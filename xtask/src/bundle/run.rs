@@ -86,6 +86,7 @@ impl Runner<'_> {
         };
         command.args(words).current_dir(&self.folder);
         prepend(&mut command, "PYTHONPATH", &self.folder.join("python"));
+        prepend(&mut command, "PATH", &self.folder.join("compilers/bin"));
         command.env("PYTHONUNBUFFERED", "1").env("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1");
         command.env("DIGITS_TEST_PLATFORM", check.platform).env("VULKAN_TEST_NO_LAYER", "1");
         command.env("CRITERION_HOME", self.folder.join("logs/criterion"));
@@ -180,23 +181,16 @@ impl Runner<'_> {
         let Some(platform) = self.platforms.get(check.platform) else {
             return Some("there is no device".to_owned());
         };
-        let succeeds = |command: Command| {
+        let has_module = |name| {
+            let mut find = python();
+            let code = "import importlib.util as it, sys; sys.exit(not it.find_spec(sys.argv[1]))";
+            find.args(["-c", code, name]);
             let deadline = Instant::now() + Duration::from_secs(10);
-            let finished = process::run(command, &self.folder.join("logs/needs.txt"), deadline);
+            let finished = process::run(find, &self.folder.join("logs/needs.txt"), deadline);
             finished.is_ok_and(|it| it.ending.is_success())
         };
         let lacking = check.needs.iter().filter_map(|need| match *need {
-            Need::PythonModule(name) => {
-                let mut find = python();
-                let code = "import importlib.util as it, sys; exit(not it.find_spec(sys.argv[1]))";
-                find.args(["-c", code, name]);
-                (!succeeds(find)).then(|| format!("Python with {name}"))
-            }
-            Need::Program(name) => {
-                let mut program = Command::new(name);
-                program.arg("--version");
-                (!succeeds(program)).then(|| format!("the program {name}"))
-            }
+            Need::PythonModule(name) => (!has_module(name)).then(|| format!("Python with {name}")),
             Need::TwoDevices => (platform.devices.len() < 2).then(|| "two devices".to_owned()),
             Need::CudaPlugin => (!platform.is_hardware() || self.cuda_plugin.is_none())
                 .then(|| "a GPU, and JAX's CUDA plugin".to_owned()),

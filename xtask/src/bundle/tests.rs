@@ -317,10 +317,10 @@ fn a_benchmark_that_crashes_keeps_the_figures_that_it_has() -> Result<()> {
 #[test]
 fn a_check_that_lacks_something_says_so_and_fails_only_if_it_was_asked_for() -> Result<()> {
     let mut fake = Fake::new(LISTS_A_GPU)?;
-    let needs = &[Need::Program("no-such-tool"), Need::Program("tar"), Need::TwoDevices];
+    let needs = &[Need::PythonModule("no_such"), Need::PythonModule("os"), Need::TwoDevices];
     let checks = [CUDA, check("cuda", "work", 10, Work::Example("work")).needing(needs)];
     assert_eq!(fake.run(&checks), "success");
-    let expected = "not run: it needs the program no-such-tool and two devices";
+    let expected = "not run: it needs Python with no_such and two devices";
     assert_eq!(fake.result("cuda", "work"), expected);
     fake.options.check = vec!["work".to_owned()];
     assert_eq!(fake.run(&checks), "the check work was asked for, but could not run");
@@ -350,7 +350,8 @@ fn each_test_of_a_backend_belongs_to_one_check() {
         ("a_new_module::a_test", "conformance"),
         ("conformance::immediate::a_scenario", "other-collectors"),
         ("two_gpus::immediate::a_scenario", "two-gpus"),
-        ("stand_in::binaries::a_test", "stand-in"),
+        ("stand_in::a_cubin_is_refused", "stand-in"),
+        ("executables::a_cubin_runs_as_a_cuda_graph", "binaries"),
     ] {
         let owners = CHECKS.iter().filter(|it| it.platform == "cuda" && it.owns(test, CHECKS));
         assert_eq!(owners.map(|it| it.name).collect::<Vec<_>>(), [expected]);
