@@ -330,7 +330,7 @@ impl Array {
     /// A view of the same bytes as elements of `dtype`. As in NumPy, the last axis grows or shrinks
     /// by the ratio of the elements' sizes.
     fn view<'py>(&self, dtype: &Bound<'py, PyAny>) -> PyResult<Bound<'py, Self>> {
-        let wanted = dtype::extract(dtype)?;
+        let wanted = dtype::for_view(dtype)?;
         self.wrap_view(dtype.py(), || self.inner.view(wanted))
     }
 

@@ -48,6 +48,11 @@ pub(crate) fn extract(value: &Bound<'_, PyAny>) -> PyResult<DType> {
     Ok(dtype)
 }
 
+/// Like [`extract`], for the dtype of a view. It refuses a foreign byte order.
+pub(crate) fn for_view(value: &Bound<'_, PyAny>) -> PyResult<DType> {
+    extract(&call_python!(value.py(), "ebbtide._host".view_dtype_name(value))?)
+}
+
 /// NumPy's dtype object for `dtype`.
 pub(crate) fn to_numpy(py: Python<'_>, dtype: DType) -> PyResult<&Bound<'_, PyAny>> {
     cached(py, &NUMPY_DTYPES[dtype as usize], || {

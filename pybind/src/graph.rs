@@ -52,7 +52,7 @@ impl Value {
     /// A view of the same bytes as elements of `dtype`. The last axis grows or shrinks by the ratio
     /// of the elements' sizes.
     fn view(&self, dtype: Any<'_, '_>) -> PyResult<Self> {
-        self.0.view(dtype::extract(dtype)?).map(Self).or_raise(dtype.py())
+        self.0.view(dtype::for_view(dtype)?).map(Self).or_raise(dtype.py())
     }
 
     /// A view of `rows` positions of the leading axis from `start` on, where either may be a

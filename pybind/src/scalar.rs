@@ -119,7 +119,7 @@ pub(crate) fn extract(
     host.and_then(|host| Scalar::from_bytes(host.dtype, host.bytes())).ok_or_else(|| {
         let given = value.get_type();
         PyTypeError::new_err(format!(
-            "{}: expected a number or an ebbtide.Array, not {given}",
+            "{}: expected a number on the host, not {given}",
             what()
         ))
     })

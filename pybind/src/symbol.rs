@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 
 use crate::error::invalid;
+use crate::graph::Value;
 use crate::{Any, launch, scalar};
 
 /// A scalar of one `Graph` that is known only during an execution: one that the call gives, a
@@ -18,8 +19,16 @@ pub(crate) struct Symbol(pub(crate) ebbtide::Symbol);
 pub(crate) fn extract(value: Any<'_, '_>) -> PyResult<ebbtide::Symbol> {
     match value.cast::<Symbol>() {
         Ok(symbol) => Ok(symbol.get().0.clone()),
+        Err(_) if value.is_instance_of::<Value>() => Err(PyTypeError::new_err(
+            "expected an integer or a Symbol, not a Value; only `repeat_while` and `branch` can \
+             follow a value on the device",
+        )),
         Err(_) => Ok(value.extract::<i64>()?.into()),
     }
+}
+
+fn no_value() -> PyErr {
+    PyTypeError::new_err("a Symbol has no value until its graph is executed")
 }
 
 #[pymethods]
@@ -81,7 +90,12 @@ impl Symbol {
 
     /// Without this, `if symbol:` would always take its first arm.
     fn __bool__(&self) -> PyResult<bool> {
-        Err(PyTypeError::new_err("a Symbol has no value until its graph is executed"))
+        Err(no_value())
+    }
+
+    /// Without this, `symbol == 0` would always be false.
+    fn __eq__(&self, _other: Any<'_, '_>) -> PyResult<bool> {
+        Err(no_value())
     }
 
     fn __repr__(&self) -> String {

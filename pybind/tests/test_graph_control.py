@@ -144,3 +144,20 @@ def test_an_endless_loop_is_abandoned_at_close(cpu):
     cpu.close(timeout=TIMEOUT)
     with pytest.raises(ebbtide.ClosedError, match="abandoned"):
         future.result()
+
+
+def test_what_is_unknown_while_a_graph_is_built_cannot_steer_python():
+    graph = Graph()
+    count = graph.integer(0, 3)
+    for test in (lambda: bool(count), lambda: count == 0, lambda: count != 0):
+        with pytest.raises(TypeError, match="no value until"):
+            test()
+    with pytest.raises(TypeError, match="repeat_while"):
+        graph.repeat(graph.temporary(1, "i4"), lambda _: None)
+
+
+def test_a_view_in_a_foreign_byte_order_is_refused(client):
+    for raw in (client.zeros(4, "u1"), Graph().parameter(4, "u1")):
+        assert raw.view("=u4").shape == (1,)
+        with pytest.raises(TypeError, match="byte order"):
+            raw.view(np.dtype("u4").newbyteorder())

@@ -63,6 +63,14 @@ def dtype_name(dtype: DTypeLike) -> str:
     return name
 
 
+def view_dtype_name(dtype: DTypeLike) -> str:
+    """Like `dtype_name`, for a view, which cannot convert its bytes to another byte order."""
+    name = dtype_name(dtype)
+    if not (isinstance(dtype, str) and dtype in _NAMES) and not np.dtype(dtype).isnative:
+        raise TypeError(f"a view cannot be {np.dtype(dtype)}; arrays have the machine's byte order")
+    return name
+
+
 def _as_array(value: ArrayLike, dtype: DTypeLike | None) -> NDArray[Any]:
     masked = sys.modules.get("numpy.ma")
     if masked and masked.is_masked(value):
