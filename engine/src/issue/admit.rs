@@ -98,7 +98,7 @@ impl<D: Driver> Sequencer<D> {
 
     /// The last steps that can refuse an operation of the device: checking a launch against what
     /// the device can do, making the stream's queue, and asking whether that can take work.
-    #[inline]
+    #[inline(always)]
     pub(super) fn prepare(
         &self,
         op: &OpRef<'_, D>,

@@ -58,7 +58,7 @@ impl<D: Driver> Sequencer<D> {
     /// Fills `waits` with the unfinished points on other timelines that the command must follow,
     /// and that no earlier command of this stream has made the stream follow. There is at most one
     /// for each timeline.
-    #[inline]
+    #[inline(always)]
     fn gather_waits(
         &self,
         state: &mut SequencerState<D>,
@@ -121,7 +121,7 @@ impl<D: Driver> Sequencer<D> {
 
     /// Links the command at `tick` to the unfinished producers of its inputs. Returns the cause if
     /// one of them has failed already.
-    #[inline]
+    #[inline(always)]
     fn link_inputs(
         &self,
         state: &mut SequencerState<D>,
@@ -187,7 +187,7 @@ fn link_bytes<D: Driver>(
 }
 
 /// Records `command` in the hazards of each of its buffers, as a read or as a write.
-#[inline]
+#[inline(always)]
 pub(super) fn record_hazards<D: Driver>(
     command: &Outcome,
     uses: &Uses<'_, D>,
