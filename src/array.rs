@@ -462,6 +462,8 @@ impl Export {
     /// [adopted](Device::adopt_stream). The memory's reuse then follows only that stream, where
     /// after a drop it follows the whole device.
     ///
+    /// Like [`Stream::native_handle`], it waits until the device has been given the stream's work.
+    ///
     /// The stream must be of the array's device. After an error, the export has been dropped.
     pub fn release_on(self, stream: &Stream) -> Result<()> {
         let end = stream.mark()?;

@@ -118,10 +118,7 @@ pub(crate) fn extract(
     let host = host.transpose()?.flatten().filter(|host| host.shape.is_empty());
     host.and_then(|host| Scalar::from_bytes(host.dtype, host.bytes())).ok_or_else(|| {
         let given = value.get_type();
-        PyTypeError::new_err(format!(
-            "{}: expected a number on the host, not {given}",
-            what()
-        ))
+        PyTypeError::new_err(format!("{}: expected a number on the host, not {given}", what()))
     })
 }
 

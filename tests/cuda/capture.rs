@@ -140,13 +140,17 @@ fn a_library_call_may_capture_its_stream_while_earlier_work_ends() -> Result<()>
             client.kernel(unsafe { Source::library_call("stall", &params, function) })?;
         stream.launch(&stalling, 1, &x)?;
         let fills = (0..8u32).map(|it| stream.fill(&x, it)).collect::<Result<Vec<_>>>()?;
+        // From now on, the stream is checked for captures.
+        stream.native_handle()?;
         let called = stream.launch(&kernel, 1, &x)?;
         has_begun.recv_timeout(TIMEOUT).unwrap();
+        let later = stream.fill(&x, 8u32)?;
         drop(stall);
         eventually("the earlier work ends", || fills[7].is_ready());
         drop(gate);
         called.wait()?;
-        assert_eq!(x.to_vec::<u32>()?, [7]);
+        later.wait()?;
+        assert_eq!(x.to_vec::<u32>()?, [8]);
         Ok(())
     })
 }

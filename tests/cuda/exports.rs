@@ -108,6 +108,23 @@ fn one_export_that_is_only_dropped_makes_the_memory_follow_the_whole_device() ->
 }
 
 #[test]
+fn a_release_waits_until_the_device_has_the_streams_work() -> Result<()> {
+    on_cuda(|client, stream| {
+        let export = idle_array(client)?.export()?;
+        let gate = Gate::default();
+        stream.call(gate.pass())?;
+        std::thread::scope(|scope| {
+            let releasing = scope.spawn(|| export.release_on(stream));
+            std::thread::sleep(BRIEFLY);
+            let was_early = releasing.is_finished();
+            drop(gate);
+            assert!(!was_early, "a later synchronisation would have missed the held work");
+            releasing.join().unwrap()
+        })
+    })
+}
+
+#[test]
 fn a_donation_follows_the_stream_that_an_export_was_released_on() -> Result<()> {
     on_cuda(|client, stream| {
         let _entered = enter(0);

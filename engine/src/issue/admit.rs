@@ -101,6 +101,7 @@ impl<D: Driver> Sequencer<D> {
     #[inline(always)]
     pub(super) fn prepare(
         &self,
+        state: &SequencerState<D>,
         op: &OpRef<'_, D>,
         uses: &Uses<'_, D>,
         args: &[driver::Arg<D::Slab>],
@@ -116,6 +117,9 @@ impl<D: Driver> Sequencer<D> {
             }
             self.context.driver.check_launch(self.device, kernel, *grid, args)?;
         }
-        self.ensure_queue()?.check_ready()
+        let queue = self.ensure_queue()?;
+        // A command that will be held meets the queue as it is later. Until then, a library call
+        // that is ahead of it may be using the queue in any way.
+        if state.held.is_empty() { queue.check_ready() } else { Ok(()) }
     }
 }

@@ -54,7 +54,7 @@ impl<D: Driver> Sequencer<D> {
         let mut resolved = Resolved::<D>::new();
         resolve(args, &uses, &buffers, &mut resolved);
         if let Work::Device(op) = &work {
-            self.prepare(op, &uses, &resolved)?;
+            self.prepare(&state, op, &uses, &resolved)?;
         }
 
         // The command can no longer be refused.

@@ -48,8 +48,8 @@ impl<D: Driver> Sequencer<D> {
         let mut move_guard = None;
         let mut buffers = Locked::new();
         gather_uses(args, &mut uses)?;
-        let _state = self.admit(true, &uses, resident, &mut buffers, &mut move_guard)?;
-        self.prepare(&Op::Barrier, &uses, &[])?;
+        let (state, _) = self.admit(true, &uses, resident, &mut buffers, &mut move_guard)?;
+        self.prepare(&state, &Op::Barrier, &uses, &[])?;
         let checked = check_donors(donors, &uses, &buffers);
         buffers.clear();
         checked
@@ -109,7 +109,7 @@ impl<D: Driver> Sequencer<D> {
         let (mut state, charge) =
             self.admit(bounded, &uses, resident, &mut buffers, &mut move_guard)?;
         check_donors(donors, &uses, &buffers)?;
-        self.prepare(&Op::Barrier, &uses, &[])?;
+        self.prepare(&state, &Op::Barrier, &uses, &[])?;
         let mut resolved = Resolved::<D>::new();
         resolve(args, &uses, &buffers, &mut resolved);
         if resident.is_some() {

@@ -23,7 +23,7 @@ struct Pin<D: Driver> {
 }
 
 impl<D: Driver> Pin<D> {
-    /// Notes that the consumer's work ends before `future`.
+    /// Notes that the consumer's work ends before `future`, once the device has been given that.
     fn end_at(&self, future: &Future) -> Result<()> {
         let Buffer { runtime, memory, .. } = &*self.buffer;
         let own = &runtime.devices[memory.device].default;
@@ -37,6 +37,12 @@ impl<D: Driver> Pin<D> {
             runtime.info.name,
             memory.device
         );
+        // It covers only work that has been submitted.
+        for point in &end {
+            Sequencer::<D>::of(point).map_or(Ok(()), |it| it.wait_until_submitted(point))?;
+        }
+        // A command that the driver has refused completes without following the consumer's work.
+        future.peek()?;
         self.end.get_or_init(|| end);
         Ok(())
     }
