@@ -8,9 +8,11 @@ use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
 use ebbtide::ErrorKind::Unavailable;
 use ebbtide::{Access, Client, LibraryCall, Param, Result, Source, Stream};
 use ebbtide_testkit::conformance::Target;
-use ebbtide_testkit::{Gate, TIMEOUT, assert_fails, eventually};
+use ebbtide_testkit::{Gate, TIMEOUT, assert_fails, eventually, release_soon};
 
-use crate::target::{Cuda, cu, enter, foreign_stream, on_cuda, queue_host_function};
+use crate::target::{
+    Cuda, cu, enter, foreign_stream, on_cuda, queue_host_function, stall_natively,
+};
 
 /// Runs `body` while `stream` is being captured, and requires that the capture stays valid.
 fn capturing<R>(stream: CUstream, body: impl FnOnce() -> R) -> R {
@@ -27,8 +29,7 @@ fn check_refusals(client: &Client, stream: &Stream, raw: CUstream) -> Result<()>
     let increase = client.kernel(Cuda.increase())?;
     let x = stream.put([1u32], [1])?;
     let other = client.stream()?;
-    let stall = Gate::default();
-    queue_host_function(raw, stall.pass());
+    let stall = stall_natively(raw);
     (0..8).try_for_each(|_| stream.launch(&increase, 1, (&x, 1u32)).map(drop))?;
     capturing(raw, || {
         // Work from before the capture ends during it.
@@ -91,8 +92,7 @@ fn an_export_to_a_captured_stream_waits_on_the_host() -> Result<()> {
         let _entered = enter(0);
         let theirs = foreign_stream();
         let x = stream.zeros::<u32>([1])?;
-        let stall = Gate::default();
-        queue_host_function(stream.native_handle()? as CUstream, stall.pass());
+        let stall = stall_natively(stream.native_handle()? as CUstream);
         let written = stream.fill(&x, 1u32)?;
         let export = capturing(theirs, || {
             let ender = std::thread::spawn(move || {
@@ -131,6 +131,7 @@ fn a_library_call_may_capture_its_stream_while_earlier_work_ends() -> Result<()>
         let x = stream.zeros::<u32>([1])?;
         let stall = Gate::default();
         let pass = stall.pass();
+        let stall = release_soon(move || drop(stall));
         let function = move |call: &mut LibraryCall| {
             queue_host_function(call.stream as CUstream, pass.clone());
             Ok(())

@@ -6,19 +6,18 @@ use cudarc::driver::sys::CUstream;
 use ebbtide::ErrorKind::{InvalidArgument, Timeout};
 use ebbtide::{Array, Client, Export, Graph, LoadOptions, Result};
 use ebbtide_testkit::conformance::Target;
-use ebbtide_testkit::{Gate, TIMEOUT, assert_fails, eventually};
+use ebbtide_testkit::{TIMEOUT, assert_fails, eventually};
 
-use crate::target::{Cuda, cu, enter, foreign_stream, on_cuda, queue_host_function};
+use crate::target::{Cuda, cu, enter, foreign_stream, on_cuda, stall_natively};
 
 const BRIEFLY: Duration = Duration::from_millis(50);
 const LEN: usize = 256;
 
 /// Has `stream` set the exported bytes to 7, once the result is dropped.
-fn write_later(stream: CUstream, export: &Export) -> Gate {
-    let gate = Gate::default();
-    queue_host_function(stream, gate.pass());
+fn write_later(stream: CUstream, export: &Export) -> Box<dyn Send> {
+    let stall = stall_natively(stream);
     cu!(cuMemsetD8Async(export.address() as u64, 7, LEN, stream));
-    gate
+    stall
 }
 
 /// Releases `export` on other code's `stream`.
@@ -71,11 +70,14 @@ fn an_export_that_is_released_on_a_stream_follows_that_stream_alone() -> Result<
         eventually("the memory returns", || bytes_pending(client) == 0);
 
         let export = idle_array(client)?.export()?;
-        let unrelated = Gate::default();
-        queue_host_function(busy, unrelated.pass());
+        let unrelated = stall_natively(busy);
+        // SAFETY: the stream is destroyed only after its work.
+        let unrelated_end = unsafe { client.device(0)?.adopt_stream(busy as u64) }?.mark()?;
         release_on(client, export, theirs)?;
         eventually("the memory returns beside other work", || bytes_pending(client) == 0);
+        assert!(!unrelated_end.is_ready());
         drop(unrelated);
+        unrelated_end.wait()?;
         cu!(cuStreamDestroy_v2(theirs));
         cu!(cuStreamDestroy_v2(busy));
         Ok(())

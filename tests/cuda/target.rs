@@ -9,7 +9,7 @@ use ebbtide::{
     Client, ClientBuilder, Grid, LibraryArg, LibraryCall, MemoryKind, Result, Source, Stream,
 };
 use ebbtide_testkit::conformance::{CallsLibraries, Losable, Target};
-use ebbtide_testkit::{TIMEOUT, eventually, release_soon};
+use ebbtide_testkit::{Gate, TIMEOUT, eventually, release_soon};
 
 pub(crate) const ONE_THREAD: Grid = Grid::Blocks { grid: [1; 3], block: [1; 3], shared_bytes: 0 };
 
@@ -157,8 +157,7 @@ pub(crate) fn foreign_stream() -> sys::CUstream {
     stream
 }
 
-/// Queues `work` on `stream` as a host function, as other CUDA code would. Unlike
-/// [`Target::occupy`], a stall of this kind needs no export and no kernel.
+/// Queues `work` on `stream` as a host function, as other CUDA code would.
 pub(crate) fn queue_host_function(stream: sys::CUstream, work: impl FnOnce() + Send + 'static) {
     type Work = Box<dyn FnOnce() + Send>;
 
@@ -178,4 +177,12 @@ pub(crate) fn queue_host_function(stream: sys::CUstream, work: impl FnOnce() + S
 /// kernels are cubins as they are on a real GPU. It runs those only if built with `-lineinfo`.
 pub(crate) fn with_cubins() -> impl Sized {
     control().map(|_| setting(c"capability", 90))
+}
+
+/// Stalls `stream` until the result is dropped, or for a few seconds in case a call of the driver
+/// waits for it. Unlike [`Target::occupy`], it leaves no export to release and no kernel to unload.
+pub(crate) fn stall_natively(stream: sys::CUstream) -> Box<dyn Send> {
+    let gate = Gate::default();
+    queue_host_function(stream, gate.pass());
+    release_soon(move || drop(gate))
 }
