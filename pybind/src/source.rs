@@ -189,9 +189,10 @@ impl Options<'_> {
         if let Some(constants) = self.constants {
             source = constants.set_in(source);
         }
-        // SAFETY: the program answers for its compiler flags, and for what it says of the kernel's
-        // accesses and overlaps. See Note [Trusted kernels].
+        // SAFETY: the program answers for its constants and compiler flags, and for what it says of
+        // the kernel's accesses and overlaps. See Note [Trusted kernels].
         unsafe {
+            source = source.allow_constants();
             for flag in self.flags.as_deref().unwrap_or_default() {
                 source = source.flag(flag);
             }

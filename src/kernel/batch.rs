@@ -107,6 +107,7 @@ pub(crate) unsafe fn load_compiled(
             source: kernel::Source::new(code_of(compiled)?),
             access: access.collect(),
             may_overlap: compiled.may_overlap,
+            takes_constants: false,
         };
         Ok(Loadable { source, entry: compiled.entry })
     };
@@ -224,7 +225,7 @@ unsafe fn load(client: &Client, kernels: Vec<Result<Loadable>>) -> Result<Vec<Re
         let entry = kernel.entry;
         let binary = kernel.binary().filter(|_| kernel.source.source.around.is_none()).cloned();
         let key = binary.as_ref().map(|binary| (binary.as_ptr(), entry));
-        let Source { mut source, access, may_overlap } = kernel.source;
+        let Source { mut source, access, may_overlap, .. } = kernel.source;
         if let Some(code) = opened.remove(&position) {
             source.code = code?;
         }

@@ -26,6 +26,8 @@ pub struct Source {
     pub(super) access: Vec<(usize, Access)>,
     /// Whether an argument that the kernel writes may overlap another.
     pub(super) may_overlap: bool,
+    /// Whether the user has vouched for unchecked code with any constants.
+    pub(super) takes_constants: bool,
 }
 
 impl Source {
@@ -35,7 +37,12 @@ impl Source {
     /// # Safety
     /// Loading the code is sound, and so is every launch that the program makes of it.
     pub unsafe fn from_code(code: impl Into<Code>) -> Self {
-        Self { source: kernel::Source::new(code.into()), access: Vec::new(), may_overlap: false }
+        Self {
+            source: kernel::Source::new(code.into()),
+            access: Vec::new(),
+            may_overlap: false,
+            takes_constants: false,
+        }
     }
 
     /// A Rust closure for the CPU. See [`KernelFn`](crate::KernelFn) for its parameters.
@@ -87,9 +94,8 @@ impl Source {
     /// describes. A pointer in a uniform or in the push constants takes an array.
     ///
     /// # Safety
-    /// The module is valid for the device, with the [constants](Self::constant) that it is given.
-    /// In every launch it stays within its arguments, and writes only those that it declares
-    /// writable.
+    /// The module is valid for the device. In every launch it stays within its arguments, and
+    /// writes only those that it declares writable.
     pub unsafe fn spirv(module: &[u8]) -> Self {
         // SAFETY: the caller vouches that the module is valid, and for every launch of it.
         unsafe { Self::from_code(Code::SpirV(module.to_owned())) }
@@ -207,7 +213,8 @@ impl Source {
     /// SPIR-V. `key` is its name or its id. The value is part of the compiled kernel.
     ///
     /// The value is converted to the constant's type. Loading fails if the shader has no such
-    /// constant, if the value is out of its range, or if a float is given for an integer.
+    /// constant, if the value is out of its range, or if a float is given for an integer. SPIR-V
+    /// and unchecked GLSL need [`allow_constants`](Self::allow_constants) too.
     ///
     /// ```
     /// let code = "override width: u32;
@@ -217,6 +224,16 @@ impl Source {
     /// ```
     pub fn constant(mut self, key: impl fmt::Display, value: impl Element) -> Self {
         self.source.constants.insert(key.to_string(), Scalar::new(value));
+        self
+    }
+
+    /// Lets SPIR-V or unchecked GLSL be given [constants](Self::constant). They can change what the
+    /// code accesses, so vouching for the code alone does not cover them.
+    ///
+    /// # Safety
+    /// The kernel is valid and sound with the constants that this source is given.
+    pub unsafe fn allow_constants(mut self) -> Self {
+        self.takes_constants = true;
         self
     }
 
@@ -267,13 +284,18 @@ impl Source {
     }
 
     /// Refuses [`params`](Self::params) for a form of code that describes its own parameters, and
-    /// constants for one that has none.
+    /// constants for one that has none or has not been vouched for with them.
     pub(super) fn check(&self) -> Result<()> {
         let kernel::Source { code, params, constants, .. } = &self.source;
-        let is_shader =
-            matches!(code, Code::Wgsl(_) | Code::Glsl(_) | Code::UncheckedGlsl(_) | Code::SpirV(_));
+        let is_checked = matches!(code, Code::Wgsl(_) | Code::Glsl(_));
+        let is_unchecked = matches!(code, Code::UncheckedGlsl(_) | Code::SpirV(_));
         ensure!(
-            constants.is_empty() || is_shader,
+            constants.is_empty() || !is_unchecked || self.takes_constants,
+            InvalidArgument,
+            "constants can change what {code} accesses; vouch for them with `allow_constants`"
+        );
+        ensure!(
+            constants.is_empty() || is_checked || is_unchecked,
             InvalidArgument,
             "{code} has no constants to set; give them only for WGSL, GLSL or SPIR-V"
         );

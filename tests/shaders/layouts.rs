@@ -102,6 +102,9 @@ fn expressions_of_constants_size_workgroups_and_their_memory() -> Result<()> {
         glsl_text(&[], &globals, "tile[i] = width; barrier(); y[i] = tile[0] + tile.length();");
     on_plain_device(|stream| {
         let module = build("glslc", &["--target-env=vulkan1.2"], &text);
+        // SAFETY: it is never launched.
+        let not_vouched = unsafe { ebbtide::Source::spirv(&module) }.constant("width", 3);
+        assert_fails(stream.client().kernel(not_vouched), InvalidArgument, "`allow_constants`");
         let with = |width: i32, n: i32| spirv(&module).constant("width", width).constant("n", n);
         let y = stream.zeros::<u32>([7])?;
         stream.launch(&stream.client().kernel(with(3, -2))?, 4, &y)?;

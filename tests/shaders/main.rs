@@ -26,7 +26,7 @@ fn glsl_text(extensions: &[&str], globals: &str, body: &str) -> String {
 /// A source for [`glsl_text`].
 fn glsl(extensions: &[&str], globals: &str, body: &str) -> Source {
     // SAFETY: the tests launch their shaders only on arrays that are long enough.
-    unsafe { Source::unchecked_glsl(&glsl_text(extensions, globals, body)) }
+    unsafe { Source::unchecked_glsl(&glsl_text(extensions, globals, body)).allow_constants() }
 }
 
 /// The usual first binding.
@@ -47,7 +47,7 @@ fn build(program: &str, options: &[&str], text: &str) -> Vec<u8> {
 fn spirv(module: &[u8]) -> Source {
     // SAFETY: the tests launch their shaders only on arrays that are long enough, and a module that
     // is not valid is refused before it reaches Vulkan.
-    unsafe { Source::spirv(module) }
+    unsafe { Source::spirv(module).allow_constants() }
 }
 
 /// Runs one workgroup of `source` on an array of `len` zeros and on `args`, and returns the array.

@@ -42,6 +42,24 @@ fn with_overrides() -> Source {
 }
 
 #[test]
+fn a_barrier_of_glsl_spans_the_workgroup_whose_size_is_a_constant() -> Result<()> {
+    const REVERSE: &str = "#version 450
+        layout(local_size_x = 128) in;
+        layout(binding = 0) buffer Out { uint y[]; };
+        shared uint tile[128];
+        void main() {
+            uint i = gl_LocalInvocationID.x;
+            tile[i] = i;
+            barrier();
+            y[i] = tile[gl_WorkGroupSize.x - 1 - i];
+        }";
+    on_plain_device(|stream| {
+        assert_eq!(run(stream, Source::glsl(REVERSE), 128, &[])?, Vec::from_iter((0..128).rev()));
+        Ok(())
+    })
+}
+
+#[test]
 fn constants_are_set_by_name_or_by_id() -> Result<()> {
     const GLSL: &str = "#version 450
         layout(local_size_x = 1) in;

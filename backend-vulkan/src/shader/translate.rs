@@ -105,15 +105,32 @@ fn parse_wgsl(text: &str) -> Result<Module> {
     }
 }
 
+/// Parses GLSL. naga would make `gl_WorkGroupSize` an input, where Vulkan requires a constant. So a
+/// text that has it is parsed again, with a macro of that name.
+fn parse_glsl(text: &str) -> Result<Module> {
+    const SIZE: &str = "gl_WorkGroupSize";
+    let parse = |options: &front::glsl::Options| {
+        let module = front::glsl::Frontend::default().parse(options, text);
+        module.map_err(|it| rejected(it.emit_to_string(text)))
+    };
+    let mut options = ShaderStage::Compute.into();
+    let module = parse(&options)?;
+    let is_size = |it: &naga::FunctionArgument| {
+        matches!(it.binding, Some(naga::Binding::BuiltIn(naga::BuiltIn::WorkGroupSize)))
+    };
+    let uses_size = |it: &&naga::EntryPoint| it.function.arguments.iter().any(is_size);
+    let Some(entry) = module.entry_points.iter().find(uses_size) else { return Ok(module) };
+    let [x, y, z] = entry.workgroup_size;
+    options.defines.insert(SIZE.to_owned(), format!("uvec3({x}u, {y}u, {z}u)"));
+    parse(&options)
+}
+
 /// Parses and validates `text`.
 fn parse(text: &str, language: Language) -> Result<(Module, ModuleInfo)> {
     let text = text_limits::check(text, language)?;
     let (module, file) = match language {
         Language::Wgsl => (parse_wgsl(text)?, "wgsl"),
-        Language::Glsl => {
-            let module = front::glsl::Frontend::default().parse(&ShaderStage::Compute.into(), text);
-            (module.map_err(|it| rejected(it.emit_to_string(text)))?, "glsl")
-        }
+        Language::Glsl => (parse_glsl(text)?, "glsl"),
     };
     let info = Validator::new(ValidationFlags::all(), ALLOWED)
         .subgroup_stages(ShaderStages::COMPUTE | ShaderStages::FRAGMENT)

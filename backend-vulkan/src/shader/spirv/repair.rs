@@ -4,12 +4,13 @@
 //!   So each such type gets a *plain* copy for workgroup memory, and whole values are converted
 //!   where they are loaded from there or stored there.
 //! - A subgroup barrier names only "subgroup memory", which is no kind of memory to Vulkan.
+//! - GLSL's `barrier()` names that too, and so waits only for its subgroup.
 //! - Halves in push constants, and that barrier, lack their capabilities.
 
 use std::collections::HashMap;
 
 use ebbtide_runtime_core::Result;
-use rspirv::spirv::{Capability, MemorySemantics, Op, StorageClass};
+use rspirv::spirv::{Capability, MemorySemantics, Op, Scope, StorageClass};
 
 use super::module::{Id, Instruction, Module, Writer};
 
@@ -32,10 +33,11 @@ pub(in crate::shader) fn repair(words: &[u32], pushes_halves: bool) -> Result<Ve
         let (class, ty) = module.target_of(pointer).ok()?;
         plain.get(&ty.id).filter(|_| class == StorageClass::Workgroup).copied()
     };
-    // Each constant that a subgroup barrier uses, and the one that takes its place.
+    // For each constant that a subgroup barrier uses: the one that takes its place, and one for the
+    // scope of a workgroup.
     let mut semantics = HashMap::new();
     for old in module.instructions.iter().filter_map(|it| subgroup_semantics(&module, it)) {
-        semantics.entry(old).or_insert_with(|| out.new_id());
+        semantics.entry(old).or_insert_with(|| [out.new_id(), out.new_id()]);
     }
 
     // A module may declare a capability twice.
@@ -68,8 +70,15 @@ pub(in crate::shader) fn repair(words: &[u32], pushes_halves: bool) -> Result<Ve
                 out.push(Op::Store, &[pointer, converted]);
             }
             _ if let Some(old) = subgroup_semantics(&module, instruction) => {
-                let scopes = &operands[..operands.len() - 1];
-                out.copy_with(instruction, &[scopes, &[semantics[&old]]].concat());
+                let [new, workgroup] = semantics[&old];
+                let mut mended = [&operands[..operands.len() - 1], &[new]].concat();
+                // A true subgroup barrier does not name workgroup memory, and `barrier()` does.
+                let named = module.definition(old)?.operands[0];
+                if op == Op::ControlBarrier && named & MemorySemantics::WORKGROUP_MEMORY.bits() != 0
+                {
+                    mended[0] = workgroup;
+                }
+                out.copy_with(instruction, &mended);
             }
             _ => out.copy(instruction),
         }
@@ -78,7 +87,8 @@ pub(in crate::shader) fn repair(words: &[u32], pushes_halves: bool) -> Result<Ve
             out.push(op, &[copy.ty].into_iter().chain(parts).collect::<Vec<_>>());
             out.push(Op::ConstantNull, &[copy.ty, copy.zero]);
         }
-        if let Some(&new) = semantics.get(&id) {
+        if let Some(&[new, workgroup]) = semantics.get(&id) {
+            out.push(Op::Constant, &[ty, workgroup, Scope::Workgroup as u32]);
             let ordered = MemorySemantics::ACQUIRE_RELEASE
                 | MemorySemantics::WORKGROUP_MEMORY
                 | MemorySemantics::UNIFORM_MEMORY;
