@@ -20,7 +20,7 @@ use ebbtide::{
 };
 use ebbtide_backend_cpu::CpuDriver;
 use ebbtide_runtime_core::driver::Driver;
-use ebbtide_testkit::{Gate, TIMEOUT, alone, assert_fails, on_drop};
+use ebbtide_testkit::{Gate, TIMEOUT, alone, assert_fails, eventually, on_drop};
 
 fn cpu() -> (Client, Stream) {
     let client = Client::builder().platform("cpu").threads(3).build().unwrap();
@@ -199,7 +199,8 @@ fn bad_c_source_is_explained() {
 #[test]
 fn an_entry_and_flags_are_chosen_and_stay_text() -> Result<()> {
     let (client, stream) = cpu();
-    let code = "void f(long b, long e, int *x) { *x = 1; } static void g(long b, long e, int *x) { *x = sizeof TEXT; }";
+    let code = "void f(long long b, long long e, int *x) { *x = 1; }
+        static void g(long long b, long long e, int *x) { *x = sizeof TEXT; }";
     // SAFETY: both functions write one element of an array that has one.
     let source = |entry| unsafe { Source::c(code).flag("-DTEXT=\"$(a b); c\"") }.entry(entry);
     let x = stream.zeros::<i32>([])?;
@@ -249,7 +250,7 @@ fn a_c_function_runs_with_narrowed_access_and_overlap_if_allowed() -> Result<()>
 fn constant_graph(value: &str, folder: Option<&Path>, flags: &[&str]) -> Result<Graph> {
     let header =
         folder.map(|it| format!("#include {:?}\n", it.join("terms.h"))).unwrap_or_default();
-    let code = format!("{header}void f(long b, long e, int *x) {{ *x = {value}; }}");
+    let code = format!("{header}void f(long long b, long long e, int *x) {{ *x = {value}; }}");
     // SAFETY: the kernel writes the only element of its array, and the tests' flags are harmless.
     let source = unsafe { flags.iter().fold(Source::c(&code), |it, flag| it.flag(flag)) };
     let mut graph = Graph::new("constant");
@@ -305,7 +306,7 @@ fn c_source_for_another_processor_is_refused_with_the_targets_that_there_are() -
 fn compiling_c_source_runs_none_of_it() -> Result<()> {
     let code = "#include <stdlib.h>
         __attribute__((constructor)) static void early(void) { abort(); }
-        void f(long b, long e, int x) {}";
+        void f(long long b, long long e, int x) {}";
     let mut graph = Graph::new("never loaded");
     // SAFETY: the kernel is only compiled, never loaded, so its constructor does not run.
     graph.launch(unsafe { Source::c(code) }, 1, (5i32,));
@@ -331,6 +332,45 @@ fn compiled_c_source_loads_where_there_is_no_compiler() -> Result<()> {
         result_of(&client, &stored?).map(|result| assert_eq!(result, 42))
     });
     Ok(())
+}
+
+#[test]
+fn c_source_with_wide_vectors_runs_however_the_stack_is_aligned() -> Result<()> {
+    let (client, stream) = cpu();
+    let code = "
+        #define CALLED __attribute__((noinline))
+        typedef float wide __attribute__((vector_size(32)));
+        CALLED wide twice(wide x) { return x + x; }
+        CALLED static float first_of_twice(float x) { return twice((wide){x})[0]; }
+        CALLED static float below(size_t bytes, float x) {
+            volatile char padding[bytes];
+            padding[0] = 0;
+            return first_of_twice(x) + padding[0];
+        }
+        void f(size_t b, size_t e, float *x) { *x = below(16 * e, *x) + below(32 * e, *x); }";
+    let code = format!("#include <stddef.h>\n{code}");
+    // SAFETY: the kernel uses the only element of its array.
+    let kernel = client.kernel(unsafe { Source::c(&code) }.entry("f"))?;
+    let x = stream.put([1f32], [1])?;
+    stream.launch(&kernel, 1, &x)?;
+    assert_eq!(x.to_vec::<f32>()?, [4.0]);
+    Ok(())
+}
+
+#[test]
+fn c_source_leaves_no_temporary_file_once_its_kernel_is_dropped() {
+    let folder = tempfile::tempdir().unwrap();
+    let variable = if cfg!(windows) { "TMP" } else { "TMPDIR" };
+    alone(&[(variable, folder.path().to_str().unwrap())], || {
+        let (client, stream) = cpu();
+        stream.launch(&c(&client, "void f(size_t b, size_t e) {}")?, 1, ())?.wait()?;
+        // The test itself has made a folder here too.
+        let is_ours = |it: fs::DirEntry| it.file_name().to_string_lossy().starts_with("ebbtide-");
+        eventually("the library's folder is gone", || {
+            !fs::read_dir(env::temp_dir()).unwrap().flatten().any(is_ours)
+        });
+        Ok(())
+    });
 }
 
 #[test]

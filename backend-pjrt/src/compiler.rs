@@ -9,6 +9,7 @@ use std::sync::Arc;
 use ebbtide_pjrt_sys::{self as sys, Handle, init};
 use ebbtide_runtime_core::module::{self, ModuleCompiler, ModuleOptions, Modules, OptionValue};
 use ebbtide_runtime_core::process::NativeCall;
+use ebbtide_runtime_core::support::processor_features;
 use ebbtide_runtime_core::{HostCallback, Offloaded, Result, Workers, ensure, error, executable};
 
 use crate::api::{Api, call, list, text};
@@ -62,10 +63,8 @@ impl Drop for Topology {
 }
 
 /// This machine's architecture and instruction sets, which XLA's code for the CPU depends on.
-fn processor_features() -> String {
-    let all = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let features = all.lines().find(|it| it.starts_with("flags") || it.starts_with("Features"));
-    format!("{} {}", std::env::consts::ARCH, features.unwrap_or_default())
+fn processor() -> String {
+    format!("{} {:x?}", std::env::consts::ARCH, processor_features())
 }
 
 /// A plugin's version on one short line. Of a long version only the end is kept, because that is
@@ -112,7 +111,7 @@ impl Compiler {
         let info = &session.info;
         let ids = session.devices.iter().map(|it| it.id).collect();
         let kinds: Vec<_> = info.devices.iter().map(|it| &it.kind).collect();
-        let host = if info.name == "cpu" { processor_features() } else { String::new() };
+        let host = if info.name == "cpu" { processor() } else { String::new() };
         let details = format!("{} {kinds:?} {host} {options:?}", info.version);
         let client = CompilesFor::Client(session.clone());
         Self::new(session.library, client, &info.name, ids, &details, session.workers.clone())

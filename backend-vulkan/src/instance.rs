@@ -31,13 +31,23 @@ const ADVICE: &str = "install your GPU's Vulkan driver, or Mesa's lavapipe to ru
 static SHARED: LazyLock<Mutex<Option<Uninherited<Arc<Instance>>>>> =
     LazyLock::new(|| Mutex::new(Rank::Leaf, None));
 
+/// Where Homebrew and the Vulkan SDK install the loader on macOS, which may not search there.
+const OTHER_LOADERS: &[&str] = if cfg!(target_os = "macos") {
+    &["/opt/homebrew/lib/libvulkan.1.dylib", "/usr/local/lib/libvulkan.1.dylib"]
+} else {
+    &[]
+};
+
 /// Returns the system's Vulkan loader, and loads it on first use. It is never unloaded, because
 /// Vulkan drivers leave threads and exit handlers behind that still need their code.
 fn loader(_lock: &CreationLock) -> Result<&'static Entry> {
     static LOADER: OnceLock<Result<Entry>> = OnceLock::new();
     // SAFETY: the system's loader is trusted to be sound to load, and the static keeps it loaded
     // for as long as its functions may be called.
-    let load = || keeping_float_mode(|| unsafe { Entry::load() });
+    let load = || unsafe {
+        let elsewhere = || OTHER_LOADERS.iter().find_map(|path| Entry::load_from(path).ok());
+        keeping_float_mode(|| Entry::load().or_else(|cause| elsewhere().ok_or(cause)))
+    };
     let explain = |cause| error!(Unavailable, "there is no Vulkan loader ({cause}); {ADVICE}");
     LOADER.get_or_init(|| load().map_err(explain)).as_ref().map_err(Clone::clone)
 }

@@ -72,8 +72,8 @@ impl Key {
 /// A folder that keeps what has been compiled, for any number of processes.
 ///
 /// The code in the folder gets run, so nobody but you should be able to write there. A folder that
-/// belongs to another user, or that everyone can write, is not used. A folder that cannot be
-/// written causes no error: programs are compiled again each time.
+/// belongs to another user, or that everyone can write, is not used; on Windows that is not
+/// checked. A folder that cannot be written causes no error: programs are compiled again each time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CompileCache {
     folder: Option<Arc<Path>>,
@@ -89,6 +89,13 @@ fn users_folder() -> Option<PathBuf> {
         base.or_else(|| Some(env::home_dir().filter(|it| it.is_absolute())?.join(in_home)))?
             .join("ebbtide"),
     )
+}
+
+/// Sets the time of change of `file`, which is open for reading at `path`, to now.
+fn mark_as_used(file: &File, path: &Path) -> io::Result<()> {
+    // Windows changes the times only through a handle that may write.
+    let writable = cfg!(windows).then(|| File::options().write(true).open(path)).transpose()?;
+    writable.as_ref().unwrap_or(file).set_modified(SystemTime::now())
 }
 
 impl CompileCache {
@@ -146,7 +153,7 @@ impl CompileCache {
         let mut contents = Vec::new();
         (&file).take(self.max_bytes).read_to_end(&mut contents).ok()?;
         let checksum = contents.split_off(contents.len().checked_sub(CHECKSUM_BYTES)?);
-        let _ = file.set_modified(SystemTime::now());
+        let _ = mark_as_used(&file, &path);
         (checksum == key.checksum(&contents)).then_some(contents)
     }
 

@@ -5,7 +5,7 @@
 //! backend. In a build without that backend, the names are still listed, but opening one fails.
 
 use std::collections::BTreeMap;
-use std::env;
+use std::env::{self, consts::DLL_SUFFIX};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
@@ -22,6 +22,9 @@ use crate::{CompileCache, Error, Result, Topology};
 
 /// The variable in which JAX, too, looks for plugins.
 const VARIABLE: &str = "PJRT_NAMES_AND_LIBRARY_PATHS";
+
+/// What stands between a name and its path in that variable, as for JAX.
+const SEPARATOR: char = if cfg!(windows) { ';' } else { ':' };
 /// The prefix that tells a plugin from a native platform of the same name.
 const PREFIX: &str = "pjrt-";
 
@@ -58,12 +61,12 @@ fn all() -> Result<BTreeMap<String, PathBuf>> {
     let listed =
         listed.to_str().ok_or_else(|| error!(InvalidSetting, "{VARIABLE} is not UTF-8"))?;
     for entry in listed.split(',').map(str::trim).filter(|it| !it.is_empty()) {
-        let (name, path) =
-            entry.split_once(if cfg!(windows) { ';' } else { ':' }).unwrap_or_default();
+        let (name, path) = entry.split_once(SEPARATOR).unwrap_or_default();
         ensure!(
             !name.is_empty() && !path.is_empty(),
             InvalidSetting,
-            "{VARIABLE} has the entry {entry:?}; write name:/path/to/plugin.so, with commas between"
+            "{VARIABLE} has the entry {entry:?}; write name{SEPARATOR}/path/to/plugin{DLL_SUFFIX}, \
+             with commas between"
         );
         all.insert(platform_name(name), path.into());
     }
@@ -87,7 +90,7 @@ pub(crate) fn unknown(platform: &str) -> Error {
     let others = match platform {
         "xla-cpu" => format!(
             ". It is the PJRT plugin in the wheel xla-cpu-pjrt: install ebbtide[xla] for Python, \
-             or set {VARIABLE}=xla-cpu:/path/to/xla_cpu_pjrt.so"
+             or set {VARIABLE}=xla-cpu{SEPARATOR}/path/to/xla_cpu_pjrt{DLL_SUFFIX}"
         ),
         _ if plugins.is_empty() => String::new(),
         _ => format!(", and the PJRT plugins {plugins:?}"),

@@ -112,6 +112,8 @@ impl AsMut<[u32]> for Tracked {
 /// Runs the current test again in a child process, with these environment variables, and returns
 /// the child's output. When the child reaches this call it gets `None`, and should go on to do the
 /// test's work. A child that still runs after a minute aborts.
+///
+/// If `EBBTIDE_TEST_RUNNER` names a program, such as an emulator, the child is started through it.
 pub fn in_child(variables: &[(&str, &str)]) -> Option<Output> {
     const CHILD: &str = "EBBTIDE_TEST_CHILD";
     if env::var_os(CHILD).is_some() {
@@ -123,7 +125,10 @@ pub fn in_child(variables: &[(&str, &str)]) -> Option<Output> {
         return None;
     }
     let test = thread::current().name().expect("the harness names a test's thread").to_owned();
-    let mut child = Command::new(env::current_exe().unwrap());
+    let runner = env::var_os("EBBTIDE_TEST_RUNNER");
+    let mut words = runner.into_iter().chain([env::current_exe().unwrap().into()]);
+    let mut child = Command::new(words.next().expect("there is a program"));
+    child.args(words);
     child.args([&test, "--exact", "--nocapture"]).env(CHILD, "1").envs(variables.iter().copied());
     Some(child.stdin(Stdio::null()).output().unwrap())
 }

@@ -291,7 +291,8 @@ fn a_stored_graph_holds_its_library_once() -> Result<()> {
         (client.compile(&graph_of([&loaded[5], &loaded[3]])?)?, vec![5, 3]),
     ] {
         let file = executable.serialize()?;
-        assert_eq!(file.windows(4).filter(|it| it == b"\x7fELF").count(), 1);
+        // These bytes begin the table of parameters, of which each library has one.
+        assert_eq!(file.windows(14).filter(|it| it == b"ebbtide:params").count(), 1);
         assert!(executable.code_size() < 2 * one.code_size());
         // SAFETY: the file was made just now.
         let stored = unsafe { Executable::deserialize(&file) }?;

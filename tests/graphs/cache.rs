@@ -30,12 +30,8 @@ fn files(folder: &Path) -> Vec<PathBuf> {
 }
 
 /// A value that changes only if the file at `path` is replaced by a new one.
-fn file_identity(path: &Path) -> impl PartialEq + std::fmt::Debug + use<> {
-    let metadata = fs::metadata(path).unwrap();
-    #[cfg(unix)]
-    return (std::os::unix::fs::MetadataExt::ino(&metadata), metadata.created().ok());
-    #[cfg(not(unix))]
-    metadata.created().ok()
+fn file_identity(path: &Path) -> same_file::Handle {
+    same_file::Handle::from_path(path).unwrap()
 }
 
 #[test]
@@ -167,10 +163,12 @@ fn processes_that_share_a_small_cache_all_get_the_right_code() -> Result<()> {
 
 #[test]
 fn the_default_folder_is_in_the_users_own() {
-    let variables = [("EBBTIDE_CACHE_DIR", ""), ("XDG_CACHE_HOME", "/caches")];
+    let caches = if cfg!(windows) { r"C:\caches" } else { "/caches" };
+    let variable = if cfg!(windows) { "LOCALAPPDATA" } else { "XDG_CACHE_HOME" };
+    let variables = [("EBBTIDE_CACHE_DIR", ""), (variable, caches)];
     alone(&variables, || {
         let client = crate::cpu()?;
-        assert_eq!(client.compile_cache()?.folder(), Some(Path::new("/caches/ebbtide")));
+        assert_eq!(client.compile_cache()?.folder(), Some(&*Path::new(caches).join("ebbtide")));
         client.set_compile_cache(CompileCache::off())?;
         assert_eq!(client.compile_cache()?.folder(), None);
         Ok(())

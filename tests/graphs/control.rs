@@ -218,8 +218,8 @@ fn version_2(set: Source) -> Result<Graph> {
 #[test]
 fn the_file_of_version_2_is_written_back_unchanged_and_runs_with_its_arrays() -> Result<()> {
     let client = cpu()?;
-    let code = "void set(long begin, long end, unsigned char *out, unsigned char value) {
-        for (long i = begin; i < end; i++) out[i] = value;
+    let code = "void set(long long begin, long long end, unsigned char *out, unsigned char value) {
+        for (long long i = begin; i < end; i++) out[i] = value;
     }";
     // SAFETY: the kernel writes one byte for each item, and each launch has that many.
     let graph = version_2(unsafe { Source::c(code) })?;

@@ -15,6 +15,7 @@ use ebbtide_runtime_core::process::keeping_float_mode;
 use ebbtide_runtime_core::wire::{Reader, Writer, malformed};
 use ebbtide_runtime_core::{Error, Result, ensure, error};
 use libloading::Library;
+use tempfile::TempDir;
 
 use super::compilation::temporary_folder;
 use super::{glue, target};
@@ -88,6 +89,14 @@ fn explain(cause: &str, folder: &Path) -> Error {
     )
 }
 
+/// A library that stays loaded until this is dropped.
+struct Loaded {
+    _library: Library,
+    /// Windows cannot remove the file of a loaded library. So there the folder is kept, and is
+    /// dropped after the field above.
+    _folder: Option<TempDir>,
+}
+
 /// Loads the first entry of a binary.
 ///
 /// # Safety
@@ -118,21 +127,19 @@ pub(super) unsafe fn load_entries(binary: &[u8], entries: &[usize]) -> Result<Ve
     };
     // SAFETY: the caller vouches for the library's code, which includes its constructors.
     let library = keeping_float_mode(|| unsafe { Library::new(&path) }).map_err(unloadable)?;
-    let library = Arc::new(library);
-    let kernel = |&entry: &usize| {
+    let function = |&entry: &usize| {
         let symbol = glue::symbol(entry);
         // SAFETY: `entry.h` defines this symbol with the type `CFunction`. The kernel keeps the
         // library loaded for as long as it can call the function.
-        let function = *unsafe { library.get::<CFunction>(symbol.as_str()) }.map_err(unloadable)?;
-        let signature = signatures[entry].clone();
-        Ok(HostKernel::c_function_in(
-            library.clone(),
-            signature,
-            function,
-            OpaqueArrays::AddressByValue,
-        ))
+        unsafe { library.get::<CFunction>(symbol.as_str()) }.map(|it| *it).map_err(unloadable)
     };
-    entries.iter().map(kernel).collect()
+    let functions = entries.iter().map(function).collect::<Result<Vec<_>>>()?;
+    let loaded = Arc::new(Loaded { _library: library, _folder: cfg!(windows).then_some(folder) });
+    let kernel = |(&entry, function): (&usize, _)| {
+        let signature = signatures[entry].clone();
+        HostKernel::c_function_in(loaded.clone(), signature, function, OpaqueArrays::AddressByValue)
+    };
+    Ok(entries.iter().zip(functions).map(kernel).collect())
 }
 
 #[cfg(test)]

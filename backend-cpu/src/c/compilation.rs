@@ -1,7 +1,7 @@
 //! Runs the system's C compiler on one source, to preprocess it or to build a library from it.
 //!
-//! The compiler is the program in `$CC`, or else `cc`. It is started directly, with no shell, and
-//! its input and output are files in a temporary folder.
+//! The compiler is started directly, with no shell, and its input and output are files in a
+//! temporary folder.
 
 use std::env;
 use std::fs::{self, File};
@@ -13,6 +13,7 @@ use std::time::Duration;
 use ebbtide_runtime_core::{Error, Result, check_interrupt, error, sync};
 use tempfile::TempDir;
 
+use super::program;
 use super::target::Target;
 
 /// The most bytes of the compiler's messages that an error quotes.
@@ -22,8 +23,10 @@ const MAX_LOG: usize = 16 << 10;
 pub(super) const MAX_TEXT: u64 = 64 << 20;
 
 /// The options that every kernel is compiled with. The user's flags come later, and so override
-/// them.
-pub(super) const OPTIONS: [&str; 3] = ["-O3", "-fPIC", "-fvisibility=hidden"];
+/// them. On Windows all code can be moved and no symbol is exported unless it asks, and Clang there
+/// refuses `-fPIC`.
+pub(super) const OPTIONS: &[&str] =
+    if cfg!(windows) { &["-O3"] } else { &["-O3", "-fPIC", "-fvisibility=hidden"] };
 
 /// The result of [`Compilation::preprocess`].
 pub(super) struct Preprocessed {
@@ -36,8 +39,8 @@ pub(super) struct Preprocessed {
 
 /// One source, in a temporary folder of its own, and the settings to compile it with.
 pub(super) struct Compilation<'a> {
-    /// The compiler's program and its first arguments, separated by spaces.
-    compiler: String,
+    /// The compiler's program and its first arguments.
+    compiler: Vec<String>,
     target: &'a Target,
     flags: &'a [String],
     folder: TempDir,
@@ -56,8 +59,7 @@ fn no_files(cause: io::Error) -> Error {
 impl<'a> Compilation<'a> {
     /// Writes `code` to the file `kernel.c` in a new folder.
     pub(super) fn new(code: &str, target: &'a Target, flags: &'a [String]) -> Result<Self> {
-        let compiler = env::var("CC").ok().filter(|it| !it.trim().is_empty());
-        let compiler = compiler.unwrap_or_else(|| "cc".to_owned());
+        let compiler = program::command_line();
         let compilation = Self { compiler, target, flags, folder: temporary_folder()? };
         let text = format!("#line 1 \"kernel.c\"\n{code}\n");
         fs::write(compilation.path("kernel.c"), text).map_err(no_files).map(|()| compilation)
@@ -87,8 +89,8 @@ impl<'a> Compilation<'a> {
 
     /// The flags that the user gave, with the kernel or in `CC`.
     fn user_flags(&self) -> impl Iterator<Item = &str> {
-        let words = self.compiler.split_whitespace().skip_while(|it| !it.starts_with(['-', '@']));
-        words.chain(self.flags.iter().map(String::as_str))
+        let words = self.compiler.iter().skip_while(|it| !it.starts_with(['-', '@']));
+        words.chain(self.flags).map(String::as_str)
     }
 
     /// Whether the user's flags tie the library to this processor, whatever the target.
@@ -102,15 +104,15 @@ impl<'a> Compilation<'a> {
     /// If the compiler's exit status is lost, it counts as having succeeded if `product` is not
     /// empty.
     fn run(&self, product: &str, add: impl FnOnce(&mut Command) -> &mut Command) -> Result<()> {
-        let mut words = self.compiler.split_whitespace();
-        let mut command = Command::new(words.next().unwrap_or_default());
+        let mut command = Command::new(&self.compiler[0]);
         let [stdout, log] = ["stdout", "log"].map(|it| File::create(self.path(it)));
-        add(command.args(words)).stdin(Stdio::null());
+        add(command.args(&self.compiler[1..])).stdin(Stdio::null());
         command.stdout(stdout.map_err(no_files)?).stderr(log.map_err(no_files)?);
         let child = command.spawn().map_err(|cause| {
             error!(
                 Unavailable,
-                "could not run the C compiler `{}`: {cause}; install one or set CC", self.compiler
+                "could not run the C compiler `{}`: {cause}; install one or set CC",
+                self.compiler.join(" ")
             )
         })?;
         let status = wait(child)?;
@@ -129,22 +131,29 @@ impl<'a> Compilation<'a> {
     pub(super) fn link(&self, glue: &str) -> Result<Vec<u8>> {
         // The source has a file of its own so that a comment which it leaves open cannot swallow
         // the glue.
-        let text = format!("#include \"kernel.c\"\n{glue}");
+        let text = format!("{}#include \"kernel.c\"\n{glue}", include_str!("prelude.h"));
         fs::write(self.path("entry.c"), text).map_err(no_files)?;
         let output = self.path("kernel.so");
         // With this flag, a call to a missing function is an error now. Without it, the process
-        // would abort at the first launch.
+        // would abort at the first launch. The linkers of macOS and Windows need no flag for that.
         let strict = cfg!(target_os = "linux").then_some("-Wl,-z,defs");
+        // On Windows the mathematical functions are in the C library.
+        let mathematics = cfg!(not(windows)).then_some("-lm");
         self.run("kernel.so", |command| {
             command.args(OPTIONS).args(self.target.flag).arg("-shared").args(strict);
-            command.arg("-o").arg(&output).arg(self.path("entry.c")).args(self.flags).arg("-lm")
+            command
+                .arg("-o")
+                .arg(&output)
+                .arg(self.path("entry.c"))
+                .args(self.flags)
+                .args(mathematics)
         })?;
         fs::read(output).map_err(|cause| error!(Compile, "the C compiler made no library: {cause}"))
     }
 
     /// Describes the compiler's command and the files that it names.
     pub(super) fn identify_compiler(&self) -> String {
-        let programs: Vec<_> = self.compiler.split_whitespace().map(identify).collect();
+        let programs: Vec<_> = self.compiler.iter().map(|it| program::identify(it)).collect();
         format!("{:?} {programs:?}", self.compiler)
     }
 
@@ -162,18 +171,6 @@ impl<'a> Compilation<'a> {
     }
 }
 
-/// Describes the file that a program's name stands for by its path, size and time of change, so
-/// that replacing the compiler changes the hash.
-fn identify(program: &str) -> Option<String> {
-    let folders = match program.contains('/') {
-        true => vec![PathBuf::new()],
-        false => env::split_paths(&env::var_os("PATH")?).collect(),
-    };
-    let path = folders.iter().map(|it| it.join(program)).find(|it| it.is_file())?;
-    let about = fs::metadata(&path).ok()?;
-    Some(format!("{:?}", (path.canonicalize().ok()?, about.len(), about.modified().ok())))
-}
-
 /// Whether all the flags are known to bring in no input beyond what the preprocessor's output
 /// shows. An unknown flag counts as one that may.
 fn are_self_contained<'a>(mut flags: impl Iterator<Item = &'a str>) -> bool {
@@ -183,8 +180,19 @@ fn are_self_contained<'a>(mut flags: impl Iterator<Item = &'a str>) -> bool {
     const ALONE: [&str; 6] = ["-w", "-lm", "-pthread", "-pipe", "-ansi", "-pedantic"];
     // A flag with one of these prefixes is harmless, unless it contains one of `FOR_FILES`.
     const FAMILIES: [&str; 6] = ["-O", "-std=", "-W", "-m", "-g", "-f"];
-    const FOR_FILES: [&str; 10] =
-        ["plugin", "profile", "list", "module", "use-ld", "llvm", "toolchain", "/", "Wl,", "Wa,"];
+    const FOR_FILES: [&str; 11] = [
+        "plugin",
+        "profile",
+        "list",
+        "module",
+        "use-ld",
+        "llvm",
+        "toolchain",
+        "/",
+        "\\",
+        "Wl,",
+        "Wa,",
+    ];
     while let Some(flag) = flags.next() {
         let begins = |prefixes: &[&str]| prefixes.iter().any(|it| flag.starts_with(it));
         if WITH_VALUE.contains(&flag) {

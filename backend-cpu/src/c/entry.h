@@ -56,16 +56,21 @@
     (((struct __attribute__((packed, may_alias)) { T value; } *)                                  \
           (EBBTIDE_IS_POINTER(T) ? (void *)&ebbtide_args[i] : ebbtide_args[i]))->value)
 
+#ifdef _WIN32
+#define EBBTIDE_EXPORT __attribute__((dllexport))
+#else
+#define EBBTIDE_EXPORT __attribute__((visibility("default")))
+#endif
+
 /* Defines the table of codes, which the library exports so that it is not optimised away. */
-#define EBBTIDE_TABLE(...)                                                                        \
-    __attribute__((visibility("default"))) const int ebbtide_params[] = {__VA_ARGS__};
+#define EBBTIDE_TABLE(...) EBBTIDE_EXPORT const int ebbtide_params[] = {__VA_ARGS__};
 
 /* The function f, called in a way that keeps the compiler from compiling a second, inlined copy. */
 #define EBBTIDE_INDIRECT(f) (*(__typeof__(f) *volatile){f})
 
 /* Defines an entry, which the library exports. */
 #define EBBTIDE_ENTRY(symbol, call)                                                               \
-    __attribute__((visibility("default"))) void symbol(                                           \
+    EBBTIDE_EXPORT void symbol(                                                                   \
         __SIZE_TYPE__ ebbtide_begin, __SIZE_TYPE__ ebbtide_end, void *const *ebbtide_args) {      \
         _Static_assert(__builtin_types_compatible_p(__typeof__ call, void),                       \
                        "a kernel must return void");                                              \

@@ -132,6 +132,7 @@ fn signature(name: &str, codes: &[i32]) -> Result<Signature> {
         matches!(param, Param::Scalar(it @ (DType::U64 | DType::I64 | DType::U32 | DType::I32))
             if it.size() == size_of::<usize>())
     };
-    ensure!(params.drain(..2).all(is_index), Compile, "`{name}` {}", scan::MUST_BEGIN);
+    let hint = if cfg!(windows) { "; on Windows, `long` has only 32 bits" } else { "" };
+    ensure!(params.drain(..2).all(is_index), Compile, "`{name}` {}{hint}", scan::MUST_BEGIN);
     Ok(Signature::new(name, params))
 }

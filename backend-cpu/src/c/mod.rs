@@ -13,7 +13,8 @@
 //! | `build` | Builds one library through the cache, by putting the steps below together |
 //! | `binary` | Writes a library's stored form, and loads it |
 //! | `survey` | Hashes what a build depends on, from the preprocessor's output |
-//! | `compilation` | Runs the C compiler |
+//! | `compilation` | Runs the C compiler, with `prelude.h` before the source |
+//! | `program` | Finds the C compiler |
 //! | `glue` | Generates the C code around each entry, with `entry.h`, and reads its table back |
 //! | `merge` | Renames a source's words, so that it can share a file with others |
 //! | `names` | Tells a source's own words from those of the language and the headers |
@@ -29,6 +30,7 @@ mod glue;
 mod lex;
 mod merge;
 mod names;
+mod program;
 mod scan;
 mod survey;
 mod target;

@@ -14,7 +14,8 @@ use super::target::Target;
 const CLOCK_GRAIN: Duration = Duration::from_secs(2);
 
 /// The files that generate code for a library, and so decide its contents too.
-const GENERATORS: [&str; 5] = [
+const GENERATORS: [&str; 6] = [
+    include_str!("prelude.h"),
     include_str!("entry.h"),
     include_str!("glue.rs"),
     include_str!("lex.rs"),

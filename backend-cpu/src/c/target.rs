@@ -6,6 +6,7 @@
 
 use std::env::consts::{ARCH, OS};
 
+use ebbtide_runtime_core::support::processor_features;
 use ebbtide_runtime_core::{Result, ensure, error};
 use sha2::{Digest, Sha256};
 
@@ -26,8 +27,6 @@ struct Level {
 
 #[cfg(target_arch = "x86_64")]
 mod arch {
-    use std::arch::x86_64::__cpuid_count;
-
     use super::Level;
 
     pub(super) const NATIVE: Option<&str> = Some("-march=native");
@@ -49,32 +48,6 @@ mod arch {
             level!("x86-64-v4": "avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl"),
         ]
     }
-
-    /// Returns the bits of CPUID that stand for instructions. Bits that a hypervisor or a microcode
-    /// update may change are masked out, so that the native target keeps its name.
-    pub(super) fn features() -> Vec<u32> {
-        let leaf = |leaf: u32, part| {
-            let exists = leaf <= __cpuid_count(leaf & 1 << 31, 0).eax;
-            let it = __cpuid_count(leaf, part);
-            if exists { [it.eax, it.ebx, it.ecx, it.edx] } else { [0; 4] }
-        };
-        let basic = leaf(1, 0);
-        let more = leaf(7, 0);
-        let newer = leaf(7, 1);
-        let amd = leaf(0x8000_0001, 0);
-        // CPUID alone does not show whether the operating system has turned the wide registers on.
-        let wide = [is_x86_feature_detected!("avx"), is_x86_feature_detected!("avx512f")];
-        let words = [
-            basic[2] & 0x76d8_3203,
-            more[1],
-            more[2],
-            more[3] & 0x03c1_412c,
-            newer[0],
-            newer[3],
-            amd[2] & 0x2021_8961,
-        ];
-        words.into_iter().chain(wide.map(u32::from)).collect()
-    }
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -85,17 +58,6 @@ mod arch {
 
     pub(super) fn levels() -> Vec<Level> {
         vec![Level { name: "armv8-a", flag: "-march=armv8-a", features: Vec::new() }]
-    }
-
-    pub(super) fn features() -> Vec<u32> {
-        macro_rules! detect {
-            ($($feature:tt)*) => {
-                vec![$(std::arch::is_aarch64_feature_detected!($feature).into()),*]
-            };
-        }
-        detect!("aes" "bf16" "crc" "dotprod" "f32mm" "f64mm" "fcma" "fhm" "flagm" "fp16" "frintts"
-            "i8mm" "jsconv" "lse" "lse2" "paca" "rand" "rcpc" "rcpc2" "rdm" "sha2" "sha3" "sm4"
-            "sve" "sve2" "sve2-aes" "sve2-bitperm" "sve2-sha3" "sve2-sm4")
     }
 }
 
@@ -108,10 +70,6 @@ mod arch {
     pub(super) fn levels() -> Vec<super::Level> {
         Vec::new()
     }
-
-    pub(super) fn features() -> Vec<u32> {
-        Vec::new()
-    }
 }
 
 impl Target {
@@ -121,7 +79,7 @@ impl Target {
         // another to compute it: those that race here all get the same answer.
         static NAME: std::sync::OnceLock<String> = std::sync::OnceLock::new();
         let name = NAME.get().cloned().unwrap_or_else(|| {
-            let words = arch::features().into_iter().map(u32::to_le_bytes);
+            let words = processor_features().into_iter().map(u32::to_le_bytes);
             let hash = words.fold(Sha256::new(), Sha256::chain_update).finalize();
             let name = format!("{ARCH}-{OS}-{:016x}", u64::from_be_bytes(hash.as_chunks().0[0]));
             let _ = NAME.set(name.clone());

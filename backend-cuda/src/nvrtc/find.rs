@@ -14,7 +14,10 @@ const SUBFOLDERS: &[&str] = &[
     "lib64",
     "lib",
     "bin",
+    "bin/x64",
+    "Library/bin",
     "nvidia/cu13/lib",
+    "nvidia/cu13/bin/x86_64",
     "nvidia/cuda_nvrtc/lib",
     "nvidia/cuda_nvrtc/bin",
 ];
@@ -48,6 +51,13 @@ fn usual_folders() -> Vec<PathBuf> {
     let mut folders = variables(&["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"]);
     folders.extend(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from));
     folders.extend(variables(&["PYTHONPATH"]));
+    if cfg!(windows) {
+        // There, Python's program is in its prefix, and its packages' folder has no version.
+        let mut prefixes = variables(&["VIRTUAL_ENV", "CONDA_PREFIX"]);
+        prefixes
+            .extend(variables(&["PATH"]).into_iter().filter(|it| it.join("python.exe").exists()));
+        folders.extend(prefixes.iter().map(|prefix| prefix.join("Lib/site-packages")));
+    }
     folders.extend(versions.flat_map(|it| [it.join("site-packages"), it.join("dist-packages")]));
     folders
 }
@@ -84,6 +94,27 @@ pub(super) fn headers(library: &Path) -> Vec<PathBuf> {
     let places =
         ["../include", "../include/cccl", "../../cuda_runtime/include", "../../cuda_cccl/include"];
     let folder = library.parent().filter(|folder| !folder.as_os_str().is_empty());
+    // From CUDA 13 on, the DLLs are one level deeper, in a folder that names the architecture.
+    let is_deeper = |folder: &&Path| folder.ends_with("bin/x64") || folder.ends_with("bin/x86_64");
+    let folder = folder.filter(is_deeper).and_then(Path::parent).or(folder);
     let folders = folder.into_iter().flat_map(|folder| places.map(|place| folder.join(place)));
     folders.filter(|folder| folder.is_dir()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn headers_are_found_in_the_layouts_of_linux_and_windows() {
+        let toolkit = tempfile::tempdir().unwrap();
+        let include = toolkit.path().join("include");
+        fs::create_dir(&include).unwrap();
+        for place in ["lib", "bin", "bin/x64", "bin/x86_64"].map(|it| toolkit.path().join(it)) {
+            fs::create_dir_all(&place).unwrap();
+            let found = headers(&place.join(file_name(13)));
+            let found: Vec<_> = found.iter().map(|it| it.canonicalize().unwrap()).collect();
+            assert_eq!(found, [include.canonicalize().unwrap()], "{place:?}");
+        }
+    }
 }

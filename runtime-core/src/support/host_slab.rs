@@ -140,7 +140,29 @@ fn physical_memory() -> Option<u64> {
     query(libc::_SC_PHYS_PAGES)?.checked_mul(query(libc::_SC_PAGESIZE)?)
 }
 
-#[cfg(not(unix))]
+#[cfg(windows)]
+fn physical_memory() -> Option<u64> {
+    use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
+
+    let mut status =
+        MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
+    // SAFETY: `status` is valid for writes, and states its own size.
+    let succeeded = unsafe { GlobalMemoryStatusEx(&raw mut status) } != 0;
+    succeeded.then_some(status.ullTotalPhys)
+}
+
+#[cfg(not(any(unix, windows)))]
 fn physical_memory() -> Option<u64> {
     None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_capacity_is_that_of_a_real_machine() {
+        let capacity = HostSlab::capacity();
+        assert!((64 << 20..1 << 50).contains(&capacity), "{capacity}");
+    }
 }

@@ -9,6 +9,7 @@
 //! | Remember the failures that `synchronize` must report | [`Unobserved`] |
 //! | Carry the exception of a callback in another language | [`ForeignException`] |
 //! | Compile on all the cores | [`parallel`] |
+//! | Tell which processors compiled code can run on | [`processor_features`] |
 //! | Store a compiled kernel or module | [`wire`] |
 
 pub mod batching;
@@ -18,8 +19,10 @@ pub mod wire;
 
 mod foreign_exception;
 mod host_slab;
+mod processor;
 mod unobserved;
 
 pub use foreign_exception::ForeignException;
 pub use host_slab::HostSlab;
+pub use processor::processor_features;
 pub use unobserved::Unobserved;

@@ -8,7 +8,13 @@
 //! So each call into such a library is counted by a [`NativeCall`], and the hook does two things
 //! before the libraries' handlers run. It marks the process as exiting, which makes new calls fail.
 //! Then it waits for the calls in progress, for up to a second, or a minute if one is a long call.
-//! It is registered with `atexit`, and under glibc also as a destructor of the main thread.
+//! It is registered with `atexit`, and under glibc and macOS also as a destructor of the main
+//! thread.
+//!
+//! Windows ends a process in two stages. `exit`, which a return from `main` calls too, runs the
+//! program's handlers as on other systems. Then `ExitProcess` stops every other thread, and only
+//! after that runs the handlers of DLLs. `std::process::exit` goes straight to the second stage. A
+//! hook that first runs there has no thread left to wait for, and only sets the mark.
 //!
 //! `EBBTIDE_EXIT_WAIT=off` switches the wait off. The hook then only sets the mark, which nothing
 //! outside Ebbtide can notice. The variable is read when the first client or native call starts and
@@ -63,10 +69,10 @@ pub(crate) fn read_exit_wait_switch() -> Result<()> {
 ///
 /// It sets the mark and then reads the count, while a native call raises the count and then reads
 /// the mark. So either the hook waits for the call, or the call fails before it enters the library.
-#[cfg(unix)]
+#[cfg(any(unix, windows))]
 extern "C" fn on_exit() {
     let has_run = STATE.fetch_or(EXITING, Ordering::SeqCst) & EXITING != 0;
-    if has_run || !WAITS.load(Ordering::SeqCst) {
+    if has_run || !WAITS.load(Ordering::SeqCst) || are_other_threads_gone() {
         return;
     }
     // The wait has a limit, because a call may be stuck, or may itself have called `exit`.
@@ -80,10 +86,27 @@ extern "C" fn on_exit() {
     }
 }
 
+/// Whether the system has stopped all other threads, so that their calls will never end.
+#[cfg(windows)]
+fn are_other_threads_gone() -> bool {
+    // SAFETY: this is the documented signature of a function that has no preconditions.
+    #[link(name = "ntdll")]
+    unsafe extern "system" {
+        safe fn RtlDllShutdownInProgress() -> u8;
+    }
+    RtlDllShutdownInProgress() != 0
+}
+
+/// Other threads run until the last exit handler has returned.
+#[cfg(unix)]
+fn are_other_threads_gone() -> bool {
+    false
+}
+
 /// Registers the hook, to run before every exit handler that has been registered so far.
 pub(super) fn register() {
     // SAFETY: the hook only uses atomics and sleeps, which an exit handler may do.
-    #[cfg(unix)]
+    #[cfg(any(unix, windows))]
     unsafe {
         libc::atexit(on_exit);
     }
@@ -98,12 +121,14 @@ pub(super) fn forget_native_calls() {
 /// Runs as this code is loaded, and makes the hook a thread-local destructor of the main thread.
 ///
 /// Exit handlers run newest first, so one that a library registers in the middle of a native call
-/// would come before the hook. But glibc's `exit` runs the destructors of the calling thread before
-/// any handler. If another thread loads this code, nothing is installed, because the end of that
-/// thread is not the end of the process.
-#[cfg(all(target_os = "linux", target_env = "gnu", not(ebbtide_loom)))]
+/// would come before the hook. But under glibc and macOS, `exit` runs the destructors of the
+/// calling thread before any handler. If another thread loads this code, nothing is installed,
+/// because the end of that thread is not the end of the process.
+#[cfg(any(all(target_os = "linux", target_env = "gnu"), target_os = "macos"))]
+#[cfg(not(ebbtide_loom))]
 #[used]
-#[unsafe(link_section = ".init_array")]
+#[cfg_attr(target_os = "linux", unsafe(link_section = ".init_array"))]
+#[cfg_attr(target_os = "macos", unsafe(link_section = "__DATA,__mod_init_func,mod_init_funcs"))]
 static WATCH_MAIN_THREAD: extern "C" fn() = {
     struct RunHookOnDrop;
     impl Drop for RunHookOnDrop {
@@ -114,7 +139,11 @@ static WATCH_MAIN_THREAD: extern "C" fn() = {
     extern "C" fn watch() {
         std::thread_local!(static HOOK: RunHookOnDrop = const { RunHookOnDrop });
         // SAFETY: neither `gettid` nor `getpid` has preconditions.
+        #[cfg(target_os = "linux")]
         let is_main_thread = unsafe { libc::syscall(libc::SYS_gettid) == libc::getpid().into() };
+        // SAFETY: `pthread_main_np` has no preconditions.
+        #[cfg(target_os = "macos")]
+        let is_main_thread = unsafe { libc::pthread_main_np() } == 1;
         if is_main_thread {
             HOOK.with(|_| ());
         }

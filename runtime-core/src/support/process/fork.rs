@@ -8,8 +8,9 @@
 #![allow(clippy::disallowed_types)]
 
 use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use super::exit_hook;
 use crate::contract::Result;
 use crate::ensure;
 
@@ -20,25 +21,26 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 ///
 /// Threads that race here install them twice, which is harmless. A `Once` would prevent that, but a
 /// fork could catch it half way and leave the child waiting for ever.
-#[cfg(unix)]
 fn install_handlers() {
-    use std::sync::atomic::AtomicBool;
-
-    use super::{exit_hook, queueing};
-
     static INSTALLED: AtomicBool = AtomicBool::new(false);
 
-    extern "C" fn in_child() {
-        FORKS.fetch_add(1, Ordering::SeqCst);
-        exit_hook::forget_native_calls();
-        queueing::forget_waiters();
-    }
     if !INSTALLED.load(Ordering::SeqCst) {
         // SAFETY: the handler only writes atomics, which is allowed in a newly forked child.
-        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+        #[cfg(unix)]
+        unsafe {
+            libc::pthread_atfork(None, None, Some(in_child));
+        }
         exit_hook::register();
         INSTALLED.store(true, Ordering::SeqCst);
     }
+}
+
+/// The fork handler.
+#[cfg(unix)]
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, Ordering::SeqCst);
+    exit_hook::forget_native_calls();
+    super::queueing::forget_waiters();
 }
 
 /// Identifies the process that made an object, to tell it from that process's forks.
@@ -48,7 +50,6 @@ pub struct Generation(u32);
 impl Generation {
     /// The generation of the running process. The first call installs the fork and exit handlers.
     pub fn current() -> Self {
-        #[cfg(unix)]
         install_handlers();
         Self(FORKS.load(Ordering::SeqCst))
     }
