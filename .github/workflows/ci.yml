@@ -22,7 +22,7 @@ jobs:
         # The slower checks run weekly, and on request.
         command: >-
           ${{ fromJSON((github.event_name == 'push' || github.event_name == 'pull_request')
-          && '["all"]' || '["all", "outside", "wheel --check", "sanitize", "soak"]') }}
+          && '["all"]' || '["all", "outside", "wheel --check", "sanitize", "soak", "cross"]') }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -3,6 +3,7 @@
 mod api;
 mod bench;
 mod bundle;
+mod cross;
 mod cuda;
 mod cuda_names;
 mod gpt2;
@@ -58,6 +59,9 @@ enum Task {
     },
     /// Run the Rust tests under AddressSanitizer and ThreadSanitizer
     Sanitize { only: Option<sanitize::Sanitizer> },
+    /// Run the tests as a Windows build under Wine and an aarch64 build under QEMU, and type-check
+    /// for macOS
+    Cross { only: Option<cross::System> },
     /// Run eight threads with random drops and faults, and require that memory stays flat
     Soak {
         #[arg(default_value_t = 10)]
@@ -113,6 +117,7 @@ fn main() -> Result<()> {
         Task::Api { freeze: Some(commit), .. } => api::released::freeze(&commit),
         Task::Api { update, .. } => api::compare(update),
         Task::Sanitize { only } => sanitize::check(only),
+        Task::Cross { only } => cross::check(only),
         Task::Soak { minutes } => soak(minutes),
         Task::Outside => outside::check(),
         Task::Bench { instructions: true, against, .. } => instructions::count(against.as_deref()),

@@ -2,13 +2,13 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::ValueEnum;
 
 use crate::cuda::StandIn;
 use crate::pjrt::XlaCpu;
 use crate::python::Venv;
-use crate::shell::{cargo, has_micromamba, micromamba, root, run_tests, target};
+use crate::shell::{cargo, root, run_tests, rust_sources, target};
 use crate::vulkan::Lavapipe;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -37,11 +37,7 @@ impl Sanitizer {
         command.env("TSAN_OPTIONS", format!("{options} halt_on_error=1 die_after_fork=0"));
         if self == Self::Thread {
             // The standard library's own locks have to be instrumented too.
-            ensure!(has_micromamba(), "this needs Rust's sources: {}", crate::vulkan::REMEDY);
-            let sources = target().join("rust-src");
-            micromamba(&sources, &[concat!("rust-src=", env!("CARGO_PKG_RUST_VERSION"))])?;
-            command
-                .env("__CARGO_TESTS_ONLY_SRC_ROOT", sources.join("lib/rustlib/src/rust/library"));
+            command.env("__CARGO_TESTS_ONLY_SRC_ROOT", rust_sources()?);
         }
         run_tests(command)
     }

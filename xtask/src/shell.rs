@@ -160,6 +160,14 @@ pub(crate) fn micromamba(prefix: &Path, packages: &[&str]) -> Result<()> {
     })
 }
 
+/// Installs the sources of Rust's standard library, for `-Zbuild-std`, and returns their folder.
+pub(crate) fn rust_sources() -> Result<PathBuf> {
+    ensure!(has_micromamba(), "this needs Rust's sources: {}", crate::vulkan::REMEDY);
+    let prefix = target().join("rust-src");
+    micromamba(&prefix, &[concat!("rust-src=", env!("CARGO_PKG_RUST_VERSION"))])?;
+    Ok(prefix.join("lib/rustlib/src/rust/library"))
+}
+
 /// Reads from a test harness's output how many tests passed. It fails if none did, or if any was
 /// ignored, because a suite that cannot run has to say so in the table.
 pub(crate) fn count_tests(log: &str) -> Result<usize> {
