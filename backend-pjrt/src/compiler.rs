@@ -162,6 +162,7 @@ impl Inner {
 
     fn compile(&self, code: &[u8], placement: Placement) -> Result<Module> {
         const FORMAT: &str = "mlir";
+        source::check_bytecode(code, self.library.stablehlo_version())?;
         let _call = NativeCall::begin_long()?;
         let api = self.library.api;
         let program = init!(sys::Program {

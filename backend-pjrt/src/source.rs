@@ -67,7 +67,7 @@ pub(crate) fn check(code: &[u8], options: &ModuleOptions, count: usize) -> Resul
     let size = Bytes(code.len() as u64);
     let most = Bytes(MOST_BYTES as u64);
     ensure!(code.len() <= MOST_BYTES, LimitExceeded, "the module has {size}; the limit is {most}");
-    // Bytecode is not looked into, and counts as an empty text below.
+    // Bytecode is left to `check_bytecode`, and counts as an empty text below.
     let mut text = &[][..];
     if !code.starts_with(BYTECODE_MAGIC) {
         ensure!(
@@ -111,6 +111,18 @@ pub(crate) fn check(code: &[u8], options: &ModuleOptions, count: usize) -> Resul
     // Shardy's dialect is named in a text's operations, and in the string table of bytecode.
     let shardy = bytes_after(code, "sdy.").or_else(|| bytes_after(code, "sdy\0")).is_some();
     Ok(Placement { partitions, devices, shardy })
+}
+
+/// Checks a module if it is bytecode. What the verifier does not know is left to the plugin, which
+/// reads StableHLO up to the version `newest`.
+pub(crate) fn check_bytecode(code: &[u8], newest: Option<[u32; 3]>) -> Result<()> {
+    if !code.starts_with(BYTECODE_MAGIC) {
+        return Ok(());
+    }
+    ebbtide_stablehlo::check(code).map_err(|fault| match fault.kind() {
+        ebbtide_stablehlo::ErrorKind::LimitExceeded => error!(LimitExceeded, "{fault}"),
+        _ => explain(error!(Compile, "{fault}"), code, newest),
+    })
 }
 
 /// The version of StableHLO that bytecode was written for, which its header names.

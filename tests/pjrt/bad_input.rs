@@ -191,3 +191,36 @@ fn names_that_only_look_like_a_fault_are_let_through() -> Result<()> {
           return %call : tensor<f32> }";
     load(&client()?, text).map(drop)
 }
+
+/// One of the modules in bytecode that the verifier's own tests use.
+fn bytecode(name: &str) -> Vec<u8> {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/compiler/stablehlo/tests/fixtures");
+    std::fs::read(format!("{folder}/{name}.mlirbc")).unwrap()
+}
+
+#[test]
+fn bytecode_that_is_recursive_invalid_or_damaged_is_refused() -> Result<()> {
+    let module = |name| StableHlo::new(bytecode(name));
+    assert_refused([
+        (module("recursive"), Compile, "model.py:9:1: the recursion in @main"),
+        (module("plain-recursive"), Compile, "model.py:9:1: the recursion in @main"),
+        (module("no-body"), Compile, "@main has no body"),
+        (module("no-callee"), Compile, "there is no function @gone"),
+        (module("wrong-axis"), Compile, "model.py:4:2: reverse in @main: its dimensions name"),
+        (StableHlo::new(&bytecode("reverse")[..100]), Compile, "cut short or damaged"),
+    ])
+}
+
+#[test]
+fn valid_bytecode_reaches_the_plugin_whether_or_not_the_verifier_knows_it() -> Result<()> {
+    let client = client()?;
+    let load = |name| client.compile_and_load(&StableHlo::new(bytecode(name)), LoadOptions::new());
+    let x = client.put([1f32, 2.0, 3.0, 4.0], [4])?;
+    assert_eq!(run(&load("reverse")?, &[&x])?.to_vec::<f32>()?, [4.0, 3.0, 2.0, 1.0]);
+    // The verifier does not know this op.
+    assert_eq!(run(&load("einsum")?, &[&x])?.to_vec::<f32>()?[4..8], [2.0, 4.0, 6.0, 8.0]);
+    // It is the plugin that refuses a newer version and a dynamic shape.
+    assert_fails(load("newest"), Compile, "vhlo.");
+    assert_fails(load("bounded"), Unsupported, "the PJRT plugin reports");
+    Ok(())
+}
