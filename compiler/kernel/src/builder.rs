@@ -71,7 +71,7 @@ impl Builder {
         ensure!(
             groups <= most,
             LimitExceeded,
-            "a launch of {groups} workgroups of {threads} threads; for {target:?} the limit is {most}"
+            "{groups} workgroups of {threads} threads; for {target:?} the limit is {most}"
         );
         Ok(())
     }

@@ -15,8 +15,8 @@ impl Value<'_> {
     /// |---|---|
     /// | A bool | Whether the value is not zero |
     /// | An integer, from an integer | The low bits |
-    /// | An integer, from a float | It is rounded towards zero and clamped to the range. NaN gives 0 |
-    /// | A float | The nearest, with ties to even. Out of range it is infinite, or NaN if the dtype has no infinity |
+    /// | An integer, from a float | It is rounded towards zero, and saturates. NaN gives 0 |
+    /// | A float | The nearest, with ties to even. Out of range it is infinite, or failing that NaN |
     pub fn convert(self, dtype: DType) -> Self {
         if dtype == self.dtype || !self.builder.supports(dtype) {
             return self;

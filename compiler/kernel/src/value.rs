@@ -18,10 +18,12 @@ use crate::range::Range;
 /// |---|---|---|
 /// | `+`, `*` | Any dtype | Integers wrap. On bools they are *or* and *and* |
 /// | `-` | Numbers | Integers wrap |
-/// | `/` | Numbers | An integer divided by 0 has all bits set, and the least one divided by -1 is itself |
+/// | `/` | Numbers | An integer over 0 has all bits set, and the least over -1 is itself |
 /// | `%` | Numbers | It is exact, and has the dividend's sign. An integer modulo 0 is itself |
 /// | `&`, <code>\|</code>, `^`, `!` | Integers, bools | |
-/// | `<<`, `>>` | Integers | `>>` copies the sign of a signed dtype. An amount that is negative or too large shifts every bit out |
+/// | `<<`, `>>` | Integers | `>>` copies the sign of a signed dtype |
+///
+/// A shift by an amount that is negative or too large moves every bit out.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Value<'b> {

@@ -48,7 +48,7 @@ impl Value<'_> {
     pub fn cbrt(self) -> Self {
         self.float_unary("cbrt", |x, float| {
             let (is_small, scaled) = x.abs().raise_subnormal(54, float);
-            // A third of this is the root's exponent with its bias, and the rest stays in `reduced`.
+            // A third of this is the root's biased exponent, and the rest stays in `reduced`.
             let tripled = scaled.biased_exponent(float) + 2 * float.bias;
             let one = x.power_of_two(tripled % 3 + float.bias, float);
             let reduced = scaled.map_bits(|it| (it & float.mantissa_mask()) | one.to_bits());

@@ -63,8 +63,8 @@ impl Value<'_> {
         (biased.convert(self.to_bits().dtype) << float.mantissa_bits).bitcast(self.dtype)
     }
 
-    // The three methods below go by a float's bits. A driver that flushes subnormal numbers may take
-    // one for zero in one operation and not in the next, and no branch of a formula suits that.
+    // The three methods below go by a float's bits. A driver that flushes subnormal numbers may
+    // take one for zero in one operation and not in the next, which mixes up a formula's cases.
 
     fn is_zero(self) -> Self {
         self.abs().to_bits().eq(0)
