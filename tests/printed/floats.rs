@@ -1,7 +1,7 @@
 //! The operations on floats whose results are exact, or correctly rounded.
 
 use ebbtide::DType;
-use ebbtide_kernel::Value;
+use ebbtide_kernel::{Target, Value};
 
 use super::numbers::{decode, encode, is_same, special_floats};
 use super::{Column, pairs};
@@ -61,7 +61,13 @@ fn floats_keep_nans_infinities_and_signed_zeros() {
                     let [a, b] =
                         [&a, &b].map(|it| backend.readings(dtype, decode(dtype, it.bits[row])));
                     let exact = a.iter().flat_map(|&a| b.map(|b| reference(a, b)));
-                    let rounded = exact.flat_map(|it| backend.readings(dtype, it));
+                    // The host rounds a subnormal product that is just below the least normal `f64`
+                    // up to that, while a device that flushes gives zero.
+                    let may_flush = backend.target == Target::SpirV
+                        && *name == "mul"
+                        && (a[0] * 4.0 * b[0]).abs() < 4.0 * f64::MIN_POSITIVE;
+                    let flushed = may_flush.then(|| 0f64.copysign(a[0] * b[0]));
+                    let rounded = exact.flat_map(|it| backend.readings(dtype, it)).chain(flushed);
                     let mut allowed = rounded.map(|it| decode(dtype, encode(dtype, it)));
                     let is_right = allowed
                         .any(|it| backend.readings(dtype, got).iter().any(|&got| is_same(it, got)));

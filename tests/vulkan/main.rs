@@ -14,7 +14,18 @@ mod instances;
 mod kernels;
 mod language;
 mod limits;
+#[path = "../printed/mod.rs"]
+mod printed;
 mod target;
+
+fn run_printed(test: impl FnOnce(&printed::Backend)) {
+    let run = target::on_vulkan(|_, stream| {
+        let client = stream.client().clone();
+        test(&printed::Backend { client, target: ebbtide_kernel::Target::SpirV });
+        Ok(())
+    });
+    run.unwrap();
+}
 
 mod direct {
     use crate::target::Vulkan;
