@@ -22,7 +22,7 @@ const CASES: &[Case] = &[
     ("sub", |a, b| a - b, |a, b| a - b),
     ("mul", |a, b| a * b, |a, b| a * b),
     ("rem", |a, b| a % b, |a, b| a % b),
-    ("times zero", |a, _| a * 0, |a, _| a * 0.0),
+    ("times zero", |a, _| a * 0.0, |a, _| a * 0.0),
     ("plus zero", |a, _| a + 0, |a, _| a + 0.0),
     ("neg", |a, _| -a, |a, _| -a),
     ("abs", |a, _| a.abs(), |a, _| a.abs()),

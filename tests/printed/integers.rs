@@ -14,12 +14,12 @@ fn amount(dtype: DType, number: i128) -> u64 {
     wrap(dtype, number).min(width(dtype).into())
 }
 
-fn power(dtype: DType, base: i128, exponent: i128) -> i128 {
+fn power(base: i128, exponent: i128) -> i128 {
     match exponent {
         ..0 if base.abs() != 1 => 0,
         0 => 1,
         _ => {
-            let root = power(dtype, base, exponent.abs() / 2);
+            let root = power(base, exponent.abs() / 2);
             root.wrapping_mul(root).wrapping_mul(if exponent % 2 == 0 { 1 } else { base })
         }
     }
@@ -32,7 +32,7 @@ const CASES: &[Case] = &[
     ("div", |a, b| a / b, |_, a, b| a.checked_div(b).unwrap_or(-1)),
     ("rem", |a, b| a % b, |_, a, b| a.checked_rem(b).unwrap_or(a)),
     ("div by constants", |a, _| a / 7 + a / 4 + a % 3, |_, a, _| a / 7 + a / 4 + a % 3),
-    ("pow", |a, b| a.pow(b), power),
+    ("pow", |a, b| a.pow(b), |_, a, b| power(a, b)),
     ("neg", |a, _| -a, |_, a, _| -a),
     ("abs", |a, _| a.abs(), |_, a, _| a.abs()),
     ("sign", |a, _| a.sign(), |_, a, _| a.signum()),
