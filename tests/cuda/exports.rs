@@ -6,7 +6,7 @@ use cudarc::driver::sys::CUstream;
 use ebbtide::ErrorKind::{InvalidArgument, Timeout};
 use ebbtide::{Array, Client, Export, Graph, LoadOptions, Result};
 use ebbtide_testkit::conformance::Target;
-use ebbtide_testkit::{TIMEOUT, assert_fails, eventually};
+use ebbtide_testkit::{Gate, TIMEOUT, assert_fails, eventually};
 
 use crate::target::{Cuda, cu, enter, foreign_stream, on_cuda, stall_natively};
 
