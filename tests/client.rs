@@ -1,12 +1,13 @@
 //! Building a client, and what it says about itself.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use ebbtide::ErrorKind::{InvalidArgument, InvalidSetting, Unavailable, Unsupported};
-use ebbtide::{Client, MemoryKind, Result, Threshold};
+use ebbtide::{Array, Client, MemoryKind, Result, Source, Threshold};
 use ebbtide_backend_cpu::{CpuDriver, CpuOptions};
 use ebbtide_engine::{Engine, Options};
-use ebbtide_testkit::assert_fails;
+use ebbtide_testkit::{Gate, assert_fails, eventually};
 
 #[test]
 fn devices_and_memories_describe_themselves() -> Result<()> {
@@ -143,6 +144,40 @@ fn a_trim_on_the_cpu_gives_the_system_the_pages_between_live_arrays() -> Result<
     assert_eq!((client.trim()?, is_resident()), (8 * MIB as u64, false));
     for array in [before?, after?] {
         assert!(array.to_vec::<u8>()?.iter().all(|&it| it == 7));
+    }
+    Ok(())
+}
+
+/// The CPU has no wait for the whole device, so only the release's stream orders the consumer's work.
+#[test]
+fn memory_follows_the_stream_of_a_release_however_else_the_array_was_shared() -> Result<()> {
+    let drop_an_export = |x: &Array| x.export().map(drop);
+    let take_its_address = |x: &Array| x.unsafe_buffer_pointer().map(drop);
+    let ways: [&dyn Fn(&Array) -> Result<()>; 2] = [&drop_an_export, &take_its_address];
+    for (share, is_shared_first) in ways.into_iter().flat_map(|it| [(it, true), (it, false)]) {
+        let client = Client::builder().platform("cpu").build()?;
+        let pending = || client.device(0).and_then(|it| it.memory_stats()).unwrap().bytes_pending;
+        let gate = Gate::default();
+        let pass = gate.pass();
+        let slow = client.kernel(Source::closure("slow", move |_: Range<usize>, _: u32| pass()))?;
+        let x = client.zeros::<u8>([256])?;
+        x.block_until_ready()?;
+
+        if is_shared_first {
+            share(&x)?;
+        }
+        let export = x.export()?;
+        let consumer = client.stream()?;
+        consumer.launch(&slow, 1, 0u32)?;
+        export.release_on(&consumer)?;
+        if !is_shared_first {
+            share(&x)?;
+        }
+        drop(x);
+        std::thread::sleep(Duration::from_millis(50));
+        assert_eq!(pending(), 256, "the memory came back while the consumer was running");
+        drop(gate);
+        eventually("the memory comes back", || pending() == 0);
     }
     Ok(())
 }
