@@ -37,9 +37,8 @@ impl<D: Driver> Buffer<D> {
         }
         // Other code's kernels may still use memory that was shared, if the device can reach it at
         // all. See Note [Released exports] in `support/sharing.rs`.
-        if self.reach != Reach::None
-            && let Some(ends) = sharing.end(|| self.after_foreign_work())
-        {
+        let synchronize = || (self.reach != Reach::None).then(|| self.after_foreign_work());
+        if let Some(ends) = sharing.end(synchronize) {
             uses.join(&ends);
         }
         match backing {

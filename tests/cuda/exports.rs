@@ -120,7 +120,7 @@ fn a_release_waits_until_the_device_has_the_streams_work() -> Result<()> {
             std::thread::sleep(BRIEFLY);
             let was_early = releasing.is_finished();
             drop(gate);
-            assert!(!was_early, "a later synchronisation would have missed the held work");
+            assert!(!was_early, "the driver might yet have refused the held work");
             releasing.join().unwrap()
         })
     })

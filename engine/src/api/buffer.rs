@@ -69,7 +69,7 @@ impl<D: Driver> client::Buffer for Buffer<D> {
     }
 
     fn pin_for_life(&self) {
-        self.lock().sharing = Sharing::ForLife;
+        self.lock().sharing.share_for_life();
     }
 
     unsafe fn follow_reads(&self, consumer: Option<u64>) -> Result<()> {

@@ -128,7 +128,7 @@ impl<D: Driver> Sequencer<D> {
             // If the donor was ever exported, the series must also follow its consumers' work. See
             // Note [Released exports] in `support/sharing.rs`.
             let sharing = std::mem::take(&mut buffers[position(&uses, donor.lock_order())].sharing);
-            if let Some(ends) = sharing.end(|| donor.after_foreign_work()) {
+            if let Some(ends) = sharing.end(|| Some(donor.after_foreign_work())) {
                 foreign.extend_from_slice(&ends);
             }
         }

@@ -40,10 +40,11 @@ impl<D: Driver> Candidate<D> {
         let slab = block.slab_id();
         let offset = block.offset();
         let size = block.size();
-        if matches!(state.sharing, Sharing::Unbounded) && state.pins == 0 {
-            state.sharing = Sharing::until(buffer.after_foreign_work());
+        if matches!(state.sharing, Sharing::Unbounded(_)) && state.pins == 0 {
+            state.sharing.bound(buffer.after_foreign_work());
         }
-        let pinned = state.deleted || state.pins > 0 || matches!(state.sharing, Sharing::ForLife);
+        let pinned =
+            state.deleted || state.pins > 0 || matches!(state.sharing, Sharing::ForLife(_));
         let mut being_written = !state.hazards.writes.is_complete();
         let mut uses = state.hazards.unfinished();
         if let Sharing::Ending(ends) = &state.sharing

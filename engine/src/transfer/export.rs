@@ -28,8 +28,6 @@ impl<D: Driver> Pin<D> {
         let Buffer { runtime, memory, .. } = &*self.buffer;
         let own = &runtime.devices[memory.device].default;
         let end = points_of(future);
-        // A later synchronisation of this device may take the place of these points, so it has to
-        // cover them.
         ensure!(
             end.iter().all(|point| own.classify_wait(point.clone()).peer.is_some()),
             InvalidArgument,
@@ -37,11 +35,11 @@ impl<D: Driver> Pin<D> {
             runtime.info.name,
             memory.device
         );
-        // It covers only work that has been submitted.
+        // A command that the driver refuses completes without following the consumer's work, so
+        // this has to see it submitted.
         for point in &end {
             Sequencer::<D>::of(point).map_or(Ok(()), |it| it.wait_until_submitted(point))?;
         }
-        // A command that the driver has refused completes without following the consumer's work.
         future.peek()?;
         self.end.get_or_init(|| end);
         Ok(())

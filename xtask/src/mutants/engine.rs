@@ -95,7 +95,7 @@ pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
         name: "a move does not follow the work of a released export's consumer",
         file: "engine/src/moves/candidates.rs",
-        edits: &[("Sharing::until(buffer.after_foreign_work())", "Sharing::Private")],
+        edits: &[(".bound(buffer.after_foreign_work())", " = Sharing::Private")],
         package: "testkit",
         model: "moves::defragmenting_against_the_release_of_an_export_follows_its_consumer",
         symptom: "moved before",
