@@ -170,8 +170,11 @@ fn a_pointer_takes_an_array_at_any_offset_and_of_any_size() -> Result<()> {
             [array(Access::Read), scalar, array(Access::ReadWrite), scalar]
         );
         let x = stream.put(ramp(0, 16), [16])?;
-        let bound = stream.device().limits()?.max_binding_bytes.unwrap() as usize;
-        let y = stream.empty::<u32>([bound / 4 + 16])?;
+        // On some devices no array can be larger than a binding.
+        let limits = stream.device().limits()?;
+        let past_a_binding = limits.max_binding_bytes.unwrap() + 64;
+        let bytes = if past_a_binding <= limits.max_array_bytes { past_a_binding } else { 64 };
+        let y = stream.empty::<u32>([bytes as usize / 4])?;
         for start in [0, 1, 4] {
             stream.launch(&kernel, 8, (&x.slice(start..)?, 100u32, &y.slice(start..)?, 8u32))?;
             assert_eq!(y.slice(start..start + 8)?.to_vec::<u32>()?, ramp(100 + start as u32, 8));

@@ -87,7 +87,8 @@ impl Setup {
 
 /// The setups to try for `platform`, beginning with the machine as it is. `bundle` is the unpacked
 /// bundle, to which this may add manifests.
-pub(super) fn setups(platform: &str, root: &Path, bundle: &Path) -> Result<Vec<Setup>> {
+pub(super) fn setups(platform: &str, machine: &Machine<'_>, bundle: &Path) -> Result<Vec<Setup>> {
+    let root = machine.root;
     let mut setups = vec![Setup { name: "the machine's own setup".to_owned(), ..Setup::default() }];
     if platform != "vulkan" {
         return Ok(setups);
@@ -102,6 +103,11 @@ pub(super) fn setups(platform: &str, root: &Path, bundle: &Path) -> Result<Vec<S
         libraries: libraries.clone(),
         variables: vec![("__EGL_VENDOR_LIBRARY_DIRS", std::env::join_paths(egl_folders)?)],
     });
+
+    // The setups below would replace the user's choice, and so test another GPU.
+    if machine.has_chosen_driver {
+        return Ok(setups);
+    }
 
     // A container often has NVIDIA's libraries, but their manifests elsewhere or not at all.
     let write_manifest = |name: &str, library: &str| -> Result<PathBuf> {

@@ -1,6 +1,7 @@
 //! What a bundle does on the machine that it has been copied to.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -105,7 +106,7 @@ impl Runner<'_> {
     /// Tries each setup until one reaches a GPU. Returns that, or else the first that has a software
     /// device, together with the output of the attempts.
     fn search(&self, check: &Check, deadline: Instant) -> Result<(Option<Platform>, Finished)> {
-        let setups = machine::setups(check.platform, self.machine.root, &self.folder)?;
+        let setups = machine::setups(check.platform, &self.machine, &self.folder)?;
         let mut best: Option<Platform> = None;
         let mut first_failure = None;
         let mut output = String::new();
@@ -183,14 +184,17 @@ impl Runner<'_> {
         };
         let has_module = |name| {
             let mut find = python();
-            let code = "import importlib.util as it, sys; sys.exit(not it.find_spec(sys.argv[1]))";
+            let code = "import importlib.util as it, sys; \
+                sys.exit(sys.version_info < (3, 11) or not it.find_spec(sys.argv[1]))";
             find.args(["-c", code, name]);
             let deadline = Instant::now() + Duration::from_secs(10);
             let finished = process::run(find, &self.folder.join("logs/needs.txt"), deadline);
             finished.is_ok_and(|it| it.ending.is_success())
         };
         let lacking = check.needs.iter().filter_map(|need| match *need {
-            Need::PythonModule(name) => (!has_module(name)).then(|| format!("Python with {name}")),
+            Need::PythonModule(name) => {
+                (!has_module(name)).then(|| format!("Python 3.11 or later with {name}"))
+            }
             Need::TwoDevices => (platform.devices.len() < 2).then(|| "two devices".to_owned()),
             Need::CudaPlugin => (!platform.is_hardware() || self.cuda_plugin.is_none())
                 .then(|| "a GPU, and JAX's CUDA plugin".to_owned()),
@@ -295,7 +299,8 @@ impl Runner<'_> {
             let outcome = self.perform(check, start + allowed, &mut row.figures);
             row.outcome = outcome.unwrap_or_else(|it| Outcome::failed(format!("{it:#}"), ""));
             row.took = Some(start.elapsed());
-            eprint!("{}", row.markdown());
+            // The run goes on if nobody is listening any more, as when a connection has dropped.
+            let _ = write!(std::io::stderr(), "{}", row.markdown());
             report.save()?;
         }
         Ok(())

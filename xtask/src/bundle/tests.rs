@@ -258,6 +258,17 @@ fn with_gpus_of_two_makers_the_untested_one_is_a_failure_until_a_driver_is_chose
 }
 
 #[test]
+fn no_other_driver_is_tried_in_place_of_one_that_was_chosen() -> Result<()> {
+    let only_nvidia = r#"case "${VK_DRIVER_FILES:-}" in *nvidia*) echo $1:0 H100;; esac"#;
+    let mut fake = Fake::new(only_nvidia)?;
+    fake.options.platform = vec!["vulkan".to_owned()];
+    assert_eq!(fake.run(WORKS_ON_BOTH), "success");
+    fake.has_chosen_driver = true;
+    assert_eq!(fake.run(WORKS_ON_BOTH), "1 of the checks failed");
+    Ok(())
+}
+
+#[test]
 fn software_counts_only_in_a_rehearsal_which_shows_none_of_its_figures() -> Result<()> {
     let checks = [VULKAN, check("vulkan", "work", 10, Work::Figures("work"))];
     let mut fake = Fake::new(LISTS_SOFTWARE)?;
@@ -320,7 +331,7 @@ fn a_check_that_lacks_something_says_so_and_fails_only_if_it_was_asked_for() -> 
     let needs = &[Need::PythonModule("no_such"), Need::PythonModule("os"), Need::TwoDevices];
     let checks = [CUDA, check("cuda", "work", 10, Work::Example("work")).needing(needs)];
     assert_eq!(fake.run(&checks), "success");
-    let expected = "not run: it needs Python with no_such and two devices";
+    let expected = "not run: it needs Python 3.11 or later with no_such and two devices";
     assert_eq!(fake.result("cuda", "work"), expected);
     fake.options.check = vec!["work".to_owned()];
     assert_eq!(fake.run(&checks), "the check work was asked for, but could not run");
