@@ -50,7 +50,8 @@ impl<'b> Value<'b> {
 
     /// Rounds a float towards zero to an integer.
     pub fn trunc(self) -> Self {
-        self.rounded("trunc", Unary::Trunc)
+        // Lavapipe's own instruction for this leaves some `float64`s as they are.
+        self.float_unary("trunc", |x, _| x.abs().floor().copysign(x))
     }
 
     /// Rounds a float to the nearest integer, with ties to even.
@@ -61,7 +62,7 @@ impl<'b> Value<'b> {
     /// Rounds a float to the nearest integer, with ties away from zero.
     pub fn round(self) -> Self {
         self.float_unary("round", |x, _| {
-            let whole = x.abs().trunc();
+            let whole = x.abs().floor();
             (x.abs() - whole).ge(0.5).select(whole + 1, whole).copysign(x)
         })
     }

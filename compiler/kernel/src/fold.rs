@@ -14,7 +14,6 @@ pub(crate) fn unary(op: Unary, from: Type, to: Type, a: u64) -> u64 {
         Unary::Sqrt => to.float_bits(float.sqrt()),
         Unary::Floor => to.float_bits(float.floor()),
         Unary::Ceil => to.float_bits(float.ceil()),
-        Unary::Trunc => to.float_bits(float.trunc()),
         Unary::RoundEven => to.float_bits(float.round_ties_even()),
         Unary::Bitcast | Unary::Resize => a,
         Unary::SignExtend => signed as u64,

@@ -77,7 +77,6 @@ pub(crate) enum Unary {
     Sqrt,
     Floor,
     Ceil,
-    Trunc,
     RoundEven,
     /// Reads the bits of an integer as a float, or the reverse.
     Bitcast,

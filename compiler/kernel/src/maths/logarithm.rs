@@ -86,8 +86,8 @@ impl<'b> Value<'b> {
             (base.is_zero() ^ y.is_sign_negative(float)).select(self.like(0), f64::INFINITY);
         let is_ordinary = base.is_positive_and_finite(float);
         let magnitude = is_ordinary.select(power, extreme);
-        let is_integer = y.trunc().eq(y);
-        let is_odd = is_integer & (y * 0.5).trunc().ne(y * 0.5);
+        let is_integer = y.floor().eq(y);
+        let is_odd = is_integer & (y * 0.5).floor().ne(y * 0.5);
         let result = is_odd.select(magnitude.copysign(self), magnitude);
         let is_complex = self.is_sign_negative(float) & is_ordinary & !is_integer;
         let result = (is_complex | self.is_nan() | y.is_nan()).select(self.like(f64::NAN), result);

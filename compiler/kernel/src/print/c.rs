@@ -262,7 +262,6 @@ impl Printer<'_> {
             Unary::Sqrt => self.maths("sqrt", ty, &[a]),
             Unary::Floor => self.maths("floor", ty, &[a]),
             Unary::Ceil => self.maths("ceil", ty, &[a]),
-            Unary::Trunc => self.maths("trunc", ty, &[a]),
             Unary::RoundEven => self.maths("rint", ty, &[a]),
             Unary::Bitcast => format!("as_{}({value})", type_name(ty)),
             Unary::SignExtend | Unary::SignedToFloat => self.signed(a),

@@ -70,7 +70,6 @@ impl Printer<'_> {
             Unary::Sqrt => return self.glsl(GlslStd450Op::Sqrt, ty, &[a]),
             Unary::Floor => return self.glsl(GlslStd450Op::Floor, ty, &[a]),
             Unary::Ceil => return self.glsl(GlslStd450Op::Ceil, ty, &[a]),
-            Unary::Trunc => return self.glsl(GlslStd450Op::Trunc, ty, &[a]),
             Unary::RoundEven => return self.glsl(GlslStd450Op::RoundEven, ty, &[a]),
             Unary::Not => Op::LogicalNot,
             Unary::CountOnes => Op::BitCount,
