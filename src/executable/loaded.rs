@@ -142,7 +142,7 @@ impl Client {
         }
         let ids = match executable.program().payload() {
             Payload::Module(module) => module.devices(),
-            _ => &[0],
+            _ => &[executable.inner.local.device],
         };
         ids.iter().map(|&id| self.device_from_local_hardware_id(id)).collect()
     }

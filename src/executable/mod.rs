@@ -108,6 +108,8 @@ pub(crate) struct LocalParts {
     pub(crate) kernels: Vec<Kernel>,
     /// The arrays that a graph was built with, which it holds unless it is loaded with others.
     pub(crate) held: Vec<Array>,
+    /// The device that a graph is loaded on by default, if it holds no arrays.
+    pub(crate) device: usize,
     /// How many callbacks a module finds by their positions, if its source showed that.
     pub(crate) callback_count: Option<usize>,
 }
@@ -185,7 +187,7 @@ impl Executable {
         self.description().code_size
     }
 
-    /// Where each value of a graph lies, and when. It fails for a StableHLO module.
+    /// Where each value of a graph lies, and when. It fails for a module that a plugin compiled.
     pub fn plan(&self) -> Result<Plan> {
         match self.program().payload() {
             Payload::Graph(graph) => Ok(graph.plan()),

@@ -10,7 +10,25 @@ use crate::{Client, Error, Executable, GcSettings, Kernel, Result, Source, Topol
 
 impl sealed::Program for Graph {
     fn compile(&self, compile_for: CompileFor<'_>) -> Result<Executable> {
-        let mut local = LocalParts { held: self.held.clone(), ..LocalParts::default() };
+        self.compile_for_device(compile_for, 0)
+    }
+}
+
+impl Graph {
+    /// A graph that a compiler has built, whose launches refer to `sources` by position.
+    #[cfg(feature = "stablehlo")]
+    pub(crate) fn with_sources(inner: ebbtide_program::Graph, sources: Vec<Source>) -> Self {
+        let kernels = sources.into_iter().map(|source| GraphKernel::from(source).0).collect();
+        Self { inner, kernels, ..Self::new("") }
+    }
+
+    /// Compiles the graph, to be loaded on the local device `device` unless others are named.
+    pub(crate) fn compile_for_device(
+        &self,
+        compile_for: CompileFor<'_>,
+        device: usize,
+    ) -> Result<Executable> {
+        let mut local = LocalParts { held: self.held.clone(), device, ..LocalParts::default() };
         let planned = self.inner.precheck().and_then(|()| match compile_for {
             CompileFor::Client(client) => self.plan_for_client(client, &mut local.kernels),
             CompileFor::Topology(topology) => self.plan_for_topology(topology),
@@ -22,9 +40,7 @@ impl sealed::Program for Graph {
             CompiledProgram::new(compile_for.platform(), &target, Payload::Graph(planned));
         Ok(Executable::new(program, local))
     }
-}
 
-impl Graph {
     /// Loads each kernel on `client` and adds it to `loaded`, and then plans the graph.
     fn plan_for_client(&self, client: &Client, loaded: &mut Vec<Kernel>) -> Result<PlannedGraph> {
         // A backend that runs no graphs says so now, before any kernel is compiled for it.

@@ -187,7 +187,7 @@ impl Graph {
     }
 
     /// Adds a node that sends a copy of `src` to the [callback](crate::HostCallback::send_recv)
-    /// that has an operand on `channel`. No two nodes may use one channel.
+    /// that has an operand on `channel`. Using a channel again starts another call.
     pub fn send(&mut self, channel: u16, src: &Value) {
         self.inner.send(channel, &src.0);
     }

@@ -37,12 +37,16 @@ impl Source {
     /// # Safety
     /// Loading the code is sound, and so is every launch that the program makes of it.
     pub unsafe fn from_code(code: impl Into<Code>) -> Self {
-        Self {
-            source: kernel::Source::new(code.into()),
-            access: Vec::new(),
-            may_overlap: false,
-            takes_constants: false,
-        }
+        // SAFETY: the caller vouches for the code, and there are no flags.
+        unsafe { Self::printed(kernel::Source::new(code.into())) }
+    }
+
+    /// Code together with its options, as a compiler prints it.
+    ///
+    /// # Safety
+    /// The caller vouches for the flags, and for the code in every launch of it.
+    pub(crate) unsafe fn printed(source: kernel::Source) -> Self {
+        Self { source, access: Vec::new(), may_overlap: false, takes_constants: false }
     }
 
     /// A Rust closure for the CPU. See [`KernelFn`](crate::KernelFn) for its parameters.

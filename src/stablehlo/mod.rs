@@ -1,9 +1,11 @@
 //! Compiling and loading StableHLO modules.
 //!
-//! A module is compiled whole by a backend that has that ability, which today means a PJRT plugin.
-//! This file reaches the backend only through the traits of [`ebbtide_runtime_core::module`], and
-//! leaves caching and storing to [`CompiledModule`]. Finding and opening plugins is in `plugins`.
+//! A PJRT plugin compiles a module whole. This file reaches it only through the traits of
+//! [`ebbtide_runtime_core::module`], and leaves caching and storing to [`CompiledModule`]. Finding
+//! and opening plugins is in `plugins`. On the other platforms, `native` makes a graph of a module.
 
+#[cfg(feature = "stablehlo")]
+mod native;
 pub(crate) mod plugins;
 
 use std::fmt;
@@ -18,8 +20,8 @@ pub use self::plugins::{plugin_platforms, register_plugin};
 use crate::executable::{CompileFor, LocalParts, Toolchain, sealed};
 use crate::{Bytes, CallbackRole, Client, Error, Executable, HostCallback, Result, Topology};
 
-/// A StableHLO module, and how to spread it over devices. A client of a PJRT plugin
-/// [compiles](Client::compile) it. Clones are cheap.
+/// A StableHLO module, and how to spread it over devices, for a client to
+/// [compile](Client::compile). Clones are cheap.
 #[derive(Clone)]
 #[must_use]
 pub struct StableHlo {
@@ -30,7 +32,7 @@ pub struct StableHlo {
 }
 
 impl StableHlo {
-    /// A module with a function `main`, as text or as MLIR bytecode.
+    /// A module with a function `main`, as MLIR bytecode. A PJRT plugin also reads text.
     pub fn new(code: impl AsRef<[u8]>) -> Self {
         Self { code: wire::share(code.as_ref()), options: ModuleOptions::default() }
     }
@@ -64,45 +66,60 @@ impl fmt::Debug for StableHlo {
     }
 }
 
-/// The error for a platform whose backend has no compiler for modules.
+/// The error for a platform that cannot compile modules, or cannot run those of a plugin.
 fn no_stablehlo(platform: &str) -> Error {
     error!(
         Unsupported,
-        "the native platform {platform} runs kernels and graphs, but no StableHLO; \
-         use the platform \"xla-cpu\" or another PJRT plugin for that"
+        "the native platform {platform} is no PJRT plugin; use the platform \"xla-cpu\" or another \
+         plugin, or compile for cpu, cuda or vulkan with the cargo feature `stablehlo`"
     )
 }
 
-fn module_compiler(compile_for: CompileFor<'_>) -> Result<&dyn ModuleCompiler> {
-    let found: Option<&dyn ModuleCompiler> = match compile_for {
+/// The plugin's compiler, or `None` on a native platform.
+fn module_compiler(compile_for: CompileFor<'_>) -> Result<Option<&dyn ModuleCompiler>> {
+    Ok(match compile_for {
         CompileFor::Client(client) => client.live()?.backend.modules().map(|it| it as _),
         CompileFor::Topology(topology) => match &topology.toolchain {
             Toolchain::Modules(compiler) => Some(&**compiler),
             Toolchain::Kernels(_) => None,
         },
-    };
-    found.ok_or_else(|| no_stablehlo(compile_for.platform()))
+    })
+}
+
+fn version(compile_for: CompileFor<'_>) -> Result<Option<[u32; 3]>> {
+    match module_compiler(compile_for)? {
+        Some(compiler) => Ok(compiler.stablehlo_version()),
+        #[cfg(feature = "stablehlo")]
+        None => native::target(compile_for).map(|_| Some(native::VERSION)),
+        #[cfg(not(feature = "stablehlo"))]
+        None => Err(no_stablehlo(compile_for.platform())),
+    }
 }
 
 impl Client {
-    /// The newest version of StableHLO that the client's plugin reads, or `None` if the plugin does
-    /// not say. On a native platform it fails as unsupported.
+    /// The version of StableHLO that modules should be written for, or `None` if the client's
+    /// plugin does not say. It fails as unsupported if the client compiles no modules.
     pub fn stablehlo_version(&self) -> Result<Option<[u32; 3]>> {
-        Ok(module_compiler(CompileFor::Client(self))?.stablehlo_version())
+        version(CompileFor::Client(self))
     }
 }
 
 impl Topology {
     /// Like [`Client::stablehlo_version`].
     pub fn stablehlo_version(&self) -> Result<Option<[u32; 3]>> {
-        Ok(module_compiler(CompileFor::Topology(self))?.stablehlo_version())
+        version(CompileFor::Topology(self))
     }
 }
 
 impl sealed::Program for StableHlo {
     fn compile(&self, compile_for: CompileFor<'_>) -> Result<Executable> {
-        let compiler = module_compiler(compile_for)?;
         let code = self.code.clone()?;
+        let Some(compiler) = module_compiler(compile_for)? else {
+            #[cfg(feature = "stablehlo")]
+            return native::compile(code, &self.options, compile_for);
+            #[cfg(not(feature = "stablehlo"))]
+            return Err(no_stablehlo(compile_for.platform()));
+        };
         let cache = match compile_for {
             CompileFor::Client(client) => client.compile_cache()?,
             CompileFor::Topology(topology) => topology.cache.clone(),

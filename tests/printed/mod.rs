@@ -6,6 +6,7 @@ mod floats;
 mod integers;
 mod maths;
 mod memory;
+mod modules;
 mod numbers;
 
 use ebbtide::{Arg, Array, Client, DType, Scalar, Source};

@@ -65,6 +65,18 @@ impl Body {
         self.error.get_or_insert(error);
     }
 
+    pub(crate) fn check(&self) -> Result<()> {
+        self.error.clone().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.instructions.len()
+    }
+
+    pub(crate) fn is_in_scope(&self, id: Id) -> bool {
+        self.is_open[self.facts[id].block]
+    }
+
     pub(crate) fn range(&self, id: Id) -> Range {
         self.facts[id].range
     }
@@ -119,7 +131,7 @@ impl Body {
             return PLACEHOLDER;
         }
         if let Some(&id) = self.computed.get(&(ty, expr))
-            && self.is_open[self.facts[id].block]
+            && self.is_in_scope(id)
         {
             return id;
         }
@@ -137,7 +149,7 @@ impl Body {
     /// Checks the size of the kernel, and that the operands of `instruction` can be used here.
     fn can_add(&mut self, mut instruction: Instruction) -> bool {
         let mut are_visible = true;
-        instruction.for_each_operand(|id| are_visible &= self.is_open[self.facts[*id].block]);
+        instruction.for_each_operand(|id| are_visible &= self.is_in_scope(*id));
         if !are_visible {
             self.fail(error!(
                 InvalidArgument,

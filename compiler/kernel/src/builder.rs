@@ -220,6 +220,16 @@ impl Builder {
         self.push(Instruction::Barrier);
     }
 
+    /// The number of instructions so far, with constants and those that will prove to be unused.
+    pub fn size(&self) -> usize {
+        self.body().size()
+    }
+
+    /// Returns the first mistake so far, if there has been one.
+    pub fn check(&self) -> Result<()> {
+        self.body().check()
+    }
+
     /// Returns the kernel, or the first mistake that was made in building it.
     pub fn finish(self) -> Result<Kernel> {
         let Self { target, groups, threads, .. } = self;

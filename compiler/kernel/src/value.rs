@@ -76,6 +76,17 @@ impl<'b> Value<'b> {
         self.builder
     }
 
+    /// A number that no other value of the kernel has. The builder gives a repeated expression the
+    /// same one.
+    pub fn number(self) -> usize {
+        self.id
+    }
+
+    /// Whether the value can be used here, which it cannot after the end of its branch or loop.
+    pub fn is_in_scope(self) -> bool {
+        self.builder.body().is_in_scope(self.id)
+    }
+
     /// Gives `then` if this bool is true, and `otherwise` if not. Both are computed, and
     /// `otherwise` must have the dtype of `then`.
     pub fn select(self, then: Self, otherwise: impl Operand<'b>) -> Self {
@@ -191,8 +202,8 @@ impl<'b> Value<'b> {
         self.builder.body().range(self.id)
     }
 
-    /// The bits that carry the value, if it is a constant.
-    pub(crate) fn known_bits(self) -> Option<u64> {
+    /// The value's encoding, if it is a constant. A narrow signed integer's is extended to 32 bits.
+    pub fn known_bits(self) -> Option<u64> {
         self.builder.body().bits(self.id)
     }
 

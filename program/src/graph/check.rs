@@ -6,6 +6,7 @@
 //! the result without checking it again, so they all rely on what is established here.
 
 use std::collections::{BTreeMap, HashMap};
+use std::mem::{Discriminant, discriminant};
 use std::ops::Range;
 
 use ebbtide_runtime_core::executable::{Formula, scalar_of};
@@ -76,8 +77,8 @@ struct Checker<'a> {
     /// range's start to the range's end. Ranges that overlap or touch are merged, so a view has
     /// been wholly written only if a single range covers it.
     written: BTreeMap<(usize, u64), u64>,
-    /// For each channel that has been used so far, the node that uses it.
-    channels: HashMap<u16, usize>,
+    /// For each channel that has been used so far, the first node that uses it, and its kind.
+    channels: HashMap<u16, (usize, Discriminant<Node>)>,
     ranges: Ranges<'a>,
     /// The first node of each loop or branch that has not ended yet, with its number.
     open: Vec<(usize, &'a Node)>,
@@ -168,12 +169,15 @@ impl<'a> Checker<'a> {
         Ok(())
     }
 
-    /// Records that `node` uses `channel`, which no earlier node may have done.
-    fn use_channel(&mut self, channel: u16, node: usize) -> Result<()> {
-        match self.channels.insert(channel, node) {
-            Some(other) => Err(error!(InvalidArgument, "node {other} has that channel already")),
-            None => Ok(()),
-        }
+    /// Records that `node` uses `channel`, which goes in only one direction.
+    fn use_channel(&mut self, channel: u16, index: usize, node: &Node) -> Result<()> {
+        let (first, kind) = *self.channels.entry(channel).or_insert((index, discriminant(node)));
+        ensure!(
+            kind == discriminant(node),
+            InvalidArgument,
+            "node {first} has that channel already, in the other direction"
+        );
+        Ok(())
     }
 
     /// Records the start of a loop or a branch.
@@ -214,11 +218,11 @@ impl<'a> Checker<'a> {
                 self.write(dst)
             }
             Node::Send { channel, src } => {
-                self.use_channel(*channel, index)?;
+                self.use_channel(*channel, index, node)?;
                 self.read(src)
             }
             Node::Recv { channel, dst } => {
-                self.use_channel(*channel, index)?;
+                self.use_channel(*channel, index, node)?;
                 self.write(dst)
             }
             Node::Call { operands, results, .. } => {

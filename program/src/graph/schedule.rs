@@ -8,7 +8,7 @@
 //!
 //! Callbacks are given only now, so this is where they are checked against the nodes that use them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::mem;
 use std::sync::Arc;
 
@@ -144,8 +144,9 @@ impl OutputCallback {
     }
 }
 
-/// A callback that `send` and `recv` nodes find by its channels. It is called once, as soon as all
-/// its operands have been sent. If it has none, it is called at its first `recv`.
+/// A callback that `send` and `recv` nodes find by its channels. It is called as soon as all its
+/// operands have been sent. If it has none, it is called at its first `recv`. A node that uses one
+/// of its channels again starts another call, and the fields are those of the latest.
 struct SendRecv<'a> {
     callback: &'a HostCallback,
     /// The channel and the type of each operand.
@@ -154,6 +155,8 @@ struct SendRecv<'a> {
     recvs: &'a [(u16, ValueType)],
     /// The operands have consecutive slots from this one on, and the results have those after them.
     first_slot: usize,
+    /// The channels that nodes have used.
+    used: HashSet<u16>,
     /// How many of the operands the nodes so far have sent.
     sent: usize,
     /// The latest node that has sent one.
@@ -184,7 +187,8 @@ struct Channel<'a> {
     callback: usize,
     direction: Direction,
     value_type: &'a ValueType,
-    slot: usize,
+    /// How far its slot is from the callback's first.
+    offset: usize,
 }
 
 /// Nodes that run together: the graph's own, a loop's body, or a case of a branch.
@@ -235,13 +239,15 @@ impl<'a> Scheduler<'a> {
             }
             CallbackRole::SendRecv { sends, recvs } => {
                 let first_slot = self.slots;
-                self.register_channels(sends, Direction::Send)?;
-                self.register_channels(recvs, Direction::Recv)?;
+                self.slots += sends.len() + recvs.len();
+                self.register_channels(sends, Direction::Send, 0)?;
+                self.register_channels(recvs, Direction::Recv, sends.len())?;
                 self.send_recvs.push(SendRecv {
                     callback,
                     sends,
                     recvs,
                     first_slot,
+                    used: HashSet::new(),
                     sent: 0,
                     latest_send: None,
                     called: false,
@@ -253,16 +259,16 @@ impl<'a> Scheduler<'a> {
         Ok(())
     }
 
-    /// Gives each of `channels` the next slot. They belong to the callback that is about to be
-    /// added to `send_recvs`.
+    /// Records `channels`, which belong to the callback that is about to be added to `send_recvs`.
     fn register_channels(
         &mut self,
         channels: &'a [(u16, ValueType)],
         direction: Direction,
+        first_offset: usize,
     ) -> Result<()> {
         let callback = self.send_recvs.len();
-        for (number, value_type) in channels {
-            let channel = Channel { callback, direction, value_type, slot: self.new_slot() };
+        for (offset, (number, value_type)) in (first_offset..).zip(channels) {
+            let channel = Channel { callback, direction, value_type, offset };
             let earlier = self.channels.insert(*number, channel);
             ensure!(earlier.is_none(), InvalidArgument, "channel {number} is taken already");
         }
@@ -316,8 +322,15 @@ impl<'a> Scheduler<'a> {
     }
 
     /// Finds the channel with this number, and checks that it goes in `direction` and carries the
-    /// type of `view`. All the nodes of its callback must lie in one block.
-    fn channel(&mut self, number: u16, direction: Direction, view: &View) -> Result<Channel<'a>> {
+    /// type of `view`. All the nodes of one call must lie in one block.
+    ///
+    /// Returns the position of its callback in `send_recvs`, and its slot.
+    fn channel(
+        &mut self,
+        number: u16,
+        direction: Direction,
+        view: &View,
+    ) -> Result<(usize, usize)> {
         let found = self.channels.get(&number).filter(|channel| channel.direction == direction);
         let channel = *found.ok_or_else(|| {
             let end = if direction == Direction::Send { "an operand" } else { "a result" };
@@ -329,13 +342,27 @@ impl<'a> Scheduler<'a> {
             InvalidArgument,
             "it has {view}, and its callback {declared}"
         );
+        let call = &mut self.send_recvs[channel.callback];
+        if !call.used.insert(number) {
+            ensure!(call.called, InvalidArgument, "its callback has not yet taken the last send");
+            *call = SendRecv {
+                first_slot: self.slots,
+                used: HashSet::from([number]),
+                sent: 0,
+                latest_send: None,
+                called: false,
+                block: None,
+                ..*call
+            };
+            self.slots += call.sends.len() + call.recvs.len();
+        }
         // Otherwise a slot could be emptied more often than it is filled.
         ensure!(
-            *self.send_recvs[channel.callback].block.get_or_insert(self.block.id) == self.block.id,
+            *call.block.get_or_insert(self.block.id) == self.block.id,
             InvalidArgument,
             "the other channels of its callback are not in the same loop or case"
         );
-        Ok(channel)
+        Ok((channel.callback, call.first_slot + channel.offset))
     }
 
     /// Schedules the call of a send/recv callback, if all its operands have been sent and it has
@@ -409,16 +436,14 @@ impl<'a> Scheduler<'a> {
             }
             Node::End => {}
             Node::Send { channel, src } => {
-                let Channel { callback, slot, .. } =
-                    self.channel(*channel, Direction::Send, src)?;
+                let (callback, slot) = self.channel(*channel, Direction::Send, src)?;
                 self.download(src, slot);
                 self.send_recvs[callback].sent += 1;
                 self.send_recvs[callback].latest_send = Some(index);
                 self.call_if_all_sent(callback);
             }
             Node::Recv { channel, dst } => {
-                let Channel { callback, slot, .. } =
-                    self.channel(*channel, Direction::Recv, dst)?;
+                let (callback, slot) = self.channel(*channel, Direction::Recv, dst)?;
                 self.call_if_all_sent(callback);
                 ensure!(
                     self.send_recvs[callback].called,

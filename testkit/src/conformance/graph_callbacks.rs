@@ -89,6 +89,35 @@ pub fn callbacks_get_what_was_sent_then_and_none_for_tokens_and_gaps<T: Target>(
     Ok(())
 }
 
+pub fn a_callback_is_called_again_each_time_that_its_channels_are_used<T: Target>(
+    case: &Case<T>,
+) -> Result<()> {
+    let Rig { client, a, increase, .. } = &case.rig()?;
+    let array = ValueType::of::<u32>([LEN])?;
+    let mut graph = Graph::new("again");
+    let x = graph.parameter_of(array.clone());
+    let y = graph.temporary_of(array.clone());
+    graph.copy(&x, &y);
+    let exchange = |graph: &mut Graph| {
+        graph.send(1, &y);
+        graph.launch(increase, LEN, (&y, 100u32));
+        graph.recv(2, &y);
+        graph.launch(increase, LEN, (&y, 1u32));
+    };
+    exchange(&mut graph);
+    exchange(&mut graph);
+    graph.repeat(2, |graph, _| {
+        exchange(graph);
+        Ok(())
+    })?;
+    graph.result(&y);
+    let callback = HostCallback::send_recv([(1, array.clone())], [(2, array)], echo);
+    let loaded = client.compile_and_load(&graph, LoadOptions::new().callback(callback))?;
+    let x = a.put(vec![0u32; LEN], [LEN])?;
+    assert_eq!(values(&a.execute(&loaded, &[&x])?.outputs[0])?, [4; LEN]);
+    Ok(())
+}
+
 pub fn a_callback_that_fails_or_returns_the_wrong_thing_fails_its_execution_alone<T: Target>(
     case: &Case<T>,
 ) -> Result<()> {

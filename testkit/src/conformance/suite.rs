@@ -124,6 +124,7 @@ macro_rules! conformance {
                 a_graph_runs_on_another_client_from_bytes_or_says_why_not);
             $crate::conformance!(@tests $kind $target, graph_callbacks:
                 callbacks_get_what_was_sent_then_and_none_for_tokens_and_gaps
+                a_callback_is_called_again_each_time_that_its_channels_are_used
                 a_callback_that_fails_or_returns_the_wrong_thing_fails_its_execution_alone
                 a_blocked_callback_outlives_its_executable_and_delays_only_its_dependants
                 a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output);

@@ -1,0 +1,294 @@
+//! Decides which tensors are stored in memory. Every other formula is computed where it is read.
+//!
+//! The first pass goes from the results backwards. It counts how often each formula would be
+//! computed if it were not stored, and stores it if that is more than its cost is worth. It also
+//! finds the nodes that nothing needs. The second pass goes forwards, and stores more where a kernel
+//! would be too large. The third finds each stored tensor's last use, after which it may be
+//! overwritten.
+
+use std::collections::{BTreeSet, HashMap};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use crate::flow::{
+    Binding, BlockId, Cost, Dataflow, Kind, NodeId, Region, Slot, TOP, Tensor, Trace, count_of,
+};
+
+/// The most formulas, and the most instructions, that are fused into one kernel.
+const MAX_MEMBERS: usize = 256;
+const MAX_SIZE: usize = 2048;
+/// The most places in which a free formula, or a cheap scalar, is written out.
+const MAX_FREE_SITES: usize = 16;
+/// How many times over a cheap formula may be computed.
+const MAX_CHEAP_REPEATS: usize = 3;
+/// The time of a use by the results of a block, which is after all its nodes.
+const END_OF_BLOCK: NodeId = NodeId::MAX;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Nothing needs the node.
+    Dead,
+    /// It is a formula, and is computed in each kernel that reads it.
+    Inlined,
+    /// It is a step of its own, or is data.
+    Stored,
+}
+
+/// A place where a formula would be written out.
+#[derive(Clone, Copy)]
+struct Site {
+    /// The node whose kernel it would be in.
+    root: NodeId,
+    /// A hash of the reads that lead from the root's index to the formula's. It is 0 if those
+    /// indices are the same. The kernel has one copy of the formula for each path.
+    path: u64,
+    /// How many elements would be computed there.
+    evaluations: f64,
+}
+
+#[derive(Clone, Copy)]
+struct LastUse {
+    /// The last node of the tensor's own block that uses it, itself or in a block that it runs.
+    node: NodeId,
+    /// In how many ways that node uses it.
+    ways: usize,
+}
+
+/// What one kernel consists of.
+#[derive(Default)]
+struct Contents {
+    /// The formulas that are inlined into it.
+    members: BTreeSet<NodeId>,
+    /// The stored tensors that it reads.
+    inputs: BTreeSet<Slot>,
+    /// The sum of the members' sizes.
+    size: usize,
+}
+
+pub(crate) struct Fusion<'a> {
+    flow: &'a Dataflow,
+    roles: Vec<Role>,
+    last_uses: HashMap<Slot, LastUse>,
+}
+
+pub(crate) fn plan<'a>(flow: &'a Dataflow, results: &[Tensor]) -> Fusion<'a> {
+    let roles = vec![Role::Dead; flow.nodes.len()];
+    let mut fusion = Fusion { flow, roles, last_uses: HashMap::new() };
+    fusion.assign_roles(results);
+    (0..flow.nodes.len()).for_each(|node| fusion.limit_kernel(node));
+    fusion.find_last_uses(results);
+    fusion
+}
+
+fn trace_of(kind: &Kind) -> Option<&Trace> {
+    match kind {
+        Kind::Formula(_, trace) | Kind::Update { trace, .. } => Some(trace),
+        _ => None,
+    }
+}
+
+/// The tensors that a node needs whole, in memory.
+fn stored_operands(kind: &Kind) -> Vec<Tensor> {
+    match kind {
+        Kind::Update { targets, .. } => targets.clone(),
+        Kind::Loop(it) => it.inits.clone(),
+        Kind::Branch { selector, .. } => vec![*selector],
+        Kind::Host { operands, .. } => operands.iter().flatten().copied().collect(),
+        _ => Vec::new(),
+    }
+}
+
+fn regions(kind: &Kind) -> &[Region] {
+    match kind {
+        Kind::Loop(it) => std::slice::from_ref(&it.body),
+        Kind::Branch { cases, .. } => cases,
+        _ => &[],
+    }
+}
+
+impl Fusion<'_> {
+    pub(crate) fn role(&self, node: NodeId) -> Role {
+        self.roles[node]
+    }
+
+    /// The stored tensors that the kernel of `node` reads.
+    pub(crate) fn inputs(&self, node: NodeId) -> BTreeSet<Slot> {
+        self.contents(node).inputs
+    }
+
+    pub(crate) fn is_used(&self, slot: Slot) -> bool {
+        self.last_uses.contains_key(&slot)
+    }
+
+    /// Whether `node` is the last to use `slot`, and uses it in only one way.
+    pub(crate) fn is_last_use(&self, slot: Slot, node: NodeId) -> bool {
+        self.last_uses.get(&slot).is_some_and(|last| last.node == node && last.ways == 1)
+    }
+
+    /// Whether all the uses of `slot` come before `node`, which is in the same block.
+    pub(crate) fn is_unused_from(&self, slot: Slot, node: NodeId) -> bool {
+        self.last_uses.get(&slot).is_none_or(|last| last.node < node)
+    }
+
+    fn assign_roles(&mut self, results: &[Tensor]) {
+        let flow = self.flow;
+        let mut sites = vec![Vec::<Site>::new(); flow.nodes.len()];
+        results.iter().for_each(|it| self.roles[it.slot.node] = Role::Stored);
+        for (id, node) in flow.nodes.iter().enumerate().rev() {
+            let mut own_sites = std::mem::take(&mut sites[id]);
+            own_sites.sort_by_key(|site| (site.root, site.path));
+            own_sites.dedup_by_key(|site| (site.root, site.path));
+            let has_effects = matches!(node.kind, Kind::Host { .. })
+                || regions(&node.kind).iter().any(|it| flow.blocks[it.block].has_effects);
+            if self.roles[id] == Role::Dead && !has_effects && own_sites.is_empty() {
+                continue;
+            }
+            if self.roles[id] == Role::Dead && self.is_worth_inlining(id, &own_sites) {
+                self.roles[id] = Role::Inlined;
+            } else {
+                self.roles[id] = Role::Stored;
+                own_sites = vec![Site { root: id, path: 0, evaluations: self.items(id) }];
+            }
+
+            let region_results = regions(&node.kind).iter().flat_map(|it| it.results.clone());
+            for tensor in stored_operands(&node.kind).into_iter().chain(region_results) {
+                self.roles[tensor.slot.node] = Role::Stored;
+            }
+            for read in trace_of(&node.kind).map_or(&[][..], |trace| &trace.reads) {
+                let hasher = BuildHasherDefault::<DefaultHasher>::default();
+                sites[read.slot.node].extend(own_sites.iter().map(|site| Site {
+                    root: site.root,
+                    path:
+                        read.elsewhere.map_or(site.path, |it| hasher.hash_one((site.path, id, it))),
+                    evaluations: site.evaluations * read.times,
+                }));
+            }
+        }
+    }
+
+    /// How often the closure of `node` runs if the node is stored.
+    fn items(&self, node: NodeId) -> f64 {
+        let node = &self.flow.nodes[node];
+        let count = match &node.kind {
+            Kind::Update { items, .. } => count_of(items),
+            _ => node.results.first().map_or(0, |&it| self.flow.count(it)),
+        };
+        count as f64
+    }
+
+    fn is_worth_inlining(&self, id: NodeId, sites: &[Site]) -> bool {
+        let nodes = &self.flow.nodes;
+        let Kind::Formula(_, trace) = &nodes[id].kind else { return false };
+        let repeats = sites.iter().map(|site| site.evaluations).sum::<f64>() / self.items(id);
+        // A kernel in a loop would compute it in every iteration.
+        let is_local = sites.iter().all(|site| nodes[site.root].block == nodes[id].block);
+        match (trace.cost, sites) {
+            (Cost::Free, _) => trace.reads.is_empty() || sites.len() <= MAX_FREE_SITES,
+            _ if !is_local => false,
+            (Cost::Cheap, _) if self.items(id) == 1.0 => sites.len() <= MAX_FREE_SITES,
+            (Cost::Cheap, _) => {
+                sites.len() <= MAX_CHEAP_REPEATS && repeats <= MAX_CHEAP_REPEATS as f64
+            }
+            (Cost::Costly, [_]) => repeats <= 1.0,
+            // Anywhere but at the end of a plain kernel, fewer threads would share its loops.
+            (Cost::Looping, [Site { root, path: 0, .. }]) => {
+                matches!(&nodes[*root].kind, Kind::Formula(_, it) if it.cost != Cost::Looping)
+            }
+            _ => false,
+        }
+    }
+
+    /// What the kernel of `node` would have, with the roles as they are now.
+    fn contents(&self, node: NodeId) -> Contents {
+        let mut contents = Contents::default();
+        let mut pending = vec![node];
+        while let Some(member) = pending.pop() {
+            let Some(trace) = trace_of(&self.flow.nodes[member].kind) else { continue };
+            contents.size += trace.size;
+            for read in &trace.reads {
+                if self.roles[read.slot.node] != Role::Inlined {
+                    contents.inputs.insert(read.slot);
+                } else if contents.members.insert(read.slot.node) {
+                    pending.push(read.slot.node);
+                }
+            }
+        }
+        contents
+    }
+
+    fn bindings(&self, tensors: impl Iterator<Item = Tensor>) -> usize {
+        let flow = self.flow;
+        let most = flow.device.max_bindings + 1;
+        tensors
+            .map(|it| Binding::ranges(&flow.device, it.dtype, flow.count(it)).take(most).count())
+            .sum()
+    }
+
+    /// Stores operands of `id` until its kernel is within the limits.
+    fn limit_kernel(&mut self, id: NodeId) {
+        let flow = self.flow;
+        let node = &flow.nodes[id];
+        let Some(trace) = trace_of(&node.kind).filter(|_| self.roles[id] != Role::Dead) else {
+            return;
+        };
+        let operands = trace.reads.iter().map(|read| read.slot.node);
+        let mut inlined: BTreeSet<_> =
+            operands.filter(|&it| self.roles[it] == Role::Inlined).collect();
+
+        // An update can be made in place only if its kernel does not also read the old contents.
+        let targets = stored_operands(&node.kind);
+        for &operand in inlined.iter().filter(|_| !targets.is_empty()) {
+            let inputs = self.inputs(operand);
+            if targets.iter().any(|target| inputs.contains(&target.slot)) {
+                self.roles[operand] = Role::Stored;
+            }
+        }
+
+        // A quarter of the bindings is kept for members that a later kernel has stored.
+        let max_bindings = flow.device.max_bindings - flow.device.max_bindings / 4;
+        loop {
+            let Contents { members, inputs, size } = self.contents(id);
+            let inputs = inputs.into_iter().map(|slot| flow.tensor(slot));
+            let bindings = self.bindings(inputs.chain(node.results.iter().copied()));
+            if members.len() <= MAX_MEMBERS && size <= MAX_SIZE && bindings <= max_bindings {
+                return;
+            }
+            let weight = |&operand: &NodeId| {
+                let contents = self.contents(operand);
+                if bindings > max_bindings { contents.inputs.len() } else { contents.size }
+            };
+            let Some(heaviest) = inlined.iter().copied().max_by_key(weight) else { return };
+            inlined.remove(&heaviest);
+            self.roles[heaviest] = Role::Stored;
+        }
+    }
+
+    fn find_last_uses(&mut self, results: &[Tensor]) {
+        let flow = self.flow;
+        results.iter().for_each(|it| self.note_use(it.slot, TOP, END_OF_BLOCK));
+        for (id, node) in flow.nodes.iter().enumerate() {
+            if self.roles[id] != Role::Stored {
+                continue;
+            }
+            let whole = stored_operands(&node.kind).into_iter().map(|it| it.slot);
+            whole.chain(self.inputs(id)).for_each(|slot| self.note_use(slot, node.block, id));
+            for Region { block, results } in regions(&node.kind) {
+                results.iter().for_each(|it| self.note_use(it.slot, *block, END_OF_BLOCK));
+            }
+        }
+    }
+
+    /// Notes that `node`, which is in `block`, uses `slot`.
+    fn note_use(&mut self, slot: Slot, mut block: BlockId, mut node: NodeId) {
+        let flow = self.flow;
+        while block != flow.nodes[slot.node].block {
+            node = flow.blocks[block].owner.expect("a tensor is used only within its block");
+            block = flow.nodes[node].block;
+        }
+        let last = self.last_uses.entry(slot).or_insert(LastUse { node, ways: 0 });
+        if node > last.node {
+            *last = LastUse { node, ways: 1 };
+        } else if node == last.node {
+            last.ways += 1;
+        }
+    }
+}

@@ -1,0 +1,109 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+#![cfg_attr(not(test), deny(clippy::disallowed_types, clippy::disallowed_methods))]
+
+// What a module becomes, and the numbers that its kernels compute with.
+mod complex;
+mod flow;
+mod number;
+
+// The passes, in order. `import` writes each of StableHLO's operations in terms of `ops`.
+mod emit;
+mod fuse;
+mod import;
+mod ops;
+
+use std::fmt;
+
+pub use ebbtide_kernel::{Kernel, Target};
+use ebbtide_program::Graph;
+use ebbtide_runtime_core::contract::{Feature, Limits};
+use ebbtide_runtime_core::{Error, ErrorKind, Result, error};
+
+/// The version of StableHLO that modules should be written for. Newer ones are read too.
+pub const STABLEHLO_VERSION: [u32; 3] = [1, 24, 0];
+
+/// The passes recurse through nested regions and fused operations, whose depths are limited.
+const STACK_BYTES: usize = 64 << 20;
+
+/// What the compiler needs to know of the devices that will run a program.
+#[derive(Clone, Copy, Debug)]
+pub struct Device {
+    target: Target,
+    max_bindings: usize,
+    max_binding_bytes: u64,
+    has_f64: bool,
+    has_i64: bool,
+}
+
+impl Device {
+    /// A device of which only the language is known. A program for it keeps to the limits of any
+    /// desktop GPU, and may need 64-bit numbers, which loading it then checks.
+    pub fn new(target: Target) -> Self {
+        let max_binding_bytes = if target == Target::SpirV { 128 << 20 } else { u64::MAX };
+        Self { target, max_bindings: 28, max_binding_bytes, has_f64: true, has_i64: true }
+    }
+
+    /// A device with these limits.
+    pub fn with_limits(target: Target, limits: &Limits) -> Self {
+        let usual = Self::new(target);
+        if target != Target::SpirV {
+            return usual;
+        }
+        let max_bindings = limits.max_bindings.map_or(usual.max_bindings, |it| it as usize);
+        let max_binding_bytes = limits.max_binding_bytes.unwrap_or(usual.max_binding_bytes);
+        Self {
+            target,
+            max_bindings: max_bindings.min(usual.max_bindings),
+            // With a power of two, each part of a larger array starts at an aligned offset.
+            max_binding_bytes: 1 << max_binding_bytes.clamp(256, 1 << 30).ilog2(),
+            has_f64: limits.has(Feature::F64),
+            has_i64: limits.has(Feature::I64),
+        }
+    }
+}
+
+/// A module as a graph of kernels, which are yet to be compiled. It displays as their IR.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Lowered {
+    /// The graph, whose launches refer to the kernels by position. Each launch gives its kernel
+    /// arrays of the sizes that it needs, so none can leave its arguments.
+    pub graph: Graph,
+    /// Each distinct kernel, with the name of the first operation that needed it.
+    pub kernels: Vec<(String, Kernel)>,
+}
+
+impl fmt::Display for Lowered {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{:?}", self.graph)?;
+        self.kernels.iter().try_for_each(|(name, kernel)| write!(f, "\n{name}\n{kernel}"))
+    }
+}
+
+/// Reads, verifies and lowers the function `main` of a module in StableHLO's bytecode.
+pub fn lower(bytecode: &[u8], device: Device) -> Result<Lowered> {
+    let passes = || {
+        let module = ebbtide_stablehlo::read(bytecode).map_err(refusal)?;
+        let (flow, interface) = import::module(&module, device)?;
+        let fusion = fuse::plan(&flow, &interface.outputs());
+        emit::graph(&flow, &fusion, &interface)
+    };
+    std::thread::scope(|scope| {
+        #[allow(clippy::disallowed_types, reason = "the thread shares nothing, so needs no model")]
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
+        let running = thread
+            .spawn_scoped(scope, passes)
+            .map_err(|cause| error!(Unavailable, "cannot start the compiler's thread: {cause}"))?;
+        running.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn refusal(error: ebbtide_stablehlo::Error) -> Error {
+    let kind = match error.kind() {
+        ebbtide_stablehlo::ErrorKind::Unsupported => ErrorKind::Unsupported,
+        ebbtide_stablehlo::ErrorKind::LimitExceeded => ErrorKind::LimitExceeded,
+        _ => ErrorKind::InvalidArgument,
+    };
+    Error::new(kind, error.to_string())
+}

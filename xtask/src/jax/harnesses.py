@@ -1,0 +1,43 @@
+"""JAX's own tests of its primitives, which come in its wheel."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from case import Case
+from jax._src.internal_test_util import test_harnesses
+
+
+def adjoint(matrices: Any) -> Any:
+    return np.swapaxes(matrices, -1, -2).conj()
+
+
+def canonical_eigh(results: list[Any]) -> list[Any]:
+    vectors, values = results
+    product = (vectors * values[..., None, :]) @ adjoint(vectors)
+    return [values, product, adjoint(vectors) @ vectors]
+
+
+def canonical_svd(results: list[Any]) -> list[Any]:
+    if len(results) == 1:
+        return results
+    values, left, right = sorted(results, key=np.ndim)
+    rank = values.shape[-1]
+    product = (left[..., :rank] * values[..., None, :]) @ right[..., :rank, :]
+    return [values, product, adjoint(left) @ left, right @ adjoint(right)]
+
+
+CANONICAL = {"eigh": canonical_eigh, "svd": canonical_svd}
+
+
+def arguments_of(harness: Any) -> Any:
+    return harness.dyn_args_maker(np.random.RandomState(0))
+
+
+def cases() -> Iterator[Case]:
+    for harness in test_harnesses.all_harnesses:
+        if harness.filter(device_under_test="cpu"):
+            group = harness.group_name
+            arguments = partial(arguments_of, harness)
+            yield Case(group, harness.fullname, harness.dyn_fun, arguments, CANONICAL.get(group, list))

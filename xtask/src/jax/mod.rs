@@ -1,0 +1,42 @@
+//! Runs JAX's programs on Ebbtide, and compares their results with those of JAX's CPU backend.
+//! The Python files in this folder have the programs.
+
+use anyhow::{Context, Result, bail};
+
+use crate::cuda::{self, StandIn};
+use crate::python::{Venv, count_passes};
+use crate::shell::{capture, run};
+use crate::vulkan::{self, Lavapipe};
+
+const PLATFORMS: [&str; 3] = ["cpu", "vulkan", "cuda"];
+
+fn comparison(venv: &Venv, platform: &str) -> Result<std::process::Command> {
+    let mut command = venv.python("-B ../xtask/src/jax/run.py");
+    let missing = |remedy| format!("{platform} cannot be tested here; to enable it: {remedy}");
+    match platform {
+        "cpu" => &mut command,
+        "vulkan" => Lavapipe::install()?.with_context(|| missing(vulkan::REMEDY))?.provide(&mut command),
+        "cuda" => StandIn::install()?.with_context(|| missing(cuda::REMEDY))?.provide(&mut command),
+        _ => bail!("the platform must be one of {}", PLATFORMS.join(", ")),
+    };
+    command.env("EBBTIDE_PLATFORM", platform).env("TF_CPP_MIN_LOG_LEVEL", "3");
+    Ok(command)
+}
+
+/// Runs the cases that `options` choose on one platform, and prints the table.
+pub(crate) fn compare(platform: &str, options: &[String]) -> Result<()> {
+    let venv = Venv::required()?;
+    venv.install_for_tests()?;
+    run(comparison(&venv, platform)?.args(options))
+}
+
+/// Runs a different sample on each platform, and returns how many cases passed.
+pub(crate) fn samples(venv: &Venv) -> Result<usize> {
+    venv.install_for_tests()?;
+    let mut passed = 0;
+    for (seed, (platform, size)) in PLATFORMS.into_iter().zip([130, 60, 20]).enumerate() {
+        let options = [format!("--sample={size}"), format!("--seed={seed}")];
+        passed += count_passes(&capture(comparison(venv, platform)?.args(options))?)?;
+    }
+    Ok(passed)
+}
