@@ -176,7 +176,7 @@ impl Inner {
         let compile_options = options.as_ptr();
         let compile_options_size = options.len();
         let refused = |cause| source::explain(cause, code, self.library.stablehlo_version());
-        let (executable, code) = match &self.compiles_for {
+        let (executable, compiled) = match &self.compiles_for {
             // SAFETY: the program and the options outlive the call, which only reads them. The
             // plugin gives the executable to this call.
             CompilesFor::Client(session) => unsafe {
@@ -203,7 +203,8 @@ impl Inner {
             }
         };
         NativeCall::note_use();
-        Module::describe(&executable, &self.target, is_row_major(&self.platform), placement, code)
+        let row_major = is_row_major(&self.platform);
+        Module::describe(&executable, code, &self.target, row_major, placement, compiled)
     }
 
     /// Loads a module on `devices`. If it is not there already, that goes through its serialized

@@ -8,6 +8,7 @@
 mod locks;
 #[doc(hidden)]
 pub mod order;
+mod outline;
 mod proto;
 mod source;
 mod text;

@@ -14,11 +14,9 @@ use ebbtide_runtime_core::{Error, Result, ValueType, ensure, error, module};
 
 use crate::api::{call, optional};
 use crate::plugin_executable::{SharedExecutable, UnloadedExecutable};
+use crate::proto::HOST_MEMORY_SPACE;
 use crate::source::Placement;
-use crate::{library, proto, types};
-
-/// The number by which a layout in HLO says that a value is in the host's memory.
-const HOST_MEMORY_SPACE: i64 = 5;
+use crate::{library, outline, proto, types};
 
 /// A module's compiled code.
 pub(crate) enum Code {
@@ -97,10 +95,11 @@ impl Requirements {
 }
 
 impl Module {
-    /// Makes a module from a program that the plugin has just compiled. `row_major` says whether
-    /// the platform stores its arrays row by row.
+    /// Makes a module from a program that the plugin has just compiled from `source`. `row_major`
+    /// says whether the platform stores its arrays row by row.
     pub(crate) fn describe(
         executable: &UnloadedExecutable,
+        source: &[u8],
         target: &str,
         row_major: bool,
         placement: Placement,
@@ -108,7 +107,9 @@ impl Module {
     ) -> Result<Self> {
         let unknown =
             |cause| error!(Unsupported, "the plugin does not tell a module's types: {cause}");
-        let hlo = executable.hlo().map_err(unknown)?;
+        let hlo = executable.hlo().or_else(|cause| {
+            outline::read(source, placement.partitions).map_err(|it| unknown(it.within(cause)))
+        })?;
         let signature = hlo.signature.as_ref().ok_or_else(|| unknown(malformed("no signature")))?;
         let outputs = signature.result.leaves();
         let types = |what: &str, shapes: &[proto::Shape]| -> Result<Vec<_>> {

@@ -109,8 +109,8 @@ impl UnloadedExecutable {
         }
     }
 
-    /// The optimized program as HLO, XLA's own representation. The C API has no other way to learn
-    /// an executable's parameters.
+    /// The optimized program as HLO, XLA's own representation. The C API has no other way to ask
+    /// for an executable's parameters.
     pub(crate) fn hlo(&self) -> Result<proto::Hlo> {
         let Self { api, handle: executable } = *self;
         let mut program = sys::Program::new();

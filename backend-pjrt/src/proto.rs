@@ -182,6 +182,9 @@ pub(crate) struct Shape {
     pub(crate) dynamic: Vec<bool>,
 }
 
+/// The number by which a [`Layout`] says that a value is in the host's memory.
+pub(crate) const HOST_MEMORY_SPACE: i64 = 5;
+
 /// How an array lies in memory. `minor_to_major` starts with the axis that varies fastest.
 #[derive(Message)]
 pub(crate) struct Layout {
