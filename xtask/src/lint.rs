@@ -9,7 +9,7 @@ use crate::suites::MODELLED;
 use crate::{api, bench, gpt2, mpi, python, vulkan};
 
 /// The facade's features that need nothing of the machine to build.
-pub(crate) const FEATURES: [&str; 5] = ["cpu", "cuda", "half", "pjrt", "vulkan"];
+pub(crate) const FEATURES: [&str; 6] = ["cpu", "cuda", "half", "pjrt", "stablehlo", "vulkan"];
 
 fn clippy(mut command: Command) -> Result<()> {
     run(command.args(["--", "-D", "warnings"]))
@@ -20,7 +20,7 @@ pub(crate) fn all() -> Result<()> {
     ensure!(has_micromamba(), "this needs two programs of conda-forge: {}", vulkan::REMEDY);
     run(&mut cargo("fmt --all --check"))?;
     run(&mut cargo("fmt --manifest-path benches/peers/Cargo.toml --check"))?;
-    let by_name = "--test vulkan --test shaders --test cuda --test pjrt --test mpi \
+    let by_name = "--test vulkan --test shaders --test cuda --test pjrt --test plugin --test mpi \
         --bench cuda --bench pjrt --bench instructions";
     for targets in ["--all-targets", by_name] {
         clippy(cargo(&format!("clippy {} {targets}", mpi::workspace())))?;

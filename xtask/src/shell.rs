@@ -10,7 +10,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 
 /// The packages that users depend on.
-pub(crate) const LIBRARIES: [&str; 15] = [
+pub(crate) const LIBRARIES: [&str; 16] = [
     "ebbtide",
     "ebbtide-refmgr",
     "ebbtide-runtime-core",
@@ -20,6 +20,7 @@ pub(crate) const LIBRARIES: [&str; 15] = [
     "ebbtide-kernel",
     "ebbtide-engine",
     "ebbtide-pjrt-sys",
+    "ebbtide-pjrt-plugin",
     "ebbtide-stablehlo",
     "ebbtide-backend-cpu",
     "ebbtide-backend-cuda",
