@@ -34,7 +34,7 @@ pub(crate) struct Executable {
 #[derive(Clone, Copy)]
 pub(crate) enum CompileFor<'a> {
     Client(&'a ebbtide::Client),
-    Topology(&'a ebbtide::Topology),
+    Topology(&'a Topology),
 }
 
 impl CompileFor<'_> {
@@ -45,8 +45,16 @@ impl CompileFor<'_> {
     ) -> PyResult<ebbtide::Executable> {
         blocking_with_stack(py, || match self {
             Self::Client(client) => client.compile(program),
-            Self::Topology(topology) => topology.compile(program),
+            Self::Topology(topology) => topology.inner.compile(program),
         })
+    }
+
+    /// Whether it is for one of Ebbtide's own backends, and not for a PJRT plugin.
+    pub(crate) fn is_native(self) -> bool {
+        match self {
+            Self::Client(client) => crate::client::is_native(client),
+            Self::Topology(topology) => topology.is_native,
+        }
     }
 }
 
@@ -208,14 +216,17 @@ impl Executable {
 /// `("vulkan", "vulkan1.2")` and `("cpu", "x86-64-v3")`. A PJRT plugin defines its own targets and
 /// `options`.
 #[pyclass(frozen, module = "ebbtide")]
-pub(crate) struct Topology(ebbtide::Topology);
+pub(crate) struct Topology {
+    pub(crate) inner: ebbtide::Topology,
+    is_native: bool,
+}
 
 impl Topology {
-    fn with_cache(inner: ebbtide::Topology, cache: Option<&CompileCache>) -> Self {
-        Self(match cache {
-            Some(cache) => inner.with_compile_cache(cache.0.clone()),
-            None => inner,
-        })
+    fn with_cache(self, cache: Option<&CompileCache>) -> Self {
+        match cache {
+            Some(cache) => Self { inner: self.inner.with_compile_cache(cache.0.clone()), ..self },
+            None => self,
+        }
     }
 }
 
@@ -233,15 +244,14 @@ impl Topology {
         stablehlo::find_plugins(py, Some(platform))?;
         let folders = options::library_folders(py)?;
         let options = stablehlo::plugin_options(options)?;
-        let make = || match ebbtide::ClientBuilder::PLATFORMS.contains(&platform)
-            && options.is_empty()
-        {
+        let is_native = ebbtide::ClientBuilder::PLATFORMS.contains(&platform) && options.is_empty();
+        let make = || match is_native {
             // SAFETY: native libraries in the folders may be loaded and run. They are on
             // `sys.path`, so the program already trusts the code in them.
             true => unsafe { ebbtide::Topology::with_library_folders(platform, target, &folders) },
             false => ebbtide::Topology::of_plugin(platform, target, &options),
         };
-        Ok(Self::with_cache(blocking(py, make)?, compile_cache))
+        Ok(Self { inner: blocking(py, make)?, is_native }.with_cache(compile_cache))
     }
 
     /// A topology of the PJRT plugin at `path`.
@@ -258,13 +268,13 @@ impl Topology {
         // SAFETY: the file must be a real PJRT plugin. As with `ctypes`, a Python program answers
         // for the native code that it asks to load.
         let make = || unsafe { ebbtide::Topology::from_plugin(path, target, &options) };
-        Ok(Self::with_cache(blocking(py, make)?, compile_cache))
+        Ok(Self { inner: blocking(py, make)?, is_native: false }.with_cache(compile_cache))
     }
 
     /// The backend that the topology is of, as `Client.raw_platform` names it.
     #[getter]
     fn raw_platform(&self) -> &str {
-        self.0.raw_platform()
+        self.inner.raw_platform()
     }
 
     /// Like `Client.compile`. A graph's kernels must be `Source`s.
@@ -274,11 +284,11 @@ impl Topology {
         program: &Bound<'_, PyAny>,
         compile_options: Option<&CompileOptions>,
     ) -> PyResult<Executable> {
-        Executable::compile(CompileFor::Topology(&self.0), program, compile_options)
+        Executable::compile(CompileFor::Topology(self), program, compile_options)
     }
 
     fn __repr__(&self) -> String {
-        format!("{:?}", self.0)
+        format!("{:?}", self.inner)
     }
 }
 

@@ -91,7 +91,32 @@ pub(crate) fn attach<R>(body: impl FnOnce(Python<'_>) -> R) -> Option<R> {
         drop(queueing);
         body(py)
     };
-    unless_exiting(|| Python::try_attach(attached))?
+    unless_exiting(|| {
+        let _gil = Gil::take()?;
+        Python::try_attach(attached)
+    })?
+}
+
+/// Holds the GIL, whether or not the thread had it before.
+///
+/// PyO3 takes a thread for attached until PyO3 itself detaches it. But Python code under one of our
+/// calls may reach jaxlib, which releases the GIL and then calls the plugin in this module.
+struct Gil(ffi::PyGILState_STATE);
+
+impl Gil {
+    /// Returns `None` if the interpreter has gone. The caller must be within [`unless_exiting`].
+    fn take() -> Option<Self> {
+        // SAFETY: any thread may ask whether there is an interpreter, and may attach to one whose
+        // exit has not begun.
+        unsafe { (ffi::Py_IsInitialized() != 0).then(|| Self(ffi::PyGILState_Ensure())) }
+    }
+}
+
+impl Drop for Gil {
+    fn drop(&mut self) {
+        // SAFETY: this is a local of `attach`, so it undoes this thread's latest `PyGILState_Ensure`.
+        unsafe { ffi::PyGILState_Release(self.0) };
+    }
 }
 
 /// The value of `cell`, which `make` supplies the first time.

@@ -20,6 +20,7 @@
 //! | `executable`, `stablehlo` | Compiling: `Executable`, `Topology` and `CompileOptions` |
 //! | `loaded`, `callback` | Running: `LoadedExecutable` and `HostCallback` |
 //! | `recording`, `stack`, `live` | Profiles: `Recording`, tracebacks and lists of live objects |
+//! | `jax` | The PJRT plugin that `ebbtide.jax` gives to JAX |
 //!
 //! Converting arguments and errors:
 //!
@@ -72,6 +73,7 @@ mod garbage;
 mod graph;
 mod host;
 mod interpreter;
+mod jax;
 mod kernel;
 mod launch;
 mod lent;
@@ -116,6 +118,7 @@ mod _native {
         garbage::collect_garbage,
         graph::{Graph, Value},
         interpreter::{after_fork, before_exit},
+        jax::pjrt_api,
         kernel::Kernel,
         loaded::LoadedExecutable,
         recording::Recording,

@@ -122,8 +122,10 @@ fn is_refusal_by_plugin(py: Python<'_>, error: &PyErr) -> PyResult<bool> {
     Ok(is_refusal && error.to_string().contains("the PJRT plugin reports"))
 }
 
-/// Compiles a module as it is. If the plugin refuses it, perhaps for being too new, this has jaxlib
-/// rewrite it in the plugin's version of StableHLO, and tries once more.
+/// Compiles a module. A native platform reads only bytecode, so jaxlib converts text for it.
+///
+/// A plugin gets the module as it is. If the plugin refuses it, perhaps for being too new, this has
+/// jaxlib rewrite it in the plugin's version of StableHLO, and tries once more.
 pub(crate) fn compile(
     compile_for: CompileFor<'_>,
     program: Any<'_, '_>,
@@ -132,6 +134,15 @@ pub(crate) fn compile(
     let py = program.py();
     let defaults = CompileOptions::default();
     let options = options.unwrap_or(&defaults);
+    let version = match compile_for {
+        CompileFor::Client(client) => client.stablehlo_version(),
+        CompileFor::Topology(topology) => topology.inner.stablehlo_version(),
+    };
+    let version = version.or_raise(py)?.map(|[major, minor, patch]| (major, minor, patch));
+    if compile_for.is_native() {
+        let read = call_python!(py, "ebbtide._modules".read_as_bytecode(program, version))?;
+        return compile_for.compile(py, &options.module(&read)?);
+    }
     let read = call_python!(py, "ebbtide._modules".read(program))?;
     let refusal = match compile_for.compile(py, &options.module(&read)?) {
         // Only the plugin's own refusal leads to a rewrite. Ebbtide's checks refuse text that would
@@ -140,13 +151,8 @@ pub(crate) fn compile(
         Err(error) if is_refusal_by_plugin(py, &error)? => error,
         other => return other,
     };
-    let version = match compile_for {
-        CompileFor::Client(client) => client.stablehlo_version(),
-        CompileFor::Topology(topology) => topology.stablehlo_version(),
-    };
-    let Some([major, minor, patch]) = version.or_raise(py)? else { return Err(refusal) };
-    let older =
-        call_python!(py, "ebbtide._modules".rewrite(read.get_item(0)?, (major, minor, patch)))?;
+    let Some(version) = version else { return Err(refusal) };
+    let older = call_python!(py, "ebbtide._modules".rewrite(read.get_item(0)?, version))?;
     if older.is_none() {
         return Err(refusal);
     }

@@ -201,6 +201,11 @@ impl Drop for Stack {
     }
 }
 
+/// Captures this thread's Python stack.
+pub(crate) fn current(py: Python<'_>) -> PyResult<Arc<dyn ebbtide::Stack>> {
+    Ok(Stack::capture(py)?)
+}
+
 /// Captures this thread's Python stack and runs `body`. The arrays and executables that `body`
 /// makes are recorded as made at that stack.
 #[inline]

@@ -35,6 +35,13 @@ SAXPY = {
         }""",
 }
 
+# Runs `python -m ebbtide` as if JAX were not installed, since trying JAX takes seconds.
+COMMAND_WITHOUT_JAX = """
+import runpy, sys
+sys.modules["jax"] = None
+runpy.run_module("ebbtide", run_name="__main__")
+"""
+
 
 def snippets(page):
     """The Python code of a page of the manual, as one program."""

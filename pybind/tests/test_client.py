@@ -10,7 +10,7 @@ import weakref
 import pytest
 
 import ebbtide
-from support import ramp, run, same, stalled
+from support import COMMAND_WITHOUT_JAX, ramp, run, same, stalled
 
 
 def test_the_client_layer_has_jaxlibs_names(client, platform):
@@ -168,16 +168,16 @@ def test_errors_are_also_the_natural_built_in_ones(cpu):
 
 
 def test_the_command_lists_each_platform(platform):
-    listing = subprocess.check_output([sys.executable, "-m", "ebbtide"], text=True)
+    listing = subprocess.check_output([sys.executable, "-c", COMMAND_WITHOUT_JAX], text=True)
     assert f"  {platform}:0  " in listing
     assert "pinned_host" in listing
     assert "do not compile" not in listing
+    assert "jax: not installed" in listing
 
 
 def test_the_command_says_why_a_backend_is_unavailable():
     hidden = {"LD_LIBRARY_PATH": "", "CUDA_VISIBLE_DEVICES": "", "VK_DRIVER_FILES": "/no/such"}
-    code = "import runpy; runpy.run_module('ebbtide', run_name='__main__')"
-    listing = run(code, CC="no-such-cc", **hidden)
+    listing = run(COMMAND_WITHOUT_JAX, CC="no-such-cc", **hidden)
     for text in ("cuda: unavailable", "Vulkan driver", "install one or set CC", "default: cpu"):
         assert text in listing
 

@@ -13,7 +13,7 @@ import pytest
 
 import ebbtide
 from ebbtide import Client, CompileOptions, InvalidArgumentError, UnsupportedError
-from support import eventually, ramp, run, same, stalled
+from support import COMMAND_WITHOUT_JAX, eventually, ramp, run, same, stalled
 
 pytestmark = pytest.mark.peers
 
@@ -63,7 +63,7 @@ def test_a_plugin_is_found_in_its_wheel_by_path_and_in_the_environment(library):
         assert not {{"jax", "jaxlib"}} & set(sys.modules)
     """
     run(code, PJRT_NAMES_AND_LIBRARY_PATHS=f"mine:{library}")
-    assert "\nxla-cpu: " in subprocess.check_output([sys.executable, "-m", "ebbtide"], text=True)
+    assert "\nxla-cpu: " in run(COMMAND_WITHOUT_JAX)
 
 
 def test_without_its_wheel_the_platform_names_the_extra():
@@ -83,7 +83,6 @@ def test_mistakes_are_errors(xla, cpu):
         (ebbtide.Error, "plugin", lambda: Client.from_plugin(__file__)),
         (TypeError, 'option "a"', lambda: Client("xla-cpu", options={"a": None})),
         (InvalidArgumentError, "own memory", lambda: Client("xla-cpu", memory_limit=1 << 20)),
-        (UnsupportedError, "xla-cpu", lambda: cpu.compile(SQUARE)),
         (UnsupportedError, "graphs", lambda: xla.compile(ebbtide.Graph())),
         (UnsupportedError, "", lambda: xla.kernel("void f(long begin, long end) {}")),
         (UnsupportedError, "", xla.devices()[0].memory_stats),

@@ -17,16 +17,18 @@ use crate::vulkan::Lavapipe;
 const BASICS: &str = "maturin==1.16.0 numpy==2.4.6 pytest==9.2.0";
 /// The linters, and the libraries that tests and benchmarks set beside ours.
 const EXTRAS: &str = "mypy==2.5.0 ruff==0.17.8 jax==0.10.2 ml_dtypes==0.7.0 numba==0.68.1 wgpu==0.33.0 \
-     xla-cpu-pjrt==0.0.1 mpi4py==4.1.2";
+     xla-cpu-pjrt==0.0.1 mpi4py==4.1.2 absl-py==2.5.1";
 const FREE_THREADED: &str = "python-freethreading=3.14";
 
 const REMOVE_PACKAGE: &str = "
 import pathlib, shutil, sys, sysconfig
 home = pathlib.Path(sysconfig.get_path('platlib'), 'ebbtide')
 shutil.rmtree(home, ignore_errors=True)
+home.with_name('jax_plugins').joinpath('ebbtide_plugin.py').unlink(missing_ok=True)
 ";
 const PLACE_PACKAGE: &str = "
 shutil.copytree('python/ebbtide', home)
+shutil.copytree('python/jax_plugins', home.with_name('jax_plugins'), dirs_exist_ok=True)
 shutil.copy(sys.argv[1], home / ('_native' + sysconfig.get_config_var('EXT_SUFFIX')))
 ";
 
@@ -126,7 +128,7 @@ impl Venv {
 
     /// Puts the package in place with no wheel. Maturin would build every crate again, with other
     /// features than the workspace's tests have.
-    fn install_for_tests(&self) -> Result<()> {
+    pub(crate) fn install_for_tests(&self) -> Result<()> {
         let mut build = cargo(&format!("build --quiet {} --lib --example devices", workspace()));
         build.env("PYO3_PYTHON", self.programs().join("python"));
         run(build.env("PYO3_BUILD_EXTENSION_MODULE", "1"))?;

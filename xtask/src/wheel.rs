@@ -17,6 +17,7 @@ folder = pathlib.Path(ebbtide.__file__).parent
 assert (folder / "py.typed").exists() and (folder / "_native.pyi").exists()
 assert [it for it in importlib.metadata.requires("ebbtide") if "extra" not in it] == ["numpy>=1.26"]
 assert any(it.startswith("xla-cpu-pjrt") for it in importlib.metadata.requires("ebbtide"))
+assert (folder.parent / "jax_plugins/ebbtide_plugin.py").exists()
 assert numpy.asarray(ebbtide.Client("cpu").put([1, 2]).copy()).tolist() == [1, 2]
 print(sum(it.locate().stat().st_size for it in importlib.metadata.files("ebbtide")))
 "#;

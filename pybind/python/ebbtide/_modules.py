@@ -1,18 +1,24 @@
 """Getting StableHLO modules and their callbacks out of the objects that JAX makes.
 
-Nothing here imports jax, and only `rewrite` needs jaxlib.
+Nothing here imports jax, and only converting a module needs jaxlib.
 """
 
 import dataclasses
 import importlib
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from numbers import Number
 from typing import Any
 
+from ebbtide._errors import CompileError, UnavailableError
+
 # A module's code, and then its numbers of replicas and of partitions. A number is None unless it is
 # known from somewhere other than the code.
 Module = tuple[bytes, int | None, int | None]
+
+# The limit on the nesting of brackets in text that jaxlib converts. MLIR's parser recurses for each.
+_MOST_NESTING = 200
 
 
 def read(program: Any) -> Module:  # noqa: ANN401
@@ -30,6 +36,42 @@ def read(program: Any) -> Module:  # noqa: ANN401
         "a program is an ebbtide.Graph, StableHLO text or bytecode, a jax.export result or a "
         f"lowered function, not a {type(program).__name__}{hint}"
     )
+
+
+def _jaxlib_bytecode(code: bytes, version: tuple[int, ...]) -> bytes:
+    mlir = importlib.import_module("jaxlib._jax").mlir
+    # The last argument allows the operations of Shardy, JAX's dialect for shardings.
+    return bytes(mlir.serialize_portable_artifact(code, ".".join(map(str, version)), True))
+
+
+def _nesting(text: bytes) -> int:
+    """The greatest depth of brackets, outside strings and comments."""
+    bare = re.sub(rb'"(?:[^"\\]++|\\.)*+"|//.*|->', b"", text)
+    steps = (1 if it in b"([{<" else -1 for it in re.findall(rb"[][(){}<>]", bare))
+    return max(itertools.accumulate(steps), default=0)
+
+
+def read_as_bytecode(program: Any, version: tuple[int, ...]) -> Module:  # noqa: ANN401
+    """Like `read`, for a native platform. jaxlib converts text, to `version` if it can."""
+    if hasattr(program, "compiler_ir"):
+        # With its locations, the compiler's errors can name the user's source line.
+        program = program.as_text("stablehlo", debug_info=True)
+    code, replicas, partitions = read(program)
+    if code.startswith(b"ML\xefR"):
+        return code, replicas, partitions
+    if (depth := _nesting(code)) > _MOST_NESTING:
+        raise CompileError(f"the module nests {depth} brackets; the limit is {_MOST_NESTING}")
+    try:
+        newest = importlib.import_module("jaxlib.mlir.dialects.stablehlo").get_current_version()
+        version = min(version, tuple(map(int, newest.split("."))))
+        return _jaxlib_bytecode(code, version), replicas, partitions
+    except (ImportError, AttributeError, TypeError) as error:
+        raise UnavailableError(
+            f"a native platform reads StableHLO as bytecode, and jaxlib cannot convert this text "
+            f"({error}); install ebbtide[jax], or give the bytecode of a jax.export result"
+        ) from None
+    except (RuntimeError, UnicodeError) as error:
+        raise CompileError(f"the module's text is not valid StableHLO: {error}") from None
 
 
 def callbacks(program: object) -> tuple[Callable[..., object], ...] | None:
@@ -67,9 +109,7 @@ def rewrite(code: bytes, version: tuple[int, int, int]) -> Module | None:
     if written_for and tuple(map(int, written_for.groups())) <= version:
         return None
     try:
-        mlir = importlib.import_module("jaxlib._jax").mlir
-        # The last argument allows the operations of Shardy, JAX's dialect for shardings.
-        older = mlir.serialize_portable_artifact(code, ".".join(map(str, version)), True)
+        older = _jaxlib_bytecode(code, version)
     except (ImportError, AttributeError, TypeError, RuntimeError):
         return None
 

@@ -24,7 +24,7 @@ impl Client {
         })
     }
 
-    /// Builds the client with the plugin's `options`, and wraps it and its devices.
+    /// Builds the client with the plugin's `options`, and wraps it.
     fn start<'py>(
         py: Python<'py>,
         mut builder: ebbtide::ClientBuilder,
@@ -33,8 +33,12 @@ impl Client {
         for (name, value) in stablehlo::plugin_options(options)? {
             builder = builder.plugin_option(&name, value);
         }
+        Self::wrap(py, blocking(py, || builder.build())?)
+    }
+
+    /// Wraps a new client of the facade, and its devices.
+    pub(crate) fn wrap(py: Python<'_>, inner: ebbtide::Client) -> PyResult<Bound<'_, Self>> {
         garbage::start_drainer()?;
-        let inner = blocking(py, || builder.build())?;
         if is_native(&inner) {
             memory::install_cycle_collector(py, &inner)?;
         }

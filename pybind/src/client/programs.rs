@@ -66,9 +66,9 @@ impl Client {
 
     /// Compiles a program for this client's devices.
     ///
-    /// A native platform takes a `Graph`, whose memory is planned under the garbage settings in
-    /// force. A plugin takes StableHLO: text, bytecode, a `jax.export` result or a lowered
-    /// function.
+    /// Every platform takes StableHLO: text, bytecode, a `jax.export` result or a lowered function.
+    /// A native platform needs jaxlib for text. It also takes a `Graph`, and plans the memory of
+    /// either under the garbage settings in force.
     #[pyo3(signature = (program, *, compile_options=None))]
     fn compile(
         &self,

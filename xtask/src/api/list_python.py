@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 
 import ebbtide
+import ebbtide.jax
 
 # What every class has, or what serves only the interpreter.
 INCIDENTAL = {*vars(type("Plain", (), {})), "__annotations__", "__slots__", "__orig_bases__"}
@@ -30,6 +31,8 @@ def items() -> Iterator[str]:
                 yield f"{name}.{member}"
             elif not member.startswith("_"):
                 yield describe(f"{name}.{member}", getattr(value, member))
+    for name in sorted(ebbtide.jax.__all__):
+        yield describe(f"jax.{name}", getattr(ebbtide.jax, name))
 
 
 print(*items(), sep="\n")

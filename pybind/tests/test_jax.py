@@ -1,0 +1,159 @@
+"""JAX on Ebbtide: opting in, settings, and whole programs. Each test starts JAX in a new process."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ebbtide
+from support import ROOT, ramp, run, same, script, snippets
+
+pytestmark = pytest.mark.peers
+
+SQUARE = """
+func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %0 = stablehlo.multiply %x, %x : tensor<4xf32>
+  return %0 : tensor<4xf32>
+}"""
+
+
+def start(command, cwd=None, **variables):
+    """Runs a command that must succeed. JAX has only its own CPU, unless the variables say more."""
+    inherited = os.environ | {"JAX_PLATFORMS": "cpu"}
+    ended = subprocess.run(
+        command, cwd=cwd, env=inherited | variables, capture_output=True, text=True, timeout=300
+    )
+    assert ended.returncode == 0, ended.stdout + ended.stderr
+    assert "Traceback" not in ended.stderr, ended.stderr
+    return ended.stdout
+
+
+def test_jax_runs_on_each_backend(platform):
+    cases = Path(__file__).with_name("jax_cases.py")
+    printed = start(
+        [sys.executable, "-m", "pytest", "--quiet", "-p", "no:cacheprovider", cases],
+        JAX_PLATFORMS="ebbtide",
+        EBBTIDE_PLATFORM=platform,
+        JAX_PJRT_CLIENT_CREATE_OPTIONS="device_count:2" if platform == "cpu" else "",
+    )
+    count = cases.read_text(encoding="utf-8").count("\ndef test_")
+    assert f"\n{count} passed" in printed
+
+
+@pytest.mark.checkout
+def test_digits_reaches_95_percent(platform):
+    command = [sys.executable, ROOT / "examples/digits/digits_jax.py"]
+    printed = start(command, JAX_PLATFORMS="ebbtide", EBBTIDE_PLATFORM=platform)
+    assert f"EbbtideDevice(id=0, {platform})" in printed
+    assert int(re.search(r"\((\d+) of 360\)", printed)[1]) >= 0.95 * 360
+
+
+@pytest.mark.checkout
+def test_the_snippets_run(tmp_path):
+    start([sys.executable, "-c", snippets("docs/jax.md")], cwd=tmp_path)
+
+
+def test_nothing_changes_until_the_platform_is_named():
+    code = """
+import sys, jax, pytest
+jax.devices()
+# With no platform named, JAX would start every one that is registered.
+jax.config.update("jax_platforms", None)
+sys.modules["jax_plugins.ebbtide_plugin"].initialize()
+assert "ebbtide" not in jax._src.xla_bridge.known_platforms() | sys.modules.keys()
+import ebbtide.jax
+assert not [it for it in ebbtide.platforms() if "ebbtide" in it]
+with pytest.raises(ebbtide.UnavailableError, match="JAX_PLATFORMS=ebbtide"):
+    ebbtide.jax.client()
+with pytest.raises(ebbtide.InvalidArgumentError, match="before JAX first uses a device"):
+    ebbtide.jax.enable()
+assert not jax.config.jax_platforms
+"""
+    start([sys.executable, "-c", code], EBBTIDE_PLATFORM="cpu")
+
+
+def test_enable_wins_over_the_environment_and_out_of_memory_names_the_holders():
+    code = """
+        import jax, pytest, ebbtide.jax
+        ebbtide.jax.enable("cpu", memory_limit="16MiB", spill=False)
+        assert jax.devices()[0].memory_stats()["bytes_limit"] == 16 << 20
+        ebbtide.jax.enable("cpu")
+        with pytest.raises(ebbtide.InvalidArgumentError, match="started"):
+            ebbtide.jax.enable(memory_limit="32MiB")
+
+        @jax.jit
+        def grow(x):
+            return x + x
+
+        held = [jax.device_put(np.ones(3 << 20, "u1"))]
+        with pytest.raises(Exception, match=r"(?s)RESOURCE_EXHAUSTED.*16.00 MiB.*jit_grow"):
+            for _ in range(6):
+                held.append(grow(held[-1]))
+        # Arrays that only a cycle holds are collected in time.
+        gc.disable()
+        held.append(held)
+        del held
+        assert np.asarray(grow(np.ones(3 << 20, "u1")))[-1] == 2
+    """
+    start(script(code), EBBTIDE_PLATFORM="no-such", EBBTIDE_MEMORY_LIMIT="1KiB", EBBTIDE_SPILL="1")
+
+
+def test_arrays_spill_and_a_missing_private_name_costs_only_its_feature():
+    code = """
+        import jax, pytest
+        from jax._src import debugging
+        del debugging.debug_print_lowering_rule
+        with pytest.warns(RuntimeWarning, match="no jax.debug.print") as caught:
+            jax.devices()
+        assert len(caught) == 1
+
+        arrays = [jax.device_put(np.full(3 << 20, index, "u1")) for index in range(8)]
+        assert [np.asarray(it)[-1] for it in arrays] == list(range(8))
+        import ebbtide.jax
+        assert ebbtide.jax.client().devices()[0].memory_stats()["bytes_moved_out"] > 0
+        assert b"<module>" not in ebbtide.jax.client().heap_profile()
+
+        # This callback is still pending when the interpreter begins to exit.
+        late = lambda: time.sleep(0.8)
+        last = lambda: print("the last word")
+        jax.jit(lambda: [jax.debug.callback(it, ordered=True) for it in (late, last)])()
+    """
+    printed = start(
+        script(code),
+        JAX_PLATFORMS="ebbtide",
+        EBBTIDE_PLATFORM="cpu",
+        EBBTIDE_MEMORY_LIMIT="16MiB",
+        EBBTIDE_SPILL="on",
+        EBBTIDE_JAX_STACKS="off",
+    )
+    assert printed == "the last word\n"
+
+
+def test_the_command_says_whether_jax_can_use_ebbtide():
+    command = [sys.executable, "-m", "ebbtide"]
+    assert "runs on EbbtideDevice(id=0, cpu)" in start(command, EBBTIDE_PLATFORM="cpu")
+    refusal = start(command, EBBTIDE_MEMORY_LIMIT="much").partition("\njax: ")[2]
+    assert refusal.startswith("cannot use Ebbtide")
+    assert 'EBBTIDE_MEMORY_LIMIT: "much"' in refusal
+
+
+def test_a_native_platform_compiles_text_through_jaxlib(client):
+    same(client.compile_and_load(SQUARE)(client.put(ramp(4)))[0], ramp(4) ** 2)
+    with pytest.raises(ebbtide.CompileError, match="not valid StableHLO"):
+        client.compile(SQUARE[:-9])
+    with pytest.raises(ebbtide.CompileError, match="nests 100000 brackets"):
+        client.compile("module {" * 100_000)
+
+
+def test_without_jaxlib_text_is_refused_with_advice():
+    code = f"""
+        sys.modules["jaxlib"] = None
+        try:
+            ebbtide.Topology("vulkan", "vulkan1.2").compile({SQUARE!r})
+        except ebbtide.UnavailableError as error:
+            print(error)
+    """
+    assert "install ebbtide[jax]" in run(code)
