@@ -42,7 +42,7 @@ def calling(function):
 def test_ebbtide_is_the_default_platform_on_the_chosen_backend():
     client = ebbtide.jax.client()
     assert client.raw_platform == os.environ["EBBTIDE_PLATFORM"]
-    assert jax.default_backend() == "ebbtide"
+    assert jax.default_backend() == jax.config.jax_platforms == "ebbtide"
     assert [it.device_kind for it in jax.devices()] == [it.device_kind for it in client.devices()]
     result = double(ramp(4))
     assert result.devices() == {jax.devices()[0]}
@@ -157,7 +157,9 @@ def test_callbacks_run_in_order_in_loops_and_branches():
 
     def body(step, x):
         x = io_callback(note, VECTOR, step, x, ordered=True)
-        jax.lax.cond(step == 1, lambda: io_callback(seen.append, None, -1, ordered=True), lambda: None)
+        jax.lax.cond(
+            step == 1, lambda: io_callback(seen.append, None, -1, ordered=True), lambda: None
+        )
         return x
 
     run = jax.jit(lambda x, count: jax.lax.fori_loop(0, count, body, x))

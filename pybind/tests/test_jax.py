@@ -1,4 +1,4 @@
-"""JAX on Ebbtide: opting in, settings, and whole programs. Each test starts JAX in a new process."""
+"""JAX on Ebbtide: opting in, settings, and whole programs. JAX starts in a new process."""
 
 import os
 import re

@@ -3,8 +3,6 @@
 import gc
 import importlib.util
 import pickle
-import subprocess
-import sys
 import weakref
 from pathlib import Path
 

@@ -52,7 +52,7 @@ def _report(platform: str) -> None:
 
 
 def _report_jax() -> None:
-    """Prints whether JAX can use Ebbtide. JAX is tried in another process, as a user would try it."""
+    """Prints whether JAX can use Ebbtide. It is tried in another process, as a user would."""
     if importlib.util.find_spec("jax") is None:
         print("jax: not installed; install ebbtide[jax] to run JAX on Ebbtide")
         return

@@ -17,7 +17,7 @@ from ebbtide._errors import CompileError, UnavailableError
 # known from somewhere other than the code.
 Module = tuple[bytes, int | None, int | None]
 
-# The limit on the nesting of brackets in text that jaxlib converts. MLIR's parser recurses for each.
+# The limit on the nesting of brackets in text that jaxlib converts, since its parser recurses.
 _MOST_NESTING = 200
 
 

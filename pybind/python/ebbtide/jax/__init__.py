@@ -73,13 +73,9 @@ def enable(
         _options.update(given)
         if not _is_registered:
             _register()
-        names = [it for it in (jax.config.jax_platforms or "").split(",") if it]
-        if _private.PLATFORM not in names:
-            names.insert(0, _private.PLATFORM)
-        # JAX puts the arguments of every callback on its own CPU platform.
-        if "cpu" not in names:
-            names.append("cpu")
-        jax.config.update("jax_platforms", ",".join(names))
+        named = _private.named_platforms()
+        if _private.PLATFORM not in named:
+            jax.config.update("jax_platforms", ",".join([_private.PLATFORM, *named]))
 
 
 def client() -> Client:

@@ -20,6 +20,11 @@ PLATFORM = "ebbtide"
 _CHANGES = (ImportError, AttributeError, TypeError, ValueError)
 
 
+def named_platforms() -> list[str]:
+    """The platforms that the program has told JAX to start, the default first."""
+    return [it for it in (jax.config.jax_platforms or "").split(",") if it]
+
+
 def register_plugin(api: object, options: Callable[[], dict[str, str]]) -> None:
     """Registers the plugin. JAX calls `options` when it starts the platform."""
     try:
@@ -52,6 +57,24 @@ def _add_eigh() -> None:
     from jax._src.tpu.linalg.eigh import _eigh_tpu_lowering
 
     mlir.register_lowering(jax.lax.linalg.eigh_p, _eigh_tpu_lowering, platform=PLATFORM)
+
+
+def _add_cpu() -> None:
+    """Starts JAX's own CPU platform with ours, because JAX puts callbacks' arguments there."""
+    from jax._src import xla_bridge
+    from jax._src.xla_bridge import _backends, _init_backend  # noqa: F401
+
+    registration = xla_bridge._backend_factories[PLATFORM]
+    start_ours = registration.factory
+
+    def start_both() -> object:
+        ours = start_ours()
+        if "cpu" not in (named_platforms() or ["cpu"]):
+            # JAX replaces `_backends` when it clears its platforms, so it is looked up anew.
+            xla_bridge._backends["cpu"] = _init_backend("cpu")
+        return ours
+
+    registration.factory = start_both
 
 
 class _AsTpu:
@@ -111,6 +134,7 @@ _FEATURES = {
     "donation": _add_donation,
     "eigh or svd": _add_eigh,
     "callbacks": _add_callbacks,
+    "callbacks unless JAX_PLATFORMS names cpu too": _add_cpu,
     "jax.debug.callback": _add_debug_callback,
     "jax.debug.print": _add_debug_print,
     "checkify.check": _add_checks,
