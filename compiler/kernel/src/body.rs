@@ -73,8 +73,12 @@ impl Body {
         self.instructions.len()
     }
 
-    pub(crate) fn is_in_scope(&self, id: Id) -> bool {
-        self.is_open[self.facts[id].block]
+    pub(crate) fn current_block(&self) -> usize {
+        self.open[self.open.len() - 1].number
+    }
+
+    pub(crate) fn is_open(&self, block: usize) -> bool {
+        self.is_open.get(block) == Some(&true)
     }
 
     pub(crate) fn range(&self, id: Id) -> Range {
@@ -131,13 +135,13 @@ impl Body {
             return PLACEHOLDER;
         }
         if let Some(&id) = self.computed.get(&(ty, expr))
-            && self.is_in_scope(id)
+            && self.is_open[self.facts[id].block]
         {
             return id;
         }
         let id = self.instructions.len();
         let is_constant = matches!(expr, Expr::Constant(_));
-        let block = if is_constant { 0 } else { self.open[self.open.len() - 1].number };
+        let block = if is_constant { 0 } else { self.current_block() };
         self.instructions.push(Instruction::Let(ty, expr));
         self.facts.push(Facts { range, block });
         if !matches!(expr, Expr::Load(place) if !self.memories[place.memory].is_read_only()) {
@@ -149,7 +153,7 @@ impl Body {
     /// Checks the size of the kernel, and that the operands of `instruction` can be used here.
     fn can_add(&mut self, mut instruction: Instruction) -> bool {
         let mut are_visible = true;
-        instruction.for_each_operand(|id| are_visible &= self.is_in_scope(*id));
+        instruction.for_each_operand(|id| are_visible &= self.is_open[self.facts[*id].block]);
         if !are_visible {
             self.fail(error!(
                 InvalidArgument,

@@ -225,6 +225,24 @@ impl Builder {
         self.body().size()
     }
 
+    /// The number of the innermost branch or loop that is being built.
+    ///
+    /// A value holds only while the block in which it was asked for [is open](Self::is_open). That
+    /// goes for a constant too, which may have been folded from a branch's condition.
+    pub fn block(&self) -> usize {
+        self.body().current_block()
+    }
+
+    /// Whether the [block](Self::block) with this number has yet to end.
+    pub fn is_open(&self, block: usize) -> bool {
+        self.body().is_open(block)
+    }
+
+    /// Records a mistake, unless there has been one.
+    pub fn fail(&self, error: Error) {
+        self.body().fail(error);
+    }
+
     /// Returns the first mistake so far, if there has been one.
     pub fn check(&self) -> Result<()> {
         self.body().check()
@@ -257,10 +275,6 @@ impl Builder {
 
     pub(crate) fn body(&self) -> RefMut<'_, Body> {
         self.body.borrow_mut()
-    }
-
-    pub(crate) fn fail(&self, error: Error) {
-        self.body().fail(error);
     }
 
     pub(crate) fn push(&self, instruction: Instruction) {

@@ -82,11 +82,6 @@ impl<'b> Value<'b> {
         self.id
     }
 
-    /// Whether the value can be used here, which it cannot after the end of its branch or loop.
-    pub fn is_in_scope(self) -> bool {
-        self.builder.body().is_in_scope(self.id)
-    }
-
     /// Gives `then` if this bool is true, and `otherwise` if not. Both are computed, and
     /// `otherwise` must have the dtype of `then`.
     pub fn select(self, then: Self, otherwise: impl Operand<'b>) -> Self {

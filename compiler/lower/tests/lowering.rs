@@ -75,6 +75,19 @@ fn a_refusal_names_what_is_missing_and_the_source_line() {
     }
 }
 
+#[test]
+fn a_small_module_that_stands_for_a_huge_reducer_is_refused() {
+    let error = lower(&fixture("long_reducer"), Device::new(Target::C)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::LimitExceeded, "{error}");
+}
+
+#[test]
+fn a_constant_is_stored_once_however_often_it_is_needed() -> Result<()> {
+    let planned = plan(&lower(&fixture("reused_constant"), Device::new(Target::C))?)?;
+    assert_eq!(planned.description().memory.constant_bytes, 64 * 8);
+    Ok(())
+}
+
 const VALID: [&str; 10] = [
     "callback",
     "collatz",

@@ -28,7 +28,11 @@ def canonical_svd(results: list[Any]) -> list[Any]:
     return [values, product, adjoint(left) @ left, right @ adjoint(right)]
 
 
-CANONICAL = {"eigh": canonical_eigh, "svd": canonical_svd}
+def lower_triangles(results: list[Any]) -> list[Any]:
+    return [np.tril(result) for result in results]
+
+
+CANONICAL = {"cholesky": lower_triangles, "eigh": canonical_eigh, "svd": canonical_svd}
 
 
 def arguments_of(harness: Any) -> Any:

@@ -44,6 +44,19 @@ def past_a_binding(x: jax.Array) -> jax.Array:
     return x[::-1].at[jnp.array([5, len(x) - 5])].add(1)
 
 
+def read_in_and_after_a_branch(rest: jax.Array, position: jax.Array) -> jax.Array:
+    """Within the concatenation's first branch, and only there, `first` is known to be zero."""
+    at = partial(lax.dynamic_index_in_dim, index=position, keepdims=False, allow_negative_indices=False)
+    first = at(jnp.arange(4) * 2)
+    return at(jnp.concatenate([first[None], rest])) + first
+
+
+def stacked_again_and_again(x: jax.Array) -> jax.Array:
+    for _ in range(8):
+        x = jnp.stack([x] * 8)[0] + 1
+    return x
+
+
 def case(name: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> Case:
     return Case("large", name, function, lambda: arguments, **options)
 
@@ -60,6 +73,8 @@ def cases() -> Iterator[Case]:
     yield case("many_inputs", lambda *all: (sum(all), jnp.stack(all)), *integers(99, 70, 3))
     yield case("long_chain", long_chain, integers(9_999, 5))
     yield Case("large", "past_a_binding", past_a_binding, lambda: [integers(99, 34_000_000)])
+    yield case("read_in_a_branch", read_in_and_after_a_branch, np.arange(3), 2)
+    yield case("stacked_again", stacked_again_and_again, 3)
     yield case("smooth_fft", jnp.fft.fft, complexes(2, 8 * 3 * 5 * 7))
     yield case("prime_fft", jnp.fft.rfft, floats(2, 1_009))
     yield case("odd_irfft", partial(jnp.fft.irfftn, s=(6, 67), axes=(0, 1)), complexes(6, 34))

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
 use ebbtide_kernel::{Builder, DType, Operand, Value};
+use ebbtide_runtime_core::error;
 
 use super::trace::Recorder;
 use super::{Binding, Dataflow, Index, Kind, Lambda, NodeId, Slot, Tensor};
@@ -19,14 +20,21 @@ pub(crate) enum Bound<'b> {
 /// [key](Index::key) of its index.
 type Evaluation = (NodeId, usize, Vec<usize>);
 
+/// The most formulas that a kernel may write out, and the most that may be under way at once. Fusion
+/// stays far below both, but it has no say within a lambda.
+const MAX_EVALUATIONS: usize = 1 << 17;
+const MAX_DEPTH: usize = 4096;
+
 /// A kernel that is being written, or traced.
 pub(crate) struct Code<'b> {
     pub(crate) builder: &'b Builder,
     pub(crate) flow: &'b Dataflow,
     bound: RefCell<HashMap<Slot, Bound<'b>>>,
-    /// The results of the formulas that have been written. Without it, a value that is used twice
-    /// at each step of a chain would take exponential time.
-    evaluated: RefCell<HashMap<Evaluation, Vec<Number<'b>>>>,
+    /// The results of the formulas that have been written, each with the builder's block that they
+    /// hold in. Without it, a value that is used twice at each step would take exponential time.
+    evaluated: RefCell<HashMap<Evaluation, (usize, Vec<Number<'b>>)>>,
+    evaluations: Cell<usize>,
+    depth: Cell<usize>,
     /// The number of the lambda's application that is being written, and how many there have been.
     application: Cell<usize>,
     applications: Cell<usize>,
@@ -41,6 +49,8 @@ impl<'b> Code<'b> {
             flow,
             bound: RefCell::default(),
             evaluated: RefCell::default(),
+            evaluations: Cell::new(0),
+            depth: Cell::new(0),
             application: Cell::new(0),
             applications: Cell::new(0),
             recorder: None,
@@ -111,13 +121,23 @@ impl<'b> Code<'b> {
         };
         let is_in_lambda = flow.blocks[flow.nodes[node].block].is_lambda;
         let key = (node, if is_in_lambda { self.application.get() } else { 0 }, index.key());
-        if let Some(results) = self.evaluated.borrow().get(&key)
-            && results.iter().flat_map(|it| it.parts()).all(Value::is_in_scope)
+        if let Some((block, results)) = self.evaluated.borrow().get(&key)
+            && self.builder.is_open(*block)
         {
             return results.clone();
         }
+        self.evaluations.set(self.evaluations.get() + 1);
+        if self.evaluations.get() > MAX_EVALUATIONS || self.depth.get() >= MAX_DEPTH {
+            self.builder.fail(error!(
+                LimitExceeded,
+                "an element needs over {MAX_EVALUATIONS} operations, or a chain of over {MAX_DEPTH}"
+            ));
+            return flow.nodes[node].results.iter().map(|it| self.number(it.dtype, 0)).collect();
+        }
+        self.depth.set(self.depth.get() + 1);
         let results = formula(self, index);
-        self.evaluated.borrow_mut().insert(key, results.clone());
+        self.depth.set(self.depth.get() - 1);
+        self.evaluated.borrow_mut().insert(key, (self.builder.block(), results.clone()));
         results
     }
 

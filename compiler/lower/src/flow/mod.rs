@@ -11,6 +11,7 @@
 
 mod binding;
 mod code;
+mod constants;
 mod control;
 mod index;
 mod trace;
@@ -23,6 +24,8 @@ use ebbtide_stablehlo::Location;
 
 pub(crate) use self::binding::Binding;
 pub(crate) use self::code::{Bound, Code};
+pub(crate) use self::constants::ConstantKey;
+use self::constants::Constants;
 pub(crate) use self::control::{HostCall, Lambda, Loop, Region};
 pub(crate) use self::index::Index;
 pub(crate) use self::trace::{Cost, Trace};
@@ -31,6 +34,8 @@ use crate::number::{Number, real_dtype};
 
 /// The most nodes of a dataflow. A graph can have no more.
 const MAX_NODES: usize = 1 << 20;
+/// The most operations, operands and axes of a module with its calls inlined.
+const MAX_PARTS: usize = 1 << 25;
 
 pub(crate) type NodeId = usize;
 pub(crate) type BlockId = usize;
@@ -135,6 +140,9 @@ pub(crate) struct Dataflow {
     shapes: Vec<Rc<[usize]>>,
     /// The block that nodes are being added to.
     current: BlockId,
+    constants: Constants,
+    /// How much of [`MAX_PARTS`] has been spent.
+    parts: usize,
     error: Option<Error>,
 }
 
@@ -147,6 +155,8 @@ impl Dataflow {
             origin: Origin::default(),
             shapes: Vec::new(),
             current: TOP,
+            constants: Constants::default(),
+            parts: 0,
             error: None,
         }
     }
@@ -159,6 +169,17 @@ impl Dataflow {
     /// Returns the first error, if there has been one.
     pub(crate) fn check(&self) -> Result<()> {
         self.error.clone().map_or(Ok(()), Err)
+    }
+
+    /// Counts work that may add no node, so that a small module cannot take unlimited time.
+    pub(crate) fn spend(&mut self, parts: usize) {
+        self.parts = self.parts.saturating_add(parts);
+        if self.parts > MAX_PARTS {
+            self.fail(error!(
+                LimitExceeded,
+                "with its calls inlined, the module has over {MAX_PARTS} operations, operands and axes"
+            ));
+        }
     }
 
     /// Refuses an operation whose indices, on the way, may be as large as `extent`.
@@ -268,18 +289,6 @@ impl Dataflow {
 
     pub(crate) fn zeros(&mut self, dtype: DType, dims: &[usize]) -> Tensor {
         self.splat(dtype, dims, [0; 2])
-    }
-
-    /// A tensor with these elements, as they lie in memory.
-    pub(crate) fn constant(&mut self, dtype: DType, dims: &[usize], bytes: &[u8]) -> Tensor {
-        let value_type = ebbtide_runtime_core::ValueType::new(dtype, [count_of(dims)]);
-        match value_type.and_then(|it| HostArray::from_bytes(it, bytes)) {
-            Ok(array) => self.add_one(Kind::Constant(array), dtype, dims),
-            Err(error) => {
-                self.fail(error);
-                self.zeros(dtype, dims)
-            }
-        }
     }
 
     /// Tensors of one shape, whose elements at each index are computed together.

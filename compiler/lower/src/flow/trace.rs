@@ -28,9 +28,9 @@ pub(crate) enum Cost {
 /// One place where a closure reads a tensor.
 pub(crate) struct Read {
     pub(crate) slot: Slot,
-    /// `None` if it reads the element at the closure's own position. Otherwise a number that is the
-    /// same for the closure's other reads at that position.
-    pub(crate) elsewhere: Option<usize>,
+    /// `None` if it reads the element at the closure's own position, outside any branch or loop.
+    /// Otherwise it has the numbers of the position and of the builder's block.
+    pub(crate) elsewhere: Option<(usize, usize)>,
     /// How often one run of the closure comes here.
     pub(crate) times: f64,
 }
@@ -46,6 +46,7 @@ pub(crate) struct Trace {
 pub(super) struct Recorder<'b> {
     own_position: Value<'b>,
     own_count: usize,
+    own_block: usize,
     reads: RefCell<Vec<Read>>,
     /// The value that stood for the latest read.
     latest: Cell<Option<Value<'b>>>,
@@ -59,10 +60,10 @@ pub(super) struct Recorder<'b> {
 impl<'b> Recorder<'b> {
     /// Notes a read, and returns a number of which nothing is known.
     pub(super) fn read(&self, code: &Code<'b>, tensor: Tensor, index: &Index<'b>) -> Number<'b> {
-        let position = index.flat.number();
-        let is_own =
-            position == self.own_position.number() && code.flow.count(tensor) == self.own_count;
-        let elsewhere = (!is_own).then_some(position);
+        let place = (index.flat.number(), code.builder.block());
+        let is_own = place == (self.own_position.number(), self.own_block)
+            && code.flow.count(tensor) == self.own_count;
+        let elsewhere = (!is_own).then_some(place);
         self.reads.borrow_mut().push(Read {
             slot: tensor.slot,
             elsewhere,
@@ -101,6 +102,7 @@ pub(super) fn run(
     code.recorder = Some(Recorder {
         own_position: index.flat,
         own_count,
+        own_block: builder.block(),
         reads: RefCell::default(),
         latest: Cell::new(None),
         read_size: Cell::new(0),

@@ -131,6 +131,7 @@ impl<'m> Scope<'m> {
         let outer = flow.origin.clone();
         for operation in &region.operations {
             flow.origin = origin_of(operation, &outer);
+            flow.spend(1 + self.leaf_types(&operation.op.operands()).len());
             self.check_result_types(flow, operation);
             if flow.check().is_err() {
                 return self.placeholders(flow, &region.returned);
@@ -152,6 +153,7 @@ impl<'m> Scope<'m> {
     }
 
     fn call(&self, flow: &mut Dataflow, callee: &Function, arguments: &[Tensor]) -> Vec<Tensor> {
+        flow.spend(callee.types.len());
         Scope::new(self.module, callee).region(flow, &callee.body, arguments)
     }
 }

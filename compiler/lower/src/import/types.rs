@@ -6,7 +6,7 @@ use ebbtide_kernel::DType;
 use ebbtide_runtime_core::error;
 use ebbtide_stablehlo::{Element, Literal, Type};
 
-use crate::flow::{Dataflow, Tensor};
+use crate::flow::{ConstantKey, Dataflow, Tensor};
 use crate::number::real_dtype;
 
 /// The tensors and tokens that a type consists of, in order.
@@ -51,6 +51,7 @@ fn dtype_of(element: Element) -> Option<DType> {
 /// The dtype and shape of a tensor or a token. An element type that has no dtype is an error.
 pub(super) fn tensor_type(flow: &mut Dataflow, ty: &Type) -> (DType, Rc<[usize]>) {
     let Some(tensor) = ty.as_tensor() else { return (DType::Bool, Rc::new([0])) };
+    flow.spend(1 + tensor.rank());
     let dtype = dtype_of(tensor.element).unwrap_or_else(|| {
         flow.fail(error!(Unsupported, "the compiler has no type {}", tensor.element.name()));
         DType::Bool
@@ -60,8 +61,12 @@ pub(super) fn tensor_type(flow: &mut Dataflow, ty: &Type) -> (DType, Rc<[usize]>
 
 pub(super) fn constant(flow: &mut Dataflow, literal: &Literal, dtype: DType) -> Tensor {
     let dims = &literal.ty().dims;
+    if dims.contains(&0) {
+        return flow.zeros(dtype, dims);
+    }
     if !literal.is_splat() {
-        return flow.constant(dtype, dims, literal.bytes());
+        let key = ConstantKey::Literal(literal.bytes().as_ptr().addr());
+        return flow.constant(key, dtype, dims, |bytes| bytes.copy_from_slice(literal.bytes()));
     }
     let mut bits = [0; 2];
     for (part, bytes) in bits.iter_mut().zip(literal.bytes().chunks(real_dtype(dtype).size())) {

@@ -89,8 +89,8 @@ fn rotate(
     let dtype = matrices.dtype;
     let real = real_dtype(dtype);
     let (_, dims) = as_matrices(flow, matrices);
-    // For each column of `J`: its entry on the diagonal, the one in its partner's row, and the new
-    // diagonal entry of `A`.
+    // For each column of `J`: one minus its entry on the diagonal, its entry in the partner's row,
+    // and the new diagonal entry of `A`.
     let rotations = flow.formulas(&[real, dtype, real], &dims[..2], move |code, index| {
         let [matrix, own] = index.fixed();
         let partner = tournament.partner(code, round, own);
@@ -106,25 +106,30 @@ fn rotate(
         let tangent = (gap.gt(0) | (gap.eq(0) & is_second)).select(steepness, -steepness);
         let turns = own.ne(partner) & size.ne(0);
         let tangent = turns.select(tangent, 0);
-        let cosine = (tangent * tangent + 1).rsqrt();
-        let sine = joint.map(|part| part / size * (tangent * cosine)).or_zero(turns);
-        vec![cosine.into(), sine, turns.select(diagonal + tangent * size, diagonal).into()]
+        let secant = (tangent * tangent + 1).sqrt();
+        let versine = tangent * tangent / (secant * (secant + 1));
+        let sine = joint.map(|part| part / size * (tangent / secant)).or_zero(turns);
+        vec![versine.into(), sine, turns.select(diagonal + tangent * size, diagonal).into()]
     });
-    let [cosines, sines, diagonals] = [0, 1, 2].map(|result| rotations[result]);
+    let [versines, sines, diagonals] = [0, 1, 2].map(|result| rotations[result]);
 
+    // A small angle's cosine would round to one, and the vectors would grow with each round. So an
+    // entry gets a correction added, and is not multiplied by that.
     let times_rotation = |flow: &mut Dataflow, factors: Tensor| {
         flow.array(dtype, dims, move |code, [matrix, row, column]| {
-            let partner = tournament.partner(code, round, column);
-            code.at(factors, [matrix, row, column]) * code.at(cosines, [matrix, column])
-                + code.at(factors, [matrix, row, partner]) * code.at(sines, [matrix, column])
+            let own = code.at(factors, [matrix, row, column]);
+            let other = code.at(factors, [matrix, row, tournament.partner(code, round, column)]);
+            let sine = code.at(sines, [matrix, column]);
+            own + (other * sine - own * code.at(versines, [matrix, column]))
         })
     };
     let half_done = times_rotation(flow, matrices);
     let rotated = flow.array(dtype, dims, move |code, [matrix, row, column]| {
         let partner = tournament.partner(code, round, row);
+        let own = code.at(half_done, [matrix, row, column]);
+        let other = code.at(half_done, [matrix, partner, column]);
         let sine = code.at(sines, [matrix, row]).conjugate();
-        let entry = code.at(half_done, [matrix, row, column]) * code.at(cosines, [matrix, row])
-            + code.at(half_done, [matrix, partner, column]) * sine;
+        let entry = own + (other * sine - own * code.at(versines, [matrix, row]));
         code.at(diagonals, [matrix, row]).when(row.eq(column), entry.or_zero(column.ne(partner)))
     });
     vec![rotated, times_rotation(flow, vectors)]

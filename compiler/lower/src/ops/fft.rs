@@ -13,7 +13,7 @@ use ebbtide_stablehlo::FftKind;
 use super::around_axis;
 use super::elementwise::{convert, map};
 use super::movement::corner;
-use crate::flow::{Dataflow, Tensor, count_of};
+use crate::flow::{ConstantKey, Dataflow, Tensor, count_of};
 use crate::number::NumberVariable;
 
 /// The greatest factor that gets a pass, each of whose elements is a sum of that many terms.
@@ -93,28 +93,20 @@ fn radices(mut length: usize) -> Option<Vec<usize>> {
     (length == 1).then_some(radices)
 }
 
-/// A constant whose elements are `exp(-2πi step / period)`, for each of `steps`.
-fn roots(
-    flow: &mut Dataflow,
-    dtype: DType,
-    period: usize,
-    steps: impl ExactSizeIterator<Item = usize>,
-) -> Tensor {
-    let count = steps.len();
-    let mut bytes = Vec::with_capacity(count * dtype.size());
-    for step in steps {
+/// Fills `bytes` with the complex numbers `exp(-2πi step / period)`, for each of `steps`.
+fn write_roots(bytes: &mut [u8], dtype: DType, period: usize, steps: impl Iterator<Item = usize>) {
+    let parts = steps.flat_map(|step| {
         // Whole quarter turns are made exactly, so that the roots on the axes are exact.
         let quarters = 4 * step / period;
         let angle = TAU * (4 * step % period) as f64 / (4 * period) as f64;
-        let turn = |[re, im]: [f64; 2], _| [im, -re];
-        for part in (0..quarters).fold([angle.cos(), -angle.sin()], turn) {
-            match dtype {
-                DType::C64 => bytes.extend((part as f32).to_le_bytes()),
-                _ => bytes.extend(part.to_le_bytes()),
-            }
+        (0..quarters).fold([angle.cos(), -angle.sin()], |[re, im], _| [im, -re])
+    });
+    for (place, part) in bytes.chunks_mut(dtype.size() / 2).zip(parts) {
+        match dtype {
+            DType::C64 => place.copy_from_slice(&(part as f32).to_le_bytes()),
+            _ => place.copy_from_slice(&part.to_le_bytes()),
         }
     }
-    flow.constant(dtype, &[count], &bytes)
 }
 
 /// The forward transform along the middle one of three axes.
@@ -122,7 +114,9 @@ fn transform(flow: &mut Dataflow, mut signal: Tensor, dims: [usize; 3]) -> Tenso
     let dtype = signal.dtype;
     let length = dims[1];
     let Some(radices) = radices(length) else { return bluestein(flow, signal, dims) };
-    let roots = roots(flow, dtype, length, 0..length);
+    let roots = flow.constant(ConstantKey::Roots(length), dtype, &[length], |bytes| {
+        write_roots(bytes, dtype, length, 0..length)
+    });
     // The axis holds transforms of `size` points, each of every `length / size`-th sample.
     let mut size = 1;
     for radix in radices {
@@ -151,7 +145,10 @@ fn bluestein(flow: &mut Dataflow, signal: Tensor, dims: [usize; 3]) -> Tensor {
     let [outers, length, inners] = dims;
     let padded = (2 * length - 1).next_power_of_two();
     let padded_dims = [outers, padded, inners];
-    let chirp = roots(flow, dtype, 2 * length, (0..length).map(|step| step * step % (2 * length)));
+    let steps = (0..length).map(|step| step * step % (2 * length));
+    let chirp = flow.constant(ConstantKey::Chirp(length), dtype, &[length], |bytes| {
+        write_roots(bytes, dtype, 2 * length, steps)
+    });
 
     let weighted = flow.array(dtype, padded_dims, move |code, [outer, position, inner]| {
         let (position, exists) = code.clamp(position, length - 1);
