@@ -114,7 +114,7 @@ impl Gil {
 
 impl Drop for Gil {
     fn drop(&mut self) {
-        // SAFETY: this is a local of `attach`, so it undoes this thread's latest `PyGILState_Ensure`.
+        // SAFETY: this is a local of `attach`, so it undoes the thread's last `PyGILState_Ensure`.
         unsafe { ffi::PyGILState_Release(self.0) };
     }
 }

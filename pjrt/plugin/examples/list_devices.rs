@@ -1,4 +1,4 @@
-//! Plays the part of a host: starts a client through the C API, and sees that client through a hook.
+//! Plays the part of a host: starts a client through the C API, and sees it through a hook.
 
 use ebbtide::{Client, ClientBuilder, Result};
 use ebbtide_pjrt_plugin::{GetPjrtApi, Hooks, set_hooks};

@@ -1,4 +1,4 @@
-//! Buffers, which are the facade's arrays: asking about them, sharing their memory and freeing them.
+//! Buffers, which are the facade's arrays: their getters, their addresses, and freeing them.
 
 use std::ptr;
 use std::sync::Arc;

@@ -66,7 +66,7 @@ fn apply(builder: ClientBuilder, name: &str, value: &str) -> Result<ClientBuilde
     })
 }
 
-/// A builder with the host's `options`, and with the variables for the options that it has not given.
+/// A builder with the host's `options`, and with the variables of those that it has not given.
 pub(crate) fn builder(options: &[(String, String)]) -> Result<ClientBuilder> {
     let mut builder = Client::builder();
     for (name, variable) in VARIABLES {

@@ -1,6 +1,6 @@
 //! The parts of XLA's protocol buffers that say which device a module runs on.
 //!
-//! Only the needed fields are declared, by their tags. All others are skipped when a message is read.
+//! Only the needed fields are declared, by their tags. Reading a message skips all others.
 
 use ebbtide::Result;
 use ebbtide_runtime_core::{ensure, error};
@@ -53,8 +53,8 @@ pub(crate) fn chosen_device(options: &[u8]) -> Result<i64> {
     ensure!(
         replicas <= 1 && partitions <= 1,
         Unsupported,
-        "the module is for {replicas} replicas of {partitions} partitions, but Ebbtide runs a module \
-         on one device; keep each computation's arrays on one device"
+        "the module is for {replicas} replicas of {partitions} partitions, but Ebbtide runs a \
+         module on one device; keep each computation's arrays on one device"
     );
     let assigned = assignment.by_partition.first().and_then(|it| it.by_replica.first());
     Ok(assigned.copied().unwrap_or(device_ordinal.max(0)))

@@ -1,4 +1,4 @@
-//! Runs the conformance suite on the plugin, without the scenarios that need a kernel or the engine.
+//! Runs the conformance suite on the plugin, without the scenarios that need the engine.
 
 use ebbtide::{ClientBuilder, Result, Source, StableHlo, Stream};
 use ebbtide_testkit::Gate;
