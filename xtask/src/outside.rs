@@ -83,6 +83,9 @@ impl Project<'_> {
                 });
             }
         }
+        // A package may name a crate twice, with more features for its tests.
+        dependencies.sort();
+        dependencies.dedup();
         dependencies.push(format!("[[bin]]\nname = 'example'\npath = {}", json!(main)));
         self.write(&dependencies, "")?;
         run(&mut self.cargo("build --quiet --bin example"))?;
