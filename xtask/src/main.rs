@@ -8,6 +8,7 @@ mod cuda;
 mod cuda_names;
 mod gpt2;
 mod instructions;
+mod jax;
 mod lint;
 mod mpi;
 mod mutants;
@@ -93,6 +94,15 @@ enum Task {
         /// Only cpu, vulkan or cuda
         platform: Option<String>,
     },
+    /// Compare JAX's programs on Ebbtide with the same on JAX's CPU backend
+    Jax {
+        /// cpu, vulkan or cuda
+        #[arg(default_value = "cpu")]
+        platform: String,
+        /// Options that choose the cases; see `-- --help`
+        #[arg(last = true)]
+        options: Vec<String>,
+    },
     /// Make target/bundle, which checks and measures a GPU machine with no toolchain
     Bundle {
         /// A folder of allocation traces for it to replay, in place of the generated ones
@@ -124,6 +134,7 @@ fn main() -> Result<()> {
         Task::Bench { filter, traces, .. } => bench::compare(&filter.unwrap_or_default(), traces),
         Task::Wheel { check } => wheel::build(check),
         Task::Gpt2 { platform } => gpt2::test(platform.as_deref()),
+        Task::Jax { platform, options } => jax::compare(&platform, &options),
         Task::Bundle { traces } => bundle::make(traces),
         Task::RunBundle(options) => bundle::run::run(&options),
     }

@@ -27,6 +27,8 @@ const EXAMPLES: &[&str] = &[
     "print_module",
     "write_profile",
     "print_kernel",
+    "lower_module",
+    "list_devices",
     "devices",
     "own_driver",
     "digits",
@@ -59,6 +61,7 @@ const GROUPS: [&[(&str, Suite)]; 2] = [
         ("Vulkan, under the validation layer", vulkan),
         ("Vulkan, with SPIR-V and unchecked GLSL", shaders),
         ("PJRT, on XLA's CPU plugin", pjrt),
+        ("PJRT, on Ebbtide's own plugin", own_plugin),
         ("loom models", || models(None).map(Verdict::Passed)),
     ],
     &[
@@ -67,6 +70,7 @@ const GROUPS: [&[(&str, Suite)]; 2] = [
         // Each Python needs a build of its own. The one that is used again afterwards comes last.
         ("Python, free-threaded", free_threaded),
         ("Python, on each of those backends", python),
+        ("JAX's programs, against XLA", jax),
     ],
 ];
 
@@ -146,6 +150,13 @@ fn pjrt() -> Result<Verdict> {
     Ok(Verdict::Passed(2 + run_tests(plugin.provide(&mut tests).env("TF_CPP_MIN_LOG_LEVEL", "2"))?))
 }
 
+fn own_plugin() -> Result<Verdict> {
+    if !has_c_compiler() {
+        return Ok(Verdict::Skipped("apt-get install gcc (or set CC)"));
+    }
+    run_tests(&mut cargo(&tests("--test plugin"))).map(Verdict::Passed)
+}
+
 fn two_processes() -> Result<Verdict> {
     if !mpi::is_present() {
         return Ok(Verdict::Skipped(mpi::REMEDY));
@@ -158,6 +169,16 @@ fn two_processes() -> Result<Verdict> {
 fn python() -> Result<Verdict> {
     match Venv::main()?.filter(|_| has_c_compiler()) {
         Some(venv) => venv.test(&["-m", "not mpi"]).map(Verdict::Passed),
+        None => Ok(Verdict::Skipped(crate::python::REMEDY)),
+    }
+}
+
+fn jax() -> Result<Verdict> {
+    if Lavapipe::install()?.is_none() {
+        return Ok(Verdict::Skipped(crate::vulkan::REMEDY));
+    }
+    match Venv::main()?.filter(|_| has_c_compiler()) {
+        Some(venv) => crate::jax::samples(&venv).map(Verdict::Passed),
         None => Ok(Verdict::Skipped(crate::python::REMEDY)),
     }
 }
@@ -210,7 +231,8 @@ pub(crate) fn test(filter: &str, no_skips: bool) -> Result<()> {
             scope.spawn(download);
             // Cargo ignores `--test NAME` beside `--tests`, so these need a command of their own.
             run(&mut cargo(&format!("build {} --examples --tests", workspace())))?;
-            run(&mut cargo(&format!("build {} --test vulkan --test cuda --test pjrt", workspace())))
+            let by_name = "--test vulkan --test cuda --test pjrt --test plugin";
+            run(&mut cargo(&format!("build {} {by_name}", workspace())))
         });
         built?;
         println!("== testing; each suite's output is shown when it ends");

@@ -46,7 +46,7 @@ class Program:
 
     def arithmetic(self) -> list[jax.Array]:
         x = self.pick()
-        choices = [jnp.add, jnp.subtract, jnp.multiply, jnp.bitwise_xor, jnp.maximum, jnp.remainder]
+        choices: list[Callable[..., jax.Array]] = [jnp.add, jnp.subtract, jnp.multiply, jnp.bitwise_xor, jnp.maximum, jnp.remainder]
         return [self.random.choice(choices)(x, self.like(x)) + self.random.randrange(9)]
 
     def move(self) -> list[jax.Array]:
@@ -73,7 +73,8 @@ class Program:
 
     def reduce(self) -> list[jax.Array]:
         x = jnp.atleast_1d(self.pick())
-        function = self.random.choice([jnp.sum, jnp.max, jnp.argmin, jnp.cumsum])
+        choices: list[Callable[..., jax.Array]] = [jnp.sum, jnp.max, jnp.argmin, jnp.cumsum]
+        function = self.random.choice(choices)
         return [function(x, axis=self.random.randrange(x.ndim)).astype(jnp.int32)]
 
     def product(self) -> list[jax.Array]:
