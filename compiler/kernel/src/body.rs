@@ -65,6 +65,22 @@ impl Body {
         self.error.get_or_insert(error);
     }
 
+    pub(crate) fn check(&self) -> Result<()> {
+        self.error.clone().map_or(Ok(()), Err)
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.instructions.len()
+    }
+
+    pub(crate) fn current_block(&self) -> usize {
+        self.open[self.open.len() - 1].number
+    }
+
+    pub(crate) fn is_open(&self, block: usize) -> bool {
+        self.is_open.get(block) == Some(&true)
+    }
+
     pub(crate) fn range(&self, id: Id) -> Range {
         self.facts[id].range
     }
@@ -125,7 +141,7 @@ impl Body {
         }
         let id = self.instructions.len();
         let is_constant = matches!(expr, Expr::Constant(_));
-        let block = if is_constant { 0 } else { self.open[self.open.len() - 1].number };
+        let block = if is_constant { 0 } else { self.current_block() };
         self.instructions.push(Instruction::Let(ty, expr));
         self.facts.push(Facts { range, block });
         if !matches!(expr, Expr::Load(place) if !self.memories[place.memory].is_read_only()) {
