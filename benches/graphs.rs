@@ -1,6 +1,6 @@
 //! Benchmarks of graphs, on the CPU backend: the cost of queueing an execution beside that of
-//! launching its kernels one by one, the same for a counted loop, and how the time to compile grows with the graph. `cargo xtask
-//! bench` prints the ratios.
+//! launching its kernels one by one, the same for a counted loop, and how the time to compile grows
+//! with the graph. `cargo xtask bench` prints the ratios.
 #![allow(missing_docs, reason = "criterion's macros")]
 
 use std::collections::VecDeque;

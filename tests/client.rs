@@ -168,7 +168,7 @@ fn memory_follows_the_stream_of_a_release_however_else_the_array_was_shared() ->
         }
         let export = x.export()?;
         let consumer = client.stream()?;
-        consumer.launch(&slow, 1, 0u32)?;
+        consumer.launch(&slow, 1, (0u32,))?;
         export.release_on(&consumer)?;
         if !is_shared_first {
             share(&x)?;
