@@ -73,6 +73,7 @@ pub use stream::Stream;
 #[doc = include_str!("../docs/libraries.md")]
 #[doc = include_str!("../docs/executables.md")]
 #[doc = include_str!("../docs/pjrt.md")]
+#[doc = include_str!("../docs/jax.md")]
 #[doc = include_str!("../docs/profiling.md")]
 #[doc = include_str!("../docs/cuda.md")]
 #[doc = include_str!("../docs/vulkan.md")]

@@ -11,7 +11,11 @@ use crate::run_printed;
 
 macro_rules! module {
     ($name:literal) => {
-        StableHlo::new(include_bytes!(concat!("../../compiler/lower/tests/fixtures/", $name, ".mlirbc")))
+        StableHlo::new(include_bytes!(concat!(
+            "../../compiler/lower/tests/fixtures/",
+            $name,
+            ".mlirbc"
+        )))
     };
 }
 
@@ -74,7 +78,8 @@ fn a_module_from_the_cpu_calls_its_host_callback() {
             let given = call.operands[0].as_ref().unwrap().as_slice::<f32>()?;
             Ok(vec![HostArray::new(&[given[1], given[0]], [2])?])
         });
-        let loaded = client.compile_and_load(&module!("callback"), LoadOptions::new().callback(swap))?;
+        let loaded =
+            client.compile_and_load(&module!("callback"), LoadOptions::new().callback(swap))?;
         assert_eq!(run(&loaded, &[&client.put([1f32, 2.0], [2])?])?.to_vec::<f32>()?, [6.0, 4.0]);
         Ok(())
     });

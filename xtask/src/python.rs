@@ -18,6 +18,9 @@ const BASICS: &str = "maturin==1.16.0 numpy==2.4.6 pytest==9.2.0";
 /// The linters, and the libraries that tests and benchmarks set beside ours.
 const EXTRAS: &str = "mypy==2.5.0 ruff==0.17.8 jax==0.10.2 ml_dtypes==0.7.0 numba==0.68.1 wgpu==0.33.0 \
      xla-cpu-pjrt==0.0.1 mpi4py==4.1.2 absl-py==2.5.1";
+/// The newest JAX needs a newer Python than the package does.
+const NEWEST_JAX: &str = "jax==0.12.2 absl-py==2.5.1 pytest==9.2.0";
+const FOR_NEWEST_JAX: &str = "python=3.12";
 const FREE_THREADED: &str = "python-freethreading=3.14";
 
 const REMOVE_PACKAGE: &str = "
@@ -62,14 +65,23 @@ impl Venv {
         Self::main()?.with_context(|| format!("this needs Python: {REMEDY}"))
     }
 
-    pub(crate) fn free_threaded() -> Result<Option<Self>> {
-        let prefix = target().join("python/3.14t");
-        if !is_installed(&prefix, FREE_THREADED) && !has_micromamba() {
+    /// An environment on a Python from conda-forge, or `None` if there is no way to install that.
+    fn on_own_python(name: &str, python: &str, packages: &str) -> Result<Option<Self>> {
+        let prefix = target().join(format!("python/{name}-base"));
+        if !is_installed(&prefix, python) && !has_micromamba() {
             return Ok(None);
         }
-        micromamba(&prefix, &[FREE_THREADED])?;
+        micromamba(&prefix, &[python])?;
         let base = Command::new(prefix.join("bin/python"));
-        Self::create(target().join("python/free-threaded"), base, BASICS).map(Some)
+        Self::create(target().join("python").join(name), base, packages).map(Some)
+    }
+
+    pub(crate) fn free_threaded() -> Result<Option<Self>> {
+        Self::on_own_python("free-threaded", FREE_THREADED, BASICS)
+    }
+
+    pub(crate) fn newest_jax() -> Result<Option<Self>> {
+        Self::on_own_python("newest-jax", FOR_NEWEST_JAX, NEWEST_JAX)
     }
 
     fn programs(&self) -> PathBuf {
@@ -132,6 +144,12 @@ impl Venv {
         let mut build = cargo(&format!("build --quiet {} --lib --example devices", workspace()));
         build.env("PYO3_PYTHON", self.programs().join("python"));
         run(build.env("PYO3_BUILD_EXTENSION_MODULE", "1"))?;
+        self.place_last_build()
+    }
+
+    /// Puts in place the module that was last built. One that was built for a Python with a GIL
+    /// serves all such Pythons.
+    pub(crate) fn place_last_build(&self) -> Result<()> {
         let library = target().join(format!("debug/{DLL_PREFIX}_native{DLL_SUFFIX}"));
         run(self.python("-c").arg([REMOVE_PACKAGE, PLACE_PACKAGE].concat()).arg(library))
     }

@@ -10,7 +10,7 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 
 /// The packages that users depend on.
-pub(crate) const LIBRARIES: [&str; 16] = [
+pub(crate) const LIBRARIES: [&str; 17] = [
     "ebbtide",
     "ebbtide-refmgr",
     "ebbtide-runtime-core",
@@ -18,6 +18,7 @@ pub(crate) const LIBRARIES: [&str; 16] = [
     "ebbtide-program",
     "ebbtide-profile",
     "ebbtide-kernel",
+    "ebbtide-lower",
     "ebbtide-engine",
     "ebbtide-pjrt-sys",
     "ebbtide-pjrt-plugin",

@@ -174,11 +174,11 @@ fn python() -> Result<Verdict> {
 }
 
 fn jax() -> Result<Verdict> {
-    if Lavapipe::install()?.is_none() {
+    let Some(newest) = Venv::newest_jax()? else {
         return Ok(Verdict::Skipped(crate::vulkan::REMEDY));
-    }
+    };
     match Venv::main()?.filter(|_| has_c_compiler()) {
-        Some(venv) => crate::jax::samples(&venv).map(Verdict::Passed),
+        Some(venv) => crate::jax::samples(&venv, &newest).map(Verdict::Passed),
         None => Ok(Verdict::Skipped(crate::python::REMEDY)),
     }
 }
@@ -219,6 +219,7 @@ pub(crate) fn models(filter: Option<&str>) -> Result<usize> {
 /// Downloads while the first suite is built. A suite that needs what fails here tries again, and says so.
 fn download() {
     let _ = (Lavapipe::install(), XlaCpu::install(), Venv::main(), Venv::free_threaded());
+    let _ = Venv::newest_jax();
     let _ = StandIn::install_nvrtc();
     let _ = crate::cuda_names::install_drivers();
 }

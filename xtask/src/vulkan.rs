@@ -58,11 +58,25 @@ impl Lavapipe {
     /// Cargo, whose programs see lavapipe as the only driver, and the layer.
     pub(crate) fn cargo(&self, words: &str) -> Command {
         let mut command = self.as_fallback(words);
-        command.env("VK_DRIVER_FILES", &self.manifest);
+        self.offer_layer(command.env("VK_DRIVER_FILES", &self.manifest));
+        command
+    }
+
+    fn offer_layer<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command.env("VK_LAYER_PATH", self.prefix.join("share/vulkan/explicit_layer.d"));
         // Without this the layer silently ignores what shaders access.
-        command.env("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "true");
-        command
+        command.env("VK_KHRONOS_VALIDATION_SYNCVAL_SHADER_ACCESSES_HEURISTIC", "true")
+    }
+
+    /// Makes `command` use lavapipe under the layer, which ends the process at its first error.
+    pub(crate) fn validate<'a>(&self, command: &'a mut Command) -> &'a mut Command {
+        self.offer_layer(self.provide(command))
+            .env("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
+            .env("VK_KHRONOS_VALIDATION_VALIDATE_SYNC", "true")
+            .env(
+                "VK_KHRONOS_VALIDATION_DEBUG_ACTION",
+                "VK_DBG_LAYER_ACTION_LOG_MSG,VK_DBG_LAYER_ACTION_BREAK",
+            )
     }
 
     /// Cargo, whose programs see lavapipe beside the machine's own drivers.

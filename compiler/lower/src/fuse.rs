@@ -115,6 +115,25 @@ impl Fusion<'_> {
         self.contents(node).inputs
     }
 
+    /// The inputs of `node` that each item reads only at its own position. The item can overwrite
+    /// that element.
+    pub(crate) fn inputs_read_in_place(&self, node: NodeId) -> BTreeSet<Slot> {
+        let mut inputs = self.inputs(node);
+        let mut seen = BTreeSet::new();
+        let mut pending = vec![(node, true)];
+        while let Some((member, is_in_place)) = pending.pop() {
+            for read in trace_of(&self.flow.nodes[member].kind).map_or(&[][..], |it| &it.reads) {
+                let next = (read.slot.node, is_in_place && read.elsewhere.is_none());
+                if self.roles[read.slot.node] == Role::Inlined {
+                    pending.extend(seen.insert(next).then_some(next));
+                } else if !next.1 {
+                    inputs.remove(&read.slot);
+                }
+            }
+        }
+        inputs
+    }
+
     pub(crate) fn is_used(&self, slot: Slot) -> bool {
         self.last_uses.contains_key(&slot)
     }

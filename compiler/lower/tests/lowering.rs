@@ -52,6 +52,14 @@ fn a_scan_and_an_update_of_a_donated_array_work_in_place() -> Result<()> {
 }
 
 #[test]
+fn elementwise_steps_overwrite_a_donated_or_carried_array() -> Result<()> {
+    let planned = plan(&lower(&fixture("descend"), Device::new(Target::C))?)?;
+    let memory = planned.description().memory;
+    assert_eq!(memory.peak_bytes(), memory.argument_bytes, "{memory:?}");
+    Ok(())
+}
+
+#[test]
 fn an_array_past_the_binding_limit_is_bound_in_pieces() -> Result<()> {
     let mut limits = Limits::default();
     limits.max_binding_bytes = Some(300_000);

@@ -44,4 +44,6 @@ def cases() -> Iterator[Case]:
         if harness.filter(device_under_test="cpu"):
             group = harness.group_name
             arguments = partial(arguments_of, harness)
-            yield Case(group, harness.fullname, harness.dyn_fun, arguments, CANONICAL.get(group, list))
+            yield Case(
+                group, harness.fullname, harness.dyn_fun, arguments, CANONICAL.get(group, list)
+            )

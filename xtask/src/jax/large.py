@@ -46,7 +46,9 @@ def past_a_binding(x: jax.Array) -> jax.Array:
 
 def read_in_and_after_a_branch(rest: jax.Array, position: jax.Array) -> jax.Array:
     """Within the concatenation's first branch, and only there, `first` is known to be zero."""
-    at = partial(lax.dynamic_index_in_dim, index=position, keepdims=False, allow_negative_indices=False)
+    at = partial(
+        lax.dynamic_index_in_dim, index=position, keepdims=False, allow_negative_indices=False
+    )
     first = at(jnp.arange(4) * 2)
     return at(jnp.concatenate([first[None], rest])) + first
 

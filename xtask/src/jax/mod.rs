@@ -15,7 +15,9 @@ fn comparison(venv: &Venv, platform: &str) -> Result<std::process::Command> {
     let missing = |remedy| format!("{platform} cannot be tested here; to enable it: {remedy}");
     match platform {
         "cpu" => &mut command,
-        "vulkan" => Lavapipe::install()?.with_context(|| missing(vulkan::REMEDY))?.provide(&mut command),
+        "vulkan" => {
+            Lavapipe::install()?.with_context(|| missing(vulkan::REMEDY))?.validate(&mut command)
+        }
         "cuda" => StandIn::install()?.with_context(|| missing(cuda::REMEDY))?.provide(&mut command),
         _ => bail!("the platform must be one of {}", PLATFORMS.join(", ")),
     };
@@ -30,13 +32,17 @@ pub(crate) fn compare(platform: &str, options: &[String]) -> Result<()> {
     run(comparison(&venv, platform)?.args(options))
 }
 
-/// Runs a different sample on each platform, and returns how many cases passed.
-pub(crate) fn samples(venv: &Venv) -> Result<usize> {
+/// Runs a different sample on each platform, and one with the `newest` JAX. Returns how many cases
+/// passed.
+pub(crate) fn samples(venv: &Venv, newest: &Venv) -> Result<usize> {
     venv.install_for_tests()?;
+    newest.place_last_build()?;
+    let runs = [(venv, "cpu", 130), (venv, "vulkan", 50), (venv, "cuda", 15), (newest, "cpu", 40)];
     let mut passed = 0;
-    for (seed, (platform, size)) in PLATFORMS.into_iter().zip([130, 60, 20]).enumerate() {
+    for (seed, (venv, platform, size)) in runs.into_iter().enumerate() {
         let options = [format!("--sample={size}"), format!("--seed={seed}")];
         passed += count_passes(&capture(comparison(venv, platform)?.args(options))?)?;
     }
-    Ok(passed)
+    let mut plugin = newest.python("-m pytest --quiet tests/test_jax.py --platforms cpu");
+    Ok(passed + count_passes(&capture(&mut plugin)?)?)
 }

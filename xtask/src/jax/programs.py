@@ -27,7 +27,14 @@ class Program:
         self.depth = depth
 
     def grow(self, steps: int) -> None:
-        plain = [self.arithmetic, self.arithmetic, self.move, self.update, self.reduce, self.product]
+        plain = [
+            self.arithmetic,
+            self.arithmetic,
+            self.move,
+            self.update,
+            self.reduce,
+            self.product,
+        ]
         nested = [self.scan, self.loop, self.branch] if self.depth < MAX_DEPTH else []
         for _ in range(steps):
             self.values += self.random.choice(plain + plain + nested)()
@@ -46,7 +53,14 @@ class Program:
 
     def arithmetic(self) -> list[jax.Array]:
         x = self.pick()
-        choices: list[Callable[..., jax.Array]] = [jnp.add, jnp.subtract, jnp.multiply, jnp.bitwise_xor, jnp.maximum, jnp.remainder]
+        choices: list[Callable[..., jax.Array]] = [
+            jnp.add,
+            jnp.subtract,
+            jnp.multiply,
+            jnp.bitwise_xor,
+            jnp.maximum,
+            jnp.remainder,
+        ]
         return [self.random.choice(choices)(x, self.like(x)) + self.random.randrange(9)]
 
     def move(self) -> list[jax.Array]:
@@ -130,4 +144,10 @@ def cases(count: int) -> Iterator[Case]:
     for seed in range(count):
         donated = tuple(range(seed % (INPUTS + 1)))
         function = partial(program, seed)
-        yield Case("random programs", f"program_{seed}", function, partial(arguments, seed), donated=donated)
+        yield Case(
+            "random programs",
+            f"program_{seed}",
+            function,
+            partial(arguments, seed),
+            donated=donated,
+        )

@@ -5,24 +5,29 @@ use ebbtide_program::{Arg, Value};
 use ebbtide_runtime_core::{Result, ensure};
 
 use super::{Buffer, Emitter};
-use crate::flow::{Binding, Bound, Code, Index, Kind, NodeId, Tensor, count_of};
+use crate::flow::{Binding, Bound, Code, Index, Kind, NodeId, Slot, Tensor, count_of};
 use crate::number::real_dtype;
 
 /// The least length, and the least number, of the rows that a C kernel takes as its items.
 const MIN_ROWS: usize = 8;
 
+/// A result of a kernel, and where it goes.
+pub(super) struct Output {
+    pub(super) tensor: Tensor,
+    pub(super) buffer: Buffer,
+    /// The input that the buffer holds at first, if the kernel reads that too.
+    pub(super) replaced: Option<Slot>,
+}
+
 impl Emitter<'_> {
-    /// Launches the kernel of `node`, which writes its `results` to `buffers`.
-    pub(super) fn launch(
-        &mut self,
-        node: NodeId,
-        results: &[Tensor],
-        buffers: &[Buffer],
-    ) -> Result<()> {
-        if results.is_empty() {
-            return Ok(());
+    /// Launches the kernel of `node`, and returns the buffers of its `outputs`.
+    pub(super) fn launch(&mut self, node: NodeId, outputs: Vec<Output>) -> Result<Vec<Buffer>> {
+        if outputs.is_empty() {
+            return Ok(Vec::new());
         }
-        let inputs = self.fusion.inputs(node).into_iter().map(|slot| self.flow.tensor(slot));
+        let mut inputs = self.fusion.inputs(node);
+        inputs.retain(|&slot| outputs.iter().all(|output| output.replaced != Some(slot)));
+        let inputs = inputs.into_iter().map(|slot| self.flow.tensor(slot));
         let (counters, inputs): (Vec<_>, Vec<_>) =
             inputs.partition(|it| self.counters.contains_key(&it.slot.node));
         let mut arrays = Vec::new();
@@ -30,11 +35,11 @@ impl Emitter<'_> {
             let buffer = self.readable(input)?;
             arrays.extend(self.pieces(input, &buffer)?);
         }
-        for (&result, buffer) in results.iter().zip(buffers) {
-            arrays.extend(self.pieces(result, buffer)?);
+        for output in &outputs {
+            arrays.extend(self.pieces(output.tensor, &output.buffer)?);
         }
 
-        let kernel = self.write_kernel(node, &inputs, &counters, results)?;
+        let kernel = self.write_kernel(node, &inputs, &counters, &outputs)?;
         // All that keeps a kernel within its memory is that its arrays have these sizes.
         let sizes = arrays.iter().map(|it| it.value_type().size_in_bytes() as u64);
         assert!(sizes.eq(kernel.array_bytes()), "a kernel's arrays are those that it declares");
@@ -46,7 +51,7 @@ impl Emitter<'_> {
         });
         let scalars = counters.iter().map(|it| Arg::Symbol(&self.counters[&it.slot.node]));
         self.graph.launch(position, grid, arrays.iter().map(Arg::Array).chain(scalars));
-        Ok(())
+        Ok(outputs.into_iter().map(|output| output.buffer).collect())
     }
 
     /// The views of `buffer` that a [`Binding`] of `tensor` takes.
@@ -70,13 +75,13 @@ impl Emitter<'_> {
         node: NodeId,
         inputs: &[Tensor],
         counters: &[Tensor],
-        results: &[Tensor],
+        outputs: &[Output],
     ) -> Result<Kernel> {
         let flow = self.flow;
         let kind = &flow.nodes[node].kind;
         let dims = match kind {
             Kind::Update { items, .. } => items.clone(),
-            _ => flow.dims(results[0]),
+            _ => flow.dims(outputs[0].tensor),
         };
         let row_length = self.row_length(&dims);
         let outer_dims = &dims[..dims.len() - usize::from(row_length.is_some())];
@@ -87,8 +92,14 @@ impl Emitter<'_> {
                 let binding = Binding::input(&code, input.dtype, flow.count(input));
                 code.bind(input.slot, Bound::Memory(binding));
             }
-            let output = |&it: &Tensor| Binding::output(&code, it.dtype, flow.count(it));
-            let outputs: Vec<_> = results.iter().map(output).collect();
+            let mut targets = Vec::new();
+            for &Output { tensor, replaced, .. } in outputs {
+                let binding = Binding::output(&code, tensor.dtype, flow.count(tensor));
+                if let Some(slot) = replaced {
+                    code.bind(slot, Bound::Memory(binding.clone()));
+                }
+                targets.push(binding);
+            }
             for counter in counters {
                 let Kind::Counter(count) = flow.nodes[counter.slot.node].kind else { continue };
                 // Clamping tells the builder the range, which saves the guards of loads.
@@ -103,11 +114,11 @@ impl Emitter<'_> {
                     flat: row_length.map_or(outer.flat, |length| outer.flat * length + column[0]),
                 };
                 if let Kind::Update { body, .. } = kind {
-                    return body(&code, &index, &outputs);
+                    return body(&code, &index, &targets);
                 }
                 let numbers = code.evaluate(node, &index);
-                for (result, output) in results.iter().zip(&outputs) {
-                    output.store(index.flat, numbers[result.slot.result]);
+                for (output, target) in outputs.iter().zip(&targets) {
+                    target.store(index.flat, numbers[output.tensor.slot.result]);
                 }
             });
         }

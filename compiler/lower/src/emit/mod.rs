@@ -12,6 +12,7 @@ use ebbtide_kernel::Kernel;
 use ebbtide_program::{Graph, Scalar, Symbol, Value, ValueType};
 use ebbtide_runtime_core::Result;
 
+use self::launch::Output;
 use crate::Lowered;
 use crate::flow::{BlockId, Dataflow, HostCall, Kind, Loop, NodeId, Region, Slot, TOP, Tensor};
 use crate::fuse::{Fusion, Role};
@@ -24,7 +25,15 @@ struct Buffer {
     /// It tells buffers apart.
     id: usize,
     value: Value,
-    is_writable: bool,
+    kind: BufferKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum BufferKind {
+    /// A constant, or a parameter that is not donated.
+    ReadOnly,
+    Donated,
+    Temporary,
 }
 
 /// A buffer that a block's result has to end up in.
@@ -87,20 +96,21 @@ impl Emitter<'_> {
         if is_donated {
             self.graph.donate(&value)?;
         }
-        let buffer = self.register(value.reshape([self.flow.count(tensor)])?, is_donated);
+        let kind = if is_donated { BufferKind::Donated } else { BufferKind::ReadOnly };
+        let buffer = self.register(value.reshape([self.flow.count(tensor)])?, kind);
         self.buffers.insert(tensor.slot, buffer);
         Ok(())
     }
 
-    fn register(&mut self, value: Value, is_writable: bool) -> Buffer {
+    fn register(&mut self, value: Value, kind: BufferKind) -> Buffer {
         self.buffer_count += 1;
-        Buffer { id: self.buffer_count, value, is_writable }
+        Buffer { id: self.buffer_count, value, kind }
     }
 
     /// A new buffer that suits `tensor`, with any contents.
     fn allocate(&mut self, tensor: Tensor) -> Result<Buffer> {
         let value = self.graph.temporary(ValueType::new(tensor.dtype, [self.flow.count(tensor)])?);
-        Ok(self.register(value, true))
+        Ok(self.register(value, BufferKind::Temporary))
     }
 
     /// A buffer to read `tensor` from.
@@ -138,31 +148,49 @@ impl Emitter<'_> {
         }
     }
 
-    /// A buffer that holds `tensor`, and that the node `user` may overwrite.
-    fn writable(&mut self, tensor: Tensor, user: NodeId) -> Result<Buffer> {
+    /// The buffer of `slot`, if the node `user` may overwrite it.
+    fn spare(&self, slot: Slot, user: NodeId) -> Option<&Buffer> {
         let nodes = &self.flow.nodes;
         // A tensor from outside the block may be needed again in the next iteration.
-        let is_free = nodes[tensor.slot.node].block == nodes[user].block
-            && self.fusion.is_last_use(tensor.slot, user)
-            && self.buffers.get(&tensor.slot).is_some_and(|it| it.is_writable);
-        match is_free.then(|| self.buffers.remove(&tensor.slot)).flatten() {
-            Some(buffer) => Ok(buffer),
-            None => self.copy_of(tensor),
-        }
+        let is_local = nodes[slot.node].block == nodes[user].block;
+        let buffer = self.buffers.get(&slot).filter(|it| it.kind != BufferKind::ReadOnly);
+        buffer.filter(|_| is_local && self.fusion.is_last_use(slot, user))
     }
 
-    /// A buffer for a formula's result. If the result has a destination that is free by now, it is
-    /// written there, which saves a copy.
-    fn fresh(&mut self, tensor: Tensor) -> Result<Buffer> {
-        if let Some(Destination { buffer, occupant }) = self.destinations.remove(&tensor.slot)
+    /// A buffer that holds `tensor`, and that the node `user` may overwrite.
+    fn writable(&mut self, tensor: Tensor, user: NodeId) -> Result<Buffer> {
+        let Some(buffer) = self.spare(tensor.slot, user).cloned() else {
+            return self.copy_of(tensor);
+        };
+        self.buffers.remove(&tensor.slot);
+        Ok(buffer)
+    }
+
+    /// Where a formula's result is written. That is its destination if it can be, which saves a
+    /// copy, or else the buffer of a donated input, which saves memory.
+    fn output_for(&mut self, tensor: Tensor) -> Result<Output> {
+        let node = tensor.slot.node;
+        let destination = self.destinations.remove(&tensor.slot);
+        if let Some(Destination { buffer, occupant }) = &destination
             && occupant.is_none_or(|it| {
-                self.fusion.is_unused_from(it, tensor.slot.node)
-                    && self.buffers.remove(&it).is_some()
+                self.fusion.is_unused_from(it, node) && self.buffers.remove(&it).is_some()
             })
         {
-            return Ok(buffer);
+            return Ok(Output { tensor, buffer: buffer.clone(), replaced: None });
         }
-        self.allocate(tensor)
+        let is_wanted = |buffer: &Buffer| match &destination {
+            Some(destination) => destination.buffer.id == buffer.id,
+            None => buffer.kind == BufferKind::Donated,
+        };
+        let replaced = self.fusion.inputs_read_in_place(node).into_iter().find(|&slot| {
+            self.flow.tensor(slot).dtype == tensor.dtype
+                && self.spare(slot, node).is_some_and(is_wanted)
+        });
+        let buffer = match replaced.and_then(|slot| self.buffers.remove(&slot)) {
+            Some(buffer) => buffer,
+            None => self.allocate(tensor)?,
+        };
+        Ok(Output { tensor, buffer, replaced })
     }
 
     fn block(&mut self, block: BlockId) -> Result<()> {
@@ -184,20 +212,24 @@ impl Emitter<'_> {
             }
             Kind::Constant(array) => {
                 let value = self.graph.constant(array.clone());
-                vec![self.register(value, false)]
+                vec![self.register(value, BufferKind::ReadOnly)]
             }
             Kind::Formula(..) => {
                 results.retain(|it| self.fusion.is_used(it.slot));
-                let buffers =
-                    results.iter().map(|&it| self.fresh(it)).collect::<Result<Vec<_>>>()?;
-                self.launch(id, &results, &buffers)?;
-                buffers
+                let outputs = results.iter().map(|&it| self.output_for(it));
+                let outputs = outputs.collect::<Result<_>>()?;
+                self.launch(id, outputs)?
             }
             Kind::Update { targets, .. } => {
-                let buffers =
-                    targets.iter().map(|&it| self.writable(it, id)).collect::<Result<Vec<_>>>()?;
-                self.launch(id, &results, &buffers)?;
-                buffers
+                let mut outputs = Vec::new();
+                for (&target, &tensor) in targets.iter().zip(&results) {
+                    outputs.push(Output {
+                        tensor,
+                        buffer: self.writable(target, id)?,
+                        replaced: None,
+                    });
+                }
+                self.launch(id, outputs)?
             }
             Kind::Loop(it) => self.repeat(id, it)?,
             Kind::Branch { selector, cases } => self.branch(*selector, cases, &results)?,

@@ -8,6 +8,7 @@ use crate::number::{Number, is_complex, real_dtype};
 
 /// The arrays through which a kernel reaches one tensor. There are several if the tensor is larger
 /// than the device can bind. A complex number is two elements of them.
+#[derive(Clone)]
 pub(crate) struct Binding<'b> {
     dtype: DType,
     /// Each array, with the number of real elements that come before it.
