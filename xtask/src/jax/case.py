@@ -7,6 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
 
 # The most by which floats may differ, in units of their type's epsilon. The unit is scaled by the
 # array's largest finite element, since a sum's error follows its terms and not its total.
@@ -21,10 +24,10 @@ class Case:
     function: Callable[..., Any]
     make_arguments: Callable[[], Sequence[Any]]
     # Turns results that are not unique, such as eigenvectors, into something that is.
-    canonical: Callable[[list[Any]], list[Any]] = list
+    canonical: Callable[[list[Array]], list[Array]] = list
     donated: tuple[int, ...] = ()
 
-    def run(self, device: Any) -> list[Any]:
+    def run(self, device: jax.Device) -> list[Array]:
         with jax.default_device(device):
             arguments = jax.device_put(list(self.make_arguments()), device)
             results = jax.jit(self.function, donate_argnums=self.donated)(*arguments)
@@ -38,7 +41,7 @@ def without_keys(array: jax.Array) -> jax.Array:
     return jax.random.key_data(array) if is_key else array
 
 
-def difference(ours: Any, theirs: Any) -> str | None:
+def difference(ours: Array, theirs: Array) -> str | None:
     """How two results differ, if they do by more than rounding."""
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return f"{ours.dtype}{ours.shape} against {theirs.dtype}{theirs.shape}"

@@ -2,24 +2,23 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
-from case import Case
+from case import Array, Case
 from jax._src.internal_test_util import test_harnesses
 
 
-def adjoint(matrices: Any) -> Any:
+def adjoint(matrices: Array) -> Array:
     return np.swapaxes(matrices, -1, -2).conj()
 
 
-def canonical_eigh(results: list[Any]) -> list[Any]:
+def canonical_eigh(results: list[Array]) -> list[Array]:
     vectors, values = results
     product = (vectors * values[..., None, :]) @ adjoint(vectors)
     return [values, product, adjoint(vectors) @ vectors]
 
 
-def canonical_svd(results: list[Any]) -> list[Any]:
+def canonical_svd(results: list[Array]) -> list[Array]:
     if len(results) == 1:
         return results
     values, left, right = sorted(results, key=np.ndim)
@@ -28,15 +27,15 @@ def canonical_svd(results: list[Any]) -> list[Any]:
     return [values, product, adjoint(left) @ left, right @ adjoint(right)]
 
 
-def lower_triangles(results: list[Any]) -> list[Any]:
+def lower_triangles(results: list[Array]) -> list[Array]:
     return [np.tril(result) for result in results]
 
 
 CANONICAL = {"cholesky": lower_triangles, "eigh": canonical_eigh, "svd": canonical_svd}
 
 
-def arguments_of(harness: Any) -> Any:
-    return harness.dyn_args_maker(np.random.RandomState(0))
+def arguments_of(harness: test_harnesses.Harness) -> list[object]:
+    return list(harness.dyn_args_maker(np.random.RandomState(0)))
 
 
 def cases() -> Iterator[Case]:

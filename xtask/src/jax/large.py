@@ -2,34 +2,35 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from case import Case
+from case import Array, Case
 from harnesses import canonical_eigh, canonical_svd
 from jax import lax
 
 
-def floats(*shape: int) -> Any:
+def floats(*shape: int) -> Array:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
-def complexes(*shape: int) -> Any:
+def complexes(*shape: int) -> Array:
     return floats(*shape) + 1j * floats(1, *shape)[0]
 
 
-def integers(below: int, *shape: int) -> Any:
+def integers(below: int, *shape: int) -> Array:
     return np.random.default_rng(shape).integers(0, below, shape, np.int32)
 
 
-def positive_definite(size: int) -> Any:
+def positive_definite(size: int) -> Array:
     factor = complexes(2, size, size)
     return factor @ factor.conj().mT + size * np.eye(size, dtype=np.float32)
 
 
-def random_bits(algorithm: Any, shape: tuple[int, ...], dtype: Any, state: jax.Array) -> Any:
+def random_bits(
+    algorithm: lax.RandomAlgorithm, shape: tuple[int, ...], dtype: type, state: jax.Array
+) -> object:
     return lax.rng_bit_generator(state, shape, dtype, algorithm)
 
 
@@ -59,8 +60,13 @@ def stacked_again_and_again(x: jax.Array) -> jax.Array:
     return x
 
 
-def case(name: str, function: Callable[..., Any], *arguments: Any, **options: Any) -> Case:
-    return Case("large", name, function, lambda: arguments, **options)
+def case(
+    name: str,
+    function: Callable[..., object],
+    *arguments: object,
+    canonical: Callable[[list[Array]], list[Array]] = list,
+) -> Case:
+    return Case("large", name, function, lambda: arguments, canonical)
 
 
 def cases() -> Iterator[Case]:
