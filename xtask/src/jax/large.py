@@ -16,7 +16,7 @@ def floats(*shape: int) -> Array:
 
 
 def complexes(*shape: int) -> Array:
-    return floats(*shape) + 1j * floats(1, *shape)[0]
+    return floats(*shape, 2).view(np.complex64)[..., 0]
 
 
 def integers(below: int, *shape: int) -> Array:
@@ -25,7 +25,8 @@ def integers(below: int, *shape: int) -> Array:
 
 def positive_definite(size: int) -> Array:
     factor = complexes(2, size, size)
-    return factor @ factor.conj().mT + size * np.eye(size, dtype=np.float32)
+    matrices: Array = factor @ factor.conj().mT + size * np.eye(size, dtype=np.float32)
+    return matrices
 
 
 def random_bits(
