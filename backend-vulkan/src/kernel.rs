@@ -138,7 +138,8 @@ impl VulkanKernel {
             _ => {
                 return Err(error!(
                     InvalidArgument,
-                    "`{name}` fixes its workgroups at {x}×{y}×{z}; give it `Grid::Groups`"
+                    "`{name}` fixes its workgroups at {x}×{y}×{z}; give it `Grid::Groups`, \
+                     which in Python is `grid=`"
                 ));
             }
         };

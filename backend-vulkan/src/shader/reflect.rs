@@ -159,7 +159,12 @@ impl Layout {
                     layout.push_constants = Some(layout.block(module, global.ty, name)?);
                     continue;
                 }
-                _ => return Err(error!(Unsupported, "`{name}` is neither a buffer nor a uniform")),
+                _ => {
+                    return Err(error!(
+                        Unsupported,
+                        "`{name}` is neither a buffer nor a uniform; images and samplers are not supported"
+                    ));
+                }
             };
             let number = layout.bindings.len() as u32;
             let place = ResourceBinding { group: 0, binding: number };

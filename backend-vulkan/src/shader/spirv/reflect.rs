@@ -70,7 +70,10 @@ pub(super) fn reflect(
             Some(StorageClass::Workgroup) if is_used => shared.push(module.target_of(id)?.1.id),
             Some(StorageClass::UniformConstant) if is_used => {
                 let name = found.describe(id);
-                return Err(error!(Unsupported, "{name} is neither a buffer nor a uniform"));
+                return Err(error!(
+                    Unsupported,
+                    "{name} is neither a buffer nor a uniform; images and samplers are not supported"
+                ));
             }
             _ => {}
         }
