@@ -104,7 +104,8 @@ pub(crate) fn attach<R>(body: impl FnOnce(Python<'_>) -> R) -> Option<R> {
 struct Gil(ffi::PyGILState_STATE);
 
 impl Gil {
-    /// Returns `None` if the interpreter has gone. The caller must be within [`unless_exiting`].
+    /// Returns `None` if the interpreter has gone. The caller must be within [`unless_exiting`], or
+    /// be the main thread.
     fn take() -> Option<Self> {
         // SAFETY: any thread may ask whether there is an interpreter, and may attach to one whose
         // exit has not begun.
@@ -114,7 +115,7 @@ impl Gil {
 
 impl Drop for Gil {
     fn drop(&mut self) {
-        // SAFETY: this is a local of `attach`, so it undoes the thread's last `PyGILState_Ensure`.
+        // SAFETY: this is only ever a local variable, so it undoes the thread's last `PyGILState_Ensure`.
         unsafe { ffi::PyGILState_Release(self.0) };
     }
 }
@@ -176,8 +177,10 @@ pub(crate) fn blocking<R: Send>(
         // This attaches without entering `GATE`. The main thread is the one that shuts the
         // interpreter down, so that cannot happen during this call.
         let interrupted = || {
-            let raised =
-                signalled.take().or_else(|| Python::try_attach(|py| py.check_signals().err())?);
+            let raised = signalled.take().or_else(|| {
+                let _gil = Gil::take()?;
+                Python::try_attach(|py| py.check_signals().err())?
+            });
             let stop = raised.is_some();
             signalled.set(raised);
             stop

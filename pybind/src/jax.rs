@@ -48,8 +48,7 @@ impl Hooks for PythonHooks {
 
     fn stack(&self) -> Option<Arc<dyn Stack>> {
         // jaxlib's own threads have no Python stack, and their caller may be holding the GIL.
-        // SAFETY: any thread may ask for its own state at any time.
-        if !self.captures_stacks || unsafe { ffi::PyGILState_GetThisThreadState() }.is_null() {
+        if !self.captures_stacks || !is_python_thread() {
             return None;
         }
         let whole = attach(|py| stack::current(py).ok())??;
@@ -60,6 +59,18 @@ impl Hooks for PythonHooks {
     fn call_host(&self, callback: &mut dyn FnMut()) {
         unless_exiting(callback);
     }
+
+    /// jaxlib keeps the GIL during some calls, such as `unsafe_buffer_pointer`.
+    fn blocking(&self, body: &mut (dyn FnMut() + Send)) {
+        if !is_python_thread() || attach(|py| py.detach(&mut *body)).is_none() {
+            body();
+        }
+    }
+}
+
+fn is_python_thread() -> bool {
+    // SAFETY: any thread may ask for its own state at any time.
+    !unsafe { ffi::PyGILState_GetThisThreadState() }.is_null()
 }
 
 /// A Python stack without JAX's own frames, so that its innermost one is the user's.

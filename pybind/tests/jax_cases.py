@@ -241,3 +241,9 @@ def test_defragmenting_moves_jaxs_arrays():
     del arrays
     assert ebbtide.jax.client().defragment() > 0
     assert [np.unique(it).tolist() for it in kept] == [[index] for index in range(0, 64, 8)]
+
+
+def test_asking_for_an_address_lets_a_pending_callback_have_the_gil():
+    result = calling(lambda x: time.sleep(0.2) or x)(ramp(4))
+    assert result.unsafe_buffer_pointer() != 0
+    same(result, ramp(4))

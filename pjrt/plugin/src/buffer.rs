@@ -11,6 +11,7 @@ use ebbtide_runtime_core::sync::{Mutex, Rank};
 use crate::abi::{Args, Opaque, borrow, give, lend};
 use crate::device::Device;
 use crate::event::Event;
+use crate::hooks::blocking;
 use crate::types;
 
 /// A token is a buffer too, with the type `bool[0]` that JAX gives it.
@@ -59,7 +60,11 @@ impl Buffer {
     /// finished with it, so the array then never moves again.
     fn address(&self) -> Result<usize> {
         let exported = self.exports.lock().last().map(Export::address);
-        exported.map_or_else(|| self.array.unsafe_buffer_pointer(), Ok)
+        exported.map_or_else(|| self.pointer(), Ok)
+    }
+
+    fn pointer(&self) -> Result<usize> {
+        blocking(|| self.array.unsafe_buffer_pointer())
     }
 }
 
@@ -72,7 +77,7 @@ fn delete(args: Args<sys::Buffer_Delete>) -> Result<()> {
 fn add_reference(args: Args<sys::Buffer_IncreaseExternalReferenceCount>) -> Result<()> {
     // SAFETY: the handle is an input, and is alive.
     let buffer = unsafe { borrow(input!(args.buffer)) }?;
-    let export = buffer.array.export()?;
+    let export = blocking(|| buffer.array.export())?;
     buffer.exports.lock().push(export);
     Ok(())
 }
@@ -109,8 +114,8 @@ pub(crate) fn register(api: &mut Api) {
         Buffer_IsOnCpu(buffer) { is_on_cpu: false }
         Buffer_Device(buffer) { device: lend(Arc::as_ptr(&buffer.device)) }
         Buffer_Memory(buffer) { memory: lend(buffer.device.memory(buffer.array.memory().kind())) }
-        Buffer_ReadyEvent(buffer) { event: give(Event(buffer.ready())) }
-        Buffer_UnsafePointer(buffer) { buffer_pointer: buffer.array.unsafe_buffer_pointer()? }
+        Buffer_ReadyEvent(buffer) { event: give(Event::new(buffer.ready())) }
+        Buffer_UnsafePointer(buffer) { buffer_pointer: buffer.pointer()? }
         Buffer_OpaqueDeviceMemoryDataPointer(buffer) {
             device_memory_ptr: ptr::with_exposed_provenance_mut(buffer.address()?),
         }

@@ -3,10 +3,13 @@
 //! Each channel gets a callback of its own. It is the host that matches a function's operands with
 //! its results: JAX calls the Python function within the last send, and answers the receives later.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
+use std::time::Duration;
 
 use ebbtide::{BoxError, Bytes, Call, Future, HostArray, HostCallback, Result, ValueType};
 use ebbtide_pjrt_sys::{self as sys, Api, Handle, init};
+use ebbtide_refmgr::ShutdownGate;
 use ebbtide_runtime_core::sync::{Condvar, Mutex, Rank};
 use ebbtide_runtime_core::{ensure, error};
 
@@ -16,9 +19,54 @@ use crate::event::Event;
 use crate::hooks::hooks;
 use crate::program::Channels;
 
-/// What is added to the execution stream id during a callback. The execution's own stream is held
-/// until the callback returns, so work that the callback waits for has to go to another.
-const NESTED_STREAM: u64 = 1 << 32;
+/// What each callback of one execution passes through on its way to the host.
+///
+/// The host frees its callbacks once it hears that the execution has ended or was refused. But an
+/// execution can fail while its steps on the host go on, as when its device is lost. So the gate is
+/// closed before the host hears.
+#[derive(Clone)]
+pub(crate) struct CallbackGate {
+    gate: Arc<ShutdownGate>,
+    /// The execution stream id during a callback. The execution's own stream is held until the
+    /// callback returns, so work that the callback waits for has to go to another.
+    stream_id: u64,
+}
+
+impl CallbackGate {
+    /// A gate for an execution that this thread starts on the device with this id.
+    pub(crate) fn new(device: usize) -> Self {
+        // Callbacks of different streams must not share a stream, since one may wait for the other.
+        let own_stream = (ebbtide::execution_stream_id(), device);
+        let stream_id = BuildHasherDefault::<DefaultHasher>::new().hash_one(own_stream);
+        Self { gate: Arc::new(ShutdownGate::new()), stream_id }
+    }
+
+    /// Lets no more callbacks through, and returns whether none is running.
+    pub(crate) fn try_close(&self) -> bool {
+        self.gate.close();
+        self.gate.is_empty()
+    }
+
+    /// Lets no more callbacks through, and waits for any that is running.
+    pub(crate) fn close(&self) {
+        while !self.try_close() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// Runs one of the host's callbacks through the hooks, unless the gate is closed.
+    fn call_host<R>(&self, callback: impl FnOnce() -> R) -> Result<R> {
+        let _inside =
+            self.gate.enter().ok_or_else(|| error!(Cancelled, "the execution has failed"))?;
+        let mut callback = Some(callback);
+        let mut result = None;
+        hooks().call_host(&mut || {
+            result =
+                callback.take().map(|it| ebbtide::with_execution_stream_id(self.stream_id, it));
+        });
+        result.ok_or_else(|| error!(Cancelled, "the host is exiting, and takes no more callbacks"))
+    }
+}
 
 /// One value on its way from the host, which may add it in chunks, from any thread.
 struct Incoming {
@@ -78,16 +126,6 @@ impl Incoming {
     }
 }
 
-/// Runs one of the host's callbacks through the hooks, with the execution stream id `stream_id`.
-fn call_host<R>(stream_id: u64, callback: impl FnOnce() -> R) -> Result<R> {
-    let mut callback = Some(callback);
-    let mut result = None;
-    hooks().call_host(&mut || {
-        result = callback.take().map(|it| ebbtide::with_execution_stream_id(stream_id, it));
-    });
-    result.ok_or_else(|| error!(Cancelled, "the host is exiting, and takes no more callbacks"))
-}
-
 /// The deleter of a chunk that is sent.
 ///
 /// # Safety
@@ -132,10 +170,11 @@ unsafe fn first_list<'a, T>(lists: *mut *mut T, len: usize) -> Result<&'a [T]> {
 /// Makes a callback for each of a program's `channels`, from those in the host's `options`.
 ///
 /// # Safety
-/// The results must be used only by the execution that `options` are for.
+/// `gate` must be closed before the host hears that the execution has ended or was refused.
 pub(crate) unsafe fn bind(
     channels: &Channels,
     options: &Args<sys::ExecuteOptions>,
+    gate: &CallbackGate,
 ) -> Result<Vec<HostCallback>> {
     // SAFETY: both fields are inputs, and the host vouches for the list during the call.
     let senders =
@@ -143,7 +182,6 @@ pub(crate) unsafe fn bind(
     // SAFETY: both fields are inputs, and the host vouches for the list during the call.
     let receivers =
         unsafe { first_list(input!(options.recv_callbacks), input!(options.num_recv_ops)) }?;
-    let stream_id = ebbtide::execution_stream_id().wrapping_add(NESTED_STREAM);
     let missing = |verb, id| {
         error!(InvalidArgument, "the module {verb} on channel {id}, which no callback has")
     };
@@ -152,10 +190,11 @@ pub(crate) unsafe fn bind(
         let found = senders.iter().find(|it| it.channel_id == i64::from(id));
         let found = found.and_then(|it| Some((it.send_callback?, it.user_arg)));
         let (callback, user_arg) = found.ok_or_else(|| missing("sends", id))?;
+        let gate = gate.clone();
         callbacks.push(HostCallback::send_recv([(id, value_type)], [], move |mut call: Call| {
             let value = call.operands.pop().flatten().unwrap_or_else(HostArray::token);
-            // SAFETY: only the callback's own execution runs this, so that has not ended.
-            call_host(stream_id, || unsafe { send(callback, user_arg, value) })??;
+            // SAFETY: the gate is open, so the host has not heard that the execution has ended.
+            gate.call_host(|| unsafe { send(callback, user_arg, value) })??;
             Ok(Vec::new())
         }));
     }
@@ -163,11 +202,12 @@ pub(crate) unsafe fn bind(
         let found = receivers.iter().find(|it| it.channel_id == i64::from(id));
         let found = found.and_then(|it| Some((it.recv_callback?, it.user_arg)));
         let (callback, user_arg) = found.ok_or_else(|| missing("receives", id))?;
+        let gate = gate.clone();
         callbacks.push(HostCallback::send_recv([], [(id, value_type.clone())], move |_| {
             let incoming = Arc::new(Incoming::new(value_type.size_in_bytes())?);
             let inlet = Inlet(incoming.clone());
-            // SAFETY: only the callback's own execution runs this, so that has not ended.
-            call_host(stream_id, || unsafe { callback(give(inlet), user_arg) })?;
+            // SAFETY: the gate is open, so the host has not heard that the execution has ended.
+            gate.call_host(|| unsafe { callback(give(inlet), user_arg) })?;
             Ok(vec![incoming.wait(&value_type)?])
         }));
     }
@@ -185,7 +225,7 @@ fn add_chunk(args: Args<sys::CopyToDeviceStream_AddChunk>) -> Result<()> {
         chunk.deleter.inspect(|delete| delete(chunk.data, chunk.deleter_arg));
         added
     };
-    output!(args.transfer_complete = give(Event(added.map(|()| Future::ready()))));
+    output!(args.transfer_complete = give(Event::new(added.map(|()| Future::ready()))));
     Ok(())
 }
 

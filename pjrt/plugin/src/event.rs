@@ -5,27 +5,52 @@ use ebbtide_pjrt_sys::{self as sys, Api};
 use ebbtide_runtime_core::error;
 
 use crate::abi::{Args, Opaque, borrow};
+use crate::callbacks::CallbackGate;
 use crate::error::to_handle;
 
 /// The future of some work, or the reason why that work was refused.
-pub(crate) struct Event(pub(crate) Result<Future>);
+#[derive(Clone)]
+pub(crate) struct Event {
+    future: Result<Future>,
+    /// If the work is an execution, the host frees its callbacks when it hears of this event.
+    callbacks: Option<CallbackGate>,
+}
 
 impl Opaque for sys::Event {
     type Object = Event;
 }
 
 impl Event {
+    pub(crate) fn new(future: Result<Future>) -> Self {
+        Self { future, callbacks: None }
+    }
+
     /// An event that has already succeeded.
     pub(crate) fn ready() -> Self {
-        Self(Ok(Future::ready()))
+        Self::new(Ok(Future::ready()))
+    }
+
+    /// The end of an execution whose callbacks go through `callbacks`.
+    pub(crate) fn of_execution(end: Future, callbacks: Option<CallbackGate>) -> Self {
+        Self { future: Ok(end), callbacks }
     }
 
     fn is_ready(&self) -> bool {
-        self.0.as_ref().map_or(true, Future::is_ready)
+        let is_ready = self.future.as_ref().map_or(true, Future::is_ready);
+        is_ready && self.callbacks.as_ref().is_none_or(CallbackGate::try_close)
     }
 
     fn wait(&self) -> Result<()> {
-        self.0.as_ref().map_err(Clone::clone)?.wait()
+        self.settle(self.future.as_ref().map_err(Clone::clone)?.wait())
+    }
+
+    /// Returns the work's `result` once the host may hear of it.
+    fn settle(&self, result: Result<()>) -> Result<()> {
+        // A wait can fail while the work goes on, as one that would deadlock does.
+        if self.future.as_ref().is_ok_and(Future::is_ready) {
+            self.callbacks.iter().for_each(CallbackGate::close);
+        }
+        result
     }
 }
 
@@ -40,10 +65,12 @@ fn on_ready(args: Args<sys::Event_OnReady>) -> Result<()> {
     // SAFETY: the host lets any thread call its callback once, with an error that it then owns.
     let call = move |result| unsafe { callback(to_handle(result), user_arg) };
     // The callback may destroy the event, so nothing that is borrowed from that is used afterwards.
-    match event.0.clone() {
-        Ok(future) if future.is_ready() => call(future.wait()),
-        Ok(future) => future.on_ready(call),
-        Err(refusal) => call(Err(refusal)),
+    let event = event.clone();
+    match event.future.clone() {
+        Ok(future) if !event.is_ready() => {
+            future.on_ready(move |result| call(event.settle(result)))
+        }
+        _ => call(event.wait()),
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use ebbtide_runtime_core::ensure;
 
 use crate::abi::{Args, borrow, give, list};
 use crate::buffer::Buffer;
-use crate::callbacks;
+use crate::callbacks::{self, CallbackGate};
 use crate::device::Device;
 use crate::event::Event;
 use crate::executable::LoadedExecutable;
@@ -23,12 +23,14 @@ struct Request<'a> {
     /// The positions of the arguments that the host keeps, even if the program could take them.
     non_donatable: &'a [i64],
     callbacks: Vec<HostCallback>,
+    /// It is `None` if the program has no callbacks.
+    gate: Option<CallbackGate>,
 }
 
 impl<'a> Request<'a> {
     fn read(args: &'a Args<sys::LoadedExecutable_Execute>) -> Result<Self> {
         // SAFETY: all the fields are inputs. The host vouches for its handles and lists during the
-        // call, and for its callbacks until the execution has ended.
+        // call, and for its callbacks until `execute` or its event has closed the gate.
         unsafe {
             let loaded = borrow(input!(args.executable))?;
             let program = &loaded.executable.program;
@@ -57,14 +59,20 @@ impl<'a> Request<'a> {
                 input!(options.non_donatable_input_indices),
                 input!(options.num_non_donatable_input_indices),
             )?;
-            let callbacks = callbacks::bind(&program.channels, &options)?;
-            Ok(Self { loaded, device, arguments, non_donatable, callbacks })
+            let channels = &program.channels;
+            let has_callbacks = !(channels.sends.is_empty() && channels.recvs.is_empty());
+            let gate = has_callbacks.then(|| CallbackGate::new(device.inner.id()));
+            let callbacks = match &gate {
+                Some(gate) => callbacks::bind(channels, &options, gate)?,
+                None => Vec::new(),
+            };
+            Ok(Self { loaded, device, arguments, non_donatable, callbacks, gate })
         }
     }
 
     /// Queues the execution, and returns its outputs and its end.
     fn start(self) -> Result<(Vec<Buffer>, Future)> {
-        let Self { loaded, device, arguments, non_donatable, callbacks } = self;
+        let Self { loaded, device, arguments, non_donatable, callbacks, .. } = self;
         let program = &loaded.executable.program;
         let executable = loaded.prepare(&device, callbacks)?;
         let stream = device.inner.current_stream()?;
@@ -109,7 +117,10 @@ fn execute(args: Args<sys::LoadedExecutable_Execute>) -> Result<()> {
         output_list = unsafe { list(input!(args.output_lists), 1) }?[0];
         ensure!(!output_list.is_null(), InvalidArgument, "the list for the outputs is null");
     }
-    let (outputs, end) = charged_to(program.name.clone(), || request.start())?;
+    let gate = request.gate.clone();
+    let started = charged_to(program.name.clone(), || request.start());
+    // The execution may have been queued before the error.
+    let (outputs, end) = started.inspect_err(|_| gate.iter().for_each(CallbackGate::close))?;
     // SAFETY: the host has made room for each of the program's outputs, and for one event unless
     // that input is null.
     unsafe {
@@ -118,7 +129,7 @@ fn execute(args: Args<sys::LoadedExecutable_Execute>) -> Result<()> {
         }
         let events = input!(args.device_complete_events);
         if !events.is_null() {
-            events.write(give(Event(Ok(end))));
+            events.write(give(Event::of_execution(end, gate)));
         }
     }
     Ok(())

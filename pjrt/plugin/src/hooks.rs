@@ -25,6 +25,12 @@ pub trait Hooks: Send + Sync + 'static {
     fn call_host(&self, callback: &mut dyn FnMut()) {
         callback();
     }
+
+    /// Runs `body`, which may wait for one of the host's callbacks, within a call that hosts take
+    /// for quick. A lock that those callbacks need must not be held meanwhile.
+    fn blocking(&self, body: &mut (dyn FnMut() + Send)) {
+        body();
+    }
 }
 
 struct NoHooks;
@@ -41,6 +47,13 @@ pub fn set_hooks(hooks: impl Hooks) -> Result<()> {
 
 pub(crate) fn hooks() -> &'static dyn Hooks {
     HOOKS.get().map_or(&NoHooks, |hooks| &**hooks)
+}
+
+/// Runs `body` through [`Hooks::blocking`].
+pub(crate) fn blocking<R: Send>(mut body: impl FnMut() -> Result<R> + Send) -> Result<R> {
+    let mut result = None;
+    hooks().blocking(&mut || result = Some(body()));
+    result.unwrap_or_else(|| Err(error!(Cancelled, "the host's hooks did not let the call wait")))
 }
 
 /// A call of a module or of a transfer, as the innermost frame of its caller's stack.

@@ -128,7 +128,7 @@ fn to_host(args: Args<sys::Buffer_ToHostBuffer>) -> Result<()> {
         ensure!(needed <= room, InvalidArgument, "{value_type} does not fit in {room} bytes");
         if needed == 0 { buffer.ready() } else { start_read(array, dst) }
     };
-    output!(args.event = give(Event(Ok(read?))));
+    output!(args.event = give(Event::new(Ok(read?))));
     Ok(())
 }
 
@@ -152,7 +152,7 @@ fn part_to_host(args: Args<sys::Buffer_CopyRawToHost>) -> Result<()> {
         ensure!(!dst.is_null() || part.size() == 0, InvalidArgument, "the destination is null");
         if part.size() == 0 { buffer.ready() } else { start_read(&part, dst) }
     };
-    output!(args.event = give(Event(Ok(read?))));
+    output!(args.event = give(Event::new(Ok(read?))));
     Ok(())
 }
 
