@@ -153,7 +153,7 @@ fn a_trim_on_the_cpu_gives_the_system_the_pages_between_live_arrays() -> Result<
 fn memory_follows_the_stream_of_a_release_however_else_the_array_was_shared() -> Result<()> {
     let drop_an_export = |x: &Array| x.export().map(drop);
     let take_its_address = |x: &Array| x.unsafe_buffer_pointer().map(drop);
-    let ways: [&dyn Fn(&Array) -> Result<()>; 2] = [&drop_an_export, &take_its_address];
+    let ways: [fn(&Array) -> Result<()>; 2] = [drop_an_export, take_its_address];
     for (share, is_shared_first) in ways.into_iter().flat_map(|it| [(it, true), (it, false)]) {
         let client = Client::builder().platform("cpu").build()?;
         let pending = || client.device(0).and_then(|it| it.memory_stats()).unwrap().bytes_pending;

@@ -25,6 +25,8 @@ __declspec(dllexport) int ProcessPrng(void *bytes, __SIZE_TYPE__ count) {
 }";
 
 const NEEDS_SHELL: &str = "its compiler is a shell script";
+const ROUGH_REFERENCE: &str =
+    "its reference is the C library, which there is less exact than we are";
 
 const LEFT_OUT: &[(&str, &str)] = &[
     ("c_source_for_a_portable_target", "GCC 5.3 does not know the levels of x86-64"),
@@ -32,8 +34,12 @@ const LEFT_OUT: &[(&str, &str)] = &[
     ("a_graph_takes_one_build_for_each_core", NEEDS_SHELL),
     ("a_library_is_not_cached_if_a_header_changed", NEEDS_SHELL),
     ("equal_sources_are_compiled_once", NEEDS_SHELL),
+    ("kernels_that_were_printed_from_the_ir_are_merged", NEEDS_SHELL),
     ("merged_sources_may_use_the_same_names", NEEDS_SHELL),
     ("one_kernel_takes_two_runs_of_the_compiler", NEEDS_SHELL),
+    ("a_stored_graph_holds_its_library_once", "its sources are compiled one by one there"),
+    ("floats_keep_nans_infinities_and_signed_zeros", ROUGH_REFERENCE),
+    ("are_within_four_ulp", ROUGH_REFERENCE),
 ];
 
 /// Builds what a program needs besides the standard library: the two objects that Rust links into
