@@ -143,7 +143,7 @@ fn a_users_cubin_runs_alone_and_in_a_stored_graph() -> Result<()> {
         let y = graph.temporary::<f32>([100])?;
         graph.fill(&x, 2f32);
         graph.fill(&y, 1f32);
-        graph.launch(&GraphKernel::from(described()), 100, (&x, &y, 3f32, 100));
+        graph.launch(GraphKernel::from(described()), 100, (&x, &y, 3f32, 100));
         graph.result(&y);
         let bytes = client.compile(&graph)?.serialize()?;
         // SAFETY: the bytes come from this test's own compilation.

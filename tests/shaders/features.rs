@@ -45,7 +45,8 @@ fn narrow_and_wide_numbers_are_arrays_and_scalars() -> Result<()> {
 
 #[test]
 fn extensions_of_glsl_run_or_are_refused_by_name() -> Result<()> {
-    let cases: [(&str, &[&str], &str, &str, [u32; 4]); 6] = [
+    type Case = (&'static str, &'static [&'static str], &'static str, &'static str, [u32; 4]);
+    let cases: [Case; 6] = [
         (
             "the subgroup operations BALLOT",
             &["KHR_shader_subgroup_ballot"],
