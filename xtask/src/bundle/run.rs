@@ -300,7 +300,10 @@ impl Runner<'_> {
             row.outcome = outcome.unwrap_or_else(|it| Outcome::failed(format!("{it:#}"), ""));
             row.took = Some(start.elapsed());
             // The run goes on if nobody is listening any more, as when a connection has dropped.
-            let _ = write!(std::io::stderr(), "{}", row.markdown());
+            // Such a write would also get past the capture of this file's tests.
+            if !cfg!(test) {
+                let _ = write!(std::io::stderr(), "{}", row.markdown());
+            }
             report.save()?;
         }
         Ok(())

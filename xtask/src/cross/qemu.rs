@@ -27,6 +27,7 @@ const LEFT_OUT: &[(&str, &str)] = &[
     ("compiled_c_source_loads_where", "QEMU does not report that a program could not be started"),
     ("an_array_past_four_gibibytes", TOO_SLOW),
     ("peak_memory_is_bounded_on_a_slow_stream", TOO_SLOW),
+    ("threads_that_submit_crosswise", TOO_SLOW),
     ("random_graphs_give", TOO_SLOW),
     ("unified_sim::", TOO_SLOW),
     ("discrete_sim::", TOO_SLOW),
