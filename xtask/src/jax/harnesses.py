@@ -27,11 +27,23 @@ def canonical_svd(results: list[Array]) -> list[Array]:
     return [values, product, adjoint(left) @ left, right @ adjoint(right)]
 
 
-def lower_triangles(results: list[Array]) -> list[Array]:
-    return [np.tril(result) for result in results]
+def canonical_cholesky(results: list[Array]) -> list[Array]:
+    """The factor of an ill-conditioned matrix depends on rounding, but its square does not."""
+    factor = np.tril(results[0])
+    return [(factor @ adjoint(factor)).astype(factor.dtype)]
 
 
-CANONICAL = {"cholesky": lower_triangles, "eigh": canonical_eigh, "svd": canonical_svd}
+def canonical_top_k(results: list[Array]) -> list[Array]:
+    """Equal elements may be picked in any order, so their positions are left out."""
+    return results[:1]
+
+
+CANONICAL = {
+    "approx_top_k": canonical_top_k,
+    "cholesky": canonical_cholesky,
+    "eigh": canonical_eigh,
+    "svd": canonical_svd,
+}
 
 
 def arguments_of(harness: test_harnesses.Harness) -> list[object]:
