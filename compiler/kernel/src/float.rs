@@ -56,7 +56,15 @@ impl<'b> Value<'b> {
 
     /// Rounds a float to the nearest integer, with ties to even.
     pub fn round_ties_even(self) -> Self {
-        self.rounded("round_ties_even", Unary::RoundEven)
+        if self.dtype != DType::F64 || self.builder.target() != Target::SpirV {
+            return self.rounded("round_ties_even", Unary::RoundEven);
+        }
+        // Lavapipe's own instruction takes a `float64` that is just past a tie for the tie.
+        let whole = self.abs().floor();
+        let fraction = self.abs() - whole;
+        let is_odd = (whole * 0.5).floor().ne(whole * 0.5);
+        let rounds_up = fraction.gt(0.5) | (fraction.eq(0.5) & is_odd);
+        rounds_up.select(whole + 1, whole).copysign(self)
     }
 
     /// Rounds a float to the nearest integer, with ties away from zero.
