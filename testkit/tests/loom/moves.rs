@@ -172,9 +172,14 @@ fn two_commands_that_need_the_same_room_take_turns() {
 /// See Note [Spilled writes] in the engine's `issue/series.rs`.
 #[test]
 fn restoring_an_array_against_an_execution_that_writes_it_on_the_host() {
+    const LEN: usize = 4096;
     model(1, || {
-        let rig = Rig::with_room_for_one_array();
-        let [x, y] = stepping(&rig.sim, || [1, 2].map(|it| rig.put(it)));
+        // There is room for one array beside an execution's own blocks. The third array spills the
+        // other two, and then leaves the device empty.
+        let rig = rig(true, |it| it.memory_limit(4 * LEN as u64 + 2048).spill(true));
+        let put = |value: u32| rig.a.put(vec![value; LEN], [LEN]).unwrap();
+        let [x, y, third] = stepping(&rig.sim, || [1, 2, 3].map(put));
+        stepping(&rig.sim, || drop(third));
         // The two arrays do not fit together, so this copies `y` to `x` where they lie.
         let mut graph = Graph::new("in segments");
         let from = graph.hold(&y);
@@ -185,10 +190,12 @@ fn restoring_an_array_against_an_execution_that_writes_it_on_the_host() {
         let options = LoadOptions::new().callback(echo);
         let copy = stepping(&rig.sim, || rig.client.compile_and_load(&graph, options).unwrap());
         let b = rig.b.clone();
-        let execute = move || b.execute(&copy, &[]).unwrap().future.wait().unwrap();
-        let ((), filled) = rig.race(execute, || rig.a.fill(&x, 7u32));
-        filled.expect("the array was not restored");
-        assert!(matches!(stepping(&rig.sim, || value(&x)), 2 | 7), "both writes were lost");
+        let execute = move || b.execute(&copy, &[]).unwrap().future;
+        let (executed, export) = rig.race(execute, || x.export().unwrap());
+        stepping(&rig.sim, || executed.wait()).unwrap();
+        assert_eq!(rig.stats().bytes_spilled, 4 * LEN as u64, "the array was not restored");
+        drop(export);
+        assert_eq!(stepping(&rig.sim, || value(&x)), 2, "the execution's write was lost");
         rig.finish();
     });
 }
