@@ -4,6 +4,7 @@ A test that does not run is deselected and never skipped, and the summary lists 
 """
 
 import gc
+import signal
 import textwrap
 from collections import defaultdict
 
@@ -32,6 +33,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_configure(config):
+    # A shell's background job starts with Ctrl-C ignored, and Python would leave it so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "platforms(*names): only on these backends")
     config.addinivalue_line("markers", "peers: needs jax, numba, ml_dtypes or XLA's CPU plugin")
     config.addinivalue_line("markers", "mpi: needs mpirun and mpi4py")

@@ -1,6 +1,6 @@
 """JAX's own tests of its primitives, which come in its wheel."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -46,6 +46,13 @@ CANONICAL = {
 }
 
 
+def canonical_of(harness: test_harnesses.Harness) -> Callable[[list[Array]], list[Array]]:
+    if harness.group_name == "sort" and not harness.params["is_stable"]:
+        # What goes with equal keys may come in any order.
+        return lambda results: results[: harness.params["num_keys"]]
+    return CANONICAL.get(harness.group_name, list)
+
+
 def arguments_of(harness: test_harnesses.Harness) -> list[object]:
     return list(harness.dyn_args_maker(np.random.RandomState(0)))
 
@@ -53,8 +60,6 @@ def arguments_of(harness: test_harnesses.Harness) -> list[object]:
 def cases() -> Iterator[Case]:
     for harness in test_harnesses.all_harnesses:
         if harness.filter(device_under_test="cpu"):
-            group = harness.group_name
             arguments = partial(arguments_of, harness)
-            yield Case(
-                group, harness.fullname, harness.dyn_fun, arguments, CANONICAL.get(group, list)
-            )
+            canonical = canonical_of(harness)
+            yield Case(harness.group_name, harness.fullname, harness.dyn_fun, arguments, canonical)
