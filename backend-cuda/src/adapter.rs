@@ -124,6 +124,7 @@ impl Adapter {
             Feature::I64,
             Feature::I64Atomics,
             Feature::Subgroups,
+            Feature::SubgroupArithmetic,
         ]);
         info
     }

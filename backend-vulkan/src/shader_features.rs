@@ -386,12 +386,13 @@ impl ShaderFeatures {
         let halves =
             ["shaderFloat16", "storageBuffer16BitAccess", "uniformAndStorageBuffer16BitAccess"];
         let atomics = ["shaderInt64", "shaderBufferInt64Atomics", "shaderSharedInt64Atomics"];
-        let features: [(_, &[_]); 5] = [
+        let features: [(_, &[_]); 6] = [
             (Feature::F16, &halves),
             (Feature::F64, &["shaderFloat64"]),
             (Feature::I64, &["shaderInt64"]),
             (Feature::I64Atomics, &atomics),
             (Feature::Subgroups, &["subgroups"]),
+            (Feature::SubgroupArithmetic, &["the subgroup operations ARITHMETIC"]),
         ];
         let offered = features.into_iter().filter(|(_, names)| names.iter().all(|it| self.has(it)));
         offered.map(|(feature, _)| feature).collect()

@@ -7,6 +7,8 @@
 #[cfg(feature = "stablehlo")]
 mod native;
 pub(crate) mod plugins;
+#[cfg(feature = "stablehlo")]
+mod tuning;
 
 use std::fmt;
 use std::sync::Arc;

@@ -1,12 +1,12 @@
 //! Compiling StableHLO for a native platform, where it becomes an ordinary graph.
 
-use ebbtide_lower::{Device, Lowered, Target};
+use ebbtide_lower::{Choices, Device, Lowered, Target};
 use ebbtide_runtime_core::module::ModuleOptions;
 use ebbtide_runtime_core::{Workers, ensure};
 
-use super::no_stablehlo;
+use super::{no_stablehlo, tuning};
 use crate::executable::CompileFor;
-use crate::{Executable, Graph, Result, Source};
+use crate::{Executable, Graph, Param, Result, Source};
 
 pub(super) const VERSION: [u32; 3] = ebbtide_lower::STABLEHLO_VERSION;
 
@@ -40,20 +40,49 @@ pub(super) fn compile(
         "the native platform {platform} compiles a module for one replica and one partition"
     );
     let device = match compile_for {
-        CompileFor::Client(client) => {
-            Device::with_limits(target, client.device_from_local_hardware_id(devices[0])?.limits()?)
-        }
-        CompileFor::Topology(_) => Device::new(target),
+        CompileFor::Client(client) => Some(client.device_from_local_hardware_id(devices[0])?),
+        CompileFor::Topology(_) => None,
+    };
+    let described = match &device {
+        Some(device) => Device::with_limits(target, device.limits()?),
+        None => Device::new(target),
     };
 
-    let lowered = Workers::new().run_abandonable(move || ebbtide_lower::lower(&code, device));
-    let Lowered { graph, kernels, .. } =
-        lowered.map_err(|error| error.within("the module does not compile"))?;
+    let lower = |choices: Choices| {
+        let code = code.clone();
+        let passes = move || ebbtide_lower::lower_with(&code, described, &choices);
+        Workers::new()
+            .run_abandonable(passes)
+            .map_err(|it| it.within("the module does not compile"))
+    };
+    let mut lowered = lower(Choices::new())?;
+    if let Some(device) = &device {
+        let choices = tuning::settle(device, described, &lowered.contests)?;
+        if !choices.is_empty() {
+            lowered = lower(choices)?;
+        }
+    }
+    compile_graph(lowered, compile_for, devices[0])
+}
+
+/// Compiles the kernels of a lowered module, and plans its graph for the local device `device`.
+pub(super) fn compile_graph(
+    Lowered { graph, kernels, .. }: Lowered,
+    compile_for: CompileFor<'_>,
+    device: usize,
+) -> Result<Executable> {
     let mut sources = Vec::new();
     for (name, kernel) in kernels {
         // SAFETY: a printed kernel stays within the arrays that it declares, and every launch of
         // the graph gives it those. Its flags are the printer's own.
-        sources.push(unsafe { Source::printed(kernel.source(&name)?) });
+        let mut source = unsafe { Source::printed(kernel.source(&name)?) };
+        for (index, param) in kernel.params().into_iter().enumerate() {
+            if let Param::Array { access, .. } = param {
+                // SAFETY: the kernel does no more to an array than it states.
+                source = unsafe { source.access(index, access) };
+            }
+        }
+        sources.push(source);
     }
-    Graph::with_sources(graph, sources).compile_for_device(compile_for, devices[0])
+    Graph::with_sources(graph, sources).compile_for_device(compile_for, device)
 }

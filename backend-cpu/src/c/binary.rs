@@ -18,7 +18,7 @@ use libloading::Library;
 use tempfile::TempDir;
 
 use super::compilation::temporary_folder;
-use super::{glue, target};
+use super::{glue, multiply, target};
 use crate::kernel::{CFunction, HostKernel, OpaqueArrays};
 
 const MAGIC: &[u8] = b"ebbtide cpu kernel";
@@ -127,6 +127,8 @@ pub(super) unsafe fn load_entries(binary: &[u8], entries: &[usize]) -> Result<Ve
     };
     // SAFETY: the caller vouches for the library's code, which includes its constructors.
     let library = keeping_float_mode(|| unsafe { Library::new(&path) }).map_err(unloadable)?;
+    // SAFETY: the library was built with `prelude.h`, and none of its kernels has been called.
+    unsafe { multiply::provide(&library) }?;
     let function = |&entry: &usize| {
         let symbol = glue::symbol(entry);
         // SAFETY: `entry.h` defines this symbol with the type `CFunction`. The kernel keeps the

@@ -56,12 +56,6 @@
     (((struct __attribute__((packed, may_alias)) { T value; } *)                                  \
           (EBBTIDE_IS_POINTER(T) ? (void *)&ebbtide_args[i] : ebbtide_args[i]))->value)
 
-#ifdef _WIN32
-#define EBBTIDE_EXPORT __attribute__((dllexport))
-#else
-#define EBBTIDE_EXPORT __attribute__((visibility("default")))
-#endif
-
 /* Defines the table of codes, which the library exports so that it is not optimised away. */
 #define EBBTIDE_TABLE(...) EBBTIDE_EXPORT const int ebbtide_params[] = {__VA_ARGS__};
 

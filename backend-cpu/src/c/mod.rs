@@ -12,6 +12,7 @@
 //! | `batch` | Divides many sources among libraries, and builds those in parallel |
 //! | `build` | Builds one library through the cache, by putting the steps below together |
 //! | `binary` | Writes a library's stored form, and loads it |
+//! | `multiply` | Gives a loaded library the built-in product of matrices |
 //! | `survey` | Hashes what a build depends on, from the preprocessor's output |
 //! | `compilation` | Runs the C compiler, with `prelude.h` before the source |
 //! | `program` | Finds the C compiler |
@@ -29,6 +30,7 @@ mod compilation;
 mod glue;
 mod lex;
 mod merge;
+mod multiply;
 mod names;
 mod program;
 mod scan;

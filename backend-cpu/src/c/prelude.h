@@ -15,3 +15,19 @@ __asm__(".irp type, ps, pd\n"
         ".endm\n"
         ".endr");
 #endif
+
+#ifdef _WIN32
+#define EBBTIDE_EXPORT __attribute__((dllexport))
+#else
+#define EBBTIDE_EXPORT __attribute__((visibility("default")))
+#endif
+
+/* The built-in product of matrices, for a kernel whose flags define its name as a macro. Loading the
+ * library sets the pointer; see multiply.rs. */
+#ifdef ebbtide_multiply
+EBBTIDE_EXPORT void (*ebbtide_multiply)(
+    __SIZE_TYPE__, __SIZE_TYPE__, __SIZE_TYPE__, __SIZE_TYPE__, _Bool,
+    void *, __PTRDIFF_TYPE__, __PTRDIFF_TYPE__,
+    const void *, __PTRDIFF_TYPE__, __PTRDIFF_TYPE__,
+    const void *, __PTRDIFF_TYPE__, __PTRDIFF_TYPE__) = 0;
+#endif

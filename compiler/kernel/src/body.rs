@@ -7,6 +7,7 @@ use std::collections::HashMap;
 
 use ebbtide_runtime_core::{Error, Result, error};
 
+use crate::fours::Fours;
 use crate::ir::{Binary, Expr, Id, Instruction, Memory, Space, Type, Unary};
 use crate::range::Range;
 use crate::{fold, prune};
@@ -35,6 +36,7 @@ pub(crate) struct Body {
     facts: Vec<Facts>,
     pub(crate) memories: Vec<Memory>,
     computed: HashMap<(Type, Expr), Id>,
+    pub(crate) fours: Fours,
     /// The outermost comes first, and is never closed.
     open: Vec<OpenBlock>,
     /// For each block, by number, whether it is open.
@@ -52,6 +54,7 @@ impl Body {
             facts: Vec::new(),
             memories: Vec::new(),
             computed: HashMap::new(),
+            fours: Fours::default(),
             open: vec![OpenBlock { number: 0, narrowed: Vec::new() }],
             is_open: vec![true],
             error: None,
@@ -93,11 +96,16 @@ impl Body {
         }
     }
 
-    fn definition(&self, id: Id) -> (Type, Expr) {
+    pub(crate) fn definition(&self, id: Id) -> (Type, Expr) {
         match self.instructions[id] {
             Instruction::Let(ty, expr) => (ty, expr),
             _ => unreachable!("only a `Let` gives out its index"),
         }
+    }
+
+    /// Changes how the value `id` is computed.
+    pub(crate) fn redefine(&mut self, id: Id, ty: Type, expr: Expr) {
+        self.instructions[id] = Instruction::Let(ty, expr);
     }
 
     pub(crate) fn constant(&mut self, ty: Type, bits: u64) -> Id {
@@ -144,7 +152,13 @@ impl Body {
         let block = if is_constant { 0 } else { self.current_block() };
         self.instructions.push(Instruction::Let(ty, expr));
         self.facts.push(Facts { range, block });
-        if !matches!(expr, Expr::Load(place) if !self.memories[place.memory].is_read_only()) {
+        let may_change = match expr {
+            Expr::Load(place) | Expr::LoadFour(place) => {
+                !self.memories[place.memory].is_read_only()
+            }
+            _ => false,
+        };
+        if !may_change {
             self.computed.insert((ty, expr), id);
         }
         id
@@ -314,6 +328,7 @@ impl Body {
         }
         self.instructions.push(instruction);
         self.facts.push(Facts { range: Range::new(0, 0), block: 0 });
+        self.fours.forget();
         if matches!(instruction, Instruction::Else | Instruction::End) {
             self.close_block();
         }

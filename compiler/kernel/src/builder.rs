@@ -17,7 +17,8 @@ use crate::value::{Operand, Value};
 const ITEM_THREADS: u32 = 128;
 const MAX_THREADS: u32 = 1024;
 const MAX_LOCAL_BYTES: u64 = 64 << 10;
-const MAX_SHARED_BYTES: u64 = 256 << 10;
+/// In C they lie on the stack of a thread that has 2 MiB.
+const MAX_SHARED_BYTES: u64 = 1 << 20;
 
 /// Builds one [`Kernel`].
 ///
@@ -96,9 +97,20 @@ impl Builder {
         self.counter(Expr::ThreadIndex, self.threads.into())
     }
 
-    fn counter(&self, expr: Expr, count: u64) -> Value<'_> {
+    /// The number of threads in a workgroup.
+    pub fn threads(&self) -> u32 {
+        self.threads
+    }
+
+    /// An index that is zero, and of which the builder knows only that it is below `count`. It
+    /// serves to ask how another index [depends on it](Value::stride_along).
+    pub fn unknown_index(&self, count: u64) -> Value<'_> {
+        self.counter(Expr::Unknown(self.size()), count)
+    }
+
+    pub(crate) fn counter(&self, expr: Expr, count: u64) -> Value<'_> {
         let dtype = self.target.index_dtype();
-        let range = Range::new(0, i128::from(count.max(1)) - 1);
+        let range = Range::new(0, i128::from(count.max(1)) - 1).wrapped(Type::of(dtype));
         let id = self.body().define_in_range(Type::of(dtype), expr, range);
         Value { builder: self, id, dtype }
     }

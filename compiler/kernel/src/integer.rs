@@ -4,6 +4,7 @@ use ebbtide_runtime_core::DType;
 
 use crate::format::{Integer, Kind};
 use crate::ir::{Binary, Type, Unary};
+use crate::range::Range;
 use crate::value::{Operand, Value};
 
 impl<'b> Value<'b> {
@@ -94,6 +95,11 @@ impl<'b> Value<'b> {
     }
 
     pub(crate) fn integer_div(self, divisor: Self, integer: Integer) -> Self {
+        if let Some((whole, rest)) = self.without_multiples(divisor) {
+            let (Range { low, high }, by) = (self.range(), divisor.range().low);
+            let quotient = whole + rest.unsigned_division(Binary::Div, divisor);
+            return quotient.within(Range::new(low / by, high / by));
+        }
         let safe = self.safe_divisor(divisor, integer);
         let quotient = match self.is_unsigned_division(safe, integer) {
             true => self.unsigned_division(Binary::Div, safe),
@@ -103,6 +109,9 @@ impl<'b> Value<'b> {
     }
 
     pub(crate) fn integer_rem(self, divisor: Self, integer: Integer) -> Self {
+        if let Some((_, rest)) = self.without_multiples(divisor) {
+            return rest.unsigned_division(Binary::Rem, divisor);
+        }
         let safe = self.safe_divisor(divisor, integer);
         // Vulkan leaves the remainder of a negative number undefined.
         let remainder = match self.is_unsigned_division(safe, integer) {

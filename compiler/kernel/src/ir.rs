@@ -129,6 +129,15 @@ impl Binary {
     }
 }
 
+/// How the values of a subgroup's threads are combined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Subgroup {
+    /// The sum of `F32`s.
+    Sum,
+    /// The greatest of `I32`s.
+    SignedMax,
+}
+
 /// An element of one of the kernel's memories.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Place {
@@ -147,18 +156,35 @@ pub(crate) enum Expr {
     Scalar(usize),
     GroupIndex,
     ThreadIndex,
+    /// These three occur only in SPIR-V.
+    SubgroupIndex,
+    SubgroupCount,
+    LeadsSubgroup,
+    OverSubgroup(Subgroup, Id),
+    /// Zero, though the builder knows only its range. The number tells such values apart.
+    Unknown(usize),
     Unary(Unary, Id),
     Binary(Binary, Id, Id),
     /// `a * b + c`. Only on Vulkan may the product be rounded.
     MulAdd(Id, Id, Id),
     Select(Id, Id, Id),
     Load(Place),
+    /// Four `F32`s, at a place with no guard whose index counts in fours. Only `Lane` uses it.
+    LoadFour(Place),
+    Lane(Id, usize),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Instruction {
     Let(Type, Expr),
     Store(Place, Id),
+    StoreFour(Place, [Id; 4]),
+    /// An operand of the next `Multiply`: its first element, and the distances between its rows and
+    /// between its columns.
+    Matrix(Place, [u64; 2]),
+    /// Writes the product of the last two matrices to the one before them. It has the rows, the
+    /// columns and the depth, and a bool that says whether to add to what is there.
+    Multiply([Id; 4]),
     Barrier,
     /// Opens a block that runs if the bool is true.
     If(Id),
@@ -180,14 +206,20 @@ impl Instruction {
     /// Calls `visit` with each value that the instruction uses.
     pub(crate) fn for_each_operand(&mut self, mut visit: impl FnMut(&mut Id)) {
         match self {
-            Self::Let(_, Expr::Unary(_, a)) | Self::If(a) | Self::BreakUnless(a) => visit(a),
+            Self::Let(_, Expr::Unary(_, a) | Expr::OverSubgroup(_, a) | Expr::Lane(a, _))
+            | Self::If(a)
+            | Self::BreakUnless(a) => visit(a),
             Self::Let(_, Expr::Binary(_, a, b)) => [a, b].into_iter().for_each(visit),
             Self::Let(_, Expr::MulAdd(a, b, c) | Expr::Select(a, b, c)) => {
                 [a, b, c].into_iter().for_each(visit);
             }
-            Self::Let(_, Expr::Load(Place { index, guard, .. })) => {
-                [index].into_iter().chain(guard).for_each(visit);
+            Self::Let(_, Expr::Load(place) | Expr::LoadFour(place)) | Self::Matrix(place, _) => {
+                [&mut place.index].into_iter().chain(&mut place.guard).for_each(visit);
             }
+            Self::StoreFour(place, lanes) => {
+                [&mut place.index].into_iter().chain(lanes).for_each(visit);
+            }
+            Self::Multiply(operands) => operands.iter_mut().for_each(visit),
             Self::Store(Place { index, guard, .. }, value) => {
                 [index, value].into_iter().chain(guard).for_each(visit);
             }
@@ -203,6 +235,8 @@ pub(crate) enum Space {
     Input,
     /// An argument that is read and written.
     Output,
+    /// An argument of which a launch writes every element before it reads that.
+    Result,
     /// One array for each workgroup.
     Shared,
     /// One array for each thread, which starts as zeros.
@@ -224,7 +258,7 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub(crate) fn is_argument(&self) -> bool {
-        matches!(self.space, Space::Input | Space::Output)
+        matches!(self.space, Space::Input | Space::Output | Space::Result)
     }
 
     pub(crate) fn is_read_only(&self) -> bool {

@@ -3,7 +3,7 @@
 use ebbtide_runtime_core::kernel::{Access, Code, Grid, Param, Source};
 use ebbtide_runtime_core::{DType, Result};
 
-use crate::ir::{Expr, Id, Instruction, Memory, Type};
+use crate::ir::{Expr, Id, Instruction, Memory, Space, Type};
 use crate::print;
 
 /// The most workgroups along one axis that every Vulkan device allows.
@@ -76,6 +76,9 @@ impl Kernel {
         let mut source = Source::new(code);
         source.entry = Some(entry);
         source.flags = flags.iter().map(|it| it.to_string()).collect();
+        if self.instructions.iter().any(|it| matches!(it, Instruction::Multiply(_))) {
+            source.flags.push(print::MULTIPLY_FLAG.to_owned());
+        }
         Ok(source)
     }
 
@@ -100,7 +103,11 @@ impl Kernel {
     /// one that was declared.
     pub fn params(&self) -> Vec<Param> {
         let array = |memory: &Memory| {
-            let access = if memory.is_read_only() { Access::Read } else { Access::ReadWrite };
+            let access = match memory.space {
+                Space::Input => Access::Read,
+                Space::Result => Access::Overwrite,
+                _ => Access::ReadWrite,
+            };
             Param::array(Some(memory.element), access)
         };
         self.arguments()
@@ -123,6 +130,16 @@ impl Kernel {
     pub(crate) fn groups_in_row(&self) -> u64 {
         let groups = self.groups.max(1);
         groups.div_ceil(groups.div_ceil(MAX_AXIS))
+    }
+
+    /// Whether the memory with this index is ever accessed in fours.
+    pub(crate) fn has_fours(&self, memory: usize) -> bool {
+        self.instructions.iter().any(|instruction| match instruction {
+            Instruction::Let(_, Expr::LoadFour(place)) | Instruction::StoreFour(place, _) => {
+                place.memory == memory
+            }
+            _ => false,
+        })
     }
 
     pub(crate) fn definition(&self, id: Id) -> (Type, Expr) {

@@ -6,6 +6,7 @@
 mod body;
 mod fold;
 mod ir;
+mod linear;
 mod prune;
 mod range;
 
@@ -14,9 +15,12 @@ mod builder;
 mod convert;
 mod float;
 mod format;
+mod fours;
 mod integer;
 mod maths;
+mod matrix;
 mod memory;
+mod subgroup;
 mod value;
 
 // The finished kernel, and its printers.
@@ -26,5 +30,6 @@ mod print;
 pub use builder::Builder;
 pub use ebbtide_runtime_core::DType;
 pub use kernel::{Kernel, Launch, Target};
+pub use matrix::Matrix;
 pub use memory::{Array, Variable, storage_dtype};
 pub use value::{Operand, Value};

@@ -5,7 +5,7 @@ use ebbtide_runtime_core::{DType, error};
 use crate::builder::Builder;
 use crate::format::Kind;
 use crate::integer::integer_dtype;
-use crate::ir::{Binary, Expr, Instruction, Memory, Place, Space, Type};
+use crate::ir::{Binary, Instruction, Memory, Place, Space, Type};
 use crate::kernel::Target;
 use crate::value::{Operand, Value};
 
@@ -31,9 +31,9 @@ pub fn storage_dtype(dtype: DType) -> DType {
 /// all zero, and a store does nothing. That costs nothing where the index is known to be inside.
 #[derive(Clone, Copy, Debug)]
 pub struct Array<'b> {
-    builder: &'b Builder,
-    memory: usize,
-    dtype: DType,
+    pub(crate) builder: &'b Builder,
+    pub(crate) memory: usize,
+    pub(crate) dtype: DType,
 }
 
 /// One value that a thread can change. It carries results out of branches and around loops.
@@ -50,6 +50,11 @@ impl Builder {
     /// must not overlap another argument.
     pub fn output(&self, dtype: DType, len: u64) -> Array<'_> {
         self.declare(Space::Output, dtype, len)
+    }
+
+    /// Declares an output whose old contents do not matter, because each launch writes all of it.
+    pub fn result(&self, dtype: DType, len: u64) -> Array<'_> {
+        self.declare(Space::Result, dtype, len)
     }
 
     /// Declares an array that the threads of a workgroup share. It starts with any contents, and an
@@ -81,7 +86,7 @@ impl Builder {
     fn declare(&self, space: Space, dtype: DType, len: u64) -> Array<'_> {
         self.supports(dtype);
         let element = match (&space, Type::of(dtype)) {
-            (Space::Input | Space::Output, _) => storage_dtype(dtype),
+            (Space::Input | Space::Output | Space::Result, _) => storage_dtype(dtype),
             (_, Type::Bool | Type::I32) => DType::U32,
             (_, Type::I64) => DType::U64,
             // C has no literal for some floats, so a table holds their encodings.
@@ -120,7 +125,7 @@ impl<'b> Array<'b> {
             return self.builder.constant_bits(self.dtype, 0);
         };
         let element = self.builder.body().memories[self.memory].element;
-        let stored = self.builder.evaluate(element, Expr::Load(place));
+        let stored = self.load_at(place, element);
         match self.dtype {
             DType::Bool => stored.ne(0),
             DType::I4 | DType::U4 => stored.wrap_to(self.dtype),
@@ -150,11 +155,11 @@ impl<'b> Array<'b> {
     }
 
     /// Returns `None` if the index is sure to be outside the array.
-    fn place(self, index: impl Operand<'b>) -> Option<Place> {
+    pub(crate) fn place(self, index: impl Operand<'b>) -> Option<Place> {
         let builder = self.builder;
         let index = index.into_value(builder, builder.target().index_dtype());
         let id = builder.expect(index, index.dtype, "an index");
-        let index = Value { builder, id, dtype: index.dtype };
+        let index = Value { builder, id, dtype: index.dtype }.simplified();
         index.expect_integer("indexing")?;
         // The index is never narrowed before it is compared, since that might bring it inside.
         let is_wide = Type::of(index.dtype) == Type::I64 || builder.target() != Target::SpirV;

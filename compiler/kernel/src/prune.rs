@@ -4,6 +4,11 @@
 use crate::ir::{Expr, Instruction, Memory, Place};
 
 pub(crate) fn values(mut instructions: Vec<Instruction>) -> Vec<Instruction> {
+    for instruction in &mut instructions {
+        if let Instruction::Let(_, expr @ Expr::Unknown(_)) = instruction {
+            *expr = Expr::Constant(0);
+        }
+    }
     let mut is_used = vec![false; instructions.len()];
     for (id, instruction) in instructions.iter_mut().enumerate().rev() {
         is_used[id] |= !matches!(instruction, Instruction::Let(..));
@@ -46,7 +51,10 @@ pub(crate) fn memories(instructions: &mut [Instruction], memories: Vec<Memory>) 
 
 fn places(instructions: &mut [Instruction]) -> impl Iterator<Item = &mut Place> {
     instructions.iter_mut().filter_map(|instruction| match instruction {
-        Instruction::Let(_, Expr::Load(place)) | Instruction::Store(place, _) => Some(place),
+        Instruction::Let(_, Expr::Load(place) | Expr::LoadFour(place))
+        | Instruction::Store(place, _)
+        | Instruction::StoreFour(place, _)
+        | Instruction::Matrix(place, _) => Some(place),
         _ => None,
     })
 }

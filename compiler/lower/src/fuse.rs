@@ -64,6 +64,17 @@ struct Contents {
     size: usize,
 }
 
+/// What one element of a kernel takes.
+#[derive(Clone, Copy)]
+pub(crate) struct Effort {
+    /// The instructions that are written.
+    pub(crate) size: usize,
+    /// The iterations of its loops, and at least 1.
+    pub(crate) steps: f64,
+    /// The instructions that are run, roughly.
+    pub(crate) total: f64,
+}
+
 pub(crate) struct Fusion<'a> {
     flow: &'a Dataflow,
     roles: Vec<Role>,
@@ -115,6 +126,24 @@ impl Fusion<'_> {
         self.contents(node).inputs
     }
 
+    /// The formula with a template in the kernel of `node`. There is at most one, and the kernel
+    /// reads it only at each element's own position.
+    pub(crate) fn anchor(&self, node: NodeId) -> Option<NodeId> {
+        let mut members = self.contents(node).members.into_iter().chain([node]);
+        members.find(|&it| self.flow.nodes[it].template.is_some())
+    }
+
+    pub(crate) fn effort(&self, node: NodeId) -> Effort {
+        let Contents { members, inputs, size } = self.contents(node);
+        let traces =
+            || members.iter().chain([&node]).filter_map(|&it| trace_of(&self.flow.nodes[it].kind));
+        let steps = traces().map(|trace| trace.steps).sum::<f64>().max(1.0);
+        // Most of what the traces count is arithmetic on indices, which seldom stays in a loop.
+        let arithmetic = traces().filter(|it| matches!(it.cost, Cost::Cheap | Cost::Costly));
+        let each_step = arithmetic.map(|trace| trace.size).sum::<usize>() + inputs.len() + 1;
+        Effort { size, steps, total: each_step as f64 * steps }
+    }
+
     /// The inputs of `node` that each item reads only at its own position. The item can overwrite
     /// that element.
     pub(crate) fn inputs_read_in_place(&self, node: NodeId) -> BTreeSet<Slot> {
@@ -151,6 +180,8 @@ impl Fusion<'_> {
     fn assign_roles(&mut self, results: &[Tensor]) {
         let flow = self.flow;
         let mut sites = vec![Vec::<Site>::new(); flow.nodes.len()];
+        let ends_template = self.find_ends_of_templates();
+        let mut anchored = BTreeSet::new();
         results.iter().for_each(|it| self.roles[it.slot.node] = Role::Stored);
         for (id, node) in flow.nodes.iter().enumerate().rev() {
             let mut own_sites = std::mem::take(&mut sites[id]);
@@ -161,7 +192,13 @@ impl Fusion<'_> {
             if self.roles[id] == Role::Dead && !has_effects && own_sites.is_empty() {
                 continue;
             }
-            if self.roles[id] == Role::Dead && self.is_worth_inlining(id, &own_sites) {
+            // The kernel of a template has to store something, and then this may as well be it.
+            let is_free_to_store = ends_template[id] && own_sites.len() > 1;
+            if self.roles[id] == Role::Dead
+                && !is_free_to_store
+                && self.is_worth_inlining(id, &own_sites)
+                && (node.template.is_none() || anchored.insert(own_sites[0].root))
+            {
                 self.roles[id] = Role::Inlined;
             } else {
                 self.roles[id] = Role::Stored;
@@ -182,6 +219,24 @@ impl Fusion<'_> {
                 }));
             }
         }
+    }
+
+    /// For each node, whether it has a template, or is the only reader of such a node and can be
+    /// computed at the end of its kernel.
+    fn find_ends_of_templates(&self) -> Vec<bool> {
+        let nodes = &self.flow.nodes;
+        let reads = |id: NodeId| trace_of(&nodes[id].kind).map_or(&[][..], |trace| &trace.reads);
+        let mut readers = vec![0; nodes.len()];
+        (0..nodes.len()).flat_map(reads).for_each(|read| readers[read.slot.node] += 1);
+        let mut ends = Vec::<bool>::new();
+        for (id, node) in nodes.iter().enumerate() {
+            let mut own_reads = reads(id).iter().filter(|it| it.elsewhere.is_none());
+            let follows = own_reads.any(|it| ends[it.slot.node] && readers[it.slot.node] == 1);
+            ends.push(
+                node.template.is_some() || (follows && matches!(node.kind, Kind::Formula(..))),
+            );
+        }
+        ends
     }
 
     /// How often the closure of `node` runs if the node is stored.

@@ -7,11 +7,16 @@ mod complex;
 mod flow;
 mod number;
 
-// The passes, in order. `import` writes each of StableHLO's operations in terms of `ops`.
+// The passes, which the README has in order.
 mod emit;
 mod fuse;
+mod group;
 mod import;
 mod ops;
+mod stage;
+mod steps;
+mod tuning;
+mod write;
 
 use std::fmt;
 
@@ -19,6 +24,12 @@ pub use ebbtide_kernel::{Kernel, Target};
 use ebbtide_program::Graph;
 use ebbtide_runtime_core::contract::{Feature, Limits};
 use ebbtide_runtime_core::{Error, ErrorKind, Result, error};
+
+use crate::flow::Dataflow;
+use crate::import::Interface;
+use crate::stage::Context;
+use crate::tuning::Tuning;
+pub use crate::tuning::{Choices, Contest};
 
 /// The version of StableHLO that modules should be written for. Newer ones are read too.
 pub const STABLEHLO_VERSION: [u32; 3] = [1, 24, 0];
@@ -34,6 +45,12 @@ pub struct Device {
     max_binding_bytes: u64,
     has_f64: bool,
     has_i64: bool,
+    has_subgroups: bool,
+    /// These two are powers of two.
+    subgroup_size: u32,
+    max_threads: u32,
+    /// The most bytes of shared arrays that a kernel should have.
+    max_shared_bytes: usize,
 }
 
 impl Device {
@@ -41,7 +58,18 @@ impl Device {
     /// desktop GPU, and may need 64-bit numbers, which loading it then checks.
     pub fn new(target: Target) -> Self {
         let max_binding_bytes = if target == Target::SpirV { 128 << 20 } else { u64::MAX };
-        Self { target, max_bindings: 28, max_binding_bytes, has_f64: true, has_i64: true }
+        Self {
+            target,
+            max_bindings: 28,
+            max_binding_bytes,
+            has_f64: true,
+            has_i64: true,
+            has_subgroups: target == Target::Cuda,
+            subgroup_size: 32,
+            max_threads: 256,
+            // Every GPU has this much, and a kernel that took more would leave fewer threads running.
+            max_shared_bytes: if target == Target::C { 768 << 10 } else { 16 << 10 },
+        }
     }
 
     /// A device with these limits.
@@ -53,12 +81,15 @@ impl Device {
         let max_bindings = limits.max_bindings.map_or(usual.max_bindings, |it| it as usize);
         let max_binding_bytes = limits.max_binding_bytes.unwrap_or(usual.max_binding_bytes);
         Self {
-            target,
             max_bindings: max_bindings.min(usual.max_bindings),
             // With a power of two, each part of a larger array starts at an aligned offset.
             max_binding_bytes: 1 << max_binding_bytes.clamp(256, 1 << 30).ilog2(),
             has_f64: limits.has(Feature::F64),
             has_i64: limits.has(Feature::I64),
+            has_subgroups: limits.has(Feature::SubgroupArithmetic),
+            subgroup_size: 1 << limits.subgroup_size.unwrap_or(32).clamp(4, 128).ilog2(),
+            max_threads: 1 << limits.max_workgroup_threads.unwrap_or(128).clamp(128, 256).ilog2(),
+            ..usual
         }
     }
 }
@@ -72,6 +103,8 @@ pub struct Lowered {
     pub graph: Graph,
     /// Each distinct kernel, with the name of the first operation that needed it.
     pub kernels: Vec<(String, Kernel)>,
+    /// The choices among kernels that timing could improve. There are none in C.
+    pub contests: Vec<Contest>,
 }
 
 impl fmt::Display for Lowered {
@@ -83,11 +116,15 @@ impl fmt::Display for Lowered {
 
 /// Reads, verifies and lowers the function `main` of a module in StableHLO's bytecode.
 pub fn lower(bytecode: &[u8], device: Device) -> Result<Lowered> {
+    lower_with(bytecode, device, &Choices::new())
+}
+
+/// Like [`lower`], with the variants that have won contests.
+pub fn lower_with(bytecode: &[u8], device: Device, choices: &Choices) -> Result<Lowered> {
     let passes = || {
         let module = ebbtide_stablehlo::read(bytecode).map_err(refusal)?;
         let (flow, interface) = import::module(&module, device)?;
-        let fusion = fuse::plan(&flow, &interface.outputs());
-        emit::graph(&flow, &fusion, &interface)
+        compile(&flow, &interface, Tuning::new(&device, choices))
     };
     std::thread::scope(|scope| {
         #[allow(clippy::disallowed_types, reason = "the thread shares nothing, so needs no model")]
@@ -97,6 +134,12 @@ pub fn lower(bytecode: &[u8], device: Device) -> Result<Lowered> {
             .map_err(|cause| error!(Unavailable, "cannot start the compiler's thread: {cause}"))?;
         running.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
+}
+
+fn compile(flow: &Dataflow, interface: &Interface, tuning: Tuning<'_>) -> Result<Lowered> {
+    let fusion = &fuse::plan(flow, &interface.outputs());
+    let program = &steps::plan(flow, fusion, interface);
+    emit::graph(&Context { flow, fusion, program, tuning }, &interface.name)
 }
 
 fn refusal(error: ebbtide_stablehlo::Error) -> Error {

@@ -81,10 +81,12 @@ pub enum Feature {
     I64Atomics,
     /// Operations among the threads of a subgroup.
     Subgroups,
+    /// Sums, minima and maxima over the threads of a subgroup.
+    SubgroupArithmetic,
 }
 
 impl Feature {
-    /// `f16`, `f64`, `i64`, `i64_atomics` or `subgroups`.
+    /// `f16`, `f64`, `i64`, `i64_atomics`, `subgroups` or `subgroup_arithmetic`.
     pub fn name(self) -> &'static str {
         match self {
             Self::F16 => "f16",
@@ -92,6 +94,7 @@ impl Feature {
             Self::I64 => "i64",
             Self::I64Atomics => "i64_atomics",
             Self::Subgroups => "subgroups",
+            Self::SubgroupArithmetic => "subgroup_arithmetic",
         }
     }
 }

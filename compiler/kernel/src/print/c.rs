@@ -7,7 +7,7 @@ use std::fmt::Write as _;
 
 use ebbtide_runtime_core::DType;
 
-use crate::ir::{Binary, Expr, Id, Instruction, Memory, Place, Space, Type, Unary};
+use crate::ir::{Binary, Expr, Id, Instruction, Memory, Place, Space, Subgroup, Type, Unary};
 use crate::kernel::Kernel;
 
 /// How one language spells what the two spell differently. `THREADS` and `GROUPS` stand for the
@@ -28,8 +28,24 @@ pub(crate) struct Dialect {
     /// What comes before the name of a function of `math.h`.
     maths_prefix: &'static str,
     table: &'static str,
-    /// What comes before and after the declaration of a shared array.
-    shared: [&'static str; 2],
+    /// Declares a shared array, given the type of its elements, its name and its length.
+    shared: fn(&str, &str, u64) -> String,
+}
+
+/// Asks the CPU backend to define the function `ebbtide_multiply`.
+pub(crate) const MULTIPLY_FLAG: &str = "-Debbtide_multiply=ebbtide_multiply";
+
+/// Zeroing a longer array than this for each call of a kernel would take too long.
+const MAX_ZEROED: u64 = 256;
+
+/// C leaves reading an array that was never written undefined. A store through a pointer that the
+/// compiler cannot follow keeps it from assuming that of a long one.
+fn shared_in_c(ty: &str, name: &str, len: u64) -> String {
+    if len <= MAX_ZEROED {
+        return format!("{ty} {name}[{len}] = {{0}};");
+    }
+    let aligned = "__attribute__((aligned(64)))";
+    format!("{ty} {name}[{len}] {aligned}; {{ {ty} *volatile it = {name}; *it = 0; }}")
 }
 
 const TYPES: &str = "\
@@ -68,7 +84,7 @@ static inline f64 select_f64(b1 c, f64 a, f64 b) {
     barrier: ";",
     maths_prefix: "__builtin_",
     table: "static const ",
-    shared: ["", " = {0}"],
+    shared: shared_in_c,
 };
 
 pub(crate) const CUDA: Dialect = Dialect {
@@ -81,6 +97,24 @@ typedef bool b1;
 #define as_u64 (u64)__double_as_longlong
 #define count_ones __popc
 #define leading_zeros __clz
+struct __align__(16) four { f32 lane0, lane1, lane2, lane3; };
+// An argument may be a view that starts anywhere.
+static __device__ four load_four(const f32 *m, u64 i) {
+  if ((u64)m % 16 == 0) return ((const four *)m)[i];
+  return {m[4 * i], m[4 * i + 1], m[4 * i + 2], m[4 * i + 3]};
+}
+static __device__ void store_four(f32 *m, u64 i, four x) {
+  if ((u64)m % 16 == 0) ((four *)m)[i] = x;
+  else m[4 * i] = x.lane0, m[4 * i + 1] = x.lane1, m[4 * i + 2] = x.lane2, m[4 * i + 3] = x.lane3;
+}
+static __device__ f32 subgroup_sum(f32 x) {
+  for (int mask = 16; mask; mask /= 2) x += __shfl_xor_sync(~0u, x, mask);
+  return x;
+}
+static __device__ i32 subgroup_max(i32 x) {
+  for (int mask = 16; mask; mask /= 2) x = max(x, __shfl_xor_sync(~0u, x, mask));
+  return x;
+}
 ",
     selects_by_mask: false,
     before_name: "extern \"C\" __global__ void __launch_bounds__(THREADS)",
@@ -90,7 +124,7 @@ typedef bool b1;
     barrier: "__syncthreads();",
     maths_prefix: "",
     table: "static __device__ const ",
-    shared: ["__shared__ ", ""],
+    shared: |ty, name, len| format!("__shared__ __align__(16) {ty} {name}[{len}];"),
 };
 
 fn type_name(ty: Type) -> &'static str {
@@ -127,14 +161,18 @@ impl Dialect {
     pub(crate) fn print(&self, kernel: &Kernel, entry: &str) -> String {
         let mut tables = String::new();
         let mut params: Vec<_> = self.first_params.iter().map(|it| it.to_string()).collect();
+        let mut shared = String::new();
         let mut locals = String::new();
         for (index, Memory { space, element, len }) in kernel.memories.iter().enumerate() {
             let ty = element_name(*element);
-            let [before, after] = self.shared;
             match space {
                 Space::Input => params.push(format!("const {ty} *__restrict__ m{index}")),
-                Space::Output => params.push(format!("{ty} *__restrict__ m{index}")),
-                Space::Shared => _ = writeln!(locals, "  {before}{ty} m{index}[{len}]{after};"),
+                Space::Output | Space::Result => {
+                    params.push(format!("{ty} *__restrict__ m{index}"))
+                }
+                Space::Shared => {
+                    let _ = writeln!(shared, "{}", (self.shared)(&ty, &format!("m{index}"), *len));
+                }
                 Space::Local => _ = writeln!(locals, "  {ty} m{index}[{len}] = {{0}};"),
                 Space::Variable => _ = writeln!(locals, "  {ty} m{index} = 0;"),
                 Space::Table(bits) => {
@@ -153,7 +191,8 @@ impl Dialect {
         let statements = Printer { dialect: self, kernel }.statements();
         let prelude = self.prelude;
         let head = format!("{before_name} {entry}({params})");
-        format!("{TYPES}{prelude}{tables}\n{head} {{\n{opening}\n{locals}{statements}}}\n}}\n")
+        let body = format!("{shared}{opening}\n{locals}{statements}}}");
+        format!("{TYPES}{prelude}{tables}\n{head} {{\n{body}\n}}\n")
     }
 }
 
@@ -166,9 +205,13 @@ impl Printer<'_> {
     fn statements(&self) -> String {
         let mut text = String::new();
         let mut depth = 1;
+        let mut matrices = Vec::new();
         for (id, &instruction) in self.kernel.instructions.iter().enumerate() {
             let line = match instruction {
                 Instruction::Let(_, Expr::Constant(_)) => continue,
+                Instruction::Let(ty, expr @ Expr::LoadFour(_)) => {
+                    format!("four v{id} = {};", self.expression(ty, expr))
+                }
                 Instruction::Let(ty, expr) => {
                     format!("{} v{id} = {};", type_name(ty), self.expression(ty, expr))
                 }
@@ -176,6 +219,20 @@ impl Printer<'_> {
                     let guard = place.guard.map(|it| format!("if ({}) ", self.value(it)));
                     let guard = guard.unwrap_or_default();
                     format!("{guard}{} = {};", self.element(place), self.value(value))
+                }
+                Instruction::StoreFour(Place { memory, index, .. }, lanes) => {
+                    format!(
+                        "store_four(m{memory}, {}, {{{}}});",
+                        self.value(index),
+                        self.list(&lanes)
+                    )
+                }
+                Instruction::Matrix(place, strides) => {
+                    matrices.push((place, strides));
+                    continue;
+                }
+                Instruction::Multiply(sizes) => {
+                    self.multiply(&std::mem::take(&mut matrices), &sizes)
                 }
                 Instruction::Barrier => self.dialect.barrier.to_owned(),
                 Instruction::If(condition) => format!("if ({}) {{", self.value(condition)),
@@ -198,6 +255,19 @@ impl Printer<'_> {
         }
     }
 
+    fn list(&self, ids: &[Id]) -> String {
+        ids.iter().map(|&it| self.value(it)).collect::<Vec<_>>().join(", ")
+    }
+
+    fn multiply(&self, matrices: &[(Place, [u64; 2])], sizes: &[Id]) -> String {
+        let element_bytes = self.kernel.memories[matrices[0].0.memory].element.size();
+        let mut call = format!("ebbtide_multiply({element_bytes}, {}", self.list(sizes));
+        for &(place, [row_stride, column_stride]) in matrices {
+            let _ = write!(call, ", &{}, {row_stride}, {column_stride}", self.element(place));
+        }
+        call + ");"
+    }
+
     /// An integer, read as signed.
     fn signed(&self, id: Id) -> String {
         format!("(i{}){}", self.kernel.definition(id).0.bits(), self.value(id))
@@ -212,8 +282,7 @@ impl Printer<'_> {
 
     fn maths(&self, name: &str, ty: Type, args: &[Id]) -> String {
         let suffix = if ty == Type::F32 { "f" } else { "" };
-        let args: Vec<_> = args.iter().map(|&it| self.value(it)).collect();
-        format!("{}{name}{suffix}({})", self.dialect.maths_prefix, args.join(", "))
+        format!("{}{name}{suffix}({})", self.dialect.maths_prefix, self.list(args))
     }
 
     /// The expression is assigned to a variable of the type `ty`, which does some conversions.
@@ -223,6 +292,15 @@ impl Printer<'_> {
             Expr::Scalar(index) => format!("s{index}"),
             Expr::GroupIndex => "group".to_owned(),
             Expr::ThreadIndex => self.dialect.thread_index.to_owned(),
+            Expr::SubgroupIndex | Expr::SubgroupCount | Expr::LeadsSubgroup | Expr::Unknown(_) => {
+                unreachable!("a finished kernel for C or CUDA has none")
+            }
+            Expr::OverSubgroup(Subgroup::Sum, a) => format!("subgroup_sum({})", self.value(a)),
+            Expr::OverSubgroup(Subgroup::SignedMax, a) => {
+                format!("subgroup_max({})", self.value(a))
+            }
+            Expr::LoadFour(it) => format!("load_four(m{}, {})", it.memory, self.value(it.index)),
+            Expr::Lane(four, lane) => format!("v{four}.lane{lane}"),
             Expr::Unary(op, a) => self.unary(op, ty, a),
             Expr::Binary(op, a, b) => self.binary(op, a, b),
             Expr::MulAdd(a, b, c) => self.maths("fma", ty, &[a, b, c]),

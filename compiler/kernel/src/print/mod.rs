@@ -4,7 +4,7 @@ mod c;
 mod spirv;
 mod text;
 
-pub(crate) use c::{C, CUDA};
+pub(crate) use c::{C, CUDA, MULTIPLY_FLAG};
 pub(crate) use spirv::spirv;
 
 /// The most characters of a kernel's name that its entry keeps.

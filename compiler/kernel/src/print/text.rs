@@ -23,6 +23,13 @@ impl fmt::Display for Kernel {
                 Instruction::Store(at, value) => {
                     format!("store {} to {}", operand(self, value), place(self, at))
                 }
+                Instruction::StoreFour(at, lanes) => {
+                    format!("store {} to four at {}", list(self, &lanes), place(self, at))
+                }
+                Instruction::Matrix(at, strides) => {
+                    format!("matrix {} {strides:?}", place(self, at))
+                }
+                Instruction::Multiply(operands) => format!("multiply {}", list(self, &operands)),
                 Instruction::Barrier => "barrier".to_owned(),
                 Instruction::If(condition) => format!("if {}", operand(self, condition)),
                 Instruction::Else => "else".to_owned(),
@@ -53,15 +60,21 @@ fn place(kernel: &Kernel, Place { memory, index, guard }: Place) -> String {
     format!("m{memory}[{}]{guard}", operand(kernel, index))
 }
 
+fn list(kernel: &Kernel, ids: &[Id]) -> String {
+    ids.iter().map(|&it| operand(kernel, it)).collect::<Vec<_>>().join(", ")
+}
+
 fn expression(kernel: &Kernel, expr: Expr) -> String {
-    let list =
-        |ids: &[Id]| ids.iter().map(|&it| operand(kernel, it)).collect::<Vec<_>>().join(", ");
+    let list = |ids: &[Id]| list(kernel, ids);
     match expr {
         Expr::Unary(op, a) => format!("{op:?}({})", list(&[a])),
         Expr::Binary(op, a, b) => format!("{op:?}({})", list(&[a, b])),
         Expr::MulAdd(a, b, c) => format!("MulAdd({})", list(&[a, b, c])),
         Expr::Select(a, b, c) => format!("Select({})", list(&[a, b, c])),
+        Expr::OverSubgroup(op, a) => format!("Subgroup{op:?}({})", list(&[a])),
         Expr::Load(at) => place(kernel, at),
+        Expr::LoadFour(at) => format!("four at {}", place(kernel, at)),
+        Expr::Lane(four, lane) => format!("v{four}[{lane}]"),
         _ => format!("{expr:?}"),
     }
 }

@@ -13,6 +13,8 @@ pub(crate) struct Binding<'b> {
     dtype: DType,
     /// Each array, with the number of real elements that come before it.
     pieces: Vec<(usize, Array<'b>)>,
+    /// The position in the tensor of the first element that the arrays have.
+    origin: Value<'b>,
 }
 
 impl<'b> Binding<'b> {
@@ -38,6 +40,21 @@ impl<'b> Binding<'b> {
         Self::declare(code, dtype, count, |part, len| code.builder.output(part, len))
     }
 
+    /// Likewise, for a tensor of which it writes all before it reads any.
+    pub(crate) fn result(code: &Code<'b>, dtype: DType, count: usize) -> Self {
+        Self::declare(code, dtype, count, |part, len| code.builder.result(part, len))
+    }
+
+    /// Declares an array of the workgroup's own.
+    pub(crate) fn shared(code: &Code<'b>, dtype: DType, count: usize) -> Self {
+        Self::declare(code, dtype, count, |part, len| code.builder.shared(part, len))
+    }
+
+    /// The same arrays, as the part of a larger tensor that starts at `origin`.
+    pub(crate) fn starting_at(self, origin: Value<'b>) -> Self {
+        Self { origin, ..self }
+    }
+
     /// Declares a small array of the thread's own.
     pub(crate) fn local(code: &Code<'b>, dtype: DType, count: usize) -> Self {
         Self::declare(code, dtype, count, |part, len| code.builder.local(part, len))
@@ -51,10 +68,11 @@ impl<'b> Binding<'b> {
     ) -> Self {
         let ranges = Self::ranges(&code.flow.device, dtype, count);
         let pieces = ranges.map(|it| (it.start, array(real_dtype(dtype), it.len() as u64)));
-        Self { dtype, pieces: pieces.collect() }
+        Self { dtype, pieces: pieces.collect(), origin: code.index(0) }
     }
 
     fn position(&self, flat: Value<'b>, part: usize) -> Value<'b> {
+        let flat = flat - self.origin;
         if is_complex(self.dtype) { flat * 2 + part } else { flat }
     }
 
@@ -66,6 +84,17 @@ impl<'b> Binding<'b> {
                 position.lt(start).select(earlier, array.load(position - start))
             })
         })
+    }
+
+    /// Stores neighbouring elements, from the position `first` on.
+    pub(crate) fn store_run(&self, first: Value<'b>, numbers: &[Number<'b>]) {
+        match self.pieces[..] {
+            [(_, array)] if !is_complex(self.dtype) => {
+                let values: Vec<_> = numbers.iter().map(|it| it.re).collect();
+                array.store_run(self.position(first, 0), &values);
+            }
+            _ => (0usize..).zip(numbers).for_each(|(offset, &it)| self.store(first + offset, it)),
+        }
     }
 
     pub(crate) fn store(&self, flat: Value<'b>, number: Number<'b>) {

@@ -7,6 +7,7 @@ use ebbtide_kernel::{Builder, DType, Operand, Value};
 use ebbtide_runtime_core::error;
 
 use super::trace::Recorder;
+use super::watch::Watcher;
 use super::{Binding, Dataflow, Index, Kind, Lambda, NodeId, Slot, Tensor};
 use crate::number::{Number, real_dtype};
 
@@ -40,6 +41,7 @@ pub(crate) struct Code<'b> {
     applications: Cell<usize>,
     /// While tracing, this is told of each read, and the tensor's own formula is not called.
     pub(super) recorder: Option<Recorder<'b>>,
+    pub(super) watcher: RefCell<Option<Watcher<'b>>>,
 }
 
 impl<'b> Code<'b> {
@@ -54,6 +56,7 @@ impl<'b> Code<'b> {
             application: Cell::new(0),
             applications: Cell::new(0),
             recorder: None,
+            watcher: RefCell::default(),
         }
     }
 
@@ -64,6 +67,11 @@ impl<'b> Code<'b> {
 
     pub(crate) fn index(&self, number: impl Operand<'b>) -> Value<'b> {
         self.builder.index(number)
+    }
+
+    /// An [unknown index](Builder::unknown_index) for each of `dims`.
+    pub(crate) fn unknown_axes(&self, dims: &[usize]) -> Vec<Value<'b>> {
+        dims.iter().map(|&size| self.builder.unknown_index(size as u64)).collect()
     }
 
     pub(crate) fn truth(&self, truth: bool) -> Value<'b> {
@@ -84,7 +92,10 @@ impl<'b> Code<'b> {
             return Number::from_parts(dtype, part);
         }
         match self.bound.borrow().get(&slot) {
-            Some(Bound::Memory(binding)) => return binding.load(index.flat),
+            Some(Bound::Memory(binding)) => {
+                self.note_access(tensor, index.flat);
+                return binding.load(index.flat);
+            }
             Some(Bound::Scalar(number)) => return *number,
             None => {}
         }

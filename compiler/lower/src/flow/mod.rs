@@ -14,7 +14,10 @@ mod code;
 mod constants;
 mod control;
 mod index;
+mod template;
+mod tiling;
 mod trace;
+mod watch;
 
 use std::rc::Rc;
 
@@ -28,8 +31,12 @@ pub(crate) use self::constants::ConstantKey;
 use self::constants::Constants;
 pub(crate) use self::control::{HostCall, Lambda, Loop, Region};
 pub(crate) use self::index::Index;
+pub(crate) use self::template::{Factors, Fold, Product, Reducer, Template, Term};
+pub(crate) use self::tiling::{Tile, Tiling, merge_last_axes};
 pub(crate) use self::trace::{Cost, Trace};
+pub(crate) use self::watch::Access;
 use crate::Device;
+use crate::import::Repeats;
 use crate::number::{Number, real_dtype};
 
 /// The most nodes of a dataflow. A graph can have no more.
@@ -98,6 +105,7 @@ pub(crate) enum Kind {
 
 pub(crate) struct Node {
     pub(crate) kind: Kind,
+    pub(crate) template: Option<Template>,
     pub(crate) results: Vec<Tensor>,
     pub(crate) block: BlockId,
     pub(crate) origin: Origin,
@@ -137,6 +145,7 @@ pub(crate) struct Dataflow {
     pub(crate) blocks: Vec<Block>,
     /// Where the nodes that are being added come from.
     pub(crate) origin: Origin,
+    pub(crate) repeats: Repeats,
     shapes: Vec<Rc<[usize]>>,
     /// The block that nodes are being added to.
     current: BlockId,
@@ -153,6 +162,7 @@ impl Dataflow {
             nodes: Vec::new(),
             blocks: vec![Block::default()],
             origin: Origin::default(),
+            repeats: Repeats::default(),
             shapes: Vec::new(),
             current: TOP,
             constants: Constants::default(),
@@ -192,6 +202,15 @@ impl Dataflow {
 
     pub(crate) fn index_dtype(&self) -> DType {
         self.device.target.index_dtype()
+    }
+
+    pub(crate) fn current_block(&self) -> BlockId {
+        self.current
+    }
+
+    /// The number of iterations of the loop whose index is the node `counter`.
+    pub(crate) fn iterations(&self, counter: NodeId) -> usize {
+        if let Kind::Counter(count) = self.nodes[counter].kind { count } else { 1 }
     }
 
     pub(crate) fn is_in_lambda(&self) -> bool {
@@ -247,6 +266,7 @@ impl Dataflow {
         self.blocks[block].nodes.push(node);
         self.nodes.push(Node {
             kind,
+            template: None,
             results: results.clone(),
             block,
             origin: self.origin.clone(),

@@ -41,6 +41,8 @@ pub(crate) struct Trace {
     pub(crate) cost: Cost,
     /// The number of instructions, without those of the reads.
     pub(crate) size: usize,
+    /// The iterations that its innermost loops make in all.
+    pub(crate) steps: f64,
 }
 
 pub(super) struct Recorder<'b> {
@@ -54,7 +56,8 @@ pub(super) struct Recorder<'b> {
     read_size: Cell<usize>,
     /// The product of the counts of the loops around the code that is being written.
     times: Cell<f64>,
-    has_loop: Cell<bool>,
+    /// The iterations of the innermost loops so far.
+    steps: Cell<f64>,
 }
 
 impl<'b> Recorder<'b> {
@@ -79,9 +82,10 @@ impl<'b> Recorder<'b> {
 
     /// Notes that what `write_loop` reads is read `count` times.
     pub(super) fn repeat(&self, count: usize, write_loop: impl FnOnce()) {
-        self.has_loop.set(true);
         let outer = self.times.replace(self.times.get() * count as f64);
+        let steps_before = self.steps.get();
         write_loop();
+        self.steps.set(self.steps.get().max(steps_before + self.times.get()));
         self.times.set(outer);
     }
 }
@@ -107,7 +111,7 @@ pub(super) fn run(
         latest: Cell::new(None),
         read_size: Cell::new(0),
         times: Cell::new(1.0),
-        has_loop: Cell::new(false),
+        steps: Cell::new(0.0),
     });
     let size_before = builder.size();
     let results = closure(&code, &index);
@@ -119,7 +123,7 @@ pub(super) fn run(
     let is_latest =
         |it: &Number<'_>| recorder.latest.get().map(Value::number) == Some(it.re.number());
     let cost = match reads.len() {
-        _ if recorder.has_loop.get() => Cost::Looping,
+        _ if recorder.steps.get() > 0.0 => Cost::Looping,
         0 if size <= CHEAP_SIZE => Cost::Free,
         1 if results.iter().all(is_latest) => Cost::Free,
         _ if size <= CHEAP_SIZE => Cost::Cheap,
@@ -127,5 +131,8 @@ pub(super) fn run(
     };
     let bits =
         |it: &Number<'_>| Some([it.re.known_bits()?, it.im.map_or(Some(0), Value::known_bits)?]);
-    Ok((Trace { reads, cost, size }, results.iter().map(bits).collect()))
+    Ok((
+        Trace { reads, cost, size, steps: recorder.steps.get() },
+        results.iter().map(bits).collect(),
+    ))
 }

@@ -6,12 +6,14 @@
 mod control;
 mod custom;
 mod operations;
+mod repeats;
 mod types;
 
 use ebbtide_kernel::DType;
 use ebbtide_runtime_core::{Result, ensure, error};
 use ebbtide_stablehlo::{Function, Module, Operation, Region, Type, Value};
 
+pub(crate) use self::repeats::Repeats;
 use self::types::leaves;
 use crate::Device;
 use crate::flow::{Dataflow, Origin, Tensor};

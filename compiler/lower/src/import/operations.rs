@@ -2,17 +2,16 @@
 
 use ebbtide_kernel::DType;
 use ebbtide_runtime_core::{Result, error};
-use ebbtide_stablehlo::{Groups, Op, Operation, Region, Type, Value};
+use ebbtide_stablehlo::{BinaryOp, Groups, Op, Operation, Region, Type, Value};
 
 use super::types::{self, leaves};
-use super::{Scope, token};
-use crate::flow::{Dataflow, Lambda, Tensor};
+use super::{Repeats, Scope, token};
+use crate::flow::{Dataflow, Lambda, Reducer, Tensor};
 use crate::ops::elementwise::{self, map, maximum, minimum};
-use crate::ops::fold::{self, Reducer};
 use crate::ops::indexing::{self, Scatter};
 use crate::ops::products::{self, Convolution};
 use crate::ops::triangular::{self, System};
-use crate::ops::{fft, movement, random, sort, windows};
+use crate::ops::{fft, fold, movement, random, sort, windows};
 
 impl Scope<'_> {
     /// Adds `operation`, and returns the tensors of its results.
@@ -23,10 +22,30 @@ impl Scope<'_> {
     ) -> Result<Vec<Tensor>> {
         let last_result = self.leaf_types(&operation.results).pop().unwrap_or(&Type::Token);
         let (dtype, dims) = types::tensor_type(flow, last_result);
-        if let Some(result) = self.plain_operation(flow, &operation.op, dtype, &dims) {
+        let operands = self.tensors(&operation.op.operands());
+        let key = Repeats::key(flow, operation, &operands, (dtype, dims.clone()));
+        if let Some(result) = key.as_ref().and_then(|key| flow.repeats.find(key, &operation.op)) {
             return Ok(vec![result]);
         }
-        let operands = self.tensors(&operation.op.operands());
+        let results = match self.plain_operation(flow, &operation.op, dtype, &dims) {
+            Some(result) => vec![result],
+            None => self.other_operation(flow, operation, operands, dtype, &dims)?,
+        };
+        if let Some(key) = key {
+            flow.repeats.note(key, results[0]);
+        }
+        Ok(results)
+    }
+
+    /// Adds an operation that is not [plain](Self::plain_operation). Its last result has this type.
+    fn other_operation(
+        &mut self,
+        flow: &mut Dataflow,
+        operation: &Operation,
+        operands: Vec<Tensor>,
+        dtype: DType,
+        dims: &[usize],
+    ) -> Result<Vec<Tensor>> {
         Ok(match &operation.op {
             Op::Reduce { inputs, inits, axes, body } => {
                 let reducer = self.reducer(flow, inits, body);
@@ -34,7 +53,7 @@ impl Scope<'_> {
             }
             Op::ReduceWindow { inputs, inits, window, body } => {
                 let reducer = self.reducer(flow, inits, body);
-                windows::reduce_window(flow, self.tensors(inputs), &dims, window, &reducer)
+                windows::reduce_window(flow, self.tensors(inputs), dims, window, &reducer)
             }
             Op::SelectAndScatter { init, window, select, scatter, .. } => {
                 let select = self.lambda(flow, select);
@@ -56,14 +75,14 @@ impl Scope<'_> {
             Op::Sort { axis, comparator, .. } => self.sort(flow, &operands, *axis, comparator),
             Op::Map { body, .. } => {
                 let function = self.lambda(flow, body);
-                flow.formulas(&[dtype], &dims, move |code, index| {
+                flow.formulas(&[dtype], dims, move |code, index| {
                     let elements: Vec<_> =
                         operands.iter().map(|&it| code.read(it, index)).collect();
                     code.apply(&function, &elements)
                 })
             }
             Op::RngBitGenerator { algorithm, .. } => {
-                random::random_bits(flow, *algorithm, operands[0], dtype, &dims)
+                random::random_bits(flow, *algorithm, operands[0], dtype, dims)
             }
 
             Op::While { condition, body, .. } => self.repeat(flow, &operands, condition, body),
@@ -84,7 +103,11 @@ impl Scope<'_> {
             Op::Send { inputs, channel, .. } => return self.send(flow, inputs, *channel),
             Op::Recv { channel, .. } => return self.receive(flow, &operation.results, *channel),
 
-            Op::Identity { .. } | Op::OptimizationBarrier { .. } | Op::Tuple { .. } => operands,
+            Op::OptimizationBarrier { .. } => {
+                flow.repeats.forget();
+                operands
+            }
+            Op::Identity { .. } | Op::Tuple { .. } => operands,
             Op::TupleElement { tuple, index } => {
                 let Type::Tuple(elements) = self.function.type_of(*tuple) else {
                     unreachable!("the module is verified");
@@ -97,7 +120,7 @@ impl Scope<'_> {
             // The program runs on one device, which is every group's only member.
             Op::ReplicaId | Op::PartitionId => vec![flow.zeros(dtype, &[])],
             Op::CollectivePermute { pairs, .. } if pairs.is_empty() => {
-                vec![flow.zeros(dtype, &dims)]
+                vec![flow.zeros(dtype, dims)]
             }
             Op::CollectivePermute { pairs, .. } if pairs[..] == [[0, 0]] => operands,
             Op::AllReduce { groups, .. }
@@ -240,7 +263,7 @@ impl Scope<'_> {
     }
 
     fn reducer(&mut self, flow: &mut Dataflow, inits: &[Value], body: &Region) -> Reducer {
-        Reducer { inits: self.tensors(inits), combine: self.lambda(flow, body) }
+        Reducer::new(self.tensors(inits), self.lambda(flow, body), only_operation(body))
     }
 
     /// Sorts by only those inputs that the comparator looks at, since each takes a binding.
@@ -262,6 +285,15 @@ impl Scope<'_> {
         });
         sort::sort(flow, inputs, &inputs[..key_count], axis, is_less)
     }
+}
+
+/// The operation that `region` returns, if that takes its two parameters in order, and is all it has.
+pub(super) fn only_operation(region: &Region) -> Option<BinaryOp> {
+    let [Operation { op: Op::Binary { op, lhs, rhs }, results, .. }] = &region.operations[..]
+    else {
+        return None;
+    };
+    (region.parameters == [*lhs, *rhs] && region.returned == *results).then_some(*op)
 }
 
 fn is_used_in(region: &Region, value: Value) -> bool {

@@ -6,64 +6,38 @@ use ebbtide_kernel::{DType, Target, Value};
 use ebbtide_stablehlo::BinaryOp;
 
 use super::{elementwise, other_axes, pick, place};
-use crate::flow::{Binding, Code, Dataflow, Index, Lambda, Tensor, count_of};
+use crate::flow::{Code, Dataflow, Fold, Reducer, Template, Tensor, Term, Tiling, count_of};
 use crate::number::{Number, NumberVariable};
 
-/// The most results that a C kernel accumulates side by side, and the least that is worth it.
-const MAX_LANES: usize = 64;
-const MIN_LANES: usize = 8;
+/// The most terms of one sum that a thread takes. A driver may end a loop that runs much longer.
+pub(crate) const MAX_SERIAL_TERMS: usize = 16 << 10;
 
-/// What one position adds to a fold's result.
-pub(crate) struct Term<'b> {
-    /// One number for each result.
-    pub(crate) numbers: Vec<Number<'b>>,
-    /// The term is skipped if this is false.
-    pub(crate) exists: Value<'b>,
+/// Which neighbours read neighbouring memory, as far as an operation can tell.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Neighbours {
+    /// The terms of one result, as in the sum of a row.
+    Terms,
+    Results,
 }
 
-/// Gives the term for a result's axes, and the axes of a position that is folded over.
-type Terms = Rc<dyn for<'b> Fn(&Code<'b>, &[Value<'b>], &[Value<'b>]) -> Term<'b>>;
-
-/// How terms are combined. They keep their order, but may be grouped in any way, and each group
-/// starts from `inits`.
-#[derive(Clone)]
-pub(crate) struct Reducer {
-    pub(crate) inits: Vec<Tensor>,
-    pub(crate) combine: Lambda,
+/// A reducer that starts from zero, and combines with `op`.
+pub(crate) fn from_zero(flow: &mut Dataflow, op: BinaryOp, dtype: DType) -> Reducer {
+    let combine = flow.lambda(&[dtype; 2], |flow, pair| {
+        vec![elementwise::binary(flow, op, [pair[0], pair[1]], dtype)]
+    });
+    Reducer::new(vec![flow.zeros(dtype, &[])], combine, Some(op))
 }
 
-impl Reducer {
-    /// Starts from zero, and combines with `op`.
-    pub(crate) fn from_zero(flow: &mut Dataflow, op: BinaryOp, dtype: DType) -> Self {
-        let combine = flow.lambda(&[dtype; 2], |flow, pair| {
-            vec![elementwise::binary(flow, op, [pair[0], pair[1]], dtype)]
-        });
-        Self { inits: vec![flow.zeros(dtype, &[])], combine }
-    }
-
-    pub(crate) fn start<'b>(&self, code: &Code<'b>) -> Vec<Number<'b>> {
-        let inits = self.inits.iter().zip(self.combine.result_dtypes());
-        inits.map(|(&init, dtype)| code.scalar(init).convert(dtype)).collect()
-    }
-
-    pub(crate) fn step<'b>(
-        &self,
-        code: &Code<'b>,
-        totals: &[Number<'b>],
-        term: &Term<'b>,
-    ) -> Vec<Number<'b>> {
-        let combined = code.apply(&self.combine, &[totals, &term.numbers].concat());
-        combined.into_iter().zip(totals).map(|(new, &old)| new.when(term.exists, old)).collect()
-    }
-}
-
-/// The most terms that one thread combines. Shorter runs give more threads, and lose fewer digits,
-/// but their totals have to be stored.
-fn longest_run(results: usize) -> usize {
+/// The most terms that are combined in one go. Shorter runs keep more threads busy, and lose fewer
+/// digits, but their totals have to be stored. A run that `is_shared` is spread over lanes.
+fn longest_run(target: Target, results: usize, is_shared: bool) -> usize {
+    let are_few = results < if target == Target::C { 4 } else { 64 };
     match results {
-        0..64 => 256,
-        64..4096 => 2048,
-        _ => 32 << 10,
+        _ if is_shared && are_few => 8 << 10,
+        _ if is_shared => 64 << 10,
+        0..4096 => 256,
+        4096..65_536 => 2048,
+        _ => MAX_SERIAL_TERMS,
     }
 }
 
@@ -75,48 +49,61 @@ pub(crate) fn fold(
     reducer: &Reducer,
     terms: impl for<'b> Fn(&Code<'b>, &[Value<'b>], &[Value<'b>]) -> Term<'b> + 'static,
 ) -> Vec<Tensor> {
-    fold_in_runs(flow, dims, over, reducer, Rc::new(terms))
+    let fold = Fold { over: over.to_vec(), reducer: reducer.clone(), terms: Rc::new(terms) };
+    in_runs(flow, dims, fold, Neighbours::Results)
 }
 
-fn fold_in_runs(
+/// Cuts a long fold into runs, and then folds their totals.
+pub(super) fn in_runs(
     flow: &mut Dataflow,
     dims: &[usize],
-    over: &[usize],
-    reducer: &Reducer,
-    terms: Terms,
+    fold: Fold,
+    neighbours: Neighbours,
 ) -> Vec<Tensor> {
-    let length = count_of(over);
-    let longest = longest_run(count_of(dims));
-    if length <= longest || count_of(dims) == 0 {
-        return fold_at_once(flow, dims, over, reducer, terms);
+    let is_shared = neighbours == Neighbours::Terms && fold.reducer.unordered.is_some();
+    let longest = longest_run(flow.device.target, count_of(dims), is_shared);
+    if count_of(&fold.over) <= longest || count_of(dims) == 0 {
+        return at_once(flow, dims, fold);
     }
-    let runs = length.div_ceil(longest);
-    let run_length = length.div_ceil(runs);
-    flow.check_extent(runs as u128 * run_length as u128);
-    let over = over.to_vec();
-    let of_run: Terms = Rc::new(move |code, axes, step| {
-        let (run, axes) = axes.split_last().expect("the runs are an axis");
-        let (position, is_due) = code.clamp(*run * run_length + step[0], length - 1);
-        let term = terms(code, axes, &Index::from_flat(position, &over).axes);
-        Term { exists: term.exists & is_due, ..term }
-    });
-    let totals = fold_at_once(flow, &[dims, &[runs]].concat(), &[run_length], reducer, of_run);
-    fold(flow, dims, &[runs], reducer, move |code, axes, run| {
-        let numbers = totals.iter().map(|&it| code.at(it, [axes, run].concat())).collect();
-        Term { numbers, exists: code.truth(true) }
-    })
+    flow.check_extent(count_of(&fold.over) as u128 * 2);
+    if flow.check().is_err() {
+        return at_once(flow, dims, fold);
+    }
+    let Fold { over, reducer, terms } = fold;
+    let runs = Tiling::new(&over, longest);
+    let run_count = runs.count();
+    // The runs are a new axis, placed so that the totals are read in the same way as the terms.
+    let run_axis = if neighbours == Neighbours::Terms { dims.len() } else { 0 };
+    let of_run = Fold {
+        over: runs.tile_dims(),
+        reducer: reducer.clone(),
+        terms: Rc::new(move |code, axes, within| {
+            let mut axes = axes.to_vec();
+            let run = runs.tile(axes.remove(run_axis));
+            let term = terms(code, &axes, &run.axes(within));
+            Term { exists: term.exists & run.owns(within), ..term }
+        }),
+    };
+    let totals = at_once(flow, &inserted(dims, run_axis, run_count), of_run);
+    let of_totals = Fold {
+        over: vec![run_count],
+        reducer,
+        terms: Rc::new(move |code, axes, run| {
+            let axes = inserted(axes, run_axis, run[0]);
+            let numbers = totals.iter().map(|&total| code.at(total, &axes)).collect();
+            Term { numbers, exists: code.truth(true) }
+        }),
+    };
+    in_runs(flow, dims, of_totals, neighbours)
 }
 
-fn fold_at_once(
-    flow: &mut Dataflow,
-    dims: &[usize],
-    over: &[usize],
-    reducer: &Reducer,
-    terms: Terms,
-) -> Vec<Tensor> {
-    let over = over.to_vec();
-    let reducer = reducer.clone();
-    flow.formulas(&reducer.combine.result_dtypes(), dims, move |code, index| {
+fn inserted<T: Copy>(list: &[T], position: usize, entry: T) -> Vec<T> {
+    [&list[..position], &[entry], &list[position..]].concat()
+}
+
+pub(super) fn at_once(flow: &mut Dataflow, dims: &[usize], fold: Fold) -> Vec<Tensor> {
+    let Fold { over, reducer, terms } = fold.clone();
+    let results = flow.formulas(&reducer.combine.result_dtypes(), dims, move |code, index| {
         let totals: Vec<_> = reducer.start(code).into_iter().map(NumberVariable::new).collect();
         let current = || totals.iter().map(|total| total.get()).collect::<Vec<_>>();
         code.for_each(&over, &|position| {
@@ -124,10 +111,12 @@ fn fold_at_once(
             totals.iter().zip(next).for_each(|(total, next)| total.set(next));
         });
         current()
-    })
+    });
+    flow.describe(results[0], Template::Fold(fold));
+    results
 }
 
-/// A [`fold`] with one result, no skipped terms, and a reducer [from zero](Reducer::from_zero).
+/// A [`fold`] with one result, no skipped terms, and a reducer [from zero](from_zero).
 pub(crate) fn combine_all(
     flow: &mut Dataflow,
     op: BinaryOp,
@@ -136,16 +125,13 @@ pub(crate) fn combine_all(
     over: &[usize],
     terms: impl for<'b> Fn(&Code<'b>, &[Value<'b>], &[Value<'b>]) -> Number<'b> + 'static,
 ) -> Tensor {
-    let reducer = Reducer::from_zero(flow, op, dtype);
+    let reducer = from_zero(flow, op, dtype);
     fold(flow, dims, over, &reducer, move |code, axes, position| Term {
         numbers: vec![terms(code, axes, position)],
         exists: code.truth(true),
     })[0]
 }
 
-/// Sums terms, of which neighbours along the result's last axis read neighbouring elements.
-///
-/// In C, each item then makes a run of results at once, in a loop that can be vectorised.
 pub(crate) fn sum(
     flow: &mut Dataflow,
     dtype: DType,
@@ -153,34 +139,13 @@ pub(crate) fn sum(
     over: &[usize],
     terms: impl for<'b> Fn(&Code<'b>, &[Value<'b>], &[Value<'b>]) -> Number<'b> + 'static,
 ) -> Tensor {
-    let (&columns, outer_dims) = dims.split_last().unwrap_or((&1, &[]));
-    let has_lanes = flow.device.target == Target::C && !flow.is_in_lambda() && columns >= MIN_LANES;
-    if !has_lanes || !(MIN_LANES..=longest_run(count_of(dims))).contains(&count_of(over)) {
-        return combine_all(flow, BinaryOp::Add, dtype, dims, over, terms);
-    }
-    let lanes = 1 << columns.min(MAX_LANES).ilog2();
-    let over = over.to_vec();
-    let result = flow.blank(dtype, dims);
-    let items = [outer_dims, &[columns.div_ceil(lanes)]].concat();
-    flow.update(&[result], &items, move |code, item, targets| {
-        let (run, outer) = item.axes.split_last().expect("the runs are an axis");
-        // The last run is moved back to fit, and stores only what the one before does not.
-        let first_own = *run * lanes;
-        let first = first_own.min(columns - lanes);
-        let axes = |lane| [outer, &[first + lane]].concat();
-        let totals = Binding::local(code, dtype, lanes);
-        code.repeat(lanes, |lane| totals.store(lane, code.number(dtype, 0)));
-        code.for_each(&over, &|position| {
-            code.repeat(lanes, |lane| {
-                totals.store(lane, totals.load(lane) + terms(code, &axes(lane), position));
-            });
-        });
-        code.repeat(lanes, |lane| {
-            let flat = code.index_in(result, axes(lane)).flat;
-            let store = || targets[0].store(flat, totals.load(lane));
-            code.builder.when((first + lane).ge(first_own), store);
-        });
-    })[0]
+    combine_all(flow, BinaryOp::Add, dtype, dims, over, terms)
+}
+
+/// What lies side by side in a tensor of shape `dims`, when `axes` are folded.
+pub(super) fn neighbours(dims: &[usize], axes: &[usize]) -> Neighbours {
+    let last = dims.iter().rposition(|&size| size > 1);
+    if last.is_some_and(|it| axes.contains(&it)) { Neighbours::Terms } else { Neighbours::Results }
 }
 
 /// Reduces the inputs together over `axes`.
@@ -193,11 +158,17 @@ pub(crate) fn reduce(
     let dims = flow.dims(inputs[0]);
     let kept = other_axes(dims.len(), &[axes]);
     let reduced = other_axes(dims.len(), &[&kept]);
-    fold(flow, &pick(&dims, &kept), &pick(&dims, &reduced), reducer, move |code, axes, position| {
-        let mut source = vec![code.index(0); kept.len() + reduced.len()];
-        place(&mut source, &kept, axes);
-        place(&mut source, &reduced, position);
-        let numbers = inputs.iter().map(|&input| code.at(input, &source)).collect();
-        Term { numbers, exists: code.truth(true) }
-    })
+    let result_dims = pick(&dims, &kept);
+    let fold = Fold {
+        over: pick(&dims, &reduced),
+        reducer: reducer.clone(),
+        terms: Rc::new(move |code, axes, position| {
+            let mut source = vec![code.index(0); kept.len() + reduced.len()];
+            place(&mut source, &kept, axes);
+            place(&mut source, &reduced, position);
+            let numbers = inputs.iter().map(|&input| code.at(input, &source)).collect();
+            Term { numbers, exists: code.truth(true) }
+        }),
+    };
+    in_runs(flow, &result_dims, fold, neighbours(&dims, axes))
 }

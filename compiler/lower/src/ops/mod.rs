@@ -19,12 +19,12 @@ pub(crate) mod windows;
 use crate::flow::{Dataflow, Tensor, count_of};
 
 /// The entries of `list` at `positions`.
-fn pick<T: Copy>(list: &[T], positions: &[usize]) -> Vec<T> {
+pub(crate) fn pick<T: Copy>(list: &[T], positions: &[usize]) -> Vec<T> {
     positions.iter().map(|&position| list[position]).collect()
 }
 
 /// Writes `entries` into `list`, at `positions`.
-fn place<T: Copy>(list: &mut [T], positions: &[usize], entries: &[T]) {
+pub(crate) fn place<T: Copy>(list: &mut [T], positions: &[usize], entries: &[T]) {
     positions.iter().zip(entries).for_each(|(&position, &entry)| list[position] = entry);
 }
 

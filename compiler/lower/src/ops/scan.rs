@@ -4,8 +4,7 @@
 //! each element is combined with the total of all the runs before its own.
 
 use super::around_axis;
-use super::fold::{Reducer, Term};
-use crate::flow::{Dataflow, Tensor};
+use crate::flow::{Dataflow, Reducer, Tensor, Term};
 use crate::number::NumberVariable;
 
 const RUN_LENGTH: usize = 256;

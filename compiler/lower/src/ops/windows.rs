@@ -3,10 +3,10 @@
 use ebbtide_kernel::Value;
 use ebbtide_stablehlo::WindowAxis;
 
-use super::fold::{Reducer, Term, fold};
+use super::fold::fold;
 use super::movement::{PaddedAxis, find_all, reverse};
 use super::scan::scan;
-use crate::flow::{Code, Dataflow, Index, Lambda, Tensor};
+use crate::flow::{Code, Dataflow, Index, Lambda, Reducer, Tensor, Term};
 use crate::number::NumberVariable;
 
 /// A cumulative reduction along a shorter axis is done as any other window is.

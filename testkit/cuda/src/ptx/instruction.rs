@@ -115,6 +115,15 @@ impl Instruction<'_> {
         }
     }
 
+    /// Translates a butterfly shuffle of a whole warp. All the block's threads must make it.
+    fn shuffle(&self) -> Option<String> {
+        let &[results, value, mask, ..] = &self.operands[..] else { return None };
+        let (result, _) = results.split_once('|').unwrap_or((results, ""));
+        let offer = format!("t->offered = {}; barrier(t);", read("b32", value));
+        let take = write("b32", result, &format!("partner(t, {})->offered", read("b32", mask)));
+        Some(format!("{offer} {take} barrier(t);"))
+    }
+
     /// Translates `cvt`, a conversion between types.
     fn convert(&self) -> Option<String> {
         let &[to, from] = &self.operands[..] else { return None };
@@ -236,6 +245,7 @@ pub(super) fn instruction(text: &str) -> Option<String> {
         "trap" => "return TRAPPED;".to_owned(),
         "bra" => format!("goto {};", identifier(it.operands.first()?)),
         "bar" | "barrier" if it.has("sync") => "barrier(t);".to_owned(),
+        "shfl" if it.has("bfly") => it.shuffle()?,
         "membar" | "fence" => "__sync_synchronize();".to_owned(),
         "nanosleep" => format!(
             "usleep({} / 1000); if (*t->launch->stop) return ENDED;",

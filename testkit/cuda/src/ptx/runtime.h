@@ -44,10 +44,11 @@ typedef struct {
 enum { ENDED, TRAPPED, AT_BARRIER };
 
 /* One GPU thread: tid is its place in its block, and ctaid the block's place in the grid. In a
-   kernel with barriers, `own` is its coroutine and `block` the loop that resumes it. */
+   kernel with barriers, `own` is its coroutine and `block` the loop that resumes it. `offered`
+   is what it passes to another thread in a shuffle. */
 typedef struct Thread {
     const Launch *launch;
-    u32 tid[3], ctaid[3];
+    u32 tid[3], ctaid[3], offered;
     u8 *shared;
     int (*body)(struct Thread *), state;
     ucontext_t *own, *block;
@@ -63,6 +64,13 @@ static inline void place(u32 *position, u64 index, const u32 *size) {
 static void barrier(Thread *t) {
     t->state = AT_BARRIER;
     swapcontext(t->own, t->block);
+}
+
+/* The thread whose index in the block differs from that of `t` in the bits of `mask`. */
+static Thread *partner(Thread *t, u32 mask) {
+    const u32 *size = t->launch->ntid;
+    u32 index = t->tid[0] + size[0] * (t->tid[1] + size[1] * t->tid[2]);
+    return t - index + (index ^ mask);
 }
 
 /* Passes a new coroutine its thread, since makecontext can pass only integers. */

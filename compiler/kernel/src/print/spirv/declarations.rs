@@ -4,13 +4,13 @@ use ebbtide_runtime_core::DType;
 use rspirv::dr::{self, Operand};
 use rspirv::spirv::{BuiltIn, Capability, Decoration, Op, StorageClass, Word};
 
-use super::{Printed, Printer};
+use super::{Declared, Printed, Printer};
 use crate::format::Kind;
-use crate::ir::{Memory, Space, Type};
+use crate::ir::{Expr, Instruction, Memory, Space, Type};
 
 pub(super) fn storage_class(space: &Space) -> StorageClass {
     match space {
-        Space::Input | Space::Output => StorageClass::StorageBuffer,
+        Space::Input | Space::Output | Space::Result => StorageClass::StorageBuffer,
         Space::Shared => StorageClass::Workgroup,
         Space::Local | Space::Variable => StorageClass::Function,
         Space::Table(_) => StorageClass::Private,
@@ -107,26 +107,46 @@ impl Printer<'_> {
 
     pub(super) fn declare_memories(&mut self) {
         let mut bindings = 0..;
-        for memory in &self.kernel.memories {
+        for (index, memory) in self.kernel.memories.iter().enumerate() {
+            let width = if self.kernel.has_fours(index) { 4 } else { 1 };
             let variable = match memory.is_argument().then(|| bindings.next()).flatten() {
-                Some(binding) => self.declare_buffer(memory, binding),
-                None => self.declare_own_memory(memory),
+                Some(binding) => self.declare_buffer(memory, width, binding),
+                None => self.declare_own_memory(memory, width),
             };
-            self.memories.push(variable);
+            if memory.is_argument() && !memory.is_read_only() && self.passes_data_through(index) {
+                self.module.decorate(variable, Decoration::Coherent, []);
+            }
+            self.memories.push(Declared { variable, width });
         }
     }
 
+    /// Whether a thread may read from the memory with this index what another has written.
+    fn passes_data_through(&self, memory: usize) -> bool {
+        let reads = |instruction: &Instruction| match instruction {
+            Instruction::Let(_, Expr::Load(it) | Expr::LoadFour(it)) => it.memory == memory,
+            _ => false,
+        };
+        let instructions = &self.kernel.instructions;
+        instructions.contains(&Instruction::Barrier) && instructions.iter().any(reads)
+    }
+
+    /// The type of an `element`, or of a vector of `width` of them.
+    pub(super) fn vector_type(&mut self, element: DType, width: u32) -> Word {
+        let scalar = self.element_type(element);
+        if width == 1 { scalar } else { self.module.type_vector(scalar, width) }
+    }
+
     /// The array's length is in its type, so the backend refuses a launch with a shorter one.
-    fn declare_buffer(&mut self, memory: &Memory, binding: u32) -> Word {
-        let element = self.element_type(memory.element);
+    fn declare_buffer(&mut self, memory: &Memory, width: u32, binding: u32) -> Word {
+        let element = self.vector_type(memory.element, width);
         let array = self.module.id();
         if memory.len == 0 {
             self.module.type_runtime_array_id(Some(array), element);
         } else {
-            let len = self.constant(Type::I32, memory.len);
+            let len = self.constant(Type::I32, memory.len / u64::from(width));
             self.module.type_array_id(Some(array), element, len);
         }
-        let stride = memory.element.size() as u32;
+        let stride = memory.element.size() as u32 * width;
         self.module.decorate(array, Decoration::ArrayStride, [stride.into()]);
         let block = self.block_type(&[(array, 0)]);
         let variable = self.variable(StorageClass::StorageBuffer, block, None);
@@ -139,11 +159,11 @@ impl Printer<'_> {
         variable
     }
 
-    fn declare_own_memory(&mut self, memory: &Memory) -> Word {
-        let mut pointee = self.element_type(memory.element);
+    fn declare_own_memory(&mut self, memory: &Memory, width: u32) -> Word {
+        let mut pointee = self.vector_type(memory.element, width);
         if memory.space != Space::Variable {
             // The type must be a new one, since an equal type of a buffer has a stride.
-            let len = self.constant(Type::I32, memory.len);
+            let len = self.constant(Type::I32, memory.len / u64::from(width));
             let array = self.module.id();
             pointee = self.module.type_array_id(Some(array), pointee, len);
         }
@@ -171,6 +191,19 @@ impl Printer<'_> {
             let block = self.block_type(&members);
             self.scalars = self.variable(StorageClass::PushConstant, block, None);
         }
+    }
+
+    /// Reads a built-in integer that tells of subgroups.
+    pub(super) fn subgroup_built_in(&mut self, name: BuiltIn) -> Printed<Word> {
+        self.capabilities.insert(Capability::GroupNonUniform);
+        let word = self.value_type(Type::I32);
+        let variable = self.built_ins.get(&name).copied().unwrap_or_else(|| {
+            let variable = self.variable(StorageClass::Input, word, None);
+            self.module.decorate(variable, Decoration::BuiltIn, [Operand::BuiltIn(name)]);
+            variable
+        });
+        self.built_ins.insert(name, variable);
+        self.module.load(word, None, variable, None, [])
     }
 
     /// Reads the x and the y of a built-in vector.

@@ -1,10 +1,12 @@
 //! The SPIR-V for each of the IR's expressions.
 
 use rspirv::dr::{self, InsertPoint, Operand};
-use rspirv::spirv::{Decoration, GlslStd450Op, Op, StorageClass, Word};
+use rspirv::spirv::{
+    BuiltIn, Capability, Decoration, GlslStd450Op, GroupOperation, Op, Scope, StorageClass, Word,
+};
 
 use super::{Printed, Printer};
-use crate::ir::{Binary, Expr, Type, Unary};
+use crate::ir::{Binary, Expr, Subgroup, Type, Unary};
 
 impl Printer<'_> {
     pub(super) fn expression(&mut self, ty: Type, expr: Expr) -> Printed<Word> {
@@ -20,6 +22,15 @@ impl Printer<'_> {
             }
             Expr::GroupIndex => Ok(self.group_index),
             Expr::ThreadIndex => Ok(self.thread_index),
+            Expr::SubgroupIndex => self.subgroup_built_in(BuiltIn::SubgroupId),
+            Expr::SubgroupCount => self.subgroup_built_in(BuiltIn::NumSubgroups),
+            Expr::LeadsSubgroup => {
+                self.capabilities.insert(Capability::GroupNonUniform);
+                let scope = self.constant(Type::I32, Scope::Subgroup as u64);
+                self.operation(Op::GroupNonUniformElect, ty, &[scope])
+            }
+            Expr::OverSubgroup(op, a) => self.over_subgroup(op, ty, self.values[a]),
+            Expr::Unknown(_) => unreachable!("a finished kernel has none"),
             Expr::Unary(op, a) => self.unary(op, ty, self.values[a]),
             Expr::Binary(op, a, b) => {
                 let operand_type = self.kernel.definition(a).0;
@@ -34,7 +45,26 @@ impl Printer<'_> {
                 self.operation(Op::Select, ty, &[a, b, c].map(|it| self.values[it]))
             }
             Expr::Load(place) => self.load(ty, place),
+            Expr::LoadFour(place) => {
+                let (address, ty) = self.address_of_four(place)?;
+                self.module.load(ty, None, address, None, [])
+            }
+            Expr::Lane(four, lane) => {
+                let ty = self.value_type(ty);
+                self.module.composite_extract(ty, None, self.values[four], [lane as u32])
+            }
         }
+    }
+
+    fn over_subgroup(&mut self, op: Subgroup, ty: Type, value: Word) -> Printed<Word> {
+        self.capabilities.insert(Capability::GroupNonUniformArithmetic);
+        let ty = self.value_type(ty);
+        let scope = self.constant(Type::I32, Scope::Subgroup as u64);
+        let write = match op {
+            Subgroup::Sum => dr::Builder::group_non_uniform_f_add,
+            Subgroup::SignedMax => dr::Builder::group_non_uniform_s_max,
+        };
+        write(&mut self.module, ty, None, scope, GroupOperation::Reduce, value, None)
     }
 
     pub(super) fn operation(&mut self, op: Op, ty: Type, operands: &[Word]) -> Printed<Word> {

@@ -36,6 +36,14 @@ enum Block {
     },
 }
 
+/// One of the kernel's memories.
+#[derive(Clone, Copy)]
+struct Declared {
+    variable: Word,
+    /// It is 4 if the memory is an array of vectors, and otherwise 1.
+    width: u32,
+}
+
 struct Printer<'k> {
     kernel: &'k Kernel,
     module: dr::Builder,
@@ -48,8 +56,8 @@ struct Printer<'k> {
     constants: HashMap<(Type, u64), Word>,
     /// The variables outside the function.
     interface: Vec<Word>,
-    /// The variable of each of the kernel's memories.
-    memories: Vec<Word>,
+    built_ins: HashMap<BuiltIn, Word>,
+    memories: Vec<Declared>,
     /// The block of push constants, if there are scalars.
     scalars: Word,
     /// The result of each of the kernel's instructions so far.
@@ -74,6 +82,7 @@ pub(crate) fn spirv(kernel: &Kernel, entry: &str) -> Result<Vec<u8>> {
         types: HashMap::new(),
         constants: HashMap::new(),
         interface: Vec::new(),
+        built_ins: HashMap::new(),
         memories: Vec::new(),
         scalars: 0,
         values: Vec::new(),
@@ -131,6 +140,15 @@ impl Printer<'_> {
         match instruction {
             Instruction::Let(ty, expr) => return self.expression(ty, expr),
             Instruction::Store(place, value) => self.store(place, self.values[value])?,
+            Instruction::StoreFour(place, lanes) => {
+                let (address, ty) = self.address_of_four(place)?;
+                let vector =
+                    self.module.composite_construct(ty, None, lanes.map(|it| self.values[it]))?;
+                self.module.store(address, vector, None, [])?;
+            }
+            Instruction::Matrix(..) | Instruction::Multiply(_) => {
+                unreachable!("the builder refuses them")
+            }
             Instruction::Barrier => {
                 let semantics = MemorySemantics::ACQUIRE_RELEASE
                     | MemorySemantics::WORKGROUP_MEMORY
@@ -200,16 +218,33 @@ impl Printer<'_> {
 
     /// The address of the element at `index` of a memory.
     fn address(&mut self, memory: usize, index: Word) -> Printed<Word> {
-        let variable = self.memories[memory];
-        let memory = &self.kernel.memories[memory];
-        if memory.space == Space::Variable {
+        let Declared { variable, width } = self.memories[memory];
+        if self.kernel.memories[memory].space == Space::Variable {
             return Ok(variable);
         }
-        let class = declarations::storage_class(&memory.space);
+        let element = self.element_type(self.kernel.memories[memory].element);
+        if width == 1 {
+            return self.access(memory, element, &[index]);
+        }
+        let width = self.constant(Type::I32, width.into());
+        let vector = self.operation(Op::UDiv, Type::I32, &[index, width])?;
+        let lane = self.operation(Op::UMod, Type::I32, &[index, width])?;
+        self.access(memory, element, &[vector, lane])
+    }
+
+    /// The address and the type of a vector.
+    fn address_of_four(&mut self, place: Place) -> Printed<(Word, Word)> {
+        let ty = self.vector_type(DType::F32, 4);
+        Ok((self.access(place.memory, ty, &[self.values[place.index]])?, ty))
+    }
+
+    /// The address of the part of a memory's array that `indices` lead to, which is a `ty`.
+    fn access(&mut self, memory: usize, ty: Word, indices: &[Word]) -> Printed<Word> {
+        let class = declarations::storage_class(&self.kernel.memories[memory].space);
         let member = (class == StorageClass::StorageBuffer).then(|| self.constant(Type::I32, 0));
-        let element = self.element_type(memory.element);
-        let pointer = self.module.type_pointer(None, class, element);
-        self.module.access_chain(pointer, None, variable, member.into_iter().chain([index]))
+        let pointer = self.module.type_pointer(None, class, ty);
+        let path = member.into_iter().chain(indices.iter().copied());
+        self.module.access_chain(pointer, None, self.memories[memory].variable, path)
     }
 
     fn load(&mut self, ty: Type, place: Place) -> Printed<Word> {
