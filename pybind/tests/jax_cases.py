@@ -220,6 +220,17 @@ def test_eigh_has_a_rule():
     np.testing.assert_allclose(values, [1, 3], rtol=1e-5)
 
 
+def test_what_needs_lapack_or_a_hidden_state_runs_on_the_host():
+    matrix = np.array([[0, 1], [-2, 3]], "f4")
+    np.testing.assert_allclose(np.sort(jnp.linalg.eigvals(matrix)), [1, 2], rtol=1e-5)
+    q, r, pivots = jax.scipy.linalg.qr(matrix, pivoting=True)
+    np.testing.assert_allclose(q @ r, matrix[:, pivots], atol=1e-5)
+    assert pivots.tolist() == [1, 0]
+    draw = jax.jit(lambda: jax.lax.rng_uniform(2.0, 3.0, (50,)))
+    first, second = np.array([draw(), draw()])
+    assert ((first >= 2) & (first < 3)).all() and (first != second).any()
+
+
 def test_profiles_charge_an_array_to_its_function_and_line():
     client = ebbtide.jax.client()
     # The executable is charged to the line that compiles it.

@@ -132,6 +132,62 @@ def test_arrays_spill_and_a_missing_private_name_costs_only_its_feature():
     assert printed == "the last word\n"
 
 
+def test_work_on_arrays_that_do_not_fit_together_goes_by_batches_of_rows(platform):
+    code = """
+        import jax, jax.numpy as jnp
+        x = np.random.default_rng(0).integers(0, 9, (1283, 129)).astype("f4")
+        assert 2 * x.nbytes > 1 << 20
+        for function in [
+            lambda x: 2 * x + np.arange(129, dtype="f4"),
+            lambda x: x.reshape(-1) + 1,
+            lambda x: x - x.max(1, keepdims=True),
+            lambda x: x,
+        ]:
+            np.testing.assert_array_equal(jax.jit(function)(x), function(x))
+    """
+    settings = {"EBBTIDE_MEMORY_LIMIT": "1MiB", "EBBTIDE_SPILL": "on"}
+    start(script(code), JAX_PLATFORMS="ebbtide", EBBTIDE_PLATFORM=platform, **settings)
+
+
+def test_a_training_step_moves_little_more_than_what_does_not_fit():
+    code = """
+        import jax, jax.numpy as jnp, ebbtide.jax, functools
+        def learn(weights, x):
+            loss_of = lambda all: functools.reduce(lambda x, it: jnp.tanh(x @ it), all, x).sum()
+            return [it - slope for it, slope in zip(weights, jax.grad(loss_of)(weights))]
+        def train(platform):
+            weights, x = jax.device_put(arguments, jax.devices(platform)[0])
+            step = jax.jit(learn, donate_argnums=0)
+            for _ in range(3):
+                before = moved()
+                weights = jax.block_until_ready(step(weights, x))
+            return weights, moved() - before
+        def moved():
+            stats = ebbtide.jax.client().devices()[0].memory_stats()
+            return stats["bytes_moved_in"] + stats["bytes_moved_out"]
+
+        arguments = [np.eye(256, dtype="f4") for _ in range(48)], np.full((1, 256), 1e-3, "f4")
+        weights, last_step = train("ebbtide")
+        np.testing.assert_allclose(weights, train("cpu")[0], atol=1e-4)
+        # Of the 12 MiB, 4 must come in for each pass and go out once.
+        assert 12 << 20 <= last_step <= 17 << 20, last_step
+    """
+    settings = {"EBBTIDE_MEMORY_LIMIT": "8MiB", "EBBTIDE_SPILL": "on"}
+    start(script(code), JAX_PLATFORMS="ebbtide", EBBTIDE_PLATFORM="cpu", **settings)
+
+
+def test_ctrl_c_ends_a_program_that_waits_for_an_endless_loop(platform):
+    code = """
+        import jax, jax.numpy as jnp, os, pytest, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        endless = jax.lax.while_loop(lambda x: x[0] < 2, jnp.sin, jnp.ones(8))
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            endless.block_until_ready()
+    """
+    start(script(code), JAX_PLATFORMS="ebbtide", EBBTIDE_PLATFORM=platform)
+
+
 def test_the_command_says_whether_jax_can_use_ebbtide():
     command = [sys.executable, "-m", "ebbtide"]
     assert "runs on EbbtideDevice(id=0, cpu)" in start(command, EBBTIDE_PLATFORM="cpu")

@@ -72,7 +72,7 @@ enum Task {
     Outside,
     /// Run the benchmarks, and print each ratio beside its target
     Bench {
-        /// Only the groups whose name starts with this
+        /// Only the groups whose name starts with this, or `jax` for JAX's programs
         filter: Option<String>,
         /// For `pool`: a folder of allocation traces to replay, in place of the generated ones
         traces: Option<std::path::PathBuf>,
@@ -103,6 +103,12 @@ enum Task {
         #[arg(last = true)]
         options: Vec<String>,
     },
+    /// Run Keras, Flax and models past the memory limit under JAX. It downloads a model
+    JaxModels {
+        /// cpu, vulkan or cuda
+        #[arg(default_value = "cpu")]
+        platform: String,
+    },
     /// Make target/bundle, which checks and measures a GPU machine with no toolchain
     Bundle {
         /// A folder of allocation traces for it to replay, in place of the generated ones
@@ -131,10 +137,12 @@ fn main() -> Result<()> {
         Task::Soak { minutes } => soak(minutes),
         Task::Outside => outside::check(),
         Task::Bench { instructions: true, against, .. } => instructions::count(against.as_deref()),
+        Task::Bench { filter: Some(filter), traces: None, .. } if filter == "jax" => jax::bench(),
         Task::Bench { filter, traces, .. } => bench::compare(&filter.unwrap_or_default(), traces),
         Task::Wheel { check } => wheel::build(check),
         Task::Gpt2 { platform } => gpt2::test(platform.as_deref()),
         Task::Jax { platform, options } => jax::compare(&platform, &options),
+        Task::JaxModels { platform } => jax::models(&platform),
         Task::Bundle { traces } => bundle::make(traces),
         Task::RunBundle(options) => bundle::run::run(&options),
     }

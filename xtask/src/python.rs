@@ -18,6 +18,11 @@ const BASICS: &str = "maturin==1.16.0 numpy==2.4.6 pytest==9.2.0";
 /// The linters, and the libraries that tests and benchmarks set beside ours.
 const EXTRAS: &str = "mypy==2.5.0 ruff==0.17.8 jax==0.10.2 ml_dtypes==0.7.0 numba==0.68.1 wgpu==0.33.0 \
      xla-cpu-pjrt==0.0.1 mpi4py==4.1.2 absl-py==2.5.1";
+const IREE: &str = "jax==0.10.2 iree-base-compiler==3.14.0 iree-base-runtime==3.14.0";
+const MODELS: &str = "jax==0.10.2 flax==0.12.8 optax==0.2.9 keras==3.15.1 tokenizers==0.22.2 \
+     huggingface_hub==1.33.0 safetensors==0.8.0 kagglehub==1.0.3 sentencepiece==0.2.3 regex psutil";
+/// It would bring TensorFlow with it, which its models do not need under JAX.
+const KERAS_HUB: &str = "keras-hub==0.32.0";
 /// The newest JAX needs a newer Python than the package does.
 const NEWEST_JAX: &str = "jax==0.12.2 absl-py==2.5.1 pytest==9.2.0";
 const FOR_NEWEST_JAX: &str = "python=3.12";
@@ -63,6 +68,17 @@ impl Venv {
 
     pub(crate) fn required() -> Result<Self> {
         Self::main()?.with_context(|| format!("this needs Python: {REMEDY}"))
+    }
+
+    pub(crate) fn with_iree() -> Result<Self> {
+        Self::create(target().join("python/iree"), python(), &format!("{BASICS} {IREE}"))
+    }
+
+    pub(crate) fn for_models() -> Result<Self> {
+        let packages = format!("{BASICS} {MODELS}");
+        let venv = Self::create(target().join("python/models"), python(), &packages)?;
+        run(venv.pip_install().args(["--no-deps", KERAS_HUB]))?;
+        Ok(venv)
     }
 
     /// An environment on a Python from conda-forge, or `None` if there is no way to install that.

@@ -1,18 +1,20 @@
 //! Turns a program's steps into a graph, with a kernel for each group of them.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use ebbtide_kernel::{DType, Kernel, storage_dtype};
 use ebbtide_program::{Arg, Graph, Scalar, Symbol, Value, ValueType};
 use ebbtide_runtime_core::{Result, ensure};
 
 use crate::Lowered;
+use crate::batch::Batches;
 use crate::flow::{Binding, HostCall, Kind, NodeId, Tensor};
 use crate::group::{self, Group};
 use crate::number::real_dtype;
 use crate::stage::{Context, Stage};
-use crate::steps::{Body, BufferId, BufferKind, Placed, Step, Task, Until};
-use crate::write::{self, Written};
+use crate::steps::{Body, BufferId, BufferKind, Placed, Step, Task, Until, Work};
+use crate::write::{self, Batch, Written};
 
 struct Emitter<'a> {
     context: &'a Context<'a>,
@@ -123,7 +125,7 @@ impl<'a> Emitter<'a> {
         match whole {
             Some(group) => {
                 self.declare(&body.temporaries)?;
-                self.launch(&group, node)?;
+                self.launch(&group, node, None)?;
             }
             None => self.body(body)?,
         }
@@ -164,29 +166,44 @@ impl<'a> Emitter<'a> {
     fn launch_all(&mut self, stages: Vec<Stage<'a>>) -> Result<()> {
         for group in group::plan(self.context, stages) {
             let first = &group.stages[0];
-            if first.work.task != Task::Copy {
-                self.launch(&group, first.anchor.unwrap_or(first.work.node))?;
-                continue;
+            let node = first.anchor.unwrap_or(first.work.node);
+            if first.work.task == Task::Copy {
+                self.copy(first.work)?;
+            } else if let Some(batches) = Batches::of_kernel(self.context, &group) {
+                for rows in batches.ranges() {
+                    self.launch(&group, node, Some((&batches, &rows)))?;
+                }
+            } else {
+                self.launch(&group, node, None)?;
             }
-            let (tensor, to) = first.work.outputs[0];
-            let to = &self.values[&to];
-            match self.context.flow.splat_bits(tensor) {
-                Some(bits) => self.graph.fill(to, scalar_of(tensor, bits)),
-                None => self.graph.copy(&self.values[&first.work.inputs[0].1], to),
+        }
+        Ok(())
+    }
+
+    fn copy(&mut self, work: &Work) -> Result<()> {
+        let flow = self.context.flow;
+        let (tensor, to) = work.outputs[0];
+        let batches = Batches::of_copy(self.context, work.buffers().collect(), flow.count(tensor));
+        for elements in batches.ranges() {
+            let part_of = |buffer| self.values[&buffer].slice(elements.clone());
+            match flow.splat_bits(tensor) {
+                Some(bits) => self.graph.fill(&part_of(to)?, scalar_of(tensor, bits)),
+                None => self.graph.copy(&part_of(work.inputs[0].1)?, &part_of(to)?),
             }
         }
         Ok(())
     }
 
     /// Launches the kernel of `group`, which is named after the operation of `node`.
-    fn launch(&mut self, group: &Group<'_>, node: NodeId) -> Result<()> {
+    fn launch(&mut self, group: &Group<'_>, node: NodeId, batch: Batch<'_>) -> Result<()> {
         let origin = &self.context.flow.nodes[node].origin;
         let mut arrays = Vec::new();
         for buffer in group.arguments() {
-            arrays.extend(self.pieces(buffer).map_err(|error| origin.blame(error))?);
+            let elements = write::elements(self.context, buffer, batch);
+            arrays.extend(self.pieces(buffer, elements).map_err(|error| origin.blame(error))?);
         }
         let Written { kernel, counters } =
-            write::kernel(self.context, group).map_err(|error| origin.blame(error))?;
+            write::kernel(self.context, group, batch).map_err(|error| origin.blame(error))?;
         // All that keeps a kernel within its memory is that its arrays have these sizes.
         let sizes = arrays.iter().map(|it| it.value_type().size_in_bytes() as u64);
         assert!(sizes.eq(kernel.array_bytes()), "a kernel's arrays are those that it declares");
@@ -196,18 +213,20 @@ impl<'a> Emitter<'a> {
             self.kernel_names.push(origin.name.to_string());
             self.kernel_names.len() - 1
         });
-        let scalars = counters.iter().map(|counter| Arg::Symbol(&self.counters[counter]));
+        let first_row = batch.map(|(_, rows)| Symbol::constant(rows.start as i128));
+        let counters = counters.iter().map(|counter| &self.counters[counter]);
+        let scalars = first_row.iter().chain(counters).map(Arg::Symbol);
         self.graph.launch(position, grid, arrays.iter().map(Arg::Array).chain(scalars));
         Ok(())
     }
 
-    /// The views of `buffer` that a [`Binding`] of it takes.
-    fn pieces(&self, buffer: BufferId) -> Result<Vec<Value>> {
+    /// The views that a [`Binding`] of these `elements` of `buffer` takes.
+    fn pieces(&self, buffer: BufferId, elements: Range<usize>) -> Result<Vec<Value>> {
         let Context { flow, program, .. } = self.context;
         let device = &flow.device;
         let tensor = program.buffers[buffer].tensor;
-        let value = &self.values[&buffer];
-        let ranges = || Binding::ranges(device, tensor.dtype, flow.count(tensor));
+        let value = self.values[&buffer].slice(elements.clone())?;
+        let ranges = || Binding::ranges(device, tensor.dtype, elements.len());
         ensure!(
             ranges().nth(device.max_bindings).is_none(),
             LimitExceeded,

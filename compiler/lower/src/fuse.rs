@@ -3,15 +3,12 @@
 //! The first pass goes from the results backwards. It counts how often each formula would be
 //! computed if it were not stored, and stores it if that is more than its cost is worth. It also
 //! finds the nodes that nothing needs. The second pass goes forwards, and stores more where a kernel
-//! would be too large. The third finds each stored tensor's last use, after which it may be
-//! overwritten.
+//! would be too large.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use crate::flow::{
-    Binding, BlockId, Cost, Dataflow, Kind, NodeId, Region, Slot, TOP, Tensor, Trace, count_of,
-};
+use crate::flow::{Binding, Cost, Dataflow, Kind, NodeId, Region, Slot, Tensor, Trace, count_of};
 
 /// The most formulas, and the most instructions, that are fused into one kernel.
 const MAX_MEMBERS: usize = 256;
@@ -20,8 +17,6 @@ const MAX_SIZE: usize = 2048;
 const MAX_FREE_SITES: usize = 16;
 /// How many times over a cheap formula may be computed.
 const MAX_CHEAP_REPEATS: usize = 3;
-/// The time of a use by the results of a block, which is after all its nodes.
-const END_OF_BLOCK: NodeId = NodeId::MAX;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -43,14 +38,6 @@ struct Site {
     path: u64,
     /// How many elements would be computed there.
     evaluations: f64,
-}
-
-#[derive(Clone, Copy)]
-struct LastUse {
-    /// The last node of the tensor's own block that uses it, itself or in a block that it runs.
-    node: NodeId,
-    /// In how many ways that node uses it.
-    ways: usize,
 }
 
 /// What one kernel consists of.
@@ -78,15 +65,13 @@ pub(crate) struct Effort {
 pub(crate) struct Fusion<'a> {
     flow: &'a Dataflow,
     roles: Vec<Role>,
-    last_uses: HashMap<Slot, LastUse>,
 }
 
 pub(crate) fn plan<'a>(flow: &'a Dataflow, results: &[Tensor]) -> Fusion<'a> {
     let roles = vec![Role::Dead; flow.nodes.len()];
-    let mut fusion = Fusion { flow, roles, last_uses: HashMap::new() };
+    let mut fusion = Fusion { flow, roles };
     fusion.assign_roles(results);
     (0..flow.nodes.len()).for_each(|node| fusion.limit_kernel(node));
-    fusion.find_last_uses(results);
     fusion
 }
 
@@ -98,7 +83,7 @@ fn trace_of(kind: &Kind) -> Option<&Trace> {
 }
 
 /// The tensors that a node needs whole, in memory.
-fn stored_operands(kind: &Kind) -> Vec<Tensor> {
+pub(crate) fn stored_operands(kind: &Kind) -> Vec<Tensor> {
     match kind {
         Kind::Update { targets, .. } => targets.clone(),
         Kind::Loop(it) => it.inits.clone(),
@@ -108,7 +93,7 @@ fn stored_operands(kind: &Kind) -> Vec<Tensor> {
     }
 }
 
-fn regions(kind: &Kind) -> &[Region] {
+pub(crate) fn regions(kind: &Kind) -> &[Region] {
     match kind {
         Kind::Loop(it) => std::slice::from_ref(&it.body),
         Kind::Branch { cases, .. } => cases,
@@ -161,20 +146,6 @@ impl Fusion<'_> {
             }
         }
         inputs
-    }
-
-    pub(crate) fn is_used(&self, slot: Slot) -> bool {
-        self.last_uses.contains_key(&slot)
-    }
-
-    /// Whether `node` is the last to use `slot`, and uses it in only one way.
-    pub(crate) fn is_last_use(&self, slot: Slot, node: NodeId) -> bool {
-        self.last_uses.get(&slot).is_some_and(|last| last.node == node && last.ways == 1)
-    }
-
-    /// Whether all the uses of `slot` come before `node`, which is in the same block.
-    pub(crate) fn is_unused_from(&self, slot: Slot, node: NodeId) -> bool {
-        self.last_uses.get(&slot).is_none_or(|last| last.node < node)
     }
 
     fn assign_roles(&mut self, results: &[Tensor]) {
@@ -333,36 +304,6 @@ impl Fusion<'_> {
             let Some(heaviest) = inlined.iter().copied().max_by_key(weight) else { return };
             inlined.remove(&heaviest);
             self.roles[heaviest] = Role::Stored;
-        }
-    }
-
-    fn find_last_uses(&mut self, results: &[Tensor]) {
-        let flow = self.flow;
-        results.iter().for_each(|it| self.note_use(it.slot, TOP, END_OF_BLOCK));
-        for (id, node) in flow.nodes.iter().enumerate() {
-            if self.roles[id] != Role::Stored {
-                continue;
-            }
-            let whole = stored_operands(&node.kind).into_iter().map(|it| it.slot);
-            whole.chain(self.inputs(id)).for_each(|slot| self.note_use(slot, node.block, id));
-            for Region { block, results } in regions(&node.kind) {
-                results.iter().for_each(|it| self.note_use(it.slot, *block, END_OF_BLOCK));
-            }
-        }
-    }
-
-    /// Notes that `node`, which is in `block`, uses `slot`.
-    fn note_use(&mut self, slot: Slot, mut block: BlockId, mut node: NodeId) {
-        let flow = self.flow;
-        while block != flow.nodes[slot.node].block {
-            node = flow.blocks[block].owner.expect("a tensor is used only within its block");
-            block = flow.nodes[node].block;
-        }
-        let last = self.last_uses.entry(slot).or_insert(LastUse { node, ways: 0 });
-        if node > last.node {
-            *last = LastUse { node, ways: 1 };
-        } else if node == last.node {
-            last.ways += 1;
         }
     }
 }

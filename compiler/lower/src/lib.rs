@@ -8,11 +8,13 @@ mod flow;
 mod number;
 
 // The passes, which the README has in order.
+mod batch;
 mod emit;
 mod fuse;
 mod group;
 mod import;
 mod ops;
+mod order;
 mod stage;
 mod steps;
 mod tuning;
@@ -51,6 +53,7 @@ pub struct Device {
     max_threads: u32,
     /// The most bytes of shared arrays that a kernel should have.
     max_shared_bytes: usize,
+    memory_bytes: u64,
 }
 
 impl Device {
@@ -69,7 +72,14 @@ impl Device {
             max_threads: 256,
             // Every GPU has this much, and a kernel that took more would leave fewer threads running.
             max_shared_bytes: if target == Target::C { 768 << 10 } else { 16 << 10 },
+            memory_bytes: u64::MAX,
         }
+    }
+
+    /// The same device, with room for this many bytes of arrays. Work whose arrays would take over
+    /// half of that is done in several launches, each on a part of them, as far as it can be.
+    pub fn with_memory(self, memory_bytes: u64) -> Self {
+        Self { memory_bytes, ..self }
     }
 
     /// A device with these limits.

@@ -7,8 +7,9 @@
 use std::collections::{BTreeSet, HashMap};
 
 use crate::flow::{BlockId, Dataflow, HostCall, Kind, Loop, NodeId, Region, Slot, TOP, Tensor};
-use crate::fuse::{Fusion, Role};
+use crate::fuse::Fusion;
 use crate::import::Interface;
+use crate::order::Order;
 
 /// An index into [`Program::buffers`].
 pub(crate) type BufferId = usize;
@@ -109,6 +110,7 @@ struct Destination {
 struct Planner<'a> {
     flow: &'a Dataflow,
     fusion: &'a Fusion<'a>,
+    order: &'a Order,
     buffers: Vec<Buffer>,
     /// The body that steps are being added to.
     body: Body,
@@ -121,6 +123,7 @@ pub(crate) fn plan(flow: &Dataflow, fusion: &Fusion<'_>, interface: &Interface) 
     let mut planner = Planner {
         flow,
         fusion,
+        order: &Order::new(flow, fusion, interface),
         buffers: Vec::new(),
         body: Body::default(),
         places: HashMap::new(),
@@ -135,7 +138,7 @@ pub(crate) fn plan(flow: &Dataflow, fusion: &Fusion<'_>, interface: &Interface) 
     let parameters = parameters.collect();
     planner.block(TOP);
     let results = interface.results.iter().map(|port| (!port.is_token).then_some(port.tensor));
-    let results = results.map(|tensor| Some(planner.used(tensor?))).collect();
+    let results = results.map(|tensor| Some(planner.returned(tensor?))).collect();
     Program { buffers: planner.buffers, parameters, body: planner.body, results }
 }
 
@@ -170,6 +173,16 @@ impl Planner<'_> {
         (tensor, buffer)
     }
 
+    /// Likewise, for a result of the program, which cannot stay in an argument that is only lent.
+    fn returned(&mut self, tensor: Tensor) -> Placed {
+        let place = self.places.get(&tensor.slot);
+        if place.is_some_and(|&it| self.buffers[it].kind == BufferKind::Parameter) {
+            let copy = self.copy_of(tensor);
+            self.places.insert(tensor.slot, copy);
+        }
+        self.used(tensor)
+    }
+
     fn copy_of(&mut self, tensor: Tensor) -> BufferId {
         let buffer = self.allocate(tensor);
         self.write(tensor, buffer);
@@ -199,7 +212,7 @@ impl Planner<'_> {
         let is_local = nodes[slot.node].block == nodes[user].block;
         let is_ours =
             matches!(self.buffers[buffer].kind, BufferKind::Donated | BufferKind::Temporary);
-        (is_local && is_ours && self.fusion.is_last_use(slot, user)).then_some(buffer)
+        (is_local && is_ours && self.order.is_last_use(slot, user)).then_some(buffer)
     }
 
     /// A buffer that holds `tensor`, and that the node `user` may overwrite.
@@ -216,7 +229,7 @@ impl Planner<'_> {
         let destination = self.destinations.remove(&tensor.slot);
         if let Some(Destination { buffer, occupant }) = destination
             && occupant.is_none_or(|it| {
-                self.fusion.is_unused_from(it, node) && self.places.remove(&it).is_some()
+                self.order.is_unused_from(it, node) && self.places.remove(&it).is_some()
             })
         {
             return buffer;
@@ -233,11 +246,7 @@ impl Planner<'_> {
     }
 
     fn block(&mut self, block: BlockId) {
-        for &id in &self.flow.blocks[block].nodes {
-            if self.fusion.role(id) == Role::Stored {
-                self.node(id);
-            }
-        }
+        self.order.blocks[block].iter().for_each(|&id| self.node(id));
     }
 
     fn node(&mut self, id: NodeId) {
@@ -249,7 +258,7 @@ impl Planner<'_> {
             }
             Kind::Constant(_) => vec![self.register(results[0], BufferKind::Constant)],
             Kind::Formula(..) => {
-                results.retain(|it| self.fusion.is_used(it.slot));
+                results.retain(|it| self.order.is_used(it.slot));
                 self.compute(id, Task::Formula, &results, |it, index| it.output_for(results[index]))
             }
             Kind::Update { targets, .. } => {

@@ -6,11 +6,11 @@ use std::cmp::Reverse;
 use ebbtide_gc::Block;
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::sync::Ordering;
-use ebbtide_runtime_core::{ErrorKind, Point, Result};
+use ebbtide_runtime_core::{ErrorKind, MemoryId, MemoryKind, Point, Result};
 
 use super::candidates::Candidate;
 use super::pending_move::PendingMove;
-use crate::buffer::{Backing, Buffer, BufferGuard, HostCopy};
+use crate::buffer::{Backing, Buffer, BufferGuard, HostCopy, region_of};
 use crate::runtime::Handle;
 
 /// The result of looking for buffers to spill.
@@ -103,6 +103,17 @@ impl<D: Driver> Handle<D> {
 }
 
 impl<D: Driver> Buffer<D> {
+    /// A new buffer of the space `memory` that starts on the host, for an execution in segments to
+    /// write there.
+    pub(crate) fn spilled(runtime: &Handle<D>, memory: MemoryId, len: u64) -> Result<Self> {
+        let host = MemoryId { kind: MemoryKind::PinnedHost, ..memory };
+        let (block, inherited) = runtime.allocate(host, len, None)?;
+        let region = region_of(&block, len);
+        let buffer = Self::new(runtime, memory, region, Backing::Spilled(block), inherited);
+        buffer.move_stats().spilled.fetch_add(len, Ordering::SeqCst);
+        Ok(buffer)
+    }
+
     /// Spills the buffer if its host copy is still current, and returns whether it did.
     fn spill_without_copying(&self) -> bool {
         let mut state = self.lock();

@@ -104,6 +104,8 @@ pub(super) const CHECKS: &[Check] = &[
         .needing(&[PythonModule("torch"), PythonModule("cupy")]),
     check("cuda", "traces", 28, Figures("python python/cuda_traces.py traces"))
         .needing(&[PythonModule("numpy")]),
+    check("cuda", "jax-speed", 50, Figures("python python/jax_speed.py cuda"))
+        .needing(&[PythonModule("jax"), CudaPlugin]),
     check("vulkan", "graph-benchmark", 10, Bench("bench-vulkan-graph", &["vulkan_graph"])),
     check("vulkan", "benchmarks", 25, Bench("bench-vulkan",
         &["vulkan_dependent", "vulkan_independent", "vulkan_round_trip", "vulkan_churn"])),
@@ -111,10 +113,10 @@ pub(super) const CHECKS: &[Check] = &[
     check("cuda", "python", 30, Pytest("python/tests --gpu-only --platforms cuda")).needing(PYTEST),
     check("vulkan", "python", 30, Pytest("python/tests --gpu-only --platforms vulkan"))
         .needing(PYTEST),
-    check("cuda", "conformance", 50, tests("test-cuda", &[])),
-    check("vulkan", "conformance", 60, vulkan_tests(&[])),
-    check("cuda", "other-collectors", 50, tests("test-cuda", OTHER_COLLECTORS)),
-    check("vulkan", "other-collectors", 60, vulkan_tests(OTHER_COLLECTORS)),
+    check("cuda", "conformance", 40, tests("test-cuda", &[])),
+    check("vulkan", "conformance", 50, vulkan_tests(&[])),
+    check("cuda", "other-collectors", 35, tests("test-cuda", OTHER_COLLECTORS)),
+    check("vulkan", "other-collectors", 45, vulkan_tests(OTHER_COLLECTORS)),
 ];
 
 impl Check {

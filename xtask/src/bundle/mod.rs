@@ -56,8 +56,13 @@ const LIBRARIES: [&str; 8] = [
 ];
 
 /// The Python scripts that checks run, besides the package's tests.
-const SCRIPTS: [&str; 3] =
-    ["pybind/benches/compare.py", "benches/cuda_traces.py", "xtask/src/bundle/report_at_once.py"];
+const SCRIPTS: [&str; 5] = [
+    "pybind/benches/compare.py",
+    "pybind/benches/jax_speed.py",
+    "pybind/benches/jax_workloads.py",
+    "benches/cuda_traces.py",
+    "xtask/src/bundle/report_at_once.py",
+];
 
 /// Copies a program or a library without its symbols.
 fn strip(from: &Path, to: &Path) -> Result<()> {

@@ -1,7 +1,7 @@
 """Operations at sizes where the compiler changes its method, which JAX's harnesses do not reach."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -61,6 +61,44 @@ def stacked_again_and_again(x: jax.Array) -> jax.Array:
     return x
 
 
+def layer_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+    return (x - x.mean(-1, keepdims=True)) * lax.rsqrt(x.var(-1, keepdims=True)) * scale
+
+
+def attention(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    return jax.nn.softmax(queries @ keys.mT / 4) @ values
+
+
+def rows_that_need_other_rows(x: jax.Array) -> jax.Array:
+    centred = x - x.max(1, keepdims=True)
+    return centred + jnp.roll(centred.sum(1), 1)[:, None] + centred[::-1]
+
+
+def recurrence(weights: jax.Array, inputs: jax.Array) -> object:
+    return lax.scan(lambda state, x: ((state @ weights + x) % 101,) * 2, inputs[0], inputs)
+
+
+def long_loops(x: jax.Array) -> jax.Array:
+    """Neither ends within one launch."""
+    x = lax.fori_loop(0, 1_000_003, lambda step, it: it * 3 + step, x[:2])
+    return lax.while_loop(lambda it: it[0] < 70_001, lambda it: it + 1, x % 7)
+
+
+def descend(weights: list[jax.Array], x: jax.Array) -> list[jax.Array]:
+    def loss_of(weights: list[jax.Array]) -> jax.Array:
+        return reduce(lambda it, layer: jnp.tanh(it @ layer / 8), weights, x).sum()
+
+    return [it - slope for it, slope in zip(weights, jax.grad(loss_of)(weights), strict=True)]
+
+
+def convolution_and_slopes(images: jax.Array, filters: jax.Array) -> object:
+    def convolve(*both: jax.Array) -> jax.Array:
+        return lax.conv_general_dilated(*both, (2, 1), "SAME", feature_group_count=2)
+
+    features, backwards = jax.vjp(convolve, images, filters)
+    return features, backwards(features)
+
+
 def case(
     name: str,
     function: Callable[..., object],
@@ -77,6 +115,23 @@ def cases() -> Iterator[Case]:
     yield case("reverse_cummax", partial(lax.cummax, reverse=True), floats(700))
     yield case("long_dot", jnp.dot, floats(2, 5_000), floats(5_000, 9))
     yield case("wide_matmul", jnp.matmul, floats(2, 33, 40), floats(2, 40, 150))
+    yield case("ragged_tiles", jnp.matmul, floats(301, 131), floats(131, 270))
+    yield case("deep_product", jnp.matmul, floats(20, 9_001), floats(9_001, 24))
+    yield case("transposed_factors", lambda a, b: a.T @ b.T, floats(72, 132), floats(260, 72))
+    yield case("transposed_product", lambda a, b: (a @ b).mT, floats(3, 40, 50), floats(3, 50, 70))
+    yield case("computed_factors", lambda a: jnp.sin(a) @ jnp.cos(a.T) + 1, floats(70, 1_100))
+    yield case("narrow_product", lambda a: a @ a.T, floats(64, 96).astype(jnp.bfloat16))
+    yield case("double_product", lambda a: a.T @ a, floats(96, 66).astype(np.float64))
+    yield case("convolution", convolution_and_slopes, floats(3, 8, 19, 17), floats(40, 4, 3, 3))
+    yield case("softmax", jax.nn.softmax, floats(70, 1_028))
+    yield case("softmax_of_columns", partial(jax.nn.softmax, axis=0), floats(333, 70))
+    yield case("layer_norm", layer_norm, floats(3, 50, 259), floats(259))
+    yield case("attention", attention, floats(40, 33, 16), floats(40, 35, 16), floats(40, 35, 20))
+    yield case("rows_and_others", rows_that_need_other_rows, integers(99, 100, 100))
+    yield case("recurrence", recurrence, integers(9, 12, 12), integers(9, 3_001, 2, 12))
+    yield case("long_loops", long_loops, integers(99, 5))
+    arguments = [list(floats(3, 64, 64)), floats(5, 64)]
+    yield Case("large", "descend", descend, lambda: arguments, donated=(0,))
     yield case("stable_argsort", partial(jnp.argsort, axis=0), integers(50, 1_500, 2))
     yield case("histogram", partial(jnp.bincount, length=90), integers(99, 40_001))
     yield case("many_inputs", lambda *all: (sum(all), jnp.stack(all)), *integers(99, 70, 3))

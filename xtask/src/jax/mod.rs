@@ -1,6 +1,8 @@
 //! Runs JAX's programs on Ebbtide, and compares their results with those of JAX's CPU backend.
 //! The Python files in this folder have the programs.
 
+use std::process::Command;
+
 use anyhow::{Context, Result, bail};
 
 use crate::cuda::{self, StandIn};
@@ -10,8 +12,9 @@ use crate::vulkan::{self, Lavapipe};
 
 const PLATFORMS: [&str; 3] = ["cpu", "vulkan", "cuda"];
 
-fn comparison(venv: &Venv, platform: &str) -> Result<std::process::Command> {
-    let mut command = venv.python("-B ../xtask/src/jax/run.py");
+/// Python with these `words`, where Ebbtide's plugin takes `platform`.
+fn python_on(venv: &Venv, words: &str, platform: &str) -> Result<Command> {
+    let mut command = venv.python(words);
     let missing = |remedy| format!("{platform} cannot be tested here; to enable it: {remedy}");
     match platform {
         "cpu" => &mut command,
@@ -23,6 +26,33 @@ fn comparison(venv: &Venv, platform: &str) -> Result<std::process::Command> {
     };
     command.env("EBBTIDE_PLATFORM", platform).env("TF_CPP_MIN_LOG_LEVEL", "3");
     Ok(command)
+}
+
+fn comparison(venv: &Venv, platform: &str) -> Result<Command> {
+    python_on(venv, "-B ../xtask/src/jax/run.py", platform)
+}
+
+/// Runs the programs in the folder `models` on one platform.
+pub(crate) fn models(platform: &str) -> Result<()> {
+    let venv = Venv::for_models()?;
+    venv.install_wheel()?;
+    let words = "-B -m pytest -s -p no:cacheprovider ../xtask/src/jax/models";
+    run(&mut python_on(&venv, words, platform)?)
+}
+
+/// Times JAX's programs on the CPU and on Vulkan, each beside its peer.
+pub(crate) fn bench() -> Result<()> {
+    let venv = Venv::with_iree()?;
+    venv.install_wheel()?;
+    println!("\n== cpu, against JAX's CPU backend");
+    run(&mut venv.python("-B benches/jax_speed.py cpu"))?;
+    println!("\n== vulkan, against IREE");
+    let mut script = venv.python("-B benches/jax_speed.py vulkan");
+    // Lavapipe is added to the machine's own drivers, and used only if there is no GPU.
+    if let Some(lavapipe) = Lavapipe::install()? {
+        lavapipe.offer(&mut script);
+    }
+    run(&mut script)
 }
 
 /// Runs the cases that `options` choose on one platform, and prints the table.

@@ -51,7 +51,7 @@ def known_failures() -> dict[re.Pattern[str], str]:
 
 def choose(options: argparse.Namespace) -> list[Case]:
     cases = [*harnesses.cases(), *large.cases(), *programs.cases(options.programs)]
-    cases = [case for case in cases if re.search(options.only, case.name)]
+    cases = [case for case in cases if re.search(options.only, f"{case.group}/{case.name}")]
     if options.sample is None:
         return cases
     # Taking from each group in turn keeps the large ones from crowding out the others.
@@ -73,7 +73,7 @@ def print_table(counts: dict[str, Counter[str]]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a pattern that a case's name must contain")
+    parser.add_argument("--only", default="", help="a pattern that a case's GROUP/NAME contains")
     parser.add_argument("--sample", type=int, help="run only this many, spread over the groups")
     parser.add_argument("--seed", type=int, default=0, help="which sample")
     parser.add_argument("--programs", type=int, default=200, help="how many random programs")

@@ -75,6 +75,8 @@ impl Scope<'_> {
         match target {
             // Its contents may be anything.
             "AllocateBuffer" => Ok(self.placeholders(flow, &operation.results)),
+            // It only keeps XLA from dropping work, which nothing else can observe.
+            "dce_sink" if operation.results.is_empty() => Ok(Vec::new()),
             "Qr" => {
                 let (given, wanted) = signature()?;
                 let ([operand], [packed, taus]) = (&given[..], &wanted[..]) else {

@@ -131,12 +131,21 @@ impl<'m> Scope<'m> {
     ) -> Vec<Tensor> {
         self.define(&region.parameters, arguments);
         let outer = flow.origin.clone();
-        for operation in &region.operations {
+        let mut operations = region.operations.iter().peekable();
+        while let Some(operation) = operations.next() {
             flow.origin = origin_of(operation, &outer);
             flow.spend(1 + self.leaf_types(&operation.op.operands()).len());
             self.check_result_types(flow, operation);
             if flow.check().is_err() {
                 return self.placeholders(flow, &region.returned);
+            }
+            if let Some(next) = operations.peek()
+                && let Some([product, transposed]) = self.swapped_product(flow, operation, next)
+            {
+                self.define(&operation.results, &[product]);
+                self.define(&next.results, &[transposed]);
+                operations.next();
+                continue;
             }
             let results = self.operation(flow, operation).unwrap_or_else(|error| {
                 flow.fail(error);

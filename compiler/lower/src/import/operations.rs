@@ -242,6 +242,35 @@ impl Scope<'_> {
         })
     }
 
+    /// The results of a product and of the `next` operation, if that swaps its rows and columns, as
+    /// it does in the gradient of a layer's weights. Swapping the factors saves a pass over memory.
+    pub(super) fn swapped_product(
+        &self,
+        flow: &mut Dataflow,
+        product: &Operation,
+        next: &Operation,
+    ) -> Option<[Tensor; 2]> {
+        let (Op::Dot { lhs, rhs, dimensions, .. }, Op::Transpose { operand, permutation }) =
+            (&product.op, &next.op)
+        else {
+            return None;
+        };
+        let [lhs, rhs] = [lhs, rhs].map(|&it| self.tensor(it));
+        let batch = dimensions.lhs_batching.len();
+        let [lhs_end, rhs_end] =
+            [lhs, rhs].map(|it| flow.dims(it).len() - dimensions.lhs_contracting.len());
+        let swap = |end: usize| (0..batch).chain(end..permutation.len()).chain(batch..end);
+        (product.results == [*operand] && swap(lhs_end).eq(permutation.iter().copied()))
+            .then_some(())?;
+
+        let mut numbers = dimensions.clone();
+        std::mem::swap(&mut numbers.lhs_batching, &mut numbers.rhs_batching);
+        std::mem::swap(&mut numbers.lhs_contracting, &mut numbers.rhs_contracting);
+        let (dtype, dims) = types::tensor_type(flow, self.function.type_of(next.results[0]));
+        let transposed = products::dot(flow, [rhs, lhs], dtype, &dims, &numbers);
+        Some([movement::transpose(flow, transposed, &Vec::from_iter(swap(rhs_end))), transposed])
+    }
+
     /// Whether `operation` takes one tensor of the float `dtype`, and gives one like it.
     fn is_float_map(&self, operation: &Operation, dtype: DType) -> bool {
         let is_float = matches!(dtype, DType::F16 | DType::Bf16 | DType::F32 | DType::F64);

@@ -10,6 +10,7 @@ mod sides;
 mod tiles;
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use ebbtide_kernel::{Builder, DType, Kernel, Launch, Target, Value};
 use ebbtide_runtime_core::Result;
@@ -17,6 +18,7 @@ use ebbtide_runtime_core::Result;
 pub(crate) use self::library::LibraryTiles;
 pub(crate) use self::sides::Sides;
 pub(crate) use self::tiles::TileShape;
+use crate::batch::Batches;
 use crate::flow::{Binding, Bound, Code, Index, Kind, NodeId, Slot, count_of};
 use crate::group::{Group, Repeat, Rows};
 use crate::number::Number;
@@ -29,8 +31,18 @@ const MIN_INNER_LOOP: usize = 16;
 pub(crate) struct Written {
     /// Its arrays are the group's [arguments](Group::arguments).
     pub(crate) kernel: Kernel,
-    /// The loops whose indices are its scalars.
+    /// The loops whose indices are its scalars. In a batch, the first row's number comes before them.
     pub(crate) counters: Vec<NodeId>,
+}
+
+/// The rows that a launch has, unless it has all.
+pub(crate) type Batch<'a> = Option<(&'a Batches, &'a Range<usize>)>;
+
+/// The elements of `buffer` that a launch is given.
+pub(crate) fn elements(context: &Context<'_>, buffer: BufferId, batch: Batch<'_>) -> Range<usize> {
+    let count = context.flow.count(context.program.buffers[buffer].tensor);
+    let divided = batch.filter(|(batches, _)| batches.divided.contains(&buffer));
+    divided.map_or(0..count, |(batches, rows)| batches.elements(rows, count))
 }
 
 /// The bytes of shared memory that a stage's method may take.
@@ -45,33 +57,46 @@ pub(crate) fn scratch_bytes(stage: &Stage<'_>, threads: u32) -> usize {
     }
 }
 
-pub(crate) fn kernel(context: &Context<'_>, group: &Group<'_>) -> Result<Written> {
+pub(crate) fn kernel(
+    context: &Context<'_>,
+    group: &Group<'_>,
+    batch: Batch<'_>,
+) -> Result<Written> {
     let target = context.flow.device.target;
     let first = &group.stages[0];
-    let (count, threads) = match (&group.rows, &first.method) {
-        (Some(rows), _) => (rows.count, rows.threads),
+    let threads = match (&group.rows, &first.method) {
+        (Some(rows), _) => rows.threads,
         (None, Method::Along(fold)) if target != Target::C => {
-            let results = count_of(&first.dims);
-            (results, context.tuning.threads_for(results, count_of(&fold.over)))
+            context.tuning.threads_for(count_of(&first.dims), count_of(&fold.over))
         }
-        (None, Method::Tiles(_, shape)) => (units(target, first, 0), shape.threads()),
-        (None, _) => (units(target, first, 0), 1),
+        (None, Method::Tiles(_, shape)) => shape.threads(),
+        (None, _) => 1,
     };
+    let all_rows =
+        group.rows.as_ref().map(|it| it.count).or(batch.map(|it| it.0.rows)).unwrap_or(1);
+    let fixed = first.cut(all_rows).expect("the group was cut by its stages").axes;
+    let units_each = if group.rows.is_some() { 1 } else { units(target, first, fixed) };
+    let count = batch.map_or(all_rows, |(_, rows)| rows.len()) * units_each;
     let is_by_items = target != Target::C && threads == 1;
     let launch = match is_by_items {
         true => Launch::Items(count as u64),
         false => Launch::Groups { groups: count as u64, threads },
     };
     let builder = Builder::new(target, launch);
+    let number = if is_by_items { builder.item() } else { builder.group() };
+    let [row, unit] = Index::from_flat(number, &[count / units_each.max(1), units_each]).fixed();
     let mut writer = Writer {
         context,
         builder: &builder,
         group,
-        number: if is_by_items { builder.item() } else { builder.group() },
+        row,
+        unit,
+        fixed,
         bindings: HashMap::new(),
         indices: HashMap::new(),
     };
-    writer.bind_buffers(is_by_items);
+    writer.bind_arguments(batch);
+    writer.bind_locals(is_by_items);
     let counters = writer.write();
     Ok(Written { kernel: builder.finish()?, counters })
 }
@@ -91,15 +116,17 @@ struct Writer<'b> {
     context: &'b Context<'b>,
     builder: &'b Builder,
     group: &'b Group<'b>,
-    /// The number of this row, or else of this unit.
-    number: Value<'b>,
+    row: Value<'b>,
+    /// For a stage that is alone: its unit within the row, and how many axes the row stands for.
+    unit: Value<'b>,
+    fixed: usize,
     bindings: HashMap<BufferId, Binding<'b>>,
     /// The index of each counted loop, by its counter's node.
     indices: HashMap<NodeId, Value<'b>>,
 }
 
 impl<'b> Writer<'b> {
-    fn bind_buffers(&mut self, is_by_items: bool) {
+    fn bind_arguments(&mut self, batch: Batch<'_>) {
         let Self { context: Context { flow, program, .. }, group, .. } = *self;
         let code = Code::new(self.builder, flow);
         for buffer in group.arguments() {
@@ -109,14 +136,29 @@ impl<'b> Writer<'b> {
                 true => Binding::output,
             };
             let tensor = program.buffers[buffer].tensor;
-            self.bindings.insert(buffer, declare(&code, tensor.dtype, flow.count(tensor)));
+            let count = elements(self.context, buffer, batch).len();
+            self.bindings.insert(buffer, declare(&code, tensor.dtype, count));
         }
+        let Some((batches, rows)) = batch else { return };
+        let first = self.builder.scalar(self.builder.target().index_dtype());
+        let first = first.clamp(0, batches.rows - rows.len());
+        self.row = first + self.row;
+        for &buffer in &batches.divided {
+            let length = flow.count(program.buffers[buffer].tensor) / batches.rows;
+            let part = self.bindings[&buffer].clone().starting_at(first * length);
+            self.bindings.insert(buffer, part);
+        }
+    }
+
+    fn bind_locals(&mut self, is_by_items: bool) {
+        let Self { context: Context { flow, program, .. }, group, .. } = *self;
+        let code = Code::new(self.builder, flow);
         let Some(Rows { count, locals, .. }) = &group.rows else { return };
         for &buffer in locals {
             let declare = if is_by_items { Binding::local } else { Binding::shared };
             let tensor = program.buffers[buffer].tensor;
             let length = flow.count(tensor) / count;
-            let row = declare(&code, tensor.dtype, length).starting_at(self.number * length);
+            let row = declare(&code, tensor.dtype, length).starting_at(self.row * length);
             self.bindings.insert(buffer, row);
         }
     }
@@ -178,7 +220,10 @@ impl<'b> Writer<'b> {
             let job = self.job(stage);
             match rows {
                 Some(rows) => self.row(&job, rows),
-                None => job.unit(&[], self.number),
+                None => {
+                    let outer = Index::from_flat(self.row, &stage.dims[..self.fixed]).axes;
+                    job.unit(&outer, self.unit);
+                }
             }
             if position + 1 < stages.len() || repeat.is_some() {
                 self.barrier();
@@ -203,7 +248,7 @@ impl<'b> Writer<'b> {
         let Job { code, stage, .. } = job;
         let builder = self.builder;
         let fixed = stage.cut(rows.count).expect("the group was cut by its stages").axes;
-        let outer = Index::from_flat(self.number, &stage.dims[..fixed]).axes;
+        let outer = Index::from_flat(self.row, &stage.dims[..fixed]).axes;
         let units = units(builder.target(), stage, fixed);
         if rows.threads == 1 || matches!(stage.method, Method::Along(_)) {
             return code.repeat(units, |unit| {

@@ -11,8 +11,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use ebbtide_runtime_core::driver::{Arg, Driver};
-use ebbtide_runtime_core::executable::{Formula, Operands, Selector, integer_of};
+use ebbtide_runtime_core::driver::{Arg, Driver, Region};
+use ebbtide_runtime_core::executable::{Formula, HostStep, Operands, Selector, integer_of};
 use ebbtide_runtime_core::kernel::{Access, Grid};
 use ebbtide_runtime_core::replay::{SharedSequence, Step};
 use ebbtide_runtime_core::{
@@ -21,6 +21,7 @@ use ebbtide_runtime_core::{
 
 use super::host::{Execution, HostRun};
 use super::library::LibraryStep;
+use super::placement::{Outlook, Placement};
 use super::segments::Window;
 use crate::api::library::{Launch, Waiting};
 use crate::buffer::Buffer;
@@ -172,7 +173,8 @@ impl<D: Driver> Job<'_, D> {
         let stream = table.acquire(device, QueueKind::General)?;
         let window = window.map(|(buffer, on_host)| {
             let stream = table.acquire(device, QueueKind::General)?;
-            Result::<_>::Ok(Window { buffer, bindings: &buffers, on_host, next: 0, stream })
+            let placement = Placement::new(buffer.len);
+            Result::<_>::Ok(Window { buffer, bindings: &buffers, on_host, placement, stream })
         });
         let window = window.transpose().inspect_err(|_| table.release(stream.clone()))?;
         let args = bindings.iter().enumerate().map(arg).collect();
@@ -182,7 +184,10 @@ impl<D: Driver> Job<'_, D> {
         // A job runs when all before it has completed, so its tick is the next.
         let own = timeline.point(timeline.completed() + 1);
         table.timing().attribute(&walker.stream.timeline, Some(own));
-        let issued = walker.run(actions);
+        let issued = walker.run(actions, true).and_then(|()| match &mut walker.window {
+            Some(window) => window.finish(&mut walker.in_flight),
+            None => Ok(()),
+        });
         let ended = walker.wait_until_left(0);
         table.timing().attribute(&walker.stream.timeline, None);
         table.release(walker.stream);
@@ -211,13 +216,20 @@ struct Walker<'a, D: Driver> {
 }
 
 impl<D: Driver> Walker<'_, D> {
-    fn run(&mut self, actions: &[Action]) -> Result<()> {
-        for action in actions {
+    /// Does `actions`. If `are_last`, the job ends with them.
+    fn run(&mut self, actions: &[Action], are_last: bool) -> Result<()> {
+        for (position, action) in actions.iter().enumerate() {
+            let is_last = are_last && position + 1 == actions.len();
             match action {
-                Action::Replay(sequence) => self.replay(*sequence)?,
+                Action::Replay(sequence) => self.replay(*sequence, is_last)?,
                 Action::Library(call) => self.call_library(call)?,
-                Action::Nested(actions) => self.run(actions)?,
+                Action::Nested(actions) => self.run(actions, is_last)?,
                 Action::Host(steps) => {
+                    for (_, step) in steps.iter() {
+                        if let HostStep::Download(region, ..) | HostStep::Upload(_, region) = step {
+                            self.release(*region)?;
+                        }
+                    }
                     self.wait_until_left(0)?;
                     // SAFETY: these are the job's arguments, and the job has no work in flight.
                     unsafe { self.execution.run(self.runtime, steps, self.bindings) }?;
@@ -232,12 +244,12 @@ impl<D: Driver> Walker<'_, D> {
                             Closed,
                             "{name} was abandoned, because the client has been closed"
                         );
-                        self.run(body)?;
+                        self.run(body, false)?;
                     }
                 }
                 Action::Branch(selector, cases) => {
                     let case = usize::try_from(self.select(selector)?).unwrap_or(usize::MAX);
-                    self.run(&cases[case.min(cases.len() - 1)])?;
+                    self.run(&cases[case.min(cases.len() - 1)], is_last)?;
                 }
             }
         }
@@ -259,11 +271,11 @@ impl<D: Driver> Walker<'_, D> {
             self.args.push(client::Arg::Scalar(Scalar::new(index)));
             match unrolled.filter(|it| it.iterations <= count - index) {
                 Some(Unrolled { sequence, iterations }) => {
-                    self.replay(sequence)?;
+                    self.replay(sequence, false)?;
                     index += iterations;
                 }
                 None => {
-                    self.run(body)?;
+                    self.run(body, false)?;
                     index += 1;
                 }
             }
@@ -290,27 +302,33 @@ impl<D: Driver> Walker<'_, D> {
         self.args.iter().map(scalar).collect()
     }
 
+    /// Lets the host use `region`, once the work in flight has ended.
+    fn release(&mut self, region: Region<usize>) -> Result<()> {
+        self.window.as_mut().map_or(Ok(()), |it| it.release(region, &mut self.in_flight))
+    }
+
     /// Issues one step of an execution in segments. `issue` issues the step itself, on the stream
     /// and with the arguments that it is given.
     fn segment(
         &mut self,
+        step: (&Outlook, usize),
         operands: &Operands,
         issue: impl FnOnce(&Arc<Sequencer<D>>, &[client::Arg<'_>]) -> Result<Future>,
     ) -> Result<()> {
-        if operands.grid.is_empty() {
-            return Ok(());
-        }
         self.make_room()?;
-        let Self { stream, window, in_flight, .. } = self;
-        let window = window.as_mut().expect("the execution runs in segments");
-        window.run(stream, &operands.args, |args| issue(stream, args), |it| in_flight.push_back(it))
+        let window = self.window.as_mut().expect("the execution runs in segments");
+        let args = window.admit(step, &operands.args, &mut self.in_flight)?;
+        self.in_flight.push_back(issue(&self.stream, &args)?);
+        Ok(())
     }
 
     fn call_library_as_segment(&mut self, call: &LibraryStep) -> Result<()> {
         let runtime = self.runtime;
         let operands = call.operands.resolve(&self.scalars());
         let Grid::Items(size) = operands.grid else { unreachable!("it was refused at load") };
-        self.segment(&operands, |stream, args| {
+        let Some(window) = self.window.as_mut().filter(|_| size > 0) else { return Ok(()) };
+        let outlook = window.begin([&operands].into_iter(), false);
+        self.segment((&outlook, 0), &operands, |stream, args| {
             let barrier = call.library.needs_barrier(stream).then_some(Work::Device(Op::Barrier));
             let launch = move |args: &[Arg<D::Slab>]| Launch { size, args: args.to_vec() };
             let work = call.library.work(runtime, Waiting::Refused, launch);
@@ -318,21 +336,27 @@ impl<D: Driver> Walker<'_, D> {
         })
     }
 
-    fn replay_in_segments(&mut self, sequence: usize) -> Result<()> {
+    fn replay_in_segments(&mut self, sequence: usize, is_last: bool) -> Result<()> {
         let sequences = self.sequences;
         let scalars = self.scalars();
-        for step in sequences[sequence].steps() {
-            let (fixed, operands) = match step {
-                Step::Varying(varying) => (&varying.step, varying.resolve(&scalars)),
-                _ => (step, Operands::of(step)),
-            };
-            let op = match fixed {
+        let steps = sequences[sequence].steps().iter().map(|step| match step {
+            Step::Varying(varying) => (&varying.step, varying.resolve(&scalars)),
+            _ => (step, Operands::of(step)),
+        });
+        let steps: Vec<_> = steps.filter(|(_, operands)| !operands.grid.is_empty()).collect();
+        let window = self.window.as_mut().expect("the execution runs in segments");
+        let outlook = window.begin(steps.iter().map(|(_, operands)| operands), is_last);
+        for (number, (step, operands)) in steps.iter().enumerate() {
+            let op = match step {
                 Step::Launch { kernel, .. } => Op::Launch(kernel, operands.grid),
                 Step::Copy { .. } => Op::Copy,
                 Step::Fill { .. } => Op::Fill,
                 _ => unreachable!("it was refused at load"),
             };
-            self.segment(&operands, |stream, args| stream.issue(Work::Device(op), args, &[]))?;
+            let issue = |stream: &Arc<Sequencer<D>>, args: &[client::Arg<'_>]| {
+                stream.issue(Work::Device(op), args, &[])
+            };
+            self.segment((&outlook, number), operands, issue)?;
         }
         Ok(())
     }
@@ -348,9 +372,9 @@ impl<D: Driver> Walker<'_, D> {
         Ok(())
     }
 
-    fn replay(&mut self, sequence: usize) -> Result<()> {
+    fn replay(&mut self, sequence: usize, is_last: bool) -> Result<()> {
         if self.window.is_some() {
-            return self.replay_in_segments(sequence);
+            return self.replay_in_segments(sequence, is_last);
         }
         self.make_room()?;
         let work = Work::Device(Op::Replay(&self.sequences[sequence]));
@@ -370,8 +394,9 @@ impl<D: Driver> Walker<'_, D> {
 
     /// Reads the selector of a loop or a branch, once the work before it has ended.
     fn select(&mut self, selector: &Selector) -> Result<i128> {
-        self.wait_until_left(0)?;
         let Selector { region, dtype } = *selector;
+        self.release(region)?;
+        self.wait_until_left(0)?;
         let mut bytes = [0; 8];
         let bytes = &mut bytes[..region.len as usize];
         let space = self.execution.spaces[region.slab];

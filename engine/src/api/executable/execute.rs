@@ -18,7 +18,7 @@ use smallvec::SmallVec;
 use super::drive::{self, Action};
 use super::host::Execution;
 use super::load::{LoadedGraph, Part, Replica};
-use super::segments::{Demand, LargestStep, Shares};
+use super::segments::{Demand, LargestStep, Needs, Shares};
 use crate::accounts::Charged;
 use crate::api::library::Waiting;
 use crate::api::stream::Stream;
@@ -139,7 +139,12 @@ impl<D: Driver> LoadedGraph<D> {
         let mut fresh = SmallVec::<[_; 4]>::new();
         for output in &self.outputs {
             if let Output::Fresh(bytes) = *output {
-                fresh.push(stream.new_buffer(memory, bytes)?);
+                fresh.push(match shares {
+                    Some(Shares { keeps_written: false, .. }) if bytes > 0 => {
+                        Buffer::spilled(&self.runtime, memory, bytes)?.into_movable()
+                    }
+                    _ => stream.new_buffer(memory, bytes)?,
+                });
             }
         }
         let beside_scratch = fresh.iter().filter(|_| self.scratch_bytes > 0).cloned();
@@ -205,22 +210,22 @@ impl<D: Driver> LoadedGraph<D> {
         // False sorts first, so the entry that is kept for a buffer is a write if there is one.
         inputs.sort_unstable_by_key(|(buffer, only_read)| (buffer.lock_order(), *only_read));
         inputs.dedup_by_key(|(buffer, _)| buffer.lock_order());
-        let mut read = block(replica.constants.len);
-        let mut written = 0u64;
-        for (buffer, only_read) in &inputs {
-            if buffer.memory == replica.memory
-                && !matches!(buffer.lock().backing, Backing::Imported(_))
-            {
-                *(if *only_read { &mut read } else { &mut written }) += block(buffer.len);
+        let mut needs = Needs { scratch: block(self.scratch_bytes), ..Needs::default() };
+        let constants = [(&**replica.constants, true)];
+        for (buffer, only_read) in inputs.iter().chain(&constants) {
+            let state = buffer.lock();
+            if buffer.memory == replica.memory && !matches!(state.backing, Backing::Imported(_)) {
+                let amount = if *only_read { &mut needs.read } else { &mut needs.written };
+                amount.all += block(buffer.len);
+                amount.on_device += if state.is_spilled() { 0 } else { block(buffer.len) };
             }
         }
         for output in &self.outputs {
             if let Output::Fresh(bytes) = *output {
-                written = written.saturating_add(block(bytes));
+                needs.written.all = needs.written.all.saturating_add(block(bytes));
             }
         }
-        let scratch = block(self.scratch_bytes);
-        let total = [read, written, scratch].into_iter().fold(0, u64::saturating_add);
+        let total = needs.read.all.saturating_add(needs.written.all).saturating_add(needs.scratch);
         let fits = total <= space.capacity && replica.constants.memory == replica.memory;
         if demand == Demand::Whole && fits {
             return Ok(None);
@@ -233,7 +238,7 @@ impl<D: Driver> LoadedGraph<D> {
             drop(state);
             self.runtime.stalls.wait_unless_stalled(&earlier.unwrap_or_default())?;
         }
-        let shares = Shares::new(space.capacity, written, scratch, step)?;
+        let shares = Shares::new(space.capacity, needs, step)?;
         Ok(Some(match demand {
             Demand::Least => Shares::least(step),
             _ => shares.within_allocation(space.max_allocation, step),

@@ -3,28 +3,26 @@
 //! Note [In segments]: such an execution leaves its bindings where they are, on the device or
 //! spilled to the host, and takes a *window* of device memory. The whole of it is one job, as in
 //! Note [Driven parts], and each step for the device is a *segment*. Those operands of a step that
-//! lie on the host are fetched into the next free part of the window, on a second stream. The step
-//! runs on the copies, and the ones that it has written are copied back.
+//! lie on the host are fetched into the window, on a second stream, and the step runs on the copies.
+//! A copy that has been written goes back when its room is needed, or the execution ends.
+//! `placement.rs` decides what goes where.
 //!
 //! Nothing here orders that work. The window is a buffer with hazards, so a step follows its
-//! fetches, and a fetch follows the steps that still use its part of the window. The fetches
-//! therefore run ahead of the steps by as much as the window holds.
+//! fetches, and a fetch follows the steps that still use its part of the window.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::client::{self, Span};
 use ebbtide_runtime_core::driver::{Arg, Driver, Region};
 use ebbtide_runtime_core::executable::Operands;
-use ebbtide_runtime_core::kernel::Access;
 use ebbtide_runtime_core::replay::Step;
+use ebbtide_runtime_core::sync::Ordering;
 use ebbtide_runtime_core::{Bytes, Future, Result, ensure};
 
+use super::placement::{ALIGNMENT, Move, Outlook, Placement, pieces, room_for};
 use crate::buffer::Buffer;
 use crate::sequencer::Sequencer;
-
-/// A copy in the window starts as far past a multiple of this as its original does in its binding.
-/// So it is aligned for all that the original would be.
-const ALIGNMENT: u64 = 256;
 
 /// The step of a graph that needs the most room in the window.
 #[derive(Default)]
@@ -74,6 +72,23 @@ impl Demand {
     }
 }
 
+/// The bytes of some arrays.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Amount {
+    pub(super) all: u64,
+    /// Those that are on the device now.
+    pub(super) on_device: u64,
+}
+
+/// The memory that an execution uses.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Needs {
+    /// The arrays that it only reads, with its constants.
+    pub(super) read: Amount,
+    pub(super) written: Amount,
+    pub(super) scratch: u64,
+}
+
 /// How an execution in segments shares out its device's memory.
 #[derive(Debug, PartialEq)]
 pub(super) struct Shares {
@@ -85,9 +100,8 @@ pub(super) struct Shares {
 }
 
 impl Shares {
-    /// Shares out `limit` bytes. The arrays that the execution writes have `written` bytes, and its
-    /// scratch memory has `scratch`.
-    pub(super) fn new(limit: u64, written: u64, scratch: u64, step: &LargestStep) -> Result<Self> {
+    /// Shares out `limit` bytes.
+    pub(super) fn new(limit: u64, needs: Needs, step: &LargestStep) -> Result<Self> {
         ensure!(
             step.bytes <= limit,
             OutOfMemory,
@@ -99,11 +113,16 @@ impl Shares {
         // An eighth is left for the rounding of blocks and the gaps between them.
         let mut spare = (limit - limit / 8).saturating_sub(step.bytes);
         let mut take = |bytes| spare.checked_sub(bytes).inspect(|&left| spare = left).is_some();
-        let keeps_written = take(written);
-        let keeps_scratch = take(scratch);
-        // Room for three steps always lets the next be fetched while one runs. Any more is better
-        // spent on the arrays that are on the device already.
-        let window_bytes = step.bytes + spare.min(step.bytes.saturating_mul(2));
+        let keeps_written = take(needs.written.all);
+        let keeps_scratch = take(needs.scratch);
+        // The window leaves the execution's arrays on the device, since what it holds itself is lost
+        // at the end. But a temporary has to go out and come in, and a read array only to come in.
+        let left_written = if keeps_written { 0 } else { needs.written.on_device };
+        let left_read = if keeps_scratch { needs.read.on_device } else { 0 };
+        let unused = spare.saturating_sub(left_written + left_read);
+        // Room for two steps lets the next be fetched while one runs.
+        let wanted = unused.max(step.bytes);
+        let window_bytes = step.bytes + spare.min(wanted);
         Ok(Self { keeps_written, keeps_scratch, window_bytes })
     }
 
@@ -118,119 +137,89 @@ impl Shares {
     }
 }
 
-/// Bytes of a binding on the host that a step uses. Operands that overlap share one piece, so that
-/// they still overlap in the window.
-struct Piece {
-    region: Region<usize>,
-    reads: bool,
-    writes: bool,
-}
-
-impl Piece {
-    fn end(&self) -> u64 {
-        self.region.offset + self.region.len
-    }
-
-    /// The bytes of the window that come before the piece's copy, within its room.
-    fn padding(&self) -> u64 {
-        self.region.offset % ALIGNMENT
-    }
-
-    fn room(&self) -> u64 {
-        (self.padding() + self.region.len).next_multiple_of(ALIGNMENT)
-    }
-}
-
-fn room_for(pieces: &[Piece]) -> u64 {
-    pieces.iter().map(Piece::room).fold(0, u64::saturating_add)
-}
-
-/// The pieces of those `args` whose bindings are on the host.
-fn pieces(args: &[Arg<usize>], is_on_host: impl Fn(usize) -> bool) -> Vec<Piece> {
-    let mut operands: Vec<_> = args.iter().filter_map(Arg::array).collect();
-    operands.retain(|(region, _)| region.len > 0 && is_on_host(region.slab));
-    operands.sort_by_key(|(region, _)| (region.slab, region.offset));
-    let mut pieces = Vec::<Piece>::new();
-    for (region, access) in operands {
-        let piece = Piece { region, reads: access != Access::Overwrite, writes: access.writes() };
-        match pieces.last_mut() {
-            Some(last) if last.region.slab == region.slab && region.offset < last.end() => {
-                last.region.len = last.end().max(piece.end()) - last.region.offset;
-                last.reads |= piece.reads;
-                last.writes |= piece.writes;
-            }
-            _ => pieces.push(piece),
-        }
-    }
-    pieces
-}
-
 /// The window of an execution that is running. See Note [In segments].
 pub(super) struct Window<'a, D: Driver> {
     pub(super) buffer: &'a Buffer<D>,
-    /// The bindings that are arrays.
+    /// The bindings that are arrays. The last two are the scratch memory and the constants.
     pub(super) bindings: &'a [Buffer<D>],
     /// For each of those, whether steps need copies of it.
     pub(super) on_host: &'a [bool],
-    /// Where the room for the next step starts, if it fits there.
-    pub(super) next: u64,
-    /// The stream that fetches.
+    pub(super) placement: Placement,
+    /// The stream that fetches and writes back.
     pub(super) stream: Arc<Sequencer<D>>,
 }
 
 impl<'a, D: Driver> Window<'a, D> {
-    /// Issues one segment on `stream`. `issue` issues the step itself, given `args` as they are on
-    /// the device. `issued` is given the future of every command, even if a later one is refused.
-    pub(super) fn run(
-        &mut self,
-        stream: &Arc<Sequencer<D>>,
-        args: &[Arg<usize>],
-        issue: impl FnOnce(&[client::Arg<'a>]) -> Result<Future>,
-        mut issued: impl FnMut(Future),
-    ) -> Result<()> {
-        let Self { buffer: window, bindings, on_host, .. } = *self;
-        let is_on_host = |binding: usize| on_host[binding];
-        let original = |at: Region<usize>| bindings[at.slab].span(at.offset, at.len);
-        let pieces = pieces(args, is_on_host);
-        let room = room_for(&pieces);
-        assert!(room <= window.len, "the window has room for the largest step");
-        if self.next + room > window.len {
-            self.next = 0;
-        }
-        let mut copies = Vec::<Span<'a>>::with_capacity(pieces.len());
-        for piece in &pieces {
-            let copy = window.span(self.next + piece.padding(), piece.region.len);
-            self.next += piece.room();
-            if piece.reads {
-                issued(self.stream.copy(original(piece.region), copy)?);
-            }
-            copies.push(copy);
-        }
+    fn scratch(&self) -> usize {
+        self.bindings.len() - 2
+    }
 
-        let on_device = |at: Region<usize>| {
-            if !is_on_host(at.slab) {
-                return original(at);
-            }
-            let holds = |(piece, _): &(&Piece, _)| {
-                piece.region.slab == at.slab
-                    && (piece.region.offset..piece.end()).contains(&at.offset)
-            };
-            match pieces.iter().zip(&copies).find(holds) {
-                Some((piece, copy)) => {
-                    window.span(copy.offset + at.offset - piece.region.offset, at.len)
-                }
-                // Only an empty operand may have no piece.
-                None => window.span(0, 0),
-            }
+    fn original(&self, at: Region<usize>) -> Span<'a> {
+        self.bindings[at.slab].span(at.offset, at.len)
+    }
+
+    /// Prepares for `steps`. If `are_last`, the execution ends with them.
+    pub(super) fn begin<'s>(
+        &mut self,
+        steps: impl Iterator<Item = &'s Operands>,
+        are_last: bool,
+    ) -> Outlook {
+        let steps = steps.map(|step| pieces(&step.args, |binding| self.on_host[binding]));
+        let outlook = Outlook::new(steps.collect(), are_last.then(|| self.scratch()));
+        self.placement.begin(&outlook);
+        outlook
+    }
+
+    /// Issues the copies that the step with this number needs, and returns its `args` as they are on
+    /// the device. `issued` gains the future of every command, even if a later one is refused.
+    pub(super) fn admit(
+        &mut self,
+        (outlook, step): (&Outlook, usize),
+        args: &[Arg<usize>],
+        issued: &mut VecDeque<Future>,
+    ) -> Result<Vec<client::Arg<'a>>> {
+        let moves = self.placement.admit(outlook, step);
+        self.issue(moves, issued)?;
+        let on_device = |at: Region<usize>| match self.on_host[at.slab] {
+            // Only an empty operand may have no copy.
+            true => self.buffer.span(self.placement.offset_of(at).unwrap_or(0), at.len),
+            false => self.original(at),
         };
         let bind = |arg: &Arg<usize>| match *arg {
             Arg::Array(region, access) => client::Arg::Array(on_device(region), access),
             Arg::Scalar(value) => client::Arg::Scalar(value),
         };
-        issued(issue(&args.iter().map(bind).collect::<Vec<_>>())?);
+        Ok(args.iter().map(bind).collect())
+    }
 
-        for (piece, &copy) in pieces.iter().zip(&copies).filter(|(piece, _)| piece.writes) {
-            issued(stream.copy(copy, original(piece.region))?);
+    /// Issues the copies after which the host may use `region` in its binding.
+    pub(super) fn release(
+        &mut self,
+        region: Region<usize>,
+        issued: &mut VecDeque<Future>,
+    ) -> Result<()> {
+        let moves = self.placement.release(region);
+        self.issue(moves, issued)
+    }
+
+    /// Issues the copies that leave the execution's results in their bindings.
+    pub(super) fn finish(&mut self, issued: &mut VecDeque<Future>) -> Result<()> {
+        let arrays = self.bindings[..self.scratch()].iter().enumerate();
+        let mut regions = arrays.map(|(slab, it)| Region { slab, offset: 0, len: it.len });
+        regions.try_for_each(|region| self.release(region, issued))
+    }
+
+    fn issue(&self, moves: Vec<Move>, issued: &mut VecDeque<Future>) -> Result<()> {
+        let stats = self.buffer.move_stats();
+        for it in moves {
+            let (Move::Fetch(region, offset) | Move::WriteBack(region, offset)) = it;
+            let [original, copy] = [self.original(region), self.buffer.span(offset, region.len)];
+            let (from, to, total) = match it {
+                Move::Fetch(..) => (original, copy, &stats.moved_in),
+                Move::WriteBack(..) => (copy, original, &stats.moved_out),
+            };
+            issued.push_back(self.stream.copy(from, to)?);
+            total.fetch_add(region.len, Ordering::SeqCst);
         }
         Ok(())
     }
@@ -244,13 +233,15 @@ mod tests {
     fn written_arrays_and_then_scratch_memory_stay_if_they_fit_beside_the_largest_step() {
         let shares = |written, scratch, bytes| {
             let step = LargestStep { name: "node 7".to_owned(), bytes };
+            let read = Amount { all: 900, on_device: 800 };
+            let needs = Needs { read, written: Amount { all: written, on_device: 0 }, scratch };
             let Shares { keeps_written, keeps_scratch, window_bytes } =
-                Shares::new(800, written, scratch, &step)?;
+                Shares::new(800, needs, &step)?;
             Result::<_>::Ok((keeps_written, keeps_scratch, window_bytes))
         };
-        assert_eq!(shares(100, 100, 100).unwrap(), (true, true, 300));
+        assert_eq!(shares(100, 100, 100).unwrap(), (true, true, 200));
         assert_eq!(shares(500, 200, 100).unwrap(), (true, false, 200));
-        assert_eq!(shares(700, 200, 100).unwrap(), (false, true, 300));
+        assert_eq!(shares(700, 200, 100).unwrap(), (false, true, 200));
         assert_eq!(shares(1, 1, 800).unwrap(), (false, false, 800));
         assert!(shares(0, 0, 801).unwrap_err().to_string().starts_with("node 7 needs 801"));
     }
@@ -258,7 +249,8 @@ mod tests {
     #[test]
     fn a_window_keeps_to_the_largest_allocation_if_one_step_does() {
         let step = LargestStep { name: "node 7".to_owned(), bytes: 100 };
-        let window = |most| Shares::new(800, 0, 0, &step).unwrap().within_allocation(most, &step);
-        assert_eq!([1000, 250, 50].map(|most| window(most).window_bytes), [300, 250, 100]);
+        let shares = || Shares::new(800, Needs::default(), &step).unwrap();
+        let window = |most| shares().within_allocation(most, &step).window_bytes;
+        assert_eq!([1000, 250, 50].map(window), [700, 250, 100]);
     }
 }

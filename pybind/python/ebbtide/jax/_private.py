@@ -1,11 +1,12 @@
 """Every use of JAX's private names.
 
-JAX has no public way to register a plugin, or to give a new platform donation, `eigh` and
+JAX has no public way to register a plugin, or to give a new platform donation, linear algebra and
 callbacks. Each feature imports its own names, so a JAX that lacks one loses only that feature.
 """
 
 import dataclasses
 import functools
+import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -130,7 +131,28 @@ def _add_checks() -> None:
     _add_calling_rule(checkify.check_p, checkify.check_lowering_rule)
 
 
-_FEATURES = {
+def _add_on_host(module: str, name: str) -> None:
+    """Has a callback run a primitive on JAX's CPU backend, as JAX's GPU backend does for `eig`."""
+    from jax._src.interpreters import mlir
+
+    primitive = getattr(importlib.import_module(f"jax._src.lax.{module}"), f"{name}_p")
+
+    def rule(ctx: Any, *operands: object, **parameters: object) -> object:  # noqa: ANN401
+        types = [jax.ShapeDtypeStruct(it.shape, it.dtype) for it in ctx.avals_out]
+
+        def on_host(*arrays: jax.Array) -> list[jax.Array]:
+            return jax.tree.leaves(primitive.bind(*arrays, **parameters))
+
+        call = functools.partial(jax.pure_callback, on_host, types)
+        return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
+
+    _add_calling_rule(primitive, rule)
+
+
+# These are LAPACK's, and JAX has no rule for them that any platform could use.
+_LAPACK = ["eig", "geqp3", "hessenberg", "schur", "tridiagonal"]
+
+_FEATURES: dict[str, Callable[[], None]] = {
     "donation": _add_donation,
     "eigh or svd": _add_eigh,
     "callbacks": _add_callbacks,
@@ -138,6 +160,8 @@ _FEATURES = {
     "jax.debug.callback": _add_debug_callback,
     "jax.debug.print": _add_debug_print,
     "checkify.check": _add_checks,
+    "rng_uniform": functools.partial(_add_on_host, "lax", "rng_uniform"),
+    **{name: functools.partial(_add_on_host, "linalg", name) for name in _LAPACK},
 }
 
 

@@ -1,0 +1,95 @@
+//! Divides a kernel whose arrays would fill much of the device into launches on *batches* of rows.
+//!
+//! With spilling, only the arrays of one launch have to be on the device at once. So `2 * x` works
+//! even if the limit has no room for both `x` and the result.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use crate::group::Group;
+use crate::stage::Context;
+use crate::steps::BufferId;
+
+/// Every device can bind an array from a multiple of this many bytes.
+const ALIGNMENT: usize = 256;
+/// The most launches that one kernel becomes, give or take one.
+const MAX_BATCHES: usize = 1024;
+
+pub(crate) struct Batches {
+    /// The number of rows of the whole.
+    pub(crate) rows: usize,
+    rows_each: usize,
+    /// The buffers of which a launch gets only its own rows.
+    pub(crate) divided: BTreeSet<BufferId>,
+}
+
+/// The most bytes that a launch should have before it is divided, and then of each batch.
+fn budgets(context: &Context<'_>) -> [usize; 2] {
+    let memory = usize::try_from(context.flow.device.memory_bytes).unwrap_or(usize::MAX);
+    [memory / 2, memory / 8]
+}
+
+fn bytes_of(context: &Context<'_>, buffers: impl IntoIterator<Item = BufferId>) -> usize {
+    let tensors = buffers.into_iter().map(|it| context.program.buffers[it].tensor);
+    let sizes = tensors.map(|it| context.flow.count(it).saturating_mul(it.dtype.size()));
+    sizes.fold(0, usize::saturating_add)
+}
+
+impl Batches {
+    /// Returns `None` if `group` is small enough, or cannot be divided.
+    pub(crate) fn of_kernel(context: &Context<'_>, group: &Group<'_>) -> Option<Self> {
+        let arguments = group.arguments();
+        let [most, most_each] = budgets(context);
+        (bytes_of(context, arguments.iter().copied()) > most).then_some(())?;
+        let counts = group.stages[0].cuts.iter().map(|cut| cut.rows);
+        let counts = counts.filter(|&it| group.rows.as_ref().is_none_or(|rows| rows.count == it));
+        let ways = counts.map(|rows| {
+            let keeps_to_rows = |buffer: &BufferId| {
+                let mut cuts = group.stages.iter().map(|stage| stage.cut(rows));
+                context.flow.count(context.program.buffers[*buffer].tensor).is_multiple_of(rows)
+                    && cuts.all(|cut| cut.is_some_and(|it| !it.strays.contains(buffer)))
+            };
+            Self::new(context, rows, arguments.iter().copied().filter(keeps_to_rows).collect())
+        });
+        // Among those that need about as little, the first has the longest rows.
+        let needed = |it: &Self| {
+            let whole = arguments.iter().copied().filter(|buffer| !it.divided.contains(buffer));
+            let own = bytes_of(context, it.divided.iter().copied()) / it.rows * it.rows_each;
+            bytes_of(context, whole).saturating_add(own.max(most_each))
+        };
+        ways.min_by_key(needed).filter(|it| it.rows_each < it.rows)
+    }
+
+    /// The batches of a copy or a fill, whose rows are single elements of `buffers`.
+    pub(crate) fn of_copy(
+        context: &Context<'_>,
+        buffers: BTreeSet<BufferId>,
+        count: usize,
+    ) -> Self {
+        match bytes_of(context, buffers.iter().copied()) > budgets(context)[0] {
+            true => Self::new(context, count, buffers),
+            false => Self { rows: count, rows_each: count, divided: buffers },
+        }
+    }
+
+    fn new(context: &Context<'_>, rows: usize, divided: BTreeSet<BufferId>) -> Self {
+        let row_sizes = || divided.iter().map(|&it| bytes_of(context, [it]) / rows);
+        let aligning = row_sizes().map(|it| ALIGNMENT >> (it | ALIGNMENT).trailing_zeros()).max();
+        let aligning = aligning.unwrap_or(1);
+        let fitting = budgets(context)[1] / row_sizes().fold(0, usize::saturating_add).max(1);
+        let rows_each = (fitting / aligning).max(rows.div_ceil(MAX_BATCHES).div_ceil(aligning));
+        Self { rows, rows_each: rows.min(rows_each.saturating_mul(aligning)), divided }
+    }
+
+    /// The rows of each launch.
+    pub(crate) fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        let starts = (0..self.rows).step_by(self.rows_each);
+        starts.map(|start| start..self.rows.min(start.saturating_add(self.rows_each)))
+    }
+
+    /// The elements that `rows` have of a buffer with `count` in all.
+    pub(crate) fn elements(&self, rows: &Range<usize>, count: usize) -> Range<usize> {
+        let length = count / self.rows;
+        rows.start * length..rows.end * length
+    }
+}
