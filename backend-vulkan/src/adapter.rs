@@ -14,6 +14,7 @@ use crate::choices::{Family, choose_extensions, choose_families, describe_spaces
 use crate::error::failed;
 use crate::instance::{Instance, no_device};
 use crate::options::VulkanOptions;
+use crate::shader::FULL_SUBGROUPS;
 use crate::shader_features::ShaderFeatures;
 
 /// The optional features that the driver turns on where a device has them.
@@ -41,6 +42,7 @@ pub(crate) struct Adapter {
     pub(crate) extensions: Vec<&'static CStr>,
     /// The device's memory spaces, as the engine is told of them.
     spaces: Vec<MemoryInfo>,
+    half_matrix_size: Option<[u32; 3]>,
     kind: Type,
 }
 
@@ -65,6 +67,28 @@ unsafe fn largest_slab(
     memory.max_memory_allocation_size.min(buffers.max_buffer_size)
 }
 
+/// Finds [`Limits::half_matrix_size`].
+///
+/// # Safety
+/// `device` must be one of `instance`'s, and have the extension `VK_KHR_cooperative_matrix`.
+unsafe fn half_matrix_size(
+    entry: &ash::Entry,
+    instance: &ash::Instance,
+    device: vk::PhysicalDevice,
+) -> Option<[u32; 3]> {
+    let functions = khr::cooperative_matrix::Instance::new(entry, instance);
+    // SAFETY: the caller promises a device with the extension.
+    let kinds = unsafe { functions.get_physical_device_cooperative_matrix_properties(device) };
+    let is_of_halves = |it: &vk::CooperativeMatrixPropertiesKHR<'_>| {
+        [it.a_type, it.b_type] == [vk::ComponentTypeKHR::FLOAT16; 2]
+            && [it.c_type, it.result_type] == [vk::ComponentTypeKHR::FLOAT32; 2]
+            && it.scope == vk::ScopeKHR::SUBGROUP
+    };
+    let sizes =
+        kinds.ok()?.into_iter().filter(is_of_halves).map(|it| [it.m_size, it.n_size, it.k_size]);
+    sizes.filter(|size| size.iter().all(|&side| side <= 16)).max()
+}
+
 impl Adapter {
     /// Lists the usable devices, discrete ones first and software ones last. If there is none, the
     /// error says why each device was refused.
@@ -76,7 +100,7 @@ impl Adapter {
         let mut usable = Vec::new();
         let mut refusals = Vec::new();
         for device in devices {
-            match Self::inspect(&instance.raw, device, options) {
+            match Self::inspect(instance, device, options) {
                 Ok(adapter) => usable.push(adapter),
                 Err(refusal) => refusals.push(refusal),
             }
@@ -94,7 +118,7 @@ impl Adapter {
 
     /// Describes the physical device `raw` of `instance`, or says why it cannot be used.
     fn inspect(
-        instance: &ash::Instance,
+        Instance { raw: instance, entry, .. }: &Instance,
         raw: vk::PhysicalDevice,
         options: &VulkanOptions,
     ) -> Result<Self, String> {
@@ -141,8 +165,13 @@ impl Adapter {
         let unified = !options.force_staging && is_unified(kind, memory.memory_types_as_slice());
         // SAFETY: `raw` is this instance's, and older devices were refused above.
         let largest_slab = unsafe { largest_slab(instance, raw, has(khr::maintenance4::NAME)) };
+        let needed = ["cooperativeMatrix", FULL_SUBGROUPS, "shaderFloat16", "vulkanMemoryModel"];
+        let has_matrices = needed.iter().all(|it| shader_features.has(it));
+        // SAFETY: `raw` is this instance's, and has the extension if it has the first of those features.
+        let matrix_size = has_matrices.then(|| unsafe { half_matrix_size(entry, instance, raw) });
         Ok(Self {
             raw,
+            half_matrix_size: matrix_size.flatten(),
             name,
             api_version: properties.api_version,
             limits: properties.limits,
@@ -184,6 +213,7 @@ impl Adapter {
         stated.binding_alignment = Some(limits.min_storage_buffer_offset_alignment);
         let offered = &self.shader_features;
         stated.subgroup_size = offered.has("subgroups").then_some(offered.subgroup_size);
+        stated.half_matrix_size = self.half_matrix_size;
         stated.features = offered.stated();
     }
 }

@@ -69,6 +69,7 @@ pub(crate) fn no_device(why: &str) -> ebbtide_runtime_core::Error {
 /// A `VkInstance`, which is destroyed when this is dropped. That takes the [`CreationLock`].
 pub(crate) struct Instance {
     pub(crate) raw: ash::Instance,
+    pub(crate) entry: &'static Entry,
     /// The subscription to the validation layer's messages, if the layer is on.
     messenger: Option<(ext::debug_utils::Instance, vk::DebugUtilsMessengerEXT)>,
     /// Keeps the listener alive, since the layer has its address.
@@ -161,7 +162,7 @@ impl Instance {
             }
             _ => no_device(&format!("vkCreateInstance failed with {result:?}")),
         })?;
-        Ok(Self { raw, messenger: None, listener: listener.map(Arc::new) })
+        Ok(Self { raw, entry, messenger: None, listener: listener.map(Arc::new) })
     }
 
     /// Has the validation layer send its messages to the instance's listener, if there is one.

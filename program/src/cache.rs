@@ -138,22 +138,6 @@ impl CompileCache {
         self.folder.as_deref()
     }
 
-    /// The number that was once chosen for `question`. If there is none, `choose` makes the choice.
-    #[doc(hidden)]
-    pub fn choice(&self, question: &str, choose: impl FnOnce() -> Result<usize>) -> Result<usize> {
-        let key = Key::new(&[b"choice", question.as_bytes()]);
-        let stored = || Some(usize::from_le_bytes(self.get(key)?.try_into().ok()?));
-        if let Some(choice) = stored() {
-            return Ok(choice);
-        }
-        let choice = choose()?;
-        // Another process may have chosen meanwhile, and already run with its choice.
-        Ok(stored().unwrap_or_else(|| {
-            self.put(key, &choice.to_le_bytes());
-            choice
-        }))
-    }
-
     /// The path of an entry, if the folder exists, is this user's, and is not writable by everyone.
     fn path(&self, key: Key) -> Option<PathBuf> {
         let folder = self.folder()?;

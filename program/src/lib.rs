@@ -6,6 +6,7 @@ pub mod view;
 
 mod cache;
 mod callback;
+mod choices;
 mod compiled;
 mod graph;
 mod kernel;
@@ -14,6 +15,8 @@ mod module;
 
 pub use cache::CompileCache;
 pub use callback::SavedCallback;
+#[doc(hidden)]
+pub use choices::SettledChoices;
 pub use compiled::{CompiledProgram, Payload};
 pub use ebbtide_gc::Settings as GcSettings;
 pub use ebbtide_runtime_core::executable::Operator;

@@ -71,20 +71,34 @@ def on_jax(function: Callable[..., Any], arguments: Sequence[Any], platform: str
     return lambda: jax.block_until_ready(jitted(*placed))
 
 
-def on_iree(function: Callable[..., Any], arguments: Sequence[Any]) -> Call:
+def on_iree(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Call, object]:
+    """The call, and its results on the host."""
     import iree.compiler
-    import iree.runtime
+    import iree.runtime as hal
 
-    text = jax.jit(function).lower(*jax.device_put(arguments, jax.devices("cpu")[0])).as_text()
-    flags = ["--iree-hal-target-device=vulkan", "--iree-opt-level=O3"]
+    text = jax.jit(function).lower(*arguments).as_text()
+    flags = ["--iree-hal-target-device=vulkan"]
     binary = iree.compiler.compile_str(text, input_type="stablehlo", extra_args=flags)
-    context = iree.runtime.SystemContext(config=iree.runtime.Config("vulkan"))
-    module = iree.runtime.VmModule.copy_buffer(context.instance, binary)
+    context = hal.SystemContext(config=hal.Config("vulkan"))
+    module = hal.VmModule.copy_buffer(context.instance, binary)
     context.add_vm_module(module)
     device = context.config.device
-    placed = [iree.runtime.asdevicearray(device, it) for it in jax.tree.leaves(arguments)]
+    placed = [hal.asdevicearray(device, it) for it in jax.tree.leaves(arguments)]
     main = context.modules[module.name]["main"]
-    return lambda: main(*placed)
+
+    def read(array: hal.DeviceArray) -> object:
+        """IREE's own `to_host` fails on a device that imports only whole pages."""
+        source = array._buffer_view.get_buffer()
+        memory = hal.MemoryType.HOST_LOCAL | hal.MemoryType.DEVICE_VISIBLE
+        usage = hal.BufferUsage.TRANSFER_TARGET | hal.BufferUsage.MAPPING_SCOPED
+        copy = device.allocator.allocate_buffer(int(memory), int(usage), source.byte_length())
+        semaphore = device.create_semaphore(0)
+        start, end = (hal.HalFence.create_at(semaphore, it) for it in range(2))
+        device.queue_copy(source, copy, wait_semaphores=start, signal_semaphores=end)
+        end.wait()
+        return copy.map().asarray(array.shape, array.dtype).copy()
+
+    return lambda: main(*placed), jax.tree.map(read, main(*placed))
 
 
 def check(name: str, results: object, expected: object) -> None:
@@ -100,9 +114,12 @@ def time_workload(workload: Workload, platform: str) -> float | None:
     ours = on_jax(function, arguments, "ebbtide")
     check(workload.name, ours(), expected)
     try:
-        is_iree = platform == "vulkan"
-        theirs = on_iree(function, arguments) if is_iree else on_jax(function, arguments, platform)
-        check(workload.name, theirs(), expected)
+        if platform == "vulkan":
+            theirs, results = on_iree(function, arguments)
+        else:
+            theirs = on_jax(function, arguments, platform)
+            results = theirs()
+        check(workload.name, results, expected)
     except Exception as error:
         cause = " ".join(str(error).split())[:200]
         print(f"not run: the peer of {workload.name}, for which Ebbtide takes", end=" ")

@@ -36,7 +36,8 @@ def chain(x: jax.Array, y: jax.Array) -> jax.Array:
 
 def layer_norm(x: jax.Array, scale: jax.Array, shift: jax.Array) -> jax.Array:
     centred = x - x.mean(-1, keepdims=True)
-    return centred * lax.rsqrt(x.var(-1, keepdims=True) + 1e-5) * scale + shift
+    # IREE cannot compile the `select` within `jnp.var` for Vulkan.
+    return centred * lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * scale + shift
 
 
 def block(weights: Weights, x: jax.Array) -> jax.Array:

@@ -3,13 +3,13 @@
 //! A winner is kept for the rest of the process, and in the compile cache for later ones. Whoever
 //! stores one first decides, so a program's results repeat from then on.
 
-use std::collections::BTreeMap;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use ebbtide_lower::{Choices, Contest};
+use ebbtide_program::SettledChoices;
+use ebbtide_runtime_core::error;
 use ebbtide_runtime_core::process::is_switched_on;
-use ebbtide_runtime_core::sync::Swap;
 
 use super::native::compile_graph;
 use crate::executable::CompileFor;
@@ -24,8 +24,14 @@ const ROUND: usize = 3;
 const MARGIN: f64 = 1.05;
 
 /// The winner of each contest on each kind of device.
-static WINNERS: LazyLock<Swap<BTreeMap<String, usize>>> =
-    LazyLock::new(|| Swap::new(BTreeMap::new()));
+static WINNERS: LazyLock<SettledChoices> = LazyLock::new(SettledChoices::default);
+
+/// The variant that tests have asked every contest to take. It counts round if there are fewer.
+fn forced_variant() -> Result<Option<usize>> {
+    const NAME: &str = "EBBTIDE_TEST_VARIANT";
+    let parsed = std::env::var(NAME).ok().map(|text| text.parse()).transpose();
+    parsed.map_err(|cause| error!(InvalidSetting, "{NAME}: {cause}"))
+}
 
 /// The winners of `contests` on `device`, apart from first variants. There are none if the user has
 /// switched tuning off.
@@ -38,21 +44,19 @@ pub(super) fn settle(
     if contests.is_empty() || !is_switched_on("EBBTIDE_AUTOTUNE")? {
         return Ok(choices);
     }
+    if let Some(variant) = forced_variant()? {
+        return Ok(contests.iter().map(|&it| (it, variant % it.variants())).collect());
+    }
     let client = device.client();
     let cache = client.compile_cache()?;
     for &contest in contests {
         let key = format!("{contest} on {}, {}", device.device_kind(), client.platform_version());
-        if !WINNERS.load().contains_key(&key) {
-            let winner = match cache.choice(&key, || hold(device, described, contest)) {
-                // The program's own arrays leave no room for a trial, so a later compile tries again.
-                Err(error) if error.kind() == ErrorKind::OutOfMemory => continue,
-                winner => winner?,
-            };
-            // An entry that another thread has added meanwhile comes later, and so stays.
-            WINNERS
-                .update(|known| [(key.clone(), winner)].into_iter().chain(known.clone()).collect());
+        match WINNERS.get(&key, &cache, || hold(device, described, contest)) {
+            // The program's own arrays leave no room for a trial, so a later compile tries again.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
+            Ok(0) => {}
+            winner => _ = choices.insert(contest, winner?),
         }
-        choices.extend(Some((contest, WINNERS.load()[&key])).filter(|&(_, winner)| winner > 0));
     }
     Ok(choices)
 }

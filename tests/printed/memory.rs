@@ -155,3 +155,42 @@ fn a_launch_past_one_axis_of_workgroups_runs_each_once() {
         assert!(arrays[0].to_vec::<u32>().unwrap() == expected);
     });
 }
+
+#[test]
+fn a_product_that_would_leave_an_array_does_nothing() {
+    crate::run_printed(|backend| {
+        let b = Builder::new(backend.target, Launch::Items(1));
+        let x = b.input(DType::F32, 6);
+        let y = b.output(DType::F32, 4);
+        let start = b.scalar(DType::I32);
+        let matrices = [y.matrix(0, [2, 1]), x.matrix(start, [2, 1]), x.matrix(0, [1, 2])];
+        b.multiply(matrices, [b.index(2); 3], b.constant(DType::Bool, 1));
+        let kernel = match b.finish() {
+            Ok(kernel) => kernel,
+            Err(error) => return assert_ne!(backend.target, Target::C, "{error}"),
+        };
+        for (start, expected) in [(2, [12.0, 26.0, 18.0, 40.0]), (3, [1.0; 4]), (-1, [1.0; 4])] {
+            let x = backend.client.put([1f32, 2.0, 3.0, 4.0, 5.0, 6.0], [6]).unwrap();
+            let arrays = [x, backend.client.put([1f32; 4], [4]).unwrap()];
+            backend.launch(&kernel, &arrays, &[Scalar::new(start)]);
+            assert_eq!(arrays[1].to_vec::<f32>().unwrap(), expected, "from {start}");
+        }
+    });
+}
+
+#[test]
+fn a_subgroups_maximum_passes_a_nan_on() {
+    crate::run_printed(|backend| {
+        let threads = if backend.target == Target::C { 1 } else { 32 };
+        let b = Builder::new(backend.target, Launch::Groups { groups: 2, threads });
+        let y = b.output(DType::F32, 2);
+        let own = -b.thread().convert(DType::F32) - 1.0;
+        let own = (b.group().eq(0) | b.thread().ne(threads.min(4) - 1)).select(own, f32::NAN);
+        let greatest = own.subgroup_max();
+        b.when(b.thread().eq(0), || y.store(b.group(), greatest));
+        let arrays = [backend.client.zeros::<f32>([2]).unwrap()];
+        backend.launch(&b.finish().unwrap(), &arrays, &[]);
+        let results = arrays[0].to_vec::<f32>().unwrap();
+        assert!(results[0] == -1.0 && results[1].is_nan(), "{results:?}");
+    });
+}

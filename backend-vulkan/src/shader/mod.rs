@@ -42,6 +42,7 @@ use self::glslc::Compilation;
 pub(crate) use self::layout::{Binding, Block, Passing};
 pub(crate) use self::loaded::Needs;
 pub(crate) use self::spirv::corrected::LengthQuery;
+pub(crate) use self::spirv::needs::FULL_SUBGROUPS;
 use self::translate::{translate, unsupported_code};
 
 /// The size of the compiling thread's stack. It is enough for any text within `text_limits`, even

@@ -179,12 +179,16 @@ pub(crate) enum Instruction {
     Let(Type, Expr),
     Store(Place, Id),
     StoreFour(Place, [Id; 4]),
-    /// An operand of the next `Multiply`: its first element, and the distances between its rows and
-    /// between its columns.
+    /// An operand of the next of the three instructions below: its first element, and the distances
+    /// between its rows and between its columns.
     Matrix(Place, [u64; 2]),
     /// Writes the product of the last two matrices to the one before them. It has the rows, the
     /// columns and the depth, and a bool that says whether to add to what is there.
     Multiply([Id; 4]),
+    /// Adds the product of the last two matrices to the accumulator before them.
+    Accumulate,
+    /// Writes an accumulator to the matrix after it.
+    StoreSums,
     Barrier,
     /// Opens a block that runs if the bool is true.
     If(Id),
@@ -243,6 +247,8 @@ pub(crate) enum Space {
     Local,
     /// One element for each thread, which starts as zero. A place's index is ignored.
     Variable,
+    /// A cooperative matrix, for products with these rows, columns and terms.
+    Accumulator([u32; 3]),
     /// Constants with these bits.
     Table(Vec<u64>),
 }

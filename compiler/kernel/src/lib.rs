@@ -11,6 +11,7 @@ mod prune;
 mod range;
 
 // The builder. It writes StableHLO's operations, for every dtype, in terms of the IR's few.
+mod accumulator;
 mod builder;
 mod convert;
 mod float;
@@ -27,6 +28,7 @@ mod value;
 mod kernel;
 mod print;
 
+pub use accumulator::Accumulator;
 pub use builder::Builder;
 pub use ebbtide_runtime_core::DType;
 pub use kernel::{Kernel, Launch, Target};

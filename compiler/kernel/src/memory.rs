@@ -83,7 +83,7 @@ impl Builder {
         variable
     }
 
-    fn declare(&self, space: Space, dtype: DType, len: u64) -> Array<'_> {
+    pub(crate) fn declare(&self, space: Space, dtype: DType, len: u64) -> Array<'_> {
         self.supports(dtype);
         let element = match (&space, Type::of(dtype)) {
             (Space::Input | Space::Output | Space::Result, _) => storage_dtype(dtype),

@@ -32,6 +32,7 @@ use crate::import::Interface;
 use crate::stage::Context;
 use crate::tuning::Tuning;
 pub use crate::tuning::{Choices, Contest};
+use crate::write::CooperativeTiles;
 
 /// The version of StableHLO that modules should be written for. Newer ones are read too.
 pub const STABLEHLO_VERSION: [u32; 3] = [1, 24, 0];
@@ -54,6 +55,7 @@ pub struct Device {
     /// The most bytes of shared arrays that a kernel should have.
     max_shared_bytes: usize,
     memory_bytes: u64,
+    cooperative_tiles: Option<CooperativeTiles>,
 }
 
 impl Device {
@@ -73,6 +75,7 @@ impl Device {
             // Every GPU has this much, and a kernel that took more would leave fewer threads running.
             max_shared_bytes: if target == Target::C { 768 << 10 } else { 16 << 10 },
             memory_bytes: u64::MAX,
+            cooperative_tiles: None,
         }
     }
 
@@ -99,6 +102,7 @@ impl Device {
             has_subgroups: limits.has(Feature::SubgroupArithmetic),
             subgroup_size: 1 << limits.subgroup_size.unwrap_or(32).clamp(4, 128).ilog2(),
             max_threads: 1 << limits.max_workgroup_threads.unwrap_or(128).clamp(128, 256).ilog2(),
+            cooperative_tiles: CooperativeTiles::of_device(limits),
             ..usual
         }
     }

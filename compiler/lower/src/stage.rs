@@ -16,7 +16,7 @@ use crate::fuse::{Effort, Fusion};
 use crate::ops::fold::MAX_SERIAL_TERMS;
 use crate::steps::{BufferId, Program, Task, Work};
 use crate::tuning::Tuning;
-use crate::write::{LibraryTiles, Sides, TileShape};
+use crate::write::{GpuTiles, LibraryTiles, Sides};
 
 /// The shortest loop that is worth vectorising in C, and the shortest that a GPU's threads share.
 const MIN_LANES: usize = 8;
@@ -43,7 +43,7 @@ pub(crate) enum Method<'a> {
     /// In C, a library multiplies tiles.
     Library(&'a Product, LibraryTiles),
     /// On a GPU, each workgroup multiplies a tile.
-    Tiles(&'a Product, TileShape),
+    Tiles(&'a Product, GpuTiles),
 }
 
 /// A way to cut a stage into rows, by the positions along its first axes.
@@ -221,7 +221,7 @@ impl<'a> Stage<'a> {
         if code.builder.target() == Target::C {
             return Method::Library(product, LibraryTiles::new(&sides, dtype));
         }
-        Method::Tiles(product, context.tuning.tile_shape(&sides, sides.are_along_depth(code)[1]))
+        Method::Tiles(product, context.tuning.tiles(&sides, sides.are_along_depth(code)[1]))
     }
 
     /// Whether a GPU's thread may gain from loading and storing four elements at once.

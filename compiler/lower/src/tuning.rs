@@ -14,7 +14,7 @@ use ebbtide_stablehlo::{BinaryOp, DotDimensions};
 use crate::flow::{Dataflow, Tensor, count_of};
 use crate::import::{Interface, Port};
 use crate::ops::{elementwise, fold, movement, products};
-use crate::write::{Sides, TileShape};
+use crate::write::{GpuTiles, Sides, TileShape};
 use crate::{Device, Lowered};
 
 /// Work on fewer elements than this, or with fewer multiplications, is too quick to be worth timing.
@@ -37,8 +37,9 @@ enum Kind {
     Width,
     /// Whether a row of about this length is shared by several subgroups, or by one.
     Rows(usize),
-    /// The shape of tile for about this many matrices, rows and columns.
-    Product { sizes: [usize; 3], is_rhs_along_depth: bool },
+    /// The shape of tile for about this many matrices, rows and columns. If the product
+    /// `can_cooperate`, cooperative matrices come before the other variants.
+    Product { sizes: [usize; 3], is_rhs_along_depth: bool, can_cooperate: bool },
 }
 
 /// The variant that has won each contest.
@@ -58,10 +59,13 @@ fn tile_shapes(device: &Device) -> [TileShape; 4] {
 impl Contest {
     /// The number of variants.
     pub fn variants(self) -> usize {
-        if matches!(self.0, Kind::Product { .. }) { 4 } else { 2 }
+        match self.0 {
+            Kind::Product { can_cooperate, .. } => 4 + usize::from(can_cooperate),
+            _ => 2,
+        }
     }
 
-    /// A small program that shows the speed of `variant`. Its parameters are arrays of `float32`,
+    /// A small program that shows the speed of `variant`. Its parameters are arrays of floats,
     /// which may hold any finite numbers.
     pub fn trial(self, device: Device, variant: usize) -> Result<Lowered> {
         let mut flow = Dataflow::new(device);
@@ -92,7 +96,8 @@ impl Contest {
                 let spread = movement::broadcast(flow, sums, &dims, &[0]);
                 (vec![input], elementwise::binary(flow, BinaryOp::Subtract, [input, spread], float))
             }
-            Kind::Product { sizes: [batch, rows, columns], is_rhs_along_depth } => {
+            Kind::Product { sizes: [batch, rows, columns], is_rhs_along_depth, can_cooperate } => {
+                let float = if can_cooperate { DType::F16 } else { float };
                 let lhs = flow.input(float, &[batch, rows, TRIAL_DEPTH]);
                 let rhs = match is_rhs_along_depth {
                     true => flow.input(float, &[batch, columns, TRIAL_DEPTH]),
@@ -117,9 +122,10 @@ impl fmt::Display for Contest {
         match self.0 {
             Kind::Width => write!(f, "width_1"),
             Kind::Rows(length) => write!(f, "rows_1_{length}"),
-            Kind::Product { sizes: [batch, rows, columns], is_rhs_along_depth } => {
+            Kind::Product { sizes: [batch, rows, columns], is_rhs_along_depth, can_cooperate } => {
                 let layout = if is_rhs_along_depth { "transposed" } else { "plain" };
-                write!(f, "product_1_{batch}x{rows}x{columns}_{layout}")
+                let kind = if can_cooperate { "half_product" } else { "product" };
+                write!(f, "{kind}_1_{batch}x{rows}x{columns}_{layout}")
             }
         }
     }
@@ -182,13 +188,19 @@ impl<'a> Tuning<'a> {
         (length.div_ceil(each).next_power_of_two().min(most as usize) as u32).max(subgroup_size)
     }
 
-    pub(crate) fn tile_shape(&self, sides: &Sides<'_>, is_rhs_along_depth: bool) -> TileShape {
+    pub(crate) fn tiles(&self, sides: &Sides<'_>, is_rhs_along_depth: bool) -> GpuTiles {
         let all @ [_, rows, columns, _] = sides.sizes();
         let [row_class, column_class] = [rows, columns].map(|it| class_of(it, &[16, 64, 512]));
         let elements = class_of(count_of(&all[..3]), &[1 << 8, 1 << 14, TRIAL_ELEMENTS]);
         let sizes = [(elements / (row_class * column_class)).max(1), row_class, column_class];
-        let kind = Kind::Product { sizes, is_rhs_along_depth };
+        let are_halves = sides.product.factor_dtype == DType::F16;
+        let cooperative = self.device.cooperative_tiles.filter(|_| are_halves);
+        let kind =
+            Kind::Product { sizes, is_rhs_along_depth, can_cooperate: cooperative.is_some() };
         let variant = self.choose(kind, count_of(&all) >= MIN_MULTIPLICATIONS);
-        tile_shapes(self.device)[variant].fitted([rows, columns])
+        let others =
+            tile_shapes(self.device).map(|it| GpuTiles::InRegisters(it.fitted([rows, columns])));
+        let mut variants = cooperative.map(GpuTiles::Cooperative).into_iter().chain(others);
+        variants.nth(variant).expect("the contest has this variant")
     }
 }

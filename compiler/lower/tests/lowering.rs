@@ -36,6 +36,44 @@ fn elementwise_work_and_moves_fuse_into_one_kernel() -> Result<()> {
 }
 
 #[test]
+fn a_norm_and_a_softmax_make_one_pass_over_memory() -> Result<()> {
+    for target in TARGETS {
+        let lowered = lower(&fixture("normalize"), Device::new(target))?;
+        assert_eq!(lowered.kernels.len(), 1);
+        assert_eq!(plan(&lowered)?.description().memory.temp_bytes, 0);
+    }
+    Ok(())
+}
+
+#[test]
+fn work_that_would_fill_the_device_is_launched_on_batches_of_rows() -> Result<()> {
+    for target in TARGETS {
+        let lowered = lower(&fixture("normalize"), Device::new(target).with_memory(3 << 20))?;
+        // The last batch is shorter, and so has a kernel of its own.
+        assert_eq!(lowered.kernels.len(), 2);
+        let largest = lowered.kernels.iter().map(|it| it.1.array_bytes().iter().sum::<u64>()).max();
+        assert_eq!(largest, Some(3 << 17));
+        plan(&lowered)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn halves_are_multiplied_by_cooperative_matrices_where_there_are_any() -> Result<()> {
+    let mut limits = Limits::default();
+    limits.subgroup_size = Some(32);
+    limits.max_workgroup_threads = Some(1024);
+    limits.max_shared_bytes = Some(48 << 10);
+    for size in [None, Some([16; 3]), Some([16, 8, 16])] {
+        limits.half_matrix_size = size;
+        let lowered = lower(&fixture("halves"), Device::with_limits(Target::SpirV, &limits))?;
+        assert_eq!(lowered.to_string().contains("accumulate"), size.is_some());
+        assert_eq!(lowered.contests[0].variants(), 4 + usize::from(size.is_some()));
+    }
+    Ok(())
+}
+
+#[test]
 fn equal_layers_share_one_kernel_with_their_activation_fused() -> Result<()> {
     // The first of the twelve layers has its own, since its arguments come in another order.
     assert_eq!(lower(&fixture("layers"), Device::new(Target::Cuda))?.kernels.len(), 2);
@@ -97,15 +135,17 @@ fn a_constant_is_stored_once_however_often_it_is_needed() -> Result<()> {
     Ok(())
 }
 
-const VALID: [&str; 10] = [
+const VALID: [&str; 12] = [
     "callback",
     "collatz",
     "constants",
     "control",
     "elementwise",
+    "halves",
     "linear",
     "movement",
     "newest",
+    "normalize",
     "reductions",
     "stack",
 ];

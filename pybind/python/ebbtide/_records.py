@@ -113,8 +113,8 @@ class Limits:
 
     A field is None if the device has no such thing, or its backend cannot tell. A workgroup is what
     CUDA calls a block, and a subgroup what it calls a warp. A binding is an array or view that a
-    kernel is given. `features` has those of "f16", "f64", "i64", "i64_atomics" and "subgroups" that
-    kernels can use.
+    kernel is given. `features` has those of "f16", "f64", "i64", "i64_atomics", "subgroups" and
+    "subgroup_arithmetic" that kernels can use.
     """
 
     max_workgroup_size: tuple[int, int, int] | None

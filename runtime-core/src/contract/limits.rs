@@ -24,6 +24,9 @@ pub struct Limits {
     pub max_shared_bytes: Option<u32>,
     /// How many threads run in step as a subgroup.
     pub subgroup_size: Option<u32>,
+    /// The rows, the columns and the terms of a product of Vulkan's cooperative matrices, in which a
+    /// subgroup multiplies 16-bit floats and sums in 32 bits. It is the largest with sides up to 16.
+    pub half_matrix_size: Option<[u32; 3]>,
     /// The most arrays that one kernel can take.
     pub max_bindings: Option<u32>,
     /// The most bytes of an array or view that a kernel is given.

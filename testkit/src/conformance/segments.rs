@@ -88,6 +88,34 @@ pub fn written_arrays_and_temporaries_may_each_exceed_the_limit<T: Target>(
     Ok(())
 }
 
+pub fn only_what_does_not_fit_moves_and_outputs_may_start_on_the_host<T: Target>(
+    case: &Case<T>,
+) -> Result<()> {
+    let Rig { client, a, add, .. } = &limited(case)?;
+    let mut graph = Graph::new("doublings");
+    let mut last = graph.parameter::<u32>([LEN])?;
+    let mut layers = Vec::new();
+    for _ in 0..LAYERS {
+        let next = graph.temporary::<u32>([LEN])?;
+        graph.launch(add, LEN, (&last, &last, &next));
+        layers.push(next.clone());
+        last = next;
+    }
+    layers.iter().for_each(|layer| _ = graph.result(layer));
+    let doublings = client.compile_and_load(&graph, LoadOptions::new())?;
+    let x = a.put(&ramp(0, LEN)[..], [LEN])?;
+    let outputs = a.execute(&doublings, &[&x])?.outputs;
+    for (shift, output) in (1..).zip(&outputs) {
+        let expected = ramp(0, LEN).into_iter().map(|it| (u64::from(it) << shift) as u32);
+        assert!(values(output)? == Vec::from_iter(expected), "output {shift} is wrong");
+    }
+    // Each output goes to the host once, and is read from the window before that.
+    let moved = stats(client);
+    assert!((2 * LIMIT..2 * LIMIT + LIMIT / 8).contains(&moved.bytes_moved_out), "{moved:?}");
+    assert!(moved.bytes_moved_in <= LIMIT / 8, "{moved:?}");
+    Ok(())
+}
+
 pub fn a_library_call_in_a_segment_gets_its_arguments_on_the_device<T: CallsLibraries>(
     case: &Case<T>,
 ) -> Result<()> {

@@ -423,3 +423,16 @@ fn a_copy_on_the_host_against_a_drop_and_a_later_write_keeps_its_place() {
         assert_eq!(sim.take_violations(), [""; 0]);
     });
 }
+
+#[test]
+fn a_choice_against_another_gives_both_one_answer() {
+    model(3, || {
+        let choices = Arc::new(ebbtide_program::SettledChoices::default());
+        let choose = |answer| {
+            let choices = choices.clone();
+            move || choices.get("tiles", &ebbtide::CompileCache::off(), || Ok(answer)).unwrap()
+        };
+        let other = spawn(choose(1));
+        assert_eq!(choose(2)(), other.join().unwrap(), "the threads chose differently");
+    });
+}

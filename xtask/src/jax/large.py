@@ -1,6 +1,7 @@
 """Operations at sizes where the compiler changes its method, which JAX's harnesses do not reach."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial, reduce
 
 import jax
@@ -108,19 +109,16 @@ def case(
     return Case("large", name, function, lambda: arguments, canonical)
 
 
-def cases() -> Iterator[Case]:
-    yield case("sum_in_three_levels", jnp.sum, integers(99, 70_001))
-    yield case("argmax_of_long_rows", partial(jnp.argmax, axis=1), integers(999, 3, 5_003))
-    yield case("cumsum", partial(jnp.cumsum, axis=1), integers(99, 2, 66_000, 2))
-    yield case("reverse_cummax", partial(lax.cummax, reverse=True), floats(700))
-    yield case("long_dot", jnp.dot, floats(2, 5_000), floats(5_000, 9))
-    yield case("wide_matmul", jnp.matmul, floats(2, 33, 40), floats(2, 40, 150))
+def tuned_cases() -> Iterator[Case]:
+    """Work for which a GPU has several variants of a kernel."""
     yield case("ragged_tiles", jnp.matmul, floats(301, 131), floats(131, 270))
     yield case("deep_product", jnp.matmul, floats(20, 9_001), floats(9_001, 24))
     yield case("transposed_factors", lambda a, b: a.T @ b.T, floats(72, 132), floats(260, 72))
     yield case("transposed_product", lambda a, b: (a @ b).mT, floats(3, 40, 50), floats(3, 50, 70))
     yield case("computed_factors", lambda a: jnp.sin(a) @ jnp.cos(a.T) + 1, floats(70, 1_100))
     yield case("narrow_product", lambda a: a @ a.T, floats(64, 96).astype(jnp.bfloat16))
+    halves = floats(2, 83, 75).astype(np.float16)
+    yield case("half_product", lambda a: jnp.tanh(a @ a.mT / 9) @ a, halves)
     yield case("double_product", lambda a: a.T @ a, floats(96, 66).astype(np.float64))
     yield case("convolution", convolution_and_slopes, floats(3, 8, 19, 17), floats(40, 4, 3, 3))
     yield case("softmax", jax.nn.softmax, floats(70, 1_028))
@@ -128,6 +126,17 @@ def cases() -> Iterator[Case]:
     yield case("layer_norm", layer_norm, floats(3, 50, 259), floats(259))
     yield case("attention", attention, floats(40, 33, 16), floats(40, 35, 16), floats(40, 35, 20))
     yield case("rows_and_others", rows_that_need_other_rows, integers(99, 100, 100))
+    yield case("wide_threads", lambda a, b: a * b + a.T, floats(200, 200), floats(200))
+
+
+def cases() -> Iterator[Case]:
+    yield case("sum_in_three_levels", jnp.sum, integers(99, 70_001))
+    yield case("argmax_of_long_rows", partial(jnp.argmax, axis=1), integers(999, 3, 5_003))
+    yield case("cumsum", partial(jnp.cumsum, axis=1), integers(99, 2, 66_000, 2))
+    yield case("reverse_cummax", partial(lax.cummax, reverse=True), floats(700))
+    yield case("long_dot", jnp.dot, floats(2, 5_000), floats(5_000, 9))
+    yield case("wide_matmul", jnp.matmul, floats(2, 33, 40), floats(2, 40, 150))
+    yield from (replace(it, group="tuned") for it in tuned_cases())
     yield case("recurrence", recurrence, integers(9, 12, 12), integers(9, 3_001, 2, 12))
     yield case("long_loops", long_loops, integers(99, 5))
     arguments = [list(floats(3, 64, 64)), floats(5, 64)]

@@ -62,8 +62,8 @@ pub(crate) fn compare(platform: &str, options: &[String]) -> Result<()> {
     run(comparison(&venv, platform)?.args(options))
 }
 
-/// Runs a different sample on each platform, and one with the `newest` JAX. Returns how many cases
-/// passed.
+/// Runs a different sample on each platform, one with the `newest` JAX, and every variant of the
+/// tuned kernels. Returns how many cases passed.
 pub(crate) fn samples(venv: &Venv, newest: &Venv) -> Result<usize> {
     venv.install_for_tests()?;
     newest.place_last_build()?;
@@ -72,6 +72,14 @@ pub(crate) fn samples(venv: &Venv, newest: &Venv) -> Result<usize> {
     for (seed, (venv, platform, size)) in runs.into_iter().enumerate() {
         let options = [format!("--sample={size}"), format!("--seed={seed}")];
         passed += count_passes(&capture(comparison(venv, platform)?.args(options))?)?;
+    }
+    // Timing would choose only the variants that suit this machine.
+    for (platform, variant) in
+        [0, 1, 2, 3, 4].map(|it| ("vulkan", it)).into_iter().chain([("cuda", 0)])
+    {
+        let mut tuned = comparison(venv, platform)?;
+        tuned.arg("--only=^tuned/").env("EBBTIDE_TEST_VARIANT", variant.to_string());
+        passed += count_passes(&capture(&mut tuned)?)?;
     }
     let mut plugin = newest.python("-m pytest --quiet tests/test_jax.py --platforms cpu");
     Ok(passed + count_passes(&capture(&mut plugin)?)?)

@@ -4,6 +4,17 @@ use super::Mutant;
 
 pub(super) const MUTANTS: &[Mutant] = &[
     Mutant {
+        name: "a later choice replaces an earlier one",
+        file: "program/src/choices.rs",
+        edits: &[(
+            ".entry(question.to_owned()).or_insert(answer)",
+            ".insert(question.to_owned(), answer)",
+        )],
+        package: "testkit",
+        model: "a_choice_against_another_gives_both_one_answer",
+        symptom: "the threads chose differently",
+    },
+    Mutant {
         name: "a recording misses a deletion as it starts",
         file: "src/profile/recorder.rs",
         edits: &[(

@@ -175,6 +175,7 @@ impl Dialect {
                 }
                 Space::Local => _ = writeln!(locals, "  {ty} m{index}[{len}] = {{0}};"),
                 Space::Variable => _ = writeln!(locals, "  {ty} m{index} = 0;"),
+                Space::Accumulator(_) => unreachable!("the builder refuses it"),
                 Space::Table(bits) => {
                     let items: Vec<_> = bits.iter().map(|it| format!("{it:#x}u")).collect();
                     let items = items.join(", ");
@@ -233,6 +234,9 @@ impl Printer<'_> {
                 }
                 Instruction::Multiply(sizes) => {
                     self.multiply(&std::mem::take(&mut matrices), &sizes)
+                }
+                Instruction::Accumulate | Instruction::StoreSums => {
+                    unreachable!("the builder refuses them")
                 }
                 Instruction::Barrier => self.dialect.barrier.to_owned(),
                 Instruction::If(condition) => format!("if ({}) {{", self.value(condition)),

@@ -30,6 +30,8 @@ impl fmt::Display for Kernel {
                     format!("matrix {} {strides:?}", place(self, at))
                 }
                 Instruction::Multiply(operands) => format!("multiply {}", list(self, &operands)),
+                Instruction::Accumulate => "accumulate".to_owned(),
+                Instruction::StoreSums => "store sums".to_owned(),
                 Instruction::Barrier => "barrier".to_owned(),
                 Instruction::If(condition) => format!("if {}", operand(self, condition)),
                 Instruction::Else => "else".to_owned(),

@@ -47,6 +47,8 @@ pub(crate) struct Product {
     pub(crate) depth: Vec<usize>,
     pub(crate) lhs: Factors,
     pub(crate) rhs: Factors,
+    /// The dtype of both factors. It is that of the sums, or else `F16`.
+    pub(crate) factor_dtype: DType,
 }
 
 /// How terms are combined. They may be grouped in any way, and each group starts from `inits`.

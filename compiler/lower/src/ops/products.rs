@@ -17,6 +17,12 @@ const MIN_TILED_WORK: usize = 4096;
 /// The fewest terms of a run, when a deep product is cut into runs to keep more threads busy.
 const MIN_RUN: usize = 512;
 
+/// Factors of `float16` stay so for as long as they can, since some GPUs multiply those as they are.
+fn factor_dtype(operands: [Tensor; 2], working: DType) -> DType {
+    let are_halves = operands.iter().all(|it| it.dtype == DType::F16) && working == DType::F32;
+    if are_halves { DType::F16 } else { working }
+}
+
 pub(crate) fn dot(
     flow: &mut Dataflow,
     operands: [Tensor; 2],
@@ -25,6 +31,7 @@ pub(crate) fn dot(
     numbers: &DotDimensions,
 ) -> Tensor {
     let working = working_dtype(dtype);
+    let factor_dtype = factor_dtype(operands, working);
     let [lhs, rhs] = operands;
     let [lhs_dims, rhs_dims] = operands.map(|it| flow.dims(it));
     let batch_end = numbers.lhs_batching.len();
@@ -41,10 +48,11 @@ pub(crate) fn dot(
             let mut source = vec![code.index(0); rank];
             place(&mut source, &kept, &pick(axes, &result_axes));
             place(&mut source, &contracting, position);
-            code.at(operand, source).convert(working)
+            code.at(operand, source).convert(factor_dtype)
         })
     };
     let product = Product {
+        factor_dtype,
         lhs: factors(lhs, &numbers.lhs_batching, &numbers.lhs_contracting, &rows),
         rhs: factors(rhs, &numbers.rhs_batching, &numbers.rhs_contracting, &columns),
         depth: pick(&lhs_dims, &numbers.lhs_contracting),
@@ -78,6 +86,7 @@ pub(crate) fn convolution(
 ) -> Tensor {
     let Convolution { input, kernel, numbers, window, feature_groups, batch_groups } = convolution;
     let working = working_dtype(dtype);
+    let factor_dtype = factor_dtype([input, kernel], working);
     let rank = dims.len();
     let kernel_dims = flow.dims(kernel);
     let channels = kernel_dims[numbers.kernel_input_feature];
@@ -103,6 +112,7 @@ pub(crate) fn convolution(
 
     let numbers = numbers.clone();
     let product = Product {
+        factor_dtype,
         batch: vec![group_axis],
         rows: other_axes(rank + 1, &[&[group_axis, group_axis + 1]]),
         columns: vec![group_axis + 1],
@@ -116,12 +126,12 @@ pub(crate) fn convolution(
             source[numbers.input_feature] =
                 group_among(feature_groups) * channels + position[channel_axis];
             place(&mut source, &numbers.input_spatial, &spatial);
-            code.at(input, source).convert(working).or_zero(exists)
+            code.at(input, source).convert(factor_dtype).or_zero(exists)
         }),
         rhs: Rc::new(move |code, axes, position| {
             let mut source = position.to_vec();
             source.insert(kernel_feature, axes[group_axis] * features + axes[group_axis + 1]);
-            code.at(kernel, source).convert(working)
+            code.at(kernel, source).convert(factor_dtype)
         }),
     };
     let total = multiply(flow, working, &split_dims, product, Neighbours::Results);
@@ -179,7 +189,9 @@ fn as_fold(flow: &mut Dataflow, dtype: DType, product: &Product) -> Fold {
         over: depth,
         reducer: fold::from_zero(flow, BinaryOp::Add, dtype),
         terms: Rc::new(move |code, axes, position| Term {
-            numbers: vec![lhs(code, axes, position) * rhs(code, axes, position)],
+            numbers: vec![
+                lhs(code, axes, position).convert(dtype) * rhs(code, axes, position).convert(dtype),
+            ],
             exists: code.truth(true),
         }),
     }
@@ -209,5 +221,6 @@ fn in_runs(product: Product, runs: &Tiling) -> Product {
         depth: runs.tile_dims(),
         lhs: of_run(product.lhs),
         rhs: of_run(product.rhs),
+        factor_dtype: product.factor_dtype,
     }
 }

@@ -127,7 +127,8 @@ impl<'b> Unit<'_, 'b> {
     }
 
     fn factor(&self, side: Side, own: &[Value<'b>], position: &[Value<'b>]) -> Value<'b> {
-        self.sides.factors(side)(self.code, &self.sides.moved(&self.corner, side, own), position).re
+        let axes = self.sides.moved(&self.corner, side, own);
+        self.sides.factors(side)(self.code, &axes, position).re.convert(self.dtype)
     }
 
     /// An operand's part for `block`, if that is a view of memory.

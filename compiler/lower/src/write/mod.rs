@@ -3,6 +3,7 @@
 //! Each method cuts its stage into *units* of work that are independent. A stage that is alone gives
 //! each unit to an item or a workgroup of the launch. In a group, each row loops over its own.
 
+mod cooperative;
 mod each;
 mod fold;
 mod library;
@@ -15,6 +16,7 @@ use std::ops::Range;
 use ebbtide_kernel::{Builder, DType, Kernel, Launch, Target, Value};
 use ebbtide_runtime_core::Result;
 
+pub(crate) use self::cooperative::CooperativeTiles;
 pub(crate) use self::library::LibraryTiles;
 pub(crate) use self::sides::Sides;
 pub(crate) use self::tiles::TileShape;
@@ -27,6 +29,13 @@ use crate::steps::{BufferId, Task, Until};
 
 /// The innermost loop of a C kernel takes on more axes until it is this long.
 const MIN_INNER_LOOP: usize = 16;
+
+/// How a GPU's workgroup multiplies a tile.
+#[derive(Clone, Copy)]
+pub(crate) enum GpuTiles {
+    InRegisters(TileShape),
+    Cooperative(CooperativeTiles),
+}
 
 pub(crate) struct Written {
     /// Its arrays are the group's [arguments](Group::arguments).
@@ -69,7 +78,8 @@ pub(crate) fn kernel(
         (None, Method::Along(fold)) if target != Target::C => {
             context.tuning.threads_for(count_of(&first.dims), count_of(&fold.over))
         }
-        (None, Method::Tiles(_, shape)) => shape.threads(),
+        (None, Method::Tiles(_, GpuTiles::InRegisters(shape))) => shape.threads(),
+        (None, Method::Tiles(_, GpuTiles::Cooperative(tiles))) => tiles.threads,
         (None, _) => 1,
     };
     let all_rows =
@@ -108,7 +118,12 @@ fn units(target: Target, stage: &Stage<'_>, fixed: usize) -> usize {
         Method::Across(it) => fold::lanes_across(stage, it, fixed).count(),
         Method::Along(_) => count_of(&stage.dims[fixed..]),
         Method::Library(product, tiles) => tiles.units(&Sides::of(product, &stage.dims), fixed),
-        Method::Tiles(product, shape) => shape.units(&Sides::of(product, &stage.dims)),
+        Method::Tiles(product, GpuTiles::InRegisters(it)) => {
+            it.units(&Sides::of(product, &stage.dims))
+        }
+        Method::Tiles(product, GpuTiles::Cooperative(it)) => {
+            it.units(&Sides::of(product, &stage.dims))
+        }
     }
 }
 
@@ -292,7 +307,8 @@ impl<'b> Job<'b> {
             Method::Across(fold) => fold::across(self, fold, outer, unit),
             Method::Along(fold) => fold::along(self, fold, outer, unit),
             Method::Library(product, tiles) => tiles.write(self, product, outer, unit),
-            Method::Tiles(product, shape) => shape.write(self, product, unit),
+            Method::Tiles(product, GpuTiles::InRegisters(it)) => it.write(self, product, unit),
+            Method::Tiles(product, GpuTiles::Cooperative(it)) => it.write(self, product, unit),
         }
     }
 

@@ -6,7 +6,7 @@ use crate::flow::{Code, Factors, Index, Product, count_of};
 use crate::ops::{pick, place};
 
 pub(crate) struct Sides<'a> {
-    pub(super) product: &'a Product,
+    pub(crate) product: &'a Product,
     /// The shape of the result.
     pub(super) dims: &'a [usize],
 }

@@ -147,7 +147,9 @@ impl<'b> Unit<'_, 'b> {
         });
         self.code.for_each(&self.sides.product.depth, &|position| {
             self.accumulate(BOTH.map(|side| {
-                let factor = |axes: &Vec<_>| self.sides.factors(side)(self.code, axes, position).re;
+                let factor = |axes: &Vec<_>| {
+                    self.sides.factors(side)(self.code, axes, position).re.convert(self.dtype)
+                };
                 own[side as usize].iter().map(factor).collect()
             }));
         });
@@ -192,7 +194,7 @@ impl<'b> Unit<'_, 'b> {
         let factor = |own, (term, exists)| {
             let position = Index::from_flat(term, depth).axes;
             let axes = self.moved(&self.corner, side, own);
-            self.sides.factors(side)(code, &axes, &position).or_zero(exists).re
+            self.sides.factors(side)(code, &axes, &position).or_zero(exists).re.convert(self.dtype)
         };
         share(code.builder, length * shape.staged / 4, |number| {
             if is_along_depth {

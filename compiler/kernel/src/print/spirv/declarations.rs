@@ -2,7 +2,9 @@
 
 use ebbtide_runtime_core::DType;
 use rspirv::dr::{self, Operand};
-use rspirv::spirv::{BuiltIn, Capability, Decoration, Op, StorageClass, Word};
+use rspirv::spirv::{
+    BuiltIn, Capability, CooperativeMatrixUse, Decoration, Op, StorageClass, Word,
+};
 
 use super::{Declared, Printed, Printer};
 use crate::format::Kind;
@@ -12,7 +14,7 @@ pub(super) fn storage_class(space: &Space) -> StorageClass {
     match space {
         Space::Input | Space::Output | Space::Result => StorageClass::StorageBuffer,
         Space::Shared => StorageClass::Workgroup,
-        Space::Local | Space::Variable => StorageClass::Function,
+        Space::Local | Space::Variable | Space::Accumulator(_) => StorageClass::Function,
         Space::Table(_) => StorageClass::Private,
     }
 }
@@ -113,7 +115,9 @@ impl Printer<'_> {
                 Some(binding) => self.declare_buffer(memory, width, binding),
                 None => self.declare_own_memory(memory, width),
             };
-            if memory.is_argument() && !memory.is_read_only() && self.passes_data_through(index) {
+            let is_marked_at_each_use = self.flags(index).is_some();
+            let is_written = memory.is_argument() && !memory.is_read_only();
+            if is_written && !is_marked_at_each_use && self.passes_data_through(index) {
                 self.module.decorate(variable, Decoration::Coherent, []);
             }
             self.memories.push(Declared { variable, width });
@@ -161,7 +165,9 @@ impl Printer<'_> {
 
     fn declare_own_memory(&mut self, memory: &Memory, width: u32) -> Word {
         let mut pointee = self.vector_type(memory.element, width);
-        if memory.space != Space::Variable {
+        if let Space::Accumulator(size) = memory.space {
+            pointee = self.matrix_type(size, CooperativeMatrixUse::MatrixAccumulatorKHR);
+        } else if memory.space != Space::Variable {
             // The type must be a new one, since an equal type of a buffer has a stride.
             let len = self.constant(Type::I32, memory.len / u64::from(width));
             let array = self.module.id();

@@ -18,7 +18,7 @@ impl Printer<'_> {
                 let pointer = self.module.type_pointer(None, StorageClass::PushConstant, stored);
                 let member = self.constant(Type::I32, index as u64);
                 let address = self.module.access_chain(pointer, None, self.scalars, [member])?;
-                self.read(address, dtype)
+                self.read(address, dtype, None)
             }
             Expr::GroupIndex => Ok(self.group_index),
             Expr::ThreadIndex => Ok(self.thread_index),
@@ -47,7 +47,7 @@ impl Printer<'_> {
             Expr::Load(place) => self.load(ty, place),
             Expr::LoadFour(place) => {
                 let (address, ty) = self.address_of_four(place)?;
-                self.module.load(ty, None, address, None, [])
+                self.module.load(ty, None, address, self.flags(place.memory), [])
             }
             Expr::Lane(four, lane) => {
                 let ty = self.value_type(ty);

@@ -1,11 +1,12 @@
 //! Prints SPIR-V for Vulkan 1.2. This file has the structure of the code, `declarations` its types
-//! and variables, and `expressions` its arithmetic.
+//! and variables, `expressions` its arithmetic, and `matrices` its cooperative matrices.
 //!
 //! A driver may simplify floating-point arithmetic as if it were exact, unless each operation is
 //! marked `NoContraction` and the entry point asks for `SignedZeroInfNanPreserve`. Both are needed.
 
 mod declarations;
 mod expressions;
+mod matrices;
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -14,7 +15,7 @@ use rspirv::binary::Assemble as _;
 use rspirv::dr;
 use rspirv::spirv::{
     AddressingModel, BuiltIn, Capability, ExecutionMode, ExecutionModel, FunctionControl,
-    LoopControl, MemoryModel, MemorySemantics, Op, Scope, SelectionControl, StorageClass, Word,
+    LoopControl, MemoryAccess, MemorySemantics, Op, Scope, SelectionControl, StorageClass, Word,
 };
 
 use crate::ir::{Instruction, Place, Space, Type};
@@ -65,13 +66,14 @@ struct Printer<'k> {
     group_index: Word,
     thread_index: Word,
     blocks: Vec<Block>,
+    /// The operands of the next instruction that takes matrices.
+    matrices: Vec<matrices::Operand>,
 }
 
 /// Returns the bytes of a module whose entry point is called `entry`.
 pub(crate) fn spirv(kernel: &Kernel, entry: &str) -> Result<Vec<u8>> {
     let mut module = dr::Builder::new();
     module.set_version(1, 5);
-    module.memory_model(AddressingModel::Logical, MemoryModel::GLSL450);
     let glsl = module.ext_inst_import("GLSL.std.450");
     let mut printer = Printer {
         kernel,
@@ -89,6 +91,7 @@ pub(crate) fn spirv(kernel: &Kernel, entry: &str) -> Result<Vec<u8>> {
         group_index: 0,
         thread_index: 0,
         blocks: Vec::new(),
+        matrices: Vec::new(),
     };
     let function =
         printer.function().map_err(|it| error!(Compile, "writing SPIR-V failed: {it}"))?;
@@ -124,7 +127,9 @@ impl Printer<'_> {
     }
 
     fn finish(mut self, function: Word, entry: &str) -> Vec<u32> {
+        let model = self.memory_model();
         let module = &mut self.module;
+        module.memory_model(AddressingModel::Logical, model);
         module.entry_point(ExecutionModel::GLCompute, function, entry, &self.interface);
         module.execution_mode(function, ExecutionMode::LocalSize, [self.kernel.threads, 1, 1]);
         for width in self.float_widths {
@@ -144,15 +149,18 @@ impl Printer<'_> {
                 let (address, ty) = self.address_of_four(place)?;
                 let vector =
                     self.module.composite_construct(ty, None, lanes.map(|it| self.values[it]))?;
-                self.module.store(address, vector, None, [])?;
+                self.module.store(address, vector, self.flags(place.memory), [])?;
             }
-            Instruction::Matrix(..) | Instruction::Multiply(_) => {
-                unreachable!("the builder refuses them")
-            }
+            Instruction::Matrix(place, [pitch, _]) => self.matrices.push((place, pitch)),
+            Instruction::Multiply(_) => unreachable!("the builder refuses it"),
+            Instruction::Accumulate | Instruction::StoreSums => self.use_accumulator()?,
             Instruction::Barrier => {
-                let semantics = MemorySemantics::ACQUIRE_RELEASE
+                let mut semantics = MemorySemantics::ACQUIRE_RELEASE
                     | MemorySemantics::WORKGROUP_MEMORY
                     | MemorySemantics::UNIFORM_MEMORY;
+                if self.has_matrices() {
+                    semantics |= MemorySemantics::MAKE_AVAILABLE | MemorySemantics::MAKE_VISIBLE;
+                }
                 let semantics = self.constant(Type::I32, semantics.bits().into());
                 let scope = self.constant(Type::I32, Scope::Workgroup as u64);
                 self.module.control_barrier(scope, scope, semantics)?;
@@ -256,16 +264,22 @@ impl Printer<'_> {
             index = self.operation(Op::Select, Type::I32, &[guard, index, first])?;
         }
         let address = self.address(place.memory, index)?;
-        let value = self.read(address, self.kernel.memories[place.memory].element)?;
+        let element = self.kernel.memories[place.memory].element;
+        let value = self.read(address, element, self.flags(place.memory))?;
         let Some(guard) = guard else { return Ok(value) };
         let zero = self.constant(ty, 0);
         self.operation(Op::Select, ty, &[guard, value, zero])
     }
 
     /// Loads an `element`, and converts it to the type that carries it.
-    fn read(&mut self, address: Word, element: DType) -> Printed<Word> {
+    fn read(
+        &mut self,
+        address: Word,
+        element: DType,
+        flags: Option<MemoryAccess>,
+    ) -> Printed<Word> {
         let stored_type = self.element_type(element);
-        let stored = self.module.load(stored_type, None, address, None, [])?;
+        let stored = self.module.load(stored_type, None, address, flags, [])?;
         match declarations::conversion(element) {
             Some(op) => self.operation(op, Type::of(element), &[stored]),
             None => Ok(stored),
@@ -282,7 +296,7 @@ impl Printer<'_> {
             value = self.typed_operation(op, stored_type, &[value])?;
         }
         let address = self.address(place.memory, self.values[place.index])?;
-        self.module.store(address, value, None, [])?;
+        self.module.store(address, value, self.flags(place.memory), [])?;
         if place.guard.is_some() { self.end_block() } else { Ok(()) }
     }
 }
