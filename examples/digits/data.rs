@@ -5,13 +5,15 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 pub(crate) const PIXELS: usize = 64;
 pub(crate) const CLASSES: usize = 10;
 pub(crate) const BUNDLED: &[u8] = include_bytes!("digits.csv");
 
 const MAX_BYTES: u64 = 256 << 20;
+/// What a header may call the column of labels, in any letter case.
+const LABEL_NAMES: [&str; 6] = ["label", "labels", "target", "class", "digit", "y"];
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Digit {
@@ -26,22 +28,9 @@ pub(crate) fn read(path: &Path) -> Result<Vec<Digit>> {
     parse(&bytes)
 }
 
-/// Decodes UTF-8, or UTF-16 with a byte order mark, and normalises the line ends. Other encodings
-/// need no care, since the data is ASCII and only a skipped heading can hold anything else.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n")
-}
-
 pub(crate) fn parse(bytes: &[u8]) -> Result<Vec<Digit>> {
-    let text = decode(bytes);
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     // The separator is the first candidate that occurs often enough in some line. The comma is
     // tried late, since in a file with another separator it may be the decimal mark.
     let separates =
@@ -51,6 +40,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Vec<Digit>> {
     reader.delimiter(separator).has_headers(false).flexible(true);
 
     let mut digits = Vec::new();
+    let mut label_column = PIXELS;
     for record in reader.from_reader(text.as_bytes()).into_records() {
         let record = record?;
         let mut fields: Vec<_> =
@@ -59,10 +49,11 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Vec<Digit>> {
             fields.retain(|field| !field.is_empty());
         }
         while fields.pop_if(|field| field.is_empty()).is_some() {}
-        let skipped = fields.is_empty() || (digits.is_empty() && is_heading(&fields));
-        if !skipped {
-            let line = record.position().map_or(0, csv::Position::line);
-            digits.push(digit(&fields).with_context(|| format!("line {line}"))?);
+        let line = || format!("line {}", record.position().map_or(0, csv::Position::line));
+        if digits.is_empty() && is_heading(&fields) {
+            label_column = find_label(&fields).with_context(line)?.unwrap_or(label_column);
+        } else if !fields.is_empty() {
+            digits.push(digit(&fields, label_column).with_context(line)?);
         }
     }
     let count = digits.len();
@@ -85,16 +76,29 @@ fn is_heading(fields: &[&str]) -> bool {
     2 * numbers.len() <= fields.len() || counts_up
 }
 
-fn digit(fields: &[&str]) -> Result<Digit> {
+/// The column of labels, if `heading` is a header that names the columns in words.
+fn find_label(heading: &[&str]) -> Result<Option<usize>> {
+    if heading.len() != PIXELS + 1 || heading.iter().all(|name| number(name).is_some()) {
+        return Ok(None);
+    }
+    let is_label = |&column: &usize| LABEL_NAMES.contains(&&*heading[column].to_lowercase());
+    match (0..=PIXELS).filter(is_label).collect::<Vec<_>>()[..] {
+        [column] => Ok(Some(column)),
+        _ => bail!("the header must call exactly one column `label`"),
+    }
+}
+
+fn digit(fields: &[&str], label_column: usize) -> Result<Digit> {
     let count = fields.len();
     ensure!(count == PIXELS + 1, "expected 64 pixel counts and a label, found {count} fields");
     let mut pixels = [0.0; PIXELS];
-    for ((column, field), pixel) in (1..).zip(fields).zip(&mut pixels) {
+    let counts = (1..).zip(fields).filter(|(column, _)| *column != label_column + 1);
+    for ((column, field), pixel) in counts.zip(&mut pixels) {
         *pixel = number(field).filter(|value| (0.0..=16.0).contains(value)).with_context(|| {
             format!("field {column} is {field:?}, not a pixel count from 0 to 16")
         })?;
     }
-    let field = fields[PIXELS];
+    let field = fields[label_column];
     let label = (0..CLASSES as u32).find(|&label| number(field) == Some(label as f32));
     Ok(Digit {
         pixels,
@@ -107,7 +111,7 @@ mod tests {
     use super::*;
 
     fn sample() -> String {
-        decode(BUNDLED).lines().take(6).map(|line| format!("{line}\n")).collect()
+        str::from_utf8(BUNDLED).unwrap().lines().take(6).map(|line| format!("{line}\n")).collect()
     }
 
     #[test]
@@ -115,7 +119,11 @@ mod tests {
         let text = sample();
         let numbered = (0..=PIXELS).map(|it| it.to_string()).collect::<Vec<_>>().join(",");
         let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let label_first =
+            |line: &str| format!("{},{}\n", &line[line.len() - 1..], &line[..line.len() - 2]);
+        let label_first: String = text.lines().map(label_first).collect();
         let spellings = [
+            format!("Label{}\n\n{label_first}", ",pixel 1".repeat(PIXELS)),
             format!("\u{feff}{}", text.replace('\n', "\r\n")),
             format!("Digits, 1998\n\n{}label\n{text},,,\n", "pixel,".repeat(PIXELS)),
             format!("{numbered}\n{}", text.replace('\n', ",\r")),
@@ -140,6 +148,7 @@ mod tests {
             (text.replacen("13,", "", 1), "found 64 fields"),
             (text.replacen(",1\n", ",1.5\n", 1), "line 2: the label \"1.5\""),
             (format!("{text}total\n"), "line 7"),
+            (format!("kind{}\n{text}", ",p".repeat(PIXELS)), "line 1: the header must call"),
             (String::new(), "0 rows"),
         ];
         for (text, expected) in cases {

@@ -48,3 +48,17 @@ def test_digits_reads_a_spreadsheets_file_and_names_a_bad_line(tmp_path):
     assert digits("--platform", "cpu", path).stdout.startswith("20 digits on cpu:0")
     path.write_text("\n".join([*rows, "1,2,3"]))
     assert "line 21 is not" in digits(path).stderr
+
+
+def test_digits_takes_the_label_from_the_column_that_the_header_names(tmp_path):
+    rows = (ROOT / "examples/digits/digits.csv").read_text().splitlines()[:20]
+    path = tmp_path / "own.csv"
+
+    def trained_on(lines):
+        path.write_text("\n".join(lines))
+        ended = digits("--platform", "cpu", path)
+        return ended.stdout.partition("time:")[0] + ended.stderr
+
+    label_first = [f"{row[-1]},{row[:-2]}" for row in rows]
+    assert trained_on(["Label" + ",pixel 1" * 64, *label_first]) == trained_on(rows)
+    assert "line 1: the header must call" in trained_on(["kind" + ",p" * 64, *label_first])

@@ -141,9 +141,16 @@ def test_work_on_arrays_that_do_not_fit_together_goes_by_batches_of_rows(platfor
             lambda x: 2 * x + np.arange(129, dtype="f4"),
             lambda x: x.reshape(-1) + 1,
             lambda x: x - x.max(1, keepdims=True),
+            lambda x: (x - x[0, 1]).sum(1),
             lambda x: x,
         ]:
             np.testing.assert_array_equal(jax.jit(function)(x), function(x))
+
+        # No kernel may join stages that fit only one at a time.
+        def step(row, _):
+            return row + 1, (row, row * 2, row * 3)
+        stacks = jax.jit(lambda row: jax.lax.scan(step, row, length=100)[1])(np.zeros(1000, "f4"))
+        assert [np.asarray(it)[-1, -1] for it in stacks] == [99, 198, 297]
     """
     settings = {"EBBTIDE_MEMORY_LIMIT": "1MiB", "EBBTIDE_SPILL": "on"}
     start(script(code), JAX_PLATFORMS="ebbtide", EBBTIDE_PLATFORM=platform, **settings)

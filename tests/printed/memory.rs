@@ -185,7 +185,7 @@ fn a_subgroups_maximum_passes_a_nan_on() {
         let b = Builder::new(backend.target, Launch::Groups { groups: 2, threads });
         let y = b.output(DType::F32, 2);
         let own = -b.thread().convert(DType::F32) - 1.0;
-        let own = (b.group().eq(0) | b.thread().ne(threads.min(4) - 1)).select(own, f32::NAN);
+        let own = (b.group().eq(0) | b.thread().ne(threads.min(4) - 1)).select(own, f64::NAN);
         let greatest = own.subgroup_max();
         b.when(b.thread().eq(0), || y.store(b.group(), greatest));
         let arrays = [backend.client.zeros::<f32>([2]).unwrap()];

@@ -23,10 +23,17 @@ pub(crate) struct Batches {
     pub(crate) divided: BTreeSet<BufferId>,
 }
 
-/// The most bytes that a launch should have before it is divided, and then of each batch.
-fn budgets(context: &Context<'_>) -> [usize; 2] {
-    let memory = usize::try_from(context.flow.device.memory_bytes).unwrap_or(usize::MAX);
-    [memory / 2, memory / 8]
+/// The most bytes that a batch should have.
+fn budget(context: &Context<'_>) -> usize {
+    usize::try_from(context.flow.device.memory_bytes / 8).unwrap_or(usize::MAX)
+}
+
+/// Whether a kernel with these `buffers` leaves enough of the device to others.
+pub(crate) fn fit_together(
+    context: &Context<'_>,
+    buffers: impl IntoIterator<Item = BufferId>,
+) -> bool {
+    bytes_of(context, buffers) as u64 <= context.flow.device.memory_bytes / 2
 }
 
 fn bytes_of(context: &Context<'_>, buffers: impl IntoIterator<Item = BufferId>) -> usize {
@@ -39,8 +46,7 @@ impl Batches {
     /// Returns `None` if `group` is small enough, or cannot be divided.
     pub(crate) fn of_kernel(context: &Context<'_>, group: &Group<'_>) -> Option<Self> {
         let arguments = group.arguments();
-        let [most, most_each] = budgets(context);
-        (bytes_of(context, arguments.iter().copied()) > most).then_some(())?;
+        (!fit_together(context, arguments.iter().copied())).then_some(())?;
         let counts = group.stages[0].cuts.iter().map(|cut| cut.rows);
         let counts = counts.filter(|&it| group.rows.as_ref().is_none_or(|rows| rows.count == it));
         let ways = counts.map(|rows| {
@@ -55,7 +61,7 @@ impl Batches {
         let needed = |it: &Self| {
             let whole = arguments.iter().copied().filter(|buffer| !it.divided.contains(buffer));
             let own = bytes_of(context, it.divided.iter().copied()) / it.rows * it.rows_each;
-            bytes_of(context, whole).saturating_add(own.max(most_each))
+            bytes_of(context, whole).saturating_add(own.max(budget(context)))
         };
         ways.min_by_key(needed).filter(|it| it.rows_each < it.rows)
     }
@@ -66,9 +72,9 @@ impl Batches {
         buffers: BTreeSet<BufferId>,
         count: usize,
     ) -> Self {
-        match bytes_of(context, buffers.iter().copied()) > budgets(context)[0] {
-            true => Self::new(context, count, buffers),
-            false => Self { rows: count, rows_each: count, divided: buffers },
+        match fit_together(context, buffers.iter().copied()) {
+            true => Self { rows: count, rows_each: count, divided: buffers },
+            false => Self::new(context, count, buffers),
         }
     }
 
@@ -76,7 +82,7 @@ impl Batches {
         let row_sizes = || divided.iter().map(|&it| bytes_of(context, [it]) / rows);
         let aligning = row_sizes().map(|it| ALIGNMENT >> (it | ALIGNMENT).trailing_zeros()).max();
         let aligning = aligning.unwrap_or(1);
-        let fitting = budgets(context)[1] / row_sizes().fold(0, usize::saturating_add).max(1);
+        let fitting = budget(context) / row_sizes().fold(0, usize::saturating_add).max(1);
         let rows_each = (fitting / aligning).max(rows.div_ceil(MAX_BATCHES).div_ceil(aligning));
         Self { rows, rows_each: rows.min(rows_each.saturating_mul(aligning)), divided }
     }

@@ -11,6 +11,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use ebbtide_kernel::Target;
 
+use crate::batch::fit_together;
 use crate::flow::{Binding, count_of};
 use crate::stage::{Context, Method, Stage};
 use crate::steps::{Body, BufferId, BufferKind, Step, Task, Until, Work};
@@ -204,6 +205,12 @@ fn arrange(context: &Context<'_>, group: &Group<'_>, count: usize) -> Option<Row
     let locals = find_locals(context, group, count, room.checked_sub(scratch)?);
 
     let buffers: BTreeSet<_> = group.stages.iter().flat_map(|stage| &stage.buffers).collect();
+    let strays = |buffer: &BufferId| {
+        let mut cuts = group.stages.iter().filter_map(|stage| stage.cut(count));
+        count == 1 || cuts.any(|cut| cut.strays.contains(buffer))
+    };
+    // What a launch cannot be given in batches must be on the device all at once.
+    fit_together(context, buffers.iter().map(|it| **it).filter(strays)).then_some(())?;
     let bindings = buffers.into_iter().filter(|it| !locals.contains(it)).map(|&buffer| {
         let tensor = context.program.buffers[buffer].tensor;
         let ranges = Binding::ranges(device, tensor.dtype, context.flow.count(tensor));

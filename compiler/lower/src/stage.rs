@@ -132,7 +132,10 @@ impl<'a> Stage<'a> {
         let builder = Builder::new(flow.device.target, Launch::Items(1));
         let code = Code::new(&builder, flow);
         for &(tensor, _) in &self.work.inputs {
-            code.bind(tensor.slot, Bound::Memory(Binding::input(&code, tensor.dtype, 1)));
+            code.bind(
+                tensor.slot,
+                Bound::Memory(Binding::input(&code, tensor.dtype, flow.count(tensor))),
+            );
         }
         for counter in &self.work.counters {
             let index = builder.unknown_index(flow.iterations(counter.slot.node) as u64);
@@ -193,6 +196,9 @@ impl<'a> Stage<'a> {
     fn fold_method<'b>(&self, code: &Code<'b>, fold: &'a Fold, axes: &[Value<'b>]) -> Method<'a> {
         let is_c = code.builder.target() == Target::C;
         let length = count_of(&fold.over);
+        if fold.over.is_empty() {
+            return Method::Each;
+        }
         let position = code.unknown_axes(&fold.over);
         let last_long = fold.over.iter().rposition(|&size| size > 1).unwrap_or(0);
         let [stride] =

@@ -75,6 +75,15 @@ def rows_that_need_other_rows(x: jax.Array) -> jax.Array:
     return centred + jnp.roll(centred.sum(1), 1)[:, None] + centred[::-1]
 
 
+def shifted_by_data(x: jax.Array, shifts: jax.Array) -> jax.Array:
+    remainders = 1_000 % x
+    return remainders + remainders[(jnp.arange(len(x)) + shifts[1]) % len(x)]
+
+
+def reduction_over_nothing(x: jax.Array) -> jax.Array:
+    return lax.reduce(x, np.float32(0), lambda *both: jnp.stack(both).sum(), ())
+
+
 def recurrence(weights: jax.Array, inputs: jax.Array) -> object:
     return lax.scan(lambda state, x: ((state @ weights + x) % 101,) * 2, inputs[0], inputs)
 
@@ -137,6 +146,9 @@ def cases() -> Iterator[Case]:
     yield case("long_dot", jnp.dot, floats(2, 5_000), floats(5_000, 9))
     yield case("wide_matmul", jnp.matmul, floats(2, 33, 40), floats(2, 40, 150))
     yield from (replace(it, group="tuned") for it in tuned_cases())
+    yield case("total_of_the_last_row", lambda x: (x - x.sum(1)[-1]).max(1), integers(99, 300, 64))
+    yield case("shifted_by_data", shifted_by_data, integers(999, 4_096), np.array([0, 5]))
+    yield case("reduction_over_nothing", reduction_over_nothing, floats(9))
     yield case("recurrence", recurrence, integers(9, 12, 12), integers(9, 3_001, 2, 12))
     yield case("long_loops", long_loops, integers(99, 5))
     arguments = [list(floats(3, 64, 64)), floats(5, 64)]

@@ -73,6 +73,10 @@ pub(crate) fn samples(venv: &Venv, newest: &Venv) -> Result<usize> {
         let options = [format!("--sample={size}"), format!("--seed={seed}")];
         passed += count_passes(&capture(comparison(venv, platform)?.args(options))?)?;
     }
+    for platform in ["cpu", "vulkan"] {
+        let rows = ["--only=^rows/", "--programs=30"];
+        passed += count_passes(&capture(comparison(venv, platform)?.args(rows))?)?;
+    }
     // Timing would choose only the variants that suit this machine.
     for (platform, variant) in
         [0, 1, 2, 3, 4].map(|it| ("vulkan", it)).into_iter().chain([("cuda", 0)])

@@ -21,6 +21,7 @@ jax.config.update("jax_enable_x64", True)
 import harnesses  # noqa: E402
 import large  # noqa: E402
 import programs  # noqa: E402
+import row_programs  # noqa: E402
 from case import Case, difference  # noqa: E402
 
 OUTCOMES = ["passed", "wrong", "refused", "error", "not on XLA"]
@@ -51,6 +52,7 @@ def known_failures() -> dict[re.Pattern[str], str]:
 
 def choose(options: argparse.Namespace) -> list[Case]:
     cases = [*harnesses.cases(), *large.cases(), *programs.cases(options.programs)]
+    cases += row_programs.cases(options.programs)
     cases = [case for case in cases if re.search(options.only, f"{case.group}/{case.name}")]
     if options.sample is None:
         return cases
@@ -76,7 +78,7 @@ def main() -> int:
     parser.add_argument("--only", default="", help="a pattern that a case's GROUP/NAME contains")
     parser.add_argument("--sample", type=int, help="run only this many, spread over the groups")
     parser.add_argument("--seed", type=int, default=0, help="which sample")
-    parser.add_argument("--programs", type=int, default=200, help="how many random programs")
+    parser.add_argument("--programs", type=int, default=200, help="how many random programs of each kind")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
 

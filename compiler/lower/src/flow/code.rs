@@ -33,7 +33,7 @@ pub(crate) struct Code<'b> {
     bound: RefCell<HashMap<Slot, Bound<'b>>>,
     /// The results of the formulas that have been written, each with the builder's block that they
     /// hold in. Without it, a value that is used twice at each step would take exponential time.
-    evaluated: RefCell<HashMap<Evaluation, (usize, Vec<Number<'b>>)>>,
+    pub(super) evaluated: RefCell<HashMap<Evaluation, (usize, Vec<Number<'b>>)>>,
     evaluations: Cell<usize>,
     depth: Cell<usize>,
     /// The number of the lambda's application that is being written, and how many there have been.

@@ -36,6 +36,8 @@ impl<'b> Code<'b> {
         let watcher =
             Watcher { variables: variables.to_vec(), rows: rows.to_vec(), accesses: Vec::new() };
         self.watcher.replace(Some(watcher));
+        // A formula whose results are at hand would make no reads.
+        self.evaluated.take();
         write();
         self.watcher.take().map_or(Vec::new(), |watcher| watcher.accesses)
     }
