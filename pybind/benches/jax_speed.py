@@ -1,10 +1,11 @@
-"""Times JAX programs on Ebbtide and on a peer, in turns, and prints each ratio beside its target.
+"""Times JAX programs on Ebbtide and on a peer, and prints each ratio beside its target.
 
 The peer is JAX's own backend on the CPU and on CUDA, and IREE on Vulkan. Every result is compared
 with that of JAX's CPU backend before it is timed.
 """
 
 import argparse
+import multiprocessing
 import os
 import re
 import statistics
@@ -33,6 +34,7 @@ Call = Callable[[], Any]
 
 ROUNDS = 5
 SECONDS_OF_A_TURN = 0.1
+IREE_SECONDS = 300
 # The targets for the geometric mean of the workloads' ratios, and for the greatest.
 TARGETS = {"cpu": (1.25, 2.0), "vulkan": (0.7, 1.25), "cuda": (None, None)}
 
@@ -108,30 +110,39 @@ def check(name: str, results: object, expected: object) -> None:
         np.testing.assert_allclose(np.asarray(ours), theirs, atol=limit, rtol=0, err_msg=name)
 
 
-def time_workload(workload: Workload, platform: str) -> float | None:
+def median_turn(call: Call) -> float:
+    return statistics.median(seconds_of(call) for _ in range(ROUNDS))
+
+
+def time_iree(name: str) -> tuple[float, object]:
+    """The time and the results of a workload."""
+    jax.config.update("jax_platforms", "cpu")
+    workload = next(it for it in WORKLOADS if it.name == name)
+    call, results = on_iree(workload.function, workload.make_arguments())
+    return median_turn(call), results
+
+
+def time_workload(workload: Workload, platform: str) -> float:
     function, arguments = workload.function, workload.make_arguments()
     expected = on_jax(function, arguments, "cpu")()
     ours = on_jax(function, arguments, "ebbtide")
     check(workload.name, ours(), expected)
-    try:
-        if platform == "vulkan":
-            theirs, results = on_iree(function, arguments)
-        else:
-            theirs = on_jax(function, arguments, platform)
-            results = theirs()
-        check(workload.name, results, expected)
-    except Exception as error:
-        cause = " ".join(str(error).split())[:200]
-        print(f"not run: the peer of {workload.name}, for which Ebbtide takes", end=" ")
-        print(f"{seconds_of(ours) * 1e3:.4g} ms: {cause}", flush=True)
-        return None
-    times = in_turns(lambda: seconds_of(ours), lambda: seconds_of(theirs))
+    if platform == "vulkan":
+        # IREE's threads spin while it is idle, so it gets a process that ends before our turn.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            seconds, results = pool.apply_async(time_iree, [workload.name]).get(IREE_SECONDS)
+        times = median_turn(ours), seconds
+    else:
+        theirs = on_jax(function, arguments, platform)
+        results = theirs()
+        times = in_turns(lambda: seconds_of(ours), lambda: seconds_of(theirs))
+    check(workload.name, results, expected)
     return compare(workload.name, *times, TARGETS[platform][1])
 
 
 def time_workloads(platform: str, only: str) -> None:
     chosen = [it for it in WORKLOADS if re.search(only, it.name)]
-    ratios = [ratio for it in chosen if (ratio := time_workload(it, platform))]
+    ratios = [time_workload(it, platform) for it in chosen]
     if ratios:
         mean = statistics.geometric_mean(ratios)
         report(f"the geometric mean of {len(ratios)}", "", mean, TARGETS[platform][0])

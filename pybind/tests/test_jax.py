@@ -220,3 +220,19 @@ def test_without_jaxlib_text_is_refused_with_advice():
             print(error)
     """
     assert "install ebbtide[jax]" in run(code)
+
+
+@pytest.mark.checkout
+def test_the_manuals_program_runs_out_of_memory_until_it_is_mended(tmp_path):
+    page = (ROOT / "docs/jax.md").read_text(encoding="utf-8")
+    program = page.partition("```py\n")[2].partition("```")[0]
+    settings = {"EBBTIDE_PLATFORM": "cpu", "EBBTIDE_MEMORY_LIMIT": "64MiB"}
+
+    def run_program(text):
+        (tmp_path / "train.py").write_text(text)
+        start([sys.executable, "train.py"], tmp_path, JAX_PLATFORMS="ebbtide", **settings)
+
+    with pytest.raises(AssertionError, match=r"buffers at jit_step \(.*train.py:14\)"):
+        run_program(program)
+    assert "train.py:14" in (tmp_path / "memory.html").read_text(encoding="utf-8")
+    run_program(program.replace("hidden.block_until_ready()", "hidden.mean()"))

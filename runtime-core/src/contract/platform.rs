@@ -189,9 +189,9 @@ pub struct MemoryStats {
     /// Bytes of the space's arrays that are spilled to host memory now, and so not in
     /// `bytes_in_use`.
     pub bytes_spilled: u64,
-    /// Bytes that spilling has copied to host memory so far.
+    /// Bytes that spilling, and executions in segments, have copied to host memory so far.
     pub bytes_moved_out: u64,
-    /// Bytes that spilling has copied back so far.
+    /// Bytes that they have copied back so far.
     pub bytes_moved_in: u64,
     /// Bytes that defragmenting has moved so far.
     pub bytes_defragmented: u64,

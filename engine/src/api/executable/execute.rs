@@ -34,7 +34,8 @@ struct Prepared<'a, D: Driver> {
     donors: Vec<&'a Buffer<D>>,
     /// The outputs that get new memory, not a donated input's.
     fresh: SmallVec<[Arc<Buffer<D>>; 4]>,
-    scratch: Charged<D>,
+    /// It is `None` if the graph has no temporaries.
+    scratch: Option<Charged<D>>,
     /// It is present if the execution runs in segments.
     segmented: Option<Segmented<D>>,
     /// Makes profiles count the fresh outputs meanwhile. They become arrays only after the scratch
@@ -54,10 +55,10 @@ impl<D: Driver> Segmented<D> {
     fn add_window<'a>(
         &'a self,
         bindings: &mut SmallVec<[Arg<'a>; 16]>,
-        scratch: &'a Buffer<D>,
+        scratch: &'a Option<Charged<D>>,
     ) -> Result<Vec<&'a Buffer<D>>> {
         let mut resident = vec![&**self.window];
-        resident.extend(self.shares.keeps_scratch.then_some(scratch));
+        resident.extend(scratch.iter().filter(|_| self.shares.keeps_scratch).map(|it| &***it));
         for binding in bindings.iter().filter(|_| self.shares.keeps_written) {
             if let Arg::Array(span, access) = binding
                 && access.writes()
@@ -82,9 +83,11 @@ impl<D: Driver> Prepared<'_, D> {
             Input::Read => Arg::Array(span, Access::Read),
             Input::Donated | Input::Updated => Arg::Array(span, Access::ReadWrite),
         }));
-        let new = self.fresh.iter().chain([&*self.scratch]);
-        bindings.extend(new.map(|buffer| Arg::Array(buffer.whole(), Access::Overwrite)));
-        bindings.push(Arg::Array(self.replica.constants.whole(), Access::Read));
+        bindings.extend(self.fresh.iter().map(|it| Arg::Array(it.whole(), Access::Overwrite)));
+        let constants = Arg::Array(self.replica.constants.whole(), Access::Read);
+        // No step uses a byte of scratch memory that there is none of, so anything can stand for it.
+        let scratch = self.scratch.as_ref().map(|it| Arg::Array(it.whole(), Access::Overwrite));
+        bindings.extend([scratch.unwrap_or(constants), constants]);
         for &scalar in self.shard.scalars {
             bindings.push(Arg::Scalar(scalar));
         }
@@ -135,7 +138,8 @@ impl<D: Driver> LoadedGraph<D> {
             _ => memory,
         };
         let scratch =
-            Charged::new(stream.new_buffer(scratch_memory, self.scratch_bytes)?, Purpose::Scratch);
+            (self.scratch_bytes > 0).then(|| stream.new_buffer(scratch_memory, self.scratch_bytes));
+        let scratch = scratch.transpose()?.map(|it| Charged::new(it, Purpose::Scratch));
         let mut fresh = SmallVec::<[_; 4]>::new();
         for output in &self.outputs {
             if let Output::Fresh(bytes) = *output {
@@ -367,14 +371,15 @@ impl<D: Driver> LoadedGraph<D> {
     /// and a future that fails with `error`. Returning the error instead would lose the other
     /// shard's outputs, and with them its donated memory.
     #[cold]
-    fn refused(&self, error: Error, scratch: Arc<Buffer<D>>) -> Outputs {
+    fn refused(&self, error: Error, replica: &Replica<D>) -> Outputs {
         let promise = Promise::new(&self.runtime.workers, &[]);
         let future = promise.future();
-        let kind = scratch.memory.kind;
         promise.finish(Err(error));
-        let deleted: Arc<dyn client::Buffer> = scratch;
+        let nowhere = replica.constants.lock().region.part(0, 0);
+        let deleted: Arc<dyn client::Buffer> =
+            Arc::new(Buffer::unordered(&self.runtime, replica.memory, nowhere));
         deleted.delete();
-        Outputs::new(vec![(kind, deleted); self.outputs.len()], future)
+        Outputs::new(vec![(replica.memory.kind, deleted); self.outputs.len()], future)
     }
 }
 
@@ -398,9 +403,9 @@ impl<D: Driver> Executable for LoadedGraph<D> {
         let all = shards.iter().map(prepare).collect::<Result<Vec<_>>>()?;
         let mut made = Vec::new();
         for prepared in all {
-            let scratch = Arc::clone(&prepared.scratch);
+            let replica = prepared.replica;
             made.push(match self.issue(prepared, false) {
-                Err(error) if !made.is_empty() => self.refused(error, scratch),
+                Err(error) if !made.is_empty() => self.refused(error, replica),
                 outputs => outputs?,
             });
         }
