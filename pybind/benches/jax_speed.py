@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from jax_workloads import (
     SMALL_BLOCK,
     WORKLOADS,
     Workload,
+    block,
     block_gradient,
     layers,
     normal,
@@ -163,16 +165,35 @@ def lowered(function: Callable[..., Any], arguments: Sequence[Any], platform: st
     return jax.jit(function).lower(*jax.device_put(arguments, jax.devices(platform)[0]))
 
 
-def seconds_to_compile(
-    function: Callable[..., Any], arguments: Sequence[Any], platform: str, cache: str | None = None
-) -> float:
+def seconds_from_cold(call: Call, cache: str | None) -> float:
     """With no `cache`, Ebbtide starts from an empty one."""
-    program = lowered(function, arguments, platform)
+    jax.clear_caches()
     with tempfile.TemporaryDirectory() as empty:
         ebbtide.jax.client().compile_cache = ebbtide.CompileCache(cache or empty, "1GiB")
         start = time.perf_counter()
-        program.compile()
+        call()
         return time.perf_counter() - start
+
+
+def seconds_to_compile(
+    function: Callable[..., Any], arguments: Sequence[Any], platform: str, cache: str | None = None
+) -> float:
+    return seconds_from_cold(lowered(function, arguments, platform).compile, cache)
+
+
+def time_op_by_op() -> None:
+    """Without `jit`, each of the block's operations is a module of its own."""
+
+    def seconds(platform: str, cache: str | None = None) -> float:
+        arguments = jax.device_put(SMALL_BLOCK(), jax.devices(platform)[0])
+        return seconds_from_cold(lambda: block(*arguments).block_until_ready(), cache)
+
+    with tempfile.TemporaryDirectory() as cache:
+        seconds("ebbtide", cache)
+        for name, folder in [("the block op by op", None), ("the same from the cache", cache)]:
+            compare(
+                name, *in_turns(partial(seconds, "ebbtide", folder), partial(seconds, "cpu")), None
+            )
 
 
 def time_compiling() -> None:
@@ -187,6 +208,7 @@ def time_compiling() -> None:
         times = in_turns(seconds("ebbtide", cache), seconds("cpu"))
         compare("compiling the gradient from the cache", *times, 0.25)
 
+    time_op_by_op()
     weights, x = SMALL_BLOCK()
     deep, shallow = (
         lambda count=count: seconds_to_compile(layers, ([weights] * count, x), "ebbtide")

@@ -14,11 +14,13 @@ from case import Array, Case
 
 SHAPES = [(130, 64), (96, 96), (257, 36), (70, 8), (8, 16, 40)]
 STEPS = 7
+REDUCTIONS: list[Callable[..., jax.Array]] = [jnp.sum, jnp.max, jnp.argmin]
+COMBINATIONS: list[Callable[..., jax.Array]] = [jnp.add, jnp.bitwise_xor, jnp.remainder]
 
 
 def statistic(choose: random.Random, x: jax.Array) -> jax.Array:
     """Something that broadcasts against `x`, and is made from its own rows or from others."""
-    rows = choose.choice([jnp.sum, jnp.max, jnp.argmin])(x, -1, keepdims=True).astype(x.dtype)
+    rows = choose.choice(REDUCTIONS)(x, -1, keepdims=True).astype(x.dtype)
     # The compiler cannot know this, and it does not come from an array's first element.
     shift = x.ravel()[choose.randrange(1, x.size)] % 5
     choices: list[Callable[[], jax.Array]] = [
@@ -49,7 +51,7 @@ def program(seed: int, *inputs: jax.Array) -> list[jax.Array]:
     choose = random.Random(seed)
     values = list(inputs)
     for _ in range(STEPS):
-        combine = choose.choice([jnp.add, jnp.bitwise_xor, jnp.remainder])
+        combine = choose.choice(COMBINATIONS)
         first, second = (choose.choice(values[-3:]) for _ in range(2))
         values.append(combine(first, statistic(choose, second)))
     return [values[-1], choose.choice(values), values[-2].max(-1)]

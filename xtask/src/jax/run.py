@@ -78,7 +78,9 @@ def main() -> int:
     parser.add_argument("--only", default="", help="a pattern that a case's GROUP/NAME contains")
     parser.add_argument("--sample", type=int, help="run only this many, spread over the groups")
     parser.add_argument("--seed", type=int, default=0, help="which sample")
-    parser.add_argument("--programs", type=int, default=200, help="how many random programs of each kind")
+    parser.add_argument(
+        "--programs", type=int, default=200, help="how many random programs of each kind"
+    )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
 

@@ -141,7 +141,7 @@ def _add_on_host(module: str, name: str) -> None:
         types = [jax.ShapeDtypeStruct(it.shape, it.dtype) for it in ctx.avals_out]
 
         def on_host(*arrays: jax.Array) -> list[jax.Array]:
-            return jax.tree.leaves(primitive.bind(*arrays, **parameters))
+            return list(jax.tree.leaves(primitive.bind(*arrays, **parameters)))
 
         call = functools.partial(jax.pure_callback, on_host, types)
         return mlir.lower_fun(call, multiple_results=True)(ctx, *operands)
