@@ -192,6 +192,16 @@ def test_a_failed_callback_spoils_only_what_depends_on_it():
     calling(lambda x: x)(ramp(4)).block_until_ready()
 
 
+def test_ordered_callbacks_go_on_after_one_has_failed():
+    def call(function):
+        return jax.jit(lambda x: io_callback(function, VECTOR, x, ordered=True))(ramp(4))
+
+    with pytest.raises(Failure, match="ZeroDivisionError"):
+        np.asarray(call(lambda x: 1 / 0))
+    same(call(lambda x: x + x), 2 * ramp(4))
+    jax.effects_barrier()
+
+
 def test_a_callback_may_run_jax_on_the_same_device():
     device = jax.devices()[0]
     nested = calling(lambda x: np.asarray(double(jax.device_put(np.asarray(x), device))))

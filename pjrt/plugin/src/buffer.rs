@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use ebbtide::{Array, Export, Future, Result};
+use ebbtide::{Array, DType, Export, Future, Result};
 use ebbtide_pjrt_sys::{self as sys, Api, Buffer_Type};
 use ebbtide_runtime_core::error;
 use ebbtide_runtime_core::sync::{Mutex, Rank};
@@ -25,6 +25,10 @@ pub(crate) struct Buffer {
     execution: Option<Future>,
     /// One for each of the host's external references.
     exports: Mutex<Vec<Export>>,
+}
+
+pub(crate) fn is_token(array: &Array) -> bool {
+    array.dtype() == DType::Bool && array.shape() == [0]
 }
 
 impl Opaque for sys::Buffer {
@@ -54,6 +58,12 @@ impl Buffer {
     pub(crate) fn ready(&self) -> Result<Future> {
         let written = self.array.ready()?;
         Ok(self.execution.clone().unwrap_or(written))
+    }
+
+    /// A token only orders effects. JAX passes it from call to call and waits for it each time, so
+    /// one that could fail would fail all later calls.
+    fn ready_event(&self) -> Event {
+        if is_token(&self.array) { Event::after(self.ready()) } else { Event::new(self.ready()) }
     }
 
     /// The address of the data. Without an external reference, nothing tells when the host has
@@ -114,7 +124,7 @@ pub(crate) fn register(api: &mut Api) {
         Buffer_IsOnCpu(buffer) { is_on_cpu: false }
         Buffer_Device(buffer) { device: lend(Arc::as_ptr(&buffer.device)) }
         Buffer_Memory(buffer) { memory: lend(buffer.device.memory(buffer.array.memory().kind())) }
-        Buffer_ReadyEvent(buffer) { event: give(Event::new(buffer.ready())) }
+        Buffer_ReadyEvent(buffer) { event: give(buffer.ready_event()) }
         Buffer_UnsafePointer(buffer) { buffer_pointer: buffer.pointer()? }
         Buffer_OpaqueDeviceMemoryDataPointer(buffer) {
             device_memory_ptr: ptr::with_exposed_provenance_mut(buffer.address()?),

@@ -14,6 +14,8 @@ pub(crate) struct Event {
     future: Result<Future>,
     /// If the work is an execution, the host frees its callbacks when it hears of this event.
     callbacks: Option<CallbackGate>,
+    /// Whether the host hears only that the work has ended, and not how.
+    hides_failure: bool,
 }
 
 impl Opaque for sys::Event {
@@ -22,7 +24,12 @@ impl Opaque for sys::Event {
 
 impl Event {
     pub(crate) fn new(future: Result<Future>) -> Self {
-        Self { future, callbacks: None }
+        Self { future, callbacks: None, hides_failure: false }
+    }
+
+    /// An event that succeeds when `future` has ended in any way.
+    pub(crate) fn after(future: Result<Future>) -> Self {
+        Self { hides_failure: true, ..Self::new(future) }
     }
 
     /// An event that has already succeeded.
@@ -32,7 +39,7 @@ impl Event {
 
     /// The end of an execution whose callbacks go through `callbacks`.
     pub(crate) fn of_execution(end: Future, callbacks: Option<CallbackGate>) -> Self {
-        Self { future: Ok(end), callbacks }
+        Self { callbacks, ..Self::new(Ok(end)) }
     }
 
     fn is_ready(&self) -> bool {
@@ -49,6 +56,9 @@ impl Event {
         // A wait can fail while the work goes on, as one that would deadlock does.
         if self.future.as_ref().is_ok_and(Future::is_ready) {
             self.callbacks.iter().for_each(CallbackGate::close);
+            if self.hides_failure {
+                return Ok(());
+            }
         }
         result
     }

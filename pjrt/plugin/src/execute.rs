@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use ebbtide::{Array, Future, HostCallback, Result};
+use ebbtide::{Array, Bytes, DType, Error, ErrorKind, Future, HostCallback, Result};
 use ebbtide_pjrt_sys::{self as sys, Api};
 use ebbtide_runtime_core::ensure;
 
 use crate::abi::{Args, borrow, give, list};
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, is_token};
 use crate::callbacks::{self, CallbackGate};
 use crate::device::Device;
 use crate::event::Event;
@@ -85,13 +85,17 @@ impl<'a> Request<'a> {
         for (position, &array) in arguments.iter().enumerate() {
             let is_on_host = array.device() == stream.device() && array.memory() != stream.memory();
             let is_lost = is_kept(position) && donated.binary_search(&position).is_ok();
-            inputs.push(match is_on_host || is_lost {
-                true => Cow::Owned(stream.copy_of(array)?),
-                false => Cow::Borrowed(array),
+            inputs.push(if is_failed_token(array) {
+                Cow::Owned(stream.zeros_of(DType::Bool, [0])?)
+            } else if is_on_host || is_lost {
+                Cow::Owned(stream.copy_of(array)?)
+            } else {
+                Cow::Borrowed(array)
             });
         }
         let inputs: Vec<&Array> = inputs.iter().map(|input| &**input).collect();
-        let execution = stream.execute(&executable, &inputs)?;
+        let execution =
+            stream.execute(&executable, &inputs).map_err(|it| with_needs(it, loaded))?;
         // A donated argument is gone even if the program got only its copy.
         donated.iter().filter(|&&it| !is_kept(it)).for_each(|&it| arguments[it].delete());
 
@@ -106,6 +110,25 @@ impl<'a> Request<'a> {
         }
         Ok((outputs, end))
     }
+}
+
+/// Such a token has done its work of ordering, and must not fail the next call.
+fn is_failed_token(array: &Array) -> bool {
+    let has_failed = |write: Future| write.is_ready() && write.wait().is_err();
+    is_token(array) && array.ready().is_ok_and(has_failed)
+}
+
+/// If memory has run out, adds how much of it the program itself takes.
+fn with_needs(error: Error, loaded: &LoadedExecutable) -> Error {
+    if error.kind() != ErrorKind::OutOfMemory {
+        return error;
+    }
+    let program = &loaded.executable.program;
+    let needs = program.executable.memory_needs();
+    let [all, temporaries] = [needs.peak_bytes(), needs.temp_bytes].map(Bytes);
+    let name = &program.name;
+    let own = format!("This call of `{name}` needs {all}, of which {temporaries} are temporaries");
+    Error::new(ErrorKind::OutOfMemory, format!("{error}\n{own}"))
 }
 
 fn execute(args: Args<sys::LoadedExecutable_Execute>) -> Result<()> {

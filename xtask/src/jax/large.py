@@ -142,6 +142,7 @@ def cases() -> Iterator[Case]:
     yield case("sum_in_three_levels", jnp.sum, integers(99, 70_001))
     yield case("argmax_of_long_rows", partial(jnp.argmax, axis=1), integers(999, 3, 5_003))
     yield case("cumsum", partial(jnp.cumsum, axis=1), integers(99, 2, 66_000, 2))
+    yield case("narrow_cumsum", jnp.cumsum, np.r_[1, [2**-9] * 600].astype(jnp.bfloat16))
     yield case("reverse_cummax", partial(lax.cummax, reverse=True), floats(700))
     yield case("long_dot", jnp.dot, floats(2, 5_000), floats(5_000, 9))
     yield case("wide_matmul", jnp.matmul, floats(2, 33, 40), floats(2, 40, 150))

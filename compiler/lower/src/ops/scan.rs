@@ -3,9 +3,13 @@
 //! Each thread scans one run of the axis. The runs' totals are then scanned in the same way, and
 //! each element is combined with the total of all the runs before its own.
 
+use ebbtide_stablehlo::BinaryOp;
+
 use super::around_axis;
+use super::elementwise::convert;
+use super::fold::from_zero;
 use crate::flow::{Dataflow, Reducer, Tensor, Term};
-use crate::number::NumberVariable;
+use crate::number::{NumberVariable, working_dtype};
 
 const RUN_LENGTH: usize = 256;
 
@@ -16,6 +20,17 @@ pub(super) fn scan(
     axis: usize,
     reducer: &Reducer,
 ) -> Vec<Tensor> {
+    let dtype = reducer.combine.result_dtypes()[0];
+    let wide = working_dtype(dtype);
+    if let Some(op @ (BinaryOp::Add | BinaryOp::Multiply)) = reducer.unordered
+        && wide != dtype
+    {
+        // A narrow running total would soon be too coarse for its terms to change it.
+        let [input, init] = [inputs[0], reducer.inits[0]].map(|it| convert(flow, it, wide));
+        let reducer = Reducer { inits: vec![init], ..from_zero(flow, op, wide) };
+        let totals = scan(flow, &[input], axis, &reducer)[0];
+        return vec![convert(flow, totals, dtype)];
+    }
     let dims = flow.dims(inputs[0]);
     let (_, three) = around_axis(flow, inputs[0], axis);
     let inputs = inputs.iter().map(|&input| flow.reshape(input, &three)).collect();
