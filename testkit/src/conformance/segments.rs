@@ -101,7 +101,7 @@ pub fn only_what_does_not_fit_moves_and_outputs_may_start_on_the_host<T: Target>
         layers.push(next.clone());
         last = next;
     }
-    layers.iter().for_each(|layer| _ = graph.result(layer));
+    layers.iter().for_each(|layer| graph.result(layer));
     let doublings = client.compile_and_load(&graph, LoadOptions::new())?;
     let x = a.put(&ramp(0, LEN)[..], [LEN])?;
     let outputs = a.execute(&doublings, &[&x])?.outputs;
