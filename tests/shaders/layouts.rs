@@ -98,8 +98,11 @@ fn expressions_of_constants_size_workgroups_and_their_memory() -> Result<()> {
          const int rows = n > 0 ? (n << 2) - n / 2 + n % 3 : -n;
          shared uint tile[swapped.y * uint(rows)];"
     );
-    let text =
-        glsl_text(&[], &globals, "tile[i] = width; barrier(); y[i] = tile[0] + tile.length();");
+    let text = glsl_text(
+        &[],
+        &globals,
+        "tile[i % width] = width; barrier(); y[i] = tile[0] + tile.length();",
+    );
     on_plain_device(|stream| {
         let module = build("glslc", &["--target-env=vulkan1.2"], &text);
         // SAFETY: it is never launched.

@@ -75,8 +75,7 @@ fn halves_are_multiplied_by_cooperative_matrices_where_there_are_any() -> Result
 
 #[test]
 fn equal_layers_share_one_kernel_with_their_activation_fused() -> Result<()> {
-    // The first of the twelve layers has its own, since its arguments come in another order.
-    assert_eq!(lower(&fixture("layers"), Device::new(Target::Cuda))?.kernels.len(), 2);
+    assert_eq!(lower(&fixture("layers"), Device::new(Target::Cuda))?.kernels.len(), 1);
     Ok(())
 }
 

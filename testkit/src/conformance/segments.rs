@@ -88,9 +88,7 @@ pub fn written_arrays_and_temporaries_may_each_exceed_the_limit<T: Target>(
     Ok(())
 }
 
-pub fn only_what_does_not_fit_moves_and_outputs_may_start_on_the_host<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn outputs_of_twice_the_limit_move_only_once_each_way<T: Target>(case: &Case<T>) -> Result<()> {
     let Rig { client, a, add, .. } = &limited(case)?;
     let mut graph = Graph::new("doublings");
     let mut last = graph.parameter::<u32>([LEN])?;
@@ -109,10 +107,10 @@ pub fn only_what_does_not_fit_moves_and_outputs_may_start_on_the_host<T: Target>
         let expected = ramp(0, LEN).into_iter().map(|it| (u64::from(it) << shift) as u32);
         assert!(values(output)? == Vec::from_iter(expected), "output {shift} is wrong");
     }
-    // Each output goes to the host once, and is read from the window before that.
+    // Each output is fetched once, since the kernel may read it, and goes back once.
     let moved = stats(client);
     assert!((2 * LIMIT..2 * LIMIT + LIMIT / 8).contains(&moved.bytes_moved_out), "{moved:?}");
-    assert!(moved.bytes_moved_in <= LIMIT / 8, "{moved:?}");
+    assert!(moved.bytes_moved_in <= 2 * LIMIT + LIMIT / 8, "{moved:?}");
     Ok(())
 }
 

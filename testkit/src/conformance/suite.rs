@@ -131,7 +131,7 @@ macro_rules! conformance {
             $crate::conformance!(@tests $kind $target, segments:
                 weights_of_twice_the_limit_run_as_held_arrays_or_as_constants
                 written_arrays_and_temporaries_may_each_exceed_the_limit
-                only_what_does_not_fit_moves_and_outputs_may_start_on_the_host
+                outputs_of_twice_the_limit_move_only_once_each_way
                 a_node_whose_own_arrays_exceed_the_limit_is_named
                 random_graphs_give_the_same_results_in_segments);
             $crate::conformance!(@tests $kind $target, graph_control:

@@ -153,6 +153,7 @@ impl Instruction<'_> {
             "gt" | "hi" => ">",
             "ge" | "hs" => ">=",
             "nan" => return Some(nan),
+            "num" => return Some(format!("!({nan})")),
             _ => return None,
         };
         Some(format!("{nan} ? {} : {a} {operator} {b}", u8::from(or_nan)))
