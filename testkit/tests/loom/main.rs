@@ -428,11 +428,18 @@ fn a_copy_on_the_host_against_a_drop_and_a_later_write_keeps_its_place() {
 fn a_choice_against_another_gives_both_one_answer() {
     model(3, || {
         let choices = Arc::new(ebbtide_program::SettledChoices::default());
-        let choose = |answer| {
-            let choices = choices.clone();
-            move || choices.get("tiles", &ebbtide::CompileCache::off(), || Ok(answer)).unwrap()
+        let answers = Arc::new(Mutex::new(Vec::new()));
+        let choose = |own| {
+            let (choices, answers) = (choices.clone(), answers.clone());
+            move || {
+                let answer = choices.get("tiles", &ebbtide::CompileCache::off(), || Ok(own));
+                answers.lock().unwrap().push(answer.unwrap());
+            }
         };
-        let other = spawn(choose(1));
-        assert_eq!(choose(2)(), other.join().unwrap(), "the threads chose differently");
+        let other = spawn("other", choose(1)).unwrap();
+        choose(2)();
+        other.join().unwrap();
+        let answers = answers.lock().unwrap();
+        assert_eq!(answers[0], answers[1], "the threads chose differently");
     });
 }
