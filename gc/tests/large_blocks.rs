@@ -100,6 +100,22 @@ fn a_large_range_is_kept_whole_round_after_round() {
 }
 
 #[test]
+fn short_lived_blocks_of_any_size_reuse_the_slabs_that_were_made_for_them() {
+    for slabs in both_kinds() {
+        for bytes in [130 << 10, 200 << 10, 300 << 10, MIB, 3 * MIB] {
+            let pool = slabs.pool(64 << 30);
+            (0..300).for_each(|_| free([take(&pool, bytes)]));
+            assert!(pool.stats().peak_bytes_reserved <= 4 * MIB, "blocks of {bytes} bytes");
+
+            // Beside a far larger slab that is kept whole, they take one more and no others.
+            free([take(&pool, 500 * MIB)]);
+            (0..300).for_each(|_| free([take(&pool, bytes)]));
+            assert!(pool.stats().peak_bytes_reserved <= 550 * MIB, "blocks of {bytes} bytes");
+        }
+    }
+}
+
+#[test]
 fn a_small_array_does_not_strand_a_large_range_that_is_half_in_use() {
     for slabs in both_kinds() {
         let pool = slabs.pool(100 * MIB);

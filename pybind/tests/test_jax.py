@@ -232,7 +232,8 @@ def test_the_manuals_program_runs_out_of_memory_until_it_is_mended(tmp_path):
         (tmp_path / "train.py").write_text(text)
         start([sys.executable, "train.py"], tmp_path, JAX_PLATFORMS="ebbtide", **settings)
 
-    with pytest.raises(AssertionError, match=r"buffers at jit_step \(.*train.py:14\)(?s:.*)`jit_step` needs"):
+    message = r"buffers at jit_step \(.*train.py:14\)(?s:.*)`jit_step` needs"
+    with pytest.raises(AssertionError, match=message):
         run_program(program)
     assert "train.py:14" in (tmp_path / "memory.html").read_text(encoding="utf-8")
     run_program(program.replace("hidden.block_until_ready()", "hidden.mean()"))

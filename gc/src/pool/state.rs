@@ -176,6 +176,10 @@ impl<S: Copy> State<S> {
     pub(super) fn is_kept_whole(&self, range: Extent, size: u64) -> bool {
         let slab = self.slab(range.slab);
         let Kind::Large { spent_to_keep_whole, live_beside } = slab.kind else { return false };
+        // Otherwise the slab that is made in its place would be kept whole too, and so on without end.
+        if slab.size / 2 <= self.sizing.roomy_slab(size, self.stats.bytes_reserved, 0) {
+            return false;
+        }
         // What was spent counts against the budget only as far as those blocks are still alive.
         let spent = spent_to_keep_whole.min(self.stats.bytes_in_use.saturating_sub(live_beside));
         let is_free = range.len() == slab.size;

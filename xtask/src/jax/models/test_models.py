@@ -61,4 +61,4 @@ def test_varying_shapes_leave_memory_flat() -> None:
     _, early, *_, last = run("varying.py")
     print(f"\nafter 2,000 steps: {early}; after 10,000: {last}")
     assert last["resident"] <= early["resident"] + 8 * MIB
-    assert last["device"] <= early["device"] * 1.25
+    assert last["device"] <= min(early["device"] * 1.25, 32 * MIB)
