@@ -120,8 +120,8 @@ impl Shares {
         let left_written = if keeps_written { 0 } else { needs.written.on_device };
         let left_read = if keeps_scratch { needs.read.on_device } else { 0 };
         let unused = spare.saturating_sub(left_written + left_read);
-        // Room for two steps lets the next be fetched while one runs.
-        let wanted = unused.max(step.bytes);
+        // Room for two steps lets the next be fetched while one runs. With no step it has no use.
+        let wanted = if step.bytes > 0 { unused.max(step.bytes) } else { 0 };
         let window_bytes = step.bytes + spare.min(wanted);
         Ok(Self { keeps_written, keeps_scratch, window_bytes })
     }
