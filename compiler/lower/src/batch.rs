@@ -33,18 +33,16 @@ pub(crate) fn fit_together(
     context: &Context<'_>,
     buffers: impl IntoIterator<Item = BufferId>,
 ) -> bool {
-    bytes_of(context, buffers) as u64 <= context.flow.device.memory_bytes / 2
-}
-
-fn bytes_of(context: &Context<'_>, buffers: impl IntoIterator<Item = BufferId>) -> usize {
-    let tensors = buffers.into_iter().map(|it| context.program.buffers[it].tensor);
-    let sizes = tensors.map(|it| context.flow.count(it).saturating_mul(it.dtype.size()));
-    sizes.fold(0, usize::saturating_add)
+    let Context { flow, program, .. } = context;
+    let tensors = buffers.into_iter().map(|it| program.buffers[it].tensor);
+    flow.bytes(tensors) as u64 <= flow.device.memory_bytes / 2
 }
 
 impl Batches {
     /// Returns `None` if `group` is small enough, or cannot be divided.
     pub(crate) fn of_kernel(context: &Context<'_>, group: &Group<'_>) -> Option<Self> {
+        let Context { flow, program, .. } = context;
+        let tensor = |&buffer: &BufferId| program.buffers[buffer].tensor;
         let arguments = group.arguments();
         (!fit_together(context, arguments.iter().copied())).then_some(())?;
         let counts = group.stages[0].cuts.iter().map(|cut| cut.rows);
@@ -59,9 +57,9 @@ impl Batches {
         });
         // Among those that need about as little, the first has the longest rows.
         let needed = |it: &Self| {
-            let whole = arguments.iter().copied().filter(|buffer| !it.divided.contains(buffer));
-            let own = bytes_of(context, it.divided.iter().copied()) / it.rows * it.rows_each;
-            bytes_of(context, whole).saturating_add(own.max(budget(context)))
+            let whole = arguments.iter().filter(|buffer| !it.divided.contains(buffer));
+            let own = flow.bytes(it.divided.iter().map(tensor)) / it.rows * it.rows_each;
+            flow.bytes(whole.map(tensor)).saturating_add(own.max(budget(context)))
         };
         ways.min_by_key(needed).filter(|it| it.rows_each < it.rows)
     }
@@ -79,7 +77,9 @@ impl Batches {
     }
 
     fn new(context: &Context<'_>, rows: usize, divided: BTreeSet<BufferId>) -> Self {
-        let row_sizes = || divided.iter().map(|&it| bytes_of(context, [it]) / rows);
+        let Context { flow, program, .. } = context;
+        let row_sizes =
+            || divided.iter().map(|&it| flow.bytes([program.buffers[it].tensor]) / rows);
         let aligning = row_sizes().map(|it| ALIGNMENT >> (it | ALIGNMENT).trailing_zeros()).max();
         let aligning = aligning.unwrap_or(1);
         let fitting = budget(context) / row_sizes().fold(0, usize::saturating_add).max(1);

@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use crate::flow::{BlockId, Dataflow, Kind, NodeId, Region, Slot, TOP};
+use crate::flow::{BlockId, Dataflow, Kind, NodeId, Region, Slot, TOP, Tensor};
 use crate::fuse::{Fusion, Role, regions, stored_operands};
 use crate::import::Interface;
 
@@ -132,12 +132,6 @@ impl<'a> Sorter<'a> {
         order
     }
 
-    fn bytes<'s>(&self, slots: impl Iterator<Item = &'s Slot>) -> usize {
-        let tensors = slots.map(|&slot| self.flow.tensor(slot));
-        let sizes = tensors.map(|it| self.flow.count(it).saturating_mul(it.dtype.size()));
-        sizes.fold(0, usize::saturating_add)
-    }
-
     fn can_go_early(&self, id: NodeId) -> bool {
         let nodes = &self.flow.nodes;
         let is_ready = self.pending.contains(&id)
@@ -146,14 +140,15 @@ impl<'a> Sorter<'a> {
         if !is_ready {
             return false;
         }
-        let is_freed = |slot: &&Slot| {
-            let kind = &nodes[slot.node].kind;
-            self.users[slot].len() == 1
+        let is_freed = |input: &Tensor| {
+            let kind = &nodes[input.slot.node].kind;
+            self.users[&input.slot].len() == 1
                 && !matches!(kind, Kind::Constant(_) | Kind::Splat(_) | Kind::Blank)
         };
-        let freed = self.bytes(self.inputs[id].iter().filter(is_freed));
-        let taken = self.bytes(nodes[id].results.iter().map(|it| &it.slot));
-        taken <= freed.saturating_add(self.bytes(self.inputs[id].iter()) / NEGLIGIBLE)
+        let inputs = self.inputs[id].iter().map(|&slot| self.flow.tensor(slot));
+        let freed = self.flow.bytes(inputs.clone().filter(is_freed));
+        let taken = self.flow.bytes(nodes[id].results.iter().copied());
+        taken <= freed.saturating_add(self.flow.bytes(inputs) / NEGLIGIBLE)
     }
 
     /// Takes `id` out of what is pending, and returns the nodes that may now be able to go early.

@@ -226,6 +226,12 @@ impl Dataflow {
         count_of(&self.shapes[tensor.shape])
     }
 
+    /// The bytes of all of `tensors` together. It saturates.
+    pub(crate) fn bytes(&self, tensors: impl IntoIterator<Item = Tensor>) -> usize {
+        let sizes = tensors.into_iter().map(|it| self.count(it).saturating_mul(it.dtype.size()));
+        sizes.fold(0, usize::saturating_add)
+    }
+
     /// The result in `slot`, with the shape that its node gives it.
     pub(crate) fn tensor(&self, slot: Slot) -> Tensor {
         self.nodes[slot.node].results[slot.result]
