@@ -48,12 +48,11 @@ impl Batches {
         let counts = group.stages[0].cuts.iter().map(|cut| cut.rows);
         let counts = counts.filter(|&it| group.rows.as_ref().is_none_or(|rows| rows.count == it));
         let ways = counts.map(|rows| {
-            let keeps_to_rows = |buffer: &BufferId| {
-                let mut cuts = group.stages.iter().map(|stage| stage.cut(rows));
-                context.flow.count(context.program.buffers[*buffer].tensor).is_multiple_of(rows)
-                    && cuts.all(|cut| cut.is_some_and(|it| !it.strays.contains(buffer)))
+            let can_be_divided = |buffer: &BufferId| {
+                flow.count(tensor(buffer)).is_multiple_of(rows)
+                    && group.keeps_to_rows(rows, *buffer)
             };
-            Self::new(context, rows, arguments.iter().copied().filter(keeps_to_rows).collect())
+            Self::new(context, rows, arguments.iter().copied().filter(can_be_divided).collect())
         });
         // Among those that need about as little, the first has the longest rows.
         let needed = |it: &Self| {

@@ -75,6 +75,11 @@ impl Group<'_> {
         self.stages.iter().any(|stage| stage.work.writes(buffer))
     }
 
+    /// Whether every stage [keeps to its rows](Stage::keeps_to_rows) of `buffer`.
+    pub(crate) fn keeps_to_rows(&self, rows: usize, buffer: BufferId) -> bool {
+        self.stages.iter().all(|stage| stage.keeps_to_rows(rows, buffer))
+    }
+
     /// Whether the stages need none of what was in `buffer` before them.
     pub(crate) fn overwrites(&self, buffer: BufferId) -> bool {
         let first = self.stages.iter().find(|stage| stage.buffers.contains(&buffer));
@@ -144,12 +149,11 @@ pub(crate) fn whole_loop<'a>(
 fn best_rows(context: &Context<'_>, group: &Group<'_>) -> Option<Rows> {
     let (newest, earlier) = group.stages.split_last()?;
     let is_of_use = |&count: &usize| {
-        let keeps_to_rows = |stage: &Stage<'_>, buffer: &BufferId| {
-            stage.buffers.contains(buffer)
-                && stage.cut(count).is_some_and(|it| !it.strays.contains(buffer))
+        let uses_by_rows = |stage: &Stage<'_>, buffer: &BufferId| {
+            stage.buffers.contains(buffer) && stage.keeps_to_rows(count, *buffer)
         };
-        let is_shared = |buffer| earlier.iter().any(|stage| keeps_to_rows(stage, buffer));
-        newest.buffers.iter().any(|buffer| keeps_to_rows(newest, buffer) && is_shared(buffer))
+        let is_shared = |buffer| earlier.iter().any(|stage| uses_by_rows(stage, buffer));
+        newest.buffers.iter().any(|buffer| uses_by_rows(newest, buffer) && is_shared(buffer))
     };
     let counts = newest.cuts.iter().rev().map(|cut| cut.rows).filter(is_of_use);
     let mut all: Vec<_> = counts.filter_map(|count| arrange(context, group, count)).collect();
@@ -205,10 +209,7 @@ fn arrange(context: &Context<'_>, group: &Group<'_>, count: usize) -> Option<Row
     let locals = find_locals(context, group, count, room.checked_sub(scratch)?);
 
     let buffers: BTreeSet<_> = group.stages.iter().flat_map(|stage| &stage.buffers).collect();
-    let strays = |buffer: &BufferId| {
-        let mut cuts = group.stages.iter().filter_map(|stage| stage.cut(count));
-        count == 1 || cuts.any(|cut| cut.strays.contains(buffer))
-    };
+    let strays = |&buffer: &BufferId| count == 1 || !group.keeps_to_rows(count, buffer);
     // What a launch cannot be given in batches must be on the device all at once.
     fit_together(context, buffers.iter().map(|it| **it).filter(strays)).then_some(())?;
     let bindings = buffers.into_iter().filter(|it| !locals.contains(it)).map(|&buffer| {

@@ -118,6 +118,11 @@ impl<'a> Stage<'a> {
         self.cuts.iter().find(|cut| cut.rows == rows)
     }
 
+    /// Whether the stage can be cut into `rows`, none of which uses another's part of `buffer`.
+    pub(crate) fn keeps_to_rows(&self, rows: usize, buffer: BufferId) -> bool {
+        self.cut(rows).is_some_and(|cut| !cut.strays.contains(&buffer))
+    }
+
     /// The index, in the shape of the results, of the element that has `axes` in the stage's.
     pub(crate) fn result_index<'b>(&self, code: &Code<'b>, axes: &[Value<'b>]) -> Index<'b> {
         let index = Index::from_axes(code.builder, axes, &self.dims);
