@@ -38,27 +38,17 @@ impl CooperativeTiles {
         suits.then_some(Self { size, threads })
     }
 
-    /// The tile's rows, or its columns.
-    fn length(&self, side: Side) -> usize {
-        SUBGROUPS * MATRICES * self.size[side as usize] as usize
-    }
-
-    fn grid(&self, sides: &Sides<'_>) -> [usize; 3] {
-        let [batch, rows, columns, _] = sides.sizes();
-        let [height, width] = BOTH.map(|side| self.length(side));
-        [batch, rows.div_ceil(height), columns.div_ceil(width)]
-    }
-
-    pub(super) fn units(&self, sides: &Sides<'_>) -> usize {
-        count_of(&self.grid(sides))
+    /// The tile's rows and columns.
+    pub(super) fn lengths(&self) -> [usize; 2] {
+        BOTH.map(|side| SUBGROUPS * MATRICES * self.size[side as usize] as usize)
     }
 
     pub(super) fn write<'b>(&self, job: &Job<'b>, product: &Product, unit: Value<'b>) {
         let Job { code, stage, .. } = job;
         let builder = code.builder;
         let sides = &Sides::of(product, &stage.dims);
-        let [batch, row, column] = Index::from_flat(unit, &self.grid(sides)).fixed();
-        let lengths @ [height, width] = BOTH.map(|side| self.length(side));
+        let lengths @ [height, width] = self.lengths();
+        let [batch, row, column] = Index::from_flat(unit, &sides.grid(lengths)).fixed();
         let corner = sides.corner(&[], batch);
         let unit = Unit { code, sides, corner, first: [row * height, column * width], lengths };
 
@@ -96,8 +86,8 @@ impl CooperativeTiles {
         builder.barrier();
         share(builder, height * width, |number| {
             let [row, column] = Index::from_flat(number, &lengths).fixed();
-            let (axes, has_row) = unit.moved(&unit.corner, Side::Rows, row);
-            let (axes, has_column) = unit.moved(&axes, Side::Columns, column);
+            let (axes, has_row) = unit.locate(&unit.corner, Side::Rows, row);
+            let (axes, has_column) = unit.locate(&axes, Side::Columns, column);
             let total = sums.load(number).bitcast(DType::F32).into();
             builder.when(has_row & has_column, || job.finish(&[(&axes, &[total])]));
         });
@@ -117,11 +107,16 @@ struct Unit<'a, 'b> {
 impl<'b> Unit<'_, 'b> {
     /// The result's `axes`, moved to a row or a column of the tile, and whether that exists. If it
     /// does not, the last one that does is taken.
-    fn moved(&self, axes: &[Value<'b>], side: Side, own: Value<'b>) -> (Vec<Value<'b>>, Value<'b>) {
-        let dims = self.sides.side_dims(side);
+    fn locate(
+        &self,
+        axes: &[Value<'b>],
+        side: Side,
+        own: Value<'b>,
+    ) -> (Vec<Value<'b>>, Value<'b>) {
+        let size = count_of(&self.sides.side_dims(side));
         let position = self.first[side as usize] + own;
-        let (position, exists) = self.code.clamp(position, count_of(&dims) - 1);
-        (self.sides.moved(axes, side, &Index::from_flat(position, &dims).axes), exists)
+        let (position, exists) = self.code.clamp(position, size - 1);
+        (self.sides.moved_to(axes, side, position), exists)
     }
 
     /// Has the workgroup copy one `block` of an operand's terms to `panel`.
@@ -134,7 +129,7 @@ impl<'b> Unit<'_, 'b> {
                 true => (number / PAIRS, number % PAIRS),
                 false => (number % length, number / length),
             };
-            let (axes, _) = self.moved(&self.corner, side, own);
+            let (axes, _) = self.locate(&self.corner, side, own);
             let [low, high] = [0, 1].map(|half| {
                 let term = (block * PAIRS + pair) * 2 + half;
                 let (term, exists) = code.clamp(term, count_of(depth) - 1);

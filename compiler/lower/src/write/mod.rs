@@ -37,6 +37,16 @@ pub(crate) enum GpuTiles {
     Cooperative(CooperativeTiles),
 }
 
+impl GpuTiles {
+    /// A tile's rows and columns.
+    fn lengths(&self) -> [usize; 2] {
+        match self {
+            Self::InRegisters(shape) => shape.lengths(),
+            Self::Cooperative(tiles) => tiles.lengths(),
+        }
+    }
+}
+
 pub(crate) struct Written {
     /// Its arrays are the group's [arguments](Group::arguments).
     pub(crate) kernel: Kernel,
@@ -118,11 +128,8 @@ fn units(target: Target, stage: &Stage<'_>, fixed: usize) -> usize {
         Method::Across(it) => fold::lanes_across(stage, it, fixed).count(),
         Method::Along(_) => count_of(&stage.dims[fixed..]),
         Method::Library(product, tiles) => tiles.units(&Sides::of(product, &stage.dims), fixed),
-        Method::Tiles(product, GpuTiles::InRegisters(it)) => {
-            it.units(&Sides::of(product, &stage.dims))
-        }
-        Method::Tiles(product, GpuTiles::Cooperative(it)) => {
-            it.units(&Sides::of(product, &stage.dims))
+        Method::Tiles(product, tiles) => {
+            count_of(&Sides::of(product, &stage.dims).grid(tiles.lengths()))
         }
     }
 }

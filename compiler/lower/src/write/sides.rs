@@ -31,6 +31,12 @@ impl<'a> Sides<'a> {
         [count_of(&self.batch_dims(0)), rows, columns, count_of(&self.product.depth)]
     }
 
+    /// The numbers of matrices, and of tiles with these `lengths` down and across each of them.
+    pub(super) fn grid(&self, lengths: [usize; 2]) -> [usize; 3] {
+        let [batch, rows, columns, _] = self.sizes();
+        [batch, rows.div_ceil(lengths[0]), columns.div_ceil(lengths[1])]
+    }
+
     /// The sizes of the batch axes, with 1 for any among the result's first `fixed` axes.
     pub(super) fn batch_dims(&self, fixed: usize) -> Vec<usize> {
         self.product
@@ -72,6 +78,16 @@ impl<'a> Sides<'a> {
         let mut axes = axes.to_vec();
         place(&mut axes, self.side_axes(side), own);
         axes
+    }
+
+    /// The result's `axes`, moved to the row or the column with this `number`.
+    pub(super) fn moved_to<'b>(
+        &self,
+        axes: &[Value<'b>],
+        side: Side,
+        number: Value<'b>,
+    ) -> Vec<Value<'b>> {
+        self.moved(axes, side, &Index::from_flat(number, &self.side_dims(side)).axes)
     }
 
     /// For each operand, whether it is better read along the depth than along its own side.

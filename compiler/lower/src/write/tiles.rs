@@ -32,6 +32,11 @@ impl TileShape {
         self.threads[side as usize] * self.fours[side as usize] * 4
     }
 
+    /// The tile's rows and columns.
+    pub(super) fn lengths(&self) -> [usize; 2] {
+        BOTH.map(|side| self.length(side))
+    }
+
     /// The same kind of tile, no larger than a result with these rows and columns needs.
     pub(crate) fn fitted(mut self, sizes: [usize; 2]) -> Self {
         for (side, size) in BOTH.into_iter().zip(sizes) {
@@ -45,23 +50,10 @@ impl TileShape {
         self
     }
 
-    fn grid(&self, sides: &Sides<'_>) -> [usize; 3] {
-        let [batch, rows, columns, _] = sides.sizes();
-        [
-            batch,
-            rows.div_ceil(self.length(Side::Rows)),
-            columns.div_ceil(self.length(Side::Columns)),
-        ]
-    }
-
-    pub(super) fn units(&self, sides: &Sides<'_>) -> usize {
-        count_of(&self.grid(sides))
-    }
-
     pub(super) fn write<'b>(&self, job: &Job<'b>, product: &Product, unit: Value<'b>) {
         let Job { code, stage, .. } = job;
         let sides = &Sides::of(product, &stage.dims);
-        let [batch, row, column] = Index::from_flat(unit, &self.grid(sides)).fixed();
+        let [batch, row, column] = Index::from_flat(unit, &sides.grid(self.lengths())).fixed();
         let zero = code.builder.constant(job.anchor_dtype(), 0);
         let totals = |_| (0..4 * self.fours[1]).map(|_| code.builder.variable(zero)).collect();
         let unit = Unit {
@@ -124,11 +116,6 @@ impl<'b> Unit<'_, 'b> {
         (0..self.shape.fours[side as usize]).map(move |it| self.own_four(side, self.code.index(it)))
     }
 
-    /// The result's `axes`, moved to a row or to a column.
-    fn moved(&self, axes: &[Value<'b>], side: Side, position: Value<'b>) -> Vec<Value<'b>> {
-        self.sides.moved(axes, side, &Index::from_flat(position, &self.sides.side_dims(side)).axes)
-    }
-
     /// The rows or the columns of the four with this number within the tile.
     fn positions(&self, side: Side, four: Value<'b>) -> [(Value<'b>, Value<'b>); 4] {
         four_of(self.first_four[side as usize] + four, self.size(side))
@@ -143,7 +130,7 @@ impl<'b> Unit<'_, 'b> {
     fn multiply_directly(&self) {
         let own = BOTH.map(|side| {
             let positions = self.own_fours(side).flat_map(|four| self.positions(side, four));
-            positions.map(|(it, _)| self.moved(&self.corner, side, it)).collect::<Vec<_>>()
+            positions.map(|(it, _)| self.sides.moved_to(&self.corner, side, it)).collect::<Vec<_>>()
         });
         self.code.for_each(&self.sides.product.depth, &|position| {
             self.accumulate(BOTH.map(|side| {
@@ -193,7 +180,7 @@ impl<'b> Unit<'_, 'b> {
         let length = shape.length(side);
         let factor = |own, (term, exists)| {
             let position = Index::from_flat(term, depth).axes;
-            let axes = self.moved(&self.corner, side, own);
+            let axes = self.sides.moved_to(&self.corner, side, own);
             self.sides.factors(side)(code, &axes, &position).or_zero(exists).re.convert(self.dtype)
         };
         share(code.builder, length * shape.staged / 4, |number| {
@@ -220,7 +207,7 @@ impl<'b> Unit<'_, 'b> {
         code.repeat(totals.len(), |number| {
             let row = (self.first_four[0] + self.own_four(Side::Rows, number / 4)) * 4 + number % 4;
             code.builder.when(row.lt(self.size(Side::Rows)), || {
-                let axes = self.moved(&self.corner, Side::Rows, row);
+                let axes = self.sides.moved_to(&self.corner, Side::Rows, row);
                 for (four, totals) in self.own_fours(Side::Columns).zip(totals[0].chunks(4)) {
                     self.finish_four(job, &axes, four, totals);
                 }
@@ -239,7 +226,7 @@ impl<'b> Unit<'_, 'b> {
         totals: &[Variable<'b>],
     ) {
         let columns = self.positions(Side::Columns, four);
-        let axes = columns.map(|(column, _)| self.moved(row, Side::Columns, column));
+        let axes = columns.map(|(column, _)| self.sides.moved_to(row, Side::Columns, column));
         let totals: Vec<[Number<'b>; 1]> = totals.iter().map(|it| [it.get().into()]).collect();
         let elements: Vec<_> =
             axes.iter().zip(&totals).map(|(axes, it)| (&axes[..], &it[..])).collect();
