@@ -104,6 +104,8 @@ impl Builder {
 
     /// An index that is zero, and of which the builder knows only that it is below `count`. It
     /// serves to ask how another index [depends on it](Value::stride_along).
+    // Hidden because only `ebbtide-lower` needs it, to analyse what a formula reads.
+    #[doc(hidden)]
     pub fn unknown_index(&self, count: u64) -> Value<'_> {
         self.counter(Expr::Unknown(self.size()), count)
     }
@@ -131,7 +133,7 @@ impl Builder {
         number.into_value(self, dtype).convert(dtype)
     }
 
-    /// A constant of the target's [index dtype](Target::index_dtype).
+    /// Converts a number or a value to the target's [index dtype](Target::index_dtype).
     pub fn index<'b>(&'b self, number: impl Operand<'b>) -> Value<'b> {
         self.constant(self.target.index_dtype(), number)
     }
@@ -233,6 +235,8 @@ impl Builder {
     }
 
     /// The number of instructions so far, with constants and those that will prove to be unused.
+    // Hidden because only `ebbtide-lower` needs it, to weigh what a formula costs.
+    #[doc(hidden)]
     pub fn size(&self) -> usize {
         self.body().size()
     }
@@ -241,21 +245,29 @@ impl Builder {
     ///
     /// A value holds only while the block in which it was asked for [is open](Self::is_open). That
     /// goes for a constant too, which may have been folded from a branch's condition.
+    // Hidden because only `ebbtide-lower` needs it, to reuse values that it has made.
+    #[doc(hidden)]
     pub fn block(&self) -> usize {
         self.body().current_block()
     }
 
     /// Whether the [block](Self::block) with this number has yet to end.
+    // Hidden because only `ebbtide-lower` needs it, to reuse values that it has made.
+    #[doc(hidden)]
     pub fn is_open(&self, block: usize) -> bool {
         self.body().is_open(block)
     }
 
     /// Records a mistake, unless there has been one.
+    // Hidden because only `ebbtide-lower` needs it, to report mistakes of its own.
+    #[doc(hidden)]
     pub fn fail(&self, error: Error) {
         self.body().fail(error);
     }
 
     /// Returns the first mistake so far, if there has been one.
+    // Hidden because only `ebbtide-lower` needs it, to give up on a kernel early.
+    #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         self.body().check()
     }

@@ -169,6 +169,8 @@ impl Body {
 impl Value<'_> {
     /// The same index, with the terms that cancel left out, and with each quotient and remainder
     /// that add up to their dividend replaced by that.
+    // Hidden because only `ebbtide-lower` needs it, to compare indices.
+    #[doc(hidden)]
     pub fn simplified(self) -> Self {
         match self.sum() {
             Some(sum) if sum.is_simpler => self.equal_to(&sum).within(self.range()),
@@ -178,6 +180,8 @@ impl Value<'_> {
 
     /// By how much this index grows when the [unknown index](crate::Builder::unknown_index)
     /// `variable` grows by one, if that is always the same.
+    // Hidden because only `ebbtide-lower` needs it, to analyse what a formula reads.
+    #[doc(hidden)]
     pub fn stride_along(self, variable: Self) -> Option<i64> {
         if variable.known_bits().is_some() {
             return Some(0);

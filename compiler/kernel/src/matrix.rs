@@ -28,6 +28,8 @@ impl<'b> Array<'b> {
 impl<'b> Value<'b> {
     /// If this float is loaded as it is from a place that is linear in two
     /// [unknown indices](Builder::unknown_index), the matrix that they are the row and column of.
+    // Hidden because only `ebbtide-lower` needs it, to multiply a factor in place.
+    #[doc(hidden)]
     pub fn as_matrix(self, [row, column]: [Self; 2]) -> Option<Matrix<'b>> {
         let builder = self.builder;
         let (_, Expr::Load(place)) = builder.body().definition(self.id) else { return None };

@@ -78,6 +78,8 @@ impl<'b> Value<'b> {
 
     /// A number that no other value of the kernel has. The builder gives a repeated expression the
     /// same one.
+    // Hidden because only `ebbtide-lower` needs it, to compare values.
+    #[doc(hidden)]
     pub fn number(self) -> usize {
         self.id
     }
@@ -198,6 +200,8 @@ impl<'b> Value<'b> {
     }
 
     /// The value's encoding, if it is a constant. A narrow signed integer's is extended to 32 bits.
+    // Hidden because only `ebbtide-lower` needs it, and what is folded may change.
+    #[doc(hidden)]
     pub fn known_bits(self) -> Option<u64> {
         self.builder.body().bits(self.id)
     }
