@@ -44,7 +44,7 @@ pub(super) fn compile(
         CompileFor::Topology(_) => None,
     };
     let described = match &device {
-        Some(device) => Device::with_limits(target, device.limits()?)
+        Some(device) => Device::from_limits(target, device.limits()?)
             .with_memory(device.memory_stats()?.bytes_limit),
         None => Device::new(target),
     };

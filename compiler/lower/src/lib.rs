@@ -31,6 +31,8 @@ use crate::flow::Dataflow;
 use crate::import::Interface;
 use crate::stage::Context;
 use crate::tuning::Tuning;
+// Hidden because only the `ebbtide` crate holds contests, and they change with the kernels.
+#[doc(hidden)]
 pub use crate::tuning::{Choices, Contest};
 use crate::write::CooperativeTiles;
 
@@ -86,7 +88,7 @@ impl Device {
     }
 
     /// A device with these limits.
-    pub fn with_limits(target: Target, limits: &Limits) -> Self {
+    pub fn from_limits(target: Target, limits: &Limits) -> Self {
         let usual = Self::new(target);
         if target != Target::SpirV {
             return usual;
@@ -118,6 +120,8 @@ pub struct Lowered {
     /// Each distinct kernel, with the name of the first operation that needed it.
     pub kernels: Vec<(String, Kernel)>,
     /// The choices among kernels that timing could improve. There are none in C.
+    // Hidden because only the `ebbtide` crate holds contests.
+    #[doc(hidden)]
     pub contests: Vec<Contest>,
 }
 
@@ -134,6 +138,8 @@ pub fn lower(bytecode: &[u8], device: Device) -> Result<Lowered> {
 }
 
 /// Like [`lower`], with the variants that have won contests.
+// Hidden because only the `ebbtide` crate holds contests.
+#[doc(hidden)]
 pub fn lower_with(bytecode: &[u8], device: Device, choices: &Choices) -> Result<Lowered> {
     let passes = || {
         let module = ebbtide_stablehlo::read(bytecode).map_err(refusal)?;

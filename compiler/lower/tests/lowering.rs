@@ -66,7 +66,7 @@ fn halves_are_multiplied_by_cooperative_matrices_where_there_are_any() -> Result
     limits.max_shared_bytes = Some(48 << 10);
     for size in [None, Some([16; 3]), Some([16, 8, 16])] {
         limits.half_matrix_size = size;
-        let lowered = lower(&fixture("halves"), Device::with_limits(Target::SpirV, &limits))?;
+        let lowered = lower(&fixture("halves"), Device::from_limits(Target::SpirV, &limits))?;
         assert_eq!(lowered.to_string().contains("accumulate"), size.is_some());
         assert_eq!(lowered.contests[0].variants(), 4 + usize::from(size.is_some()));
     }
@@ -101,7 +101,7 @@ fn elementwise_steps_overwrite_a_donated_or_carried_array() -> Result<()> {
 fn an_array_past_the_binding_limit_is_bound_in_pieces() -> Result<()> {
     let mut limits = Limits::default();
     limits.max_binding_bytes = Some(300_000);
-    let lowered = lower(&fixture("poke"), Device::with_limits(Target::SpirV, &limits))?;
+    let lowered = lower(&fixture("poke"), Device::from_limits(Target::SpirV, &limits))?;
     let sizes = lowered.kernels.iter().flat_map(|(_, kernel)| kernel.array_bytes());
     assert_eq!(sizes.max(), Some(256 << 10));
     plan(&lowered).map(drop)
@@ -109,7 +109,7 @@ fn an_array_past_the_binding_limit_is_bound_in_pieces() -> Result<()> {
 
 #[test]
 fn a_refusal_names_what_is_missing_and_the_source_line() {
-    let device = Device::with_limits(Target::SpirV, &Limits::default());
+    let device = Device::from_limits(Target::SpirV, &Limits::default());
     for (name, words) in [
         ("eig", ["make.py:", "custom call lapack_sgeev_ffi"]),
         ("tiny_floats", ["make.py:", "no type f4E2M1FN"]),
