@@ -75,6 +75,8 @@ impl HeapSnapshot {
     }
 
     /// The memory space in which the buffers take the most bytes, unless there are no buffers.
+    // Hidden because only the `ebbtide` crate needs it, to explain a backend's lack of memory.
+    #[doc(hidden)]
     pub fn fullest_space(&self) -> Option<MemoryId> {
         self.group(|it| it.memory).first().map(|&(memory, _)| memory)
     }

@@ -58,6 +58,8 @@ impl SavedCallback {
     }
 }
 
+// Hidden because this encoding is only a part of a stored program, and changes with its version.
+#[doc(hidden)]
 impl Wire for SavedCallback {
     fn write(&self, out: &mut Writer) {
         out.put(&self.position).bytes(&self.bytes);

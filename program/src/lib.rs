@@ -1,7 +1,10 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(not(test), deny(clippy::disallowed_types, clippy::disallowed_methods))]
 
+// These two are hidden because they only let the `ebbtide` crate check streams as graphs are checked.
+#[doc(hidden)]
 pub mod launch;
+#[doc(hidden)]
 pub mod view;
 
 mod cache;

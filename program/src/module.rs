@@ -67,6 +67,8 @@ impl CompiledModule {
 
     /// The module as an object that a backend can load. If the module came from a file, `backend`
     /// is asked to read it now.
+    // Hidden because only the `ebbtide` crate needs it, to load a module.
+    #[doc(hidden)]
     pub fn for_backend(&self, backend: &dyn ModuleCompiler) -> Result<Arc<dyn Module>> {
         match &self.form {
             Form::Backend(module) => Ok(module.clone()),

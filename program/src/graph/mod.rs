@@ -185,6 +185,8 @@ impl Graph {
     ///
     /// [`plan`](Self::plan) does this too. It is quick and needs no kernel, so it can be done
     /// before time is spent on compiling those.
+    // Hidden because only the `ebbtide` crate needs it, which compiles a graph's kernels for it.
+    #[doc(hidden)]
     pub fn precheck(&self) -> Result<()> {
         match &self.mistake {
             Some(error) => Err(error.clone()),
@@ -194,6 +196,8 @@ impl Graph {
 
     /// Names the first node that launches `kernel`, as in `node 3 (launch)`, for the message of an
     /// error in compiling that kernel.
+    // Hidden because only the `ebbtide` crate needs it, and the wording may change.
+    #[doc(hidden)]
     pub fn first_launch_of(&self, kernel: usize) -> String {
         self.body.first_launch_of(kernel, &[])
     }

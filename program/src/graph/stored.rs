@@ -47,6 +47,8 @@ impl Body {
     }
 }
 
+// Hidden because this encoding is only a part of a stored program, and changes with its version.
+#[doc(hidden)]
 impl Wire for CompiledKernel {
     fn write(&self, out: &mut Writer) {
         // A kernel with no binary is written for a fingerprint, and never reaches a file.
