@@ -32,7 +32,7 @@ pub(crate) enum KernelCode {
 }
 
 impl CompiledKernel {
-    /// A kernel whose `binary` a backend's [`Compiler`] has made, as [`compile_kernel`] returns it.
+    /// A kernel whose `binary` a backend's [`Compiler`] has made.
     pub fn new(binary: impl Into<Arc<[u8]>>, signature: Signature) -> Self {
         Self { signature, may_overlap: false, entry: 0, code: KernelCode::Binary(binary.into()) }
     }
@@ -62,8 +62,8 @@ impl fmt::Debug for CompiledKernel {
     }
 }
 
-/// Returns the binary and the signature of `source`. They come from `cache` if it has them.
-/// Otherwise `compiler` makes them, and they are added to the cache.
+/// Returns the kernel of `source`. It comes from `cache` if that has it. Otherwise `compiler` makes
+/// it, and it is added to the cache.
 ///
 /// # Safety
 /// The caller vouches for the source's flags, which can make a compiler run any code.
@@ -71,10 +71,9 @@ pub unsafe fn compile_kernel(
     compiler: &dyn Compiler,
     source: &Source,
     cache: &CompileCache,
-) -> Result<(Arc<[u8]>, Signature)> {
+) -> Result<CompiledKernel> {
     // SAFETY: the caller vouches for the source's flags.
-    let entry = unsafe { compile_batch(compiler, &[source], cache) }?.remove(0)?;
-    Ok((entry.binary, entry.signature))
+    unsafe { compile_kernels(compiler, &[source], cache) }?.remove(0)
 }
 
 /// Compiles many sources through `cache`, and returns the kernel or the error of each. It fails as
@@ -100,27 +99,15 @@ pub unsafe fn compile_kernels(
         }
         positions.push(position);
     }
+    let binaries = BinaryCache { cache, target: compiler.target() };
+    let binaries = cache.folder().map(|_| &binaries as &dyn Cache);
     // SAFETY: the caller vouches for the sources' flags.
-    let entries = unsafe { compile_batch(compiler, &distinct, cache) }?;
+    let entries = unsafe { compiler.compile_batch(&distinct, binaries) }?;
     let kernel = |position: usize| {
         let Entry { binary, index, signature, .. } = entries[position].clone()?;
         Ok(CompiledKernel { entry: index, ..CompiledKernel::new(binary, signature) })
     };
     Ok(positions.into_iter().map(kernel).collect())
-}
-
-/// Calls [`Compiler::compile_batch`] with `cache`, unless that is off.
-///
-/// # Safety
-/// The caller vouches for the sources' flags.
-unsafe fn compile_batch(
-    compiler: &dyn Compiler,
-    sources: &[&Source],
-    cache: &CompileCache,
-) -> Result<Vec<Result<Entry>>> {
-    let binaries = BinaryCache { cache, target: compiler.target() };
-    // SAFETY: the caller vouches for the sources' flags.
-    unsafe { compiler.compile_batch(sources, cache.folder().map(|_| &binaries as &dyn Cache)) }
 }
 
 /// Hashes a source's code and options. Returns `None` for a form of code that is not compiled.

@@ -3,8 +3,8 @@
 
 use ebbtide::{LoadOptions, Result};
 use ebbtide_program::{
-    Arg, CompileCache, CompiledKernel, CompiledProgram, GcSettings, Graph, HostArray, Payload,
-    Scalar, ValueType, compile_kernel,
+    Arg, CompileCache, CompiledProgram, GcSettings, Graph, HostArray, Payload, Scalar, ValueType,
+    compile_kernel,
 };
 use ebbtide_runtime_core::kernel::{Code, Source};
 
@@ -33,9 +33,8 @@ fn compile() -> Result<Vec<u8>> {
     let compiler = ebbtide_backend_cpu::compiler_for(TARGET)?;
     let source = Source::new(Code::C(AXPY.to_owned()));
     // SAFETY: the source has no flags.
-    let (binary, signature) = unsafe { compile_kernel(&*compiler, &source, &CompileCache::off()) }?;
-    let planned =
-        graph.plan(vec![CompiledKernel::new(binary, signature)], &GcSettings::default())?;
+    let kernel = unsafe { compile_kernel(&*compiler, &source, &CompileCache::off()) }?;
+    let planned = graph.plan(vec![kernel], &GcSettings::default())?;
     CompiledProgram::new("cpu", compiler.target(), Payload::Graph(planned)).serialize()
 }
 
