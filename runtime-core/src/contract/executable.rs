@@ -7,9 +7,16 @@ use std::any::Any;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-pub use super::schedule::formula::{Bounds, Formula, Operator, Term, integer_of, scalar_of};
-pub use super::schedule::varying::{Change, Field, Operands, Varying};
-pub use super::schedule::{HostStep, Input, Output, Schedule, Selector, Stage, Stages};
+pub use super::schedule::Schedule;
+pub use super::schedule::formula::Operator;
+pub use super::schedule::varying::Varying;
+// The parts of a schedule are hidden, because they change as graphs gain features.
+#[doc(hidden)]
+pub use super::schedule::{
+    HostStep, Input, Output, Selector, Stage, Stages,
+    formula::{Bounds, Formula, Term, integer_of, scalar_of},
+    varying::{Change, Field, Operands},
+};
 use crate::contract::client::{Buffer, Span, Stream};
 use crate::contract::{DType, Error, MemoryKind, Result, Scalar, ValueType};
 use crate::time::Future;

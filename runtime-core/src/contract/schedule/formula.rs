@@ -74,6 +74,8 @@ impl Operator {
     }
 
     /// Bounds for the result. It fails if some operands within these bounds have no result.
+    // Hidden because only `ebbtide-program` needs it, to check a graph.
+    #[doc(hidden)]
     pub fn bounds(self, left: Bounds, right: Bounds) -> Result<Bounds> {
         ensure!(
             right.least > 0 || !matches!(self, Self::Divide | Self::Remainder),

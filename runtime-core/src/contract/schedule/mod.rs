@@ -14,32 +14,37 @@ use crate::contract::{DType, HostCallback, ValueType};
 
 /// A graph with its memory planned and its work put in order.
 ///
-/// **Only `ebbtide-program`, which makes schedules, and `ebbtide-engine`, which runs them, share
-/// this type and its parts** ([`Input`], [`Output`], [`Stage`] and [`HostStep`]). They gain fields
-/// and variants as graphs gain features, so use one version of both crates, and do not build or
-/// take apart a schedule elsewhere. A driver never sees one: it gets the device's work as
-/// [sequences](crate::replay).
-///
-/// A schedule names no buffers, since each execution has its own. Its regions lie in *bindings*,
-/// which are numbered in this order: the inputs, the fresh outputs, the scratch memory, the
-/// constants. The call's scalars follow those, and then the index of each counted loop that is
-/// running, outermost first.
+/// Take one from `ebbtide-program`, and give it to the same version of `ebbtide-engine`. Only those
+/// two crates see its contents, which are hidden because they change as graphs gain features. A
+/// driver never sees one: it gets the device's work as [sequences](crate::replay).
+//
+// A schedule names no buffers, since each execution has its own. Its regions lie in *bindings*,
+// which are numbered in this order: the inputs, the fresh outputs, the scratch memory, the
+// constants. The call's scalars follow those, and then the index of each counted loop that is
+// running, outermost first.
 pub struct Schedule {
     /// What happens to each input. The arrays that the graph holds are inputs too, and come last.
+    #[doc(hidden)]
     pub inputs: Vec<Input>,
     /// The inputs that are viewed as a wider dtype than their own, each with that dtype. An
     /// execution is refused if such an input is not aligned for it.
+    #[doc(hidden)]
     pub widened: Vec<(usize, DType)>,
     /// Where each output comes from.
+    #[doc(hidden)]
     pub outputs: Vec<Output>,
     /// The size of the scratch memory, the one block that holds all the temporaries of an
     /// execution.
+    #[doc(hidden)]
     pub scratch_bytes: u64,
     /// The contents of the constants' binding, which is only read.
+    #[doc(hidden)]
     pub constants: Vec<u8>,
     /// The work.
+    #[doc(hidden)]
     pub stages: Stages,
     /// How many slots the [`HostStep`]s use.
+    #[doc(hidden)]
     pub slots: usize,
 }
 

@@ -9,13 +9,15 @@ use crate::contract::kernel::{Access, Grid};
 use crate::contract::replay::Step;
 
 /// A step that differs between replays. A driver need not look inside, since [`Step::bind`] turns
-/// it into a command. It is part of a [`Schedule`](crate::executable::Schedule), and may change
-/// with it.
+/// it into a command. Its contents are hidden, because they change with those of a
+/// [`Schedule`](crate::executable::Schedule).
 #[derive(Clone, Debug)]
 pub struct Varying<K> {
     /// A launch, a copy or a fill, whose regions cover all that any replay touches.
+    #[doc(hidden)]
     pub step: Step<K>,
     /// What each replay changes in that step.
+    #[doc(hidden)]
     pub changes: Vec<Change>,
 }
 
@@ -56,6 +58,7 @@ pub struct Operands {
 
 impl<K> Varying<K> {
     /// Works out the step for a replay with these bindings.
+    #[doc(hidden)]
     pub fn resolve<S>(&self, bindings: &[Arg<S>]) -> Operands {
         let variable = |binding: usize| match bindings[binding] {
             Arg::Scalar(value) => value,
@@ -79,6 +82,7 @@ impl<K> Varying<K> {
     /// An array that may be empty mostly is so only where the count is zero and nothing runs. So it
     /// has its greatest length in both, and a driver that needs a least length has to check that
     /// in each replay.
+    #[doc(hidden)]
     pub fn extremes(&self) -> [Operands; 2] {
         let mut smallest = Operands::of(&self.step);
         let mut largest = Operands::of(&self.step);
