@@ -179,6 +179,7 @@ pub(crate) fn describe(purpose: Purpose) -> &'static str {
         Purpose::Constants => "constants",
         Purpose::Scratch => "scratch memory",
         Purpose::Staging => "staging",
+        _ => "other memory",
     }
 }
 
@@ -189,6 +190,7 @@ fn pprof_kind(purpose: Purpose) -> &'static str {
         Purpose::Constants => "constants",
         Purpose::Scratch => "scratch",
         Purpose::Staging => "staging",
+        _ => "other",
     }
 }
 

@@ -13,6 +13,7 @@ use crate::contract::{Error, MemoryId};
 
 /// What memory is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 pub enum Purpose {
     /// An array's elements.
     Array,
