@@ -114,7 +114,7 @@ impl Scope<'_> {
             return None;
         };
         let position = condition.parameters.iter().position(|&it| it == index)?;
-        let &Op::Binary { op: BinaryOp::Add, lhs, rhs: step } =
+        let &Op::Binary { op: BinaryOp::Add, lhs, rhs: step, .. } =
             definition(body, body.returned[position])?
         else {
             return None;

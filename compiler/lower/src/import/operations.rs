@@ -47,11 +47,11 @@ impl Scope<'_> {
         dims: &[usize],
     ) -> Result<Vec<Tensor>> {
         Ok(match &operation.op {
-            Op::Reduce { inputs, inits, axes, body } => {
+            Op::Reduce { inputs, inits, axes, body, .. } => {
                 let reducer = self.reducer(flow, inits, body);
                 fold::reduce(flow, self.tensors(inputs), axes, &reducer)
             }
-            Op::ReduceWindow { inputs, inits, window, body } => {
+            Op::ReduceWindow { inputs, inits, window, body, .. } => {
                 let reducer = self.reducer(flow, inits, body);
                 windows::reduce_window(flow, self.tensors(inputs), dims, window, &reducer)
             }
@@ -108,7 +108,7 @@ impl Scope<'_> {
                 operands
             }
             Op::Identity { .. } | Op::Tuple { .. } => operands,
-            Op::TupleElement { tuple, index } => {
+            Op::TupleElement { tuple, index, .. } => {
                 let Type::Tuple(elements) = self.function.type_of(*tuple) else {
                     unreachable!("the module is verified");
                 };
@@ -147,36 +147,36 @@ impl Scope<'_> {
         let of = |value: &Value| self.tensor(*value);
         Some(match op {
             Op::Constant(literal) => types::constant(flow, literal, dtype),
-            Op::Iota { axis } => movement::iota(flow, dtype, dims, *axis),
-            Op::DimensionSize { operand, axis } => {
+            Op::Iota { axis, .. } => movement::iota(flow, dtype, dims, *axis),
+            Op::DimensionSize { operand, axis, .. } => {
                 let size = flow.dims(of(operand))[*axis];
                 flow.array(dtype, [], move |code, []| code.number(dtype, size))
             }
 
             Op::Unary { op, operand, .. } => elementwise::unary(flow, *op, of(operand), dtype),
-            Op::Binary { op, lhs, rhs } => {
+            Op::Binary { op, lhs, rhs, .. } => {
                 elementwise::binary(flow, *op, [lhs, rhs].map(of), dtype)
             }
-            Op::Fma { lhs, rhs, addend } => {
+            Op::Fma { lhs, rhs, addend, .. } => {
                 map(flow, dtype, [lhs, rhs, addend].map(of), |[a, b, c]| match a.im {
                     None => a.re.mul_add(b.re, c.re).into(),
                     Some(_) => a * b + c,
                 })
             }
-            Op::Compare { direction, total_order, lhs, rhs } => {
+            Op::Compare { direction, total_order, lhs, rhs, .. } => {
                 elementwise::compare(flow, *direction, *total_order, [lhs, rhs].map(of))
             }
-            Op::Select { condition, on_true, on_false } => {
+            Op::Select { condition, on_true, on_false, .. } => {
                 let operands = [condition, on_true, on_false].map(of);
                 map(flow, dtype, operands, |[condition, a, b]| a.when(condition.re, b))
             }
-            Op::Clamp { min, operand, max } => {
+            Op::Clamp { min, operand, max, .. } => {
                 let operands = [min, operand, max].map(of);
                 map(flow, dtype, operands, |[low, x, high]| minimum(maximum(x, low), high))
             }
-            Op::Convert { operand } => elementwise::convert(flow, of(operand), dtype),
-            Op::Bitcast { operand } => elementwise::bitcast(flow, of(operand), dtype, dims),
-            Op::ReducePrecision { operand, exponent_bits, mantissa_bits } => {
+            Op::Convert { operand, .. } => elementwise::convert(flow, of(operand), dtype),
+            Op::Bitcast { operand, .. } => elementwise::bitcast(flow, of(operand), dtype, dims),
+            Op::ReducePrecision { operand, exponent_bits, mantissa_bits, .. } => {
                 let [exponent, mantissa] =
                     [exponent_bits, mantissa_bits].map(|&it| it.min(64) as u32);
                 map(flow, dtype, [of(operand)], move |[x]| {
@@ -184,25 +184,27 @@ impl Scope<'_> {
                 })
             }
 
-            Op::Broadcast { operand, axes } => movement::broadcast(flow, of(operand), dims, axes),
-            Op::Reshape { operand } => flow.reshape(of(operand), dims),
-            Op::Transpose { operand, permutation } => {
+            Op::Broadcast { operand, axes, .. } => {
+                movement::broadcast(flow, of(operand), dims, axes)
+            }
+            Op::Reshape { operand, .. } => flow.reshape(of(operand), dims),
+            Op::Transpose { operand, permutation, .. } => {
                 movement::transpose(flow, of(operand), permutation)
             }
-            Op::Reverse { operand, axes } => movement::reverse(flow, of(operand), axes),
+            Op::Reverse { operand, axes, .. } => movement::reverse(flow, of(operand), axes),
             Op::Slice { operand, starts, strides, .. } => {
                 movement::slice(flow, of(operand), dims, starts, strides)
             }
-            Op::Concatenate { inputs, axis } => {
+            Op::Concatenate { inputs, axis, .. } => {
                 movement::concatenate(flow, &self.tensors(inputs), *axis)
             }
-            Op::Pad { operand, value, padding } => {
+            Op::Pad { operand, value, padding, .. } => {
                 movement::pad(flow, of(operand), of(value), dims, padding)
             }
-            Op::DynamicSlice { operand, starts, sizes } => {
+            Op::DynamicSlice { operand, starts, sizes, .. } => {
                 indexing::dynamic_slice(flow, of(operand), self.tensors(starts), sizes.clone())
             }
-            Op::DynamicUpdateSlice { operand, update, starts } => {
+            Op::DynamicUpdateSlice { operand, update, starts, .. } => {
                 indexing::dynamic_update_slice(flow, of(operand), of(update), self.tensors(starts))
             }
             Op::Gather { operand, indices, dimensions, slice_sizes, .. } => {
@@ -225,11 +227,11 @@ impl Scope<'_> {
                 };
                 products::convolution(flow, convolution, dtype, dims)
             }
-            Op::Fft { operand, kind, lengths } => {
+            Op::Fft { operand, kind, lengths, .. } => {
                 fft::fft(flow, of(operand), *kind, lengths, dtype, dims)
             }
-            Op::Cholesky { operand, lower } => triangular::cholesky(flow, of(operand), *lower),
-            Op::TriangularSolve { a, b, left_side, lower, unit_diagonal, transpose_a } => {
+            Op::Cholesky { operand, lower, .. } => triangular::cholesky(flow, of(operand), *lower),
+            Op::TriangularSolve { a, b, left_side, lower, unit_diagonal, transpose_a, .. } => {
                 let system = System {
                     is_left: *left_side,
                     is_lower: *lower,
@@ -250,7 +252,7 @@ impl Scope<'_> {
         product: &Operation,
         next: &Operation,
     ) -> Option<[Tensor; 2]> {
-        let (Op::Dot { lhs, rhs, dimensions, .. }, Op::Transpose { operand, permutation }) =
+        let (Op::Dot { lhs, rhs, dimensions, .. }, Op::Transpose { operand, permutation, .. }) =
             (&product.op, &next.op)
         else {
             return None;
@@ -318,7 +320,7 @@ impl Scope<'_> {
 
 /// The operation that `region` returns, if that takes its two parameters in order, and is all it has.
 pub(super) fn only_operation(region: &Region) -> Option<BinaryOp> {
-    let [Operation { op: Op::Binary { op, lhs, rhs }, results, .. }] = &region.operations[..]
+    let [Operation { op: Op::Binary { op, lhs, rhs, .. }, results, .. }] = &region.operations[..]
     else {
         return None;
     };

@@ -146,6 +146,7 @@ impl Port {
 
 /// A sequence of operations. It may use any value that is defined before it in an enclosing region.
 #[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Region {
     /// The values that it is given.
     pub parameters: Vec<Value>,

@@ -8,7 +8,8 @@ use crate::{
     WindowAxis,
 };
 
-/// What an operation computes. Every version of an op in the bytecode becomes the same variant.
+/// What an operation computes. Every version of an op in the bytecode becomes the same variant, so
+/// a variant gains fields as StableHLO grows, and a pattern for one must end in `..`.
 ///
 /// An op has one result, and its operands and result are tensors, unless its variant says
 /// otherwise. What the result's type already tells, such as the shape of a `reshape`, has no field.
@@ -23,47 +24,67 @@ pub enum Op {
     /// A constant.
     Constant(Literal),
     /// Each element is its own index along `axis`.
+    #[non_exhaustive]
     Iota { axis: usize },
 
     /// A function of each element.
+    #[non_exhaustive]
     Unary { op: UnaryOp, operand: Value, accuracy: Accuracy },
     /// A function of each pair of elements. The operands have one type.
+    #[non_exhaustive]
     Binary { op: BinaryOp, lhs: Value, rhs: Value },
     /// `lhs * rhs + addend`, rounded once. The operands have one type.
+    #[non_exhaustive]
     Fma { lhs: Value, rhs: Value, addend: Value },
     /// A comparison. With `total_order`, floats are ordered as by `f64::total_cmp`.
+    #[non_exhaustive]
     Compare { direction: Direction, total_order: bool, lhs: Value, rhs: Value },
     /// A choice for each element. `condition` may be a scalar.
+    #[non_exhaustive]
     Select { condition: Value, on_true: Value, on_false: Value },
     /// `min(max(operand, min), max)`. Either bound may be a scalar.
+    #[non_exhaustive]
     Clamp { min: Value, operand: Value, max: Value },
     /// The same numbers, in the result's element type.
+    #[non_exhaustive]
     Convert { operand: Value },
     /// The same bits. If the widths differ, the narrower type has one more axis, at the end.
+    #[non_exhaustive]
     Bitcast { operand: Value },
     /// Rounds to a narrower float format, and back.
+    #[non_exhaustive]
     ReducePrecision { operand: Value, exponent_bits: usize, mantissa_bits: usize },
 
     /// `broadcast_in_dim`, and the older `broadcast`. The operand's axis `i` is the result's
     /// `axes[i]`, and has that size or size 1. The axes may be in any order.
+    #[non_exhaustive]
     Broadcast { operand: Value, axes: Vec<usize> },
     /// The same elements in row-major order, in the result's shape.
+    #[non_exhaustive]
     Reshape { operand: Value },
     /// The result's axis `i` is the operand's `permutation[i]`.
+    #[non_exhaustive]
     Transpose { operand: Value, permutation: Vec<usize> },
     /// Reverses the order along each of `axes`.
+    #[non_exhaustive]
     Reverse { operand: Value, axes: Vec<usize> },
     /// Along each axis, the elements from `starts` to before `limits`, in steps of `strides`.
+    #[non_exhaustive]
     Slice { operand: Value, starts: Vec<usize>, limits: Vec<usize>, strides: Vec<usize> },
     /// A slice with a scalar start for each axis. Starts are clamped so that the slice fits.
+    #[non_exhaustive]
     DynamicSlice { operand: Value, starts: Vec<Value>, sizes: Vec<usize> },
     /// The operand with a part replaced. Starts are clamped so that the update fits.
+    #[non_exhaustive]
     DynamicUpdateSlice { operand: Value, update: Value, starts: Vec<Value> },
     /// Joins one or more tensors along `axis`.
+    #[non_exhaustive]
     Concatenate { inputs: Vec<Value>, axis: usize },
     /// Pads each axis with the scalar `value`.
+    #[non_exhaustive]
     Pad { operand: Value, value: Value, padding: Vec<Padding> },
     /// Slices at many starts, each clamped so that the slice fits.
+    #[non_exhaustive]
     Gather {
         operand: Value,
         indices: Value,
@@ -73,6 +94,7 @@ pub enum Op {
     },
     /// Combines updates into the inputs, and skips what is out of bounds. One result for each
     /// input.
+    #[non_exhaustive]
     Scatter {
         inputs: Vec<Value>,
         indices: Value,
@@ -83,9 +105,11 @@ pub enum Op {
         body: Region,
     },
     /// The size of an axis, as an `i32` scalar.
+    #[non_exhaustive]
     DimensionSize { operand: Value, axis: usize },
 
     /// `dot_general`, and the older `dot`. Both operands and the result may differ in element type.
+    #[non_exhaustive]
     Dot {
         lhs: Value,
         rhs: Value,
@@ -95,6 +119,7 @@ pub enum Op {
     },
     /// A convolution of `lhs` with the kernel `rhs`. The window has an entry for each spatial axis.
     /// The operands have one element type, and the result may have another.
+    #[non_exhaustive]
     Convolution {
         lhs: Value,
         rhs: Value,
@@ -105,10 +130,13 @@ pub enum Op {
         precision: [Precision; 2],
     },
     /// A Fourier transform over the last one to three axes. `lengths` are those of the signal.
+    #[non_exhaustive]
     Fft { operand: Value, kind: FftKind, lengths: Vec<usize> },
     /// The Cholesky factor of each matrix in the last two axes.
+    #[non_exhaustive]
     Cholesky { operand: Value, lower: bool },
     /// Solves `op(a) * x = b` if `left_side`, and otherwise `x * op(a) = b`.
+    #[non_exhaustive]
     TriangularSolve {
         a: Value,
         b: Value,
@@ -118,6 +146,7 @@ pub enum Op {
         transpose_a: Transpose,
     },
     /// Normalizes with a given mean and variance.
+    #[non_exhaustive]
     BatchNormInference {
         operand: Value,
         scale: Value,
@@ -128,6 +157,7 @@ pub enum Op {
         feature_axis: usize,
     },
     /// Normalizes. The results are the output, the mean and the variance.
+    #[non_exhaustive]
     BatchNormTraining {
         operand: Value,
         scale: Value,
@@ -136,6 +166,7 @@ pub enum Op {
         feature_axis: usize,
     },
     /// The results are the gradients of the operand, the scale and the offset.
+    #[non_exhaustive]
     BatchNormGrad {
         operand: Value,
         scale: Value,
@@ -147,10 +178,13 @@ pub enum Op {
     },
 
     /// Reduces over `axes`, which may be in any order. One result for each input.
+    #[non_exhaustive]
     Reduce { inputs: Vec<Value>, inits: Vec<Value>, axes: Vec<usize>, body: Region },
     /// Reduces each window, which has an entry for every axis. One result for each input.
+    #[non_exhaustive]
     ReduceWindow { inputs: Vec<Value>, inits: Vec<Value>, window: Vec<WindowAxis>, body: Region },
     /// Adds each element of `source` at the place that `select` picks in its window of `operand`.
+    #[non_exhaustive]
     SelectAndScatter {
         operand: Value,
         source: Value,
@@ -161,24 +195,33 @@ pub enum Op {
     },
     /// Sorts the inputs together. The comparator takes two scalars of the first input, then two of
     /// the second, and so on. One result for each input.
+    #[non_exhaustive]
     Sort { inputs: Vec<Value>, axis: usize, is_stable: bool, comparator: Region },
     /// Applies a function of scalars to each element.
+    #[non_exhaustive]
     Map { inputs: Vec<Value>, body: Region },
 
     /// The results are the next state, and random bits.
+    #[non_exhaustive]
     RngBitGenerator { algorithm: RngAlgorithm, state: Value },
     /// Random numbers from a hidden state. `shape` holds the result's dimensions.
+    #[non_exhaustive]
     Rng { distribution: Distribution, a: Value, b: Value, shape: Value },
 
     /// A loop. Both regions take the carried values, which are of any types and are the results.
+    #[non_exhaustive]
     While { inits: Vec<Value>, condition: Region, body: Region },
     /// Runs one of two regions, which take nothing. Its results are that region's, of any types.
+    #[non_exhaustive]
     If { condition: Value, on_true: Region, on_false: Region },
     /// Like `If`, by an `i32` scalar. An index that is out of range picks the last branch.
+    #[non_exhaustive]
     Case { index: Value, branches: Vec<Region> },
     /// Calls a function. Its arguments and results are of any types.
+    #[non_exhaustive]
     Call { callee: FunctionId, arguments: Vec<Value> },
     /// A named op, such as `chlo.top_k`, that means the same as a call of `decomposition`.
+    #[non_exhaustive]
     Composite {
         name: Arc<str>,
         version: i64,
@@ -188,6 +231,7 @@ pub enum Op {
     },
     /// Runs `body` on the arguments, and has its results. It stands for Shardy's named computation,
     /// and for a manual computation that splits nothing.
+    #[non_exhaustive]
     Scope { arguments: Vec<Value>, body: Region },
     /// A call of something outside the module. Its operands and results are of any types,
     /// unchecked.
@@ -195,19 +239,26 @@ pub enum Op {
 
     /// The operand itself, of any type. It stands for Shardy's constraints and the casts around
     /// them.
+    #[non_exhaustive]
     Identity { operand: Value },
     /// The operands themselves, of any types, as one result each. Nothing should be moved across
     /// it.
+    #[non_exhaustive]
     OptimizationBarrier { operands: Vec<Value> },
     /// Makes a tuple.
+    #[non_exhaustive]
     Tuple { elements: Vec<Value> },
     /// Takes one element of a tuple.
+    #[non_exhaustive]
     TupleElement { tuple: Value, index: usize },
     /// A token that follows the given ones. `create_token` is this with none.
+    #[non_exhaustive]
     AfterAll { tokens: Vec<Value> },
     /// Sends values of any types. The result is a token.
+    #[non_exhaustive]
     Send { inputs: Vec<Value>, token: Value, channel: Channel },
     /// The results are the values received, and then a token.
+    #[non_exhaustive]
     Recv { token: Value, channel: Channel },
 
     /// The number of this replica, as a `ui32` scalar.
@@ -215,10 +266,13 @@ pub enum Op {
     /// The number of this partition, as a `ui32` scalar.
     PartitionId,
     /// Reduces each operand across a group of devices. One result for each operand.
+    #[non_exhaustive]
     AllReduce { operands: Vec<Value>, groups: Groups, body: Region },
     /// Joins each operand across a group along `axis`. One result for each operand.
+    #[non_exhaustive]
     AllGather { operands: Vec<Value>, axis: usize, groups: Groups },
     /// Splits each operand, exchanges the parts and joins them. One result for each operand.
+    #[non_exhaustive]
     AllToAll {
         operands: Vec<Value>,
         split_axis: usize,
@@ -227,15 +281,19 @@ pub enum Op {
         groups: Groups,
     },
     /// Reduces across a group, and keeps this device's part along `axis`.
+    #[non_exhaustive]
     ReduceScatter { operand: Value, axis: usize, groups: Groups, body: Region },
     /// The operand of the group's first device. A device that is in no group gets zeros.
+    #[non_exhaustive]
     CollectiveBroadcast { operand: Value, groups: Groups },
     /// Sends from the first device of each pair to the second. A device that gets nothing has
     /// zeros.
+    #[non_exhaustive]
     CollectivePermute { operand: Value, pairs: Vec<[usize; 2]> },
 
     /// An op that the IR cannot express, under its name in the bytecode, with the functions that it
     /// is known to call. `read` refuses a module that has one.
+    #[non_exhaustive]
     Unknown { name: Arc<str>, operands: Vec<Value>, regions: Vec<Region>, callees: Vec<FunctionId> },
 }
 
@@ -298,6 +356,7 @@ pub enum Groups {
 
 /// How exactly a product should treat an operand.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
 #[allow(missing_docs)]
 pub enum Precision {
     #[default]

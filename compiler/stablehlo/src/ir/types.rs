@@ -29,6 +29,7 @@ impl Type {
 
 /// An array's element type and shape. A scalar has no dimensions.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct TensorType {
     /// The type of each element.
     pub element: Element,
@@ -56,6 +57,7 @@ impl TensorType {
 
 /// The family of an [`Element`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 #[allow(missing_docs)]
 pub enum ElementKind {
     Bool,

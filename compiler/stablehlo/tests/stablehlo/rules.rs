@@ -92,7 +92,7 @@ fn wrong_operands_of_elementwise_ops_are_refused() {
 
 #[test]
 fn wrong_axes_and_bounds_are_refused() {
-    refused!("movement", "iota", Op::Iota { axis } => *axis = 2, "has no axis 2");
+    refused!("movement", "iota", Op::Iota { axis, .. } => *axis = 2, "has no axis 2");
     refused!("movement", "transpose",
         Op::Transpose { permutation, .. } => permutation[0] = 0, "axis 0 twice");
     refused!("movement", "reverse", Op::Reverse { axes, .. } => axes[0] = usize::MAX, "lacks");
