@@ -61,7 +61,7 @@ pub(crate) fn beyond_reader(message: String) -> Error {
 
 impl Error {
     /// An error with no location yet.
-    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         let message = message.into();
         let location = Location::default();
         Self(Box::new(Details { kind, message, location, is_beyond_reader: false }))
@@ -70,7 +70,7 @@ impl Error {
     /// Places the error at `location`, unless it already has a source line. So each enclosing
     /// operation may offer its own, and the innermost one that is known stays.
     #[must_use]
-    pub fn at(mut self, location: &Location) -> Self {
+    pub(crate) fn at(mut self, location: &Location) -> Self {
         let own = &mut self.0.location;
         if own.source.is_none() {
             own.source.clone_from(&location.source);

@@ -17,7 +17,7 @@ pub struct Literal {
 
 impl Literal {
     /// A literal, if `bytes` holds either one element or all of them.
-    pub fn new(ty: TensorType, bytes: Arc<[u8]>) -> Option<Self> {
+    pub(crate) fn new(ty: TensorType, bytes: Arc<[u8]>) -> Option<Self> {
         let one = ty.element.bytes();
         let all = ty.dims.iter().try_fold(one, |size, &dim| size.checked_mul(dim))?;
         (bytes.len() == one || bytes.len() == all).then_some(Self { ty, bytes })

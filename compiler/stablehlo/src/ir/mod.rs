@@ -169,10 +169,3 @@ pub struct Operation {
     /// Where it came from.
     pub location: Location,
 }
-
-impl Operation {
-    /// An operation with no attributes.
-    pub fn new(op: Op, results: Vec<Value>, location: Location) -> Self {
-        Self { op, results, attributes: Attributes::default(), location }
-    }
-}
