@@ -1,7 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(not(test), deny(clippy::disallowed_types, clippy::disallowed_methods))]
 
-// These two are hidden because they only let the `ebbtide` crate check streams as graphs are checked.
+// These two are hidden because only the `ebbtide` crate needs them, to check work on streams.
 #[doc(hidden)]
 pub mod launch;
 #[doc(hidden)]
