@@ -147,6 +147,7 @@ impl Array {
     }
 
     /// Makes a view, and adds it to the registry and to any recording in progress.
+    #[inline(always)]
     fn register(
         memory: &Memory,
         buffer: Arc<dyn Buffer>,

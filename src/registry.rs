@@ -48,6 +48,7 @@ impl<T> Registry<T> {
     ///
     /// `make` runs under the shard's lock, so it must not take another lock or run user code. In
     /// return, whoever takes the lock next finds the object fully built.
+    #[inline]
     pub(crate) fn create(&self, make: impl FnOnce(Slot) -> T) -> Arc<T> {
         let number = this_threads_shard();
         let mut shard = self.0[number].lock();

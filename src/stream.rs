@@ -76,14 +76,14 @@ impl Stream {
     }
 
     /// Checks that `array` belongs to this client, on any of its devices, and returns its bytes.
-    #[inline]
+    #[inline(always)]
     fn source<'a>(&self, array: &'a Array) -> Result<Span<'a>> {
         ensure!(array.client() == self.client(), InvalidArgument, "the array is of another client");
         array.span()
     }
 
     /// Checks that `array` is on this stream's device, and returns its bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn local<'a>(&self, array: &'a Array) -> Result<Span<'a>> {
         let span = self.source(array)?;
         let theirs = array.device();
@@ -97,7 +97,7 @@ impl Stream {
     }
 
     /// Checks that `array` is on this stream's device and may be written, and returns its bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn destination<'a>(&self, array: &'a Array) -> Result<Span<'a>> {
         ensure!(array.is_writable(), InvalidArgument, "the array aliases read-only host memory");
         self.local(array)

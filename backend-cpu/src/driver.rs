@@ -235,6 +235,11 @@ impl Queue<CpuDriver> for CpuQueue {
         unsafe { self.0.push(tick, waits, command, Some(timestamps)) }
     }
 
+    #[inline]
+    fn flush(&self, tick: Tick) {
+        self.0.hasten(tick);
+    }
+
     fn stop(&self) {
         self.0.stop();
     }

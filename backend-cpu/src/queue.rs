@@ -4,11 +4,17 @@
 //! an empty one, and runs it with the lock released. Both batches keep their capacity, so in a
 //! steady state nothing is allocated.
 //!
+//! Note [Letting commands gather]: a swap moves several cache lines between two cores, which costs
+//! the submitter more than a tiny launch does. So if more work has arrived by the end of a batch,
+//! the thread lets it gather for a moment. It stops doing so as soon as someone waits for that work.
+//! An idle thread takes the first command at once.
+//!
 //! The engine's `Command` type has the driver as a type parameter. This module is generic over it
 //! so that it need not import `driver`, which imports it. `D` is always
 //! [`CpuDriver`](crate::CpuDriver).
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use ebbtide_runtime_core::contract::timing::Timestamps;
@@ -16,7 +22,7 @@ use ebbtide_runtime_core::driver::{Arg, Command, Driver, Progress, SharedKernel}
 use ebbtide_runtime_core::kernel::{Access, Grid};
 use ebbtide_runtime_core::replay::SharedSequence;
 use ebbtide_runtime_core::sync::{
-    self, AtomicBool, Condvar, JoinHandle, Mutex, Ordering, Padded, Rank,
+    self, AtomicBool, AtomicU64, Condvar, JoinHandle, Mutex, Ordering, Padded, Rank,
 };
 use ebbtide_runtime_core::{HostSlab, Point, Result, Tick, Timeline, Workers, error};
 
@@ -25,6 +31,10 @@ use crate::parallel::KernelThreads;
 
 /// A batch starts with room for this many entries, so that submitting does not have to allocate.
 const INITIAL_CAPACITY: usize = if cfg!(ebbtide_loom) { 1 } else { 1024 };
+/// A launch looks for its kernel among this many of the batch's latest.
+const SHARED_KERNELS: usize = 4;
+/// The longest that the thread lets commands gather. See Note [Letting commands gather].
+const GATHER: Duration = Duration::from_micros(5);
 
 /// A wait or a command in a [`Batch`]. Each command completes a tick, and takes its arguments from
 /// the batch's list.
@@ -39,7 +49,8 @@ enum Entry<D: Driver> {
     Copy(Tick),
     Launch {
         tick: Tick,
-        kernel: SharedKernel<D>,
+        /// The index in the batch's `kernels`.
+        kernel: usize,
         grid: Grid,
         arg_count: usize,
     },
@@ -57,6 +68,42 @@ struct Batch<D: Driver> {
     /// The arguments of all the entries, in the same order. With one list, no entry needs an
     /// allocation of its own.
     args: Vec<Arg<HostSlab>>,
+    kernels: Kernels<D>,
+}
+
+/// The kernels of a batch, each with the number of its launches that have yet to run. Launches that
+/// share an entry spare both threads a change of the kernel's reference count.
+struct Kernels<D: Driver>(Vec<(Option<SharedKernel<D>>, usize)>);
+
+impl<D: Driver> Kernels<D> {
+    /// Counts a launch of `kernel`, and returns the index of its entry.
+    #[inline]
+    fn add(&mut self, kernel: &SharedKernel<D>) -> usize {
+        let start = self.0.len().saturating_sub(SHARED_KERNELS);
+        let is_it =
+            |(kept, _): &(Option<_>, _)| kept.as_ref().is_some_and(|it| Arc::ptr_eq(it, kernel));
+        if let Some(found) = self.0[start..].iter().rposition(is_it) {
+            self.0[start + found].1 += 1;
+            return start + found;
+        }
+        self.0.push((Some(kernel.clone()), 1));
+        self.0.len() - 1
+    }
+
+    #[inline]
+    fn get(&self, index: usize) -> &SharedKernel<D> {
+        self.0[index].0.as_ref().expect("it has a launch left")
+    }
+
+    /// Counts a launch as over, and lets go of its kernel if that was the last.
+    #[inline]
+    fn finish(&mut self, index: usize) {
+        let (kernel, launches) = &mut self.0[index];
+        *launches -= 1;
+        if *launches == 0 {
+            *kernel = None;
+        }
+    }
 }
 
 impl<D: Driver> Batch<D> {
@@ -64,6 +111,7 @@ impl<D: Driver> Batch<D> {
         Self {
             entries: Vec::with_capacity(INITIAL_CAPACITY),
             args: Vec::with_capacity(8 * INITIAL_CAPACITY),
+            kernels: Kernels(Vec::with_capacity(INITIAL_CAPACITY)),
         }
     }
 }
@@ -86,6 +134,8 @@ struct Shared<D: Driver> {
     /// Its accesses are relaxed and pair with nothing, because it is only a hint: the thread always
     /// checks the inbox itself, under the lock.
     has_work: Padded<AtomicBool>,
+    /// A tick that someone has lately begun to wait for. Like `has_work`, it is only a hint.
+    awaited: Padded<AtomicU64>,
     arrived: Condvar,
     /// The latest tick that the thread has finished. Other queues wait on this.
     done: Arc<Timeline>,
@@ -108,6 +158,7 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> QueueThread<D> {
         let shared = Arc::new(Shared {
             inbox: Padded(Mutex::new(Rank::Queue, inbox)),
             has_work: Padded::default(),
+            awaited: Padded::default(),
             arrived: Condvar::default(),
             done: Timeline::new(&Workers::new()),
         });
@@ -138,7 +189,7 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> QueueThread<D> {
         timestamps: Option<&Arc<Timestamps>>,
     ) -> Result<()> {
         let mut inbox = self.shared.inbox.lock();
-        let Batch { entries, args } = &mut inbox.batch;
+        let Batch { entries, args, kernels } = &mut inbox.batch;
         let was_empty = entries.is_empty();
         entries.extend(waits.map(Entry::Wait));
         entries.push(match command {
@@ -152,7 +203,7 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> QueueThread<D> {
             }
             Command::Launch { kernel, grid, args: given } => {
                 args.extend_from_slice(given);
-                Entry::Launch { tick, kernel: kernel.clone(), grid, arg_count: given.len() }
+                Entry::Launch { tick, kernel: kernels.add(kernel), grid, arg_count: given.len() }
             }
             Command::Replay { sequence, bindings } => {
                 args.extend_from_slice(bindings);
@@ -172,6 +223,15 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> QueueThread<D> {
             self.shared.arrived.notify_one();
         }
         Ok(())
+    }
+
+    /// Tells the thread that someone waits for `tick`. See Note [Letting commands gather].
+    #[inline]
+    pub(crate) fn hasten(&self, tick: Tick) {
+        // A model has no clock, so its thread never lets commands gather.
+        if !cfg!(ebbtide_loom) {
+            self.shared.awaited.store(tick, Ordering::Relaxed);
+        }
     }
 
     /// Tells the thread to exit once it has run everything, and does not wait for that.
@@ -202,15 +262,30 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> Runner<D> {
     fn run(mut self) {
         let mut batch = Batch::new();
         while self.refill(&mut batch) {
-            let mut args = &batch.args[..];
+            let Batch { entries, args, kernels } = &mut batch;
+            let mut left = &args[..];
+            let execute = |entry| self.execute(entry, &mut left, kernels);
             // A wait fails only when the process is exiting, and then nothing that depends on it
             // may run, so the thread gives up.
-            if batch.entries.drain(..).try_for_each(|entry| self.execute(entry, &mut args)).is_err()
-            {
+            if entries.drain(..).try_for_each(execute).is_err() {
                 return;
             }
-            batch.args.clear();
+            args.clear();
+            kernels.0.clear();
+            self.let_commands_gather();
         }
+    }
+
+    /// See Note [Letting commands gather].
+    fn let_commands_gather(&self) {
+        let Shared { has_work, awaited, done, .. } = &*self.shared;
+        if cfg!(ebbtide_loom) || !has_work.load(Ordering::Relaxed) {
+            return;
+        }
+        let end = Instant::now() + GATHER;
+        sync::spin_until(|| {
+            awaited.load(Ordering::Relaxed) > done.completed() || Instant::now() >= end
+        });
     }
 
     /// Waits for work, and swaps the empty `batch` for the inbox's. Returns false if there is no
@@ -233,7 +308,12 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> Runner<D> {
 
     /// Runs one entry, whose arguments it takes from the front of `args`, and reports the outcome.
     /// Only a failed wait is returned as an error; a command's failure goes to `progress`.
-    fn execute(&mut self, entry: Entry<D>, args: &mut &[Arg<HostSlab>]) -> Result<()> {
+    fn execute(
+        &mut self,
+        entry: Entry<D>,
+        args: &mut &[Arg<HostSlab>],
+        kernels: &mut Kernels<D>,
+    ) -> Result<()> {
         let (tick, count) = match entry {
             Entry::Wait(point) => return point.wait(None),
             Entry::Time(timestamps) => {
@@ -257,7 +337,7 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> Runner<D> {
                 Command::Copy { src, dst }
             }
             (Entry::Launch { kernel, grid, .. }, _) => {
-                Command::Launch { kernel, grid: *grid, args }
+                Command::Launch { kernel: kernels.get(*kernel), grid: *grid, args }
             }
             (Entry::Replay { sequence, .. }, bindings) => Command::Replay { sequence, bindings },
             _ => Command::Barrier,
@@ -276,6 +356,9 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> Runner<D> {
         }
         self.progress.complete(tick);
         self.shared.done.complete(tick);
+        if let Entry::Launch { kernel, .. } = entry {
+            kernels.finish(kernel);
+        }
         Ok(())
     }
 

@@ -8,6 +8,7 @@ use std::any::Any;
 use std::slice;
 use std::sync::Arc;
 
+use ebbtide_pjrt_sys::Handle;
 use ebbtide_runtime_core::client::{self, Span, Stream as _};
 use ebbtide_runtime_core::executable::{self, Outputs, Shard};
 use ebbtide_runtime_core::process::NativeCall;
@@ -18,9 +19,9 @@ use smallvec::SmallVec;
 
 use crate::buffer::Buffer;
 use crate::callbacks::{ExecutionCallbacks, Layouts, ModuleCallbacks, SharedCallbacks};
-use crate::execution::{Execution, PerDevice, Storages};
+use crate::execution::{BufferHandles, Execution, PerDevice, Storages};
 use crate::module::Module;
-use crate::order::{self, Access, IssueOptions};
+use crate::order::{self, Access, IssueOptions, IssuedWork, LastWrite, StreamOrder};
 use crate::plugin_executable::SharedExecutable;
 use crate::session::Session;
 use crate::storage::Storage;
@@ -37,6 +38,10 @@ struct ValueSpec {
 pub(crate) struct Executable {
     session: Arc<Session>,
     parameters: Vec<ValueSpec>,
+    /// The positions of the donated parameters. The order checks that such an input has no live
+    /// export, but an earlier one may have left its external reference. The plugin would refuse to
+    /// take over a buffer that has one, so each execution first removes those.
+    donated: Vec<usize>,
     outputs: Vec<ValueSpec>,
     /// A module for several devices is loaded once, for all of them together. A module for one
     /// device is loaded once for each device that it was given.
@@ -88,6 +93,7 @@ impl Executable {
             session: session.clone(),
             outputs,
             parameters,
+            donated: description.donated.clone(),
             loaded,
             device_count: module.placement.devices.len(),
             partitions: module.placement.partitions,
@@ -107,7 +113,7 @@ impl Executable {
 
     /// Whether the plugin can take `span` without a copy. A plugin knows only whole buffers, each
     /// with one shape and one memory, and must not be donated memory that other code owns.
-    #[inline]
+    #[inline(always)]
     fn fits(&self, span: &Span<'_>, parameter: &ValueSpec, device: usize) -> Result<bool> {
         let buffer = Buffer::of(span)?;
         let wanted = &parameter.value_type;
@@ -118,8 +124,7 @@ impl Executable {
             "a part of an array cannot be donated; donate a copy"
         );
         Ok(whole
-            && buffer.value_type.dtype() == wanted.dtype()
-            && buffer.value_type.shape() == wanted.shape()
+            && buffer.value_type.has_elements_of(wanted)
             && buffer.kind == self.memory(parameter, device).kind
             && buffer.is_usable_by_plugin
             && !(buffer.is_alias && parameter.donated))
@@ -197,7 +202,7 @@ impl Executable {
     }
 
     /// Issues one execution of `loaded`, and adds the outputs on each of its devices to `all`.
-    #[inline]
+    #[inline(always)]
     fn issue(
         &self,
         loaded: &SharedExecutable,
@@ -216,8 +221,61 @@ impl Executable {
         let options =
             IssueOptions { is_execution: true, is_barrier: self.callbacks.is_some(), after: &[] };
         let (work, inputs) = self.session.order.issue(&streams, &uses, options)?;
+        // A plugin may run a module on the calling thread. That must be a worker if the module can
+        // take long or runs user code, so that the caller can still be interrupted.
+        match &streams[..] {
+            [stream] if work.can_start() && !self.has_loop && self.callbacks.is_none() => {
+                all.push(self.send_now(loaded, stream.device, work, inputs));
+            }
+            _ => self.send_later(loaded, &streams, work, inputs, all),
+        }
+        Ok(())
+    }
+
+    /// Gives the plugin an execution on one device, and only then makes its outputs. So those need
+    /// no record of when they are sent, nor of their end if that has come already.
+    #[inline(always)]
+    fn send_now(
+        &self,
+        loaded: &SharedExecutable,
+        device: usize,
+        work: IssuedWork,
+        inputs: Storages,
+    ) -> Outputs {
+        let done = work.outcome().clone();
+        self.donated.iter().for_each(|&index| inputs[index].unfix_address());
+        let mut results = BufferHandles::new();
+        let execution = Execution { loaded, device_count: 1, inputs };
+        execution.send(work, None, self.outputs.len(), |made| results.extend_from_slice(made));
+
+        // A failure is recorded before its tick completes, so the order of these questions matters.
+        let has_succeeded = done.is_settled() && done.failure().is_none();
+        let make = |(index, output): (usize, &ValueSpec)| {
+            let memory = self.memory(output, device);
+            let handle = results.get(index).copied().unwrap_or(Handle::NULL);
+            // SAFETY: the handle is null, or the plugin has just made it for this output.
+            let storage =
+                unsafe { Storage::over(handle, &self.session, memory, &output.value_type) };
+            let last_write = (!has_succeeded).then(|| LastWrite { sent: None, done: done.clone() });
+            (memory.kind, Buffer::new(Arc::new(storage), last_write) as Arc<dyn client::Buffer>)
+        };
+        let buffers = self.outputs.iter().enumerate().map(make).collect();
+        Outputs::new(buffers, done.into())
+    }
+
+    /// Makes an execution's outputs, and adds them to `all`. They are empty until the order lets
+    /// the execution start.
+    #[inline(never)]
+    fn send_later(
+        &self,
+        loaded: &SharedExecutable,
+        streams: &[&Arc<StreamOrder>],
+        work: IssuedWork,
+        inputs: Storages,
+        all: &mut Vec<Outputs>,
+    ) {
         let mut outputs = Storages::new();
-        for stream in &streams {
+        for stream in streams {
             let mut buffers = Vec::with_capacity(self.outputs.len());
             for output in &self.outputs {
                 let memory = self.memory(output, stream.device);
@@ -229,33 +287,31 @@ impl Executable {
             }
             all.push(Outputs::new(buffers, work.future()));
         }
-        let donated = inputs.iter().zip(&uses).filter(|(_, (_, access))| *access == Access::Donate);
-        let donated = donated.map(|(input, _)| input.clone()).collect();
-        let device_count = self.device_count;
-        let execution =
-            Execution { loaded: loaded.clone(), device_count, inputs, donated, outputs };
-        // A plugin may run a module on the calling thread. That must be a worker if the module can
-        // take long or runs user code, so that the caller can still be interrupted.
-        let Some(callbacks) = self.callbacks.clone() else {
-            work.run(!self.has_loop, |work| execution.send(work, None));
-            return Ok(());
-        };
+        let of_devices = inputs.chunks(self.parameters.len().max(1));
+        let donated = of_devices.flat_map(|it| self.donated.iter().map(|&at| it[at].clone()));
+        let donated: Storages = donated.collect();
+        let loaded = loaded.clone();
+        let callbacks = self.callbacks.clone();
         let devices = streams.iter().map(|it| it.device).collect();
-        let partitions = self.partitions;
-        work.run(false, move |work| {
-            let session = &execution.loaded.session;
-            match ExecutionCallbacks::new(
-                session,
-                callbacks,
-                work.sent_point(),
-                devices,
-                partitions,
-            ) {
-                Ok(callbacks) => execution.send(work, Some(callbacks)),
-                Err(error) => work.finish(Err(error)),
-            }
+        let Self { device_count, partitions, .. } = *self;
+        work.run(!self.has_loop && callbacks.is_none(), move |work| {
+            let begin = |shared| {
+                let sent = work.sent_point();
+                ExecutionCallbacks::new(&loaded.session, shared, sent, devices, partitions)
+            };
+            let callbacks = match callbacks.map(begin).transpose() {
+                Ok(callbacks) => callbacks,
+                Err(error) => return work.finish(Err(error)),
+            };
+            donated.into_iter().for_each(|input| input.unfix_address());
+            let execution = Execution { loaded: &loaded, device_count, inputs };
+            execution.send(work, callbacks, outputs.len(), |made| {
+                for (output, &buffer) in outputs.into_iter().zip(made) {
+                    // SAFETY: the plugin has just made the buffer for this output.
+                    unsafe { output.replace(buffer) };
+                }
+            });
         });
-        Ok(())
     }
 }
 

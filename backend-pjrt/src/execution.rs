@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ebbtide_pjrt_sys::{self as sys, Handle};
 use ebbtide_runtime_core::Result;
 use ebbtide_runtime_core::process::NativeCall;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::api::call;
 use crate::callbacks::ExecutionCallbacks;
@@ -17,79 +17,100 @@ use crate::storage::Storage;
 pub(crate) type Storages = SmallVec<[Arc<Storage>; 4]>;
 /// A list with one entry for each device of an execution. With one device it allocates nothing.
 pub(crate) type PerDevice<T> = SmallVec<[T; 1]>;
-type BufferHandles = SmallVec<[Handle<sys::Buffer>; 8]>;
+pub(crate) type BufferHandles = SmallVec<[Handle<sys::Buffer>; 8]>;
 
 /// One execution of a loaded module. Its lists hold the first device's values, then the second
 /// device's, and so on.
-pub(crate) struct Execution {
-    pub(crate) loaded: SharedExecutable,
+pub(crate) struct Execution<'a> {
+    pub(crate) loaded: &'a SharedExecutable,
     pub(crate) device_count: usize,
     pub(crate) inputs: Storages,
-    /// The inputs that the plugin takes over.
-    pub(crate) donated: Storages,
-    /// These are empty until the plugin has been called, and then hold the buffers that it
-    /// returned.
-    pub(crate) outputs: Storages,
 }
 
-impl Execution {
+impl Execution<'_> {
     /// Starts the execution, and finishes `work` when it has ended on all its devices.
-    #[inline]
-    pub(crate) fn send(self, mut work: IssuedWork, callbacks: Option<ExecutionCallbacks>) {
-        let started =
-            NativeCall::begin().and_then(|call| Ok((call, self.call_plugin(callbacks.as_ref())?)));
-        let (_call, mut events) = match started {
-            Ok(started) => started,
+    ///
+    /// If the plugin accepts it, `store` gets the `output_count` buffers that it makes, which have
+    /// the outputs' types and memories. That happens before the work counts as sent.
+    #[inline(always)]
+    pub(crate) fn send(
+        self,
+        mut work: IssuedWork,
+        callbacks: Option<ExecutionCallbacks>,
+        output_count: usize,
+        store: impl FnOnce(&[Handle<sys::Buffer>]),
+    ) {
+        let mut results = BufferHandles::new();
+        results.resize(output_count, Handle::NULL);
+        let mut events = PerDevice::new();
+        events.resize(self.device_count, Handle::NULL);
+        let started = NativeCall::begin().and_then(|call| {
+            self.call_plugin(callbacks.as_ref(), &mut results, &mut events).map(|()| call)
+        });
+        let _call = match started {
+            Ok(call) => call,
             Err(error) => return work.finish(final_result(callbacks, Err(error))),
         };
-        let Self { loaded, inputs, donated, outputs, .. } = self;
-        // A plugin may call a view's deleter while its device still reads the view. So the owners
-        // of aliased memory are kept here until the execution has ended.
-        let owners: Vec<_> = inputs.iter().filter_map(|input| input.alias.clone()).collect();
-        drop((inputs, donated, outputs));
+        store(&results);
         // With callbacks, the work counts as sent only when it ends. See Note [Sent and done].
         if callbacks.is_none() {
             work.mark_sent();
         }
+        let api = self.loaded.session.api;
+        // SAFETY: the plugin has given these events to this call, and each is taken once.
+        let own = |&event: &Handle<sys::Event>| unsafe { Event::new(api, event) };
+        let first = own(&events[0]);
+        // A plugin may have run a small module during the call, and then nothing needs to be kept.
+        if self.device_count == 1 && first.is_ready() {
+            drop(self);
+            return work.finish(final_result(callbacks, first.wait()));
+        }
+        let events = [first].into_iter().chain(events[1..].iter().map(own)).collect();
+        self.follow(events, work, callbacks);
+    }
+
+    /// Finishes `work` once `events` have happened.
+    #[inline(never)]
+    fn follow(self, events: Vec<Event>, work: IssuedWork, callbacks: Option<ExecutionCallbacks>) {
+        // A plugin may call a view's deleter while its device still reads the view. So the owners
+        // of aliased memory are kept here until the execution has ended.
+        let owners: Vec<_> = self.inputs.iter().filter_map(|input| input.alias.clone()).collect();
+        let loaded = self.loaded.clone();
+        drop(self);
         let finish = move |result: Result<()>| {
             work.finish(final_result(callbacks, result));
             drop((loaded, owners));
         };
-        match self.device_count {
-            1 => events.remove(0).then(finish),
-            _ => after_all(events.into_vec(), Ok(()), Box::new(finish)),
-        }
+        after_all(events, Ok(()), Box::new(finish));
     }
 
-    /// Calls the plugin and stores the output buffers. It returns each device's event.
-    #[inline]
-    fn call_plugin(&self, callbacks: Option<&ExecutionCallbacks>) -> Result<PerDevice<Event>> {
-        let api = self.loaded.session.api;
+    /// Calls the plugin, which fills `results`, and `events` with one for each device.
+    #[inline(always)]
+    fn call_plugin(
+        &self,
+        callbacks: Option<&ExecutionCallbacks>,
+        results: &mut [Handle<sys::Buffer>],
+        events: &mut [Handle<sys::Event>],
+    ) -> Result<()> {
         let num_devices = self.device_count;
-        // The order has checked that no export is alive, but an earlier one may have left its
-        // external reference. The plugin would refuse to take over a buffer that has one.
-        self.donated.iter().for_each(|input| input.unfix_address());
         let mut arguments = BufferHandles::new();
         self.inputs.iter().try_for_each(|input| input.handle().map(|it| arguments.push(it)))?;
-        let mut results: BufferHandles = smallvec![Handle::NULL; self.outputs.len()];
-        let mut events: PerDevice<_> = smallvec![Handle::NULL; num_devices];
         let num_args = arguments.len() / num_devices;
         let num_outputs = results.len() / num_devices;
-        let first_argument = arguments.as_ptr();
         let first_result = results.as_mut_ptr();
-        let argument_lists: PerDevice<_> =
-            (0..num_devices).map(|at| first_argument.wrapping_add(at * num_args)).collect();
-        let output_lists: PerDevice<_> =
-            (0..num_devices).map(|at| first_result.wrapping_add(at * num_outputs)).collect();
+        let mut argument_lists = PerDevice::new();
+        let mut output_lists = PerDevice::new();
+        for device in 0..num_devices {
+            argument_lists.push(arguments.as_ptr().wrapping_add(device * num_args));
+            output_lists.push(first_result.wrapping_add(device * num_outputs));
+        }
         let mut options = sys::ExecuteOptions::new();
         callbacks.inspect(|callbacks| callbacks.attach(&mut options));
         // SAFETY: the buffers have the parameters' types and devices, the lists have the lengths
-        // that the executable expects, and `send` keeps the callbacks until the execution ends. The
-        // plugin gives this call the events and the results, which have the outputs' types and
-        // memories.
+        // that the executable expects, and `send` keeps the callbacks until the execution ends.
         unsafe {
             call!(
-                api,
+                self.loaded.session.api,
                 LoadedExecutable_Execute {
                     executable: self.loaded.handle,
                     options: &raw mut options,
@@ -99,10 +120,9 @@ impl Execution {
                     output_lists: output_lists.as_ptr(),
                     device_complete_events: events.as_mut_ptr(),
                 }
-            )?;
-            self.outputs.iter().zip(results).for_each(|(output, buffer)| output.replace(buffer));
-            Ok(events.into_iter().map(|event| Event::new(api, event)).collect())
+            )
         }
+        .map(drop)
     }
 }
 

@@ -57,7 +57,22 @@ impl Storage {
     /// Makes storage that holds zeros. It takes no memory of the plugin's until it is used.
     #[inline]
     pub(crate) fn new(session: &Arc<Session>, memory: MemoryId, value_type: &ValueType) -> Self {
-        let state = Mutex::new(Rank::Leaf, State { buffer: Handle::NULL, address_fixed: false });
+        // SAFETY: `over` accepts a null handle.
+        unsafe { Self::over(Handle::NULL, session, memory, value_type) }
+    }
+
+    /// Makes storage that owns `buffer`.
+    ///
+    /// # Safety
+    /// `buffer` must be null, or a buffer with this type and memory that the caller gives up.
+    #[inline]
+    pub(crate) unsafe fn over(
+        buffer: Handle<sys::Buffer>,
+        session: &Arc<Session>,
+        memory: MemoryId,
+        value_type: &ValueType,
+    ) -> Self {
+        let state = Mutex::new(Rank::Leaf, State { buffer, address_fixed: false });
         Self {
             session: session.clone(),
             memory,
@@ -459,7 +474,8 @@ impl Storage {
 impl Drop for Storage {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: `replace` accepts a null handle.
-        unsafe { self.replace(Handle::NULL) };
+        let state = *self.state.get_mut();
+        self.release_reference(state);
+        self.destroy(state.buffer);
     }
 }

@@ -27,7 +27,7 @@ impl<D: Driver> Charged<D> {
         let charge = observer.and_then(|observer| {
             let weak = Arc::downgrade(&buffer);
             let Buffer { memory, len: bytes, .. } = *buffer;
-            observer.charge(InternalMemory { purpose, memory, bytes, buffer: weak })
+            observer.charge(InternalMemory::new(purpose, memory, bytes, weak))
         });
         Self { _charge: charge, buffer }
     }

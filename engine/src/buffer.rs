@@ -140,6 +140,7 @@ impl<D: Driver> BufferState<D> {
 impl<D: Driver> Buffer<D> {
     /// A buffer over `region`. Its first use must follow `inherited`, which is the work that still
     /// uses the memory on behalf of an earlier buffer.
+    #[inline(always)]
     pub(crate) fn new(
         runtime: &Handle<D>,
         memory: MemoryId,
@@ -209,7 +210,7 @@ impl<D: Driver> Buffer<D> {
     }
 
     /// Puts a pooled buffer in an `Arc`, and [allows it to move](Self::allow_moves).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn into_movable(self) -> Arc<Self> {
         let buffer = Arc::new(self);
         buffer.allow_moves();

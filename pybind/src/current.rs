@@ -7,6 +7,8 @@
 //! the variable's value, a tuple `(thread, id, streams)`, names the thread that set it, and any
 //! other thread ignores it.
 
+use std::borrow::Cow;
+
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -83,11 +85,16 @@ pub(crate) fn entered<'py>(
 /// The stream of `device` that the execution stream id of this thread or task stands for. It
 /// ignores the entered streams.
 #[inline]
-pub(crate) fn stream_for_id(py: Python<'_>, device: &Device) -> PyResult<ebbtide::Stream> {
+pub(crate) fn stream_for_id<'a>(
+    py: Python<'_>,
+    device: &'a Device,
+) -> PyResult<Cow<'a, ebbtide::Stream>> {
     let stream = match get_execution_stream_id(py)? {
-        0 => device.default_stream.clone(),
+        0 => device.default_stream.as_ref().map(Cow::Borrowed).map_err(Clone::clone),
         // The facade keeps an id for each thread and knows nothing of tasks, so it is told ours.
-        id => ebbtide::with_execution_stream_id(id, || device.inner.current_stream()),
+        id => {
+            ebbtide::with_execution_stream_id(id, || device.inner.current_stream()).map(Cow::Owned)
+        }
     };
     stream.or_raise(py)
 }

@@ -194,8 +194,10 @@ impl Device {
     /// for.
     pub(crate) fn current_stream<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, Stream>> {
         let entered = current::entered(slf.py(), |it| *it == slf.get().inner)?;
-        entered
-            .map_or_else(|| Stream::new(slf, Ok(current::stream_for_id(slf.py(), slf.get())?)), Ok)
+        entered.map_or_else(
+            || Stream::new(slf, Ok(current::stream_for_id(slf.py(), slf.get())?.into_owned())),
+            Ok,
+        )
     }
 
     /// The stream from which the side-stream collector releases memory. Work on it delays those

@@ -279,7 +279,8 @@ pub(crate) fn from_interface<'py>(
             // SAFETY: the CUDA Array Interface promises that the stream lives as long as its array.
             blocking(py, || unsafe { at.device().adopt_stream(handle) })?
         }
-        None => current::stream_for_id(py, client.get().device(py, at.device().id())?.get())?,
+        None => current::stream_for_id(py, client.get().device(py, at.device().id())?.get())?
+            .into_owned(),
     };
     foreign.import_from_device(&via.with_memory(at.kind()).or_raise(py)?, to, copy)
 }

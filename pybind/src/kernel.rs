@@ -167,10 +167,10 @@ impl Kernel {
         for (index, bytes) in &structs {
             converted[*index] = Arg::from_bytes(bytes);
         }
-        let stream = PlacementArgs { stream, ..PlacementArgs::default() }
-            .resolve(self.client.bind(py), device)?
-            .stream;
-        blocking(py, || stream.launch(&self.inner, grid, &converted[..])).map(Future::from)
+        let placement = PlacementArgs { stream, ..PlacementArgs::default() };
+        placement.with_stream(self.client.bind(py), device, |stream, _| {
+            blocking(py, || stream.launch(&self.inner, grid, &converted[..])).map(Future::from)
+        })
     }
 
     fn __repr__(&self) -> String {

@@ -1,6 +1,8 @@
 //! Deciding which stream does a call's work, and which memory space gets its result, from the
 //! keywords `device=`, `memory=` and `stream=` and from the current stream.
 
+use std::borrow::Cow;
+
 use ebbtide::MemoryKind;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
@@ -82,6 +84,21 @@ impl<'py> PlacementArgs<'_, 'py> {
         client: &Bound<'py, Client>,
         otherwise: Option<usize>,
     ) -> PyResult<Placement<'py>> {
+        self.with_stream(client, otherwise, |stream, device| {
+            let memory = device.memory_of(client.py(), stream.memory().kind())?;
+            Ok(Placement { stream: stream.clone(), memory })
+        })
+    }
+
+    /// Calls `body` with the stream that [`resolve`](Self::resolve) would choose, and its device.
+    /// The most frequent calls use this, since it only borrows the stream.
+    #[inline]
+    pub(crate) fn with_stream<R>(
+        &self,
+        client: &Bound<'py, Client>,
+        otherwise: Option<usize>,
+        body: impl FnOnce(&ebbtide::Stream, &Device) -> PyResult<R>,
+    ) -> PyResult<R> {
         let py = client.py();
         let ours = client.get();
         let id = self.device(client)?.map(|it| it.get().inner.id()).or(otherwise);
@@ -91,21 +108,21 @@ impl<'py> PlacementArgs<'_, 'py> {
             Some(stream) => Some(stream.clone()),
             None => current::entered(py, fits)?,
         };
-        let (device, stream) = match given {
-            Some(stream) => (stream.get().device.bind(py).clone(), stream.get().inner.clone()),
+        let found;
+        let (device, mut stream) = match &given {
+            Some(stream) => (stream.get().device.get(), Cow::Borrowed(&stream.get().inner)),
             None => {
-                let device = id.map_or_else(|| ours.local(py, 0), |id| ours.device(py, id))?;
-                let stream = current::stream_for_id(py, device.get())?;
-                (device, stream)
+                found = id.map_or_else(|| ours.local(py, 0), |id| ours.device(py, id))?;
+                (found.get(), current::stream_for_id(py, found.get())?)
             }
         };
-        let stream = match self.memory.map(|it| it.cast::<PyString>().map_err(|_| it)) {
-            None => stream,
-            Some(Ok(name)) => stream.with_memory(memory_kind(name)?).or_raise(py)?,
-            Some(Err(memory)) => {
-                stream.with_memory(memory.cast::<Memory>()?.get().inner.kind()).or_raise(py)?
-            }
-        };
-        Ok(Placement { memory: device.get().memory_of(py, stream.memory().kind())?, stream })
+        if let Some(memory) = self.memory {
+            let kind = match memory.cast::<PyString>() {
+                Ok(name) => memory_kind(name)?,
+                Err(_) => memory.cast::<Memory>()?.get().inner.kind(),
+            };
+            stream = Cow::Owned(stream.with_memory(kind).or_raise(py)?);
+        }
+        body(&stream, device)
     }
 }

@@ -13,11 +13,20 @@ pub use contract::{
     BoxError, Bytes, Call, CallbackRole, DType, DeviceInfo, Element, Error, ErrorKind, HostArray,
     HostCallback, MemoryId, MemoryInfo, MemoryKind, MemoryStats, Plain, PlatformInfo, RawMemory,
     Reach, Result, Scalar, ValueType, catch_panic, client, compiler, driver, executable, kernel,
-    module, observer, replay,
+    module, replay,
 };
-pub use support::{ForeignException, HostSlab, Unobserved, batching, process, wire};
+pub use support::{HostSlab, batching};
 pub use time::{
-    ExternalTimeline, Failure, Frontier, Future, Ledger, Notify, Offloaded, Outcome, Point,
-    Promise, Tick, Timeline, TimelineOwner, Until, Watch, Workers, after, check_interrupt,
-    deadline_after, interruptible, notify_all, scope, sync, wait_any, wait_any_or,
+    ExternalTimeline, Frontier, Future, Offloaded, Point, Promise, Tick, Timeline, Workers,
+    check_interrupt, interruptible, wait_any,
+};
+// Shorter paths for Ebbtide's own crates. They are hidden so that each item has one public path.
+#[doc(hidden)]
+pub use {
+    contract::observer,
+    support::{ForeignException, Unobserved, process, wire},
+    time::{
+        Failure, Ledger, Notify, Outcome, TimelineOwner, Until, Watch, after, deadline_after,
+        notify_all, scope, sync, wait_any_or,
+    },
 };

@@ -2,9 +2,10 @@
 //!
 //! Backends trust what they are given, so this is the one place where an execution's arguments are
 //! checked. A *shard* is one device's share of an execution: a stream, and the arguments for it.
-//! [`LoadedExecutable::execute_sharded_with`] does the work, and the other methods call it with one
-//! shard. It is a hot path, so its lists are on the stack while they are short.
+//! [`LoadedExecutable::execute_each`] does the work, for one shard or for
+//! several. It is a hot path, so its lists are on the stack while they are short.
 
+use std::borrow::Cow;
 use std::ptr;
 
 use ebbtide_program::Payload;
@@ -16,7 +17,7 @@ use smallvec::SmallVec;
 use super::LoadedExecutable;
 use crate::array::Layout;
 use crate::profile::span;
-use crate::{Array, Future, Result, Scalar, ScalarParameter, Stream, Traceback};
+use crate::{Array, Future, Result, Scalar, ScalarParameter, Stream, Traceback, ValueType};
 
 /// Follows the error for a wrong number of arguments to a module, and gives the usual reasons.
 const JAX_ARGUMENTS: &str = ". A module from JAX takes the leaves of its arguments, less the \
@@ -66,7 +67,6 @@ impl Stream {
 
     /// Like [`execute`](Self::execute), for a graph that takes
     /// [scalars](crate::Executable::scalar_parameters).
-    #[inline]
     #[track_caller]
     pub fn execute_with(
         &self,
@@ -74,8 +74,9 @@ impl Stream {
         args: &[&Array],
         scalars: &[Scalar],
     ) -> Result<Execution> {
-        let mut executions = executable.execute_sharded_with(&[(self, args)], scalars)?;
-        Ok(executions.pop().expect("there is one shard"))
+        let mut made = None;
+        executable.execute_each([(self, args)], scalars, |execution| made = Some(execution))?;
+        Ok(made.expect("there is one shard"))
     }
 }
 
@@ -108,6 +109,22 @@ impl LoadedExecutable {
         shards: &[(&Stream, &[&Array])],
         scalars: &[Scalar],
     ) -> Result<Vec<Execution>> {
+        let mut executions = Vec::with_capacity(shards.len());
+        self.execute_each(shards, scalars, |execution| executions.push(execution))?;
+        Ok(executions)
+    }
+
+    /// Runs the executable, and gives `each` the execution of each shard in turn. It is generic over
+    /// the list so that the usual one, an array of one shard, is compiled with no loops.
+    #[inline(always)]
+    #[track_caller]
+    fn execute_each<'a>(
+        &self,
+        shards: impl AsRef<[(&'a Stream, &'a [&'a Array])]>,
+        scalars: &[Scalar],
+        mut each: impl FnMut(Execution),
+    ) -> Result<()> {
+        let shards = shards.as_ref();
         if !(scalars.is_empty() && self.scalar_parameters().is_empty()) {
             self.check_scalars(scalars)?;
         }
@@ -126,9 +143,11 @@ impl LoadedExecutable {
             indices.push(index);
         }
         let count = self.parameter_shapes().len() + self.held_arrays().len();
-        self.check_donations(&spans, count)?;
+        if !self.donated().is_empty() {
+            self.check_donations(&spans, count)?;
+        }
         let mut checked = SmallVec::<[_; 2]>::new();
-        for (position, (&(stream, _), index)) in shards.iter().zip(indices).enumerate() {
+        for (position, (&(stream, _), &index)) in shards.iter().zip(&indices).enumerate() {
             let mut shard =
                 Shard::new(index, stream.backend()?, &spans[position * count..][..count]);
             shard.scalars = scalars;
@@ -152,20 +171,23 @@ impl LoadedExecutable {
         }
         let made = made.map_err(|error| self.0.devices[0].default_memory().blame(error))?;
 
-        let mut executions = Vec::with_capacity(shards.len());
         for (Outputs { buffers, future, .. }, (stream, _)) in made.into_iter().zip(shards) {
-            let mut outputs = Vec::with_capacity(buffers.len());
-            for ((kind, buffer), value_type) in buffers.into_iter().zip(self.output_shapes()) {
-                let memory = stream.device().memory(kind)?;
+            let wrap = |((kind, buffer), value_type): (_, &ValueType)| {
                 let layout = Layout::whole(value_type.clone());
-                outputs.push(Array::made_at(site.clone(), &memory, buffer, layout, false)?);
-            }
+                let memory = match kind == stream.memory().kind() {
+                    true => Cow::Borrowed(stream.memory()),
+                    false => Cow::Owned(stream.device().memory(kind)?),
+                };
+                Array::made_at(site.clone(), &memory, buffer, layout, false)
+            };
+            let outputs = buffers.into_iter().zip(self.output_shapes()).map(wrap);
+            let outputs = outputs.collect::<Result<_>>()?;
             if let Some(issue) = &issue {
                 issue.follow(stream, self.name(), None, &future);
             }
-            executions.push(Execution { outputs, future });
+            each(Execution { outputs, future });
         }
-        Ok(executions)
+        Ok(())
     }
 
     fn check_scalars(&self, scalars: &[Scalar]) -> Result<()> {
@@ -182,6 +204,7 @@ impl LoadedExecutable {
 
     /// Checks one shard, and adds its arguments and held arrays to `spans`. Returns the position of
     /// the stream's device among the executable's.
+    #[inline(always)]
     fn check_shard<'a>(
         &'a self,
         stream: &Stream,
@@ -210,7 +233,7 @@ impl LoadedExecutable {
         let mut donated = self.donated().iter().peekable();
         for (position, (wanted, array)) in parameters.iter().zip(args).enumerate() {
             let mut check = || {
-                let matches = wanted.dtype() == array.dtype() && wanted.shape() == array.shape();
+                let matches = wanted.has_elements_of(&array.layout().value_type);
                 ensure!(matches, InvalidArgument, "expected {wanted}, got {}", array.layout());
                 match donated.next_if_eq(&&position) {
                     Some(_) => stream.destination(array),
@@ -237,9 +260,6 @@ impl LoadedExecutable {
     fn check_donations(&self, spans: &[Span<'_>], count: usize) -> Result<()> {
         let name = self.name();
         let donated = self.donated();
-        if donated.is_empty() {
-            return Ok(());
-        }
         // Each argument becomes its buffer's address and its position in its shard. Sorting then
         // puts the arguments that share a buffer side by side.
         let place =

@@ -150,7 +150,7 @@ impl Order {
             }
         }
         for &stream in streams {
-            let tick = stream.done.latest().tick() + 1;
+            let tick = stream.done.latest_tick() + 1;
             // Work is sent in the stream's order, and only a limited amount is in flight at once.
             work.wait_for(&stream.sent, tick - 1);
             let in_flight = if options.is_barrier { 1 } else { IN_FLIGHT };

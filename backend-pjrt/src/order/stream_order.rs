@@ -79,7 +79,7 @@ impl StreamOrder {
             InvalidArgument,
             "a stream never has room for {commands} commands, since its bound is {RUN_AHEAD}"
         );
-        let needed = (self.done.latest().tick() + commands).saturating_sub(RUN_AHEAD);
+        let needed = (self.done.latest_tick() + commands).saturating_sub(RUN_AHEAD);
         Ok((needed > self.done.completed()).then(|| Ledger::new(&self.done).open(needed).into()))
     }
 
@@ -87,7 +87,7 @@ impl StreamOrder {
     /// stream may be waiting for them.
     #[inline]
     pub(super) fn wait_for_room(&self) -> Result<()> {
-        let latest = self.done.latest().tick();
+        let latest = self.done.latest_tick();
         if latest < self.done.completed() + RUN_AHEAD || scope::in_runtime_code() {
             return Ok(());
         }

@@ -66,16 +66,34 @@ impl IssuedWork {
         stream.sent.point(outcome.tick())
     }
 
+    /// The work's end, and whether it failed.
+    #[inline]
+    pub fn outcome(&self) -> &Outcome {
+        &self.ticks[0].1
+    }
+
     /// The future of the work's end.
     #[inline]
     pub fn future(&self) -> Future {
-        self.ticks[0].1.clone().into()
+        self.outcome().clone().into()
     }
 
     /// Describes the work as the last write of a buffer.
     #[inline]
     pub fn as_last_write(&self) -> LastWrite {
-        LastWrite { sent: Some(self.sent_point()), done: self.ticks[0].1.clone() }
+        LastWrite { sent: Some(self.sent_point()), done: self.outcome().clone() }
+    }
+
+    /// Whether the work has nothing to wait for, and no input that has failed. Its issuer may then
+    /// do it and [`finish`](Self::finish) it, in place of calling [`run`](Self::run).
+    #[inline]
+    pub fn can_start(&self) -> bool {
+        self.waits.is_empty() && !self.has_failed_input()
+    }
+
+    #[inline]
+    fn has_failed_input(&self) -> bool {
+        self.inputs.iter().any(|input| input.failure().is_some())
     }
 
     /// Calls `body` once all that the work waits for has happened. If `may_run_inline` is set and
@@ -94,7 +112,7 @@ impl IssuedWork {
 
     #[inline]
     fn start(self, body: impl FnOnce(Self)) {
-        if self.inputs.iter().any(|input| input.failure().is_some()) {
+        if self.has_failed_input() {
             drop(body);
             // `finish` passes the input's failure on.
             return self.finish(Ok(()));

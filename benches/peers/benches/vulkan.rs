@@ -11,6 +11,8 @@ mod with_ebbtide;
 #[path = "vulkan/with_wgpu.rs"]
 mod with_wgpu;
 
+use std::time::{Duration, Instant};
+
 use criterion::measurement::WallTime;
 use criterion::{BenchmarkGroup, Criterion, SamplingMode, criterion_group, criterion_main};
 
@@ -61,7 +63,8 @@ trait Dispatch {
     fn outputs(&self, count: usize) -> Self::Outputs;
 
     /// Adds `x` to each output `repeats` times, with one dispatch for each addition, and waits.
-    fn add(&self, outputs: &Self::Outputs, repeats: usize);
+    /// Returns the time at which the wait began.
+    fn add(&self, outputs: &Self::Outputs, repeats: usize) -> Instant;
 
     /// Returns the values of all the outputs, one after another.
     fn read(&self, outputs: &Self::Outputs) -> Vec<f32>;
@@ -71,8 +74,9 @@ trait Dispatch {
 trait Churn: Dispatch {
     type Temporary;
 
-    /// Allocates and writes [`DISPATCHES`] temporaries, hands each to `used`, and waits.
-    fn churn(&self, used: impl FnMut(Self::Temporary));
+    /// Allocates and writes [`DISPATCHES`] temporaries, hands each to `used`, and waits. Returns
+    /// the time at which the wait began.
+    fn churn(&self, used: impl FnMut(Self::Temporary)) -> Instant;
 
     /// Returns the first [`ITEMS`] values of each temporary, one after another.
     fn read_temporaries(&self, temporaries: &[Self::Temporary]) -> Vec<f32>;
@@ -110,6 +114,22 @@ fn churn<R: Churn>(group: &mut Group<'_>, runtime: &R) {
     group.bench_function(R::NAME, |bencher| bencher.iter(|| runtime.churn(drop)));
 }
 
+/// Times the host's part of `work`. That is everything before the wait, whose start it returns.
+fn enqueue(group: &mut Group<'_>, name: &str, work: impl Fn() -> Instant) {
+    let once = |_| {
+        let start = Instant::now();
+        work() - start
+    };
+    group.bench_function(name, |bencher| {
+        bencher.iter_custom(|count| (0..count).map(once).sum::<Duration>());
+    });
+}
+
+fn enqueue_in_place<R: Dispatch>(group: &mut Group<'_>, runtime: &R) {
+    let outputs = runtime.outputs(1);
+    enqueue(group, R::NAME, || runtime.add(&outputs, DISPATCHES));
+}
+
 fn vulkan(criterion: &mut Criterion) {
     let ebbtide = Ebbtide::new();
     let device = ebbtide.device_name();
@@ -134,6 +154,16 @@ fn vulkan(criterion: &mut Criterion) {
     let mut temporaries = group(criterion, "vulkan_churn");
     churn(&mut temporaries, &ebbtide);
     churn(&mut temporaries, &wgpu);
+    temporaries.finish();
+
+    let mut in_place = group(criterion, "vulkan_enqueue");
+    enqueue_in_place(&mut in_place, &ebbtide);
+    enqueue_in_place(&mut in_place, &wgpu);
+    in_place.finish();
+
+    let mut new_outputs = group(criterion, "vulkan_enqueue_new");
+    enqueue(&mut new_outputs, Ebbtide::NAME, || ebbtide.churn(drop));
+    enqueue(&mut new_outputs, Wgpu::NAME, || wgpu.churn(drop));
 }
 
 criterion_group!(benches, vulkan);

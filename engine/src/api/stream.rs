@@ -47,8 +47,8 @@ impl<D: Driver> Stream<D> {
 
     /// Allocates a movable buffer for use on this stream.
     pub(crate) fn new_buffer(&self, memory: MemoryId, bytes: u64) -> Result<Arc<Buffer<D>>> {
-        Buffer::allocate(&self.runtime, memory, bytes, Some(&*self.sequencer), Backing::Pooled)
-            .map(Buffer::into_movable)
+        let stream = Some(&*self.sequencer as _);
+        Ok(Buffer::allocate(&self.runtime, memory, bytes, stream, Backing::Pooled)?.into_movable())
     }
 
     /// Makes the next command on the host follow what other code has queued on the native stream.

@@ -82,6 +82,13 @@ impl Hazards {
         self.writes.iter().chain(reads).filter(move |point| !point.is_on(own))
     }
 
+    /// Whether any of the [`conflicts`](Self::conflicts) has yet to complete.
+    #[inline(always)]
+    pub(crate) fn must_wait(&self, own: &Timeline, writing: bool) -> bool {
+        let is_ahead = |point: &Point| !point.is_on(own) && !point.is_complete();
+        self.writes.iter().any(is_ahead) || (writing && self.reads.iter().any(is_ahead))
+    }
+
     /// Calls `visit` with the writes that a use of `bytes` must follow. Some may have completed
     /// already, and a timeline may occur more than once.
     pub(crate) fn visit_writes(&self, bytes: &Range<u64>, visit: impl FnMut(&Point)) {
@@ -142,7 +149,8 @@ impl Hazards {
     /// no further memory alive, and is not charged to the stream's run-ahead.
     #[inline]
     pub(crate) fn is_used_on(&self, timeline: &Timeline) -> bool {
-        self.writes.iter().chain(self.reads.iter()).any(|point| point.is_on(timeline))
+        let is_on = |point: &Point| point.is_on(timeline);
+        self.writes.iter().any(is_on) || self.reads.iter().any(is_on)
     }
 
     /// Records that `command` reads the whole buffer.

@@ -6,12 +6,12 @@ use ebbtide_runtime_core::sync::MutexGuard;
 use ebbtide_runtime_core::{Reach, Result, Tick, ensure, scope};
 
 use super::uses::{Locked, Use, Uses};
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, BufferGuard};
 use crate::sequencer::{Op, OpRef, QueueKind, Sequencer, SequencerState};
 use crate::support::MoveGuard;
 
 /// However high its run-ahead limit is, a stream forgets its finished commands this often.
-const TIDY_EVERY: Tick = 1024;
+pub(super) const TIDY_EVERY: Tick = 1024;
 
 impl<D: Driver> Sequencer<D> {
     /// Locks the stream, and then the buffers of `uses` into `buffers`. Returns the stream's lock,
@@ -81,18 +81,22 @@ impl<D: Driver> Sequencer<D> {
                     *move_guard = Some(needed[0].runtime.restore_spilled(needed)?);
                 }
                 _ => {
-                    // Record the uses for the choice of buffers to spill. The engine's own
-                    // transfers do not count.
-                    if self.context.spill
-                        && self.queue_kind != QueueKind::Transfers
-                        && !uses.is_empty()
-                    {
-                        let now = uses[0].buffer.runtime.advance_usage_clock();
-                        buffers.iter_mut().for_each(|buffer| buffer.usage.touch(now));
+                    if let Some(first) = uses.first() {
+                        self.note_usage(first.buffer, buffers);
                     }
                     return Ok((state, charge));
                 }
             }
+        }
+    }
+
+    /// Records a use of `buffers`, of which `any` is one, for the choice of buffers to spill. The
+    /// engine's own transfers do not count.
+    #[inline(always)]
+    pub(super) fn note_usage(&self, any: &Buffer<D>, buffers: &mut [BufferGuard<'_, D>]) {
+        if self.context.spill && self.queue_kind != QueueKind::Transfers {
+            let now = any.runtime.advance_usage_clock();
+            buffers.iter_mut().for_each(|buffer| buffer.usage.touch(now));
         }
     }
 

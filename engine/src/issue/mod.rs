@@ -7,7 +7,7 @@
 //! 3. `order` takes the tick, finds what the command must wait for, and records it in the hazards.
 //!
 //! The command then goes to `sequencer`, to be submitted or held. `series` takes the same steps for
-//! several commands at once.
+//! several commands at once. Most commands need only a few of those steps, and take the `shortcut`.
 //!
 //! Note [One step]: a command takes its tick, reads its buffers' hazards and updates them while it
 //! holds its stream's lock and the locks of all those buffers. So any two commands that share a
@@ -16,6 +16,7 @@
 mod admit;
 mod order;
 mod series;
+mod shortcut;
 mod uses;
 
 use std::sync::Arc;
@@ -38,6 +39,21 @@ impl<D: Driver> Sequencer<D> {
     /// An error means that no command was issued. Whatever goes wrong later is reported by the
     /// future. See Note [One step].
     pub(crate) fn issue(
+        self: &Arc<Self>,
+        work: Work<'_, D>,
+        args: &[Arg<'_>],
+        after: &[Point],
+    ) -> Result<Future> {
+        if let (&Work::Device(op), []) = (&work, after)
+            && let Some(future) = self.issue_by_shortcut(op, args)
+        {
+            return Ok(future);
+        }
+        self.issue_in_general(work, args, after)
+    }
+
+    #[inline(never)]
+    fn issue_in_general(
         self: &Arc<Self>,
         work: Work<'_, D>,
         args: &[Arg<'_>],

@@ -31,6 +31,7 @@ impl<D: Driver> Buffer<D> {
     /// Allocates a buffer of `len` bytes. For a `stream`, the block may still be in use by work
     /// that the stream is already ordered after. With no stream, nothing uses the block, and the
     /// host may touch it at once.
+    #[inline(always)]
     pub(crate) fn allocate(
         runtime: &Handle<D>,
         memory: MemoryId,

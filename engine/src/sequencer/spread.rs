@@ -115,6 +115,6 @@ impl<D: Driver> Sequencer<D> {
     fn take_links(&self) -> Vec<(Tick, Outcome)> {
         let failures = &mut self.state.lock().failures;
         failures.forget_links(self.timeline.completed());
-        failures.links.drain(..).collect()
+        failures.take_links()
     }
 }

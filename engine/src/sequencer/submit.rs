@@ -38,8 +38,8 @@ impl<D: Driver> Sequencer<D> {
     ///
     /// The caller holds the stream's lock, no earlier command is held, and each of `waits` has
     /// completed or is for a tick that a peer has submitted.
-    #[inline]
-    pub(super) fn submit(
+    #[inline(always)]
+    pub(crate) fn submit(
         &self,
         tick: Tick,
         waits: &[Wait<D>],

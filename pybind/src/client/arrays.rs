@@ -7,7 +7,7 @@ use super::Client;
 use crate::array::{Array, HostUse};
 use crate::device::Device;
 use crate::error::OrRaise;
-use crate::placement::{Placement, PlacementArgs};
+use crate::placement::PlacementArgs;
 use crate::stack::blocking_with_stack;
 use crate::stream::Stream;
 use crate::{Any, dlpack, dtype, foreign};
@@ -23,8 +23,11 @@ impl Client {
     ) -> PyResult<Bound<'py, Array>> {
         let shape = dtype::shape(shape, None)?;
         let dtype = dtype.map_or(Ok(DType::F64), dtype::extract)?;
-        let Placement { stream, memory } = placement.resolve(slf, None)?;
-        Array::new(&memory, blocking_with_stack(slf.py(), || make(&stream, dtype, &shape))?, None)
+        let py = slf.py();
+        placement.with_stream(slf, None, |stream, device| {
+            let memory = device.memory_of(py, stream.memory().kind())?;
+            Array::new(&memory, blocking_with_stack(py, || make(stream, dtype, &shape))?, None)
+        })
     }
 
     /// The arrays that are neither dropped nor deleted, on `device` or else on any.

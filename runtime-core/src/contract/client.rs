@@ -418,6 +418,8 @@ pub trait Buffer: Any + Send + Sync {
 ///
 /// `WouldDeadlock` means that the read is queued behind the calling callback, so it is meant to see
 /// that callback's writes. `DeviceLost` means that the read fails whatever it sees.
+// It is hidden because it only spares Ebbtide's two clients a copy of this rule.
+#[doc(hidden)]
 pub fn unless_it_comes_later(followed: Result<()>) -> Result<()> {
     use crate::ErrorKind::{DeviceLost, WouldDeadlock};
     match followed {

@@ -81,6 +81,15 @@ impl Error {
         Self(Arc::new(Inner { kind, message: message.into(), cause: None }))
     }
 
+    /// The expansion of [`error!`]. It keeps the formatting out of the callers, which can then be
+    /// inlined.
+    #[cold]
+    #[inline(never)]
+    #[doc(hidden)]
+    pub fn formatted(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
+        Self::new(kind, fmt::format(message))
+    }
+
     /// The failure of a host callback that returned `cause`.
     pub(crate) fn from_callback(name: &str, cause: BoxError, workers: &Workers) -> Self {
         let message = format!("{name} failed: {cause}");
@@ -123,7 +132,11 @@ impl fmt::Debug for Error {
 #[macro_export]
 macro_rules! error {
     ($kind:ident, $($format:tt)+) => {
-        $crate::Error::new($crate::ErrorKind::$kind, format!($($format)+))
+        {
+            // The arguments must not outlive this statement, since they are not `Send`.
+            let error = $crate::Error::formatted($crate::ErrorKind::$kind, format_args!($($format)+));
+            error
+        }
     };
 }
 

@@ -26,6 +26,7 @@ pub enum Purpose {
 }
 
 /// Memory that a client has allocated for its own work.
+#[non_exhaustive]
 pub struct InternalMemory {
     /// What the memory is for.
     pub purpose: Purpose,
@@ -35,6 +36,13 @@ pub struct InternalMemory {
     pub bytes: u64,
     /// The buffer, which the observer may ask whether it has been spilled to the host.
     pub buffer: Weak<dyn Buffer>,
+}
+
+impl InternalMemory {
+    /// Describes `buffer`, which has `bytes` in `memory`.
+    pub fn new(purpose: Purpose, memory: MemoryId, bytes: u64, buffer: Weak<dyn Buffer>) -> Self {
+        Self { purpose, memory, bytes, buffer }
+    }
 }
 
 /// Keeps memory counted in the profile until it is dropped. Drop it under no lock.

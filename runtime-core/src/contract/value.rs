@@ -48,6 +48,14 @@ impl ValueType {
         self.shape.dims()
     }
 
+    /// Whether `other` has the same dtype and shape. It is hidden because it only spares Ebbtide's
+    /// own hot paths a call of `memcmp`.
+    #[inline]
+    #[doc(hidden)]
+    pub fn has_elements_of(&self, other: &Self) -> bool {
+        self.dtype == other.dtype && self.shape().iter().eq(other.shape())
+    }
+
     /// How many elements there are.
     #[inline]
     pub fn size(&self) -> usize {

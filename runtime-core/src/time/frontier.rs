@@ -93,12 +93,17 @@ impl Frontier {
     }
 
     /// Extends the frontier to `tick` of `timeline`.
-    #[inline]
+    #[inline(always)]
     pub fn raise(&mut self, timeline: &Arc<Timeline>, tick: Tick) {
         match self.0.iter_mut().find(|point| point.is_on(timeline)) {
             Some(point) => point.tick = point.tick.max(tick),
-            None => self.0.push(timeline.point(tick)),
+            None => self.add_timeline(timeline, tick),
         }
+    }
+
+    #[inline(never)]
+    fn add_timeline(&mut self, timeline: &Arc<Timeline>, tick: Tick) {
+        self.0.push(timeline.point(tick));
     }
 
     /// Extends the frontier to each of `points`.
@@ -114,9 +119,14 @@ impl Frontier {
     }
 
     /// Keeps only the points that `keep` accepts.
-    #[inline]
+    #[inline(always)]
     pub fn retain(&mut self, mut keep: impl FnMut(&Point) -> bool) {
-        self.0.retain(|point| keep(point));
+        // Most calls keep every point, and only look.
+        if let Some(first) = self.0.iter().position(|point| !keep(point)) {
+            self.0.remove(first);
+            let mut earlier = 0..first;
+            self.0.retain(|point| earlier.next().is_some() || keep(point));
+        }
     }
 
     /// Drops the points that have completed.

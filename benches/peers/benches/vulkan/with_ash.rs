@@ -4,6 +4,7 @@
 //! barriers only between dispatches that share an output, submits it once, and waits on a timeline
 //! semaphore.
 
+use std::time::Instant;
 use std::cell::{Cell, RefCell};
 use std::slice;
 
@@ -171,7 +172,7 @@ impl Ash {
     }
 
     /// Records commands, submits them and waits. The wait orders each call after the one before.
-    fn run(&self, record: impl FnOnce(&ash::Device, vk::CommandBuffer)) {
+    fn run(&self, record: impl FnOnce(&ash::Device, vk::CommandBuffer)) -> Instant {
         let device = &self.device;
         let commands = [self.commands];
         let semaphores = [self.semaphore];
@@ -192,8 +193,10 @@ impl Ash {
                 .signal_semaphores(&semaphores)
                 .push_next(&mut signal);
             device.queue_submit(self.queue, &[submit], vk::Fence::null()).unwrap();
+            let enqueued = Instant::now();
             let wait = vk::SemaphoreWaitInfo::default().semaphores(&semaphores).values(&ticks);
             device.wait_semaphores(&wait, u64::MAX).unwrap();
+            enqueued
         }
     }
 
@@ -250,7 +253,7 @@ impl Dispatch for Ash {
         }
     }
 
-    fn add(&self, outputs: &Outputs, repeats: usize) {
+    fn add(&self, outputs: &Outputs, repeats: usize) -> Instant {
         let written = (Stage::COMPUTE_SHADER, Access::SHADER_WRITE);
         let updated = (Stage::COMPUTE_SHADER, Access::SHADER_READ | Access::SHADER_WRITE);
         // SAFETY: the sets match the pipeline, and a barrier separates any two writes of one
@@ -266,7 +269,7 @@ impl Dispatch for Ash {
                     device.cmd_dispatch(commands, 1, 1, 1);
                 }
             }
-        });
+        })
     }
 
     fn read(&self, outputs: &Outputs) -> Vec<f32> {

@@ -1,6 +1,8 @@
 //! Ebbtide's side of the comparison. It makes one launch at a time, and leaves batching and
 //! barriers to the runtime.
 
+use std::time::Instant;
+
 use ebbtide::{Array, Client, Kernel, Source, Stream};
 
 use crate::{ADD, Churn, DISPATCHES, DOUBLE, Dispatch, ITEMS, TEMPORARY_BYTES, input};
@@ -34,14 +36,16 @@ impl Dispatch for Ebbtide {
         (0..count).map(|_| self.stream.zeros::<f32>([ITEMS]).unwrap()).collect()
     }
 
-    fn add(&self, outputs: &Vec<Array>, repeats: usize) {
+    fn add(&self, outputs: &Vec<Array>, repeats: usize) -> Instant {
         let mut last = None;
         for y in outputs {
             for _ in 0..repeats {
                 last = Some(self.stream.launch(&self.add, ITEMS, (&self.x, y)).unwrap());
             }
         }
+        let enqueued = Instant::now();
         last.unwrap().wait().unwrap();
+        enqueued
     }
 
     fn read(&self, outputs: &Vec<Array>) -> Vec<f32> {
@@ -52,14 +56,16 @@ impl Dispatch for Ebbtide {
 impl Churn for Ebbtide {
     type Temporary = Array;
 
-    fn churn(&self, mut used: impl FnMut(Array)) {
+    fn churn(&self, mut used: impl FnMut(Array)) -> Instant {
         let mut last = None;
         for _ in 0..DISPATCHES {
             let y = self.stream.empty::<f32>([TEMPORARY_BYTES as usize / 4]).unwrap();
             last = Some(self.stream.launch(&self.double, ITEMS, (&self.x, &y)).unwrap());
             used(y);
         }
+        let enqueued = Instant::now();
         last.unwrap().wait().unwrap();
+        enqueued
     }
 
     fn read_temporaries(&self, temporaries: &[Array]) -> Vec<f32> {

@@ -1,6 +1,8 @@
 //! The baseline in wgpu, batched by hand: one encoder, one compute pass and one submit for each
 //! call, with wgpu's debugging and validation flags off.
 
+use std::time::Instant;
+
 use wgpu::util::{BufferInitDescriptor, DeviceExt};
 use wgpu::{BindGroup, BindGroupLayout, Buffer, BufferUsages, ComputePass, ComputePipeline};
 
@@ -73,14 +75,17 @@ impl Wgpu {
         })
     }
 
-    fn run(&self, kernel: &Kernel, record: impl FnOnce(&mut ComputePass<'_>)) {
+    /// Submits what `record` records, and waits. Returns the time at which the wait began.
+    fn run(&self, kernel: &Kernel, record: impl FnOnce(&mut ComputePass<'_>)) -> Instant {
         let mut encoder = self.device.create_command_encoder(&Default::default());
         let mut pass = encoder.begin_compute_pass(&Default::default());
         pass.set_pipeline(&kernel.pipeline);
         record(&mut pass);
         drop(pass);
         self.queue.submit([encoder.finish()]);
+        let enqueued = Instant::now();
         self.wait();
+        enqueued
     }
 
     fn wait(&self) {
@@ -98,14 +103,14 @@ impl Dispatch for Wgpu {
         (buffers, groups)
     }
 
-    fn add(&self, outputs: &Self::Outputs, repeats: usize) {
+    fn add(&self, outputs: &Self::Outputs, repeats: usize) -> Instant {
         let (_, groups) = outputs;
         self.run(&self.add, |pass| {
             for group in groups {
                 pass.set_bind_group(0, group, &[]);
                 (0..repeats).for_each(|_| pass.dispatch_workgroups(1, 1, 1));
             }
-        });
+        })
     }
 
     fn read(&self, outputs: &Self::Outputs) -> Vec<f32> {
@@ -117,7 +122,7 @@ impl Dispatch for Wgpu {
 impl Churn for Wgpu {
     type Temporary = Buffer;
 
-    fn churn(&self, mut used: impl FnMut(Buffer)) {
+    fn churn(&self, mut used: impl FnMut(Buffer)) -> Instant {
         self.run(&self.double, |pass| {
             for _ in 0..DISPATCHES {
                 // wgpu clears a buffer before its first use, and has no safe way not to.
@@ -126,7 +131,7 @@ impl Churn for Wgpu {
                 pass.dispatch_workgroups(1, 1, 1);
                 used(y);
             }
-        });
+        })
     }
 
     fn read_temporaries(&self, temporaries: &[Buffer]) -> Vec<f32> {

@@ -26,7 +26,9 @@ const MAX_TIMELINE_LISTS: usize = 32;
 
 pub(super) struct SmallBlocks {
     blocks: FreeLists,
-    recent: Recent,
+    /// The recent blocks of each list, by its number.
+    recent: Vec<Recent>,
+    alignment: u64,
     /// The timelines that have a list. That of timeline `i` is list `i + 1`, and each block in it
     /// is marked with the tick of its last use.
     timelines: Vec<Arc<Timeline>>,
@@ -38,7 +40,8 @@ impl SmallBlocks {
     pub(super) fn new(alignment: u64) -> Self {
         Self {
             blocks: FreeLists::new(),
-            recent: Recent::new(alignment),
+            recent: vec![Recent::new(alignment)],
+            alignment,
             timelines: Vec::new(),
             aside: Vec::new(),
         }
@@ -52,13 +55,16 @@ impl SmallBlocks {
 
     /// Gives a timeline a list, if one is empty or there is room for another.
     fn open_list(&mut self, timeline: &Arc<Timeline>) -> Option<u32> {
-        if let Some(list) = self.timeline_lists().find(|&list| self.blocks.is_empty(list)) {
+        let is_empty =
+            |&list: &u32| self.blocks.is_empty(list) && self.recent[list as usize].is_empty();
+        if let Some(list) = self.timeline_lists().find(is_empty) {
             self.timelines[list as usize - 1] = timeline.clone();
             return Some(list);
         }
         (self.timelines.len() < MAX_TIMELINE_LISTS).then(|| {
             self.timelines.push(timeline.clone());
             self.blocks.add_list();
+            self.recent.push(Recent::new(self.alignment));
             self.timelines.len() as u32
         })
     }
@@ -76,25 +82,44 @@ impl SmallBlocks {
         stream: Option<&Timeline>,
         inherited: &mut Frontier,
     ) -> Option<SmallPlace> {
-        if let Some(list) = stream.and_then(|timeline| self.list_of_timeline(timeline))
-            && let Some(id) = self.blocks.find(list, size)
+        let own = stream.and_then(|timeline| self.list_of_timeline(timeline));
+        self.take_as_they_are(size, own, inherited).or_else(|| {
+            self.merge_recent();
+            self.take_as_they_are(size, own, inherited)
+        })
+    }
+
+    /// Like [`take`](Self::take), but it merges no recent blocks. `own` is the stream's list.
+    #[inline]
+    fn take_as_they_are(
+        &mut self,
+        size: u32,
+        own: Option<u32>,
+        inherited: &mut Frontier,
+    ) -> Option<SmallPlace> {
+        if let Some(list) = own
+            && let Some((spot, tick)) = self.take_from_list(list, size)
         {
-            let tick = self.blocks.mark(id);
             inherited.raise(&self.timelines[list as usize - 1], tick);
-            return Some(self.carve(id, size, list, tick));
-        }
-        if let Some(spot) = self.recent.take(size) {
             return Some(spot);
         }
-        let id = self.blocks.find(CLEAN, size).or_else(|| {
-            self.merge_recent();
-            self.blocks.find(CLEAN, size)
-        })?;
-        Some(self.carve(id, size, CLEAN, 0))
+        self.take_from_list(CLEAN, size).map(|(spot, _)| spot)
+    }
+
+    /// Takes a block from `list` or its recent ones, and returns it with its mark.
+    #[inline]
+    fn take_from_list(&mut self, list: u32, size: u32) -> Option<(SmallPlace, Tick)> {
+        self.recent[list as usize].take(size).or_else(|| {
+            let id = self.blocks.find(list, size)?;
+            let mark = if list == CLEAN { 0 } else { self.blocks.mark(id) };
+            Some((self.carve(id, size, list, mark), mark))
+        })
     }
 
     fn merge_recent(&mut self) {
-        self.recent.drain(|spot| self.blocks.free(spot.node, CLEAN, 0));
+        for (list, recent) in (0..).zip(&mut self.recent) {
+            recent.drain(|(spot, mark)| self.blocks.free(spot.node, list, mark));
+        }
     }
 
     #[inline]
@@ -117,25 +142,30 @@ impl SmallBlocks {
     /// Frees an allocated block of `size`. See Note [Pending small blocks].
     #[inline]
     pub(super) fn free(&mut self, spot: SmallPlace, size: u32, uses: &[Point]) {
-        if !(uses.is_empty() && self.recent.keep(spot, size)) {
-            self.free_node(spot.node, uses);
+        match self.list_for(uses) {
+            Some((list, mark)) if self.recent[list as usize].keep(spot, size, mark) => {}
+            _ => self.free_node(spot.node, uses),
         }
     }
 
+    /// The list for a free block that has these uses, and its mark there. There is none for a block
+    /// that must be set aside.
     #[inline]
-    pub(super) fn free_node(&mut self, id: u32, uses: &[Point]) {
+    fn list_for(&mut self, uses: &[Point]) -> Option<(u32, Tick)> {
         match uses {
-            [] => self.blocks.free(id, CLEAN, 0),
-            _ => self.free_pending(id, uses),
+            [] => Some((CLEAN, 0)),
+            [only] => {
+                let known = self.list_of_timeline(only.timeline());
+                Some((known.or_else(|| self.open_list(only.timeline()))?, only.tick()))
+            }
+            _ => None,
         }
     }
 
-    fn free_pending(&mut self, id: u32, uses: &[Point]) {
-        if let [only] = uses
-            && let Some(list) =
-                self.list_of_timeline(only.timeline()).or_else(|| self.open_list(only.timeline()))
-        {
-            return self.blocks.free(id, list, only.tick());
+    /// Frees an allocated block, and merges it with its neighbours at once.
+    pub(super) fn free_node(&mut self, id: u32, uses: &[Point]) {
+        if let Some((list, mark)) = self.list_for(uses) {
+            return self.blocks.free(id, list, mark);
         }
         self.blocks.set_aside(id, self.aside.len() as Tick);
         self.aside.push((id, uses.iter().cloned().collect()));
@@ -252,7 +282,9 @@ impl SmallBlocks {
     /// Extends `uses` by those of every free block.
     pub(super) fn all_uses(&self, uses: &mut Frontier) {
         for (list, timeline) in self.timeline_lists().zip(&self.timelines) {
-            self.blocks.members(list).for_each(|id| uses.raise(timeline, self.blocks.mark(id)));
+            let marks = self.blocks.members(list).map(|id| self.blocks.mark(id));
+            let marks = marks.chain(self.recent[list as usize].last_mark());
+            marks.for_each(|tick| uses.raise(timeline, tick));
         }
         self.aside.iter().for_each(|(_, aside)| uses.join(aside));
     }

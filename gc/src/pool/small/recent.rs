@@ -4,6 +4,10 @@
 //! reads is a cache miss. A block that waits here costs none. The free lists still take such a
 //! block for allocated, so the pool merges all of them before it gives up on a request or reports
 //! its statistics.
+//!
+//! Each of the free lists has its own recent blocks, which keep the marks that they would have there.
+
+use ebbtide_runtime_core::Tick;
 
 /// A block is kept only if its size is less than this many times the alignment.
 const SIZES: usize = 512;
@@ -22,7 +26,7 @@ pub(super) struct Recent {
     /// The logarithm of the pool's alignment.
     shift: u32,
     /// A stack for each size.
-    stacks: Vec<Vec<SmallPlace>>,
+    stacks: Vec<Vec<(SmallPlace, Tick)>>,
     count: usize,
 }
 
@@ -31,9 +35,13 @@ impl Recent {
         Self { shift: alignment.ilog2(), stacks: Vec::new(), count: 0 }
     }
 
-    /// Keeps a block that nothing uses, and says whether there was room for it.
+    pub(super) fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    /// Keeps a block, and says whether there was room for it.
     #[inline]
-    pub(super) fn keep(&mut self, spot: SmallPlace, size: u32) -> bool {
+    pub(super) fn keep(&mut self, spot: SmallPlace, size: u32, mark: Tick) -> bool {
         let index = (size >> self.shift) as usize;
         if index >= SIZES {
             return false;
@@ -43,21 +51,26 @@ impl Recent {
         let stack = &mut self.stacks[index];
         let has_room = stack.len() < DEPTH;
         if has_room {
-            stack.push(spot);
+            stack.push((spot, mark));
             self.count += 1;
         }
         has_room
     }
 
     #[inline]
-    pub(super) fn take(&mut self, size: u32) -> Option<SmallPlace> {
-        let spot = self.stacks.get_mut((size >> self.shift) as usize)?.pop()?;
+    pub(super) fn take(&mut self, size: u32) -> Option<(SmallPlace, Tick)> {
+        let kept = self.stacks.get_mut((size >> self.shift) as usize)?.pop()?;
         self.count -= 1;
-        Some(spot)
+        Some(kept)
+    }
+
+    /// The highest mark of any kept block.
+    pub(super) fn last_mark(&self) -> Option<Tick> {
+        self.stacks.iter().flatten().map(|&(_, mark)| mark).max()
     }
 
     /// Gives every kept block to `each`, and forgets it.
-    pub(super) fn drain(&mut self, mut each: impl FnMut(SmallPlace)) {
+    pub(super) fn drain(&mut self, mut each: impl FnMut((SmallPlace, Tick))) {
         if std::mem::take(&mut self.count) > 0 {
             self.stacks.iter_mut().flat_map(|stack| stack.drain(..)).for_each(&mut each);
         }

@@ -17,22 +17,22 @@ use crate::ensure;
 /// How many forks lie between the process that installed the handlers and this one.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
-/// Installs the fork handler and the exit hook, if that has not been done yet.
+/// Whether [`install_handlers`] has run.
+static INSTALLED: AtomicBool = AtomicBool::new(false);
+
+/// Installs the fork handler and the exit hook.
 ///
 /// Threads that race here install them twice, which is harmless. A `Once` would prevent that, but a
 /// fork could catch it half way and leave the child waiting for ever.
+#[cold]
 fn install_handlers() {
-    static INSTALLED: AtomicBool = AtomicBool::new(false);
-
-    if !INSTALLED.load(Ordering::SeqCst) {
-        // SAFETY: the handler only writes atomics, which is allowed in a newly forked child.
-        #[cfg(unix)]
-        unsafe {
-            libc::pthread_atfork(None, None, Some(in_child));
-        }
-        exit_hook::register();
-        INSTALLED.store(true, Ordering::SeqCst);
+    // SAFETY: the handler only writes atomics, which is allowed in a newly forked child.
+    #[cfg(unix)]
+    unsafe {
+        libc::pthread_atfork(None, None, Some(in_child));
     }
+    exit_hook::register();
+    INSTALLED.store(true, Ordering::SeqCst);
 }
 
 /// The fork handler.
@@ -49,8 +49,11 @@ pub struct Generation(u32);
 
 impl Generation {
     /// The generation of the running process. The first call installs the fork and exit handlers.
+    #[inline]
     pub fn current() -> Self {
-        install_handlers();
+        if !INSTALLED.load(Ordering::SeqCst) {
+            install_handlers();
+        }
         Self(FORKS.load(Ordering::SeqCst))
     }
 

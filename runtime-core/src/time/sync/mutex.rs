@@ -133,6 +133,12 @@ impl<T> Mutex<T> {
             inner: self.inner.lock().unwrap_or_else(PoisonError::into_inner),
         }
     }
+
+    /// The value, which needs no locking since nobody else can reach it.
+    #[inline]
+    pub fn get_mut(&mut self) -> &mut T {
+        self.inner.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl<T> fmt::Debug for Mutex<T> {

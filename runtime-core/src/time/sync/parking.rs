@@ -105,6 +105,15 @@ mod real {
             }
         }
 
+        /// The value, which needs no locking since nobody else can reach it.
+        #[inline]
+        pub fn get_mut(&mut self) -> &mut T {
+            match &mut self.inner {
+                Either::Parking(mutex) => mutex.get_mut(),
+                Either::Plain(mutex) => mutex.get_mut(),
+            }
+        }
+
         #[cfg(all(test, debug_assertions, target_os = "linux"))]
         pub(super) fn is_parking_lots(&self) -> bool {
             matches!(self.inner, Either::Parking(_))

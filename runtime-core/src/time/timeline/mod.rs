@@ -161,11 +161,19 @@ impl Timeline {
 
     /// The point after everything issued so far.
     pub fn latest(self: &Arc<Self>) -> Point {
-        self.point(match &self.source {
+        self.point(self.latest_tick())
+    }
+
+    /// The tick of [`latest`](Self::latest). It is hidden because it only spares Ebbtide's own hot
+    /// paths a reference count.
+    #[inline]
+    #[doc(hidden)]
+    pub fn latest_tick(&self) -> Tick {
+        match &self.source {
             Source::External(source) => source.issued(),
             // Acquire pairs with the store in `set_issued`.
             _ => self.issued.load(Ordering::Acquire),
-        })
+        }
     }
 
     /// The point at `tick`.
