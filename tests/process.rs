@@ -9,23 +9,28 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 use std::{fs, thread};
 
-use ebbtide::{Client, ErrorKind, Result, Source, Stream, Threshold};
+use ebbtide::{
+    Client, ErrorKind, Graph, HostCallback, LoadOptions, Result, Source, Stream, Threshold,
+};
 use ebbtide_testkit::{Gate, TIMEOUT, alone, assert_fails, eventually};
 
-/// The system's allocator, with a count of the allocations.
+/// The system's allocator, with a count of the allocations and of the live bytes.
 struct Counting;
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 // SAFETY: both methods pass their arguments unchanged to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.fetch_add(1, SeqCst);
+        LIVE_BYTES.fetch_add(layout.size(), SeqCst);
         // SAFETY: the caller promises that `layout` has a nonzero size.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, address: *mut u8, layout: Layout) {
+        LIVE_BYTES.fetch_sub(layout.size(), SeqCst);
         // SAFETY: the caller promises that `address` came from `alloc` with this layout, and so
         // from `System`.
         unsafe { System.dealloc(address, layout) }
@@ -97,6 +102,33 @@ fn launches_on_views_make_no_heap_allocation_in_steady_state() {
         let counts = counts.collect::<Result<Vec<_>>>()?;
         assert!(counts.contains(&0) && counts[1..].iter().sum::<usize>() < 40, "{counts:?}");
         assert_eq!(pages[99].to_vec::<u32>()?, [100]);
+        Ok(())
+    });
+}
+
+#[test]
+fn executions_of_several_ticks_leave_the_heap_flat_on_an_unbounded_stream() {
+    alone(&[], || {
+        let client = Client::builder().platform("cpu").run_ahead_commands(u64::MAX).build()?;
+        let stream = client.stream()?;
+        let x = stream.zeros::<u32>([1])?;
+        let mut graph = Graph::new("two ticks");
+        let held = graph.hold_mut(&x);
+        graph.fill(&held, 1u32);
+        graph.call(0, &[&held], &[]);
+        let options = LoadOptions::new().callback(HostCallback::new(|_| Ok(Vec::new())));
+        let executable = client.compile_and_load(&graph, options)?;
+        let run =
+            |count| (0..count).try_for_each(|_| stream.execute(&executable, &[])?.future.wait());
+        run(2000)?;
+        let before = LIVE_BYTES.load(SeqCst);
+        // The executions begin at even ticks in one round, and at odd ticks in the other.
+        for _ in 0..2 {
+            run(6000)?;
+            stream.fill(&x, 0u32)?;
+        }
+        let grown = LIVE_BYTES.load(SeqCst).saturating_sub(before);
+        assert!(grown < 100_000, "the heap grew by {grown} bytes");
         Ok(())
     });
 }
@@ -260,6 +292,50 @@ fn a_wait_in_an_exit_handler_is_cancelled_and_no_callback_starts() {
         // runtime's own.
         unsafe { libc::atexit(at_exit) };
         STREAM.set(cpu()?.stream()?).unwrap();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_loop_that_the_exit_cuts_short_is_not_over_until_its_kernels_are() {
+    static END: OnceLock<ebbtide::Future> = OnceLock::new();
+    static IN_KERNEL: AtomicBool = AtomicBool::new(false);
+    static EXITING: AtomicBool = AtomicBool::new(false);
+    static RUN: AtomicUsize = AtomicUsize::new(0);
+    extern "C" fn at_exit() {
+        EXITING.store(true, SeqCst);
+        eventually("the loop is cut short", || END.get().unwrap().is_ready());
+        let run = RUN.load(SeqCst);
+        thread::sleep(Duration::from_millis(100));
+        assert_eq!(RUN.load(SeqCst), run, "the loop's memory is free while its kernels use it");
+    }
+    alone(&[], || {
+        // SAFETY: the handler is a plain function that lives as long as the process. It runs after
+        // the runtime's own, which is registered later.
+        unsafe { libc::atexit(at_exit) };
+        let client = cpu()?;
+        // The kernels stand still until the exit has begun, and are slow after that. So the job's
+        // next wait is cancelled while it has many of them in flight.
+        let step = |_: Range<usize>, _: &mut [u32]| {
+            IN_KERNEL.store(true, SeqCst);
+            while !EXITING.load(SeqCst) {
+                thread::sleep(Duration::from_millis(1));
+            }
+            thread::sleep(Duration::from_millis(1));
+            RUN.fetch_add(1, SeqCst);
+        };
+        let step = client.kernel(Source::closure("step", step))?;
+        let mut graph = Graph::new("loop");
+        let count = graph.temporary::<u32>([1])?;
+        graph.fill(&count, 0u32);
+        graph.repeat(1_000_000, |graph, _| {
+            graph.launch(&step, 1, &count);
+            Ok(())
+        })?;
+        graph.result(&count);
+        let executable = client.compile_and_load(&graph, LoadOptions::new())?;
+        END.set(executable.execute(&[])?.future).unwrap();
+        eventually("the loop starts", || IN_KERNEL.load(SeqCst));
         Ok(())
     });
 }

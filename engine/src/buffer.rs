@@ -284,6 +284,11 @@ impl<D: Driver> Buffer<D> {
         self.state.lock()
     }
 
+    #[inline]
+    pub(crate) fn state_mut(&mut self) -> &mut BufferState<D> {
+        self.state.get_mut()
+    }
+
     /// Locks the buffer, and fails if it has been deleted.
     #[inline]
     pub(crate) fn lock_live(&self) -> Result<MutexGuard<'_, BufferState<D>>> {

@@ -6,11 +6,33 @@
 use std::mem;
 
 use ebbtide_gc::Garbage;
-use ebbtide_runtime_core::Reach;
 use ebbtide_runtime_core::driver::Driver;
 use ebbtide_runtime_core::sync::{MutexGuard, Ordering};
+use ebbtide_runtime_core::{Frontier, Reach};
 
-use crate::buffer::{Backing, Buffer, BufferState};
+use crate::buffer::{Backing, Buffer, BufferState, HostCopy};
+use crate::support::Sharing;
+
+/// What has to be dealt with when a buffer gives up its memory.
+struct Remains<D: Driver> {
+    backing: Backing<D>,
+    /// The work that may still touch the memory.
+    uses: Frontier,
+    sharing: Sharing,
+    host_copy: Option<Box<HostCopy<D>>>,
+}
+
+impl<D: Driver> Remains<D> {
+    #[inline(always)]
+    fn take(state: &mut BufferState<D>) -> Self {
+        Self {
+            backing: mem::replace(&mut state.backing, Backing::Nothing),
+            uses: mem::take(&mut state.hazards).into_uses(),
+            sharing: mem::take(&mut state.sharing),
+            host_copy: state.host_copy.take(),
+        }
+    }
+}
 
 impl<D: Driver> Buffer<D> {
     /// Refuses all further uses of the buffer, and gives up its memory unless an export pins it.
@@ -24,14 +46,19 @@ impl<D: Driver> Buffer<D> {
     /// Gives up the memory if the buffer is deleted and no export pins it. `state` is this buffer's
     /// lock, which is released before the memory is handed on.
     pub(crate) fn discard_if_unused(&self, mut state: MutexGuard<'_, BufferState<D>>) {
-        if !state.deleted || state.pins > 0 || matches!(state.backing, Backing::Nothing) {
+        if state.deleted && state.pins == 0 {
+            let remains = Remains::take(&mut state);
+            drop(state);
+            self.discard(remains);
+        }
+    }
+
+    #[inline(always)]
+    fn discard(&self, remains: Remains<D>) {
+        let Remains { backing, mut uses, sharing, host_copy } = remains;
+        if matches!(backing, Backing::Nothing) {
             return;
         }
-        let backing = mem::replace(&mut state.backing, Backing::Nothing);
-        let mut uses = mem::take(&mut state.hazards).into_uses();
-        let sharing = mem::take(&mut state.sharing);
-        let host_copy = state.host_copy.take();
-        drop(state);
         if let Some(copy) = host_copy {
             copy.block.free(uses.clone());
         }
@@ -59,6 +86,8 @@ impl<D: Driver> Buffer<D> {
 
 impl<D: Driver> Drop for Buffer<D> {
     fn drop(&mut self) {
-        self.mark_deleted();
+        // Nobody else can reach the buffer, so it needs no lock. An export would have kept it alive.
+        let remains = Remains::take(self.state_mut());
+        self.discard(remains);
     }
 }

@@ -73,7 +73,8 @@ fn no_stablehlo(platform: &str) -> Error {
     error!(
         Unsupported,
         "the native platform {platform} is no PJRT plugin; use the platform \"xla-cpu\" or another \
-         plugin, or compile for cpu, cuda or vulkan with the cargo feature `stablehlo`"
+         plugin. Of the native platforms, cpu, cuda and vulkan compile modules, and only with the \
+         cargo feature `stablehlo`"
     )
 }
 

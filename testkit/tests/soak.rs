@@ -1,5 +1,6 @@
 //! The soak test. Eight threads issue work, drop arrays and inject faults at random, and the
-//! process's memory must not grow.
+//! process's memory must not grow. The work includes launches on ranges and graphs with loops, and
+//! the pools have both plain and growable slabs.
 //!
 //! By default it runs for two seconds, which checks values and errors but is too short to judge
 //! growth. `SOAK_SECONDS` sets its length, and `cargo xtask soak` runs it for minutes.
@@ -19,7 +20,7 @@ use std::{env, fs, thread};
 
 use ebbtide::{
     Array, Bytes, Client, CollectorKind, ErrorKind, Graph, Kernel, LoadOptions, LoadedExecutable,
-    ReduceOp, Result, Source, Stream,
+    ReduceOp, Result, Scalar, Source, Stream,
 };
 use ebbtide_testkit::{Fault, Sim, SimOptions, TIMEOUT, eventually};
 use fastrand::Rng;
@@ -28,6 +29,7 @@ const THREADS: usize = 8;
 const SLOTS: usize = 64;
 /// Of the arrays that the executable takes.
 const LEN: usize = 256;
+const MAX_ITERATIONS: u32 = 20;
 /// The run is divided into this many phases, and the memory is measured after each.
 const PHASES: usize = 10;
 const FAULTS: [Fault; 6] = {
@@ -67,7 +69,8 @@ struct Workload {
     sim: Option<Sim>,
     /// A kernel that takes `(x, panics)`. It adds 1 to each element of `x`, or panics if asked to.
     increase: Kernel,
-    /// A graph that launches `increase` on a donated array.
+    /// A graph that launches `increase` on a donated array: once, and then in a loop as often as
+    /// its scalar says.
     graph: Graph,
     executable: Mutex<Option<LoadedExecutable>>,
     /// Arrays that any thread may take, each with the number that all its elements should equal.
@@ -88,6 +91,11 @@ impl Workload {
         let x = graph.parameter::<u32>([LEN])?;
         graph.donate(&x)?;
         graph.launch(&increase, LEN, (&x, false));
+        let count = graph.integer(0..=MAX_ITERATIONS.into())?;
+        graph.repeat(&count, |graph, _| {
+            graph.launch(&increase, LEN, (&x, false));
+            Ok(())
+        })?;
         graph.result(&x);
         let executable = Mutex::default();
         let slots = (0..SLOTS).map(|_| Mutex::default()).collect();
@@ -117,14 +125,18 @@ impl Workload {
             return Ok(self.keep(x, number, random));
         };
         let (x, number) = match random.u32(..100) {
-            0..30 => (
+            0..10 => (self.increase_by_parts(stream, &x, random).map(|()| x)?, number + 1),
+            10..30 => (
                 stream.launch(&self.increase, x.size(), (&x, random.u8(..) == 0)).map(|_| x)?,
                 number + 1,
             ),
             30..40 => (stream.copy_of(&x)?, number),
             40..48 => (stream.fill(&x, 7u32).map(|_| x)?, 7),
             48..58 if x.size() == LEN => {
-                (stream.execute(&self.executable()?, &[&x])?.outputs.remove(0), number + 1)
+                let count = random.u32(..=MAX_ITERATIONS);
+                let scalars = [Scalar::new(count)];
+                let mut execution = stream.execute_with(&self.executable()?, &[&x], &scalars)?;
+                (execution.outputs.remove(0), number + 1 + count)
             }
             48..76 => {
                 assert!(x.to_vec::<u32>()?.iter().all(|&it| it == number), "a value has changed");
@@ -153,6 +165,18 @@ impl Workload {
             _ => return Ok(0),
         };
         Ok(self.keep(x, number, random))
+    }
+
+    /// Increases `x` in up to eight ranges, each on `stream` or on the default stream.
+    fn increase_by_parts(&self, stream: &Stream, x: &Array, random: &mut Rng) -> Result<()> {
+        let streams = [stream, &stream.device().default_stream()?];
+        let most = x.size().div_ceil(random.usize(1..=8));
+        for start in (0..x.size()).step_by(most) {
+            let part = x.slice(start..x.size().min(start + most))?;
+            let panics = random.u16(..2048) == 0;
+            streams[random.usize(..2)].launch(&self.increase, part.size(), (&part, panics))?;
+        }
+        Ok(())
     }
 
     /// Puts `x` in a random slot. The array that was there is dropped, although work that another
@@ -283,6 +307,8 @@ fn memory_stays_flat_under_random_drops_and_faults() -> Result<()> {
         );
     }
     assert!(compared.into_inner() > 0 && failed.into_inner() > 0);
+    let sims = workloads.iter().filter_map(|it| it.sim.as_ref());
+    assert!(sims.map(Sim::commits).sum::<usize>() > 0, "no growable slab was used");
     // The runtime's tables first grow to their working size, so the comparison starts a third of
     // the way in. A run of under a minute may still be warming up then, and is not judged.
     let warm = footprints[PHASES / 3];

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
-use ebbtide::ErrorKind::Unavailable;
+use ebbtide::ErrorKind::{CallbackFailed, Unavailable};
 use ebbtide::{Access, Client, LibraryCall, Param, Result, Source, Stream};
 use ebbtide_testkit::conformance::Target;
 use ebbtide_testkit::{Gate, TIMEOUT, assert_fails, eventually, release_soon};
@@ -152,6 +152,30 @@ fn a_library_call_may_capture_its_stream_while_earlier_work_ends() -> Result<()>
         called.wait()?;
         later.wait()?;
         assert_eq!(x.to_vec::<u32>()?, [8]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_library_call_that_leaves_a_capture_open_fails_alone() -> Result<()> {
+    on_cuda(|client, stream| {
+        let x = stream.zeros::<u32>([1])?;
+        for (fails, kind, words) in
+            [(true, CallbackFailed, "planned"), (false, Unavailable, "open")]
+        {
+            let function = move |call: &mut LibraryCall| {
+                cu!(cuStreamBeginCapture_v2(
+                    call.stream as CUstream,
+                    CU_STREAM_CAPTURE_MODE_GLOBAL
+                ));
+                if fails { Err("planned".into()) } else { Ok(()) }
+            };
+            // SAFETY: the function queues no work.
+            let kernel = client.kernel(unsafe { Source::library_call("leave", &[], function) })?;
+            assert_fails(stream.launch(&kernel, 1, ())?.wait_timeout(TIMEOUT), kind, words);
+            stream.fill(&x, 7u32)?;
+            assert_eq!(x.to_vec::<u32>()?, [7]);
+        }
         Ok(())
     })
 }

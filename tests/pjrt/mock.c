@@ -2,7 +2,8 @@
 // is a statement with which a test alters the mock's table, `ours`.
 //
 // The mock has no extensions. Unlike the real plugin it has send and recv: an execution sends the
-// 16 bytes of its first argument on channel 1, and receives its output on channel 2.
+// 16 bytes of its first argument on channel 1, and receives its output on channel 2. It also
+// receives on channel 3 if that has a callback, and drops what it gets.
 #include <dlfcn.h>
 #include <pjrt_c_api.h>
 #include <string.h>
@@ -56,11 +57,13 @@ static char* bytes_of(PJRT_Buffer* buffer) {
 static PJRT_Error* execute(PJRT_LoadedExecutable_Execute_Args* args) {
   PJRT_ExecuteOptions given = *args->options;
   PJRT_CopyToDeviceStream stream = {.bytes = "never delivered"};
+  PJRT_CopyToDeviceStream unused = {0};
   PJRT_CallbackError error_maker = make_error;
   // The device asks before it has sent, as a real one may.
   for (size_t i = 0; i < given.num_recv_ops; i++) {
     PJRT_RecvCallbackInfo recv = given.recv_callbacks[0][i];
     if (recv.channel_id == 2) recv.recv_callback(&stream, recv.user_arg);
+    if (recv.channel_id == 3) recv.recv_callback(&unused, recv.user_arg);
   }
   for (size_t i = 0; i < given.num_send_ops; i++) {
     PJRT_SendCallbackInfo send = given.send_callbacks[0][i];

@@ -250,6 +250,22 @@ fn send_and_recv_reach_their_callback_and_a_failure_leaves_no_device_waiting() -
 }
 
 #[test]
+fn a_failing_callback_with_no_operand_runs_once_for_all_its_results() -> Result<()> {
+    let client = mock("")?;
+    let (called, calls) = std::sync::mpsc::channel();
+    let four = ValueType::of::<u32>([4])?;
+    let failing = HostCallback::send_recv([], [(2, four.clone()), (3, four)], move |_| {
+        called.send(()).unwrap();
+        Err("no".into())
+    });
+    let executable = load_calling(&client, &double("4xui32", ""), failing)?;
+    let y = run(&executable, &[&client.put(ramp(1, 4), [4])?])?;
+    assert_fails(values(&y), CallbackFailed, "no");
+    assert_eq!(calls.try_iter().count(), 1);
+    Ok(())
+}
+
+#[test]
 fn a_forked_child_gets_errors_and_drops_what_it_inherited() {
     alone(&[], || {
         let parent = client()?;

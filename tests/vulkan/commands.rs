@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ash::vk::{self, Handle};
-use ebbtide::{Client, Complex, ErrorKind, Result};
+use ebbtide::{Client, Complex, ErrorKind, Result, Source};
 use ebbtide_testkit::conformance::Target;
 use ebbtide_testkit::{Gate, TIMEOUT, assert_fails, eventually};
 
@@ -134,6 +134,40 @@ fn raw_handles_are_the_live_objects() -> Result<()> {
             assert_eq!((offset, size), (20, stream.memory().stats()?.bytes_reserved));
         }
         assert_fails(handle("CUcontext"), ErrorKind::Unsupported, "CUcontext");
+        Ok(())
+    })
+}
+
+#[test]
+fn a_launch_that_is_nearly_a_recent_one_gets_its_own_arguments() -> Result<()> {
+    const ADD: &str = "
+        @group(0) @binding(0) var<storage, read_write> x: array<u32>;
+        @group(0) @binding(1) var<uniform> step: u32;
+        @compute @workgroup_size(1) fn main(@builtin(global_invocation_id) id: vec3u) {
+            x[id.x] += step;
+        }";
+    on_vulkan(|target, stream| {
+        let add = stream.client().kernel(Source::wgsl(ADD))?;
+        let multiply = stream.client().kernel(Source::wgsl(&ADD.replace("+=", "*=")))?;
+        let x = stream.zeros::<u32>([128])?;
+        let mut expected = [0u32; 128];
+        let busy = target.occupy(stream)?;
+        // Each choice has two values, so launches both repeat and differ in one thing only. A slice
+        // that starts at 1 is copied to scratch memory.
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..600 {
+            let adds = random.u8(..4) > 0;
+            let start = [0, 0, 1, 64][random.usize(..4)];
+            let items = random.usize(1..=2);
+            let step = [3u32, 5][random.usize(..2)];
+            let kernel = if adds { &add } else { &multiply };
+            stream.launch(kernel, items, (&x.slice(start..start + 2)?, step))?;
+            for it in &mut expected[start..start + items] {
+                *it = if adds { it.wrapping_add(step) } else { it.wrapping_mul(step) };
+            }
+        }
+        drop(busy);
+        assert_eq!(x.to_vec::<u32>()?, expected);
         Ok(())
     })
 }

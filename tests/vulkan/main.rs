@@ -13,6 +13,7 @@ mod graphs;
 mod instances;
 mod kernels;
 mod language;
+mod libraries;
 mod limits;
 #[path = "../printed/mod.rs"]
 mod printed;

@@ -85,14 +85,7 @@ impl<const STAGED: bool> CallsLibraries for Vulkan<STAGED> {
     const QUEUES_WORK: bool = true;
 
     fn native_copy(client: &Client) -> Result<impl Fn(&LibraryCall) + Send + Sync + 'static> {
-        let instance = vk::Instance::from_raw(client.device(0)?.native_handle("VkInstance")?);
-        let device = vk::Device::from_raw(client.device(0)?.native_handle("VkDevice")?);
-        // SAFETY: the client has loaded Vulkan already, and keeps both handles valid.
-        let (loader, device) = unsafe {
-            let loader = ash::Entry::load().unwrap();
-            let instance = ash::Instance::load(loader.static_fn(), instance);
-            (loader, ash::Device::load(instance.fp_v1_0(), device))
-        };
+        let (loader, device) = raw_device(client)?;
         Ok(move |call: &LibraryCall| {
             let _loaded = &loader;
             let range = |index: usize| match call.args[index] {
@@ -108,6 +101,18 @@ impl<const STAGED: bool> CallsLibraries for Vulkan<STAGED> {
             // SAFETY: the command buffer is open, and the two ranges have the same size.
             unsafe { device.cmd_copy_buffer(commands, src, dst, &copy) }
         })
+    }
+}
+
+/// The functions of a client's first device, and the loader that they need to stay loaded.
+pub(crate) fn raw_device(client: &Client) -> Result<(ash::Entry, ash::Device)> {
+    let instance = vk::Instance::from_raw(client.device(0)?.native_handle("VkInstance")?);
+    let device = vk::Device::from_raw(client.device(0)?.native_handle("VkDevice")?);
+    // SAFETY: the client has loaded Vulkan already, and keeps both handles valid.
+    unsafe {
+        let loader = ash::Entry::load().unwrap();
+        let instance = ash::Instance::load(loader.static_fn(), instance);
+        Ok((loader, ash::Device::load(instance.fp_v1_0(), device)))
     }
 }
 

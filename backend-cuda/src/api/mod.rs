@@ -34,7 +34,7 @@ required! {
     cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuPointerGetAttribute
     cuMemcpyAsync cuMemsetD8Async cuMemsetD16Async cuMemsetD32Async cuMemsetD2D32Async
     cuStreamCreate cuStreamDestroy_v2 cuStreamGetCtx cuStreamWaitEvent cuStreamIsCapturing
-    cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery
+    cuStreamEndCapture cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery
     cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction
     cuFuncGetAttribute cuFuncSetAttribute cuLaunchKernel
     cuGraphCreate cuGraphDestroy cuGraphAddMemcpyNode cuGraphAddMemsetNode

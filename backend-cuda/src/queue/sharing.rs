@@ -45,6 +45,30 @@ impl NativeStream {
         // SAFETY: the context is current, and even an adopted stream lives while it gets commands.
         unsafe { check_not_captured(self.stream) }
     }
+
+    /// Ends a capture that a library call has left open, and returns whether there was one. Nobody
+    /// else would end it, and the stream could never run work again.
+    ///
+    /// # Safety
+    /// The context must be current, and the caller must be the thread that made the call.
+    pub(super) unsafe fn discard_capture(&self) -> bool {
+        let mut status = CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut graph = std::ptr::null_mut();
+        // SAFETY: the stream lives while it gets commands, and the calls write only to the two
+        // locals. The graph is destroyed once, and only if the capture has given one.
+        unsafe {
+            let _ = api::cuStreamIsCapturing(self.stream.0, &raw mut status);
+            if status == CU_STREAM_CAPTURE_STATUS_NONE {
+                return false;
+            }
+            // A capture that has been invalidated ends with an error, and gives no graph.
+            let _ = api::cuStreamEndCapture(self.stream.0, &raw mut graph);
+            if !graph.is_null() {
+                let _ = api::cuGraphDestroy(graph);
+            }
+        }
+        true
+    }
 }
 
 impl CudaQueue {

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use ebbtide_runtime_core::contract::timing::Timestamps;
 use ebbtide_runtime_core::driver::Command;
-use ebbtide_runtime_core::{Result, Tick};
+use ebbtide_runtime_core::{Result, Tick, error};
 
 use super::clock::Readings;
-use super::{CudaQueue, NativeStream};
+use super::{Batch, CudaQueue, NativeStream};
 use crate::platform::CudaDriver;
 
 impl NativeStream {
@@ -84,7 +84,17 @@ impl CudaQueue {
         unsafe { native.read_clock(&mut readings) };
         // What a function queued before it failed cannot be taken back, so the tick follows the
         // stream's work in either case.
-        enqueue(stream.number());
+        let has_succeeded = enqueue(stream.number());
+        // SAFETY: the context is still current, and this is the thread that ran the function.
+        let was_capturing = unsafe { native.discard_capture() };
+        if was_capturing && has_succeeded {
+            *native.queued_part.lock() = Some(Batch::default());
+            return Err(error!(
+                Unavailable,
+                "a library call left a capture of its stream open, so the work in that has not run; \
+                 end the capture before the function returns"
+            ));
+        }
         // SAFETY: the context is still current.
         unsafe { native.read_clock(&mut readings) };
         self.add_to_batch(tick, Command::Barrier, readings)

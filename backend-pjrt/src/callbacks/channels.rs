@@ -185,10 +185,11 @@ unsafe extern "C" fn on_recv(request: Request, end: Handle) {
     // the execution end, and free the original, before this function returns.
     let ChannelEnd { callback, slot } = unsafe { &*end.0.cast::<ChannelEnd>() }.clone();
     let mut state = callback.state.lock();
+    let has_failed = state.failed;
     let ResultQueue { values, requests } = &mut state.results[slot];
     requests.push_back(request);
     // No send starts a callback that has no operands, so a request for its result does.
-    let must_run = callback.operand_types.is_empty() && values.is_empty();
+    let must_run = callback.operand_types.is_empty() && values.is_empty() && !has_failed;
     drop(state);
     let _ = callback.answer_requests(if must_run { callback.run(Vec::new()) } else { Ok(()) });
 }

@@ -11,6 +11,7 @@ use ebbtide_runtime_core::process::NativeCall;
 
 use super::clock::Readings;
 use super::descriptors::BatchSets;
+use super::recent::RecentLaunches;
 use super::scratch::Constants;
 use crate::device::Device;
 use crate::error::failed;
@@ -34,6 +35,7 @@ pub(super) struct Batch {
     pub(super) writes_mapped: bool,
     pub(super) constants: Constants,
     pub(super) own_sets: BatchSets,
+    pub(super) recent: RecentLaunches,
     /// The queries of the commands that are timed, in order.
     pub(super) readings: Vec<Readings>,
     /// The kernels, descriptor pools, scratch slabs and recorded runs that the commands use.
@@ -62,6 +64,7 @@ impl Batch {
             kept: Vec::new(),
             constants: Constants::default(),
             own_sets: BatchSets::default(),
+            recent: RecentLaunches::default(),
             pool,
             device: device.clone(),
         };
@@ -95,6 +98,7 @@ impl Batch {
         self.writes_mapped = false;
         self.constants.rewind();
         self.own_sets.rewind();
+        self.recent.clear();
         self.waits.clear();
         self.readings.clear();
         self.kept.clear();

@@ -8,12 +8,12 @@
 //! Regions that are unlikely to recur would only fill the cache. They get one of the batch's own
 //! sets, from [`BatchSets`].
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use ash::vk;
 use ebbtide_runtime_core::Result;
 use ebbtide_runtime_core::process::NativeCall;
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use crate::device::Device;
@@ -72,7 +72,7 @@ impl DescriptorCache {
         // There is room on the stack for the key of a launch with 16 bindings.
         let mut key = SmallVec::<[u64; 49]>::new();
         key.push(pipeline.serial);
-        regions.clone().for_each(|at| key.extend([at.slab.serial, at.offset, at.len]));
+        regions.clone().for_each(|at| key.extend_from_slice(&[at.slab.serial, at.offset, at.len]));
         if let Some(&(set, pool)) = self.sets.get(&key[..]) {
             return Ok((set, Some(&self.pools.all[pool])));
         }

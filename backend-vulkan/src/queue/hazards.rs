@@ -64,6 +64,9 @@ impl Spans {
     /// Adds `span`, and merges it with those that it overlaps or touches.
     #[inline]
     fn insert(&mut self, span: Span) {
+        if self.0.is_empty() {
+            return self.0.push(span);
+        }
         let first = self.0.partition_point(|it| it.end < span.start);
         let met = self.0[first..].iter().take_while(|it| it.start <= span.end).count();
         if met == 0 {
@@ -82,6 +85,8 @@ impl Spans {
 pub(super) struct Hazards {
     reads: Spans,
     writes: Spans,
+    /// Whether the next command needs a barrier, whatever its accesses are.
+    is_barrier_due: bool,
 }
 
 impl Hazards {
@@ -90,6 +95,12 @@ impl Hazards {
     pub(super) fn clear(&mut self) {
         self.reads.0.clear();
         self.writes.0.clear();
+        self.is_barrier_due = false;
+    }
+
+    /// Gives the next command a barrier, because it may touch memory that it does not declare.
+    pub(super) fn require_barrier(&mut self) {
+        self.is_barrier_due = true;
     }
 
     /// Adds the accesses of the next command, and returns whether the caller must place a barrier
@@ -106,8 +117,9 @@ impl Hazards {
     fn add_spans(&mut self, accesses: impl Iterator<Item = (Span, bool)> + Clone) -> bool {
         let conflicts =
             |(span, writes)| self.writes.overlaps(span) || (writes && self.reads.overlaps(span));
-        let barrier =
-            self.reads.0.len() + self.writes.0.len() > MAX_SPANS || accesses.clone().any(conflicts);
+        let barrier = self.is_barrier_due
+            || self.reads.0.len() + self.writes.0.len() > MAX_SPANS
+            || accesses.clone().any(conflicts);
         if barrier {
             self.clear();
         }

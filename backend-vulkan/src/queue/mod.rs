@@ -17,6 +17,7 @@
 //! | `runs` | Decides which steps of a sequence are recorded together |
 //! | `prepare` | Makes a prepared command out of one of the engine's |
 //! | `record` | Writes a prepared command into a batch, after a barrier if it needs one |
+//! | `recent` | Remembers a batch's latest prepared launches |
 //! | `command` | Defines the prepared commands |
 //! | `stall` | For tests: makes a batch wait for the host |
 //! | `batch` | A command buffer, and what it keeps alive |
@@ -35,6 +36,7 @@ mod command;
 mod descriptors;
 mod hazards;
 mod prepare;
+mod recent;
 mod record;
 mod replay;
 mod runs;
@@ -132,6 +134,8 @@ impl VulkanQueue {
         device.check_alive()?;
         let work = [record_library_call(device, submitter.queue().family, args, record)?];
         self.with_recorder(tick, &[], |recorder| {
+            // The function may own a workspace, which its earlier calls have used too.
+            recorder.history.hazards.require_barrier();
             // A call that cannot be timed still runs.
             match timestamps.and_then(|it| Readings::new(device, 1, it).ok()) {
                 Some(readings) => recorder.record_between(&work, readings),

@@ -3,6 +3,7 @@
 //! Preparing writes nothing into the command buffer. So after an error the batch runs exactly what
 //! it would have run without the command, as `Queue::submit` requires.
 
+use std::mem;
 use std::sync::Arc;
 
 use ash::vk;
@@ -57,7 +58,23 @@ impl Recorder<'_> {
     where
         D: Driver<Slab = VulkanSlab, Kernel = VulkanKernel>,
     {
-        self.prepare(command, Recurrence::Likely).map(|prepared| self.record(&prepared))
+        let Command::Launch { kernel, grid, args } = command else {
+            return self.prepare(command, Recurrence::Likely).map(|it| self.record(&it));
+        };
+        // Recording needs the whole batch, so the list is out of it meanwhile.
+        let mut recent = mem::take(&mut self.batch.recent);
+        let recorded = match recent.find(kernel, grid, args) {
+            Some(prepared) => {
+                self.launch(prepared);
+                Ok(())
+            }
+            None => self.prepare_launch(kernel, grid, args, Recurrence::Likely).map(|prepared| {
+                self.launch(&prepared);
+                recent.add(kernel, grid, args, prepared);
+            }),
+        };
+        self.batch.recent = recent;
+        recorded
     }
 
     /// Prepares any command but a replay.

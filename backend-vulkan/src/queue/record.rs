@@ -148,7 +148,7 @@ impl Recorder<'_> {
 
     /// Records a dispatch, with the copying of arguments before and after it.
     #[inline]
-    fn launch(&mut self, launch: &PreparedLaunch) {
+    pub(super) fn launch(&mut self, launch: &PreparedLaunch) {
         let &PreparedLaunch { pipeline, layout, set, groups: [x, y, z], ref copies, .. } = launch;
         copies.iter().for_each(|it| self.copy(it.original, it.copy));
         self.order(launch.accesses.iter().copied());

@@ -8,6 +8,7 @@
 //! function fails, because the function may have queued some work first.
 
 use std::any::Any;
+use std::ops::Deref;
 use std::sync::Arc;
 
 use ebbtide_runtime_core::client::{self, Arg};
@@ -30,8 +31,25 @@ use crate::sequencer::{LibraryJob, Op, Sequencer, Work, shortened};
 /// and by unfinished launches.
 #[derive(Clone)]
 pub(crate) struct Library {
-    function: Arc<Offloaded<LibraryFunction>>,
+    function: Arc<Offloaded<LoadedFunction>>,
     mode: LibraryMode,
+}
+
+/// A function, and the driver that it may own objects of. Its destructor runs on a worker at any
+/// time, so it keeps the driver's devices alive until then. That also covers what a call keeps,
+/// which is dropped before the call's [`Library`].
+struct LoadedFunction {
+    function: LibraryFunction,
+    /// This comes last, so that it is dropped last.
+    _driver: Arc<dyn Send + Sync>,
+}
+
+impl Deref for LoadedFunction {
+    type Target = LibraryFunction;
+
+    fn deref(&self) -> &LibraryFunction {
+        &self.function
+    }
 }
 
 /// The size and the arguments of one call. In a graph the size may be 0, and nothing is called.
@@ -69,7 +87,8 @@ impl Library {
     pub(crate) fn load<D: Driver>(runtime: &Handle<D>, code: Code) -> Result<Self> {
         let Code::Native(_, object) = code else { unreachable!("the caller has checked it") };
         let function = *object.downcast().expect("the caller has checked it");
-        let function = Arc::new(Offloaded::<LibraryFunction>::new(function, &runtime.workers));
+        let function = LoadedFunction { function, _driver: runtime.driver.clone() };
+        let function = Arc::new(Offloaded::new(function, &runtime.workers));
         // A struct travels as several scalars, which the function would take for several arguments.
         for size in function.signature().params.iter().map(|param| param.size()) {
             ensure!(

@@ -3,15 +3,12 @@
 
 use ebbtide_runtime_core::driver::{self, Driver, Queue};
 use ebbtide_runtime_core::sync::MutexGuard;
-use ebbtide_runtime_core::{Reach, Result, Tick, ensure, scope};
+use ebbtide_runtime_core::{Reach, Result, ensure, scope};
 
 use super::uses::{Locked, Use, Uses};
 use crate::buffer::{Buffer, BufferGuard};
 use crate::sequencer::{Op, OpRef, QueueKind, Sequencer, SequencerState};
 use crate::support::MoveGuard;
-
-/// However high its run-ahead limit is, a stream forgets its finished commands this often.
-pub(super) const TIDY_EVERY: Tick = 1024;
 
 impl<D: Driver> Sequencer<D> {
     /// Locks the stream, and then the buffers of `uses` into `buffers`. Returns the stream's lock,
@@ -59,7 +56,8 @@ impl<D: Driver> Sequencer<D> {
             let mut blocker = state.run_ahead.blocker(next, charge, limits);
             // The stream's idea of what has completed may be old, so refresh it before deciding to
             // wait.
-            if blocker.is_some() || next.is_multiple_of(TIDY_EVERY) {
+            if blocker.is_some() || state.run_ahead.is_tidy_due(next) {
+                state.run_ahead.tidied_at = next;
                 let completed = self.timeline.completed();
                 state.run_ahead.advance(completed);
                 state.failures.forget_links(completed);

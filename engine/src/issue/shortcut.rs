@@ -15,7 +15,6 @@ use ebbtide_runtime_core::driver::{self, Driver, Queue};
 use ebbtide_runtime_core::kernel::Access;
 use ebbtide_runtime_core::{Future, Outcome, Reach};
 
-use super::admit::TIDY_EVERY;
 use crate::buffer::{Buffer, BufferGuard, BufferState};
 use crate::sequencer::{HeldCommand, HeldStep, Op, OpRef, Sequencer, SequencerState};
 
@@ -70,7 +69,7 @@ impl<D: Driver> Sequencer<D> {
 
         let mut state = self.state.lock();
         let tick = state.issued + 1;
-        if !state.held.is_empty() || tick.is_multiple_of(TIDY_EVERY) {
+        if !state.held.is_empty() || state.run_ahead.is_tidy_due(tick) {
             return None;
         }
         self.check_usable().ok()?;

@@ -7,6 +7,9 @@ use std::collections::VecDeque;
 
 use ebbtide_runtime_core::Tick;
 
+/// However high its run-ahead limit is, a stream forgets its finished commands this often.
+const TIDY_EVERY: Tick = 1024;
+
 /// A stream's unfinished commands, as far as the threads that issue them know.
 ///
 /// Those threads read the timeline's real count only when the stream looks full, and now and then
@@ -20,9 +23,17 @@ pub(crate) struct RunAhead {
     charges: VecDeque<(Tick, u64)>,
     /// The sum of `charges`.
     bytes: u64,
+    /// The tick that was about to be issued when the stream last tidied up.
+    pub(crate) tidied_at: Tick,
 }
 
 impl RunAhead {
+    /// Whether the stream should forget its finished commands before it issues the tick `next`.
+    #[inline]
+    pub(crate) fn is_tidy_due(&self, next: Tick) -> bool {
+        next - self.tidied_at >= TIDY_EVERY
+    }
+
     /// Forgets the commands up to `completed`.
     pub(crate) fn advance(&mut self, completed: Tick) {
         self.completed = completed;

@@ -211,6 +211,7 @@ impl Pager<SimSlab> for SimDriver {
         let mut world = self.sim.0.world.lock();
         world.check_room(pages.len)?;
         world.set_committed(pages, true);
+        world.commits += 1;
         Ok(())
     }
 

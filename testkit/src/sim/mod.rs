@@ -236,6 +236,11 @@ impl Sim {
         self.0.world.lock().waits
     }
 
+    /// How many times pages of a growable slab have been committed.
+    pub fn commits(&self) -> usize {
+        self.0.world.lock().commits
+    }
+
     /// How many device-wide synchronisations the driver has been asked for.
     pub fn device_synchronizations(&self) -> usize {
         self.0.world.lock().synchronizations

@@ -110,6 +110,7 @@ pub(super) struct World {
     pub(super) submissions: usize,
     pub(super) waits: usize,
     pub(super) synchronizations: usize,
+    pub(super) commits: usize,
 }
 
 /// A command that a thread has claimed, and runs without the lock on the [`World`].

@@ -7,9 +7,11 @@
 #![cfg(ebbtide_loom)]
 
 mod cluster;
+mod loops;
 mod moves;
 mod ranges;
 mod recording;
+mod shortcut;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};

@@ -10,13 +10,14 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ebbtide_runtime_core::driver::{Arg, Driver, Region};
 use ebbtide_runtime_core::executable::{Formula, HostStep, Operands, Selector, integer_of};
 use ebbtide_runtime_core::kernel::{Access, Grid};
 use ebbtide_runtime_core::replay::{SharedSequence, Step};
 use ebbtide_runtime_core::{
-    Future, MemoryId, MemoryKind, Offloaded, Result, Scalar, Timeline, client, ensure,
+    Future, MemoryId, MemoryKind, Offloaded, Result, Scalar, Timeline, client, ensure, sync,
 };
 
 use super::host::{Execution, HostRun};
@@ -190,12 +191,29 @@ impl<D: Driver> Job<'_, D> {
         });
         let ended = walker.wait_until_left(0);
         table.timing().attribute(&walker.stream.timeline, None);
-        table.release(walker.stream);
+        let mut returned = give_back(runtime, walker.stream);
         if let Some(window) = walker.window {
-            table.release(window.stream);
+            returned = returned.and(give_back(runtime, window.stream));
         }
-        issued.and(ended)
+        // A loss comes before any other error, since only a loss keeps the job's memory from reuse.
+        returned.and(issued).and(ended)
     }
+}
+
+/// Returns a borrowed stream to the table, once its work has ended. Fails if the device was lost
+/// before that.
+fn give_back<D: Driver>(runtime: &Handle<D>, stream: Arc<Sequencer<D>>) -> Result<()> {
+    let last = stream.latest();
+    // The job has waited already, but a wait is cancelled once the process is exiting.
+    while !last.is_settled() {
+        if last.wait(None).is_err() {
+            sync::sleep(Duration::from_millis(1));
+        }
+    }
+    // The job reports the stream's failures, and their errors may keep arrays alive.
+    while stream.take_unobserved(last.tick(), false).is_some() {}
+    runtime.stream_table.release(stream);
+    last.timeline().loss(last.tick()).map_or(Ok(()), Err)
 }
 
 /// The state of a job that is going through its actions.

@@ -167,6 +167,15 @@ fn start_exchange(
     host: &Host,
     values: &[u32],
 ) -> Result<(Execution, mpsc::Receiver<Stream>), Failure> {
+    start_exchange_after(host, host.token()?, values)
+}
+
+/// Like [`start_exchange`], after the effects that `token` stands for.
+fn start_exchange_after(
+    host: &Host,
+    token: Handle<sys::Buffer>,
+    values: &[u32],
+) -> Result<(Execution, mpsc::Receiver<Stream>), Failure> {
     let (sender, receiver) = mpsc::channel();
     let user_arg = Handle(Box::into_raw(Box::new(sender)).cast());
     let mut send =
@@ -181,7 +190,7 @@ fn start_exchange(
         num_send_ops: 1,
         num_recv_ops: 1,
     });
-    let arguments = [host.token()?, host.put(values)?];
+    let arguments = [token, host.put(values)?];
     // SAFETY: the lists outlive the call, and the callbacks own what they use.
     Ok((unsafe { host.execute(host.compile(EXCHANGE)?, &arguments, options) }?, receiver))
 }
@@ -215,6 +224,24 @@ fn an_execution_and_its_token_wait_for_a_value_that_comes_in_chunks() -> Result<
         pjrt!(CopyToDeviceStream_Destroy { stream })?;
     }
     assert_eq!(host.read(execution.outputs[1])?, [5, 6, 7, 8]);
+    Ok(())
+}
+
+#[test]
+fn a_token_that_fails_after_it_was_passed_on_only_orders_the_next_execution() -> Result<(), Failure>
+{
+    let host = Host::new()?;
+    let (first, first_requests) = start_exchange(&host, &[1; 4])?;
+    let (second, requests) = start_exchange_after(&host, first.outputs[0], &[1; 4])?;
+    let stream = first_requests.recv_timeout(TIMEOUT).unwrap();
+    assert!(requests.try_recv().is_err());
+    // SAFETY: the plugin has given the stream to the host.
+    unsafe { pjrt!(CopyToDeviceStream_Destroy { stream }) }?;
+    let stream = requests.recv_timeout(TIMEOUT).expect("the second execution runs");
+    add_chunk(stream, &[5, 6, 7, 8])?;
+    // SAFETY: the plugin has given the stream to the host.
+    unsafe { pjrt!(CopyToDeviceStream_Destroy { stream }) }?;
+    assert_eq!(host.read(second.outputs[1])?, [5, 6, 7, 8]);
     Ok(())
 }
 

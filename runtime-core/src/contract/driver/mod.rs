@@ -326,7 +326,7 @@ pub trait Queue<D: Driver>: Send + Sync + 'static {
     /// `enqueue` runs user code, so call it under no lock; the engine holds none. It returns false
     /// if it has failed, which the engine then knows already. The tick must still be reported, once
     /// none of that work can touch memory. An error, other than the loss of the device, means that
-    /// no work was queued.
+    /// no work was queued, unless [`has_queued_part`](Self::has_queued_part) says so.
     ///
     /// # Safety
     /// The caller owes what the caller of [`submit`](Self::submit) does, and this call counts as one
