@@ -40,7 +40,8 @@ fn a_loss_against_the_end_of_a_loop_that_has_failed_keeps_its_memory_in_quaranti
         loom::explore();
         sim.lose_device(0);
         loom::stop_exploring();
-        let is_kept = execution.future.points().all(|point| point.is_quarantined());
+        // SAFETY: the points are only read.
+        let is_kept = unsafe { execution.future.points() }.all(|point| point.is_quarantined());
         assert!(is_kept, "the loop's memory left quarantine");
     });
 }
