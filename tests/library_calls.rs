@@ -47,7 +47,7 @@ fn the_error_of_a_call_in_a_loop_is_let_go_of_with_its_future() -> Result<()> {
     }
     let client = cpu()?;
     let stream = client.stream()?;
-    let array = Mutex::new(Some(stream.zeros::<u32>([4])?));
+    let array = Mutex::new(Some(stream.put(&[0u32; 4][..], [4])?));
     // SAFETY: the function has no arguments.
     let source = unsafe {
         Source::library_call("f", &[], move |_| {

@@ -321,8 +321,9 @@ fn a_loop_that_the_exit_cuts_short_is_not_over_until_its_kernels_are() {
             while !EXITING.load(SeqCst) {
                 thread::sleep(Duration::from_millis(1));
             }
-            thread::sleep(Duration::from_millis(1));
-            RUN.fetch_add(1, SeqCst);
+            if RUN.fetch_add(1, SeqCst).is_multiple_of(16) {
+                thread::sleep(Duration::from_millis(1));
+            }
         };
         let step = client.kernel(Source::closure("step", step))?;
         let mut graph = Graph::new("loop");
