@@ -106,22 +106,46 @@ def busy(stream):
         timer.join()
 
 
-def script(code, platform="cpu"):
-    """The command that runs `code`, with `platform` and all of this module's names defined."""
+def go_on_in_children(count):
+    """Returns in each of `count` forked processes, of which eight run at once.
+
+    This process exits after them, and reports on stderr each one that has failed.
+    """
+
+    def reap():
+        if code := os.waitstatus_to_exitcode(os.wait()[1]):
+            print(f"a child ended with {code}", file=sys.stderr, flush=True)
+
+    for started in range(count):
+        if started >= 8:
+            reap()
+        if os.fork() == 0:
+            return
+    for _ in range(min(count, 8)):
+        reap()
+    sys.exit()
+
+
+def script(code, platform="cpu", processes=1):
+    """The command that runs `code`, with `platform` and all of this module's names defined.
+
+    Several `processes` share the import of NumPy, which is most of a start, and not that of Ebbtide.
+    """
+    fork = f"import support; support.go_on_in_children({processes})\n" if processes > 1 else ""
     prelude = (
-        f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+        f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n{fork}"
         f"import gc, weakref, ebbtide; from support import *; platform = {platform!r}\n"
     )
     return [sys.executable, "-X", "faulthandler", "-c", prelude + textwrap.dedent(code)]
 
 
-def run(code, platform="cpu", deadline=60, **variables):
+def run(code, platform="cpu", deadline=60, processes=1, **variables):
     """Runs `code` in a process of its own, with these environment variables.
 
     The process must succeed and write nothing to stderr. Returns what it printed.
     """
     ended = subprocess.run(
-        script(code, platform),
+        script(code, platform, processes),
         env=os.environ | variables,
         capture_output=True,
         text=True,

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import sysconfig
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -95,9 +94,10 @@ def test_the_process_exits_while_daemon_threads_wait(platform):
         for index in range(16):
             threading.Thread(target=wait, args=[index], daemon=True).start()
         time.sleep(0.02)
+        os.write(1, b"ending\\n")
     """
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(lambda _: run(code, platform), range(100))) == [""] * 100
+    printed = run(code, platform, deadline=400, processes=100, OPENBLAS_NUM_THREADS="1")
+    assert printed == "ending\n" * 100
 
 
 def test_callbacks_that_outlast_the_exit_neither_hold_it_nor_crash_it():

@@ -3,6 +3,7 @@
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 
@@ -157,17 +158,29 @@ impl Venv {
     /// Puts the package in place with no wheel. Maturin would build every crate again, with other
     /// features than the workspace's tests have.
     pub(crate) fn install_for_tests(&self) -> Result<()> {
-        let mut build = cargo(&format!("build --quiet {} --lib --example devices", workspace()));
-        build.env("PYO3_PYTHON", self.programs().join("python"));
-        run(build.env("PYO3_BUILD_EXTENSION_MODULE", "1"))?;
-        self.place_last_build()
+        self.install_build_for(self)
     }
 
-    /// Puts in place the module that was last built. One that was built for a Python with a GIL
-    /// serves all such Pythons.
-    pub(crate) fn place_last_build(&self) -> Result<()> {
+    /// Like [`install_for_tests`](Self::install_for_tests), with the module that is built for
+    /// `other`. One that was built for a Python with a GIL serves all such Pythons.
+    ///
+    /// It does so only once in a run, since another suite may be using the environment.
+    pub(crate) fn install_build_for(&self, other: &Self) -> Result<()> {
+        // All the builds write one file, so they take turns under this lock too.
+        static INSTALLED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+        let mut installed = INSTALLED.lock().expect("no suite panics");
+        if installed.contains(&self.0) {
+            return Ok(());
+        }
+        let words = format!("build --quiet {} --exclude ebbtide-testkit-cuda", workspace());
+        // With an example, the crates get the features that they have in tests.
+        let mut build = cargo(&format!("{words} --lib --example devices"));
+        build.env("PYO3_PYTHON", other.programs().join("python"));
+        run(build.env("PYO3_BUILD_EXTENSION_MODULE", "1"))?;
         let library = target().join(format!("debug/{DLL_PREFIX}_native{DLL_SUFFIX}"));
-        run(self.python("-c").arg([REMOVE_PACKAGE, PLACE_PACKAGE].concat()).arg(library))
+        run(self.python("-c").arg([REMOVE_PACKAGE, PLACE_PACKAGE].concat()).arg(library))?;
+        installed.push(self.0.clone());
+        Ok(())
     }
 
     /// The listing of the package's public API.

@@ -1,8 +1,9 @@
 //! The test suites, and the table that `cargo xtask test` ends with.
 
 use std::process::Command;
-use std::thread;
+use std::sync::Mutex;
 use std::time::Instant;
+use std::{iter, thread};
 
 use anyhow::{Result, ensure};
 
@@ -49,32 +50,30 @@ enum Verdict {
 
 type Suite = fn() -> Result<Verdict>;
 
-/// Two groups of suites. Those of a group run in turn, and the groups run side by side. The second
-/// group's suites mostly wait, or use one core.
-const GROUPS: [&[(&str, Suite)]; 2] = [
-    &[
-        ("crates, conformance and properties", || {
-            run_tests(cargo(&tests("--no-fail-fast -- --skip")).arg(C_SOURCE)).map(Verdict::Passed)
-        }),
-        ("C kernels", c_kernels),
-        ("examples", examples),
-        ("Vulkan, under the validation layer", vulkan),
-        ("Vulkan, with SPIR-V and unchecked GLSL", shaders),
-        ("PJRT, on XLA's CPU plugin", pjrt),
-        ("PJRT, on Ebbtide's own plugin", own_plugin),
-        ("loom models", || models(None).map(Verdict::Passed)),
-    ],
-    &[
-        ("CUDA, on the stand-in", cuda),
-        ("CUDA's names, in NVIDIA's driver", cuda_names),
-        // Each Python needs a build of its own. The one that is used again afterwards comes last.
-        ("Python, free-threaded", free_threaded),
-        ("Python, on each of those backends", python),
-        ("JAX's programs, against XLA", jax),
-    ],
+/// The suites that run side by side. Most of them wait a lot, or use one core. The longest come
+/// first, so that the lanes end together.
+const SUITES: &[(&str, Suite)] = &[
+    ("Python, on each backend", python),
+    ("loom models", || models(None).map(Verdict::Passed)),
+    ("JAX's programs, against XLA", jax),
+    ("Vulkan, under the validation layer", vulkan),
+    ("crates, conformance and properties", || {
+        run_tests(cargo(&tests("--no-fail-fast -- --skip")).arg(C_SOURCE)).map(Verdict::Passed)
+    }),
+    ("Python, free-threaded", free_threaded),
+    ("CUDA, on the stand-in", cuda),
+    ("C kernels", c_kernels),
+    ("Vulkan, with SPIR-V and unchecked GLSL", shaders),
+    ("PJRT, on XLA's CPU plugin", pjrt),
+    ("examples", examples),
+    ("PJRT, on Ebbtide's own plugin", own_plugin),
+    ("CUDA's names, in NVIDIA's driver", cuda_names),
 ];
 
-/// These suites run after the groups. Open MPI polls, so beside other work each of its messages
+/// How many suites run at once.
+const LANES: usize = 2;
+
+/// These suites run after the others. Open MPI polls, so beside other work each of its messages
 /// would cost a time slice.
 const ALONE: &[(&str, Suite)] =
     &[("MPI, on two processes", two_processes), ("Python, with mpi4py", mpi4py)];
@@ -232,7 +231,7 @@ pub(crate) fn test(filter: &str, no_skips: bool) -> Result<()> {
             scope.spawn(download);
             // Cargo ignores `--test NAME` beside `--tests`, so these need a command of their own.
             run(&mut cargo(&format!("build {} --examples --tests", workspace())))?;
-            let by_name = "--test vulkan --test cuda --test pjrt --test plugin";
+            let by_name = "--test vulkan --test shaders --test cuda --test pjrt --test plugin";
             run(&mut cargo(&format!("build {} {by_name}", workspace())))
         });
         built?;
@@ -244,14 +243,16 @@ pub(crate) fn test(filter: &str, no_skips: bool) -> Result<()> {
         println!("\n== {name}\n{log}");
         (*name, verdict, start.elapsed().as_secs())
     };
-    let in_turn = |suites: &[(&'static str, Suite)]| -> Vec<_> {
-        suites.iter().filter(|it| it.0.contains(filter)).map(time).collect()
-    };
+    let chosen =
+        |suites: &'static [(&str, Suite)]| suites.iter().filter(|it| it.0.contains(filter));
+    let waiting = Mutex::new(chosen(SUITES));
+    let lane = || Vec::from_iter(iter::from_fn(|| waiting.lock().ok()?.next()).map(time));
     let mut results: Vec<_> = thread::scope(|scope| {
-        let groups = GROUPS.map(|group| scope.spawn(move || in_turn(group)));
-        groups.into_iter().flat_map(|it| it.join().expect("no suite panics")).collect()
+        let lanes = [(); LANES].map(|()| scope.spawn(lane));
+        lanes.into_iter().flat_map(|it| it.join().expect("no suite panics")).collect()
     });
-    results.extend(in_turn(ALONE));
+    results.extend(chosen(ALONE).map(time));
+    results.sort_by_key(|(name, ..)| name.to_lowercase());
     ensure!(!results.is_empty(), "no suite has {filter:?} in its name");
 
     println!("\n{:<38}{:>7}  result", "suite", "time");

@@ -15,7 +15,8 @@ fn a_loss_against_the_end_of_a_loop_that_has_failed_keeps_its_memory_in_quaranti
         let x = graph.parameter::<u32>([1]).unwrap();
         let sum = graph.temporary::<u32>([1]).unwrap();
         graph.fill(&sum, 0u32);
-        let count = graph.integer(0..=2).unwrap();
+        // A loop that may be long is unrolled further than two iterations, so each is a command.
+        let count = graph.integer(0..=200).unwrap();
         graph
             .repeat(&count, |graph, _| {
                 graph.launch(&rig.add, 1, (&x, &sum));

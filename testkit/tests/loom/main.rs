@@ -35,7 +35,8 @@ struct Rig {
 /// device's commands itself; otherwise a thread of the simulator runs them.
 fn client(manual: bool, options: impl FnOnce(ClientBuilder) -> ClientBuilder) -> (Sim, Client) {
     let sim = Sim::new(SimOptions::new().device_count(1).manual(manual));
-    let client = options(sim.builder()).build().unwrap();
+    // Every schedule makes its slabs afresh, and under a low limit they are small.
+    let client = options(sim.builder().memory_limit(64 << 10)).build().unwrap();
     (sim, client)
 }
 

@@ -66,7 +66,7 @@ pub(crate) fn compare(platform: &str, options: &[String]) -> Result<()> {
 /// tuned kernels. Returns how many cases passed.
 pub(crate) fn samples(venv: &Venv, newest: &Venv) -> Result<usize> {
     venv.install_for_tests()?;
-    newest.place_last_build()?;
+    newest.install_build_for(venv)?;
     let runs = [(venv, "cpu", 130), (venv, "vulkan", 50), (venv, "cuda", 15), (newest, "cpu", 40)];
     let mut passed = 0;
     for (seed, (venv, platform, size)) in runs.into_iter().enumerate() {
