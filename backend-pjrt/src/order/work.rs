@@ -20,7 +20,8 @@ pub struct LastWrite {
 
 /// A piece of work that has its place in the order, and knows what it must wait for.
 ///
-/// Its issuer must [`run`](Self::run) it, or else its streams make no more progress.
+/// Its issuer must [`run`](Self::run) it, or finish it if it [can start](Self::can_start). Otherwise
+/// its streams make no more progress.
 #[derive(Default)]
 #[must_use]
 pub struct IssuedWork {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use ebbtide::{Array, Bytes, DType, Error, ErrorKind, Future, HostCallback, Result, Stream};
+use ebbtide::{Array, Bytes, DType, Error, ErrorKind, Future, HostCallback, Result};
 use ebbtide_pjrt_sys::{self as sys, Api};
 use ebbtide_runtime_core::ensure;
 
@@ -85,8 +85,10 @@ impl<'a> Request<'a> {
         for (position, &array) in arguments.iter().enumerate() {
             let is_on_host = array.device() == stream.device() && array.memory() != stream.memory();
             let is_lost = is_kept(position) && donated.binary_search(&position).is_ok();
-            inputs.push(if is_token(array) {
-                token_after(&stream, array)?
+            inputs.push(if is_token(array) && !has_succeeded(array) {
+                // A token only orders effects, so its failure must not fail this call.
+                stream.wait_for(&array.ready()?)?;
+                Cow::Owned(stream.zeros_of(DType::Bool, [0])?)
             } else if is_on_host || is_lost {
                 Cow::Owned(stream.copy_of(array)?)
             } else {
@@ -112,15 +114,9 @@ impl<'a> Request<'a> {
     }
 }
 
-/// A token for work on `stream` that must follow `token`. A token only orders effects, so one that
-/// has failed, or still may, is replaced by a new one that cannot fail the next call.
-fn token_after<'a>(stream: &Stream, token: &'a Array) -> Result<Cow<'a, Array>> {
-    let write = token.ready()?;
-    if write.is_ready() && write.wait().is_ok() {
-        return Ok(Cow::Borrowed(token));
-    }
-    stream.wait_for(&write)?;
-    stream.zeros_of(DType::Bool, [0]).map(Cow::Owned)
+/// Whether the last write of `array` is known to have succeeded.
+fn has_succeeded(array: &Array) -> bool {
+    array.ready().is_ok_and(|write| write.is_ready() && write.wait().is_ok())
 }
 
 /// If memory has run out, adds how much of it the program itself takes.
