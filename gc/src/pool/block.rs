@@ -32,7 +32,7 @@ pub(crate) struct UntypedBlock {
 /// must call `wake` once it holds no lock.
 pub(crate) trait UntypedPool: Send + Sync {
     fn mark_dropped(&self, untyped: &UntypedBlock) -> bool;
-    fn take_back(&self, untyped: &UntypedBlock, uses: &Frontier) -> bool;
+    fn take_back(&self, untyped: &UntypedBlock, uses: &mut Frontier) -> bool;
     fn wake(&self);
     /// Whether this process has inherited the pool through a `fork`.
     fn is_inherited(&self) -> bool;
@@ -58,7 +58,7 @@ impl<S: SlabSource> UntypedPool for Pool<S> {
         self.note_free(&mut state)
     }
 
-    fn take_back(&self, untyped: &UntypedBlock, uses: &Frontier) -> bool {
+    fn take_back(&self, untyped: &UntypedBlock, uses: &mut Frontier) -> bool {
         let mut state = self.state.lock();
         match untyped.dropped {
             true => state.stats.bytes_pending -= untyped.place.size,
@@ -149,12 +149,12 @@ impl<S> Block<S> {
 
     /// Frees the block into `state`, which is its own pool's, locked. The caller must have another
     /// reference to that pool, so that this does not drop it.
-    pub(super) fn free_into(self, state: &mut State<S>, uses: &Frontier)
+    pub(super) fn free_into(self, state: &mut State<S>, mut uses: Frontier)
     where
         S: Copy,
     {
         state.stats.bytes_in_use -= self.untyped.place.size;
-        state.free(self.untyped.place, uses);
+        state.free(self.untyped.place, &mut uses);
     }
 }
 
@@ -176,7 +176,7 @@ impl UntypedBlock {
         if !uses.is_empty() {
             uses.prune();
         }
-        AfterUnlock { wake: self.pool.take_back(&self, &uses), pool: self.pool }
+        AfterUnlock { wake: self.pool.take_back(&self, &mut uses), pool: self.pool }
     }
 
     /// Counts the block as pending, and no longer as in use.

@@ -172,7 +172,10 @@ impl<S: SlabSource> Pool<S> {
             refused => {
                 // The places and the window are given back. No request has failed for want of them
                 // meanwhile, since a request fails only under the growth lock.
-                places.into_iter().flatten().for_each(|place| state.free(place, &Frontier::new()));
+                places
+                    .into_iter()
+                    .flatten()
+                    .for_each(|place| state.free(place, &mut Frontier::new()));
                 state.restore(window.withheld);
                 let failure = refused.err().filter(|error| error.kind() != ErrorKind::OutOfMemory);
                 return failure.map_or(Ok(None), Err);
@@ -250,7 +253,7 @@ impl<S: SlabSource> Drop for Evacuation<S> {
         let growth = pool.growth.lock();
         let mut state = pool.state.lock();
         state.restore(mem::take(&mut self.withheld));
-        ours.into_iter().for_each(|(block, uses)| block.free_into(&mut state, &uses));
+        ours.into_iter().for_each(|(block, uses)| block.free_into(&mut state, uses));
         state.settle();
         let wake = pool.note_free(&mut state);
         pool.release_idle(state);

@@ -143,7 +143,7 @@ impl<S: SlabSource> Pool<S> {
     }
 
     /// The O(1) path, for a small request that a free block can meet.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allocate_quickly(
         self: &Arc<Self>,
         bytes: u64,
@@ -151,9 +151,8 @@ impl<S: SlabSource> Pool<S> {
     ) -> Option<(Block<S::Slab>, Frontier)> {
         let size = self.round(bytes).filter(|&size| self.sizing.is_small(size))?;
         let timeline = stream.map(|stream| &**stream.timeline());
-        let mut inherited = Frontier::new();
-        let taken = self.state.lock().take_small(size, timeline, &mut inherited)?;
-        Some((Block::new(self.clone(), taken), inherited))
+        let (taken, last_use) = self.state.lock().take_small(size, timeline)?;
+        Some((Block::new(self.clone(), taken), last_use.map_or_else(Frontier::new, Frontier::from)))
     }
 
     /// Rounds a request up to the alignment. It returns `None` if that overflows.

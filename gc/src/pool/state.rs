@@ -1,6 +1,6 @@
 //! What a pool's lock guards: its slabs, its free blocks and its statistics.
 
-use ebbtide_runtime_core::{Frontier, MemoryStats, Timeline};
+use ebbtide_runtime_core::{Frontier, MemoryStats, Point, Timeline};
 
 use super::extent::{Extent, ExtentSet};
 use super::large::LargeBlocks;
@@ -143,15 +143,14 @@ impl<S: Copy> State<S> {
     }
 
     /// The O(1) way to take a small block.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_small(
         &mut self,
         size: u64,
         stream: Option<&Timeline>,
-        inherited: &mut Frontier,
-    ) -> Option<Taken<S>> {
-        let spot = self.small.take(size as u32, stream, inherited)?;
-        Some(self.hand_out(Place::small(spot, size)))
+    ) -> Option<(Taken<S>, Option<Point>)> {
+        let (spot, last_use) = self.small.take(size as u32, stream)?;
+        Some((self.hand_out(Place::small(spot, size)), last_use))
     }
 
     /// Takes a small block if any run of free ones will do, given what the last `settle` returned.
@@ -220,8 +219,9 @@ impl<S: Copy> State<S> {
         (self.hand_out(Place::large(block)), inherited)
     }
 
+    /// Frees a block, and may take its `uses`.
     #[inline]
-    pub(super) fn free(&mut self, place: Place, uses: &Frontier) {
+    pub(super) fn free(&mut self, place: Place, uses: &mut Frontier) {
         let Place { offset, size, slab, node } = place;
         match node {
             LARGE => self.large.free(Extent::new((slab, offset), size), uses),

@@ -129,6 +129,13 @@ impl Frontier {
         }
     }
 
+    /// Takes out one of the points. It is hidden because it only spares the pool a reference count.
+    #[inline]
+    #[doc(hidden)]
+    pub fn pop(&mut self) -> Option<Point> {
+        self.0.pop()
+    }
+
     /// Drops the points that have completed.
     #[inline]
     pub fn prune(&mut self) {

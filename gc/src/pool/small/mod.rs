@@ -73,52 +73,46 @@ impl SmallBlocks {
         1..=self.timelines.len() as u32
     }
 
-    /// Takes a block in O(1), from the list of the stream's own timeline or from the clean list,
-    /// and extends `inherited` by the uses that the block still has.
-    #[inline]
+    /// Takes a block in O(1), from the list of the stream's own timeline or from the clean list.
+    /// Returns it with its last use, if that may be unfinished.
+    #[inline(always)]
     pub(super) fn take(
         &mut self,
         size: u32,
         stream: Option<&Timeline>,
-        inherited: &mut Frontier,
-    ) -> Option<SmallPlace> {
+    ) -> Option<(SmallPlace, Option<Point>)> {
         let own = stream.and_then(|timeline| self.list_of_timeline(timeline));
-        self.take_as_they_are(size, own, inherited).or_else(|| {
+        let recent = self.recent[own.unwrap_or(CLEAN) as usize].take(size);
+        recent.or_else(|| self.search_lists(size, own))
+    }
+
+    /// The rest of [`take`](Self::take). `own` is the stream's list.
+    #[inline(never)]
+    fn search_lists(&mut self, size: u32, own: Option<u32>) -> Option<(SmallPlace, Option<Point>)> {
+        let attempt = |this: &mut Self| {
+            own.into_iter().chain([CLEAN]).find_map(|list| this.take_from_list(list, size))
+        };
+        attempt(self).or_else(|| {
             self.merge_recent();
-            self.take_as_they_are(size, own, inherited)
+            attempt(self)
         })
     }
 
-    /// Like [`take`](Self::take), but it merges no recent blocks. `own` is the stream's list.
-    #[inline]
-    fn take_as_they_are(
-        &mut self,
-        size: u32,
-        own: Option<u32>,
-        inherited: &mut Frontier,
-    ) -> Option<SmallPlace> {
-        if let Some(list) = own
-            && let Some((spot, tick)) = self.take_from_list(list, size)
-        {
-            inherited.raise(&self.timelines[list as usize - 1], tick);
-            return Some(spot);
-        }
-        self.take_from_list(CLEAN, size).map(|(spot, _)| spot)
-    }
-
-    /// Takes a block from `list` or its recent ones, and returns it with its mark.
-    #[inline]
-    fn take_from_list(&mut self, list: u32, size: u32) -> Option<(SmallPlace, Tick)> {
+    fn take_from_list(&mut self, list: u32, size: u32) -> Option<(SmallPlace, Option<Point>)> {
         self.recent[list as usize].take(size).or_else(|| {
             let id = self.blocks.find(list, size)?;
-            let mark = if list == CLEAN { 0 } else { self.blocks.mark(id) };
-            Some((self.carve(id, size, list, mark), mark))
+            if list == CLEAN {
+                return Some((self.carve(id, size, CLEAN, 0), None));
+            }
+            let mark = self.blocks.mark(id);
+            let last_use = self.timelines[list as usize - 1].point(mark);
+            Some((self.carve(id, size, list, mark), Some(last_use)))
         })
     }
 
     fn merge_recent(&mut self) {
         for (list, recent) in (0..).zip(&mut self.recent) {
-            recent.drain(|(spot, mark)| self.blocks.free(spot.node, list, mark));
+            recent.drain(|spot, mark| self.blocks.free(spot.node, list, mark));
         }
     }
 
@@ -139,11 +133,12 @@ impl SmallBlocks {
         self.spot(id)
     }
 
-    /// Frees an allocated block of `size`. See Note [Pending small blocks].
+    /// Frees an allocated block of `size`, and may take its `uses`. See
+    /// Note [Pending small blocks].
     #[inline]
-    pub(super) fn free(&mut self, spot: SmallPlace, size: u32, uses: &[Point]) {
+    pub(super) fn free(&mut self, spot: SmallPlace, size: u32, uses: &mut Frontier) {
         match self.list_for(uses) {
-            Some((list, mark)) if self.recent[list as usize].keep(spot, size, mark) => {}
+            Some((list, _)) if self.recent[list as usize].keep(spot, size, uses) => {}
             _ => self.free_node(spot.node, uses),
         }
     }

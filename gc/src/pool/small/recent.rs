@@ -5,9 +5,10 @@
 //! block for allocated, so the pool merges all of them before it gives up on a request or reports
 //! its statistics.
 //!
-//! Each of the free lists has its own recent blocks, which keep the marks that they would have there.
+//! Each of the free lists has its own recent blocks. A pending one keeps the very point that it was
+//! freed with, and hands that to its next owner, so no reference count changes.
 
-use ebbtide_runtime_core::Tick;
+use ebbtide_runtime_core::{Frontier, Point, Tick};
 
 /// A block is kept only if its size is less than this many times the alignment.
 const SIZES: usize = 512;
@@ -26,7 +27,7 @@ pub(super) struct Recent {
     /// The logarithm of the pool's alignment.
     shift: u32,
     /// A stack for each size.
-    stacks: Vec<Vec<(SmallPlace, Tick)>>,
+    stacks: Vec<Vec<(SmallPlace, Option<Point>)>>,
     count: usize,
 }
 
@@ -39,9 +40,9 @@ impl Recent {
         self.count == 0
     }
 
-    /// Keeps a block, and says whether there was room for it.
+    /// Keeps a block and takes its one use, if it has any. Returns whether there was room for it.
     #[inline]
-    pub(super) fn keep(&mut self, spot: SmallPlace, size: u32, mark: Tick) -> bool {
+    pub(super) fn keep(&mut self, spot: SmallPlace, size: u32, uses: &mut Frontier) -> bool {
         let index = (size >> self.shift) as usize;
         if index >= SIZES {
             return false;
@@ -51,14 +52,14 @@ impl Recent {
         let stack = &mut self.stacks[index];
         let has_room = stack.len() < DEPTH;
         if has_room {
-            stack.push((spot, mark));
+            stack.push((spot, uses.pop()));
             self.count += 1;
         }
         has_room
     }
 
     #[inline]
-    pub(super) fn take(&mut self, size: u32) -> Option<(SmallPlace, Tick)> {
+    pub(super) fn take(&mut self, size: u32) -> Option<(SmallPlace, Option<Point>)> {
         let kept = self.stacks.get_mut((size >> self.shift) as usize)?.pop()?;
         self.count -= 1;
         Some(kept)
@@ -66,13 +67,18 @@ impl Recent {
 
     /// The highest mark of any kept block.
     pub(super) fn last_mark(&self) -> Option<Tick> {
-        self.stacks.iter().flatten().map(|&(_, mark)| mark).max()
+        self.stacks
+            .iter()
+            .flatten()
+            .filter_map(|(_, last_use)| last_use.as_ref().map(Point::tick))
+            .max()
     }
 
-    /// Gives every kept block to `each`, and forgets it.
-    pub(super) fn drain(&mut self, mut each: impl FnMut((SmallPlace, Tick))) {
+    /// Gives every kept block to `each` with its mark, and forgets it.
+    pub(super) fn drain(&mut self, mut each: impl FnMut(SmallPlace, Tick)) {
         if std::mem::take(&mut self.count) > 0 {
-            self.stacks.iter_mut().flat_map(|stack| stack.drain(..)).for_each(&mut each);
+            let kept = self.stacks.iter_mut().flat_map(|stack| stack.drain(..));
+            kept.for_each(|(spot, last_use)| each(spot, last_use.map_or(0, |it| it.tick())));
         }
     }
 }
