@@ -81,7 +81,7 @@ impl Error {
         Self(Arc::new(Inner { kind, message: message.into(), cause: None }))
     }
 
-    /// The expansion of [`error!`]. It keeps the formatting out of the callers, which can then be
+    /// The expansion of `error!`. It keeps the formatting out of the callers, which can then be
     /// inlined.
     #[cold]
     #[inline(never)]
@@ -140,7 +140,7 @@ macro_rules! error {
     };
 }
 
-/// Returns an [`error!`] unless a condition holds.
+/// Returns an [`error!`](crate::error!) unless a condition holds.
 #[macro_export]
 macro_rules! ensure {
     ($condition:expr, $($error:tt)+) => {

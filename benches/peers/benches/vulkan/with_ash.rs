@@ -4,9 +4,9 @@
 //! barriers only between dispatches that share an output, submits it once, and waits on a timeline
 //! semaphore.
 
-use std::time::Instant;
 use std::cell::{Cell, RefCell};
 use std::slice;
+use std::time::Instant;
 
 use ash::vk::{self, AccessFlags as Access, MemoryPropertyFlags, PipelineStageFlags as Stage};
 use naga::back::spv;
