@@ -129,7 +129,7 @@ def go_on_in_children(count):
 def script(code, platform="cpu", processes=1):
     """The command that runs `code`, with `platform` and all of this module's names defined.
 
-    Several `processes` share the import of NumPy, which is most of a start, and not that of Ebbtide.
+    Several `processes` share the slow import of NumPy, but each imports Ebbtide itself.
     """
     fork = f"import support; support.go_on_in_children({processes})\n" if processes > 1 else ""
     prelude = (
