@@ -191,6 +191,11 @@ impl Workload {
         self.slots.iter().for_each(|slot| drop(slot.lock().unwrap().take()));
         drop(self.executable.lock().unwrap().take());
         self.sim.iter().for_each(|sim| _ = sim.withdraw_faults());
+        // Each stream keeps up to 1,024 failures until they are reported. With so many streams that
+        // takes longer than a run to fill, and would look like a leak.
+        while let Err(error) = self.client.synchronize_timeout(12 * TIMEOUT) {
+            assert_ne!(error.kind(), ErrorKind::Timeout);
+        }
         let memories = self.client.local_devices()[0].addressable_memories();
         eventually("all memory is back", || {
             memories
