@@ -107,6 +107,26 @@ fn launches_on_views_make_no_heap_allocation_in_steady_state() {
 }
 
 #[test]
+fn trimming_frees_the_records_of_small_blocks() {
+    alone(&[], || {
+        let client = cpu()?;
+        let stream = client.stream()?;
+        let churn = |len: usize| {
+            let arrays = (0..64).map(|_| stream.empty::<u8>([len]));
+            arrays.collect::<Result<Vec<_>>>().map(drop)
+        };
+        churn(64)?;
+        client.trim()?;
+        let before = LIVE_BYTES.load(SeqCst);
+        (1..500).try_for_each(|blocks| churn(64 * blocks))?;
+        client.trim()?;
+        let grown = LIVE_BYTES.load(SeqCst).saturating_sub(before);
+        assert!(grown < 128 << 10, "the heap has grown by {grown} bytes");
+        Ok(())
+    });
+}
+
+#[test]
 fn executions_of_several_ticks_leave_the_heap_flat_on_an_unbounded_stream() {
     alone(&[], || {
         let client = Client::builder().platform("cpu").run_ahead_commands(u64::MAX).build()?;

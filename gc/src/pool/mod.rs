@@ -184,6 +184,7 @@ impl<S: SlabSource> Pool<S> {
         let _growth = self.growth.lock();
         let mut state = self.state.lock();
         state.settle();
+        state.small.trim();
         self.release_idle(state)
     }
 

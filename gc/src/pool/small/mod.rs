@@ -116,6 +116,11 @@ impl SmallBlocks {
         }
     }
 
+    /// Frees the host memory in which recent blocks were kept.
+    pub(super) fn trim(&mut self) {
+        self.recent.iter_mut().for_each(Recent::free_stacks);
+    }
+
     #[inline]
     fn spot(&self, id: u32) -> SmallPlace {
         let node = self.blocks.node(id);

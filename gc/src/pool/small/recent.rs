@@ -65,6 +65,14 @@ impl Recent {
         Some(kept)
     }
 
+    /// Frees the stacks, if no block is kept. Each is as large as it has ever had to be, which for
+    /// all sizes together may be a mebibyte.
+    pub(super) fn free_stacks(&mut self) {
+        if self.is_empty() {
+            self.stacks = Vec::new();
+        }
+    }
+
     /// The highest mark of any kept block.
     pub(super) fn last_mark(&self) -> Option<Tick> {
         self.stacks
