@@ -55,6 +55,7 @@ pub struct Probe {
     barriers: AtomicU64,
     recordings: AtomicU64,
     reused_steps: AtomicU64,
+    scratch_bytes: AtomicU64,
     lost: AtomicBool,
     incoherent: AtomicBool,
     no_recordings: AtomicBool,
@@ -82,6 +83,11 @@ impl Probe {
     /// How many steps have run from a command buffer that an earlier replay recorded.
     pub fn reused_steps(&self) -> u64 {
         self.reused_steps.load(SeqCst)
+    }
+
+    /// The bytes of the scratch slabs that the queues hold.
+    pub fn scratch_bytes(&self) -> u64 {
+        self.scratch_bytes.load(SeqCst)
     }
 
     /// Makes every device act as lost from now on.
@@ -152,6 +158,14 @@ impl Probe {
 
     pub(crate) fn count_recording(&self) {
         self.recordings.fetch_add(1, SeqCst);
+    }
+
+    pub(crate) fn count_scratch_made(&self, bytes: u64) {
+        self.scratch_bytes.fetch_add(bytes, SeqCst);
+    }
+
+    pub(crate) fn count_scratch_freed(&self, bytes: u64) {
+        self.scratch_bytes.fetch_sub(bytes, SeqCst);
     }
 
     pub(crate) fn count_reused(&self, steps: usize) {

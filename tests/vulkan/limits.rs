@@ -2,9 +2,9 @@
 //! limits, with the kernels that are written here.
 
 use ebbtide::ErrorKind::{LimitExceeded, Unsupported};
-use ebbtide::{Arg, Array, Feature, Grid, Result, Source};
-use ebbtide_testkit::assert_fails;
+use ebbtide::{Arg, Array, Feature, Graph, Grid, Kernel, LoadOptions, Result, Source, Stream};
 use ebbtide_testkit::conformance::{Limited, Trial};
+use ebbtide_testkit::{assert_fails, eventually};
 
 use crate::target::{Vulkan, on_vulkan};
 
@@ -50,22 +50,29 @@ fn a_shader_loads_just_if_the_device_states_its_features() -> Result<()> {
     })
 }
 
+/// Makes a kernel that adds the first element of each input to its output, and an array. Copies of
+/// that array for all the inputs would not fit in one allocation. Returns the count of inputs too.
+fn sum_of_too_much(stream: &Stream) -> Result<(Kernel, Array, usize)> {
+    let limits = stream.device().limits()?;
+    let binding = limits.max_binding_bytes.unwrap();
+    let inputs = (limits.max_array_bytes / binding + 1) as usize;
+    let mut code = "@group(0) @binding(0) var<storage, read_write> out: u32;".to_owned();
+    let mut body = String::new();
+    for index in 1..=inputs {
+        code += &format!("@group(0) @binding({index}) var<storage> in{index}: array<u32>;");
+        body += &format!("out += in{index}[0];");
+    }
+    code += &format!("@compute @workgroup_size(1) fn main() {{ {body} }}");
+    let sum = stream.client().kernel(Source::wgsl(&code))?;
+    let large = stream.empty::<u32>([binding as usize / 4 + 1])?;
+    Ok((sum, large, inputs))
+}
+
 /// One slice is given as every argument, so the test needs little memory.
 #[test]
 fn copies_of_arguments_past_the_largest_allocation_are_refused_on_lavapipe() -> Result<()> {
     on_vulkan(|_, stream| {
-        let limits = stream.device().limits()?;
-        let binding = limits.max_binding_bytes.unwrap();
-        let inputs = (limits.max_array_bytes / binding + 1) as usize;
-        let mut code = "@group(0) @binding(0) var<storage, read_write> out: u32;".to_owned();
-        let mut body = String::new();
-        for index in 1..=inputs {
-            code += &format!("@group(0) @binding({index}) var<storage> in{index}: array<u32>;");
-            body += &format!("out += in{index}[0];");
-        }
-        code += &format!("@compute @workgroup_size(1) fn main() {{ {body} }}");
-        let sum = stream.client().kernel(Source::wgsl(&code))?;
-        let large = stream.empty::<u32>([binding as usize / 4 + 1])?;
+        let (sum, large, inputs) = sum_of_too_much(stream)?;
         let launch = |input: &Array| {
             let out = stream.zeros::<u32>([])?;
             let mut args = vec![Arg::from(&out)];
@@ -76,6 +83,32 @@ fn copies_of_arguments_past_the_largest_allocation_are_refused_on_lavapipe() -> 
         assert_fails(launch(&large.slice(1..)?), LimitExceeded, "scratch memory");
         stream.fill(&large.slice(..2)?, 3u32)?;
         assert_eq!(launch(&large.slice(1..2)?)?, [3 * inputs as u32]);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_refused_execution_keeps_no_scratch_memory_on_lavapipe() -> Result<()> {
+    const MODEST: usize = 1 << 20;
+    on_vulkan(|target, stream| {
+        let (sum, large, inputs) = sum_of_too_much(stream)?;
+        let arguments = [large.slice(1..=MODEST)?, large.slice(1..)?];
+        let mut graph = Graph::new("the second launch is refused");
+        let out = graph.temporary::<u32>([])?;
+        graph.fill(&out, 0u32);
+        for argument in &arguments {
+            let input = graph.parameter::<u32>([argument.size()])?;
+            let mut args = vec![Arg::from(&out)];
+            args.resize(1 + inputs, Arg::from(&input));
+            graph.launch(&sum, 1, &args[..]);
+        }
+        graph.result(&out);
+        let loaded = stream.client().compile_and_load(&graph, LoadOptions::new())?;
+        let ended = stream.execute(&loaded, &arguments.each_ref())?.future.wait();
+        assert_fails(ended, LimitExceeded, "scratch memory");
+        eventually("the first launch's copies are freed", || {
+            target.probe.scratch_bytes() < MODEST as u64
+        });
         Ok(())
     })
 }

@@ -116,6 +116,19 @@ impl Batch {
         }
     }
 
+    /// Calls `record`. If that fails, and so has recorded nothing, this lets go of what it has
+    /// kept. The batch might otherwise stay open, with a large scratch slab, for as long as the
+    /// queue gets no other command.
+    #[inline]
+    pub(super) fn attempt(&mut self, record: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let kept_before = self.kept.len();
+        record(self).inspect_err(|_| {
+            // A launch that was prepared for the failed command may refer to those objects.
+            self.recent.clear();
+            self.kept.truncate(kept_before);
+        })
+    }
+
     /// Copies `bytes` to memory that the device can read, and that lasts until the batch has
     /// finished.
     pub(super) fn constant(&mut self, bytes: &[u8]) -> Result<SlabRegion> {

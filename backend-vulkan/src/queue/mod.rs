@@ -161,7 +161,9 @@ impl VulkanQueue {
                 .waits
                 .extend(waits.iter().map(|(queue, tick)| (queue.0.hardware().semaphore, *tick)));
             let queue = submitter.queue();
-            record(&mut Recorder { device, device_id: *device_id, queue, batch, history })
+            batch.attempt(|batch| {
+                record(&mut Recorder { device, device_id: *device_id, queue, batch, history })
+            })
         })
     }
 

@@ -81,7 +81,7 @@ impl RecentLaunches {
         self.added += 1;
     }
 
-    /// Forgets all launches, because their batch has finished.
+    /// Forgets all launches, because their batch no longer keeps what they refer to.
     pub(super) fn clear(&mut self) {
         self.added = 0;
     }

@@ -40,12 +40,14 @@ impl Scratch {
     /// Allocates `len` bytes in the memory space `kind`.
     fn new(device: &Arc<Device>, kind: MemoryKind, len: u64) -> Result<Self> {
         let whole = Region { slab: device.allocate(kind, len)?, offset: 0, len };
+        device.probe.count_scratch_made(len);
         Ok(Self { whole, device: device.clone() })
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
+        self.device.probe.count_scratch_freed(self.whole.len);
         // SAFETY: this device allocated the slab. Every batch that uses it keeps it alive until
         // that batch has finished, so no work uses it now.
         unsafe { self.device.free(self.whole.slab) }
