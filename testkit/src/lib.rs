@@ -1,5 +1,7 @@
 #![doc = include_str!("../README.md")]
 
+// The models need none of it, and are built again for each mutant.
+#[cfg(not(ebbtide_loom))]
 pub mod conformance;
 mod graphs;
 mod sim;

@@ -18,9 +18,9 @@ macro_rules! scenarios {
         #[test]
         fn $name() {
             let name = concat!(module_path!(), "::", stringify!($name));
-            run::<Simulated<false>>(name, CollectorKind::SideStream, moves::$name);
-            run::<Simulated<true>>(name, CollectorKind::Immediate, moves::$name);
-            run::<Simulated<true>>(name, CollectorKind::DefaultStream, moves::$name);
+            run::<Simulated<false>>(name, CollectorKind::SideStream, |it| moves::$name(it));
+            run::<Simulated<true>>(name, CollectorKind::Immediate, |it| moves::$name(it));
+            run::<Simulated<true>>(name, CollectorKind::DefaultStream, |it| moves::$name(it));
         }
     )*};
 }

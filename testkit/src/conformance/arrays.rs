@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use ebbtide::ErrorKind::{InvalidArgument, LimitExceeded, OutOfMemory};
 use ebbtide::{Bf16, Complex, Element, F8E4M3Fn, F8E5M2, F16, I4, Result, Stream, U4};
 
-use super::{Case, Rig, Target, ramp, values};
+use super::{Case, Rig, ramp, values};
 use crate::assert_fails;
 
 /// Checks that three values of one dtype survive a put, a fill, a copy and a read. The first value
@@ -25,7 +25,7 @@ fn round_trip<E: Element + PartialEq + Debug>(
     Ok(())
 }
 
-pub fn every_dtype_survives_put_fill_copy_and_read<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn every_dtype_survives_put_fill_copy_and_read(case: &Case) -> Result<()> {
     let Rig { a, .. } = &case.rig()?;
     macro_rules! numbers {
         ($($type:ty)*) => { $(round_trip(a, [0 as $type, <$type>::MAX, 3 as $type])?;)* };
@@ -44,9 +44,7 @@ pub fn every_dtype_survives_put_fill_copy_and_read<T: Target>(case: &Case<T>) ->
     round_trip(a, [0.0f64, 1.5, -2.25].map(|re| Complex { re, im: 3.0 * re }))
 }
 
-pub fn copies_and_fills_work_at_any_byte_offset_and_length<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn copies_and_fills_work_at_any_byte_offset_and_length(case: &Case) -> Result<()> {
     let Rig { a, .. } = &case.rig()?;
     let mut expected: Vec<u8> = (0..64).collect();
     let x = a.put(&expected, [64])?;
@@ -62,7 +60,7 @@ pub fn copies_and_fills_work_at_any_byte_offset_and_length<T: Target>(
     Ok(())
 }
 
-pub fn views_share_their_buffer<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn views_share_their_buffer(case: &Case) -> Result<()> {
     let Rig { client, a, b, add, increase } = &case.rig()?;
     let x = a.put(ramp(0, 15), [15])?;
     let rows = x.reshape([5, 3])?;
@@ -77,7 +75,7 @@ pub fn views_share_their_buffer<T: Target>(case: &Case<T>) -> Result<()> {
     Ok(())
 }
 
-pub fn arrays_move_between_memory_spaces<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn arrays_move_between_memory_spaces(case: &Case) -> Result<()> {
     let Rig { a, .. } = &case.rig()?;
     let memories = a.device().addressable_memories();
     for (from, to) in memories.iter().flat_map(|from| memories.iter().map(move |to| (from, to))) {
@@ -91,9 +89,7 @@ pub fn arrays_move_between_memory_spaces<T: Target>(case: &Case<T>) -> Result<()
     Ok(())
 }
 
-pub fn fills_and_copies_keep_their_order_in_every_memory_space<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn fills_and_copies_keep_their_order_in_every_memory_space(case: &Case) -> Result<()> {
     // The engine stages a transfer in chunks of 4 MiB. This is two whole chunks and part of a
     // third.
     const LEN: usize = (9 << 20) / 4 + 5;
@@ -114,7 +110,7 @@ pub fn fills_and_copies_keep_their_order_in_every_memory_space<T: Target>(
     Ok(())
 }
 
-pub fn scalars_empty_arrays_and_empty_launches_work<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn scalars_empty_arrays_and_empty_launches_work(case: &Case) -> Result<()> {
     let Rig { a, b, add, increase, .. } = &case.rig()?;
     for shape in [&[][..], &[0], &[2, 0, 3]] {
         let size = shape.iter().product();
@@ -130,7 +126,7 @@ pub fn scalars_empty_arrays_and_empty_launches_work<T: Target>(case: &Case<T>) -
     a.client().synchronize()
 }
 
-pub fn a_size_that_overflows_is_refused<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_size_that_overflows_is_refused(case: &Case) -> Result<()> {
     let Rig { a, .. } = &case.rig()?;
     for shape in [&[usize::MAX][..], &[1 << 32, 1 << 32], &[1 << 61], &[1 << 62, 0, 1 << 62]] {
         assert_fails(a.zeros::<u32>(shape), LimitExceeded, "overflows");
@@ -142,9 +138,7 @@ pub fn a_size_that_overflows_is_refused<T: Target>(case: &Case<T>) -> Result<()>
     Ok(())
 }
 
-pub fn an_array_past_four_gibibytes_has_the_right_tail_or_is_refused<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn an_array_past_four_gibibytes_has_the_right_tail_or_is_refused(case: &Case) -> Result<()> {
     const LEN: usize = (1 << 32) + 17;
     // The limit leaves the machine half of its memory. If the arrays do not fit in the other half,
     // the scenario checks only that they are refused properly.
@@ -165,7 +159,7 @@ pub fn an_array_past_four_gibibytes_has_the_right_tail_or_is_refused<T: Target>(
     Ok(())
 }
 
-pub fn bad_arguments_are_named_and_change_nothing<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn bad_arguments_are_named_and_change_nothing(case: &Case) -> Result<()> {
     let Rig { a, add, increase, .. } = &case.rig()?;
     let other = case.rig()?;
     let x = a.put(ramp(0, 6), [6])?;
@@ -206,9 +200,7 @@ pub fn bad_arguments_are_named_and_change_nothing<T: Target>(case: &Case<T>) -> 
     a.synchronize()
 }
 
-pub fn a_deleted_array_is_refused_but_issued_work_still_sees_it<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_deleted_array_is_refused_but_issued_work_still_sees_it(case: &Case) -> Result<()> {
     let Rig { a, increase, .. } = &case.rig()?;
     let x = a.put(ramp(0, 6), [6])?;
     let stall = case.stall(a, super::Stall::Callback)?;

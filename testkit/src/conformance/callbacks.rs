@@ -11,7 +11,7 @@ use std::sync::{Arc, Barrier, Mutex, mpsc};
 use ebbtide::ErrorKind::{CallbackFailed, OutOfMemory, WouldDeadlock};
 use ebbtide::{Array, Future, Result, Stream};
 
-use super::{Case, Rig, Stall, Target, ramp, values};
+use super::{Case, Rig, Stall, ramp, values};
 use crate::tools::once_waiting;
 use crate::{Gate, TIMEOUT, Tracked, assert_fails, on_drop};
 
@@ -25,7 +25,7 @@ fn call_for_result<R: Send + 'static>(
     Ok(move || receiver.recv_timeout(TIMEOUT).expect("the callback hangs"))
 }
 
-pub fn callbacks_run_in_stream_order<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn callbacks_run_in_stream_order(case: &Case) -> Result<()> {
     let Rig { a, increase, .. } = &case.rig()?;
     let x = a.zeros::<u32>([1])?;
     let seen = Arc::new(Mutex::new(Vec::new()));
@@ -44,7 +44,7 @@ pub fn callbacks_run_in_stream_order<T: Target>(case: &Case<T>) -> Result<()> {
     Ok(())
 }
 
-pub fn blocked_callbacks_delay_only_their_dependants<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn blocked_callbacks_delay_only_their_dependants(case: &Case) -> Result<()> {
     const STREAMS: usize = 24;
     let Rig { client, .. } = &case.rig()?;
     // No callback returns until all have started, so each needs a thread of its own.
@@ -56,9 +56,7 @@ pub fn blocked_callbacks_delay_only_their_dependants<T: Target>(case: &Case<T>) 
     Future::join((0..STREAMS).map(meet).collect::<Result<Vec<_>>>()?).wait_timeout(TIMEOUT)
 }
 
-pub fn a_failed_callback_is_reported_once_and_the_stream_goes_on<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_failed_callback_is_reported_once_and_the_stream_goes_on(case: &Case) -> Result<()> {
     let Rig { client, a, b, .. } = &case.rig()?;
     let seen = a.try_call(|| Err(std::fmt::Error.into()))?.wait().unwrap_err();
     assert!(
@@ -79,7 +77,7 @@ fn use_the_runtime(other: &Stream, array: &Array) -> Result<Vec<u32>> {
     other.copy_of(array)?.to_vec()
 }
 
-pub fn callbacks_and_destructors_may_use_the_runtime<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn callbacks_and_destructors_may_use_the_runtime(case: &Case) -> Result<()> {
     let Rig { client, a, b, .. } = &case.rig()?;
     let (sender, results) = mpsc::channel();
     let work = || {
@@ -114,7 +112,7 @@ pub fn callbacks_and_destructors_may_use_the_runtime<T: Target>(case: &Case<T>) 
     Ok(())
 }
 
-pub fn a_callback_cannot_wait_for_what_is_behind_it<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_callback_cannot_wait_for_what_is_behind_it(case: &Case) -> Result<()> {
     let Rig { client, a, b, .. } = &case.rig()?;
     let own = a.clone();
     let (sender, receiver) = mpsc::channel::<Array>();
@@ -136,7 +134,7 @@ pub fn a_callback_cannot_wait_for_what_is_behind_it<T: Target>(case: &Case<T>) -
     Ok(())
 }
 
-pub fn callbacks_that_wait_crosswise_do_not_hang<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn callbacks_that_wait_crosswise_do_not_hang(case: &Case) -> Result<()> {
     let one = case.rig()?;
     let two = case.rig()?;
     // Each callback waits for the other's stream: first within one client, and then across two.
@@ -162,7 +160,7 @@ pub fn callbacks_that_wait_crosswise_do_not_hang<T: Target>(case: &Case<T>) -> R
     Ok(())
 }
 
-pub fn a_callback_may_launch_into_a_full_queue<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_callback_may_launch_into_a_full_queue(case: &Case) -> Result<()> {
     let Rig { a, increase, .. } = &case.rig_with(|it| it.run_ahead_commands(4))?;
     let x = a.zeros::<u32>([1])?;
     let own = a.clone();
@@ -176,7 +174,7 @@ pub fn a_callback_may_launch_into_a_full_queue<T: Target>(case: &Case<T>) -> Res
     Ok(())
 }
 
-pub fn a_callback_does_not_wait_for_frees_behind_it<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_callback_does_not_wait_for_frees_behind_it(case: &Case) -> Result<()> {
     let Rig { a, b, .. } = &case.rig_with(|it| it.memory_limit(1 << 20))?;
     let gate = Gate::default();
     let other = b.clone();
@@ -190,9 +188,7 @@ pub fn a_callback_does_not_wait_for_frees_behind_it<T: Target>(case: &Case<T>) -
     b.zeros::<u8>([700_000])?.block_until_ready()
 }
 
-pub fn a_callback_may_wait_for_stalled_work_that_is_not_behind_it<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_callback_may_wait_for_stalled_work_that_is_not_behind_it(case: &Case) -> Result<()> {
     let Rig { a, b, .. } = &case.rig()?;
     let stall = case.stall(b, Stall::Callback)?;
     let x = b.zeros::<u32>([4])?;

@@ -3,12 +3,10 @@
 
 use ebbtide::{Cluster, ReduceOp, Result};
 
-use super::{Case, Stall, Target, ramp, values};
+use super::{Case, Stall, ramp, values};
 use crate::Threads;
 
-pub fn collectives_keep_stream_order_though_their_arrays_are_dropped<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn collectives_keep_stream_order_though_their_arrays_are_dropped(case: &Case) -> Result<()> {
     let member = |cluster: Threads| {
         let index = cluster.process_index() as u32;
         let rig = case.rig_with(|builder| builder.cluster(cluster))?;

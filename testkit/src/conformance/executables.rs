@@ -7,7 +7,7 @@ use ebbtide::ErrorKind::{DeviceLost, InvalidArgument, OutOfMemory, Timeout, Unsu
 use ebbtide::{Executable, Graph, HostCallback, LoadOptions, LoadedExecutable, Result};
 
 use super::memory::{BRIEFLY, stats};
-use super::{Case, Losable, Rig, Stall, Target, ramp, values};
+use super::{Case, Losable, Rig, Stall, ramp, values};
 use crate::{RandomGraph, TIMEOUT, assert_fails, eventually};
 
 const LEN: usize = 1000;
@@ -45,7 +45,7 @@ fn bump(Rig { client, increase, .. }: &Rig, options: LoadOptions) -> Result<Load
     client.compile_and_load(&graph, options)
 }
 
-pub fn random_graphs_give_the_results_of_eager_launches<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn random_graphs_give_the_results_of_eager_launches(case: &Case) -> Result<()> {
     let Rig { client, a, add, increase, .. } = &case.rig()?;
     // The seed depends on the collector, so that the four runs cover different graphs.
     let mut random = fastrand::Rng::with_seed(case.collector as u64);
@@ -59,9 +59,7 @@ pub fn random_graphs_give_the_results_of_eager_launches<T: Target>(case: &Case<T
     Ok(())
 }
 
-pub fn an_execution_keeps_its_place_though_everything_is_dropped<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn an_execution_keeps_its_place_though_everything_is_dropped(case: &Case) -> Result<()> {
     for how in Stall::BOTH {
         let rig @ Rig { client, a, b, increase, .. } = &case.rig()?;
         let executable = client.compile_and_load(&blend(rig)?, LoadOptions::new())?;
@@ -82,7 +80,7 @@ pub fn an_execution_keeps_its_place_though_everything_is_dropped<T: Target>(
     Ok(())
 }
 
-pub fn one_executable_runs_from_many_threads_and_streams<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn one_executable_runs_from_many_threads_and_streams(case: &Case) -> Result<()> {
     let rig @ Rig { client, a, b, .. } = &case.rig()?;
     let executable = &client.compile_and_load(&blend(rig)?, LoadOptions::new())?;
     let shared = &a.put(ramp(7, LEN), [LEN])?;
@@ -111,9 +109,7 @@ pub fn one_executable_runs_from_many_threads_and_streams<T: Target>(case: &Case<
     Ok(())
 }
 
-pub fn a_donated_input_becomes_the_output_after_its_earlier_uses<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_donated_input_becomes_the_output_after_its_earlier_uses(case: &Case) -> Result<()> {
     for how in Stall::BOTH {
         let rig @ Rig { client, a, b, .. } = &case.rig()?;
         let executable = bump(rig, LoadOptions::new())?;
@@ -137,7 +133,7 @@ pub fn a_donated_input_becomes_the_output_after_its_earlier_uses<T: Target>(
     Ok(())
 }
 
-pub fn a_refused_execution_takes_no_donation<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_refused_execution_takes_no_donation(case: &Case) -> Result<()> {
     let rig @ Rig { client, a, .. } = &case.rig_with(|it| it.memory_limit(8 << 20))?;
     let executable = bump(rig, LoadOptions::new())?;
     let x = a.put(ramp(0, LEN), [LEN])?;
@@ -168,9 +164,7 @@ pub fn a_refused_execution_takes_no_donation<T: Target>(case: &Case<T>) -> Resul
     Ok(())
 }
 
-pub fn an_exported_array_cannot_be_donated_until_it_is_released<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn an_exported_array_cannot_be_donated_until_it_is_released(case: &Case) -> Result<()> {
     let rig @ Rig { a, .. } = &case.rig()?;
     let executable = bump(rig, LoadOptions::new())?;
     let x = a.put(ramp(0, LEN), [LEN])?;
@@ -185,7 +179,7 @@ pub fn an_exported_array_cannot_be_donated_until_it_is_released<T: Target>(
     Ok(())
 }
 
-pub fn graphs_work_with_scalars_empty_arrays_and_no_nodes<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn graphs_work_with_scalars_empty_arrays_and_no_nodes(case: &Case) -> Result<()> {
     let Rig { client, a, increase, .. } = &case.rig()?;
     let nothing = client.compile_and_load(&Graph::new("nothing"), LoadOptions::new())?;
     a.execute(&nothing, &[])?.future.wait_timeout(TIMEOUT)?;
@@ -210,9 +204,7 @@ pub fn graphs_work_with_scalars_empty_arrays_and_no_nodes<T: Target>(case: &Case
     Ok(())
 }
 
-pub fn a_graph_runs_on_another_client_from_bytes_or_says_why_not<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_graph_runs_on_another_client_from_bytes_or_says_why_not(case: &Case) -> Result<()> {
     let rig = &case.rig()?;
     let Rig { client, a, .. } = &case.rig()?;
     let compiled = rig.client.compile(&blend(rig)?)?;
@@ -237,7 +229,7 @@ pub fn a_graph_runs_on_another_client_from_bytes_or_says_why_not<T: Target>(
     Ok(())
 }
 
-pub fn replicas_run_on_their_own_devices_or_none_does<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn replicas_run_on_their_own_devices_or_none_does(case: &Case) -> Result<()> {
     let rig @ Rig { client, a, .. } = &case.rig()?;
     let far = &client.device(1)?.stream()?;
     let (sender, seen) = std::sync::mpsc::channel();

@@ -10,7 +10,7 @@ use ebbtide::{
 };
 
 use super::memory::BRIEFLY;
-use super::{Case, Rig, Target, ramp, values};
+use super::{Case, Rig, ramp, values};
 use crate::{Gate, TIMEOUT, assert_fails, eventually};
 
 const LEN: usize = 100;
@@ -42,9 +42,7 @@ fn echo(call: Call) -> Result<Vec<HostArray>, BoxError> {
     Ok(call.operands.into_iter().flatten().collect())
 }
 
-pub fn callbacks_get_what_was_sent_then_and_none_for_tokens_and_gaps<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn callbacks_get_what_was_sent_then_and_none_for_tokens_and_gaps(case: &Case) -> Result<()> {
     let Rig { client, a, increase, .. } = &case.rig()?;
     let array = ValueType::of::<u32>([LEN])?;
     let token = ValueType::token();
@@ -89,9 +87,7 @@ pub fn callbacks_get_what_was_sent_then_and_none_for_tokens_and_gaps<T: Target>(
     Ok(())
 }
 
-pub fn a_callback_is_called_again_each_time_that_its_channels_are_used<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_callback_is_called_again_each_time_that_its_channels_are_used(case: &Case) -> Result<()> {
     let Rig { client, a, increase, .. } = &case.rig()?;
     let array = ValueType::of::<u32>([LEN])?;
     let mut graph = Graph::new("again");
@@ -118,8 +114,8 @@ pub fn a_callback_is_called_again_each_time_that_its_channels_are_used<T: Target
     Ok(())
 }
 
-pub fn a_callback_that_fails_or_returns_the_wrong_thing_fails_its_execution_alone<T: Target>(
-    case: &Case<T>,
+pub fn a_callback_that_fails_or_returns_the_wrong_thing_fails_its_execution_alone(
+    case: &Case,
 ) -> Result<()> {
     let rig @ Rig { a, b, .. } = &case.rig()?;
     let executable = around(rig, |call| match operands(&call)[0].as_ref().unwrap()[0] {
@@ -149,8 +145,8 @@ pub fn a_callback_that_fails_or_returns_the_wrong_thing_fails_its_execution_alon
     a.client().synchronize()
 }
 
-pub fn a_blocked_callback_outlives_its_executable_and_delays_only_its_dependants<T: Target>(
-    case: &Case<T>,
+pub fn a_blocked_callback_outlives_its_executable_and_delays_only_its_dependants(
+    case: &Case,
 ) -> Result<()> {
     let rig @ Rig { a, b, .. } = &case.rig()?;
     let gate = Gate::default();
@@ -181,9 +177,7 @@ pub fn a_blocked_callback_outlives_its_executable_and_delays_only_its_dependants
     Ok(())
 }
 
-pub fn a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_graphs_callback_may_execute_but_cannot_wait_for_its_own_output(case: &Case) -> Result<()> {
     let rig @ Rig { a, b, .. } = &case.rig()?;
     let inner = around(rig, echo)?;
     let other = b.clone();

@@ -7,14 +7,12 @@ use ebbtide::ErrorKind::{CallbackFailed, Closed, InvalidArgument, Timeout};
 use ebbtide::{DType, Graph, HostCallback, LoadOptions, Result, Scalar};
 
 use super::memory::{BRIEFLY, stats};
-use super::{Case, Rig, Stall, Target, ramp, values};
+use super::{Case, Rig, Stall, ramp, values};
 use crate::{TIMEOUT, assert_fails};
 
 const LEN: usize = 256;
 
-pub fn a_graph_views_bytes_as_wider_elements_if_they_are_aligned<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_graph_views_bytes_as_wider_elements_if_they_are_aligned(case: &Case) -> Result<()> {
     let Rig { client, a, add, .. } = &case.rig()?;
     let mut graph = Graph::new("double");
     let words = graph.parameter::<u8>([8])?.view(DType::U32)?;
@@ -29,7 +27,7 @@ pub fn a_graph_views_bytes_as_wider_elements_if_they_are_aligned<T: Target>(
     Ok(())
 }
 
-pub fn held_arrays_are_used_in_place_and_in_order<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn held_arrays_are_used_in_place_and_in_order(case: &Case) -> Result<()> {
     for how in Stall::BOTH {
         let Rig { client, a, b, add, increase } = &case.rig()?;
         let weights = a.put(ramp(0, LEN), [LEN])?;
@@ -57,9 +55,7 @@ pub fn held_arrays_are_used_in_place_and_in_order<T: Target>(case: &Case<T>) -> 
     Ok(())
 }
 
-pub fn one_graph_serves_every_start_and_length_within_its_bounds<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn one_graph_serves_every_start_and_length_within_its_bounds(case: &Case) -> Result<()> {
     let Rig { client, a, increase, .. } = &case.rig()?;
     let table = a.zeros::<u32>([LEN])?;
     let mut graph = Graph::new("window");
@@ -100,7 +96,7 @@ pub fn one_graph_serves_every_start_and_length_within_its_bounds<T: Target>(
     Ok(())
 }
 
-pub fn counted_loops_nest_and_their_indices_are_scalars<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn counted_loops_nest_and_their_indices_are_scalars(case: &Case) -> Result<()> {
     let Rig { client, a, increase, .. } = &case.rig()?;
     let mut graph = Graph::new("triangle");
     let rows = graph.integer(0..=3)?;
@@ -127,9 +123,7 @@ pub fn counted_loops_nest_and_their_indices_are_scalars<T: Target>(case: &Case<T
     Ok(())
 }
 
-pub fn loops_and_branches_follow_the_data_and_block_nobody<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn loops_and_branches_follow_the_data_and_block_nobody(case: &Case) -> Result<()> {
     for how in Stall::BOTH {
         let Rig { client, a, b, increase, .. } = &case.rig()?;
         let mut graph = Graph::new("count down");
@@ -162,9 +156,7 @@ pub fn loops_and_branches_follow_the_data_and_block_nobody<T: Target>(
     Ok(())
 }
 
-pub fn a_failure_ends_a_loop_and_marks_what_it_would_have_written<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_failure_ends_a_loop_and_marks_what_it_would_have_written(case: &Case) -> Result<()> {
     let Rig { client, a, increase, .. } = &case.rig()?;
     let state = a.zeros::<u32>([1])?;
     let mut graph = Graph::new("doomed");
@@ -189,7 +181,7 @@ pub fn a_failure_ends_a_loop_and_marks_what_it_would_have_written<T: Target>(
     client.synchronize()
 }
 
-pub fn a_close_lets_a_queued_branch_finish<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_close_lets_a_queued_branch_finish(case: &Case) -> Result<()> {
     let Rig { client, a, .. } = &case.rig()?;
     let mut graph = Graph::new("branch");
     let selector = graph.constant(&[0u32], [])?;
@@ -209,9 +201,7 @@ pub fn a_close_lets_a_queued_branch_finish<T: Target>(case: &Case<T>) -> Result<
     done.wait_timeout(TIMEOUT)
 }
 
-pub fn an_endless_loop_delays_no_other_stream_and_is_abandoned_at_close<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn an_endless_loop_delays_no_other_stream_and_is_abandoned_at_close(case: &Case) -> Result<()> {
     let Rig { client, a, b, increase, .. } = &case.rig()?;
     let mut graph = Graph::new("endless");
     let flag = graph.constant(&[true], [])?;

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use ebbtide::{Array, ErrorKind, Result};
 
-use super::{Case, Rig, Stall, Target, ramp, values};
+use super::{Case, Rig, Stall, ramp, values};
 use crate::{TIMEOUT, Tracked, assert_fails, eventually};
 
-pub fn queued_work_finishes_after_every_handle_is_dropped<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn queued_work_finishes_after_every_handle_is_dropped(case: &Case) -> Result<()> {
     for how in Stall::BOTH {
         let (owner, released) = Tracked::new(ramp(0, 1024));
         let stream = case.builder().build()?.stream()?;
@@ -25,7 +25,7 @@ pub fn queued_work_finishes_after_every_handle_is_dropped<T: Target>(case: &Case
     Ok(())
 }
 
-pub fn close_refuses_new_work_and_waits_for_the_old<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn close_refuses_new_work_and_waits_for_the_old(case: &Case) -> Result<()> {
     let Rig { client, a, .. } = &case.rig()?;
     let stall = case.stall(a, Stall::Callback)?;
     let x = a.copy_of(&a.put(ramp(0, 8), [8])?)?;
@@ -46,16 +46,14 @@ pub fn close_refuses_new_work_and_waits_for_the_old<T: Target>(case: &Case<T>) -
     Ok(())
 }
 
-pub fn an_array_keeps_its_client_running<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn an_array_keeps_its_client_running(case: &Case) -> Result<()> {
     let x = case.builder().build()?.put(ramp(0, 8), [8])?;
     assert_eq!(values(&x.copy_to(x.memory())?)?, ramp(0, 8));
     Ok(())
 }
 
 /// This scenario runs itself again in a child process, which exits in the middle of its work.
-pub fn the_process_exits_with_global_arrays_and_queued_work<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn the_process_exits_with_global_arrays_and_queued_work(case: &Case) -> Result<()> {
     const STATUS: &str = "exiting with work queued";
     static GLOBAL: OnceLock<Array> = OnceLock::new();
 

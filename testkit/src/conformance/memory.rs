@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use ebbtide::{Client, ErrorKind, MemoryStats, Result, Threshold, interruptible};
 
-use super::{Case, Rig, Stall, Target, ramp, values};
+use super::{Case, Rig, Stall, ramp, values};
 use crate::tools::once_waiting;
 use crate::{TIMEOUT, Tracked, assert_fails, eventually};
 
@@ -24,7 +24,7 @@ pub(super) fn stats(client: &Client) -> MemoryStats {
     client.device(0).and_then(|device| device.memory_stats()).unwrap()
 }
 
-pub fn memory_outlives_the_stream_that_uses_it<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn memory_outlives_the_stream_that_uses_it(case: &Case) -> Result<()> {
     for how in Stall::BOTH {
         let Rig { client, a, b, increase, .. } = case.rig()?;
         let x = a.put(ramp(0, 1024), [1024])?;
@@ -44,7 +44,7 @@ pub fn memory_outlives_the_stream_that_uses_it<T: Target>(case: &Case<T>) -> Res
     Ok(())
 }
 
-pub fn changing_the_source_of_an_upload_has_no_effect<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn changing_the_source_of_an_upload_has_no_effect(case: &Case) -> Result<()> {
     const LEN: usize = 64 * MIB / 4;
     for how in Stall::BOTH {
         let Rig { a, .. } = &case.rig()?;
@@ -64,7 +64,7 @@ pub fn changing_the_source_of_an_upload_has_no_effect<T: Target>(case: &Case<T>)
     Ok(())
 }
 
-pub fn a_timeout_frees_nothing_and_a_later_wait_succeeds<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_timeout_frees_nothing_and_a_later_wait_succeeds(case: &Case) -> Result<()> {
     for how in Stall::BOTH {
         let Rig { client, a, .. } = &case.rig()?;
         let x = a.put(ramp(0, 1024), [1024])?;
@@ -88,9 +88,7 @@ pub fn a_timeout_frees_nothing_and_a_later_wait_succeeds<T: Target>(case: &Case<
     Ok(())
 }
 
-pub fn memory_and_lent_owners_return_while_the_program_sleeps<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn memory_and_lent_owners_return_while_the_program_sleeps(case: &Case) -> Result<()> {
     for threshold in [0, 1 << 30] {
         let Rig { client, a, .. } =
             &case.rig_with(|it| it.gc_threshold(Threshold::Bytes(threshold)))?;
@@ -107,7 +105,7 @@ pub fn memory_and_lent_owners_return_while_the_program_sleeps<T: Target>(
     Ok(())
 }
 
-pub fn peak_memory_is_bounded_on_a_slow_stream<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn peak_memory_is_bounded_on_a_slow_stream(case: &Case) -> Result<()> {
     let Rig { client, a, b, increase, .. } = &case.rig_with(|it| it.run_ahead_commands(128))?;
     for step in 0..100_000 {
         if step % 10_000 == 0 {
@@ -125,7 +123,7 @@ pub fn peak_memory_is_bounded_on_a_slow_stream<T: Target>(case: &Case<T>) -> Res
     Ok(())
 }
 
-pub fn run_ahead_is_bounded_in_commands_and_in_bytes<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn run_ahead_is_bounded_in_commands_and_in_bytes(case: &Case) -> Result<()> {
     let Rig { client, a, b, .. } =
         &case.rig_with(|it| it.run_ahead_commands(8).run_ahead_bytes(10_000))?;
     let stalls = [case.stall(a, Stall::Callback)?, case.stall(b, Stall::Callback)?];
@@ -150,7 +148,7 @@ pub fn run_ahead_is_bounded_in_commands_and_in_bytes<T: Target>(case: &Case<T>) 
     a.fill(&x, 2u8)?.wait()
 }
 
-pub fn an_allocation_waits_for_pending_frees<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn an_allocation_waits_for_pending_frees(case: &Case) -> Result<()> {
     for (how, threshold) in Stall::BOTH.into_iter().zip([Threshold::Bytes(0), Threshold::Off]) {
         let rig = case.rig_with(|it| it.memory_limit(10 * MIB as u64).gc_threshold(threshold))?;
         let stall = case.stall(&rig.b, how)?;
@@ -164,9 +162,7 @@ pub fn an_allocation_waits_for_pending_frees<T: Target>(case: &Case<T>) -> Resul
     Ok(())
 }
 
-pub fn an_allocation_takes_whichever_pending_free_ends_first<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn an_allocation_takes_whichever_pending_free_ends_first(case: &Case) -> Result<()> {
     let Rig { client, a, b, .. } = &case.rig_with(|it| it.memory_limit(10 * MIB as u64))?;
     let _for_ever = case.stall(b, Stall::Callback)?;
     drop(b.zeros::<u8>([4 * MIB])?);
@@ -175,9 +171,7 @@ pub fn an_allocation_takes_whichever_pending_free_ends_first<T: Target>(
     once_waiting(|| drop(stall), || client.empty::<u8>([5 * MIB])).map(drop)
 }
 
-pub fn a_waiting_allocation_takes_memory_that_is_freed_meanwhile<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_waiting_allocation_takes_memory_that_is_freed_meanwhile(case: &Case) -> Result<()> {
     for threshold in [Threshold::Bytes(0), Threshold::Off] {
         let Rig { a, b, .. } =
             &case.rig_with(|it| it.memory_limit(10 * MIB as u64).gc_threshold(threshold))?;
@@ -191,7 +185,7 @@ pub fn a_waiting_allocation_takes_memory_that_is_freed_meanwhile<T: Target>(
     Ok(())
 }
 
-pub fn small_arrays_do_not_pin_a_large_freed_block<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn small_arrays_do_not_pin_a_large_freed_block(case: &Case) -> Result<()> {
     const LIMIT: usize = 100 * MIB;
     for pieces in [1, 5, 500] {
         let Rig { a, .. } = &case.rig_with(|it| it.memory_limit(LIMIT as u64))?;
@@ -204,9 +198,7 @@ pub fn small_arrays_do_not_pin_a_large_freed_block<T: Target>(case: &Case<T>) ->
     Ok(())
 }
 
-pub fn a_stream_splits_and_merges_large_blocks_that_it_has_in_flight<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_stream_splits_and_merges_large_blocks_that_it_has_in_flight(case: &Case) -> Result<()> {
     let Rig { client, a, .. } = &case.rig_with(|it| it.memory_limit(64 * MIB as u64))?;
     let stall = case.stall(a, Stall::Callback)?;
     drop(a.zeros::<u8>([60 * MIB])?);
@@ -220,7 +212,7 @@ pub fn a_stream_splits_and_merges_large_blocks_that_it_has_in_flight<T: Target>(
     merged.block_until_ready()
 }
 
-pub fn sizes_in_rotation_soon_need_no_driver_call<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn sizes_in_rotation_soon_need_no_driver_call(case: &Case) -> Result<()> {
     for growable in [true, false] {
         let Rig { client, a, .. } = &case.rig_with(|it| it.growable_slabs(growable))?;
         let round = || {
@@ -240,9 +232,7 @@ pub fn sizes_in_rotation_soon_need_no_driver_call<T: Target>(case: &Case<T>) -> 
     Ok(())
 }
 
-pub fn out_of_memory_comes_after_the_hook_and_leaves_the_client_usable<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn out_of_memory_comes_after_the_hook_and_leaves_the_client_usable(case: &Case) -> Result<()> {
     let Rig { client, a, .. } = &case.rig_with(|it| it.memory_limit(8 * MIB as u64))?;
     let cache = Arc::new(Mutex::new(Some(a.zeros::<u8>([5 * MIB])?)));
     let explained = "4.00 MiB requested, but the limit is 8.00 MiB; 5.00 MiB is live";
@@ -256,7 +246,7 @@ pub fn out_of_memory_comes_after_the_hook_and_leaves_the_client_usable<T: Target
     Ok(())
 }
 
-pub fn with_collection_off_garbage_waits_for_a_collect<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn with_collection_off_garbage_waits_for_a_collect(case: &Case) -> Result<()> {
     let Rig { client, a, .. } = &case.rig_with(|it| it.gc_threshold(Threshold::Off))?;
     a.zeros::<u8>([4096])?.block_until_ready()?;
     thread::sleep(BRIEFLY);

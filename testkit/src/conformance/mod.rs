@@ -32,6 +32,7 @@
 pub mod arrays;
 #[doc(hidden)]
 pub mod callbacks;
+mod case;
 #[doc(hidden)]
 pub mod collectives;
 #[doc(hidden)]
@@ -68,19 +69,21 @@ pub mod timing;
 pub mod views;
 
 use std::panic::resume_unwind;
-use std::sync::{Mutex, mpsc};
+use std::sync::mpsc;
 use std::thread;
 
 #[doc(hidden)]
 pub use ebbtide::CollectorKind;
-use ebbtide::{Array, Client, ClientBuilder, Kernel, Result, Source, Stream};
+use ebbtide::{Array, ClientBuilder, Result, Source, Stream};
 
+#[doc(hidden)]
+pub use self::case::{Case, Rig};
 pub use self::library_calls::CallsLibraries;
 pub use self::limits::{Limited, Trial};
 pub use self::targets::Cpu;
 #[doc(hidden)]
 pub use self::targets::Simulated;
-use crate::{Gate, TIMEOUT, eventually};
+use crate::TIMEOUT;
 
 /// A backend under test. Each test makes a new value with [`Default`].
 pub trait Target: Default + Sync + 'static {
@@ -130,101 +133,6 @@ impl Stall {
     pub const BOTH: [Self; 2] = [Self::Callback, Self::Device];
 }
 
-/// One run of a scenario: a target and a collector. It makes the scenario's clients, and remembers
-/// them for the checks at the end.
-#[doc(hidden)]
-pub struct Case<T> {
-    pub target: T,
-    pub collector: CollectorKind,
-    clients: Mutex<Vec<CheckedClient>>,
-}
-
-/// A client that a scenario has made, and that [`Case::finish`] checks and closes.
-struct CheckedClient {
-    client: Client,
-    /// Whether all its memory must come back before it is closed.
-    must_drain: bool,
-}
-
-/// What most scenarios start from: a new client, two streams on its first device, and the target's
-/// two kernels.
-#[doc(hidden)]
-pub struct Rig {
-    pub client: Client,
-    pub a: Stream,
-    pub b: Stream,
-    pub add: Kernel,
-    pub increase: Kernel,
-}
-
-impl<T: Target> Case<T> {
-    /// A builder for a client with this case's collector. The checks at the end do not cover a
-    /// client that is built from it directly, so the scenario can drop every handle to that client.
-    pub fn builder(&self) -> ClientBuilder {
-        let builder = self.target.builder();
-        if T::ON_ENGINE { builder.collector(self.collector) } else { builder }
-    }
-
-    /// Makes a client with the default settings.
-    pub fn rig(&self) -> Result<Rig> {
-        self.rig_with(|builder| builder)
-    }
-
-    /// Makes a client with the settings that `options` adds to the builder.
-    pub fn rig_with(&self, options: impl FnOnce(ClientBuilder) -> ClientBuilder) -> Result<Rig> {
-        let client = options(self.builder()).build()?;
-        self.clients
-            .lock()
-            .unwrap()
-            .push(CheckedClient { client: client.clone(), must_drain: true });
-        let add = self.target.add();
-        let increase = self.target.increase();
-        let owner = if T::ON_ENGINE { client.clone() } else { Cpu.builder().build()? };
-        let add = owner.kernel(add)?;
-        let increase = owner.kernel(increase)?;
-        Ok(Rig { a: client.stream()?, b: client.stream()?, add, increase, client })
-    }
-
-    /// Lets the most recent client keep memory until it is closed. A scenario that loses a device
-    /// needs this, because a lost device may still be using its memory.
-    pub fn expect_quarantine(&self) {
-        self.clients.lock().unwrap().last_mut().expect("there is a client").must_drain = false;
-    }
-
-    /// Keeps the work that is queued on `stream` from now on unfinished, until the returned value
-    /// is dropped.
-    pub fn stall(&self, stream: &Stream, how: Stall) -> Result<Box<dyn Send>> {
-        if how == Stall::Device {
-            return self.target.occupy(stream);
-        }
-        let gate = Gate::default();
-        stream.call(gate.pass())?;
-        Ok(Box::new(gate))
-    }
-
-    /// The checks that follow every scenario.
-    fn finish(self) -> Result<()> {
-        for CheckedClient { client, must_drain } in self.clients.into_inner().unwrap() {
-            let memories =
-                client.local_devices().into_iter().flat_map(|it| it.addressable_memories());
-            let memories: Vec<_> = memories.filter(|_| T::ON_ENGINE).collect();
-            let all = |is_zero: fn(ebbtide::MemoryStats) -> bool| {
-                memories.iter().all(|memory| is_zero(memory.stats().unwrap()))
-            };
-            if must_drain {
-                eventually("all memory is back", || {
-                    all(|it| it.bytes_in_use + it.bytes_pending == 0)
-                });
-            }
-            client.close(TIMEOUT)?;
-            assert!(all(|stats| stats.bytes_reserved == 0), "a closed client holds slabs");
-            assert_eq!(client.live_arrays()?.len(), 0);
-        }
-        self.target.verify();
-        Ok(())
-    }
-}
-
 /// Runs a scenario and the checks that follow it, and panics if they fail or hang. `name` is the
 /// full path of the calling test, beginning with its crate.
 #[doc(hidden)]
@@ -240,7 +148,7 @@ pub fn run<T: Target>(
     let (_, name) = name.split_once("::").expect("a test's path starts with its crate");
     let runner = thread::Builder::new().name(name.to_owned()).spawn(move || {
         let _alive = alive;
-        let case = Case { target: T::default(), collector, clients: Mutex::default() };
+        let case = Case::new(T::default(), collector);
         scenario(&case).and_then(|()| case.finish())
     });
     let hung = ended.recv_timeout(24 * TIMEOUT) == Err(mpsc::RecvTimeoutError::Timeout);

@@ -11,7 +11,7 @@ use ebbtide::{
     Array, BlockState, Client, ErrorKind, Graph, LoadOptions, MemoryStats, Result, Stream,
 };
 
-use super::{Case, Rig, Stall, Target, ramp, values};
+use super::{Case, Rig, Stall, ramp, values};
 use crate::{TIMEOUT, assert_fails};
 
 /// The memory limit of most clients here, in bytes.
@@ -26,7 +26,7 @@ pub fn stats(client: &Client) -> MemoryStats {
 }
 
 /// Makes a client with [`LIMIT`] bytes of device memory.
-fn limited<T: Target>(case: &Case<T>, spill: bool) -> Result<Rig> {
+fn limited(case: &Case, spill: bool) -> Result<Rig> {
     case.rig_with(|it| it.memory_limit(LIMIT as u64).spill(spill))
 }
 
@@ -63,8 +63,8 @@ fn sweep(rig: &Rig, stream: &Stream, arrays: &[Numbered]) -> Result<()> {
     arrays.iter().try_for_each(|(x, _)| stream.launch(&rig.increase, x.size(), (x, 1u32)).map(drop))
 }
 
-pub fn a_full_pool_with_every_other_block_freed_has_room_for_one_large_array<T: Target>(
-    case: &Case<T>,
+pub fn a_full_pool_with_every_other_block_freed_has_room_for_one_large_array(
+    case: &Case,
 ) -> Result<()> {
     let uniform = [512, 4096, 11_000, 22_000, 32_768, 100_000].map(|bytes| vec![bytes]);
     // With the first pattern the small blocks are dropped, so no remaining block fits in any hole.
@@ -83,9 +83,7 @@ pub fn a_full_pool_with_every_other_block_freed_has_room_for_one_large_array<T: 
     Ok(())
 }
 
-pub fn defragmenting_returns_the_holes_and_follows_earlier_work<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn defragmenting_returns_the_holes_and_follows_earlier_work(case: &Case) -> Result<()> {
     let rig = limited(case, false)?;
     let client = &rig.client;
     let kept = scattered(&rig.a, 200, 4096)?;
@@ -104,8 +102,8 @@ pub fn defragmenting_returns_the_holes_and_follows_earlier_work<T: Target>(
     check(&kept, 2)
 }
 
-pub fn defragmenting_does_not_wait_for_a_stalled_stream_or_for_its_caller<T: Target>(
-    case: &Case<T>,
+pub fn defragmenting_does_not_wait_for_a_stalled_stream_or_for_its_caller(
+    case: &Case,
 ) -> Result<()> {
     let rig = limited(case, false)?;
     let kept = scattered(&rig.a, 200, 4096)?;
@@ -119,8 +117,8 @@ pub fn defragmenting_does_not_wait_for_a_stalled_stream_or_for_its_caller<T: Tar
     check(&kept[..10], 1).and(check(&kept[10..], 0))
 }
 
-pub fn an_allocation_moves_other_arrays_and_does_not_wait_for_a_stalled_stream<T: Target>(
-    case: &Case<T>,
+pub fn an_allocation_moves_other_arrays_and_does_not_wait_for_a_stalled_stream(
+    case: &Case,
 ) -> Result<()> {
     for spill in [false, true] {
         let rig = limited(case, spill)?;
@@ -138,7 +136,7 @@ pub fn an_allocation_moves_other_arrays_and_does_not_wait_for_a_stalled_stream<T
     Ok(())
 }
 
-pub fn threads_work_on_while_their_arrays_move<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn threads_work_on_while_their_arrays_move(case: &Case) -> Result<()> {
     for (spill, bytes) in [(false, 8192), (true, 30_000)] {
         let rig = limited(case, spill)?;
         let done = AtomicBool::new(false);
@@ -169,9 +167,7 @@ pub fn threads_work_on_while_their_arrays_move<T: Target>(case: &Case<T>) -> Res
     Ok(())
 }
 
-pub fn cold_arrays_spill_and_unchanged_ones_are_copied_out_once<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn cold_arrays_spill_and_unchanged_ones_are_copied_out_once(case: &Case) -> Result<()> {
     const BYTES: usize = LIMIT / 8;
     let rig = limited(case, true)?;
     let Rig { client, a, .. } = &rig;
@@ -196,9 +192,7 @@ pub fn cold_arrays_spill_and_unchanged_ones_are_copied_out_once<T: Target>(
     check(arrays, 2)
 }
 
-pub fn a_sweep_a_little_larger_than_the_limit_moves_little<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_sweep_a_little_larger_than_the_limit_moves_little(case: &Case) -> Result<()> {
     for (fit, uses) in [(10, 1), (10, 3), (64, 1)] {
         let rig = limited(case, true)?;
         let bytes = (LIMIT / fit) & !1023;
@@ -219,7 +213,7 @@ pub fn a_sweep_a_little_larger_than_the_limit_moves_little<T: Target>(
     Ok(())
 }
 
-pub fn a_command_whose_own_arrays_do_not_fit_is_refused<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_command_whose_own_arrays_do_not_fit_is_refused(case: &Case) -> Result<()> {
     let rig = limited(case, true)?;
     let arrays = numbered(&rig.a, [LIMIT * 4 / 10 / 4 * 4; 3])?;
     let [x, y, z] = [0, 1, 2].map(|index| &arrays[index].0);
@@ -230,9 +224,7 @@ pub fn a_command_whose_own_arrays_do_not_fit_is_refused<T: Target>(case: &Case<T
     check(&arrays, 1)
 }
 
-pub fn threads_that_each_need_most_of_the_memory_take_turns<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn threads_that_each_need_most_of_the_memory_take_turns(case: &Case) -> Result<()> {
     let rig = case.rig_with(|it| it.memory_limit(10_000).spill(true).run_ahead_commands(64))?;
     let arrays = numbered(&rig.a, [6000; 2])?;
     let done = AtomicBool::new(false);
@@ -254,9 +246,7 @@ pub fn threads_that_each_need_most_of_the_memory_take_turns<T: Target>(
     check(&arrays[1..], 10)
 }
 
-pub fn an_executable_replays_after_its_arrays_and_constants_have_moved<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn an_executable_replays_after_its_arrays_and_constants_have_moved(case: &Case) -> Result<()> {
     const LEN: usize = 1024;
     let Rig { client, a, add, .. } = &limited(case, true)?;
     let mut graph = Graph::new("x + constant + x");
@@ -289,9 +279,7 @@ pub fn an_executable_replays_after_its_arrays_and_constants_have_moved<T: Target
 }
 
 /// Here all the holes are inside the memory that one large array has left behind.
-pub fn a_large_block_that_others_have_split_can_be_had_again<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_large_block_that_others_have_split_can_be_had_again(case: &Case) -> Result<()> {
     // With the last pattern the small blocks are dropped, so no remaining block fits in any hole.
     for sizes in [&[40_000][..], &[70_000, 33_000, 50_000], &[60_000, 34_000]] {
         let Rig { client, a, .. } = &limited(case, false)?;
@@ -312,7 +300,7 @@ pub fn a_large_block_that_others_have_split_can_be_had_again<T: Target>(
 }
 
 /// This scenario belongs to the group `exports`.
-pub fn an_array_moves_again_once_its_export_is_released<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn an_array_moves_again_once_its_export_is_released(case: &Case) -> Result<()> {
     let rig = limited(case, true)?;
     let kept = scattered(&rig.a, 2, 4096)?;
     // This allocation spills the array, which leaves a copy on the host. An export's consumer may
@@ -335,7 +323,7 @@ pub fn an_array_moves_again_once_its_export_is_released<T: Target>(case: &Case<T
 }
 
 /// This scenario belongs to the group `exports`.
-pub fn an_array_whose_address_is_known_never_moves<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn an_array_whose_address_is_known_never_moves(case: &Case) -> Result<()> {
     let rig = limited(case, true)?;
     let kept = scattered(&rig.a, 100, 4096)?;
     drop(rig.a.empty::<u8>([LIMIT])?);

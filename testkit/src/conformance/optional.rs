@@ -9,11 +9,11 @@ use ebbtide::ErrorKind::{DeviceLost, Interrupted, InvalidArgument, Unsupported};
 use ebbtide::{Future, Result, interruptible};
 
 use super::memory::stats;
-use super::{Case, Losable, Rig, Stall, Target, ramp, values};
+use super::{Case, Losable, Rig, Stall, ramp, values};
 use crate::tools::once_waiting;
 use crate::{TIMEOUT, Tracked, assert_fails, eventually};
 
-pub fn copies_between_devices_keep_their_order<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn copies_between_devices_keep_their_order(case: &Case) -> Result<()> {
     for how in Stall::BOTH {
         let Rig { client, a, increase, .. } = &case.rig()?;
         let far = client.device(1)?.stream()?;
@@ -39,7 +39,7 @@ pub fn copies_between_devices_keep_their_order<T: Target>(case: &Case<T>) -> Res
     Ok(())
 }
 
-pub fn an_alias_is_the_owners_memory_until_its_uses_end<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn an_alias_is_the_owners_memory_until_its_uses_end(case: &Case) -> Result<()> {
     let Rig { client, a, increase, .. } = &case.rig()?;
     let (owner, released) = Tracked::new(ramp(0, 1000));
     let address = owner.0.as_ptr().addr();
@@ -65,14 +65,14 @@ pub fn an_alias_is_the_owners_memory_until_its_uses_end<T: Target>(case: &Case<T
     Ok(())
 }
 
-pub fn an_alias_is_refused_and_not_copied<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn an_alias_is_refused_and_not_copied(case: &Case) -> Result<()> {
     let (owner, released) = Tracked::new(ramp(0, 4));
     assert_fails(case.rig()?.a.alias(owner, [4]), Unsupported, "copy it instead");
     eventually("the owner is dropped", released);
     Ok(())
 }
 
-pub fn a_writable_export_follows_earlier_reads<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_writable_export_follows_earlier_reads(case: &Case) -> Result<()> {
     let Rig { a, b, .. } = &case.rig()?;
     let x = a.put(ramp(0, 4), [4])?;
     x.block_until_ready()?;
@@ -91,9 +91,7 @@ pub fn a_writable_export_follows_earlier_reads<T: Target>(case: &Case<T>) -> Res
     exported.wait()
 }
 
-pub fn an_export_waits_for_the_write_and_pins_past_a_delete<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn an_export_waits_for_the_write_and_pins_past_a_delete(case: &Case) -> Result<()> {
     let Rig { client, a, .. } = &case.rig()?;
     let stall = case.stall(a, Stall::Callback)?;
     let x = a.zeros::<u32>([1024])?;

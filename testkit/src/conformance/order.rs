@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use ebbtide::{ErrorKind, Future, Result, with_execution_stream_id};
 
-use super::{Case, Rig, Stall, Target, ramp, values};
+use super::{Case, Rig, Stall, ramp, values};
 use crate::{TIMEOUT, assert_fails};
 
 const N: usize = 1000;
@@ -23,8 +23,8 @@ fn unrelated_work_finishes(rig: &Rig, how: Stall) -> Result<()> {
     Ok(())
 }
 
-pub fn a_stalled_reader_of_a_slice_sees_it_after_every_handle_is_dropped<T: Target>(
-    case: &Case<T>,
+pub fn a_stalled_reader_of_a_slice_sees_it_after_every_handle_is_dropped(
+    case: &Case,
 ) -> Result<()> {
     for how in Stall::BOTH {
         let rig @ Rig { a, b, .. } = &case.rig()?;
@@ -50,7 +50,7 @@ pub fn a_stalled_reader_of_a_slice_sees_it_after_every_handle_is_dropped<T: Targ
     Ok(())
 }
 
-pub fn a_write_waits_for_every_reader<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_write_waits_for_every_reader(case: &Case) -> Result<()> {
     for (how, stalled_reads_first) in
         Stall::BOTH.into_iter().flat_map(|it| [(it, true), (it, false)])
     {
@@ -70,7 +70,7 @@ pub fn a_write_waits_for_every_reader<T: Target>(case: &Case<T>) -> Result<()> {
     Ok(())
 }
 
-pub fn a_second_read_sees_a_write_in_between<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_second_read_sees_a_write_in_between(case: &Case) -> Result<()> {
     for (how, stall_writer) in Stall::BOTH.into_iter().flat_map(|it| [(it, true), (it, false)]) {
         let rig @ Rig { a, b, .. } = &case.rig()?;
         let x = a.put(ramp(0, N), [N])?;
@@ -86,7 +86,7 @@ pub fn a_second_read_sees_a_write_in_between<T: Target>(case: &Case<T>) -> Resul
     Ok(())
 }
 
-pub fn a_read_back_has_the_value_at_its_call<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_read_back_has_the_value_at_its_call(case: &Case) -> Result<()> {
     let Rig { a, b, increase, .. } = &case.rig()?;
     let x = a.put(ramp(0, N), [N])?;
     let stall = case.stall(a, Stall::Callback)?;
@@ -98,9 +98,7 @@ pub fn a_read_back_has_the_value_at_its_call<T: Target>(case: &Case<T>) -> Resul
     Ok(())
 }
 
-pub fn a_recycled_block_keeps_its_old_uses_on_another_stream<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_recycled_block_keeps_its_old_uses_on_another_stream(case: &Case) -> Result<()> {
     for how in Stall::BOTH {
         let Rig { a, b, .. } = &case.rig()?;
         let x = a.put(ramp(0, N), [N])?;
@@ -117,7 +115,7 @@ pub fn a_recycled_block_keeps_its_old_uses_on_another_stream<T: Target>(
     Ok(())
 }
 
-pub fn threads_that_submit_crosswise_lose_no_update<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn threads_that_submit_crosswise_lose_no_update(case: &Case) -> Result<()> {
     let Rig { a, b, add, increase, .. } = &case.rig()?;
     let x = a.zeros::<u32>([16])?;
     let y = b.zeros::<u32>([16])?;
@@ -140,7 +138,7 @@ pub fn threads_that_submit_crosswise_lose_no_update<T: Target>(case: &Case<T>) -
     Ok(())
 }
 
-pub fn a_stream_can_wait_for_a_future_of_another_client<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_stream_can_wait_for_a_future_of_another_client(case: &Case) -> Result<()> {
     let ours = case.rig()?;
     let theirs = case.rig()?;
     let stall = case.stall(&theirs.a, Stall::Callback)?;
@@ -152,7 +150,7 @@ pub fn a_stream_can_wait_for_a_future_of_another_client<T: Target>(case: &Case<T
     Ok(())
 }
 
-pub fn each_execution_stream_id_has_its_own_stream<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn each_execution_stream_id_has_its_own_stream(case: &Case) -> Result<()> {
     let Rig { client, .. } = &case.rig()?;
     let stall =
         with_execution_stream_id(7, || case.stall(&client.current_stream()?, Stall::Callback))?;

@@ -8,7 +8,7 @@ use ebbtide::{Array, Future, Graph, HostCallback, LoadOptions, Result, Stream, i
 
 use super::memory::BRIEFLY;
 use super::moves::stats;
-use super::{Case, Rig, Stall, Target, ramp, values};
+use super::{Case, Rig, Stall, ramp, values};
 use crate::tools::once_waiting;
 use crate::{TIMEOUT, assert_fails};
 
@@ -37,7 +37,7 @@ fn failed_page(stream: &Stream, cause: &'static str) -> Result<Array> {
     Ok(stream.execute(&executable, &[])?.outputs.remove(0))
 }
 
-pub fn work_on_other_pages_passes_a_stalled_stream<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn work_on_other_pages_passes_a_stalled_stream(case: &Case) -> Result<()> {
     let Rig { a, b, add, increase, .. } = &case.rig()?;
     let cache = cache(a, 4)?;
     let stall = case.stall(a, Stall::Callback)?;
@@ -59,7 +59,7 @@ pub fn work_on_other_pages_passes_a_stalled_stream<T: Target>(case: &Case<T>) ->
     Ok(())
 }
 
-pub fn views_that_share_one_element_keep_their_order<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn views_that_share_one_element_keep_their_order(case: &Case) -> Result<()> {
     for how in Stall::BOTH {
         let Rig { client, a, b, increase, .. } = &case.rig()?;
         let x = cache(a, 2)?.reshape([2 * PAGE])?;
@@ -76,7 +76,7 @@ pub fn views_that_share_one_element_keep_their_order<T: Target>(case: &Case<T>) 
     Ok(())
 }
 
-pub fn streams_that_write_neighbouring_bytes_lose_none<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn streams_that_write_neighbouring_bytes_lose_none(case: &Case) -> Result<()> {
     const ROUNDS: u32 = 30;
     let Rig { client, a, increase, .. } = &case.rig()?;
     let streams = (0..4).map(|_| client.stream()).collect::<Result<Vec<_>>>()?;
@@ -94,9 +94,7 @@ pub fn streams_that_write_neighbouring_bytes_lose_none<T: Target>(case: &Case<T>
     Ok(())
 }
 
-pub fn a_failure_marks_only_its_bytes_until_they_are_overwritten<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_failure_marks_only_its_bytes_until_they_are_overwritten(case: &Case) -> Result<()> {
     let Rig { a, b, increase, .. } = &case.rig()?;
     let cache = cache(a, 4)?;
     // The readers are issued before the failure happens, and again after it.
@@ -134,9 +132,7 @@ pub fn a_failure_marks_only_its_bytes_until_they_are_overwritten<T: Target>(
     Ok(())
 }
 
-pub fn an_execution_follows_and_fails_with_only_the_pages_that_it_reads<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn an_execution_follows_and_fails_with_only_the_pages_that_it_reads(case: &Case) -> Result<()> {
     let Rig { client, a, b, add, .. } = &case.rig()?;
     let mut graph = Graph::new("double");
     let page = graph.parameter::<u32>([PAGE])?;
@@ -155,9 +151,7 @@ pub fn an_execution_follows_and_fails_with_only_the_pages_that_it_reads<T: Targe
     Ok(())
 }
 
-pub fn a_dropped_cache_outlives_the_work_on_each_of_its_pages<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_dropped_cache_outlives_the_work_on_each_of_its_pages(case: &Case) -> Result<()> {
     let Rig { a, b, .. } = &case.rig()?;
     let cache = cache(a, 2)?;
     let stall = case.stall(a, Stall::Callback)?;
@@ -172,9 +166,7 @@ pub fn a_dropped_cache_outlives_the_work_on_each_of_its_pages<T: Target>(
     Ok(())
 }
 
-pub fn a_few_failures_among_thousands_of_pages_spoil_no_other<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_few_failures_among_thousands_of_pages_spoil_no_other(case: &Case) -> Result<()> {
     const PAGES: usize = 3000;
     let Rig { a, b, .. } = &case.rig_with(|it| it.run_ahead_commands(2 * PAGES as u64))?;
     let cache = cache(a, PAGES)?;
@@ -200,9 +192,7 @@ pub fn a_few_failures_among_thousands_of_pages_spoil_no_other<T: Target>(
     Ok(())
 }
 
-pub fn marks_move_with_a_cache_that_is_spilled_and_restored<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn marks_move_with_a_cache_that_is_spilled_and_restored(case: &Case) -> Result<()> {
     const LIMIT: usize = 1 << 20;
     let Rig { client, a, b, .. } =
         &case.rig_with(|it| it.memory_limit(LIMIT as u64).spill(true))?;
@@ -218,9 +208,7 @@ pub fn marks_move_with_a_cache_that_is_spilled_and_restored<T: Target>(
     Ok(())
 }
 
-pub fn an_export_of_a_page_follows_only_the_work_on_that_page<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn an_export_of_a_page_follows_only_the_work_on_that_page(case: &Case) -> Result<()> {
     let Rig { a, b, .. } = &case.rig()?;
     let cache = cache(a, 4)?;
     assert_fails(b.copy(&failed_page(b, "planned")?, &cache.row(3)?)?.wait(), CallbackFailed, "");

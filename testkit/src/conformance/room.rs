@@ -10,7 +10,7 @@ use ebbtide::{Result, Threshold, interruptible};
 use pollster::block_on;
 
 use super::memory::{BRIEFLY, stats};
-use super::{Case, Rig, Stall, Target};
+use super::{Case, Rig, Stall};
 use crate::{TIMEOUT, assert_fails};
 
 const MIB: usize = 1 << 20;
@@ -30,7 +30,7 @@ fn without_blocking<R>(call: impl FnOnce() -> Result<R>) -> Result<R> {
     interruptible(|| true, call)
 }
 
-pub fn a_task_can_wait_for_room_in_a_full_stream<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_task_can_wait_for_room_in_a_full_stream(case: &Case) -> Result<()> {
     /// The default bound on a stream's unfinished commands.
     const BOUND: u64 = 1024;
     let Rig { client, a, .. } = &case.rig()?;
@@ -59,7 +59,7 @@ pub fn a_task_can_wait_for_room_in_a_full_stream<T: Target>(case: &Case<T>) -> R
     Ok(())
 }
 
-pub fn a_task_can_wait_for_the_bound_in_bytes<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_task_can_wait_for_the_bound_in_bytes(case: &Case) -> Result<()> {
     let Rig { a, .. } = &case.rig_with(|it| it.run_ahead_bytes(1000))?;
     let stall = case.stall(a, Stall::Callback)?;
     a.zeros::<u8>([600])?;
@@ -70,7 +70,7 @@ pub fn a_task_can_wait_for_the_bound_in_bytes<T: Target>(case: &Case<T>) -> Resu
     block_on(wait).and(block_on(a.until_room(1, u64::MAX)))
 }
 
-pub fn a_task_can_wait_for_the_memory_of_dropped_arrays<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_task_can_wait_for_the_memory_of_dropped_arrays(case: &Case) -> Result<()> {
     for (how, threshold) in Stall::BOTH.into_iter().zip([Threshold::Bytes(0), Threshold::Off]) {
         let Rig { client, a, b, .. } =
             &case.rig_with(|it| it.memory_limit(10 * MIB as u64).gc_threshold(threshold))?;
@@ -92,7 +92,7 @@ pub fn a_task_can_wait_for_the_memory_of_dropped_arrays<T: Target>(case: &Case<T
     Ok(())
 }
 
-pub fn a_task_that_waits_for_memory_notices_a_later_drop<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_task_that_waits_for_memory_notices_a_later_drop(case: &Case) -> Result<()> {
     let Rig { a, b, .. } = &case.rig_with(|it| it.memory_limit(10 * MIB as u64))?;
     let _for_ever = case.stall(b, Stall::Callback)?;
     drop(b.zeros::<u8>([4 * MIB])?);
@@ -103,7 +103,7 @@ pub fn a_task_that_waits_for_memory_notices_a_later_drop<T: Target>(case: &Case<
     block_on(wait)
 }
 
-pub fn a_task_can_wait_while_a_busy_array_is_spilled<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_task_can_wait_while_a_busy_array_is_spilled(case: &Case) -> Result<()> {
     let Rig { client, a, b, .. } = &case.rig_with(|it| it.memory_limit(MIB as u64).spill(true))?;
     let stall = case.stall(b, Stall::Callback)?;
     let busy = b.zeros::<u8>([MIB / 4 * 3])?;

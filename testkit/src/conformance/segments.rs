@@ -5,7 +5,7 @@ use ebbtide::{Array, Graph, LoadOptions, Result, Scalar};
 
 use super::library_calls::{CallsLibraries, copy_and};
 use super::memory::{BRIEFLY, stats};
-use super::{Case, Rig, Stall, Target, ramp, values};
+use super::{Case, Rig, Stall, ramp, values};
 use crate::{RandomGraph, assert_fails};
 
 const LIMIT: u64 = 1 << 20;
@@ -14,13 +14,11 @@ const LEN: usize = 1 << 14;
 /// The layers of a model, which takes twice the limit.
 const LAYERS: usize = 32;
 
-fn limited<T: Target>(case: &Case<T>) -> Result<Rig> {
+fn limited(case: &Case) -> Result<Rig> {
     case.rig_with(|it| it.memory_limit(LIMIT).spill(true))
 }
 
-pub fn weights_of_twice_the_limit_run_as_held_arrays_or_as_constants<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn weights_of_twice_the_limit_run_as_held_arrays_or_as_constants(case: &Case) -> Result<()> {
     for as_constants in [false, true] {
         let Rig { client, a, add, .. } = &limited(case)?;
         let mut graph = Graph::new("model");
@@ -47,9 +45,7 @@ pub fn weights_of_twice_the_limit_run_as_held_arrays_or_as_constants<T: Target>(
     Ok(())
 }
 
-pub fn written_arrays_and_temporaries_may_each_exceed_the_limit<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn written_arrays_and_temporaries_may_each_exceed_the_limit(case: &Case) -> Result<()> {
     let Rig { client, a, b, add, increase } = &limited(case)?;
     let layers = (0..LAYERS as u32).map(|layer| a.put(&ramp(layer, LEN)[..], [LEN]));
     let layers = layers.collect::<Result<Vec<Array>>>()?;
@@ -88,7 +84,7 @@ pub fn written_arrays_and_temporaries_may_each_exceed_the_limit<T: Target>(
     Ok(())
 }
 
-pub fn outputs_of_twice_the_limit_move_only_once_each_way<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn outputs_of_twice_the_limit_move_only_once_each_way(case: &Case) -> Result<()> {
     let Rig { client, a, add, .. } = &limited(case)?;
     let mut graph = Graph::new("doublings");
     let mut last = graph.parameter::<u32>([LEN])?;
@@ -135,7 +131,7 @@ pub fn a_library_call_in_a_segment_gets_its_arguments_on_the_device<T: CallsLibr
     Ok(())
 }
 
-pub fn a_node_whose_own_arrays_exceed_the_limit_is_named<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_node_whose_own_arrays_exceed_the_limit_is_named(case: &Case) -> Result<()> {
     let Rig { client, a, .. } = &limited(case)?;
     let mut graph = Graph::new("too large");
     let from = graph.temporary::<u32>([10 * LEN])?;
@@ -147,7 +143,7 @@ pub fn a_node_whose_own_arrays_exceed_the_limit_is_named<T: Target>(case: &Case<
     Ok(())
 }
 
-pub fn random_graphs_give_the_same_results_in_segments<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn random_graphs_give_the_same_results_in_segments(case: &Case) -> Result<()> {
     let Rig { client, a, add, increase, .. } =
         &case.rig_with(|it| it.memory_limit(LIMIT / 8).spill(true))?;
     // No temporaries share memory, so that a graph needs several times the limit.

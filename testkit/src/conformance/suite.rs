@@ -247,7 +247,7 @@ macro_rules! conformance {
             $crate::conformance::run::<$target>(
                 concat!(module_path!(), "::", stringify!($scenario)),
                 $crate::conformance::CollectorKind::$kind,
-                $crate::conformance::$file::$scenario,
+                |case| $crate::conformance::$file::$scenario(case),
             );
         }
     )*};

@@ -8,7 +8,7 @@ use ebbtide::ErrorKind::InvalidArgument;
 use ebbtide::{Graph, LoadOptions, Report, Result, Scalar};
 
 use super::library_calls::{CallsLibraries, copy_and};
-use super::{Case, Rig, Stall, Target, ramp, values};
+use super::{Case, Rig, Stall, ramp, values};
 use crate::assert_fails;
 
 const LEN: usize = 256;
@@ -40,7 +40,7 @@ fn names(slices: &[Slice]) -> Vec<&str> {
     slices.iter().map(|it| &*it.name).collect()
 }
 
-pub fn timestamps_measure_the_device_and_not_the_host<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn timestamps_measure_the_device_and_not_the_host(case: &Case) -> Result<()> {
     for how in Stall::BOTH {
         let Rig { a, b, increase, .. } = &case.rig()?;
         let x = a.put(ramp(0, LEN), [LEN])?;
@@ -72,7 +72,7 @@ pub fn timestamps_measure_the_device_and_not_the_host<T: Target>(case: &Case<T>)
     Ok(())
 }
 
-pub fn a_recording_has_each_kernel_without_its_wait<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_recording_has_each_kernel_without_its_wait(case: &Case) -> Result<()> {
     let Rig { client, a, b, add, increase } = &case.rig()?;
     let mut graph = Graph::new("model");
     let input = graph.parameter::<u32>([LEN])?;
@@ -129,7 +129,7 @@ pub fn a_recording_times_library_calls<T: CallsLibraries>(case: &Case<T>) -> Res
     Ok(())
 }
 
-pub fn a_recording_has_the_kernels_of_a_loop<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_recording_has_the_kernels_of_a_loop(case: &Case) -> Result<()> {
     let Rig { client, a, increase, .. } = &case.rig()?;
     let mut graph = Graph::new("loop");
     let count = graph.integer(0..=1000)?;

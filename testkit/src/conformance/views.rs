@@ -4,12 +4,10 @@
 use ebbtide::ErrorKind::InvalidArgument;
 use ebbtide::{DType, RawMemory, Result};
 
-use super::{Case, Rig, Stall, Target, ramp, values};
+use super::{Case, Rig, Stall, ramp, values};
 use crate::assert_fails;
 
-pub fn a_view_as_another_dtype_reads_and_writes_the_same_bytes<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_view_as_another_dtype_reads_and_writes_the_same_bytes(case: &Case) -> Result<()> {
     let Rig { a, b, .. } = &case.rig()?;
     let bytes = a.put([1f32, 2.0, 3.0, 4.0].map(f32::to_ne_bytes).concat(), [2, 8])?;
     let floats = bytes.view(DType::F32)?;
@@ -30,7 +28,7 @@ pub fn a_view_as_another_dtype_reads_and_writes_the_same_bytes<T: Target>(
     Ok(())
 }
 
-pub fn a_kernel_takes_bytes_that_are_viewed_as_its_dtype<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn a_kernel_takes_bytes_that_are_viewed_as_its_dtype(case: &Case) -> Result<()> {
     let Rig { a, b, increase, .. } = &case.rig()?;
     let bytes = a.zeros::<u8>([16])?;
     b.launch(increase, 3, (&bytes.slice(4..)?.view(DType::U32)?, 0x0707_0707u32))?;
@@ -38,9 +36,7 @@ pub fn a_kernel_takes_bytes_that_are_viewed_as_its_dtype<T: Target>(case: &Case<
     Ok(())
 }
 
-pub fn a_view_of_an_alias_must_be_aligned_and_stays_read_only<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn a_view_of_an_alias_must_be_aligned_and_stays_read_only(case: &Case) -> Result<()> {
     let Rig { a, .. } = &case.rig()?;
     let alias_at = |offset: usize| {
         let owner = ramp(0, 8);
@@ -56,9 +52,7 @@ pub fn a_view_of_an_alias_must_be_aligned_and_stays_read_only<T: Target>(
     Ok(())
 }
 
-pub fn an_array_is_unique_without_clones_or_views_even_in_flight<T: Target>(
-    case: &Case<T>,
-) -> Result<()> {
+pub fn an_array_is_unique_without_clones_or_views_even_in_flight(case: &Case) -> Result<()> {
     let Rig { a, b, .. } = &case.rig()?;
     let x = a.put(ramp(0, 4), [4])?;
     assert!(x.is_unique());
@@ -80,7 +74,7 @@ pub fn an_array_is_unique_without_clones_or_views_even_in_flight<T: Target>(
     Ok(())
 }
 
-pub fn an_array_is_not_unique_while_it_is_exported<T: Target>(case: &Case<T>) -> Result<()> {
+pub fn an_array_is_not_unique_while_it_is_exported(case: &Case) -> Result<()> {
     let x = case.rig()?.a.put(ramp(0, 4), [4])?;
     let export = x.export()?;
     assert!(!x.is_unique());
