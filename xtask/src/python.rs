@@ -114,6 +114,10 @@ impl Venv {
             .args(words.split_whitespace())
             .current_dir(root().join("pybind"))
             .env_remove("PYTHONPATH");
+        // The tests start hundreds of processes, which would each compile NumPy or JAX again if
+        // the user has switched Python's cache off. This cache also keeps the checkout clean.
+        command.env_remove("PYTHONDONTWRITEBYTECODE");
+        command.env("PYTHONPYCACHEPREFIX", target().join("python/bytecode"));
         command
     }
 

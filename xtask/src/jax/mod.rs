@@ -29,14 +29,14 @@ fn python_on(venv: &Venv, words: &str, platform: &str) -> Result<Command> {
 }
 
 fn comparison(venv: &Venv, platform: &str) -> Result<Command> {
-    python_on(venv, "-B ../xtask/src/jax/run.py", platform)
+    python_on(venv, "../xtask/src/jax/run.py", platform)
 }
 
 /// Runs the programs in the folder `models` on one platform.
 pub(crate) fn models(platform: &str) -> Result<()> {
     let venv = Venv::for_models()?;
     venv.install_wheel()?;
-    let words = "-B -m pytest -s -p no:cacheprovider ../xtask/src/jax/models";
+    let words = "-m pytest -s -p no:cacheprovider ../xtask/src/jax/models";
     run(&mut python_on(&venv, words, platform)?)
 }
 
@@ -45,9 +45,9 @@ pub(crate) fn bench() -> Result<()> {
     let venv = Venv::with_iree()?;
     venv.install_wheel()?;
     println!("\n== cpu, against JAX's CPU backend");
-    run(&mut venv.python("-B benches/jax_speed.py cpu"))?;
+    run(&mut venv.python("benches/jax_speed.py cpu"))?;
     println!("\n== vulkan, against IREE");
-    let mut script = venv.python("-B benches/jax_speed.py vulkan");
+    let mut script = venv.python("benches/jax_speed.py vulkan");
     // Lavapipe is added to the machine's own drivers, and used only if there is no GPU.
     if let Some(lavapipe) = Lavapipe::install()? {
         lavapipe.offer(&mut script);
