@@ -41,7 +41,7 @@ pub(super) fn settle(
     contests: &[Contest],
 ) -> Result<Choices> {
     let mut choices = Choices::new();
-    if contests.is_empty() || !is_switched_on("EBBTIDE_AUTOTUNE")? {
+    if !is_switched_on("EBBTIDE_AUTOTUNE")? || contests.is_empty() {
         return Ok(choices);
     }
     if let Some(variant) = forced_variant()? {
