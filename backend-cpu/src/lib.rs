@@ -2,6 +2,7 @@
 //
 // - `driver`: `CpuDriver` and `CpuQueue`, through which the engine calls this crate. Start here.
 // - `queue`: a stream's thread, which runs commands in order.
+// - `batch_kernels`: keeps the kernels of queued launches alive.
 // - `parallel`: runs one launch, on the stream's thread alone or on several.
 // - `c/`: compiles C source with the system's compiler, and loads the result as a kernel.
 // - `closure`: makes a kernel from a typed Rust closure.
@@ -12,6 +13,7 @@
 #![doc = include_str!("../README.md")]
 #![cfg_attr(not(test), deny(clippy::disallowed_types, clippy::disallowed_methods))]
 
+mod batch_kernels;
 mod c;
 mod closure;
 mod driver;

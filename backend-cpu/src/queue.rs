@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use ebbtide_runtime_core::contract::timing::Timestamps;
-use ebbtide_runtime_core::driver::{Arg, Command, Driver, Progress, SharedKernel};
+use ebbtide_runtime_core::driver::{Arg, Command, Driver, Progress};
 use ebbtide_runtime_core::kernel::{Access, Grid};
 use ebbtide_runtime_core::replay::SharedSequence;
 use ebbtide_runtime_core::sync::{
@@ -26,13 +26,12 @@ use ebbtide_runtime_core::sync::{
 };
 use ebbtide_runtime_core::{HostSlab, Point, Result, Tick, Timeline, Workers, error};
 
+use crate::batch_kernels::Kernels;
 use crate::kernel::HostKernel;
 use crate::parallel::KernelThreads;
 
 /// A batch starts with room for this many entries, so that submitting does not have to allocate.
 const INITIAL_CAPACITY: usize = if cfg!(ebbtide_loom) { 1 } else { 1024 };
-/// A launch looks for its kernel among this many of the batch's latest.
-const SHARED_KERNELS: usize = 4;
 /// The longest that the thread lets commands gather. See Note [Letting commands gather].
 const GATHER: Duration = Duration::from_micros(5);
 
@@ -71,47 +70,12 @@ struct Batch<D: Driver> {
     kernels: Kernels<D>,
 }
 
-/// The kernels of a batch, each with the number of its launches that have yet to run. Launches that
-/// share an entry spare both threads a change of the kernel's reference count.
-struct Kernels<D: Driver>(Vec<(Option<SharedKernel<D>>, usize)>);
-
-impl<D: Driver> Kernels<D> {
-    /// Counts a launch of `kernel`, and returns the index of its entry.
-    #[inline]
-    fn add(&mut self, kernel: &SharedKernel<D>) -> usize {
-        let start = self.0.len().saturating_sub(SHARED_KERNELS);
-        let is_it =
-            |(kept, _): &(Option<_>, _)| kept.as_ref().is_some_and(|it| Arc::ptr_eq(it, kernel));
-        if let Some(found) = self.0[start..].iter().rposition(is_it) {
-            self.0[start + found].1 += 1;
-            return start + found;
-        }
-        self.0.push((Some(kernel.clone()), 1));
-        self.0.len() - 1
-    }
-
-    #[inline]
-    fn get(&self, index: usize) -> &SharedKernel<D> {
-        self.0[index].0.as_ref().expect("it has a launch left")
-    }
-
-    /// Counts a launch as over, and lets go of its kernel if that was the last.
-    #[inline]
-    fn finish(&mut self, index: usize) {
-        let (kernel, launches) = &mut self.0[index];
-        *launches -= 1;
-        if *launches == 0 {
-            *kernel = None;
-        }
-    }
-}
-
 impl<D: Driver> Batch<D> {
     fn new() -> Self {
         Self {
             entries: Vec::with_capacity(INITIAL_CAPACITY),
             args: Vec::with_capacity(8 * INITIAL_CAPACITY),
-            kernels: Kernels(Vec::with_capacity(INITIAL_CAPACITY)),
+            kernels: Kernels::with_capacity(INITIAL_CAPACITY),
         }
     }
 }
@@ -271,7 +235,7 @@ impl<D: Driver<Slab = HostSlab, Kernel = HostKernel>> Runner<D> {
                 return;
             }
             args.clear();
-            kernels.0.clear();
+            kernels.clear();
             self.let_commands_gather();
         }
     }

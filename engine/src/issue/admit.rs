@@ -6,7 +6,7 @@ use ebbtide_runtime_core::sync::MutexGuard;
 use ebbtide_runtime_core::{Reach, Result, ensure, scope};
 
 use super::uses::{Locked, Use, Uses};
-use crate::buffer::{Buffer, BufferGuard};
+use crate::buffer::{Buffer, BufferGuard, BufferState};
 use crate::sequencer::{Op, OpRef, QueueKind, Sequencer, SequencerState};
 use crate::support::MoveGuard;
 
@@ -45,7 +45,7 @@ impl<D: Driver> Sequencer<D> {
             let mut must_restore = false;
             for it in uses.iter() {
                 let buffer = it.buffer.lock_live()?;
-                charge += if buffer.hazards.is_used_on(&self.timeline) { 0 } else { it.buffer.len };
+                charge += self.charge_for(it.buffer, &buffer);
                 must_restore |= buffer.is_spilled() | buffer.move_requested;
                 buffers.push(buffer);
             }
@@ -57,9 +57,8 @@ impl<D: Driver> Sequencer<D> {
             // The stream's idea of what has completed may be old, so refresh it before deciding to
             // wait.
             if blocker.is_some() || state.run_ahead.is_tidy_due(next) {
-                state.run_ahead.tidied_at = next;
                 let completed = self.timeline.completed();
-                state.run_ahead.advance(completed);
+                state.run_ahead.tidy(next, completed);
                 state.failures.forget_links(completed);
                 blocker = state.run_ahead.blocker(next, charge, limits);
             }
@@ -88,6 +87,12 @@ impl<D: Driver> Sequencer<D> {
         }
     }
 
+    /// The bytes that a use of `buffer` adds to this stream's run-ahead.
+    #[inline(always)]
+    pub(super) fn charge_for(&self, buffer: &Buffer<D>, locked: &BufferState<D>) -> u64 {
+        if locked.hazards.is_used_on(&self.timeline) { 0 } else { buffer.len }
+    }
+
     /// Records a use of `buffers`, of which `any` is one, for the choice of buffers to spill. The
     /// engine's own transfers do not count.
     #[inline(always)]
@@ -99,7 +104,8 @@ impl<D: Driver> Sequencer<D> {
     }
 
     /// The last steps that can refuse an operation of the device: checking a launch against what
-    /// the device can do, making the stream's queue, and asking whether that can take work.
+    /// the device can do, making the stream's queue, and asking whether that can take work. A
+    /// check that is added here belongs in `shortcut.rs` too.
     #[inline(always)]
     pub(super) fn prepare(
         &self,

@@ -82,7 +82,8 @@ impl<D: Driver> Sequencer<D> {
             if !self.is_ready_for(&buffer, it.access) {
                 return None;
             }
-            charge += if buffer.hazards.is_used_on(&self.timeline) { 0 } else { it.buffer.len };
+            charge += self.charge_for(it.buffer, &buffer);
+            // Every position is below `MAX_ARGS`. The remainder only spares a check of bounds.
             indices[usize::from(it.position) % MAX_ARGS] = index;
             buffers.push(buffer);
         }

@@ -24,7 +24,7 @@ pub(crate) struct RunAhead {
     /// The sum of `charges`.
     bytes: u64,
     /// The tick that was about to be issued when the stream last tidied up.
-    pub(crate) tidied_at: Tick,
+    tidied_at: Tick,
 }
 
 impl RunAhead {
@@ -32,6 +32,12 @@ impl RunAhead {
     #[inline]
     pub(crate) fn is_tidy_due(&self, next: Tick) -> bool {
         next - self.tidied_at >= TIDY_EVERY
+    }
+
+    /// Like [`advance`](Self::advance), and counts as tidying up before the tick `next`.
+    pub(crate) fn tidy(&mut self, next: Tick, completed: Tick) {
+        self.tidied_at = next;
+        self.advance(completed);
     }
 
     /// Forgets the commands up to `completed`.

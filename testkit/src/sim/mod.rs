@@ -237,6 +237,7 @@ impl Sim {
     }
 
     /// How many times pages of a growable slab have been committed.
+    #[doc(hidden)]
     pub fn commits(&self) -> usize {
         self.0.world.lock().commits
     }

@@ -17,7 +17,9 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ebbtide::{Array, Client, ClientBuilder, CollectorKind, ErrorKind, Kernel, Source, Stream};
+use ebbtide::{
+    Array, Client, ClientBuilder, CollectorKind, ErrorKind, Future, Kernel, Source, Stream,
+};
 use ebbtide_runtime_core::sync::{model, spawn};
 use ebbtide_testkit::{Fault, Sim, SimOptions, Tracked, on_drop};
 
@@ -52,6 +54,16 @@ impl Rig {
     /// Makes an array of one element. It takes a block of 64 bytes, the simulator's alignment.
     fn put(&self, value: u32) -> Array {
         self.a.put([value], [1]).unwrap()
+    }
+
+    /// Races `y += x` on stream `a` against `x += y` on stream `b`, and returns their futures.
+    fn launch_crosswise(&self, x: &Array, y: &Array) -> [Future; 2] {
+        let b = self.b.clone();
+        let add = self.add.clone();
+        let their_x = x.clone();
+        let their_y = y.clone();
+        let other = thread(move || b.launch(&add, 1, (&their_y, &their_x)).unwrap());
+        [self.a.launch(&self.add, 1, (x, y)).unwrap(), other()]
     }
 
     /// Tells loom to try no other schedules from here on, and runs the device's remaining commands.
@@ -136,12 +148,7 @@ fn two_threads_submit_crosswise_on_two_streams() {
         let rig = rig(true, |it| it);
         let x = rig.put(1);
         let y = rig.put(10);
-        let b = rig.b.clone();
-        let add = rig.add.clone();
-        let their_x = x.clone();
-        let their_y = y.clone();
-        let other = thread(move || b.launch(&add, 1, (&their_y, &their_x)).unwrap());
-        let futures = [rig.a.launch(&rig.add, 1, (&x, &y)).unwrap(), other()];
+        let futures = rig.launch_crosswise(&x, &y);
         rig.settle();
         assert!(futures.iter().all(|future| future.is_ready()), "a command is still held");
         let result = (value(&x), value(&y));

@@ -21,13 +21,7 @@ fn two_threads_submit_crosswise_on_two_pages() {
     model(3, || {
         let rig = rig(true, |it| it);
         let [x, y] = rig.pages([1, 10]);
-        let b = rig.b.clone();
-        let add = rig.add.clone();
-        let their_x = x.clone();
-        let their_y = y.clone();
-        let other = thread(move || b.launch(&add, 1, (&their_y, &their_x)).unwrap());
-        rig.a.launch(&rig.add, 1, (&x, &y)).unwrap();
-        other();
+        rig.launch_crosswise(&x, &y);
         rig.settle();
         assert_eq!(rig.sim.take_violations(), [""; 0], "the pages were not ordered");
         let result = (value(&x), value(&y));

@@ -21,13 +21,7 @@ fn two_threads_launch_crosswise_and_the_later_waits() {
         let rig = warm_rig();
         let x = rig.put(1);
         let y = rig.put(10);
-        let b = rig.b.clone();
-        let add = rig.add.clone();
-        let their_x = x.clone();
-        let their_y = y.clone();
-        let other = thread(move || b.launch(&add, 1, (&their_y, &their_x)).unwrap());
-        rig.a.launch(&rig.add, 1, (&x, &y)).unwrap();
-        other();
+        rig.launch_crosswise(&x, &y);
         rig.settle();
         assert_eq!(rig.sim.waits(), 1, "the launches were not ordered");
         let result = (value(&x), value(&y));

@@ -135,6 +135,7 @@ impl<T> Mutex<T> {
     }
 
     /// The value, which needs no locking since nobody else can reach it.
+    #[doc(hidden)]
     #[inline]
     pub fn get_mut(&mut self) -> &mut T {
         self.inner.get_mut().unwrap_or_else(PoisonError::into_inner)

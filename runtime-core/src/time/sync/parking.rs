@@ -106,6 +106,7 @@ mod real {
         }
 
         /// The value, which needs no locking since nobody else can reach it.
+        #[doc(hidden)]
         #[inline]
         pub fn get_mut(&mut self) -> &mut T {
             match &mut self.inner {
