@@ -111,14 +111,15 @@ fn trimming_frees_the_records_of_small_blocks() {
     alone(&[], || {
         let client = cpu()?;
         let stream = client.stream()?;
-        let churn = |len: usize| {
-            let arrays = (0..64).map(|_| stream.empty::<u8>([len]));
+        let churn = |count: usize, len: usize| {
+            let arrays = (0..count).map(|_| stream.empty::<u8>([len]));
             arrays.collect::<Result<Vec<_>>>().map(drop)
         };
-        churn(64)?;
+        churn(64, 64)?;
         client.trim()?;
         let before = LIVE_BYTES.load(SeqCst);
-        (1..500).try_for_each(|blocks| churn(64 * blocks))?;
+        (1..500).try_for_each(|blocks| churn(64, 64 * blocks))?;
+        churn(20_000, 64)?;
         client.trim()?;
         let grown = LIVE_BYTES.load(SeqCst).saturating_sub(before);
         assert!(grown < 128 << 10, "the heap has grown by {grown} bytes");

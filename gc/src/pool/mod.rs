@@ -166,6 +166,7 @@ impl<S: SlabSource> Pool<S> {
     /// The caller must hold the growth lock.
     fn release_idle(&self, mut state: MutexGuard<'_, State<S::Slab>>) -> u64 {
         let surplus = state.let_go_of_all(self.page);
+        state.small.free_records();
         drop(state);
         give_back(&*self.source, surplus)
     }
@@ -184,7 +185,6 @@ impl<S: SlabSource> Pool<S> {
         let _growth = self.growth.lock();
         let mut state = self.state.lock();
         state.settle();
-        state.small.trim();
         self.release_idle(state)
     }
 

@@ -135,6 +135,15 @@ impl FreeLists {
         self.unused.push(first);
     }
 
+    /// Frees the memory of the nodes, if no slab is left.
+    pub(super) fn free_nodes(&mut self) {
+        if self.unused.len() == self.nodes.len() {
+            self.nodes = Vec::new();
+            self.marks = Vec::new();
+            self.unused = Vec::new();
+        }
+    }
+
     /// Whether a slab's first block is clean, and the only one.
     pub(super) fn is_idle(&self, first: u32) -> bool {
         self.node(first).list == CLEAN && self.node(first).right == NIL

@@ -116,8 +116,10 @@ impl SmallBlocks {
         }
     }
 
-    /// Frees the host memory in which recent blocks were kept.
-    pub(super) fn trim(&mut self) {
+    /// Frees those records on the host that are empty, and would otherwise stay at their peak size.
+    pub(super) fn free_records(&mut self) {
+        self.blocks.free_nodes();
+        self.aside.shrink_to_fit();
         self.recent.iter_mut().for_each(Recent::free_stacks);
     }
 
