@@ -96,6 +96,10 @@ fn a_refused_execution_keeps_no_scratch_memory_on_lavapipe() -> Result<()> {
         let mut graph = Graph::new("the second launch is refused");
         let out = graph.temporary::<u32>([])?;
         graph.fill(&out, 0u32);
+        // A refused stall must not leave the queue with a wait on its semaphore.
+        let marker = target.probe.begin_stall();
+        let stalling = graph.temporary::<u64>([])?;
+        graph.fill(&stalling, marker);
         for argument in &arguments {
             let input = graph.parameter::<u32>([argument.size()])?;
             let mut args = vec![Arg::from(&out)];
@@ -109,7 +113,8 @@ fn a_refused_execution_keeps_no_scratch_memory_on_lavapipe() -> Result<()> {
         eventually("the first launch's copies are freed", || {
             target.probe.scratch_bytes() < MODEST as u64
         });
-        Ok(())
+        target.probe.end_stall(marker);
+        stream.fill(&large.slice(..1)?, 1u32)?.wait()
     })
 }
 

@@ -122,9 +122,11 @@ impl Batch {
     #[inline]
     pub(super) fn attempt(&mut self, record: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let kept_before = self.kept.len();
+        let waits_before = self.waits.len();
         record(self).inspect_err(|_| {
-            // A launch that was prepared for the failed command may refer to those objects.
+            // The launches and waits that were prepared for the command refer to those objects.
             self.recent.clear();
+            self.waits.truncate(waits_before);
             self.kept.truncate(kept_before);
         })
     }
