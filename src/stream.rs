@@ -226,6 +226,9 @@ impl Stream {
 
     /// Like [`call`](Self::call), for a callback that can fail. Its error fails the future, and
     /// becomes the `source` of the future's error.
+    ///
+    /// The client keeps that error, so one that owns an array or another handle of the client makes
+    /// a cycle of references, and can leak it.
     pub fn try_call(
         &self,
         callback: impl FnOnce() -> Result<(), BoxError> + Send + 'static,
