@@ -77,6 +77,13 @@ def pytest_terminal_summary(terminalreporter):
             terminalreporter.line(textwrap.fill(text, 160, subsequent_indent="    "))
 
 
+@pytest.fixture(autouse=True)
+def short_collections():
+    """Keeps the objects from before a test out of its collections. With JAX's, those are slow."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def client(platform):
     """A fresh client of each platform. After the test, all its memory must come back."""

@@ -78,6 +78,9 @@ pub(crate) fn loom(words: &str, tree: &Path) -> Command {
     let mut command = cargo(words);
     command.current_dir(tree).args(["--profile", "loom", "--target-dir"]).arg(built);
     command.env("RUSTFLAGS", "--cfg ebbtide_loom");
+    // Every schedule builds and drops the same objects, so glibc does well to keep their memory.
+    let limits = ["trim_threshold=1073741824", "mmap_threshold=33554432", "tcache_count=4096"];
+    command.env("GLIBC_TUNABLES", limits.map(|it| format!("glibc.malloc.{it}")).join(":"));
     command
 }
 

@@ -71,6 +71,8 @@ fn loom_tests(package: &str, tree: &Path) -> Command {
     // A model finds its fault within a few schedules, so building takes most of the time, and is
     // not optimised.
     command.env("CARGO_PROFILE_LOOM_OPT_LEVEL", "0").env("CARGO_INCREMENTAL", "1");
+    // With many units, a planted fault rebuilds only a small part of its crate.
+    command.env("CARGO_PROFILE_LOOM_CODEGEN_UNITS", "256");
     command
 }
 
