@@ -115,7 +115,10 @@ fn trimming_frees_the_records_of_small_blocks() {
             let arrays = (0..count).map(|_| stream.empty::<u8>([len]));
             arrays.collect::<Result<Vec<_>>>().map(drop)
         };
-        churn(64, 64)?;
+        // The list of live arrays keeps its peak size, so views bring it to that size first.
+        let whole = stream.empty::<u8>([64])?;
+        drop((0..20_000).map(|_| whole.slice(1..)).collect::<Result<Vec<_>>>()?);
+        drop(whole);
         client.trim()?;
         let before = LIVE_BYTES.load(SeqCst);
         (1..500).try_for_each(|blocks| churn(64, 64 * blocks))?;

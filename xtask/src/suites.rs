@@ -50,18 +50,18 @@ enum Verdict {
 
 type Suite = fn() -> Result<Verdict>;
 
-/// The suites that run side by side. Most of them wait a lot, or use one core. The longest come
+/// The suites that run side by side. Most of them wait a lot, or use one core. The long ones come
 /// first, so that the lanes end together.
 const SUITES: &[(&str, Suite)] = &[
     ("Python, on each backend", python),
     ("loom models", || models(None).map(Verdict::Passed)),
     ("JAX's programs, against XLA", jax),
+    ("CUDA, on the stand-in", cuda),
     ("Vulkan, under the validation layer", vulkan),
     ("crates, conformance and properties", || {
         run_tests(cargo(&tests("--no-fail-fast -- --skip")).arg(C_SOURCE)).map(Verdict::Passed)
     }),
     ("Python, free-threaded", free_threaded),
-    ("CUDA, on the stand-in", cuda),
     ("C kernels", c_kernels),
     ("Vulkan, with SPIR-V and unchecked GLSL", shaders),
     ("PJRT, on XLA's CPU plugin", pjrt),
