@@ -33,6 +33,7 @@ fn shrinking_requests_on_a_busy_stream_reuse_the_first_block() {
             block.free(stream.issue().into());
         }
         assert_eq!(pool.stats().peak_bytes_reserved, 1000 * MIB);
+        stream.complete(100);
     }
 }
 
@@ -65,6 +66,7 @@ fn a_stalled_large_block_does_not_hold_back_its_neighbours() {
         let stats = pool.stats();
         assert_eq!((stats.bytes_pending, stats.largest_free_block_bytes), (14 * MIB, 30 * MIB));
         let _both = [30, 20].map(|it| take(&pool, it * MIB));
+        stalled.complete(1);
     }
 }
 

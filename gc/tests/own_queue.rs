@@ -86,6 +86,8 @@ fn a_lost_device_is_not_blamed_while_a_wait_could_help() {
     blocks.into_iter().zip([&lost, &healthy]).for_each(|(it, on)| it.free(on.issue().into()));
     lost.lose(&Error::new(ErrorKind::DeviceLost, "gone"));
     assert_eq!(pool.allocate(2048, None).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    healthy.complete(1);
+    lost.stop();
 }
 
 #[test]

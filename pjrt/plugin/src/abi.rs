@@ -6,12 +6,11 @@
 //! call, so code that has one may rely on all this. What can be checked is checked anyway: null
 //! pointers, sizes, and the types and devices of buffers.
 
-use std::panic::{self, AssertUnwindSafe};
-use std::{mem, ptr, slice};
+use std::{ptr, slice};
 
 use ebbtide::Result;
 use ebbtide_pjrt_sys::{self as sys, Handle, Versioned};
-use ebbtide_runtime_core::{ensure, error};
+use ebbtide_runtime_core::{catch_panic, ensure, error};
 
 use crate::error::to_handle;
 
@@ -160,15 +159,8 @@ pub(crate) unsafe fn enter<A: Versioned + Default>(
         // SAFETY: the pointer is not null, and the caller promises the rest.
         function(unsafe { Args::new(args) })
     };
-    to_handle(panic::catch_unwind(AssertUnwindSafe(serve)).unwrap_or_else(|payload| {
-        let literal = payload.downcast_ref::<&str>().copied();
-        let formatted = payload.downcast_ref::<String>().map(String::as_str);
-        let message = literal.or(formatted).unwrap_or("(no message)");
-        let error = error!(Driver, "Ebbtide has panicked, which is a bug: {message}");
-        // The payload's destructor could panic too.
-        mem::forget(payload);
-        Err(error)
-    }))
+    let as_error = |message| Err(error!(Driver, "Ebbtide has panicked, which is a bug: {message}"));
+    to_handle(catch_panic(serve).unwrap_or_else(as_error))
 }
 
 /// Puts functions that take an [`Args`] in the table.
@@ -228,7 +220,7 @@ mod tests {
 
     #[test]
     fn fields_past_an_older_hosts_struct_are_neither_read_nor_written() {
-        let struct_size = mem::offset_of!(sys::Client_LookupDevice, id);
+        let struct_size = std::mem::offset_of!(sys::Client_LookupDevice, id);
         let mut theirs = init!(sys::Client_LookupDevice { struct_size, id: 7 });
         // SAFETY: the struct is longer than it says, and `id` is an input.
         unsafe {
