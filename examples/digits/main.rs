@@ -238,7 +238,6 @@ fn it_reaches_95_percent_and_frees_everything_under_every_collector_and_as_an_ex
             scores.push(train(&client, &digits, 0, true)?.score);
         }
         assert_eq!(client.device(0)?.memory_stats()?.bytes_in_use, 0);
-        client.close(std::time::Duration::from_secs(60))?;
     }
     let (right, total) = scores[0];
     assert!(right * 100 >= total * 95 && scores == [(right, 360); 5], "{scores:?}");

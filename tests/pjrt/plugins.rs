@@ -168,7 +168,9 @@ fn a_plugin_is_told_of_exports_and_is_lent_nothing_that_is_written() -> Result<(
 
     #[repr(align(64))]
     struct Aligned([u32; 4]);
-    let host = Box::leak(Box::new(Aligned([1; 4])));
+    static mut HOST: Aligned = Aligned([1; 4]);
+    // SAFETY: this test runs once, and nothing else names the static.
+    let host = unsafe { (&raw mut HOST).as_mut_unchecked() };
     let shared = client.current_stream()?.alias_mut(&mut host.0[..], [4])?;
     client.current_stream()?.fill(&shared, 2u32)?;
     assert_eq!(values(&run(&load(&client, &double("4xui32", ""))?, &[&shared])?)?, [4; 4]);

@@ -26,8 +26,11 @@ impl Sanitizer {
 
     /// `leaks` names the file in `xtask/leaks` with those that are expected.
     fn run(self, command: &mut Command, leaks: &str) -> Result<usize> {
-        let name = if self == Self::Thread { "thread" } else { "address" };
-        command.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", format!("-Zsanitizer={name}"));
+        let (name, flags) = match self {
+            Self::Address => ("address", "-Zsanitizer=address --cfg ebbtide_leak_check"),
+            Self::Thread => ("thread", "-Zsanitizer=thread"),
+        };
+        command.env("RUSTC_BOOTSTRAP", "1").env("RUSTFLAGS", flags);
         command.env("CARGO_TARGET_DIR", target().join(name));
         // Tests ask for more memory than there is.
         let options = "allocator_may_return_null=1";

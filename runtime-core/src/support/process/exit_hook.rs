@@ -71,6 +71,8 @@ pub(crate) fn read_exit_wait_switch() -> Result<()> {
 /// the mark. So either the hook waits for the call, or the call fails before it enters the library.
 #[cfg(any(unix, windows))]
 extern "C" fn on_exit() {
+    #[cfg(ebbtide_leak_check)]
+    check_for_leaks();
     let has_run = STATE.fetch_or(EXITING, Ordering::SeqCst) & EXITING != 0;
     if has_run || !WAITS.load(Ordering::SeqCst) || are_other_threads_gone() {
         return;
@@ -84,6 +86,18 @@ extern "C" fn on_exit() {
     for _ in (0..).take_while(keep_waiting) {
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
+}
+
+/// Has LeakSanitizer make its check now, in place of after the exit handlers. By then it would
+/// report whatever a thread of ours has left to the system on seeing the mark.
+#[cfg(ebbtide_leak_check)]
+fn check_for_leaks() {
+    // SAFETY: this is the documented signature of a function that has no preconditions, and that
+    // does nothing after its first call.
+    unsafe extern "C" {
+        safe fn __lsan_do_leak_check();
+    }
+    __lsan_do_leak_check();
 }
 
 /// Whether the system has stopped all other threads, so that their calls will never end.
