@@ -61,6 +61,7 @@ impl Drop for Gate {
 /// Runs `body`, and runs `action` on the same thread once `body` is blocked in one of the runtime's
 /// waits. Panics if `body` never blocks. A wait that lasts beyond [`TIMEOUT`] is interrupted.
 #[track_caller]
+#[cfg_attr(ebbtide_loom, expect(dead_code, reason = "only the conformance suite uses it"))]
 pub(crate) fn once_waiting<R>(action: impl FnOnce(), body: impl FnOnce() -> R) -> R {
     let action = Cell::new(Some(action));
     let deadline = Instant::now() + TIMEOUT;
