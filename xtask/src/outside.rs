@@ -51,6 +51,10 @@ impl Project<'_> {
         let own = self.ours(name, "");
         self.write(std::slice::from_ref(&own), &readme)?;
         run(&mut self.cargo("build --quiet --lib"))?;
+        // A snippet may read a sample that comes with its package.
+        if readme.contains("\"tests/fixtures/") {
+            run(Command::new("cp").arg("-R").arg(files.join("tests")).arg(self.folder))?;
+        }
         if readme.contains("```rust") {
             run_tests(&mut self.cargo("test --quiet --doc"))?;
         }
