@@ -59,12 +59,16 @@ impl Project<'_> {
             run_tests(&mut self.cargo("test --quiet --doc"))?;
         }
 
-        let mut words = readme.split(|it: char| !it.is_alphanumeric() && it != '_' && it != '-');
-        let example = words.find(|it| *it == "--example").and_then(|_| words.next());
-        let example = example.context("its README names no example")?;
-        let main = [format!("examples/{example}.rs"), format!("examples/{example}/main.rs")];
-        let main = main.iter().map(|it| files.join(it)).find(|it| it.exists());
-        let main = main.with_context(|| format!("{name} lacks its example {example}"))?;
+        // The README may also name the examples of other packages.
+        let is_in_name = |it: char| it.is_alphanumeric() || it == '_';
+        let named = readme.split("--example ").skip(1);
+        let mut named = named.filter_map(|rest| rest.split(|it| !is_in_name(it)).next());
+        let with_file = |example| {
+            let main = [format!("examples/{example}.rs"), format!("examples/{example}/main.rs")];
+            Some((example, main.iter().map(|it| files.join(it)).find(|it| it.exists())?))
+        };
+        let (example, main) =
+            named.find_map(with_file).context("its README names none of its examples")?;
         // The example gets those of the package's own dependencies that it names.
         let mut code = fs::read_to_string(&main)?;
         let mut dependencies = vec![own];
