@@ -107,8 +107,10 @@ pub(super) const CHECKS: &[Check] = &[
     check("cuda", "jax-speed", 50, Figures("python python/jax_speed.py cuda"))
         .needing(&[PythonModule("jax"), CudaPlugin]),
     check("vulkan", "graph-benchmark", 10, Bench("bench-vulkan-graph", &["vulkan_graph"])),
-    check("vulkan", "benchmarks", 25, Bench("bench-vulkan",
-        &["vulkan_dependent", "vulkan_independent", "vulkan_round_trip", "vulkan_churn"])),
+    check("vulkan", "benchmarks", 25, Bench("bench-vulkan", &[
+        "vulkan_dependent", "vulkan_independent", "vulkan_round_trip", "vulkan_churn",
+        "vulkan_enqueue",
+    ])),
 
     check("cuda", "python", 30, Pytest("python/tests --gpu-only --platforms cuda")).needing(PYTEST),
     check("vulkan", "python", 30, Pytest("python/tests --gpu-only --platforms vulkan"))
