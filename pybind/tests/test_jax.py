@@ -75,6 +75,16 @@ assert not jax.config.jax_platforms
     start([sys.executable, "-c", code], EBBTIDE_PLATFORM="cpu")
 
 
+def test_a_wrong_switch_for_tuning_is_named_even_with_nothing_to_tune():
+    code = """
+        import jax, pytest
+        with pytest.raises(Exception, match='INVALID_ARGUMENT.*EBBTIDE_AUTOTUNE.*"sometimes"'):
+            jax.jit(lambda x: x + 1)(1)
+    """
+    settings = {"EBBTIDE_PLATFORM": "cpu", "EBBTIDE_AUTOTUNE": "sometimes"}
+    start(script(code), JAX_PLATFORMS="ebbtide", **settings)
+
+
 def test_enable_wins_over_the_environment_and_out_of_memory_names_the_holders():
     code = """
         import jax, pytest, ebbtide.jax
