@@ -14,6 +14,16 @@ pub(crate) const BUNDLED: &[u8] = include_bytes!("digits.csv");
 const MAX_BYTES: u64 = 256 << 20;
 /// What a header may call the column of labels, in any letter case.
 const LABEL_NAMES: [&str; 6] = ["label", "labels", "target", "class", "digit", "y"];
+const ADVICE: &str = "if it is not in the last column, add a header that calls its column `label`";
+
+/// What a header says of the columns.
+#[derive(Clone, Copy, Default)]
+struct Layout {
+    /// Whether a column of row numbers comes first, as pandas saves it.
+    has_index: bool,
+    /// The label's place among the other columns, if the header names it.
+    label: Option<usize>,
+}
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Digit {
@@ -40,7 +50,7 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Vec<Digit>> {
     reader.delimiter(separator).has_headers(false).flexible(true);
 
     let mut digits = Vec::new();
-    let mut label_column = PIXELS;
+    let mut layout = Layout::default();
     for record in reader.from_reader(text.as_bytes()).into_records() {
         let record = record?;
         let mut fields: Vec<_> =
@@ -51,9 +61,9 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Vec<Digit>> {
         while fields.pop_if(|field| field.is_empty()).is_some() {}
         let line = || format!("line {}", record.position().map_or(0, csv::Position::line));
         if digits.is_empty() && is_heading(&fields) {
-            label_column = find_label(&fields).with_context(line)?.unwrap_or(label_column);
+            layout = layout_of(&fields).with_context(line)?.unwrap_or(layout);
         } else if !fields.is_empty() {
-            digits.push(digit(&fields, label_column).with_context(line)?);
+            digits.push(digit(&fields, layout).with_context(line)?);
         }
     }
     let count = digits.len();
@@ -61,6 +71,15 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Vec<Digit>> {
         count >= 5,
         "it has {count} rows of 64 pixel counts and a label; at least 5 are needed"
     );
+    // An image's corners are nearly always blank, and most labels are not 0.
+    let turned = digits.iter().filter(|it| it.pixels[0] > 0.0 && it.label == 0).count();
+    ensure!(
+        layout.label.is_some() || 2 * turned <= count,
+        "the label seems to come first; {ADVICE}"
+    );
+    if digits.iter().flat_map(|it| it.pixels).all(|pixel| pixel <= 1.0) {
+        digits.iter_mut().flat_map(|it| &mut it.pixels).for_each(|pixel| *pixel *= 16.0);
+    }
     Ok(digits)
 }
 
@@ -76,34 +95,42 @@ fn is_heading(fields: &[&str]) -> bool {
     2 * numbers.len() <= fields.len() || counts_up
 }
 
-/// The column of labels, if `heading` is a header that names the columns in words.
-fn find_label(heading: &[&str]) -> Result<Option<usize>> {
-    if heading.len() != PIXELS + 1 || heading.iter().all(|name| number(name).is_some()) {
+/// The layout that `heading` gives, or `None` if it is a title and no header.
+fn layout_of(heading: &[&str]) -> Result<Option<Layout>> {
+    let has_index = heading.first() == Some(&"");
+    // NumPy saves its header as a comment.
+    let names = heading.iter().map(|it| it.trim_start_matches(['#', ' ']).to_lowercase());
+    let names: Vec<_> = names.filter(|name| !name.is_empty()).collect();
+    if names.len() != PIXELS + 1 {
         return Ok(None);
     }
-    let is_label = |&column: &usize| LABEL_NAMES.contains(&&*heading[column].to_lowercase());
+    if names.iter().all(|name| number(name).is_some()) {
+        return Ok(Some(Layout { has_index, label: None }));
+    }
+    let is_label = |&column: &usize| LABEL_NAMES.contains(&&*names[column]);
     match (0..=PIXELS).filter(is_label).collect::<Vec<_>>()[..] {
-        [column] => Ok(Some(column)),
+        [column] => Ok(Some(Layout { has_index, label: Some(column) })),
         _ => bail!("the header must call exactly one column `label`"),
     }
 }
 
-fn digit(fields: &[&str], label_column: usize) -> Result<Digit> {
-    let count = fields.len();
+fn digit(fields: &[&str], layout: Layout) -> Result<Digit> {
+    let mut columns: Vec<_> = (1..).zip(fields).skip(layout.has_index.into()).collect();
+    let count = columns.len();
     ensure!(count == PIXELS + 1, "expected 64 pixel counts and a label, found {count} fields");
+    let (_, label_field) = columns.remove(layout.label.unwrap_or(PIXELS));
     let mut pixels = [0.0; PIXELS];
-    let counts = (1..).zip(fields).filter(|(column, _)| *column != label_column + 1);
-    for ((column, field), pixel) in counts.zip(&mut pixels) {
+    for ((column, field), pixel) in columns.into_iter().zip(&mut pixels) {
         *pixel = number(field).filter(|value| (0.0..=16.0).contains(value)).with_context(|| {
             format!("field {column} is {field:?}, not a pixel count from 0 to 16")
         })?;
     }
-    let field = fields[label_column];
-    let label = (0..CLASSES as u32).find(|&label| number(field) == Some(label as f32));
-    Ok(Digit {
-        pixels,
-        label: label.with_context(|| format!("the label {field:?} is not 0 to 9"))?,
-    })
+    let label = (0..CLASSES as u32).find(|&label| number(label_field) == Some(label as f32));
+    let label = label.with_context(|| match layout.label {
+        Some(_) => format!("the label {label_field:?} is not 0 to 9"),
+        None => format!("the label {label_field:?} is not 0 to 9; {ADVICE}"),
+    })?;
+    Ok(Digit { pixels, label })
 }
 
 #[cfg(test)]
@@ -114,15 +141,34 @@ mod tests {
         str::from_utf8(BUNDLED).unwrap().lines().take(6).map(|line| format!("{line}\n")).collect()
     }
 
+    fn label_first() -> String {
+        let turn =
+            |line: &str| format!("{},{}\n", &line[line.len() - 1..], &line[..line.len() - 2]);
+        sample().lines().map(turn).collect()
+    }
+
     #[test]
     fn other_spellings_give_the_same_digits() {
         let text = sample();
         let numbered = (0..=PIXELS).map(|it| it.to_string()).collect::<Vec<_>>().join(",");
         let utf16 = format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-        let label_first =
-            |line: &str| format!("{},{}\n", &line[line.len() - 1..], &line[..line.len() - 2]);
-        let label_first: String = text.lines().map(label_first).collect();
+        let label_first = label_first();
+        let indexed: String =
+            text.lines().enumerate().map(|(index, line)| format!("{index},{line}\n")).collect();
+        let scale = |digit: Digit| {
+            format!(
+                "{},{}\n",
+                digit.pixels.map(|it| (it / 16.0).to_string()).join(","),
+                digit.label
+            )
+        };
         let spellings = [
+            parse(text.as_bytes()).unwrap().into_iter().map(scale).collect(),
+            format!("# label{}\n{label_first}", ",p".repeat(PIXELS)),
+            format!("# label{}\n{label_first}", ",p".repeat(PIXELS)).replace(',', " "),
+            format!("{}label\n{text}", "\"px 0, 0\",".repeat(PIXELS)),
+            format!(",{}target\n{indexed}", "p,".repeat(PIXELS)),
+            format!(",{numbered}\n{indexed}"),
             format!("Label{}\n\n{label_first}", ",pixel 1".repeat(PIXELS)),
             format!("\u{feff}{}", text.replace('\n', "\r\n")),
             format!("Digits, 1998\n\n{}label\n{text},,,\n", "pixel,".repeat(PIXELS)),
@@ -149,6 +195,7 @@ mod tests {
             (text.replacen(",1\n", ",1.5\n", 1), "line 2: the label \"1.5\""),
             (format!("{text}total\n"), "line 7"),
             (format!("kind{}\n{text}", ",p".repeat(PIXELS)), "line 1: the header must call"),
+            (label_first(), "the label seems to come first"),
             (String::new(), "0 rows"),
         ];
         for (text, expected) in cases {

@@ -2,8 +2,6 @@
 
 import argparse
 import importlib
-import json
-import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,22 +9,18 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from data import CLASSES, PIXELS, read
 from numpy.typing import NDArray
 
 import ebbtide
 from ebbtide import Array, Kernel, Value
 
 HERE = Path(__file__).parent
-PIXELS = 64
 HIDDEN = 64
-CLASSES = 10
 BATCH = 64
 EPOCHS = 30
 RATE = 0.3
 LOWEST = float(np.finfo("f4").min)
-MAX_BYTES = 256 << 20
-# What a header may call the column of labels, in any letter case.
-LABEL_NAMES = {"label", "labels", "target", "class", "digit", "y"}
 
 # The same network code runs in two ways: on arrays it launches kernels at once, and on the values
 # of a graph it adds nodes to that graph.
@@ -142,53 +136,6 @@ def step_graph(network: Network[Array], rows: int) -> ebbtide.Graph:
     graph.call(0, [losses])
     graph.result(*state)
     return graph
-
-
-def column_names(heading: str) -> list[str]:
-    names = re.split("[;\t|,]", heading) if re.search("[;\t|,]", heading) else heading.split()
-    return [name for it in names if (name := it.strip(' "').lower())]
-
-
-def is_header(heading: str) -> bool:
-    """Whether a heading names the columns in words."""
-    names = column_names(heading)
-    return len(names) == PIXELS + 1 and not all(name.isdigit() for name in names)
-
-
-def find_label(header: str, number: int) -> int:
-    columns = [column for column, name in enumerate(column_names(header)) if name in LABEL_NAMES]
-    if len(columns) != 1:
-        raise ValueError(f"line {number}: the header must call exactly one column `label`")
-    return columns[0]
-
-
-def read(path: Path) -> NDArray[np.float32]:
-    """Returns the rows of a CSV file, each of which has 64 pixel counts and a label."""
-    with path.open("rb") as file:
-        if len(data := file.read(MAX_BYTES + 1)) > MAX_BYTES:
-            raise ValueError("it is larger than the limit of 256 MiB")
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    rows: list[list[float]] = []
-    label_column = PIXELS
-    for number, line in enumerate(text.splitlines(), 1):
-        # In a line that has another separator, a comma is a decimal mark.
-        numbers = line.replace(",", ".") if re.search("[;\t|]", line) else line
-        fields = re.findall(r'[^;|,"\s]+', numbers)
-        row = [float(it) for it in fields if re.fullmatch(r"[-+]?\d*\.?\d+([eE][-+]?\d+)?", it)]
-        # A heading above the data is skipped: a row that is half words, or numbers the columns.
-        counts_up = len(row) >= PIXELS and (np.diff(row) == 1).all()
-        if not fields:
-            continue
-        if not rows and (2 * len(row) <= len(fields) or counts_up):
-            label_column = find_label(line, number) if is_header(line) else label_column
-            continue
-        whole = len(row) == len(fields) == PIXELS + 1 and row[label_column] in range(CLASSES)
-        if not (whole and all(0 <= it <= 16 for it in row)):
-            raise ValueError(f"line {number} is not 64 pixel counts from 0 to 16 and a label")
-        rows.append([*row[:label_column], *row[label_column + 1 :], row[label_column]])
-    if len(rows) < 5:
-        raise ValueError(f"it has {len(rows)} rows of digits; at least 5 are needed")
-    return np.array(rows, "f4")
 
 
 def report(epoch: int, losses: list[Any], rows: int) -> None:

@@ -1,6 +1,6 @@
 """Trains a 64-64-10 network on handwritten digits: the example beside it, as a plain JAX program.
 
-It takes only its sizes and its reader from there. `JAX_PLATFORMS=ebbtide` runs it on Ebbtide.
+It takes only its sizes from there. `JAX_PLATFORMS=ebbtide` runs it on Ebbtide.
 """
 
 import argparse
@@ -10,7 +10,8 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from digits import BATCH, CLASSES, EPOCHS, HERE, HIDDEN, PIXELS, RATE, read
+from data import CLASSES, PIXELS, read
+from digits import BATCH, EPOCHS, HERE, HIDDEN, RATE
 from jax import Array
 
 # The weights and the bias of each layer.

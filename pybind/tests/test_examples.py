@@ -1,6 +1,7 @@
 """The manual's snippets, and the digits example."""
 
 import re
+import runpy
 import subprocess
 import sys
 
@@ -42,23 +43,59 @@ def test_digits_reaches_95_percent_and_frees_everything(platform):
 
 
 def test_digits_reads_a_spreadsheets_file_and_names_a_bad_line(tmp_path):
-    rows = (ROOT / "examples/digits/digits.csv").read_text().splitlines()[:20]
+    rows = sample()
     path = tmp_path / "own.csv"
     path.write_text("\r\n".join(["My digits", *rows]).replace(",", ",0;"), encoding="utf-16")
     assert digits("--platform", "cpu", path).stdout.startswith("20 digits on cpu:0")
     path.write_text("\n".join([*rows, "1,2,3"]))
-    assert "line 21 is not" in digits(path).stderr
+    assert "line 21: expected 64 pixel counts and a label, found 3 fields" in digits(path).stderr
 
 
-def test_digits_takes_the_label_from_the_column_that_the_header_names(tmp_path):
-    rows = (ROOT / "examples/digits/digits.csv").read_text().splitlines()[:20]
+def read_digits(tmp_path, lines):
     path = tmp_path / "own.csv"
+    path.write_text("\n".join(lines))
+    return runpy.run_path(ROOT / "examples/digits/data.py")["read"](path).tolist()
 
-    def trained_on(lines):
-        path.write_text("\n".join(lines))
-        ended = digits("--platform", "cpu", path)
-        return ended.stdout.partition("time:")[0] + ended.stderr
 
-    label_first = [f"{row[-1]},{row[:-2]}" for row in rows]
-    assert trained_on(["Label" + ",pixel 1" * 64, *label_first]) == trained_on(rows)
-    assert "line 1: the header must call" in trained_on(["kind" + ",p" * 64, *label_first])
+def sample():
+    return (ROOT / "examples/digits/digits.csv").read_text().splitlines()[:20]
+
+
+def label_first():
+    return [f"{row[-1]},{row[:-2]}" for row in sample()]
+
+
+def scaled(row):
+    *pixels, label = row.split(",")
+    return ",".join([*(str(int(it) / 16) for it in pixels), label])
+
+
+def test_other_spellings_give_the_same_digits(tmp_path):
+    indexed = [f"{index},{row}" for index, row in enumerate(sample())]
+    for lines in [
+        ["Label" + ",pixel 1" * 64, *label_first()],
+        ["# label" + ",p" * 64, *label_first()],
+        [line.replace(",", " ") for line in ["# label" + ",p" * 64, *label_first()]],
+        ['"px 0, 0",' * 64 + "label", *sample()],
+        ["," + "p," * 64 + "target", *indexed],
+        ["," + ",".join(map(str, range(65))), *indexed],
+        [f'"{row}"' for row in sample()],
+        [row.replace(",", ".0, ") + "," for row in sample()],
+        map(scaled, sample()),
+    ]:
+        assert read_digits(tmp_path, lines) == read_digits(tmp_path, sample())
+
+
+def test_a_file_that_digits_cannot_use_gets_its_cause_named(tmp_path):
+    first, *rest = sample()
+    for lines, cause in [
+        (["kind" + ",p" * 64, *label_first()], "line 1: the header must call"),
+        (label_first(), "the label seems to come first"),
+        ([first.replace("13", "NA", 1), *rest], "line 1: field 4 is 'NA'"),
+        ([first.replace("13", "", 1), *rest], "line 1: field 4 is ''"),
+        ([first.replace("13", "255", 1), *rest], "field 4 is '255', not a pixel count"),
+        ([*rest, first[:-1] + "12"], "line 20: the label '12' is not 0 to 9.*header"),
+        (["x" * 200_000], "line 1: field larger"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            read_digits(tmp_path, lines)
