@@ -97,10 +97,14 @@ pub(crate) fn python() -> Command {
     Command::new(env::var_os("PYTHON").unwrap_or("python3".into()))
 }
 
+/// Whether `program` can be started.
+pub(crate) fn has(program: impl AsRef<OsStr>) -> bool {
+    Command::new(program).arg("--version").output().is_ok()
+}
+
 pub(crate) fn has_c_compiler() -> bool {
     let compiler = env::var("CC").unwrap_or_default();
-    let compiler = compiler.split_whitespace().next().unwrap_or("cc");
-    Command::new(compiler).arg("--version").output().is_ok()
+    has(compiler.split_whitespace().next().unwrap_or("cc"))
 }
 
 /// Whether `folder` holds what [`install_once`] put there for `what`.
@@ -153,7 +157,7 @@ pub(crate) fn export(commit: &str) -> Result<PathBuf> {
 }
 
 pub(crate) fn has_micromamba() -> bool {
-    cfg!(target_os = "linux") && Command::new("micromamba").arg("--version").output().is_ok()
+    cfg!(target_os = "linux") && has("micromamba")
 }
 
 /// Installs packages of conda-forge in `prefix`, unless they are there.

@@ -12,7 +12,7 @@ use crate::mpi::{self, workspace};
 use crate::pjrt::XlaCpu;
 use crate::python::Venv;
 use crate::shell::{
-    cargo, has_c_compiler, holding_back, loom, root, run, run_tests, scrubbed, target,
+    self, cargo, has, has_c_compiler, holding_back, loom, root, run, run_tests, scrubbed, target,
 };
 use crate::vulkan::Lavapipe;
 
@@ -38,6 +38,9 @@ const EXAMPLES: &[&str] = &[
 /// The tests that compile C have this in their names.
 const C_SOURCE: &str = "c_source";
 
+/// The tests of the bundle's runner, which need xz and Python, have this in their names.
+const BUNDLE: &str = "bundle::tests::";
+
 /// The packages with loom models. The testkit has those of the engine and the facade.
 pub(crate) const MODELLED: &str = "-p ebbtide-refmgr -p ebbtide-runtime-core -p ebbtide-gc \
     -p ebbtide-backend-cpu -p ebbtide-backend-cuda -p ebbtide-backend-pjrt -p ebbtide-testkit";
@@ -54,13 +57,11 @@ type Suite = fn() -> Result<Verdict>;
 /// first, so that the lanes end together.
 const SUITES: &[(&str, Suite)] = &[
     ("Python, on each backend", python),
-    ("loom models", || models(None).map(Verdict::Passed)),
+    ("loom models", models_in_turn),
     ("JAX's programs, against XLA", jax),
     ("CUDA, on the stand-in", cuda),
     ("Vulkan, under the validation layer", vulkan),
-    ("crates, conformance and properties", || {
-        run_tests(cargo(&tests("--no-fail-fast -- --skip")).arg(C_SOURCE)).map(Verdict::Passed)
-    }),
+    ("crates, conformance and properties", crates),
     ("Python, free-threaded", free_threaded),
     ("C kernels", c_kernels),
     ("Vulkan, with SPIR-V and unchecked GLSL", shaders),
@@ -68,6 +69,7 @@ const SUITES: &[(&str, Suite)] = &[
     ("examples", examples),
     ("PJRT, on Ebbtide's own plugin", own_plugin),
     ("CUDA's names, in NVIDIA's driver", cuda_names),
+    ("the GPU bundle's runner", bundle_runner),
 ];
 
 /// How many suites run at once.
@@ -85,6 +87,25 @@ fn tests(words: &str) -> String {
 fn example(name: &str) -> Result<Command> {
     run(&mut cargo(&format!("build --quiet {} --example {name}", workspace())))?;
     Ok(scrubbed(target().join("debug/examples").join(name)))
+}
+
+/// Every test that needs only Rust.
+fn crates() -> Result<Verdict> {
+    let words = format!("--no-fail-fast -- --skip {C_SOURCE} --skip {BUNDLE}");
+    run_tests(&mut cargo(&tests(&words))).map(Verdict::Passed)
+}
+
+/// Each schedule maps and unmaps its threads' stacks. With two models at once in a process, that
+/// would take nearly a third of the time.
+fn models_in_turn() -> Result<Verdict> {
+    run_tests(models_command().env("RUST_TEST_THREADS", "1")).map(Verdict::Passed)
+}
+
+fn bundle_runner() -> Result<Verdict> {
+    if !cfg!(target_os = "linux") || !has("xz") || !has(shell::python().get_program()) {
+        return Ok(Verdict::Skipped("apt-get install xz-utils python3, on Linux"));
+    }
+    run_tests(cargo(&tests("--bin ebbtide-xtask")).arg(BUNDLE)).map(Verdict::Passed)
 }
 
 fn c_kernels() -> Result<Verdict> {
@@ -209,10 +230,12 @@ fn free_threaded() -> Result<Verdict> {
     }
 }
 
+fn models_command() -> Command {
+    loom(&format!("test --quiet {MODELLED} --no-fail-fast --test loom"), &root())
+}
+
 pub(crate) fn models(filter: Option<&str>) -> Result<usize> {
-    run_tests(
-        loom(&format!("test --quiet {MODELLED} --no-fail-fast --test loom"), &root()).args(filter),
-    )
+    run_tests(models_command().args(filter))
 }
 
 /// Downloads while the first suite is built. A suite that needs what fails here tries again, and says so.

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::shell::{cargo, has_micromamba, is_installed, micromamba, prepend, target};
+use crate::shell::{cargo, has, has_micromamba, is_installed, micromamba, prepend, target};
 
 /// These come from conda-forge, because Debian's validation layer does not see hazards between
 /// dispatches.
@@ -20,8 +20,7 @@ pub(crate) const COMPILERS_REMEDY: &str = "install glslc, glslang-tools and spir
 
 /// Whether the machine has the programs that the tests of SPIR-V and unchecked GLSL run.
 pub(crate) fn has_shader_compilers() -> bool {
-    let is_present = |program| Command::new(program).arg("--version").output().is_ok();
-    ["glslc", "glslangValidator", "spirv-as"].into_iter().all(is_present)
+    ["glslc", "glslangValidator", "spirv-as"].into_iter().all(has)
 }
 
 pub(crate) struct Lavapipe {

@@ -30,7 +30,7 @@ use anyhow::{Context, Result, ensure};
 use self::checks::{CHECKS, Check, Work};
 use crate::bench::peers;
 use crate::python::Venv;
-use crate::shell::{cargo, has_micromamba, micromamba, root, run, target};
+use crate::shell::{cargo, has, has_micromamba, micromamba, root, run, target};
 
 const MAX_BYTES: u64 = 55 << 20;
 
@@ -194,8 +194,7 @@ fn pack(files: &Path, bundle: &Path) -> Result<u64> {
 pub(crate) fn make(traces: Option<PathBuf>) -> Result<()> {
     // What can fail at once comes before the long builds.
     ensure!(has_micromamba(), "this needs a Vulkan loader: {}", crate::vulkan::REMEDY);
-    let has_xz = Command::new("xz").arg("--version").output().is_ok();
-    ensure!(has_xz, "this needs xz: apt-get install xz-utils");
+    ensure!(has("xz"), "this needs xz: apt-get install xz-utils");
     let files = target().join("bundle-files");
     let bundle = target().join("bundle");
     for folder in [&files, &bundle].into_iter().filter(|it| it.exists()) {
