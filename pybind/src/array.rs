@@ -7,7 +7,8 @@ use std::sync::{Arc, OnceLock};
 
 use pyo3::exceptions::{PyAttributeError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::pyclass::CompareOp;
+use pyo3::types::{PyComplex, PyDict, PyFloat, PyInt, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::client::Client;
@@ -386,6 +387,28 @@ impl Array {
             dtype if matches!(dtype::kind(dtype), 'i' | 'u') => self.number(py),
             dtype => Err(PyTypeError::new_err(format!("an array of {dtype} is no index"))),
         }
+    }
+
+    /// An array with no axis compares with a Python number by its value. Beside anything else it is
+    /// equal only to itself, so that lists and dicts of arrays never wait for a value.
+    fn __richcmp__<'py>(
+        &self,
+        other: &Bound<'py, PyAny>,
+        op: CompareOp,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let py = other.py();
+        let is_number = other.is_instance_of::<PyInt>()
+            || other.is_instance_of::<PyFloat>()
+            || other.is_instance_of::<PyComplex>();
+        if !is_number || !self.inner.shape().is_empty() {
+            return Ok(py.NotImplemented().into_bound(py));
+        }
+        self.item(py)?.rich_compare(other, op)
+    }
+
+    /// A class that compares does not inherit the hash of its identity.
+    fn __hash__(slf: &Bound<'_, Self>) -> usize {
+        slf.as_ptr().addr().rotate_right(4)
     }
 
     fn __format__<'py>(&self, py: Python<'py>, spec: &str) -> PyResult<String> {

@@ -102,6 +102,11 @@ pub(crate) fn shape(value: &Bound<'_, PyAny>, size: Option<usize>) -> PyResult<S
     let rest = size
         .filter(|_| given.by_ref().count() + 1 == dims.len())
         .and_then(|it| it.checked_div(known?));
+    if let (Some(size), Some(known), Some(rest)) = (size, known, rest)
+        && known * rest != size
+    {
+        return Err(invalid(value.py(), format!("cannot reshape {size} elements to {dims:?}")));
+    }
     let dim = |&dim: &i64| if dim == -1 { rest } else { dim.try_into().ok() };
     let shape: Option<_> = dims.iter().map(dim).collect();
     shape.ok_or_else(|| invalid(value.py(), format!("the shape {dims:?} has a negative dimension")))

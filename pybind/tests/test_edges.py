@@ -116,6 +116,24 @@ def test_an_array_with_no_axis_is_a_number(client):
         x.item()
 
 
+def test_an_array_with_no_axis_compares_with_a_number(client):
+    tokens = client.put([0, 5], "i4")
+    token = tokens[1]
+    assert (token == 5, token != 5, token == 5.5, 4 < token <= 5) == (True, False, False, True)
+    assert 5 in tokens
+    assert 6 not in tokens
+    # Beside anything else an array is itself alone, so lists and dicts of arrays read no value.
+    twin = tokens[1]
+    tokens.delete()
+    assert [None, twin, token].index(token) == 2
+    assert len({tokens, twin, token, token}) == 3
+
+
+def test_a_shape_that_does_not_divide_the_array_is_named_as_given(cpu):
+    with pytest.raises(ValueError, match=r"8 elements to \[3, -1\]"):
+        cpu.zeros(8).reshape(3, -1)
+
+
 @pytest.mark.parametrize("value", [1 + 2**-11 + 2**-30, 1 + 3 * 2**-11 - 2**-30, 65519.999])
 def test_a_number_is_rounded_to_float16_once(cpu, value):
     for signed in (value, -value):
