@@ -91,7 +91,8 @@ impl Stream {
         ensure!(
             theirs.id() == ours.id(),
             InvalidArgument,
-            "the array is on {theirs} and the stream on {ours}; use `copy_to` first"
+            "the array is on {theirs} and the stream on {ours}; first copy it there, with \
+             `copy_to`, or `copy` in Python"
         );
         Ok(span)
     }

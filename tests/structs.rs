@@ -52,7 +52,7 @@ fn a_struct_is_copied_at_the_launch_and_checked_by_its_size() -> Result<()> {
     let zeros = Arg::from_bytes(&[0; 24]);
     for (args, text) in [
         ([Arg::from_bytes(&[0; 20]), Arg::from(&x), Arg::from(&y)], "24 bytes, got a struct of 20"),
-        ([Arg::from(1f64), Arg::from(&x), Arg::from(&y)], "24 bytes, got a float64 scalar"),
+        ([Arg::from(1f64), Arg::from(&x), Arg::from(&y)], "24 bytes, got a scalar of float64"),
         ([zeros, zeros, Arg::from(&y)], "an array of float64, got a struct"),
         ([zeros, Arg::from(&y), Arg::from(&y)], "it overlaps argument 1"),
     ] {

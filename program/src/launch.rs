@@ -99,7 +99,7 @@ fn accepts(wanted: DType, given: DType) -> bool {
 
 #[cold]
 fn scalar_mismatch(param: &Param, given: DType) -> Error {
-    mismatch(param, &format_args!("a {given} scalar"))
+    mismatch(param, &format_args!("a scalar of {given}"))
 }
 
 #[cold]

@@ -36,7 +36,12 @@ def test_bad_arguments_are_named_and_change_nothing(client):
     for error, text, args, launch in [
         (ValueError, "takes 3 arguments, not 2", (x, y), {}),
         (TypeError, "argument 0 .* needs an ebbtide.Array", (ramp(4), y, 1), {}),
-        (ValueError, "expected a scalar of float32, got a float64", (x, y, np.float64(1)), {}),
+        (
+            ValueError,
+            "expected a scalar of float32, got a scalar of float64",
+            (x, y, np.float64(1)),
+            {},
+        ),
         (ValueError, "1j does not fit float32", (x, y, 1j), {}),
         (ValueError, "does not fit float32", (x, y, 1e300), {}),
         (TypeError, "argument 2 .* expected a number", (x, y, "1"), {}),

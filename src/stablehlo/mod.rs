@@ -72,9 +72,9 @@ impl fmt::Debug for StableHlo {
 fn no_stablehlo(platform: &str) -> Error {
     error!(
         Unsupported,
-        "the native platform {platform} is no PJRT plugin; use the platform \"xla-cpu\" or another \
-         plugin. Of the native platforms, cpu, cuda and vulkan compile modules, and only with the \
-         cargo feature `stablehlo`"
+        "of the native platforms, cpu, cuda and vulkan compile modules, and only with the cargo \
+         feature `stablehlo`. {platform} is no PJRT plugin; for a plugin's executables and \
+         topologies, use the platform \"xla-cpu\" or another plugin"
     )
 }
 

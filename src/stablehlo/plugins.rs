@@ -92,6 +92,7 @@ pub(crate) fn unknown(platform: &str) -> Error {
             ". It is the PJRT plugin in the wheel xla-cpu-pjrt: install ebbtide[xla] for Python, \
              or set {VARIABLE}=xla-cpu{SEPARATOR}/path/to/xla_cpu_pjrt{DLL_SUFFIX}"
         ),
+        "cpu" | "cuda" | "vulkan" => format!(". Turn on the cargo feature `{platform}`"),
         _ if plugins.is_empty() => String::new(),
         _ => format!(", and the PJRT plugins {plugins:?}"),
     };

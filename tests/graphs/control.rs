@@ -66,7 +66,7 @@ fn a_launch_that_could_be_wrong_for_some_value_is_refused() {
         });
     };
     with(InvalidArgument, "uint8, got an integer from 0 to 256", |_, n| n * 32);
-    with(InvalidArgument, "got a float32 scalar", |graph, _| graph.scalar::<f32>());
+    with(InvalidArgument, "got a scalar of float32", |graph, _| graph.scalar::<f32>());
     with(InvalidArgument, "a scalar with no bounds", |graph, _| graph.scalar::<u8>() + 1);
     with(LimitExceeded, "may overflow 64 bits", |_, n| n * i64::MAX);
     with(LimitExceeded, "the limit is 255", |_, n| (0..1000).fold(n.clone(), |it, _| it.max(&it)));

@@ -72,7 +72,7 @@ fn a_mistake_in_a_node_is_refused_at_compile_time() -> Result<()> {
         ),
         (
             &|g, [x, _, _, b]| g.launch(kernel, 1, (x, 1u8, b)),
-            "argument 1: expected an array of uint8, got a uint8 scalar",
+            "argument 1: expected an array of uint8, got a scalar of uint8",
         ),
         (
             &|g, [x, _, _, b]| g.launch(kernel, 3, (x, x, b)),

@@ -7,7 +7,8 @@ use ebbtide_runtime_core::kernel::MAX_PARAMS;
 use ebbtide_runtime_core::{Result, ensure, error};
 
 /// The end of the error message for an entry whose first parameters are not the range of items.
-pub(super) const MUST_BEGIN: &str = "must begin with the parameters `size_t begin, size_t end`";
+pub(super) const MUST_BEGIN: &str =
+    "must begin with the parameters `size_t begin, size_t end`, from <stddef.h>";
 
 /// A kernel's entry function.
 pub(super) struct Function<'a> {

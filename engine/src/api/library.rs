@@ -135,7 +135,8 @@ impl Library {
                 ensure!(
                     buffer.reach != Reach::None,
                     InvalidArgument,
-                    "a kernel of this device cannot reach {} memory; use `copy_to` first",
+                    "a kernel of this device cannot reach {} memory; first copy the array, with \
+                     `copy_to`, or `copy` in Python",
                     buffer.memory.kind
                 );
             }

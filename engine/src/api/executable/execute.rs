@@ -108,8 +108,8 @@ impl<D: Driver> LoadedGraph<D> {
             ensure!(
                 buffer.reach == Reach::Full,
                 InvalidArgument,
-                "argument {index} is in {} memory, which this device's executables cannot use; use \
-                 `copy_to` first",
+                "argument {index} is in {} memory, which this device's executables cannot use; \
+                 first copy it, with `copy_to`, or `copy` in Python",
                 buffer.memory.kind
             );
             if *input == Input::Donated {
