@@ -74,6 +74,11 @@ pub(crate) fn forget_drainer() {
     DRAINER.forget();
 }
 
+/// How many objects have been released so far, by the drainer or by any other thread.
+pub(crate) fn released() -> u64 {
+    GARBAGE.released()
+}
+
 /// Runs Python's cycle collector, for an allocation that is about to fail.
 pub(crate) fn collect_cycles(py: Python<'_>) -> PyResult<()> {
     // The number of full collections so far. Generation 2 is the oldest.

@@ -1,6 +1,7 @@
 """Python objects that the runtime holds are released, even from cycles, and never too early."""
 
 import gc
+import threading
 import time
 import weakref
 
@@ -45,6 +46,35 @@ def test_a_lent_array_lives_until_its_uses_end(cpu):
         same(copy, ramp(1000))
     cpu.collect_garbage()
     eventually(lambda: alive() is None)
+
+
+def test_collecting_waits_for_an_array_that_the_packages_thread_drops_meanwhile(cpu):
+    near, far = cpu.stream(), cpu.stream()
+    dropped = threading.Event()
+
+    class Holder(Buffer):
+        def __del__(self):
+            # By now the collection has seen what is pending.
+            time.sleep(0.05)
+            del self.array
+            dropped.set()
+
+    def issue():
+        host = Holder(64)
+        far.call(lambda: dropped.wait(TIMEOUT) and time.sleep(0.6))
+        host.array = cpu.zeros(4, stream=far)
+        near.call(time.sleep, 0.1)
+        cpu.put(host, copy=False, stream=near).copy(stream=near)
+        near.call(lambda: dropped.wait(TIMEOUT) and time.sleep(0.3))
+        cpu.zeros(4, stream=near)
+
+    # With no GIL, Python may leave an object's end to the thread that made it, if that still lives.
+    maker = threading.Thread(target=issue)
+    maker.start()
+    maker.join()
+    cpu.collect_garbage()
+    stats = cpu.devices()[0].memory_stats()
+    assert (stats["bytes_in_use"], stats["bytes_pending"]) == (0, 0)
 
 
 def test_a_destructor_may_allocate_drop_and_collect(platform):

@@ -60,6 +60,8 @@ struct Collectors<T> {
     running: Vec<Running>,
     /// An empty buffer, kept so that collecting does not allocate.
     spare: Vec<T>,
+    /// How many items the collects that have ended have released.
+    released: u64,
 }
 
 /// A thread that is inside `collect`.
@@ -91,7 +93,7 @@ impl<T, R: Release<T>> RefManager<T, R> {
             Self {
                 queues: QueueTable::new(),
                 signal: Signal::new(),
-                collectors: Mutex::new(Collectors { running: Vec::new(), spare: Vec::new() }),
+                collectors: Mutex::new(Collectors { running: Vec::new(), spare: Vec::new(), released: 0 }),
                 release: PhantomData,
             }
         }
@@ -212,7 +214,14 @@ impl<T, R: Release<T>> RefManager<T, R> {
         collectors.running.retain(|run| run.thread != thread);
         batch.shrink_to(SPARE_ITEMS);
         collectors.spare = batch;
+        collectors.released += released as u64;
         (released, first_panic)
+    }
+
+    /// How many items have been released so far, on any thread. A collect's items count once it
+    /// ends, so their destructors have run.
+    pub fn released(&self) -> u64 {
+        self.lock().released
     }
 
     /// Sets the weight from which a collect is due. It is clamped to between 1 and 2²⁸. A collect

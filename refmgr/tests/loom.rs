@@ -69,6 +69,23 @@ fn add_against_two_collects_releases_each_item_once() {
 }
 
 #[test]
+fn an_item_counts_as_released_only_after_its_destructor() {
+    model(3, || {
+        let shared @ Shared { manager, drops } = &Shared::default();
+        let later = drops.clone();
+        manager.add(Item(Some(Box::new(move || {
+            thread::yield_now();
+            later.fetch_add(1, SeqCst);
+        }))));
+        let collector = spawn(shared, |manager, _| _ = manager.collect(()));
+        manager.collect(());
+        assert!(manager.released() <= drops.load(SeqCst) as u64, "counted early");
+        collector.join().unwrap();
+        assert_eq!(manager.released(), 1);
+    });
+}
+
+#[test]
 fn producers_that_come_and_go_never_share_a_queue() {
     model(3, || {
         let shared @ Shared { manager, drops } = &Shared::default();

@@ -12,6 +12,20 @@ pub(super) const MUTANTS: &[Mutant] = &[
         symptom: "Causality violation",
     },
     Mutant {
+        name: "refmgr counts items as released when it takes them",
+        file: "refmgr/src/manager.rs",
+        edits: &[
+            ("        collectors.released += released as u64;\n", ""),
+            (
+                "            drop(collectors);\n",
+                "collectors.released += batch.len() as u64; drop(collectors);",
+            ),
+        ],
+        package: "refmgr",
+        model: "an_item_counts_as_released_only_after_its_destructor",
+        symptom: "counted early",
+    },
+    Mutant {
         name: "refmgr reads the wake-up flag without a fence",
         file: "refmgr/src/signal.rs",
         edits: &[("Urgency) {\n        full_fence();", "Urgency) {")],
