@@ -37,34 +37,38 @@ def read(path: Path) -> NDArray[np.float32]:
     layout = Layout()
     for line_number, line in enumerate(text.splitlines(), 1):
         try:
-            fields = split(line)
-            if not rows and is_heading(fields):
-                layout = layout_of(fields) or layout
-            elif fields:
+            # The unnamed first column may be empty, in a sheet that starts in its second.
+            fields = fields_of(re.sub("^(?=[;\t|,])", "0", line) if layout.has_index else line)
+            if not rows and len(names := names_of(line)) > PIXELS and is_heading(names):
+                layout = layout_of(names) or layout
+            elif fields and (rows or not is_heading(fields)):
                 rows.append(digit(fields, layout))
         except (ValueError, csv.Error) as error:
             raise ValueError(f"line {line_number}: {error}") from None
     if len(rows) < 5:
         raise ValueError(f"it has {len(rows)} rows of digits; at least 5 are needed")
     digits = np.array(rows, "f4")
-    # An image's corners are nearly always blank, and most labels are not 0.
-    if layout.label is None and np.mean((digits[:, 0] > 0) & (digits[:, -1] == 0)) > 0.5:
-        raise ValueError(f"the label seems to come first; {ADVICE}")
+    if layout.label is None and np.mean(digits[:, -1] == 0) > 0.8:
+        raise ValueError(f"the label is nearly always 0, like a corner's pixel; {ADVICE}")
     if digits[:, :PIXELS].max() <= 1:
         digits[:, :PIXELS] *= 16
     return digits
 
 
-def split(line: str) -> list[str]:
+def fields_of(line: str) -> list[str]:
+    """The fields of a row of numbers, which any mix of separators may part."""
+    # In a line that has another separator, a comma is a decimal mark.
+    numbers = line.replace(",", ".") if re.search("[;\t|]", line) else line
+    return re.findall(r'[^;|,"\s]+', numbers)
+
+
+def names_of(line: str) -> list[str]:
+    """The fields of a header, which may be empty, or hold spaces and quoted separators."""
     # A spreadsheet that saw only one column has put the whole line in quotes.
     line = re.sub(r'^"([^"]*)"$', r"\1", line)
-    # The comma is tried late, since beside another separator it may be the decimal mark.
     separator = next((it for it in ";\t|," if it in line.strip()), " ")
     reader = csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True)
-    fields = [field.strip() for field in next(reader)]
-    while fields and not fields[-1]:
-        fields.pop()
-    return fields
+    return [name.strip() for name in next(reader)]
 
 
 def number(field: str) -> float | None:
@@ -91,12 +95,10 @@ def layout_of(heading: list[str]) -> Layout | None:
     names = [name for it in heading if (name := it.lstrip("# ").lower())]
     if len(names) != PIXELS + 1:
         return None
-    if all(number(name) is not None for name in names):
-        return Layout(has_index)
     columns = [column for column, name in enumerate(names) if name in LABEL_NAMES]
-    if len(columns) != 1:
-        raise ValueError("the header must call exactly one column `label`")
-    return Layout(has_index, columns[0])
+    if len(columns) > 1:
+        raise ValueError("the header must call only one column `label`")
+    return Layout(has_index, columns[0] if columns else None)
 
 
 def digit(fields: list[str], layout: Layout) -> list[float]:

@@ -71,11 +71,10 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Vec<Digit>> {
         count >= 5,
         "it has {count} rows of 64 pixel counts and a label; at least 5 are needed"
     );
-    // An image's corners are nearly always blank, and most labels are not 0.
-    let turned = digits.iter().filter(|it| it.pixels[0] > 0.0 && it.label == 0).count();
+    let zeros = digits.iter().filter(|it| it.label == 0).count();
     ensure!(
-        layout.label.is_some() || 2 * turned <= count,
-        "the label seems to come first; {ADVICE}"
+        layout.label.is_some() || 5 * zeros <= 4 * count,
+        "the label is nearly always 0, like a corner's pixel; {ADVICE}"
     );
     if digits.iter().flat_map(|it| it.pixels).all(|pixel| pixel <= 1.0) {
         digits.iter_mut().flat_map(|it| &mut it.pixels).for_each(|pixel| *pixel *= 16.0);
@@ -104,13 +103,11 @@ fn layout_of(heading: &[&str]) -> Result<Option<Layout>> {
     if names.len() != PIXELS + 1 {
         return Ok(None);
     }
-    if names.iter().all(|name| number(name).is_some()) {
-        return Ok(Some(Layout { has_index, label: None }));
-    }
     let is_label = |&column: &usize| LABEL_NAMES.contains(&&*names[column]);
     match (0..=PIXELS).filter(is_label).collect::<Vec<_>>()[..] {
         [column] => Ok(Some(Layout { has_index, label: Some(column) })),
-        _ => bail!("the header must call exactly one column `label`"),
+        [] => Ok(Some(Layout { has_index, label: None })),
+        _ => bail!("the header must call only one column `label`"),
     }
 }
 
@@ -168,6 +165,7 @@ mod tests {
             format!("# label{}\n{label_first}", ",p".repeat(PIXELS)).replace(',', " "),
             format!("{}label\n{text}", "\"px 0, 0\",".repeat(PIXELS)),
             format!(",{}target\n{indexed}", "p,".repeat(PIXELS)),
+            format!("{}number\n{text}", "p,".repeat(PIXELS)),
             format!(",{numbered}\n{indexed}"),
             format!("Label{}\n\n{label_first}", ",pixel 1".repeat(PIXELS)),
             format!("\u{feff}{}", text.replace('\n', "\r\n")),
@@ -194,8 +192,9 @@ mod tests {
             (text.replacen("13,", "", 1), "found 64 fields"),
             (text.replacen(",1\n", ",1.5\n", 1), "line 2: the label \"1.5\""),
             (format!("{text}total\n"), "line 7"),
-            (format!("kind{}\n{text}", ",p".repeat(PIXELS)), "line 1: the header must call"),
-            (label_first(), "the label seems to come first"),
+            (format!("y,class{}\n{text}", ",p".repeat(63)), "line 1: the header must call"),
+            (format!("kind{}\n{}", ",p".repeat(PIXELS), label_first()), "nearly always 0"),
+            (label_first(), "nearly always 0"),
             (String::new(), "0 rows"),
         ];
         for (text, expected) in cases {

@@ -81,6 +81,10 @@ def test_other_spellings_give_the_same_digits(tmp_path):
         ["," + ",".join(map(str, range(65))), *indexed],
         [f'"{row}"' for row in sample()],
         [row.replace(",", ".0, ") + "," for row in sample()],
+        ["p," * 64 + "number", *sample()],
+        [row.replace(",", " ", 63) for row in sample()],
+        ["," + row for row in sample()],
+        ["," + row for row in ["label" + ",p" * 64, *label_first()]],
         map(scaled, sample()),
     ]:
         assert read_digits(tmp_path, lines) == read_digits(tmp_path, sample())
@@ -89,10 +93,11 @@ def test_other_spellings_give_the_same_digits(tmp_path):
 def test_a_file_that_digits_cannot_use_gets_its_cause_named(tmp_path):
     first, *rest = sample()
     for lines, cause in [
-        (["kind" + ",p" * 64, *label_first()], "line 1: the header must call"),
-        (label_first(), "the label seems to come first"),
+        (["y,class" + ",p" * 63, *label_first()], "line 1: the header must call"),
+        (["kind" + ",p" * 64, *label_first()], "nearly always 0"),
+        (label_first(), "nearly always 0"),
         ([first.replace("13", "NA", 1), *rest], "line 1: field 4 is 'NA'"),
-        ([first.replace("13", "", 1), *rest], "line 1: field 4 is ''"),
+        ([first.replace("13", "", 1), *rest], "line 1: expected .* found 64 fields"),
         ([first.replace("13", "255", 1), *rest], "field 4 is '255', not a pixel count"),
         ([*rest, first[:-1] + "12"], "line 20: the label '12' is not 0 to 9.*header"),
         (["x" * 200_000], "line 1: field larger"),
