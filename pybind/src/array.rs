@@ -5,10 +5,10 @@
 
 use std::sync::{Arc, OnceLock};
 
-use pyo3::exceptions::{PyAttributeError, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyAttributeError, PyRuntimeWarning, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pyclass::CompareOp;
-use pyo3::types::{PyComplex, PyDict, PyFloat, PyInt, PyTuple};
+use pyo3::types::{PyDict, PyFloat, PyInt, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::client::Client;
@@ -22,6 +22,7 @@ use crate::placement::{Placement, PlacementArgs};
 use crate::readback::PrefetchSlot;
 use crate::stack::{self, blocking_with_stack};
 use crate::stream::Stream;
+use crate::thread_exit_guard::guard_this_thread;
 use crate::{dlpack, dtype, foreign, future, view};
 
 /// A dense, row-major array in one memory space.
@@ -389,21 +390,18 @@ impl Array {
         }
     }
 
-    /// An array with no axis compares with a Python number by its value. Beside anything else it is
-    /// equal only to itself, so that lists and dicts of arrays never wait for a value.
-    fn __richcmp__<'py>(
-        &self,
-        other: &Bound<'py, PyAny>,
-        op: CompareOp,
-    ) -> PyResult<Bound<'py, PyAny>> {
+    /// An array is equal only to itself, which lists and dicts of arrays rely on. `token == 0` would
+    /// then be silently false, so it warns.
+    fn __richcmp__(&self, other: &Bound<'_, PyAny>, op: CompareOp) -> PyResult<Py<PyAny>> {
         let py = other.py();
-        let is_number = other.is_instance_of::<PyInt>()
-            || other.is_instance_of::<PyFloat>()
-            || other.is_instance_of::<PyComplex>();
-        if !is_number || !self.inner.shape().is_empty() {
-            return Ok(py.NotImplemented().into_bound(py));
+        let is_number = other.is_instance_of::<PyInt>() || other.is_instance_of::<PyFloat>();
+        if is_number && matches!(op, CompareOp::Eq | CompareOp::Ne) && self.inner.shape().is_empty()
+        {
+            guard_this_thread();
+            let message = c"an ebbtide.Array is never equal to a number; compare its item()";
+            PyErr::warn(py, &py.get_type::<PyRuntimeWarning>(), message, 1)?;
         }
-        self.item(py)?.rich_compare(other, op)
+        Ok(py.NotImplemented())
     }
 
     /// A class that compares does not inherit the hash of its identity.

@@ -116,14 +116,12 @@ def test_an_array_with_no_axis_is_a_number(client):
         x.item()
 
 
-def test_an_array_with_no_axis_compares_with_a_number(client):
+def test_an_array_equals_only_itself_and_warns_beside_a_number(client):
     tokens = client.put([0, 5], "i4")
-    token = tokens[1]
-    assert (token == 5, token != 5, token == 5.5, 4 < token <= 5) == (True, False, False, True)
-    assert 5 in tokens
-    assert 6 not in tokens
-    # Beside anything else an array is itself alone, so lists and dicts of arrays read no value.
-    twin = tokens[1]
+    token, twin = tokens[1], tokens[1]
+    for answer in [lambda: token == 5, lambda: 5.0 in tokens, lambda: [5, token].index(token) == 0]:
+        with pytest.warns(RuntimeWarning, match=r"compare its item\(\)"):
+            assert not answer()
     tokens.delete()
     assert [None, twin, token].index(token) == 2
     assert len({tokens, twin, token, token}) == 3
