@@ -38,9 +38,12 @@ def read(path: Path) -> NDArray[np.float32]:
     for line_number, line in enumerate(text.splitlines(), 1):
         try:
             # The unnamed first column may be empty, in a sheet that starts in its second.
-            fields = fields_of(re.sub("^(?=[;\t|,])", "0", line) if layout.has_index else line)
+            lacks_index = layout.has_index and re.match(r"[;\t|,].*\w", line)
+            fields = fields_of("0" + line if lacks_index else line)
             if not rows and len(names := names_of(line)) > PIXELS and is_heading(names):
-                layout = layout_of(names) or layout
+                # A row of units may follow the header.
+                if layout.label is None:
+                    layout = layout_of(names) or layout
             elif fields and (rows or not is_heading(fields)):
                 rows.append(digit(fields, layout))
         except (ValueError, csv.Error) as error:

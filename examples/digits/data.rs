@@ -61,7 +61,10 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Vec<Digit>> {
         while fields.pop_if(|field| field.is_empty()).is_some() {}
         let line = || format!("line {}", record.position().map_or(0, csv::Position::line));
         if digits.is_empty() && is_heading(&fields) {
-            layout = layout_of(&fields).with_context(line)?.unwrap_or(layout);
+            // A row of units may follow the header.
+            if layout.label.is_none() {
+                layout = layout_of(&fields).with_context(line)?.unwrap_or(layout);
+            }
         } else if !fields.is_empty() {
             digits.push(digit(&fields, layout).with_context(line)?);
         }
@@ -166,6 +169,7 @@ mod tests {
             format!("{}label\n{text}", "\"px 0, 0\",".repeat(PIXELS)),
             format!(",{}target\n{indexed}", "p,".repeat(PIXELS)),
             format!("{}number\n{text}", "p,".repeat(PIXELS)),
+            format!("y{}\nclass of{}\n{label_first}", ",p".repeat(PIXELS), ",dots".repeat(PIXELS)),
             format!(",{numbered}\n{indexed}"),
             format!("Label{}\n\n{label_first}", ",pixel 1".repeat(PIXELS)),
             format!("\u{feff}{}", text.replace('\n', "\r\n")),

@@ -84,7 +84,8 @@ def test_other_spellings_give_the_same_digits(tmp_path):
         ["p," * 64 + "number", *sample()],
         [row.replace(",", " ", 63) for row in sample()],
         ["," + row for row in sample()],
-        ["," + row for row in ["label" + ",p" * 64, *label_first()]],
+        ["," + row for row in ["label" + ",p" * 64, *label_first(), ",,"]],
+        ["label" + ",p" * 64, "none" + ",dots" * 64, *label_first()],
         map(scaled, sample()),
     ]:
         assert read_digits(tmp_path, lines) == read_digits(tmp_path, sample())
