@@ -163,6 +163,18 @@ macro_rules! tuples {
 
 tuples!(A B C D E F G H I J K L M N O P);
 
+/// If `error` is a backend's refusal of a deleted array, adds which argument of `name` that is.
+/// Only the backend can refuse one, since another thread may delete an array at any moment.
+#[cold]
+pub(crate) fn name_deleted(error: Error, name: &str, position: Option<usize>) -> Error {
+    match position {
+        Some(position) if error.to_string() == client::deleted().to_string() => {
+            error.within(format_args!("argument {position} of `{name}`"))
+        }
+        _ => error,
+    }
+}
+
 impl Stream {
     /// Runs `kernel` over `size` items, or another [`Grid`], in place on its arguments.
     ///
@@ -203,11 +215,12 @@ impl Stream {
         if has_struct {
             insert_pieces(args, &mut checked);
         }
+        let is_deleted = |arg: &Arg<'_>| matches!(arg.0, ArgKind::Array(it) if it.is_deleted());
+        let explain = |error| name_deleted(error, name, args.iter().position(is_deleted));
         if grid.is_empty() {
             // Nothing runs, but a deleted array is as much an error as in any other launch.
-            let deleted = |arg: &Arg<'_>| matches!(arg.0, ArgKind::Array(it) if it.is_deleted());
-            return if args.iter().any(deleted) {
-                Err(client::deleted())
+            return if args.iter().any(is_deleted) {
+                Err(explain(client::deleted()))
             } else {
                 Ok(Future::ready())
             };
@@ -218,7 +231,7 @@ impl Stream {
         // SAFETY: the checks above show that the kernel is this client's, that the grid is not
         // empty, and that the arguments match the signature. Every view of an array is aligned for
         // its dtype. The kernel's `Source` was safe code, or has been vouched for.
-        self.issue(name, None, || unsafe { stream.launch(kernel, grid, &checked) })
+        self.issue(name, None, || unsafe { stream.launch(kernel, grid, &checked) }).map_err(explain)
     }
 
     /// Checks one argument against its parameter, and returns it in the form that a backend takes.

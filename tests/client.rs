@@ -34,7 +34,7 @@ fn devices_and_memories_describe_themselves() -> Result<()> {
 fn a_bad_setting_is_named() {
     let builder = || Client::builder().platform("cpu");
     let cases = [
-        (builder().memory_limit(0), "memory_limit"),
+        (builder().memory_limit(0), "memory_limit is 0; it must be at least 1 byte"),
         (builder().device_count(0), "device_count"),
         (builder().device_count(usize::MAX), "from 1 to 4096"),
         (builder().threads(0), "threads"),

@@ -45,12 +45,12 @@ impl Options {
     /// Refuses limits of zero, and invalid settings for the collectors.
     pub(crate) fn validate(&self) -> Result<()> {
         let sizes = [
-            ("memory_limit", self.memory_limit.unwrap_or(1)),
-            ("run_ahead_commands", self.run_ahead_commands),
-            ("run_ahead_bytes", self.run_ahead_bytes),
+            ("memory_limit", self.memory_limit.unwrap_or(1), "byte"),
+            ("run_ahead_commands", self.run_ahead_commands, "command"),
+            ("run_ahead_bytes", self.run_ahead_bytes, "byte"),
         ];
-        for (name, value) in sizes {
-            ensure!(value > 0, InvalidSetting, "{name} is 0; it must be at least 1");
+        for (name, value, unit) in sizes {
+            ensure!(value > 0, InvalidSetting, "{name} is 0; it must be at least 1 {unit}");
         }
         self.gc.validate()
     }

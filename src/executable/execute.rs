@@ -16,6 +16,7 @@ use smallvec::SmallVec;
 
 use super::LoadedExecutable;
 use crate::array::Layout;
+use crate::launch::name_deleted;
 use crate::profile::span;
 use crate::{Array, Future, Result, Scalar, ScalarParameter, Stream, Traceback, ValueType};
 
@@ -169,7 +170,11 @@ impl LoadedExecutable {
         for (_, args) in shards {
             self.donated().iter().for_each(|&index| args[index].note_deletion());
         }
-        let made = made.map_err(|error| self.0.devices[0].default_memory().blame(error))?;
+        let made = made.map_err(|error| {
+            let deleted = |(_, args): &(_, &[&Array])| args.iter().position(|it| it.is_deleted());
+            let error = name_deleted(error, self.name(), shards.iter().find_map(deleted));
+            self.0.devices[0].default_memory().blame(error)
+        })?;
 
         for (Outputs { buffers, future, .. }, (stream, _)) in made.into_iter().zip(shards) {
             let wrap = |((kind, buffer), value_type): (_, &ValueType)| {

@@ -1,14 +1,15 @@
 //! Edge cases of the engine, on the simulator: a wait that is made during another wait, very many
-//! failures or reads at once, and an array that outlives its client's `close`.
+//! failures or reads at once, and arrays that are deleted or outlive their client's `close`.
 #![cfg(not(ebbtide_loom))]
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use ebbtide::ErrorKind::{CallbackFailed, Driver, WouldDeadlock};
-use ebbtide::{Array, Client, Result, Stream, interruptible};
+use ebbtide::ErrorKind::{CallbackFailed, Driver, InvalidArgument, WouldDeadlock};
+use ebbtide::{Array, Client, Graph, LoadOptions, Result, Source, Stream, interruptible};
 use ebbtide_testkit::{Fault, Gate, Sim, SimOptions, TIMEOUT, assert_fails, eventually};
 
 /// Makes a simulated client whose limit on run-ahead is too high for any test here to reach.
@@ -130,5 +131,27 @@ fn an_array_that_is_dropped_after_a_close_goes_back_to_the_driver() -> Result<()
     client.close(TIMEOUT)?;
     drop(x);
     eventually("the memory is back", || sim.allocated_bytes() == 0);
+    Ok(())
+}
+
+#[test]
+fn the_refusal_of_a_deleted_array_names_the_argument() -> Result<()> {
+    let (_sim, client, stream) = start()?;
+    let kept = stream.zeros::<u32>([4])?;
+    let gone = stream.zeros::<u32>([4])?;
+    gone.delete();
+    let text = "argument 1 of `pair`: the array has been deleted";
+
+    let kernel =
+        client.kernel(Source::closure("pair", |_: Range<usize>, _: &[u32], _: &[u32]| {}))?;
+    assert_fails(stream.launch(&kernel, 4, (&kept, &gone)), InvalidArgument, text);
+    assert_fails(stream.launch(&kernel, 0, (&kept, &gone)), InvalidArgument, text);
+
+    let mut graph = Graph::new("pair");
+    let first = graph.parameter::<u32>([4])?;
+    let second = graph.parameter::<u32>([4])?;
+    graph.launch(&kernel, 4, (&first, &second));
+    let executable = client.compile_and_load(&graph, LoadOptions::new())?;
+    assert_fails(stream.execute(&executable, &[&kept, &gone]), InvalidArgument, text);
     Ok(())
 }
