@@ -60,3 +60,53 @@ mod sealed_traits {
         let _ = Source::closure("twelve", most);
     }
 }
+
+/// The generated programs expand no macros, so this uses each form and group of the conformance
+/// suite that release 8f1e30c has.
+mod conformance_macro {
+    use ebbtide::{ClientBuilder, Result, Source, Stream};
+    use ebbtide_testkit::conformance::{Losable, Target};
+
+    #[derive(Default)]
+    struct Backend;
+
+    impl Target for Backend {
+        fn builder(&self) -> ClientBuilder {
+            unreachable!()
+        }
+
+        fn add(&self) -> Source {
+            unreachable!()
+        }
+
+        fn increase(&self) -> Source {
+            unreachable!()
+        }
+
+        fn occupy(&self, _: &Stream) -> Result<Box<dyn Send>> {
+            unreachable!()
+        }
+    }
+
+    impl Losable for Backend {
+        fn lose(&self) {}
+    }
+
+    mod whole {
+        use super::Backend;
+
+        ebbtide_testkit::conformance!(Backend, [two_devices, aliasing, exports, device_loss]);
+    }
+
+    mod only {
+        use super::Backend;
+
+        ebbtide_testkit::conformance!(only [no_aliasing] for Backend);
+    }
+
+    mod without_engine {
+        use super::Backend;
+
+        ebbtide_testkit::conformance!(without_engine [two_devices] for Backend);
+    }
+}
