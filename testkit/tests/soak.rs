@@ -236,6 +236,16 @@ struct Footprint {
     resident: u64,
 }
 
+/// Has glibc return the free end of each arena, which `malloc_trim` does for the main arena only.
+/// Left to adjust its threshold, glibc keeps an amount that swings by more than the growth allowed.
+fn keep_arenas_short() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: `mallopt` changes only a setting, and no thread of the soak has started yet.
+    unsafe {
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 128 << 10)
+    };
+}
+
 /// The process's resident memory, where `/proc` reports it.
 fn resident_bytes() -> Option<u64> {
     // Each of glibc's arenas would otherwise keep the free pages of its busiest moment.
@@ -251,6 +261,7 @@ fn resident_bytes() -> Option<u64> {
 
 #[test]
 fn memory_stays_flat_under_random_drops_and_faults() -> Result<()> {
+    keep_arenas_short();
     let seconds = env::var("SOAK_SECONDS").map_or(2.0, |it| it.parse().unwrap());
     let workloads = [
         Workload::new(None, CollectorKind::StreamOrdered)?,
@@ -318,7 +329,7 @@ fn memory_stays_flat_under_random_drops_and_faults() -> Result<()> {
     // the way in. A run of under a minute may still be warming up then, and is not judged.
     let warm = footprints[PHASES / 3];
     let last = footprints[PHASES - 1];
-    let is_flat = last.heap < warm.heap + (1 << 20) && last.resident < warm.resident + (16 << 20);
+    let is_flat = last.heap < warm.heap + (1 << 20) && last.resident < warm.resident + (8 << 20);
     assert!(is_flat || seconds < 60.0, "the memory grows: {footprints:?}");
     workloads.iter().try_for_each(|it| it.client.close(TIMEOUT))
 }
