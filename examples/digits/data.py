@@ -51,7 +51,9 @@ def read(path: Path) -> NDArray[np.float32]:
     if len(rows) < 5:
         raise ValueError(f"it has {len(rows)} rows of digits; at least 5 are needed")
     digits = np.array(rows, "f4")
-    if layout.label is None and np.mean(digits[:, -1] == 0) > 0.8:
+    # The first pixel of a digit is always blank, and the last nearly always.
+    seems_label_first = digits[:, 0].any() and np.mean(digits[:, -1] == 0) > 0.8
+    if layout.label is None and seems_label_first:
         raise ValueError(f"the label is nearly always 0, like a corner's pixel; {ADVICE}")
     if digits[:, :PIXELS].max() <= 1:
         digits[:, :PIXELS] *= 16
@@ -70,7 +72,8 @@ def names_of(line: str) -> list[str]:
     # A spreadsheet that saw only one column has put the whole line in quotes.
     line = re.sub(r'^"([^"]*)"$', r"\1", line)
     separator = next((it for it in ";\t|," if it in line.strip()), " ")
-    reader = csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True)
+    line = line.lstrip(" ").rstrip(separator + " ")
+    reader = csv.reader([line], delimiter=separator, skipinitialspace=True)
     return [name.strip() for name in next(reader)]
 
 

@@ -75,8 +75,10 @@ pub(crate) fn parse(bytes: &[u8]) -> Result<Vec<Digit>> {
         "it has {count} rows of 64 pixel counts and a label; at least 5 are needed"
     );
     let zeros = digits.iter().filter(|it| it.label == 0).count();
+    // The first pixel of a digit is always blank, and the last nearly always.
+    let seems_label_first = digits.iter().any(|it| it.pixels[0] > 0.0) && 5 * zeros > 4 * count;
     ensure!(
-        layout.label.is_some() || 5 * zeros <= 4 * count,
+        layout.label.is_some() || !seems_label_first,
         "the label is nearly always 0, like a corner's pixel; {ADVICE}"
     );
     if digits.iter().flat_map(|it| it.pixels).all(|pixel| pixel <= 1.0) {
@@ -183,6 +185,13 @@ mod tests {
         for bytes in spellings.map(String::into_bytes).into_iter().chain([utf16]) {
             assert_eq!(parse(&bytes).unwrap(), parse(text.as_bytes()).unwrap());
         }
+    }
+
+    #[test]
+    fn every_label_may_be_zero() {
+        let text = sample().lines().next().unwrap().to_owned() + "\n";
+        let digits = parse(text.repeat(5).as_bytes()).unwrap();
+        assert_eq!(Vec::from_iter(digits.iter().map(|it| it.label)), [0; 5]);
     }
 
     #[test]

@@ -84,11 +84,17 @@ def test_other_spellings_give_the_same_digits(tmp_path):
         ["p," * 64 + "number", *sample()],
         [row.replace(",", " ", 63) for row in sample()],
         ["," + row for row in sample()],
+        [row + "," * 70 for row in sample()],
         ["," + row for row in ["label" + ",p" * 64, *label_first(), ",,"]],
         ["label" + ",p" * 64, "none" + ",dots" * 64, *label_first()],
         map(scaled, sample()),
     ]:
         assert read_digits(tmp_path, lines) == read_digits(tmp_path, sample())
+
+
+def test_digits_reads_a_file_that_has_only_zeros_for_labels(tmp_path):
+    lines = [row[:-1] + "0" for row in sample()]
+    assert [row[-1] for row in read_digits(tmp_path, lines)] == [0] * len(lines)
 
 
 def test_a_file_that_digits_cannot_use_gets_its_cause_named(tmp_path):
