@@ -394,7 +394,8 @@ impl Array {
     /// then be silently false, so it warns.
     fn __richcmp__(&self, other: &Bound<'_, PyAny>, op: CompareOp) -> PyResult<Py<PyAny>> {
         let py = other.py();
-        let is_number = other.is_instance_of::<PyInt>() || other.is_instance_of::<PyFloat>();
+        // NumPy's `float64` is a subclass of `float`, and goes on to compare by value itself.
+        let is_number = other.is_instance_of::<PyInt>() || other.is_exact_instance_of::<PyFloat>();
         if is_number && matches!(op, CompareOp::Eq | CompareOp::Ne) && self.inner.shape().is_empty()
         {
             guard_this_thread();

@@ -3,6 +3,7 @@
 import gc
 import operator
 import traceback
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -122,6 +123,8 @@ def test_an_array_equals_only_itself_and_warns_beside_a_number(client):
     for answer in [lambda: token == 5, lambda: 5.0 in tokens, lambda: [5, token].index(token) == 0]:
         with pytest.warns(RuntimeWarning, match=r"compare its item\(\)"):
             assert not answer()
+    with warnings.catch_warnings(action="error"):
+        assert token == np.float64(5), "NumPy's scalars compare by value"
     tokens.delete()
     assert [None, twin, token].index(token) == 2
     assert len({tokens, twin, token, token}) == 3
