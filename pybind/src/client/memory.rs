@@ -44,8 +44,8 @@ fn call_out_of_memory_hook(weak_client: Any<'_, '_>) -> bool {
 impl Client {
     /// Waits until the memory of every dropped array has come back. Then releases the lent Python
     /// objects that the runtime has finished with, and waits for the arrays that those held too. It
-    /// does not wait for a batch of objects that another thread is still releasing. On a PJRT plugin
-    /// it only releases the objects.
+    /// may also wait for arrays that other threads drop meanwhile, but not for a batch of objects that
+    /// another thread is still releasing. On a PJRT plugin it only releases the objects.
     fn collect_garbage(&self, py: Python<'_>) -> PyResult<()> {
         // Releasing an object may drop arrays, which may have lent objects of their own, so this
         // takes several rounds. Their number is bounded, since other threads may keep making
