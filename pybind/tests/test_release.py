@@ -50,22 +50,27 @@ def test_a_lent_array_lives_until_its_uses_end(cpu):
 
 def test_collecting_waits_for_an_array_that_the_packages_thread_drops_meanwhile(cpu):
     near, far = cpu.stream(), cpu.stream()
-    dropped = threading.Event()
+    # An `Event` could deadlock, since the destructor may interrupt a thread that holds its lock.
+    dropped = []
 
     class Holder(Buffer):
         def __del__(self):
             # By now the collection has seen what is pending.
             time.sleep(0.05)
             del self.array
-            dropped.set()
+            dropped.append(True)
+
+    def outlast_the_drop(seconds):
+        eventually(lambda: dropped)
+        time.sleep(seconds)
 
     def issue():
         host = Holder(64)
-        far.call(lambda: dropped.wait(TIMEOUT) and time.sleep(0.6))
+        far.call(outlast_the_drop, 0.6)
         host.array = cpu.zeros(4, stream=far)
         near.call(time.sleep, 0.1)
         cpu.put(host, copy=False, stream=near).copy(stream=near)
-        near.call(lambda: dropped.wait(TIMEOUT) and time.sleep(0.3))
+        near.call(outlast_the_drop, 0.3)
         cpu.zeros(4, stream=near)
 
     # With no GIL, Python may leave an object's end to the thread that made it, if that still lives.
